@@ -1,0 +1,95 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from typing import NoReturn
+
+from onward.errors import suggest
+
+_TRAIN = """\
+examples:
+  onward train lr=3e-4 duration=3ep           settings are key=value
+  onward train model=mine data=mine           ./conf/model/mine.yaml, ...
+  onward train -m lr=1e-3,3e-4 launcher=slurm a sweep, on a cluster
+
+groups: model data task optimizer scheduler launcher hooks experiment
+Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
+
+
+def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    top = _Parser(prog="onward", description="Train PyTorch models so that no interruption leaves a trace.")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND")
+
+    def command(name: str, help: str, *positionals: str, epilog: str | None = None) -> ArgumentParser:
+        parser = commands.add_parser(
+            name,
+            help=help,
+            description=help[0].upper() + help[1:] + ".",
+            epilog=epilog,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        parser.set_defaults(command=name)
+        for word in positionals:
+            if word == "overrides":
+                parser.add_argument(word, nargs="*", metavar="key=value", help="settings to change")
+            elif word == "checkpoint":
+                parser.add_argument("--checkpoint", metavar="C", help="latest (the default), best or a step")
+            elif word == "run":
+                parser.add_argument(word, metavar="RUN", help="a run directory")
+            elif word == "path":
+                parser.add_argument(word, metavar="PATH", help="a run, a sweep or a folder of them")
+            else:
+                parser.add_argument("path", nargs="?", metavar="PATH", help="default: ONWARD_RUNS, else runs")
+        return parser
+
+    train = command("train", "start a run or a sweep", "overrides", epilog=_TRAIN)
+    train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    resume = command(
+        "resume", "carry on a run, or a sweep's unfinished runs", "path", "overrides", "checkpoint"
+    )
+    resume.add_argument("--fork", metavar="DIR", help="branch into DIR, and leave the original alone")
+    command("status", "list every run below PATH", "path?").add_argument(
+        "--json", action="store_true", help="print JSON"
+    )
+    command("stop", "save and stop; resume later", "path")
+    command("logs", "print a run's log", "run").add_argument(
+        "-f", "--follow", action="store_true", help="keep printing until the run ends"
+    )
+    command("sync", "bring MLflow up to date from run directories", "path?").add_argument(
+        "--uri", help="fill this store instead of each run's own"
+    )
+    command("ui", "sync, then serve the MLflow UI on loopback", "path?").add_argument(
+        "--port", type=int, help="default: 5000, or any free one if that is taken"
+    )
+    command("eval", "evaluate a checkpoint", "run", "overrides", "checkpoint").add_argument(
+        "--json", action="store_true", help="print JSON"
+    )
+    export = command("export", "write a checkpoint's weights to one file", "run", "checkpoint")
+    export.add_argument("out", metavar="OUT.safetensors", help="the file to write")
+    export.add_argument("--ema", action="store_true", help="the averaged weights")
+    sample = command("sample", "generate text from a language-model run", "run", "checkpoint")
+    sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    sample.add_argument("--tokens", type=int, default=500, metavar="N", help="how many to generate (500)")
+    sample.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (0.8)")
+    sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    sample.add_argument("--seed", type=int, default=0, help="another seed gives another text (0)")
+    command("drill", "interrupt your job and check that it resumes exactly", "overrides")
+    return top, dict(commands.choices)
+
+
+def parse(words: list[str]) -> Namespace:
+    top, commands = _parsers()
+    if not words or words[0] in ("-h", "--help"):
+        top.print_help()
+        top.exit(0 if words else 2)
+    name, rest = words[0], words[1:]
+    if name not in commands:
+        top.exit(2, f"Error: {name} is not a command. {suggest(name, commands)}\n")
+    if name in ("train", "drill") and not {"-h", "--help"} & set(rest):
+        return Namespace(command=name, words=rest)  # Hydra's parser reads these
+    return commands[name].parse_intermixed_args(rest)

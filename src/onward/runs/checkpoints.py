@@ -1,0 +1,191 @@
+"""The checkpoints of a run, as files: committing, verifying, choosing and pruning. Knows no tensors."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import uuid
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError, RunError, abridge
+from onward.runs import files
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"step_(\d+)")
+
+
+class DamagedError(RunError):
+    """A checkpoint's files are not the ones that were written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's folder, and what its manifest says."""
+
+    path: Path
+    step: int
+    ranks: int
+    journal_bytes: int
+    metric: str
+    mode: str
+    score: float | None  # the finite value of `metric` at this step, if it was evaluated
+    keep: bool  # exempt from pruning
+    files: dict[str, dict[str, Any]]  # name -> bytes, sha256
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            content = json.loads((path / "manifest.json").read_bytes())
+            files.check_format(content, path / "manifest.json")
+            if content.pop("sha256") != _digest(content):
+                raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum")
+            return cls(path, **{item.name: content[item.name] for item in fields(cls)[1:]})
+        except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise DamagedError(f"{path} is damaged: manifest.json is missing or unreadable") from error
+
+    def verify(self, names: list[str] | None = None) -> None:
+        for name in self.files if names is None else names:
+            path, expected = self.path / name, self.files[name]
+            if not path.is_file():
+                raise DamagedError(f"{self.path} is damaged: {name} is missing")
+            if path.stat().st_size != expected["bytes"] or files.sha256(path) != expected["sha256"]:
+                raise DamagedError(f"{self.path} is damaged: {name} does not match its checksum")
+
+    def weight_files(self) -> list[str]:
+        """The model's weights: one file, or one for each rank under FSDP."""
+        return [name for name in self.files if name.startswith("model.")]
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def folders(self) -> list[Path]:
+        """Every checkpoint folder, sound or not, oldest first."""
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        return [self.path / name for name in sorted(filter(_NAME.fullmatch, names), key=lambda n: int(n[5:]))]
+
+    def all(self) -> list[Checkpoint]:
+        """Those with a sound manifest, oldest first. `latest` reports the others."""
+        found = []
+        for folder in self.folders():
+            try:
+                found.append(Checkpoint.read(folder))
+            except DamagedError as error:
+                log.debug(error)
+        return found
+
+    def ranked(self) -> list[Checkpoint]:
+        """Those with a score under the newest one's metric, best first. The earlier wins a tie."""
+        found = self.all()
+        rule = (found[-1].metric, found[-1].mode) if found else None
+        scored = [each for each in found if each.score is not None and (each.metric, each.mode) == rule]
+        return sorted(scored, key=lambda each: (each.score or 0.0) * (1 if each.mode == "min" else -1))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that verifies, with a warning for each newer one. None if there are none at all."""
+        folders = self.folders()
+        for folder in reversed(folders):
+            try:
+                checkpoint = Checkpoint.read(folder)
+                checkpoint.verify()
+                return checkpoint
+            except DamagedError as error:
+                log.warning(f"{error}. Trying the checkpoint before it.")
+        if folders:
+            raise RunError(
+                f"Every checkpoint in {self.path} is damaged ({abridge(f.name for f in folders)}). "
+                "Restore one from a copy, or start a new run in another directory."
+            )
+        return None
+
+    def choose(self, which: str) -> Checkpoint:
+        """The verified checkpoint that a user named: `latest`, `best` or a step."""
+        steps = {int(folder.name[5:]): folder for folder in self.folders()}
+        if which == "latest" or not steps:
+            if latest := self.latest():
+                return latest
+            raise InputError(f"{self.path.parent} has no checkpoint yet. Let it train, or resume it, first.")
+        number = which.removeprefix("step_")
+        if which == "best":
+            if not (ranked := self.ranked()):
+                raise InputError(f"{self.path.parent} has no evaluated checkpoint. Use --checkpoint latest.")
+            chosen = ranked[0]
+        elif number.isdecimal() and int(number) in steps:
+            chosen = Checkpoint.read(steps[int(number)])
+        else:
+            raise InputError(
+                f"There is no checkpoint {which}. Choose latest, best or a step: {abridge(steps, 20)}."
+            )
+        chosen.verify()
+        return chosen
+
+    def staging(self, step: int, attempt: str) -> Path:
+        """Where the ranks write a checkpoint before it is committed."""
+        return self.path / f".writing_{step}_{attempt}"
+
+    def commit(self, checkpoint: Checkpoint) -> Path:
+        """Write the manifest into the staged folder, whose files are synced, and give it its final name."""
+        content = {"format_version": files.FORMAT_VERSION, **asdict(checkpoint)}
+        del content["path"]
+        files.write_atomically(
+            checkpoint.path / "manifest.json", files.to_json({**content, "sha256": _digest(content)})
+        )
+        files.sync(checkpoint.path)
+        target = self.path / f"step_{checkpoint.step:08d}"
+        replaced = self.path / f".replaced_{target.name}"
+        if target.exists():
+            target.rename(replaced)
+        checkpoint.path.rename(target)
+        files.sync(self.path)
+        if replaced.exists():
+            self._remove(replaced)
+        return target
+
+    def prune(self, keep_last: int | None, keep_best: int) -> None:
+        found = self.all()
+        needed = {each.step for each in [*found[-(keep_last or len(found)) :], *self.ranked()[:keep_best]]}
+        self.relink()
+        for checkpoint in found:
+            if checkpoint.step not in needed and not checkpoint.keep:
+                self._remove(checkpoint.path)
+        self.relink()
+
+    def relink(self) -> None:
+        for name, choices in (("latest", self.all()[::-1]), ("best", self.ranked())):
+            link, temporary = self.path / name, self.path / f".{name}"
+            if link.is_dir() and not link.is_symlink():  # a copy that followed the link
+                self._remove(link)
+            if choices:
+                temporary.unlink(missing_ok=True)
+                temporary.symlink_to(choices[0].path.name)
+                temporary.replace(link)
+            else:
+                link.unlink(missing_ok=True)
+
+    def recover(self) -> None:
+        """Clear up after a writer that died. Only the run's writer may call this."""
+        for folder in self.path.glob(".replaced_step_*"):
+            target = self.path / folder.name.removeprefix(".replaced_")
+            self._remove(folder) if target.exists() else folder.rename(target)
+        for folder in [*self.path.glob(".writing_*"), *self.path.glob(".removing_*")]:
+            shutil.rmtree(folder)
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints that a resume from `step` passed over, and keep them to look at."""
+        for folder in self.folders():
+            if int(folder.name[5:]) > step:
+                folder.rename(self.path / f"damaged_{folder.name}_{uuid.uuid4().hex[:6]}")
+
+    def _remove(self, folder: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+        shutil.rmtree(folder.rename(self.path / f".removing_{uuid.uuid4().hex}"))
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,177 @@
+"""Makes run and sweep directories. A name is claimed by `mkdir`, so two launches never share one."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError
+from onward.runs import files, journal, locks, status
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Run, default_root
+from onward.runs.record import Record
+from onward.settings import trees, yaml_files
+from onward.settings.schema import RunSettings
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Set run.root or run.dir to a folder that can."
+        ) from None
+
+
+def claim(settings: RunSettings, kind: str = "run") -> Path:
+    """The directory of a launch: `run.dir`, or the next free `<kind>_<N>` under the run's name."""
+    if settings.dir is not None:
+        path = Path(settings.dir).expanduser().absolute()
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+        return path
+    root = default_root() if settings.root is None else Path(settings.root).expanduser()
+    parent = root.absolute() / str(settings.name)
+    with _writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        taken = [
+            int(match[1]) for name in os.listdir(parent) if (match := re.fullmatch(rf"{kind}_(\d+)", name))
+        ]
+        number = max(taken, default=-1) + 1
+        while True:
+            try:
+                (parent / f"{kind}_{number}").mkdir()
+            except FileExistsError:
+                number += 1
+            else:
+                return parent / f"{kind}_{number}"
+
+
+def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None:
+    """Make `path` a run that this process is to start. None if it is a run already.
+
+    `details` are fields of the record.
+    """
+    run = Run(path)
+    with _writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        # The record is written last, so a lock file without one marks a launch that was killed half-way.
+        if not run.exists() and not (path / ".record.lock").exists():
+            _require_empty(path, "run")
+        with locks.exclusively(path / ".record.lock"):
+            if run.exists():
+                return None
+            if (path / "checkpoints").exists() and "forked_from" not in details:
+                raise InputError(
+                    f"{path} has checkpoints but no run.json. Restore it, or use init.path elsewhere."
+                )
+            files.write_atomically(path / "config.yaml", yaml_files.dump(config), durable=False)
+            fields = {
+                "id": uuid.uuid4().hex,
+                "name": config["run"]["name"],
+                "created": time.time(),
+                "launch_dir": os.getcwd(),
+                "command": trees.redact(shlex.join(sys.orig_argv), config),
+                "git_commit": _git_commit(os.getcwd()),
+                "mlflow_uri": _default_mlflow_uri(),
+                "ticket": status.own_ticket(),
+            }
+            run.write(Record(**{**fields, **details}), durable=False)
+    return run
+
+
+def open_sweep(path: Path, name: str) -> dict[str, str]:
+    """Make `path` a sweep unless it is one. Returns what its runs keep as their `sweep`."""
+    marker = path / "sweep.json"
+    with _writing(path):
+        if not marker.exists() and not (path / ".record.lock").exists():
+            _require_empty(path, "sweep")
+        if Run(path).exists():
+            raise InputError(f"{path} is a single run, not a sweep. Leave out -m, or name another run.dir.")
+        with locks.exclusively(path / ".record.lock"):
+            if not marker.exists():
+                content = {"format_version": files.FORMAT_VERSION, "id": uuid.uuid4().hex, "name": name}
+                files.write_atomically(marker, files.to_json(content))
+    content = json.loads(marker.read_bytes())
+    files.check_format(content, marker)
+    return {"id": str(content["id"]), "name": f"{content['name']}/{path.name}"}
+
+
+def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
+    """A new run that starts with `source`'s history up to `checkpoint`."""
+    original, target = source.read(), Run(path)
+    if target.path.is_relative_to(source.path):
+        raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
+    with _writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        _require_empty(path, "fork")
+        (path / ".record.lock").touch()
+        for earlier in {checkpoint.step: checkpoint, **_best_before(source, checkpoint)}.values():
+            shutil.copytree(earlier.path, target.checkpoints.path / earlier.path.name)
+        target.checkpoints.relink()
+        if source.journal.exists():
+            shutil.copyfile(source.journal, target.journal)
+        journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
+    kept = ("name", "launch_dir", "threads", "mlflow_uri", "references", "code")
+    run = create_run(
+        path,
+        yaml_files.load(checkpoint.path / "config.yaml"),
+        step=checkpoint.step,
+        checkpoint_step=checkpoint.step,
+        forked_from={"id": original.id, "step": checkpoint.step},
+        **{name: getattr(original, name) for name in kept},
+    )
+    if run is None:
+        raise InputError(f"{path} became a run while it was being forked. Name another folder.")
+    return run
+
+
+def _best_before(source: Run, checkpoint: Checkpoint) -> dict[int, Checkpoint]:
+    return {each.step: each for each in source.checkpoints.ranked() if each.step <= checkpoint.step}
+
+
+def discard(path: Path) -> None:
+    """Remove a directory that this launch made and then refused, and the folders that only held it."""
+    if path == Path.cwd():
+        for entry in list(path.iterdir()):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        return
+    shutil.rmtree(path)
+    if re.fullmatch(r"(run|sweep)_\d+", path.name):
+        with suppress(OSError):  # it holds other runs
+            path.parent.rmdir()
+
+
+def _require_empty(path: Path, kind: str) -> None:
+    # A launch in the same instant may have made its lock file since the caller looked.
+    names = os.listdir(path)
+    if names and (kind == "fork" or ".record.lock" not in names):
+        raise InputError(
+            f"{path} holds other files, so it cannot become a {kind}. Name a new or empty folder."
+        )
+
+
+def _default_mlflow_uri() -> str:
+    uri = os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        return f"sqlite:///{Path.cwd() / 'mlflow.db'}"
+    return "${oc.env:MLFLOW_TRACKING_URI}" if "@" in uri or trees.has_password(uri) else uri
+
+
+@cache
+def _git_commit(folder: str) -> str | None:
+    if shutil.which("git") is None:
+        return None
+    answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=folder, capture_output=True, text=True)
+    return answer.stdout.strip() if answer.returncode == 0 else None

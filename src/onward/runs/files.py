@@ -1,0 +1,64 @@
+"""File operations that leave either the old content or the new, whenever the process dies."""
+
+import hashlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def strict(value: Any) -> Any:
+    """`value` with each non-finite float spelt as a string, which strict JSON needs and `float()` reads."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(strict(value), indent=1, allow_nan=False) + "\n"
+
+
+def check_format(content: dict[str, Any], path: Path) -> None:
+    version = content["format_version"]
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, newer than this Onward's {FORMAT_VERSION}. "
+            "Upgrade Onward to open it."
+        )

@@ -1,0 +1,84 @@
+"""What `run.json` holds."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from onward.runs.files import FORMAT_VERSION
+
+Status = Literal["queued", "running", "paused", "finished", "failed", "lost"]
+
+
+@dataclass
+class Ticket:
+    """Who has undertaken to start the run: a SLURM job if there is one, else a process."""
+
+    time: float
+    host: str
+    pid: int
+    pid_started: float
+    slurm_job: str | None = None  # as scancel takes it: `12`, or `12_3` for a task of an array
+
+
+@dataclass
+class Attempt:
+    """One stretch of work by one set of processes."""
+
+    id: str
+    host: str
+    pid: int  # rank 0's
+    started: float
+    heartbeat: float  # renewed while it runs; afterwards, when it ended
+    slurm_job: str | None = None
+    ranks: int = 1
+    device: str = "cpu"
+    start_step: int = 0
+    step: int = 0
+    status: Status = "running"  # stays `running` if it died without a word
+    signal: int | None = None  # the one that paused it
+    error: str | None = None  # the first failure on any rank
+    transient: bool = False  # the failure was a hang, so another attempt may get past it
+    # Seconds spent `queued`, `starting`, `training`, `evaluating` and `saving`, and the part of
+    # `training` that a later attempt has `redone`.
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Record:
+    id: str  # the run's identity, which a copy shares and a fork does not
+    name: str
+    created: float
+    launch_dir: str  # relative paths in the config start here
+    command: str
+    format_version: int = FORMAT_VERSION
+    status: Status = "queued"  # as last written; `status.read` works out `lost`
+    step: int = 0
+    total_steps: int | None = None
+    checkpoint_step: int | None = None  # of the newest checkpoint that was completed
+    best: dict[str, Any] | None = None  # metric, mode, value, step
+    stop_reason: str | None = None
+    threads: int | None = None
+    ticket: Ticket | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    git_commit: str | None = None
+    code: dict[str, Any] | None = None  # what the launcher froze
+    sweep: dict[str, str] | None = None  # id, name
+    forked_from: dict[str, Any] | None = None  # id, step
+    mlflow_uri: str | None = None  # the default at launch, used while `mlflow.uri` is null
+    mlflow_run_id: str | None = None
+    # The config's `${key}` references, so that an override on resume reaches the keys that follow it.
+    references: dict[str, str] = field(default_factory=dict)
+    # Each change of config: time, attempt (the index of the first one that used it), changes {key: [old, new]}.
+    config_history: list[dict[str, Any]] = field(default_factory=list)
+    # Each step after which journalled values were replaced by those of another config.
+    rewrites: list[int] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Record":
+        record = cls(**_known(cls, content))
+        record.attempts = [Attempt(**_known(Attempt, attempt)) for attempt in content.get("attempts", [])]
+        record.ticket = Ticket(**_known(Ticket, content["ticket"])) if content.get("ticket") else None
+        return record
+
+
+def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
+    return {item.name: content[item.name] for item in fields(kind) if item.name in content}

@@ -1,0 +1,136 @@
+"""Fills a schema dataclass from plain data, converting each value by its annotation."""
+
+import math
+import types
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import field, fields, is_dataclass
+from functools import cache
+from os import PathLike, fspath
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from onward.errors import InputError, suggest
+from onward.settings.spans import Span, parse_span
+
+T = TypeVar("T")
+
+_BOOLEANS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_hints = cache(get_type_hints)
+
+
+def setting(default: Any, help: str, *, least: float | None = None, positive: bool = False) -> Any:
+    """A schema field. `default` is written as a user would write it; `least` and `positive` bound it."""
+    return field(metadata={"default": default, "help": help, "least": least, "positive": positive})
+
+
+def defaults(schema: type) -> dict[str, Any]:
+    """The schema's defaults as plain, nested data."""
+    hints = _hints(schema)
+    return {
+        item.name: defaults(hints[item.name])
+        if _is_section(hints[item.name])
+        else deepcopy(item.metadata["default"])
+        for item in fields(schema)
+    }
+
+
+def describe(schema: type, prefix: str = "") -> dict[str, tuple[Any, str]]:
+    """Each dotted key's default and line of help."""
+    rows = {}
+    for item in fields(schema):
+        hint, key = _hints(schema)[item.name], prefix + item.name
+        if _is_section(hint):
+            rows.update(describe(hint, f"{key}."))
+        elif get_origin(hint) is dict and _is_section(get_args(hint)[1]):
+            rows.update(describe(get_args(hint)[1], f"{key}.<name>."))
+        else:
+            rows[key] = item.metadata["default"], item.metadata["help"]
+    return rows
+
+
+def fill(schema: type[T], values: object, prefix: str = "") -> T:
+    """Build `schema` from a mapping, refusing unknown keys, wrong types and values out of range."""
+    known = {item.name: item.metadata for item in fields(schema)}  # type: ignore[arg-type]
+    if not isinstance(values, Mapping):
+        raise InputError(f"{prefix[:-1]}={values} is a section. Set one of its keys: {', '.join(known)}.")
+    for name in values:
+        if name not in known:
+            raise InputError(f"{prefix}{name} is not a setting. {suggest(str(name), known, prefix)}")
+    filled = {}
+    for name, about in known.items():
+        given = values.get(name, about["default"])
+        filled[name] = _convert(given, _hints(schema)[name], prefix + name)  # type: ignore[arg-type]
+        _check_range(filled[name], about, f"{prefix}{name}={given}")
+    return schema(**filled)
+
+
+def _is_section(hint: Any) -> bool:
+    return is_dataclass(hint) and hint is not Span
+
+
+def _convert(value: Any, hint: Any, key: str) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return value
+    if origin in (Union, types.UnionType):
+        return None if value is None else _convert(value, arguments[0], key)
+    if _is_section(hint):
+        return fill(hint, {} if value is None else value, f"{key}.")
+    if origin is list:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [_convert(item, arguments[0], key) for item in items]
+    if origin is dict:
+        if value is not None and not isinstance(value, Mapping):
+            raise InputError(f"{key}={value} must be a mapping. Write {key}.<name>=... for each entry.")
+        return {
+            str(name): _convert(item, arguments[1], f"{key}.{name}") for name, item in (value or {}).items()
+        }
+    if value is None:
+        raise InputError(f"{key} cannot be null. Give it a value, or leave it out to get the default.")
+    if origin is Literal:
+        if str(value).lower() not in arguments:
+            raise InputError(f"{key}={value} is not a choice. {suggest(str(value), arguments)}")
+        return str(value).lower()
+    return _convert_scalar(value, hint, key)
+
+
+def _convert_scalar(value: Any, hint: type, key: str) -> Any:
+    if hint is Span:
+        return parse_span(value, key)
+    if hint is bool:
+        if str(value).lower() not in _BOOLEANS:
+            raise InputError(f"{key}={value} must be true or false.")
+        return _BOOLEANS[str(value).lower()]
+    if hint is str:
+        if not isinstance(value, str | int | float | PathLike):
+            raise InputError(f"{key}={value} must be text. Put it in quotes.")
+        return fspath(value) if isinstance(value, PathLike) else str(value)
+    if hint is int and type(value) is int:
+        return value
+    text = str(value).strip().lower()
+    try:
+        number = float(text[:-1] + "e3" if text.endswith("k") else text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (hint is int and not number.is_integer()):
+        wanted = "a whole number, such as 32" if hint is int else "a number, such as 3e-4"
+        raise InputError(f"{key}={value} must be {wanted}.")
+    return hint(number)
+
+
+def _check_range(value: Any, about: Mapping[str, Any], shown: str) -> None:
+    for item in value if isinstance(value, list) else [value]:
+        amount = item.amount if isinstance(item, Span) else item
+        if amount is not None and about["positive"] and amount <= 0:
+            raise InputError(f"{shown} must be greater than 0.")
+        if amount is not None and about["least"] is not None and amount < about["least"]:
+            raise InputError(f"{shown} must be at least {about['least']:g}.")

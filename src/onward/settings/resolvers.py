@@ -1,0 +1,42 @@
+"""Onward's interpolations, and the resolving of a stored config in the process that uses it."""
+
+import os
+from collections.abc import Mapping
+from datetime import date
+from functools import cache
+from typing import Any, cast
+
+from onward.errors import InputError
+
+
+def cpu_count() -> int:
+    """The CPUs that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def register() -> None:
+    from omegaconf import OmegaConf
+
+    register = OmegaConf.register_new_resolver
+    register("abspath", lambda path: os.path.abspath(os.path.expanduser(str(path))), replace=True)
+    register("cpu_count", cpu_count, replace=True)
+    register("date", lambda pattern="%Y-%m-%d": date.today().strftime(pattern), replace=True)
+
+
+def resolve(config: Mapping[str, Any], key: str | None = None) -> Any:
+    """A stored config, or its section `key`, with `${oc.env:...}` filled in. Never write the result down."""
+    wanted = config if key is None else config.get(key)
+    if "${" not in repr(wanted):
+        return wanted
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    register()
+    try:
+        root = OmegaConf.create(dict(config))
+        node = root if key is None else root[key]
+        return cast(Any, OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{error.full_key} cannot be resolved: {cause}. Set it, and try again.") from None

@@ -1,0 +1,161 @@
+"""Every setting of a run, with its type, default and line of help."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from onward.errors import InputError
+from onward.settings.fields import setting
+from onward.settings.launcher import LauncherSettings
+from onward.settings.spans import Span
+
+# Changing these on resume changes at most rounding.
+FREE_KEYS = ("log", "checkpoint", "workers", "launcher", "strategy", "run", "mlflow", "watchdog")
+# The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
+OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
+
+
+@dataclass(frozen=True)
+class ComponentSettings:
+    match: list[str] = setting(None, "A glob on parameter names, or a list of them.")
+    lr: float | None = setting(None, "Peak learning rate. Null: the run's.", least=0)
+    weight_decay: float | None = setting(None, "Weight decay. Null: the optimizer's.", least=0)
+    optimizer: Any = setting(None, "An option's name, or inline. Null: the run's.")
+    scheduler: Any = setting(None, "A scheduler that spans this component's window. Null: follow the run's.")
+    start_after: Span | None = setting(None, "Frozen until this span from the run's start.")
+    stop_after: Span | None = setting(None, "Frozen from this span from the run's start.")
+
+
+@dataclass(frozen=True)
+class InitSettings:
+    path: str | None = setting(None, "Starting weights: a run, a checkpoint, a .safetensors or a .pt file.")
+    strict: bool = setting(True, "False: load what matches, and list the rest.")
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    every: Span | None = setting(10, "How often training metrics are recorded.", positive=True)
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    every: Span | None = setting("25%", "How often to evaluate. It also runs at the end.", positive=True)
+    batches: int | None = setting(None, "Batches of `batch_size` from each set. Null: all.", positive=True)
+    metric: str = setting("val/loss", "The metric that defines the best checkpoint and ranks a sweep.")
+    mode: Literal["min", "max"] = setting("min", "Whether a low (`min`) or high (`max`) value is best.")
+    at_start: bool = setting(False, "Also evaluate before the first update.")
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: list[Span] = setting("10min", "How often to save: a span or a list of them.", positive=True)
+    keep_last: int | None = setting(2, "How many of the newest to keep. Null: all.", positive=True)
+    keep_best: int = setting(
+        1, "How many of the best to keep. An evaluation that is among them saves.", least=0
+    )
+    keep_every: Span | None = setting(
+        None, "Save at this interval too, and keep those for good.", positive=True
+    )
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    blocks: list[str] = setting(
+        None, "Globs on the module names to shard and recompute. Null: repeated layers."
+    )
+    recompute: bool = setting(False, "Recompute each block's activations in the backward pass.")
+    meta_init: bool = setting(False, "Build the model on the meta device, then fill it one block at a time.")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    name: str | None = setting(None, "The folder under `run.root`. Null: the experiment's or model's name.")
+    root: str | None = setting(None, "Where runs go. Null: `ONWARD_RUNS`, else `runs`.")
+    dir: str | None = setting(None, "This very directory is the run (or sweep): start it or resume it.")
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if name is not None and (
+            any(
+                part in ("", ".", "..") or len(part.encode(errors="replace")) > 200
+                for part in name.split("/")
+            )
+            or not name.isprintable()
+        ):
+            raise InputError(
+                f"run.name={name!r} cannot name a folder inside run.root. "
+                "Use a short, plain name; run.dir places a run elsewhere."
+            )
+
+
+@dataclass(frozen=True)
+class MlflowSettings:
+    uri: str | None = setting(None, "Null: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the launch directory.")
+    experiment: str | None = setting(None, "The MLflow experiment. Null: `run.name`.")
+    checkpoints: Literal["none", "weights", "full"] = setting(
+        "weights", "What to upload: `none`, `weights` (best and last, under a size limit) or `full`."
+    )
+    live: bool | None = setting(None, "Mirror while training. Null: yes, except to SQLite on a network disk.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    lr: float = setting(1e-3, "Peak learning rate.", least=0)
+    seed: int = setting(0, "The one seed.", least=0)
+    duration: Span = setting(1000, "The run ends here, or when every component has stopped.", positive=True)
+    batch_size: int = setting(32, "Samples per update, over all ranks.", positive=True)
+    micro_batch_size: int | None = setting(
+        None, "Samples per forward pass. Null: the batch split evenly over the ranks.", positive=True
+    )
+    drop_last: bool = setting(False, "Leave out each epoch's short last batch.")
+    clip_norm: float | None = setting(1.0, "Clip the gradient's norm to this. Null: off.", positive=True)
+    clip_value: float | None = setting(None, "Then clip each element to this. Null: off.", positive=True)
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = setting(
+        "auto",
+        "`fp32`, `bf16`, `fp16`, `fp64`, or `auto`: on CUDA bf16 if it has it, else fp16; fp32 elsewhere.",
+    )
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+        "auto", "`cpu`, `cuda`, `mps`, or `auto` to find one."
+    )
+    compile: bool = setting(False, "Run the task and model through `torch.compile`.")
+    deterministic: bool = setting(True, "Use deterministic kernels. An operation without one warns.")
+    workers: int = setting(0, "Loader processes for each rank.", least=0)
+    strategy: Literal["ddp", "fsdp"] = setting("ddp", "`ddp` or `fsdp`, used with more than one rank.")
+    non_finite_retries: int | None = setting(
+        10, "Batches in a row that may be dropped before the run fails. Null: no cap.", least=0
+    )
+    watchdog: Span | None = setting(
+        "30min", "Dump stacks and fail after this long without progress. Null: never.", positive=True
+    )
+    optimizer: Any = setting("adamw", "`adamw`, `adam`, `sgd`, `muon`, or any optimizer class by `_target_`.")
+    scheduler: Any = setting(
+        "cosine", "`cosine`, `linear`, `constant`, `inverse_sqrt`, `wsd`, `plateau`, or any `LRScheduler`."
+    )
+    components: dict[str, ComponentSettings] = setting({}, "Named parts of the model.")
+    init: InitSettings = setting({}, "Starting weights.")
+    log: LogSettings = setting({}, "Training metrics.")
+    eval: EvalSettings = setting({}, "Evaluation.")
+    checkpoint: CheckpointSettings = setting({}, "Checkpoints.")
+    memory: MemorySettings = setting({}, "Large models.")
+    run: RunSettings = setting({}, "The run directory.")
+    mlflow: MlflowSettings = setting({}, "Tracking.")
+    launcher: LauncherSettings = setting({}, "Where the run executes.")
+
+    def __post_init__(self) -> None:
+        if self.duration.unit == "percent":
+            raise InputError(
+                f"duration={self.duration} is a share of itself. Write updates, epochs or a time."
+            )
+        if self.watchdog and self.watchdog.unit != "seconds":
+            raise InputError(f"watchdog={self.watchdog} must be a time, such as 30min.")
+        for name, component in self.components.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise InputError(f"{name!r} cannot name a component. Use letters, digits, _ and -.")
+            if name == "default" and component.match:
+                raise InputError(
+                    "components.default takes what no other matches. Remove its match, or rename it."
+                )
+            if name != "default" and not component.match:
+                raise InputError(
+                    f"components.{name} has no match. Give it a glob on parameter names, as in head.*"
+                )

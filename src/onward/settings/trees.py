@@ -1,0 +1,72 @@
+"""Configs as plain nested data: flattening, comparing, and keeping environment values out of sight."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onward.errors import InputError
+from onward.settings.schema import FREE_KEYS
+from onward.settings.spans import parse_span
+
+ABSENT = "<absent>"
+_ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+_PASSWORD = re.compile(
+    r"(?<=://)[^/:@\s]*:(?!\$\{)[^\s/]+(?=@)|(?<=[?&;]password=)(?!\$\{)[^&\s]+", re.IGNORECASE
+)
+_SPAN_KEYS = ("duration", "every", "keep_every", "warmup", "start_after", "stop_after")
+# Shorter values are too likely to stand in a message by chance.
+_SHORTEST_SECRET = 6
+
+Diff = dict[str, tuple[Any, Any]]
+
+
+def flatten(tree: Any, prefix: str = "", *, lists: bool = False) -> dict[str, Any]:
+    """Dotted keys and their values. With `lists`, list items get keys too, as in `betas[1]`."""
+    if isinstance(tree, Mapping):
+        items = [(f"{prefix}.{key}" if prefix else str(key), value) for key, value in tree.items()]
+    elif lists and isinstance(tree, list) and tree:
+        items = [(f"{prefix}[{index}]", value) for index, value in enumerate(tree)]
+    else:
+        return {prefix: tree}
+    return {key: leaf for path, value in items for key, leaf in flatten(value, path, lists=lists).items()}
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Diff:
+    """The keys whose values differ, each with its old and new value."""
+    before, after = flatten(old, lists=True), flatten(new, lists=True)
+    pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in {**before, **after}}
+    return {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
+
+
+def _same(key: str, old: Any, new: Any) -> bool:
+    if old == new or repr(old) == repr(new):
+        return True
+    if key.rpartition(".")[2] in _SPAN_KEYS:
+        try:
+            return parse_span(old) == parse_span(new)
+        except InputError:
+            return False
+    return False
+
+
+def section(key: str) -> str:
+    """The top-level name of a dotted key."""
+    return re.split(r"[.\[]", key, maxsplit=1)[0]
+
+
+def binding(keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that change what a run computes by more than rounding."""
+    return [key for key in keys if section(key) not in FREE_KEYS]
+
+
+def has_password(uri: str) -> bool:
+    return _PASSWORD.search(re.sub(r"\$\{[^{}]*\}", "${}", uri)) is not None
+
+
+def redact(text: str, config: Mapping[str, Any]) -> str:
+    """`text` without the passwords of URIs, and without the environment values that `config` refers to."""
+    for name in set(_ENV.findall(repr(config))):
+        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${{oc.env:{name}}}")
+    return _PASSWORD.sub("***", text)

@@ -1,0 +1,113 @@
+"""Reads YAML as editors save it and as people mean it, and writes YAML that reads back the same."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onward.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+_INT = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+)$")
+_FLOAT = re.compile(
+    r"[-+]?([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?$|[-+]?[0-9][0-9_]*[eE][-+]?[0-9]+$"
+    r"|[-+]?\.(inf|Inf|INF)$|\.(nan|NaN|NAN)$"
+)
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+# YAML 1.1 reads 1e-3 as text, 12:00 as 720, 010 as 8 and 2026-01-01 as a date. Nobody means that.
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        (tag, pattern)
+        for tag, pattern in rules
+        if not tag.endswith((":int", ":float", ":timestamp", ":value"))
+    ]
+    for first, rules in _Loader.yaml_implicit_resolvers.items()
+}
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver("tag:yaml.org,2002:int", _INT, list("-+0123456789"))
+    _class.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+0123456789."))
+
+
+def read_text(path: Path) -> str:
+    """A config file's text: UTF-8, or UTF-16 with a byte order mark, with any line ending."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"{path} is over the limit of 1 MB for a config. Keep data in a file, and name its path."
+        )
+    raw = path.read_bytes()
+    try:
+        text = raw.decode(
+            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse(text: str, source: object) -> dict[str, Any]:
+    """The mapping in `text`. `source` names it in errors."""
+    try:
+        # The C parser recurses without a guard, so the depth is counted on its events first.
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+        tree = yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f"{source}, line {mark.line + 1}" if mark else str(source)
+        raise InputError(f"{where}: {problem or error}. Correct the YAML (indent with spaces).") from None
+    if tree is not None and not isinstance(tree, dict):
+        raise InputError(f"{source} must hold `key: value` lines, with a space after each colon.")
+    check_size(tree, source)
+    return tree or {}
+
+
+def check_size(tree: object, source: object) -> None:
+    """Refuse a config that is too deep or too large, also once its aliases are followed."""
+    level, count = [tree], 0
+    for _ in range(MAX_DEPTH + 1):
+        branches = [n.values() if isinstance(n, dict) else n for n in level if isinstance(n, dict | list)]
+        count += sum(map(len, branches))
+        if count > MAX_VALUES:
+            raise InputError(
+                f"{source} has over {MAX_VALUES:,} values, the limit. Keep data in a file of its own."
+            )
+        level = [node for branch in branches for node in branch]
+    if level:
+        raise InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def load(path: Path) -> dict[str, Any]:
+    return parse(read_text(path), path)
+
+
+def dump(tree: object) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)

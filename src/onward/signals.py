@@ -1,0 +1,77 @@
+"""The signals that pause a run. The handler only sets a flag, which the loop reads between updates."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+
+# Wrappers such as `timeout` signal both the child and its group: that is one Ctrl-C, not two.
+_ECHO_SECONDS = 0.02
+
+_pending = 0
+_interrupted_at: float | None = None
+_depth = 0
+
+
+def pending() -> int:
+    """The first pausing signal that arrived, or 0."""
+    return _pending
+
+
+def request(number: int) -> None:
+    """Act as if the signal had arrived."""
+    global _pending
+    _pending = _pending or number
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    global _interrupted_at
+    if number == signal.SIGINT:
+        if _interrupted_at is None:
+            _interrupted_at = time.monotonic()
+        elif time.monotonic() - _interrupted_at > _ECHO_SECONDS:
+            os._exit(128 + number)
+    request(number)
+
+
+@contextmanager
+def caught() -> Iterator[None]:
+    """Turn the pausing signals into the flag. Nested uses share it; the outermost clears it."""
+    global _pending, _interrupted_at, _depth
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        # Whoever started us under nohup meant HUP to be ignored.
+        nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        previous = {n: signal.signal(n, _handle) for n in PAUSING if not (nohup and n == signal.SIGHUP)}
+        # A launcher may start us with these blocked, so that none is lost before this point.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSING)
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if not _depth:
+            _pending, _interrupted_at = 0, None
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Processes started inside inherit the mask, so a signal to the whole group cannot kill them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def ignore() -> None:
+    """For a process that has decided its exit code: a late signal must not replace it."""
+    for number in PAUSING:
+        signal.signal(number, signal.SIG_IGN)

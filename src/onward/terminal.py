@@ -1,0 +1,67 @@
+"""How Onward speaks: log lines on the terminal, and errors turned into exit codes."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+
+from onward.errors import InputError, RunError
+
+log = logging.getLogger("onward")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def line(record: logging.LogRecord) -> str:
+    prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+    return prefix + printable(record.getMessage())
+
+
+class Terminal(logging.Handler):
+    """News goes to standard output, and warnings to standard error. `colour` in `extra` is an ANSI code."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        text = line(record)
+        try:
+            colour = getattr(record, "colour", None)
+            if colour and stream.isatty() and "NO_COLOR" not in os.environ:
+                text = f"\x1b[{colour}m{text}\x1b[0m"
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+            stream.flush()
+        except OSError:
+            # The terminal hung up or the pipe closed. The run must still save, and its log file has the line.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def attach() -> Terminal:
+    """Send the `onward` logger to the terminal, once."""
+    for handler in log.handlers:
+        if isinstance(handler, Terminal):
+            return handler
+    log.addHandler(handler := Terminal())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    return handler
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """Run a command. An exception in the user's own code passes through, with its traceback."""
+    attach()
+    try:
+        return command()
+    except (InputError, RunError) as error:
+        if str(error):
+            log.error(error)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
