@@ -1,0 +1,1 @@
+"""Built-in hooks. They use only the public API, so any of them can be copied and changed."""

@@ -1,0 +1,83 @@
+"""Sampling text from a language model."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onward import InputError
+from onward.errors import RunError
+from onward.recipes.checks import number, whole
+from onward.recipes.tokenizers import Tokenizer
+
+
+def logits_of(output: Any) -> Tensor:
+    logits = getattr(output, "logits", output)
+    if not isinstance(logits, Tensor):
+        raise InputError(
+            f"The model returned a {type(output).__name__}, but the task needs logits. "
+            "Return a tensor or an object with .logits, or write a task for this model."
+        )
+    return logits
+
+
+def context_of(model: nn.Module) -> int | None:
+    """The longest sequence that the model takes, if it says."""
+    config = getattr(model, "config", None)
+    limit = getattr(model, "context", None) or getattr(config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) else None
+
+
+def choose(logits: Tensor, temperature: float, top_k: int | None) -> int:
+    # On the CPU, so that a seed gives the same draws on every device.
+    logits = logits.cpu().double()
+    if not logits.max().isfinite():
+        raise RunError(
+            "The model's output is not finite, so there is nothing to sample. Try an earlier checkpoint."
+        )
+    if temperature == 0:
+        return int(logits.argmax())
+    if top_k is not None and top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -math.inf)
+    return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(-1), 1))
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompt: str = "",
+    *,
+    tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    context: int | None = None,
+) -> str:
+    """`prompt` and up to `tokens` more, drawn with torch's global generator. Temperature 0 is greedy.
+
+    The model sees the last `context` tokens; by default, as many as it says that it takes.
+    """
+    tokens, temperature = whole("tokens", tokens, least=0), number("temperature", temperature)
+    top_k = None if top_k is None else whole("top_k", top_k)
+    context = context or context_of(model)
+    ids = list(tokenizer.encode(prompt))
+    first = 0 if ids else 1
+    ids = ids or [getattr(tokenizer, "start", 0)]
+    device = next(model.parameters()).device
+    caches = hasattr(model, "prepare_inputs_for_generation")  # a Hugging Face model
+    cache = None
+    for _ in range(tokens):
+        window = ids[-context:] if context else ids
+        if caches and len(window) == len(ids):
+            unseen = torch.tensor([window if cache is None else window[-1:]], device=device)
+            output = model(unseen, past_key_values=cache, use_cache=True)
+            cache = getattr(output, "past_key_values", None)
+        else:
+            output = model(torch.tensor([window], device=device))
+        # A model's vocabulary may be padded beyond the tokenizer's.
+        token = choose(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
+        if token == getattr(tokenizer, "end", None):
+            break
+        ids.append(token)
+    return tokenizer.decode(ids[first:])

@@ -1,0 +1,161 @@
+"""A decoder-only transformer. Without options it has GPT-2's layout, less the biases."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from onward import InputError
+from onward.recipes.checks import flag, number, whole
+
+Angles = tuple[Tensor, Tensor]
+
+
+def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
+    """Cosines and signed sines, shaped to multiply (batch, position, head, size)."""
+    # Half precision cannot tell late positions apart.
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    rates = 10_000 ** (-torch.arange(0, size, 2, device=like.device, dtype=dtype) / size)
+    angles = torch.arange(length, device=like.device, dtype=dtype)[:, None, None] * rates
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, bias: bool, qk_norm: bool) -> None:
+        super().__init__()
+        self.heads, self.dropout, self.qk_norm = heads, dropout, qk_norm
+        self.qkv = nn.Linear(width, 3 * width, bias)
+        self.out = nn.Linear(width, width, bias)
+
+    def forward(self, x: Tensor, angles: Angles | None) -> Tensor:
+        qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, dim=2)
+        size = v.size(-1)
+        if self.qk_norm:
+            qk = F.layer_norm(qk, (size,))
+        if angles is not None:
+            qk = qk * angles[0] + qk.roll(size // 2, -1) * angles[1]
+        q, k = qk.to(v.dtype).chunk(2, dim=2)
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=True,
+        )
+        result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return result
+
+
+class SquaredReLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+class Block(nn.Module):
+    def __init__(
+        self, width: int, attention: Attention, activation: nn.Module, bias: bool, std: float, layers: int
+    ) -> None:
+        super().__init__()
+        self.std, self.layers = std, layers
+        self.attention_norm = nn.LayerNorm(width, bias=bias)
+        self.attention = attention
+        self.mlp_norm = nn.LayerNorm(width, bias=bias)
+        self.up = nn.Linear(width, 4 * width, bias)
+        self.activation = activation
+        self.down = nn.Linear(4 * width, width, bias)
+        self.dropout = nn.Dropout(attention.dropout)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # Each block adds to the residual stream twice; this keeps the stream's variance free of the depth.
+        residual = self.std / math.sqrt(2 * self.layers)
+        layers = (self.attention.qkv, self.attention.out, self.up, self.down)
+        for layer, std in zip(layers, (self.std, residual, self.std, residual), strict=True):
+            nn.init.normal_(layer.weight, std=std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor, angles: Angles | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), angles))
+        x = x + self.dropout(self.down(self.activation(self.up(self.mlp_norm(x)))))
+        return x
+
+
+class GPT(nn.Module):
+    """Maps token ids (batch, position) to logits (batch, position, vocabulary)."""
+
+    def __init__(
+        self,
+        vocab_size: int | None = None,
+        context: int | None = None,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        dropout: float = 0.0,
+        bias: bool = False,
+        tied: bool = True,
+        rotary: bool = False,
+        qk_norm: bool = False,
+        activation: str = "gelu",
+        init_std: float = 0.02,
+    ) -> None:
+        super().__init__()
+        if vocab_size is None:
+            raise InputError(
+                "model=gpt needs a vocabulary, and the data does not give one. "
+                "Set model.vocab_size if the data is token ids; otherwise choose another model."
+            )
+        self.vocab_size = whole("model.vocab_size", vocab_size)
+        self.context = 1024 if context is None else whole("model.context", context)
+        layers, heads = whole("model.layers", layers), whole("model.heads", heads)
+        width, dropout = whole("model.width", width), number("model.dropout", dropout, below=1)
+        bias, qk_norm = flag("model.bias", bias), flag("model.qk_norm", qk_norm)
+        self.std, self.head_size = number("model.init_std", init_std), width // heads
+        if width % (multiple := 2 * heads if flag("model.rotary", rotary) else heads):
+            raise InputError(
+                f"model.width={width} cannot be split over model.heads={heads}. "
+                f"Make the width a multiple of {multiple}."
+            )
+        if activation not in ("gelu", "squared_relu"):
+            raise InputError(f"model.activation={activation} is unknown. Write gelu or squared_relu.")
+        nonlinear = nn.GELU if activation == "gelu" else SquaredReLU
+
+        self.embedding = nn.Embedding(self.vocab_size, width)
+        self.positions = None if rotary else nn.Embedding(self.context, width)
+        self.dropout = nn.Dropout(dropout)
+        self.blocks = nn.ModuleList(
+            Block(width, Attention(width, heads, dropout, bias, qk_norm), nonlinear(), bias, self.std, layers)
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width, bias=bias)
+        self.head = None if flag("model.tied", tied) else nn.Linear(width, self.vocab_size, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for layer in (self.embedding, self.positions, self.head):
+            if layer is not None:
+                nn.init.normal_(layer.weight, std=self.std)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32):
+            raise InputError(
+                f"model=gpt reads int64 token ids of shape (batch, position), but got {tokens.dtype} "
+                f"of shape {tuple(tokens.shape)}. Choose another model, or other data."
+            )
+        if (length := tokens.size(1)) > self.context:
+            raise InputError(
+                f"The data has sequences of {length} tokens, but model.context is {self.context}. "
+                f"Set model.context={length}, or shorten them."
+            )
+        x, angles = self.embedding(tokens), None
+        if self.positions is None:
+            angles = rotary_angles(length, self.head_size, x)
+        else:
+            x = x + self.positions(torch.arange(length, device=x.device))
+        x = self.dropout(x)
+        for block in self.blocks:
+            x = block(x, angles)
+        x = self.norm(x)
+        return F.linear(x, self.embedding.weight) if self.head is None else self.head(x)

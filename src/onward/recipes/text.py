@@ -1,0 +1,102 @@
+"""`data=text`: text as characters."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward import Data, InputError
+from onward.recipes.text_files import TextFiles
+from onward.recipes.tokenizers import Characters, from_json
+from onward.recipes.windows import collate, split
+
+
+class PythonReference:
+    """The language reference that comes with Python, so that the default job needs no download."""
+
+    name = "Python's language reference"
+
+    def text(self) -> Iterator[str]:
+        try:
+            from pydoc_data.topics import topics
+        except ImportError:
+            raise InputError(
+                "This Python was built without pydoc_data. Set data.path to a text file."
+            ) from None
+        # Topics repeat whole sections, which would put training text into the validation split.
+        paragraphs = (part.strip("\n") for topic in topics.values() for part in topic.split("\n\n"))
+        yield "\n\n".join({" ".join(part.split()): part for part in paragraphs if part.strip()}.values())
+
+
+Source = TextFiles | PythonReference
+
+
+def code_points(source: Source) -> Iterator[NDArray[np.uint32]]:
+    """The text in pieces. It ends in exactly one newline, since editors add and remove them unasked."""
+    newlines = 0
+    for piece in source.text():
+        if body := piece.rstrip("\n"):
+            yield np.frombuffer(("\n" * newlines + body).encode("utf-32-le"), "<u4")
+            newlines = 0
+        newlines += len(piece) - len(body)
+    yield np.array([ord("\n")], np.uint32)
+
+
+def survey(source: Source) -> tuple[int, set[str]]:
+    """The text's length and its characters."""
+    length, seen = 0, np.zeros(sys.maxunicode + 1, bool)
+    for codes in code_points(source):
+        length += len(codes)
+        seen[codes] = True
+    characters = {chr(code) for code in np.flatnonzero(seen)}
+    if all(map(str.isspace, characters)):
+        raise InputError(f"{source.name} is empty. Name a file that has text in it.")
+    return length, characters
+
+
+def encode(source: Source, length: int, tokenizer: Characters) -> NDArray[Any]:
+    """Ids in the narrowest type. Reading the text a second time means never holding it whole."""
+    table = np.full(sys.maxunicode + 1, -1, np.int32)
+    table[[ord(character) for character in tokenizer.characters]] = np.arange(len(tokenizer))
+    tokens, filled = np.empty(length, np.min_scalar_type(len(tokenizer) - 1)), 0
+    for codes in code_points(source):
+        ids = table[codes]
+        if filled + len(ids) > length or ids.min() < 0:
+            break
+        tokens[filled : filled + len(ids)] = ids
+        filled += len(ids)
+    else:
+        if filled == length:
+            return tokens
+    raise InputError(f"{source.name} changed while it was being read. Start again once it is complete.")
+
+
+def text(
+    path: str | None = None,
+    context: int = 64,
+    stride: int | None = None,
+    val_fraction: float = 0.1,
+    val_path: str | None = None,
+    encoding: str | None = None,
+    field: str = "text",
+    tokenizer_json: str | None = None,
+) -> Data:
+    sources: list[Source] = [
+        PythonReference() if path is None else TextFiles("data.path", path, encoding, field)
+    ]
+    if val_path is not None:
+        sources.append(TextFiles("data.val_path", val_path, encoding, field))
+    lengths, alphabets = zip(*map(survey, sources), strict=True)
+
+    saved = Characters("") if tokenizer_json is None else from_json(tokenizer_json)
+    if not isinstance(saved, Characters):
+        raise InputError("These weights were trained on a pretrained tokenizer's ids. Use data=documents.")
+    tokenizer = Characters([*saved.characters, *sorted(set().union(*alphabets))])
+
+    tokens = [encode(source, length, tokenizer) for source, length in zip(sources, lengths, strict=True)]
+    held_out = None if val_path is None else tokens[1]
+    train, val = split(sources[0].name, tokens[0], held_out, val_fraction, context, stride)
+    info = {"vocab_size": len(tokenizer), "context": train.context, "tokenizer": tokenizer}
+    return Data(train, val, collate=collate, info=info)

@@ -1,0 +1,160 @@
+"""Reads text and JSON Lines a piece at a time, and gives the same text however an editor saved it."""
+
+import codecs
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from onward import InputError
+from onward.errors import abridge
+from onward.recipes.paths import find_files, unreadable
+
+PIECE = 1 << 18  # characters read at a time
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+class TextFiles:
+    """The files that the setting `key` names. `encoding` is for those without a byte-order mark."""
+
+    def __init__(self, key: str, path: object, encoding: str | None, field: str) -> None:
+        try:
+            "a".encode("utf-8" if encoding is None else str(encoding))
+        except LookupError:
+            raise InputError(
+                f"data.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
+            ) from None
+        self.name, self.encoding, self.field = f"{key}={path}", encoding, str(field)
+        self.files = find_files(key, path, (".txt", ".md", ".jsonl", ".ndjson"))
+
+    def text(self) -> Iterator[str]:
+        """All the files end to end, in pieces. A JSON Lines record is followed by a newline."""
+        for file in self.files:
+            if file.suffix.lower() in JSON_LINES:
+                yield from _gathered(record + "\n" for record in self._records(file))
+            else:
+                yield from self._pieces(file)
+
+    def documents(self) -> Iterator[str]:
+        """Each record of JSON Lines, and each paragraph of plain text."""
+        for file in self.files:
+            if file.suffix.lower() in JSON_LINES:
+                yield from filter(str.strip, self._records(file))
+            else:
+                yield from filter(None, map(str.strip, _paragraphs(self._pieces(file))))
+
+    @contextmanager
+    def _open(self, file: Path) -> Iterator[TextIO]:
+        try:
+            with file.open("rb") as raw:
+                head = raw.read(4)
+            marked = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
+            encoding = marked or str(self.encoding or "utf-8")
+            with file.open(encoding=encoding) as stream:
+                yield stream
+        except OSError as error:
+            raise unreadable(error) from None
+        except UnicodeError:
+            if marked:
+                raise InputError(
+                    f"{file} is marked as {marked}, but is cut short or damaged. Save it again as UTF-8."
+                ) from None
+            raise InputError(
+                f"{file} is not {encoding} text. If it is text, name its encoding, "
+                "as in data.encoding=cp1252, or save it as UTF-8."
+            ) from None
+
+    def _pieces(self, file: Path) -> Iterator[str]:
+        with self._open(file) as stream:
+            held = ""
+            while piece := stream.read(PIECE):
+                _refuse_nul(piece)
+                piece = held + piece
+                # The last letter waits for the next piece, which may begin with its accent.
+                cut = len(piece) - 1
+                while cut and _joins_previous(piece[cut]):
+                    cut -= 1
+                held = piece[cut:]
+                yield _clean(piece[:cut])
+            yield _clean(held.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z.
+
+    def _records(self, file: Path) -> Iterator[str]:
+        with self._open(file) as stream:
+            for index, line in enumerate(stream, 1):
+                _refuse_nul(line)
+                if line := line.strip().strip("\ufeff\x1a"):
+                    yield self._field(line, f"Line {index} of {file}")
+
+    def _field(self, line: str, place: str) -> str:
+        try:
+            record = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "too large").removesuffix(" at")
+            raise InputError(
+                f"{place} is not JSON ({reason}). Write one whole object on each line."
+            ) from None
+        if not isinstance(record, dict):
+            raise InputError(f'{place} is not an object. Write one on each line, as in {{"text": "..."}}.')
+        if self.field not in record:
+            raise InputError(
+                f"{place} has no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. "
+                "Set data.field to the one that holds the text."
+            )
+        if not isinstance(text := record[self.field], str):
+            raise InputError(
+                f"{place} has {json.dumps(text)[:40]} in {self.field!r}, not a string. "
+                "Mend the line, or set data.field."
+            )
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
+        return _clean(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _refuse_nul(text: str) -> None:
+    # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
+    if "\0" in text:
+        raise UnicodeError
+
+
+def _joins_previous(character: str) -> bool:
+    return unicodedata.category(character).startswith("M") or "\u1160" <= character <= "\u11ff"  # Hangul
+
+
+def _clean(text: str) -> str:
+    # Joining marked files with `cat` leaves their marks in the middle.
+    return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+
+
+def _gathered(texts: Iterator[str]) -> Iterator[str]:
+    """Short texts joined into pieces, since each piece has a fixed cost for the reader."""
+    waiting, size = [], 0
+    for text in texts:
+        waiting.append(text)
+        if (size := size + len(text)) >= PIECE:
+            yield "".join(waiting)
+            waiting, size = [], 0
+    yield "".join(waiting)
+
+
+def _paragraphs(pieces: Iterator[str]) -> Iterator[str]:
+    rest = ""
+    for piece in pieces:
+        *whole, rest = re.split(r"\n[ \t]*\n", rest + piece)
+        yield from whole
+        if len(rest) > PIECE:
+            # A file with no blank lines would otherwise be tokenized whole, at a hundred times its size.
+            cut = max(rest.rfind("\n"), 0) or max(rest.rfind(" "), 0) or len(rest)
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
