@@ -9,6 +9,7 @@ tied: true          # the head shares the token embedding
 rotary: true        # false: learned positions
 qk_norm: false
 activation: gelu    # or squared_relu
+bigrams: 0          # rows of a hashed embedding of each token with the one before; 0: none
 init_std: 0.02
 vocab_size: null    # null: the data's
 context: null       # null: the data's

@@ -1,1 +1,1 @@
-"""Ready-made models, data and tasks. They use only the public API, so any of them can be copied and changed."""
+"""Ready-made models, data and tasks. They use only the public API, so each can be copied and changed."""

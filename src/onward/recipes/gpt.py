@@ -58,14 +58,13 @@ class Block(nn.Module):
         self, width: int, attention: Attention, activation: nn.Module, bias: bool, std: float, layers: int
     ) -> None:
         super().__init__()
-        self.std, self.layers = std, layers
+        self.std, self.layers, self.dropout = std, layers, attention.dropout
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.attention = attention
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
         self.up = nn.Linear(width, 4 * width, bias)
         self.activation = activation
         self.down = nn.Linear(4 * width, width, bias)
-        self.dropout = nn.Dropout(attention.dropout)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -78,9 +77,9 @@ class Block(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, x: Tensor, angles: Angles | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), angles))
-        x = x + self.dropout(self.down(self.activation(self.up(self.mlp_norm(x)))))
-        return x
+        x = x + F.dropout(self.attention(self.attention_norm(x), angles), self.dropout, self.training)
+        update: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
+        return x + F.dropout(update, self.dropout, self.training)
 
 
 class GPT(nn.Module):
@@ -99,6 +98,7 @@ class GPT(nn.Module):
         rotary: bool = False,
         qk_norm: bool = False,
         activation: str = "gelu",
+        bigrams: int = 0,
         init_std: float = 0.02,
     ) -> None:
         super().__init__()
@@ -123,6 +123,8 @@ class GPT(nn.Module):
         nonlinear = nn.GELU if activation == "gelu" else SquaredReLU
 
         self.embedding = nn.Embedding(self.vocab_size, width)
+        rows = whole("model.bigrams", bigrams, least=0)
+        self.bigrams = nn.Embedding(rows, width) if rows else None
         self.positions = None if rotary else nn.Embedding(self.context, width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(
@@ -134,7 +136,7 @@ class GPT(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for layer in (self.embedding, self.positions, self.head):
+        for layer in (self.embedding, self.bigrams, self.positions, self.head):
             if layer is not None:
                 nn.init.normal_(layer.weight, std=self.std)
 
@@ -150,6 +152,10 @@ class GPT(nn.Module):
                 f"Set model.context={length}, or shorten them."
             )
         x, angles = self.embedding(tokens), None
+        if self.bigrams is not None:
+            # Attention takes many updates to learn to look one token back. A table of pairs starts there.
+            pairs = F.pad(tokens + 1, (1, -1)).long() * self.vocab_size + tokens
+            x = x + self.bigrams(pairs % self.bigrams.num_embeddings)
         if self.positions is None:
             angles = rotary_angles(length, self.head_size, x)
         else:

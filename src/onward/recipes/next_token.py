@@ -96,6 +96,6 @@ def refuse_short_tables(model: nn.Module, inputs: Any) -> None:
     for name, table in model.named_modules():
         if isinstance(table, nn.Embedding) and table.num_embeddings < max(largest + 1, length):
             raise InputError(
-                f"The model does not fit the data: {name or 'its embedding'} has {table.num_embeddings} rows, "
+                f"The model does not fit the data: {name or 'it'} has {table.num_embeddings} rows, "
                 f"for ids up to {largest} in sequences of {length}. Raise the model's vocab_size or context."
             ) from None

@@ -1,12 +1,16 @@
 """From what a user types as a path to the files it means, in an order that is the same on every machine."""
 
 import glob
+import logging
 import os
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
 from onward import InputError
+from onward.errors import abridge
+
+log = logging.getLogger(__name__)
 
 
 def name_order(path: Path) -> tuple[str, ...]:
@@ -62,11 +66,15 @@ def find_files(key: str, path: object, suffixes: Collection[str]) -> list[Path]:
     if os.path.isfile(place):
         return [place]
     if os.path.isdir(place):
-        if files := [file for file in files_below(place) if file.suffix.lower() in suffixes]:
-            return files
-        raise InputError(
-            f"{key}={path} has no {' or '.join(suffixes)} files. Name a file, or a glob such as '{path}/*'."
-        )
+        below, kinds = files_below(place), " or ".join(suffixes)
+        others = [file.relative_to(place) for file in below if file.suffix.lower() not in suffixes]
+        if len(others) == len(below):
+            raise InputError(
+                f"{key}={path} has no {kinds} files. Name a file, or a glob such as '{place}/*'."
+            )
+        if others:
+            log.warning("Only %s files are read from %s. Left out: %s.", kinds, place, abridge(others, 3))
+        return [file for file in below if file.suffix.lower() in suffixes]
     if os.path.exists(place):
         raise InputError(
             f"{key}={path} is not a regular file, so a resume could not read it. Save it to one."

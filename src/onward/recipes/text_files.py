@@ -36,7 +36,7 @@ class TextFiles:
                 f"data.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
             ) from None
         self.name, self.encoding, self.field = f"{key}={path}", encoding, str(field)
-        self.files = find_files(key, path, (".txt", ".md", ".jsonl", ".ndjson"))
+        self.files = find_files(key, path, (".txt", ".jsonl", ".ndjson"))
 
     def text(self) -> Iterator[str]:
         """All the files end to end, in pieces. A JSON Lines record is followed by a newline."""
@@ -65,7 +65,12 @@ class TextFiles:
                 yield stream
         except OSError as error:
             raise unreadable(error) from None
-        except UnicodeError:
+        except UnicodeError as error:
+            if error.args == ("NUL",):
+                raise InputError(
+                    f"{file} has NUL bytes, so it is not {encoding} text. If it is UTF-16, "
+                    "set data.encoding=utf-16-le; otherwise unpack or clean it."
+                ) from None
             if marked:
                 raise InputError(
                     f"{file} is marked as {marked}, but is cut short or damaged. Save it again as UTF-8."
@@ -100,6 +105,10 @@ class TextFiles:
         try:
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
+            if line.startswith("["):
+                raise InputError(
+                    f"{place} begins a JSON array. Write one object on each line, as jq -c '.[]' does."
+                ) from None
             reason = getattr(error, "msg", "too large").removesuffix(" at")
             raise InputError(
                 f"{place} is not JSON ({reason}). Write one whole object on each line."
@@ -124,7 +133,7 @@ class TextFiles:
 def _refuse_nul(text: str) -> None:
     # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
     if "\0" in text:
-        raise UnicodeError
+        raise UnicodeError("NUL")
 
 
 def _joins_previous(character: str) -> bool:

@@ -91,5 +91,5 @@ def from_json(text: str) -> Characters | Pretrained:
         case {"type": "pretrained", "end": int(end), "tokenizer": dict(backend)}:
             return Pretrained(hf_extra("tokenizers").Tokenizer.from_str(json.dumps(backend)), end)
     raise InputError(
-        "The saved tokenizer.json was not written by one of Onward's recipes. Read it with the code that wrote it."
+        "The saved tokenizer.json is not from one of Onward's recipes. Read it with the code that wrote it."
     )

@@ -34,13 +34,13 @@ def collate(fetched: Any) -> Any:
 class Windows:
     """(inputs, targets) of `context` tokens, starting every `stride`. `pad` keeps a short last window."""
 
-    def __init__(self, tokens: NDArray[Any], context: int, stride: int, pad: bool = False) -> None:
+    def __init__(self, tokens: Any, context: int, stride: int, pad: bool = False) -> None:
         self.tokens, self.context, self.stride = tokens, context, stride
         self._length = max(0, (len(tokens) - 1 - (1 if pad else context)) // stride + 1)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.tokens)
+        return getattr(self.tokens, "fingerprint", None) or digest(self.tokens)
 
     def __len__(self) -> int:
         return self._length
@@ -58,12 +58,11 @@ class Windows:
 
 def split(
     name: str,
-    tokens: NDArray[Any],
-    held_out: NDArray[Any] | None,
+    tokens: Any,
+    held_out: Any,
     val_fraction: float,
     context: int,
     stride: int | None,
-    kind: type[Windows] = Windows,
 ) -> tuple[Windows, Windows | None]:
     """Training and validation windows. Without `held_out`, the last `val_fraction` of the tokens is."""
     context = whole("data.context", context)
@@ -77,7 +76,6 @@ def split(
             "Give more text, or lower data.context."
         )
     if held_out is not None and len(held_out) < 2:
-        raise InputError(
-            f"{name} leaves nothing to validate on. Give more text or raise data.val_fraction; 0 turns it off."
-        )
-    return kind(tokens, context, stride), None if held_out is None else kind(held_out, context, context, True)
+        raise InputError(f"{name} leaves nothing to validate on. Give more text, or set data.val_fraction=0.")
+    val = None if held_out is None else Windows(held_out, context, context, pad=True)
+    return Windows(tokens, context, stride), val

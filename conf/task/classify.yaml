@@ -1,0 +1,3 @@
+# Cross-entropy and accuracy. Batches are (inputs, labels).
+_target_: onward.recipes.classify.Classify
+label_smoothing: 0.0

@@ -1,0 +1,69 @@
+"""An exponential moving average of the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward import Hook, Trainer
+from onward.recipes.checks import number
+
+
+def parameters(trainer: Trainer) -> dict[str, Tensor]:
+    """By name, with a tied one under each of its names."""
+    named = trainer.model.named_parameters(remove_duplicate=False)
+    return {name.replace("_orig_mod.", ""): weight for name, weight in named if weight.is_floating_point()}
+
+
+class EMA(Hook):
+    """Evaluation and `onward export --ema` use the average. Buffers stay the model's own.
+
+    After n averagings the decay is `min(decay, (1 + n) / (1 + n + warmup))`, so the start fades quickly.
+    """
+
+    def __init__(self, decay: float = 0.999, warmup: float = 9, every: int | str | None = 1) -> None:
+        self.decay = number("hooks.ema.decay", decay, below=1)
+        self.warmup = number("hooks.ema.warmup", warmup)
+        self.every = every
+        self.count = 0
+        self.average: dict[str, Tensor] = {}
+
+    def before_fit(self, trainer: Trainer) -> None:
+        self._trainer, self._step = trainer, trainer.state.step
+        first_names: dict[int, str] = {}
+        weights = parameters(trainer)
+        self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
+        # A step of a thousandth is lost in half precision.
+        self.average = {
+            name: weights[name]
+            .detach()
+            .to(torch.promote_types(weights[name].dtype, torch.float32), copy=True)
+            for name in first_names.values()
+        }
+
+    def after_step(self, trainer: Trainer) -> None:
+        self._catch_up()
+
+    def eval_weights(self) -> dict[str, Tensor]:
+        # Another hook may evaluate in its after_step, before ours has run.
+        self._catch_up()
+        return {name: self.average[first] for name, first in self._names.items()}
+
+    @torch.no_grad()
+    def _catch_up(self) -> None:
+        step, self._step = self._step, self._trainer.state.step
+        if step == self._step or not self._trainer.due(self.every):
+            return
+        decay = min(self.decay, (1 + self.count) / (1 + self.count + self.warmup))
+        weights = parameters(self._trainer)
+        for name, average in self.average.items():
+            average.lerp_(weights[name].to(average.dtype), 1 - decay)
+        self.count += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "average": self.average}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        for name, average in self.average.items():
+            average.copy_(state["average"][name])

@@ -1,0 +1,40 @@
+"""The gradient's norm for each layer."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from onward import Hook, Trainer
+from onward.recipes.checks import whole
+
+
+class GradNorms(Hook):
+    """Logs `grad_norm/<module>`, before clipping. `depth=2` joins `blocks.0.up` and `blocks.0.down`."""
+
+    def __init__(self, every: int | str | None = 10, depth: int | None = None) -> None:
+        self.every = every
+        self.depth = None if depth is None else whole("hooks.grad_norms.depth", depth)
+        self._norms: dict[str, float] = {}
+
+    def before_update(self, trainer: Trainer) -> None:
+        if not trainer.due(self.every):
+            return
+        layers: dict[str, list[Tensor]] = defaultdict(list)
+        for name, weight in trainer.model.named_parameters():
+            if weight.grad is not None:
+                module = name.replace("_orig_mod.", "").split(".")[:-1]
+                layers[".".join(module[: self.depth]) or name].append(weight.grad)
+        norms = [whole_value(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
+        self._norms = dict(zip(layers, torch.stack(norms).tolist(), strict=True)) if norms else {}
+
+    def after_step(self, trainer: Trainer) -> None:
+        # Only now does the step count this update, as it does for train/grad_norm.
+        if self._norms:
+            trainer.log({"grad_norm": self._norms})
+            self._norms = {}
+
+
+def whole_value(norm: Tensor) -> Tensor:
+    """Under FSDP a norm is a DTensor that holds this rank's part."""
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm

@@ -1,0 +1,69 @@
+"""`task=classify`: one label for each sample."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from onward import Hook, InputError, Loss
+from onward.recipes.checks import number, pair
+from onward.recipes.generation import logits_of
+from onward.recipes.windows import PADDING
+
+if TYPE_CHECKING:
+    from onward import Trainer
+
+
+class Classify(Hook):
+    """Cross-entropy and accuracy. Labels are smoothed in training only, so `val/loss` stays comparable."""
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self.label_smoothing = number("task.label_smoothing", label_smoothing, below=1)
+        self._classes: int | None = None
+
+    def before_fit(self, trainer: "Trainer") -> None:
+        self._classes = trainer.data.info.get("num_classes")
+
+    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+        inputs, labels = pair("classify", batch)
+        try:
+            logits = logits_of(model(inputs))
+        except RuntimeError:
+            refuse_first_layer(model, inputs)
+            raise
+        if logits.ndim != 2 or labels.shape != logits.shape[:1]:
+            raise InputError(
+                f"The model gave logits of shape {tuple(logits.shape)} for labels of shape "
+                f"{tuple(labels.shape)}. task=classify needs (batch, classes) and (batch,)."
+            )
+        if self._classes not in (None, classes := logits.size(1)):
+            raise InputError(
+                f"The model has {classes} classes, but the data has {self._classes}. "
+                f"Set model.num_classes={self._classes}."
+            )
+        smoothing = self.label_smoothing if model.training else 0.0
+        try:
+            total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        except IndexError:
+            raise InputError(
+                f"The data has labels from {int(labels.min())} to {int(labels.max())}, but the model has "
+                f"{classes} classes. Count labels from 0, or raise model.num_classes."
+            ) from None
+        return Loss(total, (labels != PADDING).sum(), {"accuracy": (logits.argmax(1) == labels).sum()})
+
+
+def refuse_first_layer(model: nn.Module, inputs: Any) -> None:
+    """Explain a failed forward pass, if the model's first layer cannot take these inputs."""
+    first = next((layer for layer in model.modules() if list(layer.parameters(recurse=False))), None)
+    if not isinstance(inputs, Tensor) or inputs.ndim < 2:
+        return
+    if isinstance(first, nn.Linear) and first.in_features not in (inputs.size(-1), inputs[0].numel()):
+        takes = f"{first.in_features} features"
+    elif isinstance(first, nn.Conv2d) and first.in_channels != inputs.size(1):
+        takes = f"{first.in_channels} channels"
+    else:
+        return
+    raise InputError(
+        f"The model does not fit the data: its first layer takes {takes}, "
+        f"and samples have the shape {list(inputs.shape[1:])}. Change one of them."
+    ) from None

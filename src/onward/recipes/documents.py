@@ -1,0 +1,97 @@
+"""`data=documents`: records or paragraphs under a pretrained tokenizer, in padded batches."""
+
+from array import array
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from onward import Data, InputError
+from onward.recipes.checks import number, whole
+from onward.recipes.huggingface import pretrained_tokenizer
+from onward.recipes.orders import Bucketed
+from onward.recipes.text_files import TextFiles
+from onward.recipes.tokenizers import Pretrained, from_json
+from onward.recipes.windows import PADDING, digest
+
+
+class Documents:
+    """Each sample is the ids of one document, or of a part of one that is longer than the context."""
+
+    def __init__(self, tokens: NDArray[Any], bounds: NDArray[np.int64]) -> None:
+        self.tokens, self.bounds = tokens, bounds
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.tokens[self.bounds[0, 0] : self.bounds[-1, 1]], self.bounds)
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def __getitem__(self, index: int) -> Tensor:
+        start, stop = self.bounds[index]
+        return torch.from_numpy(self.tokens[start:stop].astype(np.int64))
+
+
+def pad(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Pad on the right, where a causal model never looks, so that it needs no attention mask."""
+    inputs = pad_sequence([ids[:-1] for ids in samples], batch_first=True)
+    targets = pad_sequence([ids[1:] for ids in samples], batch_first=True, padding_value=PADDING)
+    return inputs, targets
+
+
+def tokenize(files: TextFiles, tokenizer: Pretrained, context: int) -> Documents:
+    tokens, bounds = array("H" if len(tokenizer) <= 1 << 16 else "I"), array("q")
+    for document in files.documents():
+        ids = tokenizer.encode(document)
+        # With the start token in front, the first word is trained too, and sampling needs no prompt.
+        ids = [tokenizer.start] * (ids[:1] != [tokenizer.start]) + ids
+        ids += [tokenizer.end] * (len(ids) < 2 or ids[-1] != tokenizer.end)
+        first = len(tokens)
+        tokens.extend(ids)
+        for start in range(first, len(tokens) - 1, context):
+            bounds.extend((start, min(start + context + 1, len(tokens))))
+    if not bounds:
+        raise InputError(f"{files.name} is empty. Name a file that has text in it.")
+    return Documents(np.asarray(tokens), np.asarray(bounds).reshape(-1, 2))
+
+
+def documents(
+    path: str | None = None,
+    tokenizer: str | None = None,
+    context: int = 256,
+    val_fraction: float = 0.1,
+    val_path: str | None = None,
+    bucket: int | None = None,
+    encoding: str | None = None,
+    field: str = "text",
+    tokenizer_json: str | None = None,
+) -> Data:
+    context, val_fraction = whole("data.context", context), number("data.val_fraction", val_fraction, below=1)
+    files = TextFiles("data.path", path, encoding, field)
+    val_files = None if val_path is None else TextFiles("data.val_path", val_path, encoding, field)
+    coder = (
+        pretrained_tokenizer("data.tokenizer", tokenizer)
+        if tokenizer_json is None
+        else from_json(tokenizer_json)
+    )
+    if not isinstance(coder, Pretrained):
+        raise InputError("These weights were trained on characters. Use data=text.")
+
+    train, val = tokenize(files, coder, context), None
+    if val_files is not None:
+        val = tokenize(val_files, coder, context)
+    elif val_fraction:
+        if len(train) < 2:
+            raise InputError(
+                f"{files.name} is too short to split. Give more text, or set data.val_fraction=0."
+            )
+        cut = max(1, min(int(len(train) * (1 - val_fraction)), len(train) - 1))
+        train, val = Documents(train.tokens, train.bounds[:cut]), Documents(train.tokens, train.bounds[cut:])
+    order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
+    info = {"vocab_size": len(coder), "context": context, "tokenizer": coder}
+    return Data(train, val, collate=pad, order=order, info=info)

@@ -1,0 +1,129 @@
+"""`data=image_folder`: a folder of images for each class."""
+
+import logging
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from onward import Data, InputError
+from onward.errors import abridge
+from onward.recipes.checks import flag, number, whole
+from onward.recipes.images import Images
+from onward.recipes.orders import Weighted
+from onward.recipes.paths import files_below, find_folder, visible
+from onward.recipes.windows import collate
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+Classes = dict[str, list[Path]]
+
+
+def list_classes(folder: Path) -> Classes:
+    classes: Classes = {}
+    skipped = []
+    for entry in visible(folder):
+        files = files_below(entry) if entry.is_dir() else [entry]
+        images = [file for file in files if entry.is_dir() and file.suffix.lower() in SUFFIXES]
+        skipped += sorted(set(files) - set(images))
+        if images:
+            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
+        elif entry.is_dir():
+            skipped.append(entry)
+    if not classes:
+        raise InputError(
+            f"{folder} has no folders of images. Make one for each class, as in {folder}/cat/1.jpg."
+        )
+    if skipped:
+        names = abridge((entry.relative_to(folder) for entry in skipped), 3)
+        log.warning("Left out of %s, as no images of a class: %s.", folder, names)
+    return classes
+
+
+def hold_out(classes: Classes, fraction: float) -> tuple[Classes, Classes]:
+    """The same share of each class, whatever the run's seed, so that runs can be compared."""
+    train, val = {}, {}
+    for name, files in classes.items():
+        shuffled = [files[index] for index in np.random.RandomState(0).permutation(len(files))]
+        count = min(max(1, round(len(files) * fraction)), len(files) - 1) if fraction else 0
+        train[name], val[name] = shuffled[count:], shuffled[:count]
+    return train, val
+
+
+def decode(file: Path, size: int, channels: int) -> NDArray[np.uint8]:
+    """The image upright, on white where it is transparent, scaled, and cropped to its middle."""
+    try:
+        with Image.open(file, formats=FORMATS) as opened:
+            opened.draft(None, (2 * size, 2 * size))
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # Pillow clips 16-bit grey instead of scaling it.
+                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size))
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = "it is no image that Onward reads" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(f"Cannot read the image {file}: {cause}. Replace or remove it.") from None
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def load(
+    classes: Classes, names: list[str], size: int, channels: int
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Decode everything now, so that a broken image is named before training and not hours into it."""
+    files = [file for images in classes.values() for file in images]
+    labels = np.repeat([names.index(name) for name in classes], [len(images) for images in classes.values()])
+    if (needed := len(files) * channels * size**2) > psutil.virtual_memory().total:
+        raise InputError(
+            f"{len(files)} images of data.size={size} need {needed / 1e9:.0f} GB, more than there is. "
+            "Lower it, or write a dataset that reads them as it goes."
+        )
+    pixels = np.empty((len(files), channels, size, size), np.uint8)
+    with ThreadPoolExecutor(8) as threads:
+        for index, image in enumerate(threads.map(lambda file: decode(file, size, channels), files)):
+            pixels[index] = image
+    return pixels, labels
+
+
+def image_folder(
+    path: str | None = None,
+    size: int = 32,
+    channels: int = 3,
+    val_fraction: float = 0.1,
+    val_path: str | None = None,
+    flip: bool = False,
+    shift: int = 0,
+    balanced: bool = False,
+) -> Data:
+    size, val_fraction = whole("data.size", size), number("data.val_fraction", val_fraction, below=1)
+    if whole("data.channels", channels) not in (1, 3):
+        raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
+    folder = find_folder("data.path", path)
+    val_folder = None if val_path is None else find_folder("data.val_path", val_path)
+    parts = {entry.name.lower(): entry for entry in visible(folder) if entry.is_dir()}
+    # "train" is also a vehicle: it is a split only if it holds folders of its own.
+    if "train" in parts and any(entry.is_dir() for entry in visible(parts["train"])):
+        beside = (parts[name] for name in ("val", "valid", "validation", "test") if name in parts)
+        folder, val_folder = parts["train"], val_folder or next(beside, None)
+
+    classes = list_classes(folder)
+    names = list(classes)
+    if len(names) < 2:
+        raise InputError(f"{folder} has only the class {names[0]}. Name a folder of two or more.")
+    classes, held_out = (classes, list_classes(val_folder)) if val_folder else hold_out(classes, val_fraction)
+    if unknown := [name for name in held_out if name not in names]:
+        raise InputError(
+            f"{val_folder} has classes that {folder} lacks: {abridge(unknown)}. Rename or remove them."
+        )
+
+    train = Images(*load(classes, names, size, channels), flip, shift)
+    val = Images(*load(held_out, names, size, channels)) if any(held_out.values()) else None
+    order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
+    info = {"input_shape": [channels, size, size], "num_classes": len(names), "class_names": names}
+    return Data(train, val, collate=collate, order=order, info=info)
