@@ -1,0 +1,151 @@
+"""The side process of an attempt: mirrors the run until the attempt is over. `runs.mirror` starts it."""
+
+import logging
+import os
+import select
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import psutil
+
+from onward.runs import mirror, status
+from onward.runs.directory import Run
+from onward.tracking import connection
+from onward.tracking.progress import Progress
+
+if TYPE_CHECKING:
+    from onward.tracking.artifacts import Artifacts
+    from onward.tracking.replica import Replica
+    from onward.tracking.store import Store
+
+log = logging.getLogger(__name__)
+
+_PASS_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
+_PULSE_SECONDS = 0.2
+_UPLOAD_SECONDS = 2.0
+_UPLOAD_RETRY_SECONDS = 30.0
+# Once the attempt is over, this many passes may fail: in all, and in a row without progress.
+_LAST_TRIES = 20
+_LAST_TRIES_IN_VAIN = 3
+# A quarter of a core when the trainer wants all of it. At 10 or more, points would come late.
+_NICENESS = 5
+
+
+class Live:
+    def __init__(self, run: Run, trainer: int) -> None:
+        self._run, self._trainer = run, trainer
+        self._config = run.config()
+        self._uri = mirror.tracking_uri(run)
+        self._progress = Progress()
+        self._uploader = ThreadPoolExecutor(1)  # so that a large file does not hold back points
+        self._upload: Future[None] | None = None
+        self._mirroring: tuple[Store, Replica] | None = None
+        self._artifacts: Artifacts | None = None
+        self._next_upload = 0.0
+        self._sweep_told = ""
+        self._lowered = False
+        self._reported = ""
+
+    def follow(self) -> bool:
+        """Mirror until the attempt is over. True if the store then has everything."""
+        threading.Thread(target=self._pulse, daemon=True).start()
+        lock = connection.lock(self._run, self._uri)
+        while not lock.acquire():
+            time.sleep(0.1)
+        failures = stuck = 0
+        while failures < _LAST_TRIES and stuck < _LAST_TRIES_IN_VAIN:
+            over, started = self._is_over(), time.monotonic()
+            try:
+                self._pass(over)
+            except Exception as error:  # whatever the store does, the next pass starts afresh
+                self._report(error)
+                self._mirroring = None
+                if over:
+                    failures += 1
+                    stuck = stuck + 1 if self._progress.idle_seconds() > time.monotonic() - started else 0
+                    self._progress.retrying = True
+                    time.sleep(0.2)
+                self._is_over(wait=_RETRY_SECONDS)
+            else:
+                if over:
+                    return True
+                self._is_over(wait=_PASS_SECONDS)
+        return False
+
+    def _pass(self, over: bool) -> None:
+        if self._mirroring is None:
+            self._mirroring = self._connect()
+        from onward.tracking import sweeps
+        from onward.tracking.artifacts import Artifacts
+
+        store, replica = self._mirroring
+        # While the trainer lives there is nothing to work out, even where the file system has no locks.
+        now = status.read(self._run) if over else self._run.read().status
+        if not replica.update(self._run.read(), now) or replica.target is None:
+            return
+        if self._sweep_told != (told := f"{replica.target.info.run_id} {now}"):
+            sweeps.update(self._run, store, replica.target)
+            self._sweep_told = told
+        if self._upload and (over or self._upload.done()):
+            if isinstance(error := self._upload.exception(), Exception):
+                self._report(error)
+                self._next_upload = time.monotonic() + _UPLOAD_RETRY_SECONDS
+            self._upload = None
+        if over or (self._upload is None and time.monotonic() > self._next_upload):
+            if self._artifacts is None or self._artifacts.target is not replica.target:
+                self._artifacts = Artifacts(self._run, store, replica.target)
+            self._next_upload = time.monotonic() + _UPLOAD_SECONDS
+            self._upload = self._uploader.submit(self._artifacts.update, logs=over)
+            if over:
+                self._upload.result()
+
+    def _connect(self) -> "tuple[Store, Replica]":
+        store = connection.connect(self._uri, self._progress)
+        from onward.tracking.replica import Replica
+
+        if not self._lowered:  # only now, or a busy trainer would stretch the import to many seconds
+            os.nice(_NICENESS)
+            self._lowered = True
+        return store, Replica(self._run, store, own=True)
+
+    def _is_over(self, wait: float = 0.0) -> bool:
+        # The trainer's loader workers may outlive it and keep the pipe open, hence the second test.
+        return bool(select.select([sys.stdin], [], [], wait)[0]) or os.getppid() != self._trainer
+
+    def _report(self, error: Exception) -> None:
+        if (text := connection.explain(error, self._config)) != self._reported:
+            log.error(text)
+        self._reported = text
+
+    def _pulse(self) -> None:
+        """Tell the trainer of progress. If it is dead, do its part too: end a mirror that makes none."""
+        os.set_blocking(sys.stdout.fileno(), False)
+        read, trainer_seen = _bytes_read(), time.monotonic()
+        while True:
+            time.sleep(_PULSE_SECONDS)
+            # MLflow says nothing during an upload, but a file that is being read is being sent.
+            before, read = read, _bytes_read()
+            if self._upload and read - before > 1 << 14:
+                self._progress.prepared()
+            idle = self._progress.idle_seconds()
+            if idle < 1.5 * _PULSE_SECONDS:
+                with suppress(BlockingIOError, BrokenPipeError):  # nobody listens until the attempt is over
+                    os.write(sys.stdout.fileno(), b".")
+            if os.getppid() == self._trainer:
+                trainer_seen = time.monotonic()
+            elif min(idle, time.monotonic() - trainer_seen) > mirror.PATIENCE_SECONDS:
+                log.error("The trainer is gone, and the store does not answer.")
+                os._exit(1)
+
+
+def _bytes_read() -> int:
+    """By this process, where the system counts them."""
+    try:
+        return int(psutil.Process().io_counters().read_chars)
+    except (AttributeError, OSError, psutil.Error):
+        return 0

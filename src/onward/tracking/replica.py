@@ -1,0 +1,186 @@
+"""One run's copy in one store, and the pass that brings it up to date.
+
+All that a pass relies on is read back from the store, so after any failure a new `Replica` carries on.
+"""
+
+import json
+import logging
+import math
+from dataclasses import asdict, dataclass
+from itertools import dropwhile, zip_longest
+from typing import Any
+
+from mlflow.entities import Run as MlflowRun
+
+from onward.runs.directory import Run
+from onward.runs.record import Record, Status
+from onward.tracking import description, names, points, sweeps
+from onward.tracking.store import STATUSES, Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Cursor:
+    """How far the store has followed the journal. Kept in the tag `onward.cursor`."""
+
+    attempt: str  # the id of the attempt whose journal was read
+    started: float  # when that attempt began
+    step: int  # every line before this step is stored
+    rewrites: list[int]  # the record's, at that time
+
+    @classmethod
+    def of(cls, record: Record, step: int) -> "Cursor":
+        if not record.attempts:
+            return cls("", record.created, step, record.rewrites)
+        return cls(record.attempts[-1].id, record.attempts[-1].started, step, record.rewrites)
+
+    def tag(self) -> dict[str, str]:
+        return {"onward.cursor": json.dumps(asdict(self))}
+
+
+class Replica:
+    """`own` says that `store` is the run's own, whose run id belongs in `run.json`."""
+
+    def __init__(self, run: Run, store: Store, *, own: bool) -> None:
+        self._run, self._store, self._own = run, store, own
+        self.target: MlflowRun | None = None  # as it was when it was found
+
+    def update(self, record: Record, status: Status) -> bool:
+        """Mirror all but the artifacts. False if the MLflow run is to be left as it is.
+
+        `record` and `status` were read before this call, so a final status is never ahead of the points.
+        """
+        config = self._run.config()
+        if self.target is None and not self._open(record, status, config):
+            return False
+        if self._is_outdated(record, config):
+            self._supersede(record)
+            self._adopt(self._create(record, config))
+        if self._own and record.mlflow_run_id != self._id:
+            with self._run.editing() as current:
+                current.mlflow_run_id = self._id
+        self._describe(record, config)
+        if status == "running":
+            self._set_status(record, status)
+        if self._send_points(record):
+            self._set_status(record, status)
+        return True
+
+    def _open(self, record: Record, status: Status, config: dict[str, Any]) -> bool:
+        found = self._find(record, config)
+        if found is not None:
+            stored = _cursor(found)
+            known = ["", *(attempt.id for attempt in record.attempts)]
+            if stored.attempt not in known and stored.started > Cursor.of(record, 0).started:
+                log.info(f"{self._run} is left out: MLflow has a later attempt, from a copy of this run.")
+                return False
+            if found.info.lifecycle_stage != "active":
+                if status != "running" and stored.attempt == known[-1]:
+                    log.info(f"{self._run} is left out: it was deleted in MLflow, where it can be restored.")
+                    return False
+                found = None
+        self._adopt(found or self._create(record, config))
+        return True
+
+    def _find(self, record: Record, config: dict[str, Any]) -> MlflowRun | None:
+        def is_current(candidate: MlflowRun) -> bool:
+            tags = candidate.data.tags
+            return tags.get("onward.id") == names.key(record.id) and "onward.superseded" not in tags
+
+        # By id first, which still works after someone has renamed the experiment.
+        known = self._store.get(record.mlflow_run_id) if record.mlflow_run_id else None
+        known = known if known and is_current(known) else None
+        if known and known.info.lifecycle_stage == "active":
+            return known
+        experiments = [
+            e.experiment_id for e in self._store.experiments(description.experiment(record, config))
+        ]
+        found = list(filter(is_current, self._store.search(experiments, "onward.id", record.id)))
+        active = [each for each in found if each.info.lifecycle_stage == "active"]
+        return next(iter(active), known or next(iter(found), None))
+
+    def _create(self, record: Record, config: dict[str, Any]) -> MlflowRun:
+        experiment = self._store.active_experiment(description.experiment(record, config))
+        tags = {"onward.id": names.key(record.id), **Cursor.of(record, 0).tag()}
+        tags["onward.experiment"] = description.chosen_experiment(config)
+        if record.sweep:
+            tags["mlflow.parentRunId"] = sweeps.parent(self._run, record, self._store, experiment)
+        started = record.attempts[0].started if record.attempts else record.created
+        return self._store.create(experiment, description.title(self._run, record), started, tags)
+
+    def _adopt(self, target: MlflowRun) -> None:
+        self.target, self._id = target, str(target.info.run_id)
+        self._tags, self._params = dict(target.data.tags), dict(target.data.params)
+        self._status = target.info.status, target.info.end_time
+        self._cursor = _cursor(target)
+        # Points go in order of step, so each key's newest step tells which of them the store has.
+        self._newest = {metric.key: metric.step for metric in target.data.to_proto().metrics}
+        self._offset: int | None = None
+
+    def _is_outdated(self, record: Record, config: dict[str, Any]) -> bool:
+        """Whether the MLflow run has points that an override has undone, or is in the wrong experiment."""
+        pairs = zip_longest(self._cursor.rewrites, record.rewrites, fillvalue=math.inf)
+        unseen = dropwhile(lambda pair: pair[0] == pair[1], pairs)
+        undone = min(map(min, unseen), default=math.inf) < max(self._newest.values(), default=0)
+        chosen = description.chosen_experiment(config)
+        return undone or self._tags.get("onward.experiment", chosen) != chosen
+
+    def _supersede(self, record: Record) -> None:
+        self._store.rename(self._id, f"{description.title(self._run, record)} (superseded)")
+        if self._status[0] in ("RUNNING", "SCHEDULED"):
+            self._store.set_status(self._id, "KILLED", description.ended(record))
+        # Last, because a run with this tag is never looked at again.
+        self._store.set_tags(self._id, {"onward.superseded": "true", "onward.status": "superseded"})
+
+    def _describe(self, record: Record, config: dict[str, Any]) -> None:
+        params = names.changed_params(description.params(config), self._params)
+        self._store.add_params(self._id, params)
+        self._params.update(params)
+        cursor = Cursor.of(record, self._cursor.step)
+        if cursor != self._cursor:  # the journal has been cut back since it was last read
+            ids = ["", *(attempt.id for attempt in record.attempts)]
+            later = (
+                record.attempts[ids.index(self._cursor.attempt) :] if self._cursor.attempt in ids else None
+            )
+            cursor.step = 0 if later is None else min([cursor.step, *(each.start_step for each in later)])
+            self._cursor, self._offset = cursor, None
+        self._set_tags({**description.tags(self._run, record, config), **cursor.tag()})
+
+    def _send_points(self, record: Record) -> bool:
+        """Send what the journal holds now. False if another attempt has taken it over meanwhile."""
+        path = self._run.journal
+        size = path.stat().st_size if path.exists() else 0
+        offset = points.offset_of(path, self._cursor.step) if self._offset is None else self._offset
+        while True:
+            batch, end = points.read(path, offset, self._newest, self._store.batch_size)
+            if Cursor.of(self._run.read(), 0) != Cursor.of(record, 0):
+                return False
+            if batch:
+                self._cursor.step = batch[-1][1]
+                self._store.add_points(self._id, batch, self._cursor.tag())
+                self._tags.update(self._cursor.tag())
+                self._newest.update((key, step) for key, step, _, _ in batch)
+            self._offset = offset = end
+            if not batch or offset >= size:
+                return True
+
+    def _set_status(self, record: Record, status: Status) -> None:
+        ended = description.ended(record)
+        over = status not in ("running", "queued")
+        wanted = STATUSES[status], int(ended * 1000) if over else self._status[1]
+        if wanted != self._status:
+            self._store.set_status(self._id, STATUSES[status], ended)
+            self._status = wanted
+        self._set_tags({"onward.status": status})
+
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        self._store.set_tags(self._id, {key: tag for key, tag in tags.items() if self._tags.get(key) != tag})
+        self._tags.update(tags)
+
+
+def _cursor(target: MlflowRun) -> Cursor:
+    try:
+        return Cursor(**json.loads(target.data.tags["onward.cursor"]))
+    except (KeyError, ValueError, TypeError):  # someone edited the tag in the UI: read the journal again
+        return Cursor("", 0.0, 0, [])

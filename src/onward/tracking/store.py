@@ -1,0 +1,152 @@
+"""An MLflow store, through the few calls that the mirror needs. Each can be repeated without harm."""
+
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from mlflow import MlflowClient
+from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
+from mlflow.entities import Run as MlflowRun
+from mlflow.exceptions import MlflowException
+
+from onward.runs import mirror
+from onward.tracking import names
+from onward.tracking.points import Point
+from onward.tracking.progress import Progress
+from onward.tracking.sqlite import Database
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+STATUSES = {
+    "queued": "SCHEDULED",
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "paused": "KILLED",
+    "lost": "KILLED",
+}
+
+
+class Store:
+    def __init__(self, uri: str, progress: Progress) -> None:
+        self.uri = uri
+        self.progress = progress
+        file = mirror.sqlite_file(uri)
+        self._database = Database(file, progress) if file else None
+        self._client = MlflowClient(uri)
+        # A request holds 1,000 things, one of which is the tag that says how far the points reach.
+        self.batch_size = 10_000 if self._database and self._database.takes_points else 999
+
+    def experiments(self, name: str) -> list[Experiment]:
+        """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
+        found: list[Experiment] = []
+        while not found or found[-1].lifecycle_stage != "active":
+            if (next_one := self._read(self._client.get_experiment_by_name, _nth(name, found))) is None:
+                break
+            found.append(next_one)
+        return found
+
+    def active_experiment(self, name: str) -> str:
+        """The id of the experiment that new runs go to, made if need be."""
+        found = self.experiments(name)
+        if found and found[-1].lifecycle_stage == "active":
+            return str(found[-1].experiment_id)
+        artifacts = self._database.artifacts if self._database else None
+        # Without this tag, the UI opens the experiment on its page for LLM traces.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        try:
+            return self._write(self._client.create_experiment, _nth(name, found), artifacts, tags)
+        except MlflowException:
+            if len(self.experiments(name)) == len(found):  # else another run has just made it
+                raise
+            return self.active_experiment(name)
+
+    def get(self, run_id: str) -> MlflowRun | None:
+        try:
+            return self._read(self._client.get_run, run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def search(self, experiments: list[str], tag: str, identity: str) -> list[MlflowRun]:
+        """The runs whose `tag` is an id, oldest first. Deleted ones are among them."""
+        if not experiments:
+            return []
+        query = f"tags.`{tag}` = '{names.key(identity)}'"  # a key has no quotes
+        order = ["attributes.start_time ASC"]
+        return list(self._read(self._client.search_runs, experiments, query, ViewType.ALL, order_by=order))
+
+    def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
+        """Tried once: after a failure the run may exist, so the caller must search for it again."""
+        created = self._client.create_run(experiment, int(started * 1000), tags, names.value(name, 200))
+        self.progress.made()
+        return created
+
+    def add_points(self, run_id: str, points: list[Point], tags: dict[str, str]) -> None:
+        if self._database and self._database.takes_points:
+            self._database.add_points(run_id, points, tags)
+            self.progress.made()
+            return
+        metrics = [Metric(key, value, time, step) for key, step, time, value in points]
+        while len(metrics) > self.batch_size:
+            self._write(self._client.log_batch, run_id, metrics[: self.batch_size], synchronous=True)
+            del metrics[: self.batch_size]
+        self._write(self._client.log_batch, run_id, metrics, tags=_tags(tags), synchronous=True)
+
+    def add_params(self, run_id: str, params: dict[str, str]) -> None:
+        batch: list[Param] = []
+        size = 0
+        for number, (key, value) in enumerate(params.items(), 1):
+            batch.append(Param(key, value))
+            size += len(key) + len(value)
+            if size > 50_000 or number == len(params):  # well within a request's 1 MB, in any script
+                self._write(self._client.log_batch, run_id, params=batch, synchronous=True)
+                batch, size = [], 0
+
+    def set_tags(self, run_id: str, tags: dict[str, str]) -> None:
+        if tags:
+            self._write(self._client.log_batch, run_id, tags=_tags(tags), synchronous=True)
+
+    def set_status(self, run_id: str, status: str, when: float) -> None:
+        """`status` is MLflow's. `when` is the end time, where it has one."""
+        if status in ("RUNNING", "SCHEDULED"):
+            self._write(self._client.update_run, run_id, status)
+        else:
+            self._write(self._client.set_terminated, run_id, status, int(when * 1000))
+
+    def rename(self, run_id: str, name: str) -> None:
+        self._write(self._client.update_run, run_id, name=names.value(name, 250))
+
+    def _read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = retried(call, *args, **kwargs)
+        self.progress.prepared()
+        return result
+
+    def _write(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = retried(call, *args, **kwargs)
+        self.progress.made()
+        return result
+
+
+def _nth(name: str, earlier: list[Experiment]) -> str:
+    return f"{name} ({len(earlier) + 1})" if earlier else name
+
+
+def _tags(tags: dict[str, str]) -> list[RunTag]:
+    return [RunTag(key, value) for key, value in tags.items()]
+
+
+def retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Ride out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
+    started = time.monotonic()
+    for pause in (0.05, 0.2, 0.5):
+        try:
+            return call(*args, **kwargs)
+        except MlflowException as error:
+            refused = error.get_http_status_code() < 500 and error.get_http_status_code() != 429
+            if refused or time.monotonic() - started > 2:
+                raise
+        time.sleep(pause)
+    return call(*args, **kwargs)

@@ -1,0 +1,78 @@
+"""The MLflow run that a sweep's runs are nested under."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mlflow.entities import Run as MlflowRun
+
+from onward.errors import InputError
+from onward.runs import locks, status
+from onward.runs.directory import Run, find_runs
+from onward.runs.record import Record
+from onward.tracking import names
+from onward.tracking.store import STATUSES, Store
+
+# A sweep has the first of these that any of its runs has.
+_PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "finished")
+
+
+def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
+    """The id of the sweep's MLflow run, made if need be."""
+    assert record.sweep
+    identity, name = record.sweep["id"], record.sweep["name"].rpartition("/")[2]
+    with _in_turn(run):
+        found = store.search([experiment], "onward.sweep", identity)
+        active = [each for each in found if each.info.lifecycle_stage == "active"]
+        tags = {"onward.sweep": names.key(identity), "mlflow.source.name": "onward"}
+        return str(
+            (active[0] if active else store.create(experiment, name, record.created, tags)).info.run_id
+        )
+
+
+def update(run: Run, store: Store, child: MlflowRun) -> None:
+    """Give the sweep that `run` belongs to, if any, the status that its runs add up to."""
+    if (parent_id := child.data.tags.get("mlflow.parentRunId")) is None:
+        return
+    # The statuses are read in turn too, so that whoever writes last has seen the latest.
+    with _in_turn(run):
+        stored = store.get(parent_id)
+        if (
+            stored is None
+            or stored.info.lifecycle_stage != "active"
+            or "onward.sweep" not in stored.data.tags
+        ):
+            return
+        statuses = set(_on_disk(run)) if _is_at_home(run) else set()
+        if not statuses:
+            children = store.search([child.info.experiment_id], "mlflow.parentRunId", parent_id)
+            statuses = {each.data.tags.get("onward.status", "") for each in children}
+        overall = next((each for each in _PRECEDENCE if each in statuses), "paused")
+        if (STATUSES[overall], overall) != (stored.info.status, stored.data.tags.get("onward.status")):
+            store.set_status(parent_id, STATUSES[overall], time.time())
+            store.set_tags(parent_id, {"onward.status": overall})
+
+
+def _is_at_home(run: Run) -> bool:
+    """False for a run that has been moved out of its sweep's directory."""
+    return (run.path.parent / "sweep.json").is_file()
+
+
+def _on_disk(run: Run) -> Iterator[str]:
+    queue = status.Queue()
+    for sibling in find_runs(run.path.parent):
+        with suppress(InputError):  # a damaged record, which `onward sync` reports for that run
+            yield (found := status.read(sibling, queue=queue))
+            if found == _PRECEDENCE[0]:
+                return
+
+
+@contextmanager
+def _in_turn(run: Run) -> Iterator[None]:
+    # Not `locks.exclusively`, which would also stop this process's other thread while a server is slow.
+    lock = locks.Lock((run.path.parent if _is_at_home(run) else run.path) / ".mlflow.lock")
+    lock.acquire(wait=True)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,130 @@
+"""Brings stores up to date from many run directories, for `onward sync` and `onward ui`."""
+
+import logging
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onward.errors import InputError, RunError
+from onward.runs import mirror, status
+from onward.runs.directory import Run
+from onward.tracking import connection
+from onward.tracking.progress import Progress
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run as MlflowRun
+
+    from onward.tracking.store import Store
+
+log = logging.getLogger(__name__)
+
+# How long to wait for the mirror of an attempt that has ended.
+_TURN_SECONDS = 60
+
+
+class Sync:
+    """Fills each run's own store, or the one at `uri`. Call `update` again to catch up with changes."""
+
+    def __init__(self, uri: str | None = None) -> None:
+        self._uri = uri
+        self._synced: dict[Path, object] = {}
+        self._experiments: dict[Path, str] = {}
+        self._reported: set[str] = set()
+        self.failed = False
+
+    def update(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
+        """The runs that are up to date, by the URI of their store. The others are reported, once each."""
+        self._stores: dict[str, Store | None] = {}
+        self._sweeps: dict[str, tuple[Run, Store, MlflowRun]] = {}
+        self.failed = False
+        done: dict[str, list[Run]] = {}
+        queue = status.Queue()
+        for run in runs:
+            config: dict[str, Any] = {}
+            try:
+                config = run.config()
+                uri = self._uri or mirror.tracking_uri(run)
+                if self._mirror(run, uri, queue):
+                    done.setdefault(uri, []).append(run)
+            except Exception as error:  # one bad run must not stop the others
+                self._stores = {uri: store for uri, store in self._stores.items() if store is None}
+                self._report(f"{run} is not synced. {connection.explain(error, config)}")
+        for run, store, child in self._sweeps.values():
+            from onward.tracking import sweeps
+
+            try:
+                sweeps.update(run, store, child)
+            except Exception as error:
+                del self._synced[run.path]
+                self._report(f"The sweep of {run} is not synced. {connection.explain(error, run.config())}")
+        return done
+
+    def page(self, run: Run) -> str:
+        """The end of the UI's address for the list that `run` is in, if that is known."""
+        found = self._experiments.get(run.path)
+        return "" if found is None else f"#/experiments/{found}/runs"
+
+    def _mirror(self, run: Run, uri: str, queue: status.Queue) -> bool:
+        stamp = _stamp(run, queue)
+        if self._synced.get(run.path) == stamp:
+            return True
+        if (store := self._store(uri, run)) is None:
+            return False
+        from onward.tracking.artifacts import Artifacts
+        from onward.tracking.replica import Replica
+
+        lock, deadline = connection.lock(run, uri), time.monotonic() + _TURN_SECONDS
+        while not lock.acquire():
+            if status.read(run, queue=queue) == "running":  # its own mirror is at work
+                return True
+            if time.monotonic() > deadline:
+                raise RunError("Another process is still mirroring it. Try again later.")
+            time.sleep(0.1)
+        try:
+            now = status.read(run, queue=queue)
+            replica = Replica(run, store, own=self._is_own(run, uri))
+            if not replica.update(run.read(), now) or replica.target is None:
+                self._synced[run.path] = stamp
+                return False
+            self._synced[run.path] = None
+            self._experiments[run.path] = replica.target.info.experiment_id
+            if parent := replica.target.data.tags.get("mlflow.parentRunId"):
+                self._sweeps[parent] = run, store, replica.target
+            Artifacts(run, store, replica.target).update(logs=now != "running")
+        finally:
+            lock.release()
+        self._synced[run.path] = stamp
+        return True
+
+    def _store(self, uri: str, run: Run) -> "Store | None":
+        """None for a store that cannot be opened, which is tried once however many runs it has."""
+        if uri not in self._stores:
+            self._stores[uri] = None
+            try:
+                self._stores[uri] = connection.connect(uri, Progress())
+            except Exception as error:
+                cause = connection.explain(error, run.config())
+                if not isinstance(error, InputError | RunError):
+                    cause = f"{mirror.conceal(uri, run.config())} cannot be opened. {cause}"
+                self._report(f"{cause} Sync again when it is back, or fill another store with --uri.")
+        return self._stores[uri]
+
+    def _is_own(self, run: Run, uri: str) -> bool:
+        try:
+            return self._uri is None or uri == mirror.tracking_uri(run)
+        except InputError:  # its own is named by a variable that is not set here
+            return False
+
+    def _report(self, text: str) -> None:
+        self.failed = True
+        if text not in self._reported:
+            self._reported.add(text)
+            log.error(text)
+
+
+def _stamp(run: Run, queue: status.Queue) -> object:
+    """Differs whenever there may be something new to mirror."""
+    paths = [run.path / "run.json", run.path / "config.yaml", run.journal, run.log_file()]
+    stats = [path.stat() for path in paths if path.exists()]
+    return status.read(run, queue=queue), [(stat.st_mtime_ns, stat.st_size) for stat in stats]

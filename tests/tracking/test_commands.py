@@ -1,0 +1,64 @@
+"""`onward sync` and `onward ui`."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+from argparse import Namespace
+
+import psutil
+import pytest
+
+from onward.cli import sync as sync_command
+from onward.errors import InputError
+from onward.tracking import server
+
+
+def test_sync_reports_a_bad_run_and_a_dead_server_and_syncs_the_rest(trainee, store, said):
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        settings = {"mlflow": {"uri": f"http://127.0.0.1:{dead.getsockname()[1]}"}}
+        (trainee("run_0").run.path / "run.json").write_text("{")
+        trainee("run_1", settings)
+        trainee("run_2", settings)
+        good = trainee("run_3").start().train(1, 2).end("lost")
+        assert sync_command.run(Namespace(path=None, uri=None)) == 1
+    damaged, unreachable, summary = said
+    assert "runs/run_0 is not synced" in damaged and "damaged" in damaged
+    assert "cannot be reached" in unreachable
+    assert summary == f"1 run is up to date in {store.uri}."
+    assert store.of(good.run).info.status == "KILLED"
+    assert sync_command.run(Namespace(path="runs/run_1", uri="sqlite:///mlflow.db")) == 0
+    assert len(store.runs()) == 2
+
+
+def test_a_folder_without_runs_a_bad_uri_and_a_taken_port_are_refused(project):
+    with pytest.raises(InputError, match="no runs in nowhere"):
+        sync_command.run(Namespace(path="nowhere", uri=None))
+    with pytest.raises(InputError, match="names a folder"):
+        sync_command.run(Namespace(path=None, uri="mlruns"))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="leave out --port"):
+        server.free_port(taken.getsockname()[1])
+
+
+def test_ui_serves_on_loopback_keeps_syncing_and_leaves_nothing_running(
+    trainee, store, reader, project, eventually
+):
+    (project / "mlflow.py").write_text("raise SystemExit('the wrong mlflow')")
+    first = trainee("run_0").start().train(1, 2).end()
+    command = [sys.executable, "-m", "onward", "ui", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            address = next(found[0] for line in ui.stdout if (found := re.search(r"http://[\d.:]+", line)))
+            served = reader(address)
+            assert served.curve(first.run) == [(1, 1.0), (2, 2.0)]
+            second = trainee("run_1").start().train(1, 1).end()
+            eventually(lambda: served.copies(second.run) and served.curve(second.run) == [(1, 1.0)])
+            family = psutil.Process(ui.pid).children(recursive=True)
+            listening = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
+            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+        finally:
+            ui.terminate()
+    assert ui.returncode == 128 + signal.SIGTERM
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]

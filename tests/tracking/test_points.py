@@ -1,0 +1,167 @@
+"""Each point reaches MLflow once, whatever happens to the journal."""
+
+import math
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from onward.runs import journal
+from onward.runs.directory import Run
+from onward.tracking import connection, points
+from onward.tracking.progress import Progress
+
+
+def line(first, last, scale=1.0):
+    return [(step, scale * step) for step in range(first, last + 1)]
+
+
+@pytest.fixture
+def follow(store):
+    """One replica for many passes, as the live mirror keeps."""
+    from onward.tracking.replica import Replica
+
+    def follow(run):
+        replica = Replica(run, connection.connect(store.uri, Progress()), own=True)
+        return lambda: replica.update(run.read(), run.read().status)
+
+    return follow
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_save_at_5_kill_at_8_and_resume_keeps_each_steps_first_value(trainee, store, sync, follow, live):
+    job = trainee().start().train(1, 8).log(8, {"speed/rate": 1.0})
+    update = follow(job.run) if live else lambda: sync(job.run)
+    update()
+    # The journal regrows past the old offset, with other bytes, before the mirror looks again.
+    job.end("lost").start(5).train(6, 7, 1 / 3).log(7, {"speed/rate": 2.0, "val/loss": 7.5})
+    job.train(8, 12, 1 / 3).log(12, {"speed/rate": 3.0}).end()
+    update()
+    update()
+    assert store.curve(job.run) == line(1, 8) + line(9, 12, 1 / 3)
+    assert store.curve(job.run, "speed/rate") == [(8, 1.0), (12, 3.0)]
+    assert store.curve(job.run, "val/loss") == [(7, 7.5)]
+    assert [each.info.run_id for each in store.runs()] == [job.run.read().mlflow_run_id]
+
+
+def test_lines_read_while_another_attempt_cuts_the_journal_are_dropped(trainee, store, follow, monkeypatch):
+    job = trainee().start().train(1, 8)
+    update = follow(job.run)
+    update()
+    read = points.read
+
+    def read_after_a_resume(*arguments):
+        monkeypatch.setattr(points, "read", read)
+        job.end("lost").start(5).train(6, 12, 2.0)
+        return read(*arguments)
+
+    job.train(9, 9)
+    monkeypatch.setattr(points, "read", read_after_a_resume)
+    update()
+    assert store.curve(job.run) == line(1, 8)
+    job.end()
+    update()
+    assert store.curve(job.run) == line(1, 8) + line(9, 12, 2.0)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_override_that_undoes_mirrored_steps_fills_a_new_run(trainee, store, sync, follow, live):
+    job = trainee().start().train(1, 8)
+    update = follow(job.run) if live else lambda: sync(job.run)
+    update()
+    old = job.run.read().mlflow_run_id
+    job.end("lost").start(5, rewrite=True).train(6, 10, 2.0).end()
+    update()
+    update()
+    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+    assert store.of(job.run).info.run_id == job.run.read().mlflow_run_id != old
+    info = store.client.get_run(old).info
+    assert (info.run_name, info.status) == ("run_0 (superseded)", "KILLED")
+    assert store.curve(old) == line(1, 8)
+    assert len(store.runs()) == 2
+
+
+def test_an_override_of_steps_that_were_never_mirrored_keeps_the_run(trainee, store, sync):
+    job = trainee().start().train(1, 5)
+    sync(job.run)
+    job.train(6, 8).end("lost").start(5, rewrite=True).train(6, 10, 2.0)
+    sync(job.run)
+    sync(job.end().run)
+    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+    assert len(store.runs()) == 1
+
+
+def test_a_long_history_is_not_read_again(trainee, store, sync, monkeypatch):
+    job = trainee().start().train(1, 25_000)
+    sync(job.run)
+    job.end("lost").start(24_990).train(24_991, 25_010).end()
+    seen, read = [], journal.read
+    monkeypatch.setattr(journal, "read", lambda *a: (seen.append(each) or each for each in read(*a)))
+    sync(job.run)
+    assert 20 <= len(seen) < 200
+    assert store.curve(job.run) == line(1, 25_010)
+
+
+def test_bisection_never_skips_a_line_of_the_step(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    writer = journal.Journal(path)
+    starts = {}
+    for number in range(3000):
+        starts.setdefault(number // 3, writer.size)
+        writer.append({"step": number // 3, "time": 0, "metrics": {"x" * (number % 700): 1}})
+    writer.close()
+    content = path.read_bytes()
+    for step, start in starts.items():
+        offset = points.offset_of(path, step)
+        assert start - 8000 < offset <= start
+        assert offset == 0 or content[offset - 1 : offset] == b"\n"
+
+
+def test_points_written_straight_to_sqlite_are_the_rows_that_mlflow_writes(trainee, store, sync, project):
+    from mlflow.entities import Metric
+
+    job = trainee().start()
+    for step, value in enumerate([1.5, math.nan, math.inf, -math.inf, 0.0]):
+        job.log(step, {"all": value, f"only_{step}": value})
+    sync(job.end().run)
+    reference = store.client.create_run("0").info.run_id
+    for record, _ in journal.read(job.run.journal):
+        when, step = int(record["time"] * 1000), record["step"]
+        store.client.log_batch(reference, [Metric(*pair, when, step) for pair in record["metrics"].items()])
+    with closing(sqlite3.connect(project / "mlflow.db")) as database:
+        for table, count in (("metrics", 10), ("latest_metrics", 6)):
+            query = f"SELECT key, step, timestamp, value, is_nan FROM {table} WHERE run_uuid = ?"
+            ours, theirs = (
+                sorted(database.execute(query, [i])) for i in (job.run.read().mlflow_run_id, reference)
+            )
+            assert ours == theirs
+            assert len(ours) == count
+
+
+def test_a_lost_store_is_rebuilt_and_another_is_filled(trainee, store, sync, reader, project, empty_store):
+    job = trainee().start().train(1, 4).save(4).end()
+    sync(job.run)
+    shutil.copy(empty_store, project)
+    shutil.rmtree(project / "mlruns")
+    sync(job.run)
+    own = job.run.read().mlflow_run_id
+    other = reader(f"sqlite:///{shutil.copy(empty_store, project / 'other.db')}")
+    assert sync(job.run, uri=other.uri)
+    assert sync(job.run, uri=other.uri)
+    assert job.run.read().mlflow_run_id == own == store.of(job.run).info.run_id
+    for filled in (store, other):
+        assert filled.curve(job.run) == line(1, 4)
+        assert "checkpoints/step_00000004/model.safetensors" in filled.artifacts(job.run)
+        assert len(filled.runs()) == 1
+
+
+def test_an_old_copy_of_a_run_does_not_set_mlflow_back(trainee, store, sync, project):
+    job = trainee().start().train(1, 8).end("paused")
+    sync(job.run)
+    backup = Run(shutil.copytree(job.run.path, project / "backup"))
+    job.start(5, rewrite=True).train(6, 10, 2.0).end()
+    assert sync(job.run, backup)
+    assert store.of(job.run).info.status == "FINISHED"
+    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+    assert len(store.runs()) == 2
