@@ -1,0 +1,163 @@
+import codecs
+import json
+import tracemalloc
+import unicodedata
+
+import pytest
+import torch
+
+from onward import InputError
+from onward.recipes import text_files
+from onward.recipes.text import text
+
+LINES = [f"Line {n}: café, naïve, Ångström, 한글 and 😀." for n in range(40)]
+CLEAN = "".join(line + "\n" for line in LINES)
+RECORDS = "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in LINES)
+
+
+def whole_text(data):
+    return data.info["tokenizer"].decode([*data.train.tokens, *data.val.tokens])
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+SAVED = {
+    "clean": str.encode,
+    "utf-8 with a mark": lambda s: s.encode("utf-8-sig"),
+    "utf-16": lambda s: codecs.BOM_UTF16_LE + s.encode("utf-16-le"),
+    "big-endian utf-16": lambda s: codecs.BOM_UTF16_BE + s.encode("utf-16-be"),
+    "utf-32": lambda s: s.encode("utf-32"),
+    "crlf": lambda s: s.replace("\n", "\r\n").encode(),
+    "cr": lambda s: s.replace("\n", "\r").encode(),
+    "decomposed": lambda s: unicodedata.normalize("NFD", s).encode(),
+    "no final newline": lambda s: s.rstrip().encode(),
+    "blank lines at the end": lambda s: (s + "\n" * 20).encode(),
+    "marked files joined by cat": lambda s: b"".join(x.encode("utf-8-sig") for x in s.splitlines(True)),
+    "notepad on a mac's text": lambda s: (
+        unicodedata.normalize("NFD", s).replace("\n", "\r\n").encode("utf-16")
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.parametrize(("name", "content"), [("a.TXT", CLEAN), ("a.JSONL", RECORDS)], ids=["text", "jsonl"])
+def test_every_way_of_saving_gives_the_clean_text(tmp_path, monkeypatch, form, name, content):
+    expected = text(write(tmp_path / "clean.txt", CLEAN)).train.fingerprint
+    monkeypatch.setattr(text_files, "PIECE", 7)  # so that pieces end inside CRLFs and before accents
+    data = text(write(tmp_path / name, SAVED[form](content)))
+    assert whole_text(data) == CLEAN
+    assert data.train.fingerprint == expected
+
+
+def test_json_lines_may_have_blank_lines_escapes_and_another_field(tmp_path):
+    records = (json.dumps({"body": unicodedata.normalize("NFD", line)}) for line in LINES)
+    assert whole_text(text(write(tmp_path / "a.jsonl", "\n \n".join(records)), field="body")) == CLEAN
+
+
+@pytest.mark.parametrize("path", ["~/mes données [1]", "~/mes données [1]/**/*.txt"])
+def test_a_folder_or_glob_is_its_files_in_name_order(tmp_path, monkeypatch, path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tmp_path / "mes données [1]"
+    write(folder / "c.txt", CLEAN[900:])
+    write(folder / "b" / "deep.TXT", CLEAN[300:900].encode("utf-16"))
+    write(folder / "a.txt", CLEAN[:300])
+    for stray in ("._a.txt", ".git/x.txt", "cover.png", "README.md"):
+        write(folder / stray, b"\x00\x05\x16")
+    assert whole_text(text(path)) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("content", ["déjà vu\n" * 50, "plain é\n" * 50])
+def test_an_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, content):
+    file = write(tmp_path / "a.txt", content.encode(encoding))
+    with pytest.raises(InputError, match=r"a\.txt.*data\.encoding"):
+        text(file)
+    assert whole_text(text(file, encoding=encoding)) == content
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.txt", "", {}, "is empty"),
+        ("a.txt", "\ufeff \r\n", {}, "is empty"),
+        ("a.txt", "short", {}, "too short for data.context=64"),
+        ("a.txt", "ascii".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
+        ("a.txt", CLEAN.encode("utf-16")[:-1], {}, "cut short"),
+        ("a.txt", CLEAN, {"encoding": "klingon"}, "not a text encoding"),
+        ("a.txt", CLEAN, {"context": 0}, "data.context=0"),
+        ("a.txt", CLEAN, {"stride": "wide"}, "data.stride=wide"),
+        ("a.txt", CLEAN, {"val_fraction": 10}, "data.val_fraction=10"),
+        ("a.txt", CLEAN, {"val_path": "nowhere.txt"}, "data.val_path=nowhere.txt matches no file"),
+        ("a.jsonl", '\n{"text": "cut', {}, "Line 2 of .* is not JSON"),
+        ("a.jsonl", '{"body": "x"}', {}, "only 'body'. Set data.field"),
+        ("a.jsonl", '{"text": null}', {}, "null in 'text'"),
+        ("a.jsonl", '{"text": "\\ud83d"}', {}, "surrogate"),
+        ("a.json", '[\n{"text": "x"}\n]', {}, "JSON array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
+)
+def test_a_mistake_is_refused_by_name(tmp_path, name, content, options, message):
+    with pytest.raises(InputError, match=message):
+        text(write(tmp_path / name, content), **options)
+
+
+def test_a_path_without_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match="matches no file"):
+        text(tmp_path / "missing" / "*.txt")
+    with pytest.raises(InputError, match=r"has no \.txt"):
+        text(tmp_path)
+
+
+@pytest.mark.parametrize("stride", [None, 1, 5])
+def test_windows_predict_the_next_character_and_validation_covers_the_end_once(tmp_path, stride):
+    data = text(write(tmp_path / "a.txt", CLEAN), context=16, stride=stride)
+    decode, cut = data.info["tokenizer"].decode, int(0.9 * len(CLEAN))
+    starts = range(0, cut - 16, stride or 16)
+    assert [(decode(x), decode(y)) for x, y in data.train] == [
+        (CLEAN[at : at + 16], CLEAN[at + 1 : at + 17]) for at in starts
+    ]
+    _, targets = data.collate(data.val.__getitems__(range(len(data.val))))
+    assert decode(targets[targets != -100]) == CLEAN[cut + 1 :]
+    assert torch.equal(data.collate(list(data.val))[1], targets)
+
+
+def test_one_changed_character_changes_the_fingerprint(tmp_path):
+    changed = text(write(tmp_path / "b.txt", CLEAN.replace("Line 7", "Line 8")))
+    assert changed.train.fingerprint != text(write(tmp_path / "a.txt", CLEAN)).train.fingerprint
+
+
+def test_a_saved_tokenizer_keeps_its_ids_and_gains_new_characters_at_the_end(tmp_path):
+    saved = text(write(tmp_path / "a.txt", "bd" * 100)).info["tokenizer"].to_json()
+    data = text(write(tmp_path / "b.txt", "acd" * 100), tokenizer_json=saved)
+    assert data.info["tokenizer"].encode("\nbdac") == [0, 1, 2, 3, 4]
+    assert whole_text(data) == "acd" * 100 + "\n"
+
+
+def test_more_characters_than_a_byte_can_number(tmp_path):
+    content = "".join(map(chr, range(0x4E00, 0x5000))) + "\n"
+    assert whole_text(text(write(tmp_path / "a.txt", content))) == content
+
+
+def test_the_default_text_does_not_repeat_its_validation_passages():
+    data = text()
+    decode = data.info["tokenizer"].decode
+    seen, passages = decode(data.train.tokens), decode(data.val.tokens).split("\n\n")
+    assert len(seen) > 200_000
+    assert [passage for passage in passages if len(passage) > 200 and passage in seen] == []
+
+
+def test_memory_grows_by_a_byte_a_character_even_without_line_ends(tmp_path):
+    def peak(megabytes):
+        file = write(tmp_path / "a.txt", "ACGT" * 250_000 * megabytes)
+        tracemalloc.start()
+        try:
+            assert text(file).train.fingerprint
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(9) - peak(1) < 1.05 * 8e6
