@@ -49,11 +49,13 @@ def test_rotary_positions_turn_pairs_as_complex_numbers_do():
 
 def test_reset_parameters_fills_a_model_from_the_meta_device():
     with torch.device("meta"):
-        model = GPT(100, 64, 2, 2, 64, bias=True)
+        model = GPT(100, 64, 2, 2, 64, bias=True, tied=False)
     for weight in model.to_empty(device="cpu").parameters():
         nn.init.constant_(weight, math.nan)
     model.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
-    for weight, usual in zip(model.parameters(), GPT(100, 64, 2, 2, 64, bias=True).parameters(), strict=True):
+    for weight, usual in zip(
+        model.parameters(), GPT(100, 64, 2, 2, 64, bias=True, tied=False).parameters(), strict=True
+    ):
         assert weight.square().mean().item() == pytest.approx(usual.square().mean().item(), rel=0.2)
 
 

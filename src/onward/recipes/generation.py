@@ -66,13 +66,14 @@ def generate(
     ids = ids or [getattr(tokenizer, "start", 0)]
     device = next(model.parameters()).device
     caches = hasattr(model, "prepare_inputs_for_generation")  # a Hugging Face model
-    cache = None
+    cache: dict[str, Any] = {}
     for _ in range(tokens):
         window = ids[-context:] if context else ids
         if caches and len(window) == len(ids):
-            unseen = torch.tensor([window if cache is None else window[-1:]], device=device)
-            output = model(unseen, past_key_values=cache, use_cache=True)
-            cache = getattr(output, "past_key_values", None)
+            unseen = torch.tensor([window[-1:] if cache else window], device=device)
+            output = model(unseen, use_cache=True, **cache)
+            # Its name depends on the version of transformers.
+            cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
         else:
             output = model(torch.tensor([window], device=device))
         # A model's vocabulary may be padded beyond the tokenizer's.

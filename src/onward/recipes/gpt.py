@@ -132,7 +132,9 @@ class GPT(nn.Module):
             for _ in range(layers)
         )
         self.norm = nn.LayerNorm(width, bias=bias)
-        self.head = None if flag("model.tied", tied) else nn.Linear(width, self.vocab_size, bias=False)
+        self.head = nn.Linear(width, self.vocab_size, bias=False)
+        if flag("model.tied", tied):
+            self.head.weight = self.embedding.weight
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -163,5 +165,5 @@ class GPT(nn.Module):
         x = self.dropout(x)
         for block in self.blocks:
             x = block(x, angles)
-        x = self.norm(x)
-        return F.linear(x, self.embedding.weight) if self.head is None else self.head(x)
+        logits: Tensor = self.head(self.norm(x))
+        return logits

@@ -14,6 +14,7 @@ from onward.errors import abridge
 from onward.recipes.paths import find_files, unreadable
 
 PIECE = 1 << 18  # characters read at a time
+DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 MARKS = {
@@ -95,15 +96,16 @@ class TextFiles:
             yield _clean(held.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z.
 
     def _records(self, file: Path) -> Iterator[str]:
+        name = str(file)
         with self._open(file) as stream:
             for index, line in enumerate(stream, 1):
                 _refuse_nul(line)
                 if line := line.strip().strip("\ufeff\x1a"):
-                    yield self._field(line, f"Line {index} of {file}")
+                    yield self._field(line, f"Line {index} of {name}")
 
     def _field(self, line: str, place: str) -> str:
         try:
-            record = json.loads(line, strict=False)
+            record = DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             if line.startswith("["):
                 raise InputError(

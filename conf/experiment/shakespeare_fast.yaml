@@ -1,0 +1,32 @@
+# @package _global_
+# The characters, split and evaluation of `shakespeare`, and its loss for far less compute.
+# Needs data.path=FILE.
+defaults:
+  - override /model: gpt
+  - override /data: text
+  - override /task: next_token
+  - override /optimizer: adamw
+  - override /scheduler: wsd
+
+model:
+  layers: 1
+  heads: 2
+  width: 96
+  rotary: true
+  qk_norm: true
+  activation: squared_relu
+  tied: false
+  bigrams: 4290   # a row for each pair of the 65 characters, and for each at a window's start
+  init_std: 0.06
+data:
+  path: ???
+  context: 64
+task: {sample_tokens: 0}
+lr: 6.0e-3
+duration: 280
+batch_size: 16
+optimizer: {betas: [0.9, 0.99], weight_decay: 0.0}
+scheduler: {warmup: 20, decay: 60%, floor: 0.0}
+components:
+  embeddings: {match: ["embedding.*", "bigrams.*"], lr: 0.05}
+eval: {every: null}

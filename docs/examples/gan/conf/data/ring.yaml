@@ -1,0 +1,2 @@
+_target_: gan.ring
+radius: 2.0

@@ -1,0 +1,3 @@
+_target_: gan.GAN
+noise: 2
+width: 64

@@ -1,0 +1,88 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from onward import InputError
+from onward.recipes.documents import documents
+from onward.recipes.generation import generate
+from onward.recipes.huggingface import causal_lm
+from onward.recipes.next_token import NextToken
+
+pytest.importorskip("peft", reason="needs the hf extra")
+
+WORDS = ["<end>", "<unk>", "red", "green", "blue", "café", "and"]
+TEXTS = [" ".join(WORDS[2 + (n + k) % 5] for k in range(1 + n % 6)) for n in range(30)]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A randomly initialised GPT-2, saved as a model folder."""
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("tiny")
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    shape = {"n_positions": 16, "n_embd": 8, "n_layer": 2, "n_head": 2, "initializer_range": 0.5}
+    config = transformers.GPT2Config(vocab_size=len(WORDS), bos_token_id=0, eos_token_id=0, **shape)
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def notes(tmp_path):
+    (tmp_path / "notes.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    return tmp_path / "notes.jsonl"
+
+
+def test_a_padded_batch_has_the_loss_that_transformers_gives_each_document(tiny, notes):
+    data, model = documents(notes, tiny, context=16), causal_lm(tiny).eval()
+    loss = NextToken()(model, data.collate([data.train[n] for n in range(6)]))
+    alone = [torch.tensor([[0, *map(WORDS.index, text.split()), 0]]) for text in TEXTS[:6]]
+    assert loss.count == sum(ids.numel() - 1 for ids in alone)
+    expected = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
+    assert loss.total.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_paragraphs_equal_records_and_long_ones_lose_no_target(tiny, notes, tmp_path):
+    (tmp_path / "notes.txt").write_bytes("\r\n \r\n\r\n".join(TEXTS).replace("é", "e\u0301").encode("utf-16"))
+    data = documents(notes, tiny, context=3, val_fraction=0)
+    saved = data.info["tokenizer"].to_json()
+    again = documents(tmp_path / "notes.txt", "no such model", 3, 0, tokenizer_json=saved)
+    assert again.train.fingerprint == data.train.fingerprint
+    inputs, targets = data.collate(list(data.train))
+    assert inputs.size(1) == 3
+    assert [WORDS[n] for n in targets[targets >= 0]] == " <end> ".join([*TEXTS, ""]).split()
+
+
+def test_cached_generation_equals_the_uncached(tiny, notes):
+    tokenizer, model = documents(notes, tiny).info["tokenizer"], causal_lm(tiny).eval()
+    tokenizer.end = None
+    drawn = []
+    for candidate in (model, torch.nn.Sequential(model)):  # The wrapper hides the cache.
+        torch.manual_seed(0)
+        drawn.append(generate(candidate, tokenizer, "red and", tokens=30, temperature=2, context=16))
+    assert drawn[0] == drawn[1]
+    assert drawn[0].startswith("red and ")
+
+
+def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match=r"model\.name=.* cannot be loaded"):
+        causal_lm(str(tmp_path))
+    with pytest.raises(InputError, match=r"choose from c_attn"):
+        causal_lm(tiny, lora_rank=2, lora_targets=["q_proj"])
+    with pytest.raises(InputError, match="meta_init"), torch.device("meta"):
+        causal_lm(tiny)
+    causal_lm(tiny).save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match=r"data\.tokenizer="):
+        documents(notes, str(tmp_path / "bare"))
+    notes.write_text('{"text": " "}\n')
+    with pytest.raises(InputError, match="is empty"):
+        documents(notes, tiny)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match="hf extra"):
+        causal_lm(tiny)
