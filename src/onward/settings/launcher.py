@@ -1,17 +1,90 @@
 """The settings under `launcher`."""
 
+import math
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from onward.errors import InputError
 from onward.settings.fields import setting
+from onward.settings.spans import parse_span
+
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
+_AMOUNT = r"(?:\d+\.?\d*|\.\d+)\s*[a-z]+\s*"
+_LONGEST_DEFAULT_WARNING = 180
 
 
 @dataclass(frozen=True)
 class LauncherSettings:
     kind: Literal["local", "slurm"] = setting("local", "Set by `launcher=local` or `launcher=slurm`.")
     ranks: int = setting(1, "Processes per node, one per GPU where there are GPUs.", positive=True)
-    nodes: int = setting(1, "SLURM: nodes for each run.", positive=True)
     max_parallel: int | None = setting(None, "Runs of a sweep at once.", positive=True)
+    runs_per_gpu: int = setting(1, "Local: runs of a sweep that may share a GPU.", positive=True)
+    check_data: bool = setting(True, "Build the data and model before queueing. False: only the nodes can.")
+    nodes: int = setting(1, "SLURM: nodes for each run.", positive=True)
+    gpus: str | None = setting(None, "SLURM: GPUs per node, as 4 or a100:4. Null: none.")
+    cpus: int | None = setting(None, "SLURM: CPUs per rank. Null: the site's default.", positive=True)
+    memory: str | None = setting(None, "SLURM: memory per node, as 64G. Null: the site's default.")
+    time: str | None = setting(
+        None, "SLURM: limit of one attempt, as 12:00:00, 2h or 90 (minutes). Null: the partition's."
+    )
+    warning: str | None = setting(
+        None, "SLURM: save and requeue this long before the limit. Null: 3min, or a quarter of a short limit."
+    )
+    partition: str | None = setting(None, "SLURM: the partition.")
+    account: str | None = setting(None, "SLURM: the account to charge.")
+    qos: str | None = setting(None, "SLURM: the quality of service.")
+    constraint: str | None = setting(None, "SLURM: features that the nodes must have.")
+    mail: str | None = setting(None, "SLURM: the address to tell when a job ends or fails.")
+    setup: list[str] = setting([], "SLURM: shell lines to run before each attempt.")
+    sbatch: dict[str, Any] = setting({}, "SLURM: other sbatch options, as `+launcher.sbatch.exclusive=true`.")
+    retries: int = setting(
+        3, "SLURM: how often to start again after attempts in a row that saved no progress.", least=0
+    )
     wait: bool = setting(False, "SLURM: wait for the runs, and exit with their code.")
     dry_run: bool = setting(False, "SLURM: print the batch script and queue nothing.")
-    check_data: bool = setting(True, "Build the data and model before queueing. False: only the nodes can.")
+
+    def __post_init__(self) -> None:
+        for key in ("time", "warning"):
+            if getattr(self, key) is not None:
+                _seconds(getattr(self, key), key)
+        if self.gpus is not None and not re.fullmatch(r"([\w.-]+:)?\d+", self.gpus):
+            raise InputError(f"launcher.gpus={self.gpus} must be a count per node, as in 4 or a100:4.")
+        if self.memory is not None and not re.fullmatch(r"0|\d+(\.\d+)?\s*[KMGT](I?B)?", self.memory.upper()):
+            raise InputError(f"launcher.memory={self.memory} must be a size with a unit, as in 64G or 500M.")
+
+    @property
+    def time_minutes(self) -> int | None:
+        """The limit as SLURM keeps it, rounded up to whole minutes."""
+        return None if self.time is None else math.ceil(_seconds(self.time, "time") / 60)
+
+    @property
+    def warning_seconds(self) -> int:
+        if self.warning is not None:
+            return _seconds(self.warning, "warning")
+        minutes = self.time_minutes
+        return min(_LONGEST_DEFAULT_WARNING, minutes * 60 // 4) if minutes else _LONGEST_DEFAULT_WARNING
+
+
+def _seconds(value: str, key: str) -> int:
+    """A time in one of sbatch's forms, or with units."""
+    text, seconds = value.strip().lower(), 0.0
+    if clock := _CLOCK.fullmatch(text):
+        parts = [int(part) for part in clock[2].split(":")]
+        sizes = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)
+        seconds = int(clock[1] or 0) * 86400 + sum(n * size for n, size in zip(parts, sizes, strict=False))
+    elif re.fullmatch(r"\d*\.\d+", text):
+        seconds = float(text) * 60
+    elif re.fullmatch(f"({_AMOUNT})+", text):
+        try:
+            spans = [parse_span(amount) for amount in re.findall(_AMOUNT, text)]
+        except InputError:
+            spans = []
+        if all(span.unit == "seconds" for span in spans):
+            seconds = sum(span.amount for span in spans)
+    if seconds <= 0:
+        minutes = f"{text[:-1]}min" if re.fullmatch(r"\d+m", text) else "30min"
+        raise InputError(
+            f"launcher.{key}={value} is not a length of time. Write it as {minutes}, 90s, 2h or 12:00:00."
+        )
+    return math.ceil(seconds)

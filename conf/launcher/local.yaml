@@ -1,0 +1,2 @@
+# This machine. `onward train --cfg job` shows the other launcher keys.
+kind: local

@@ -1,0 +1,45 @@
+"""The surroundings that a job starts in: its variables, and the port at which its ranks meet."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from onward.runs.directory import Run
+
+
+def frozen_path(run: Run) -> list[str]:
+    """The folders of the run's frozen code that belong on PYTHONPATH."""
+    code = run.read().code
+    if code is None:
+        return [str(run.launch_dir())]
+    return [os.path.normpath(run.path / code["path"] / folder) for folder in code["python_path"]]
+
+
+@contextmanager
+def inherited(variables: Mapping[str, str], folder: Path) -> Iterator[None]:
+    """Processes started inside get exactly these variables and this folder. submitit takes neither."""
+    before, here = dict(os.environ), os.getcwd()
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        os.chdir(folder)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+        os.chdir(here)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port, which the system gives to nobody else during the seconds until rank 0 listens on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere rank 0 could not share it
+            holder.close()
+        yield port

@@ -1,0 +1,47 @@
+"""What commands call. Each launcher is imported on use, since a run in the foreground needs neither."""
+
+from onward.errors import InputError
+from onward.runs.directory import Run
+from onward.settings.launcher import LauncherSettings
+from onward_launchers import devices
+
+
+def check(settings: LauncherSettings, device: str = "auto") -> None:
+    """Refuse settings that cannot work, before any directory is made."""
+    if settings.kind == "slurm":
+        from onward_launchers import sbatch
+
+        sbatch.check(settings)
+        return
+    if settings.nodes > 1:
+        raise InputError(
+            f"launcher.nodes={settings.nodes} needs a cluster. Add launcher=slurm, "
+            "or use launcher.ranks for several processes here."
+        )
+    if settings.dry_run:
+        raise InputError("launcher.dry_run prints a batch script, so it needs launcher=slurm.")
+    if settings.ranks > 1 and devices.wants_gpus(device) and 0 < len(devices.gpus()) < settings.ranks:
+        raise InputError(
+            f"launcher.ranks={settings.ranks} needs a GPU for each rank, and {len(devices.gpus())} can be seen. "
+            "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
+
+
+def script(settings: LauncherSettings, count: int) -> str:
+    """The batch script for `count` runs, with stand-ins for the folders that a real launch makes."""
+    from onward_launchers import sbatch
+
+    return sbatch.preview(settings, count)
+
+
+def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool = False) -> int:
+    """Run or submit runs that this process has queued, inside `signals.caught()`. Returns the exit code."""
+    if not runs:
+        return 0
+    if settings.kind == "slurm":
+        from onward_launchers import slurm
+
+        return slurm.launch(runs, settings, wait=wait or settings.wait)
+    from onward_launchers import local
+
+    return local.launch(runs, settings)

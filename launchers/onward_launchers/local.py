@@ -1,0 +1,127 @@
+"""The queue of runs on this machine. Each run is a job of submitit's local executor."""
+
+import logging
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import submitit
+
+from onward import signals
+from onward.errors import InputError
+from onward.runs import files
+from onward.runs.directory import Run
+from onward.settings import resolvers
+from onward.settings.launcher import LauncherSettings
+from onward_launchers import devices, environment, local_job, outcomes
+from onward_launchers.logs import Echo
+from onward_launchers.progress import Board
+
+log = logging.getLogger("onward.launchers")
+
+_POLL_SECONDS = 0.05
+_NO_LIMIT_MINUTES = 10**8
+
+
+@dataclass
+class _Started:
+    need: devices.Need
+    gpus: list[str]
+    job: "submitit.Job[int]"
+
+
+def launch(runs: list[Run], settings: LauncherSettings) -> int:
+    alone = len(runs) == 1 and runs[0].read().sweep is None
+    try:
+        # submitit's pickles and logs say nothing that the run directory does not.
+        with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+            queue = _Queue(runs, settings, Path(folder))
+            with Echo(runs[0]) if alone else Board(runs) as view:
+                while queue.advance():
+                    view.update(queue.places())
+                    time.sleep(_POLL_SECONDS)
+    finally:
+        outcomes.withdraw(runs)
+    code = outcomes.exit_code([run.read() for run in runs], signals.pending())
+    return 2 if alone and queue.codes == [2] else code
+
+
+def _need(run: Run, settings: LauncherSettings) -> devices.Need:
+    config = run.config()
+    ranks = int(float((resolvers.resolve(config, "launcher") or {}).get("ranks", settings.ranks)))
+    available = (
+        len(devices.gpus()) if devices.wants_gpus(resolvers.resolve(config, "device") or "auto") else 0
+    )
+    if 0 < available < ranks:
+        raise InputError(f"{run} has {ranks} ranks, and {available} GPUs can be seen. Lower launcher.ranks.")
+    return devices.Need(ranks, ranks if available else 0)
+
+
+class _Queue:
+    def __init__(self, runs: list[Run], settings: LauncherSettings, folder: Path) -> None:
+        self._folder, self._pause = folder, folder / "pause"
+        self._waiting = {run: _need(run, settings) for run in runs}
+        self._started: dict[Run, _Started] = {}
+        self._pool = devices.Pool(
+            list(self._waiting.values()),
+            devices.gpus(),
+            resolvers.cpu_count(),
+            settings.runs_per_gpu,
+            settings.max_parallel,
+        )
+        self.codes: list[int] = []
+
+    def advance(self) -> bool:
+        """Collect what has ended and start what fits. False once nothing is left to wait for."""
+        ended = [run for run, started in self._started.items() if started.job.done()]
+        for run in ended:
+            self._collect(run, self._started.pop(run))
+        if signals.pending():
+            if not self._pause.exists():
+                files.write_atomically(self._pause, str(signals.pending()), durable=False)
+                log.info("Saving and pausing. A second Ctrl-C quits at once.")
+        elif ended or not self._started:
+            self._fill()
+        return bool(self._started)
+
+    def places(self) -> dict[Run, str]:
+        return {run: f"GPU {','.join(job.gpus)}" if job.gpus else "" for run, job in self._started.items()}
+
+    def _fill(self) -> None:
+        for run, need in list(self._waiting.items()):
+            if (gpus := self._pool.lease(need)) is None:
+                continue
+            del self._waiting[run]
+            # While it waited, someone may have stopped it, and even resumed it elsewhere.
+            if run.stop_request.exists() or not outcomes.is_ours(run.read().ticket):
+                self._pool.release(need, gpus)
+            else:
+                self._started[run] = _Started(need, gpus, self._submit(run, need.ranks, gpus))
+
+    def _submit(self, run: Run, ranks: int, gpus: list[str]) -> "submitit.Job[int]":
+        run.logs.mkdir(exist_ok=True)
+        variables = {
+            # The executor overwrites this one.
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus) or os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads),
+        }
+        path = [*environment.frozen_path(run), *filter(None, [os.environ.get("PYTHONPATH")])]
+        executor = submitit.LocalExecutor(self._folder)
+        executor.update_parameters(timeout_min=_NO_LIMIT_MINUTES, stderr_to_stdout=True)
+        inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+        with environment.inherited(inherited, self._folder), signals.blocked():
+            return executor.submit(
+                local_job.supervise, str(run.path), ranks, variables, os.getpid(), self._pause
+            )
+
+    def _collect(self, run: Run, started: _Started) -> None:
+        self._pool.release(started.need, started.gpus)
+        if started.job.paths.result_pickle.exists() and not started.job.exception():
+            self.codes.append(started.job.result())
+            return
+        with local_job.output_file(run, 0).open("a") as output:
+            output.write(started.job.stdout() or "")
+        error = "The process that watched over the ranks died, and they with it."
+        outcomes.fail(run, error, ranks=started.need.ranks)

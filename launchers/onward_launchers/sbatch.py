@@ -1,0 +1,203 @@
+"""The batch script, and its submission through submitit."""
+
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from onward import signals
+from onward.errors import InputError
+from onward.settings.launcher import LauncherSettings
+from onward_launchers import environment, rank
+
+_LONGEST_WARNING = 65535  # sbatch's own limit, in seconds
+# The options on which saving and requeueing rest, each with what to set instead.
+_RESERVED = {
+    "array": "-m and launcher.max_parallel",
+    "nodes": "launcher.nodes",
+    "ntasks": "launcher.ranks",
+    "ntasks-per-node": "launcher.ranks",
+    "cpus-per-task": "launcher.cpus",
+    "time": "launcher.time",
+    "signal": "launcher.warning",
+    "requeue": "launcher.retries",
+    "no-requeue": "launcher.retries",
+    "wait": "launcher.wait",
+    "test-only": "launcher.dry_run",
+    "wrap": "launcher.setup",
+    "clusters": "the SLURM_CLUSTERS variable",
+}
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
+_SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
+
+
+def check(settings: LauncherSettings) -> None:
+    warning, minutes = settings.warning_seconds, settings.time_minutes
+    if minutes is not None and warning >= minutes * 60:
+        raise InputError(
+            f"launcher.warning={settings.warning} ({warning} s) does not fit in launcher.time={settings.time}: "
+            "the run would pause as soon as it started. Shorten the warning, as in 30s, or raise the limit."
+        )
+    if warning > _LONGEST_WARNING:
+        raise InputError(f"launcher.warning={settings.warning} is over SLURM's limit. Keep it under 18h.")
+    if 0 < _gpu_count(settings) < settings.ranks:
+        raise InputError(
+            f"launcher.ranks={settings.ranks} needs a GPU for each rank, but launcher.gpus={settings.gpus}. "
+            "Make the counts equal."
+        )
+    _options(settings, "onward")
+    if not settings.dry_run and shutil.which("sbatch") is None:
+        raise InputError("launcher=slurm needs sbatch, which is not on the PATH. Launch from a login node.")
+
+
+def _gpu_count(settings: LauncherSettings) -> int:
+    return int((settings.gpus or "0").rpartition(":")[2])
+
+
+def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "job_name": re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
+        "ntasks_per_node": settings.ranks,
+        "cpus_per_task": settings.cpus,
+        "gres": f"gpu:{settings.gpus}" if _gpu_count(settings) else None,
+        "mem": settings.memory and _memory(settings.memory),
+        "partition": settings.partition,
+        "account": settings.account,
+        "qos": settings.qos,
+        "constraint": settings.constraint,
+        "mail_user": settings.mail,
+        "mail_type": settings.mail and "END,FAIL",
+        "requeue": True,
+        # The script opens its own log, so that no path has to survive sbatch's quoting and % patterns.
+        "output": os.devnull,
+    }
+    for key, value in settings.sbatch.items():
+        option = key.lstrip("-").replace("_", "-")
+        if option in _RESERVED:
+            raise InputError(f"launcher.sbatch.{key} is Onward's to set. Use {_RESERVED[option]}.")
+        if not re.fullmatch(r"[a-z][a-z-]+", option) or isinstance(value, dict):
+            raise InputError(f"launcher.sbatch.{key} must be one of sbatch's long options, with one value.")
+        options[option.replace("-", "_")] = ",".join(map(str, value)) if isinstance(value, list) else value
+    for key, value in options.items():
+        if not str(value).isprintable() or "\\" in str(value):
+            raise InputError(
+                f"The sbatch option {key}={value!r} has a line break, a backslash or a control character. "
+                "Remove it from the launcher's settings."
+            )
+    return {key: value for key, value in options.items() if value is not None and value is not False}
+
+
+def _memory(size: str) -> str:
+    """sbatch takes whole numbers only."""
+    number, unit = re.findall(r"([\d.]+)\s*([KMGT]?)", size.upper())[0]
+    if float(number).is_integer():
+        return f"{float(number):.0f}{unit}"
+    return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
+
+
+class _Executor(submitit.SlurmExecutor):
+    """Submits a command in place of a pickled function, since a job is only the path of its run."""
+
+    def __init__(self, folder: str, settings: LauncherSettings, name: str, count: int) -> None:
+        super().__init__(folder)
+        self.parameters.update(
+            nodes=settings.nodes,
+            time=settings.time_minutes,
+            signal_delay_s=settings.warning_seconds,
+            map_count=count if count > 1 else None,
+            array_parallelism=settings.max_parallel or count,
+            additional_parameters=_options(settings, name),
+            stderr_to_stdout=True,
+            use_srun=False,
+        )
+        self.parameters.update(job_name=None, wckey=None)
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # a dry run needs no SLURM
+
+    def text(self, command: str) -> str:
+        return self._make_submission_file_text(command, "")
+
+    def send(self, command: str) -> str:
+        return self._submit_command(command).job_id
+
+
+def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, python_path: list[str]) -> str:
+    supervisor = rank.python("from onward_launchers.slurm_job import main; main()")
+    arguments = f'"$onward_run" {settings.ranks} {settings.retries} {os.getpid()}'
+    setup = [
+        f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
+        for n, line in enumerate(settings.setup, 1)
+    ]
+    lines = [
+        "onward_runs=(",
+        *(f"  {shlex.quote(run)}" for run in runs),
+        ")",
+        "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
+        "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
+        'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
+        f"cd {shlex.quote(launch_dir)} || exit 1",
+        *setup,
+        f"export PYTHONPATH={shlex.quote(os.pathsep.join(python_path))}${{PYTHONPATH:+:$PYTHONPATH}}",
+        f"exec {shlex.join(supervisor)} {arguments}",
+    ]
+    return "\n".join(lines)
+
+
+def preview(settings: LauncherSettings, count: int) -> str:
+    runs = [f"SWEEP_DIR/run_{index}" for index in range(count)] if count > 1 else ["RUN_DIR"]
+    command = _command(settings, runs, os.getcwd(), ["FROZEN_CODE"])
+    return _Executor(os.devnull, settings, "RUN_NAME", count).text(command)
+
+
+def submit(
+    settings: LauncherSettings, name: str, runs: list[str], launch_dir: Path, python_path: list[str]
+) -> list[str]:
+    """Queue one job, or an array of them. Returns each run's job id."""
+    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
+        executor = _Executor(folder, settings, name, len(runs))
+        command = _command(settings, runs, str(launch_dir), python_path)
+        try:
+            # A Ctrl-C that killed sbatch could leave a job whose id nobody knows.
+            with environment.inherited(_variables(settings), launch_dir), signals.blocked():
+                with redirect_stderr(StringIO()):  # submitit prints the error that it raises
+                    job = executor.send(command)
+        except (FailedJobError, FailedSubmissionError) as error:
+            lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
+            reason = "; ".join(filter(None, lines)).rstrip(".")
+            raise InputError(
+                f"sbatch refused the job: {reason}. "
+                "Correct the launcher's settings; launcher.dry_run=true shows the script."
+            ) from None
+    return [job] if len(runs) == 1 else [f"{job}_{index}" for index in range(len(runs))]
+
+
+def _variables(settings: LauncherSettings) -> dict[str, str]:
+    """The launching environment, less what describes a job that we are in or would overrule the script."""
+    options = _options(settings, "onward")
+    kept = {*_SITE_VARIABLES, *(f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options)}
+    dropped: tuple[str, ...] = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_")
+    if "SLURM_JOB_ID" in os.environ:
+        dropped += (
+            "SLURM_",
+            "SLURMD_",
+            "SRUN_",
+            "PMI_",
+            "PMIX_",
+            "CUDA_VISIBLE_DEVICES",
+            "ROCR_VISIBLE_DEVICES",
+        )
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in kept or not (name.startswith(dropped) or name in rank.VARIABLES)
+    }

@@ -1,0 +1,204 @@
+"""What the batch script runs: one attempt under srun, and then the decision whether to come back."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from typing import NoReturn
+
+from onward import signals, terminal
+from onward.runs import files, status
+from onward.runs.directory import Run
+from onward.runs.record import Record
+from onward_launchers import environment, outcomes, rank, scontrol
+
+log = logging.getLogger("onward.launchers")
+
+_POLL_SECONDS = 0.5
+_STOPPED = 128 + signal.SIGTERM
+
+
+def main() -> NoReturn:
+    path, *numbers = sys.argv[1:]
+    with signals.caught():
+        code = terminal.exit_code(_Job(Run(path), *map(int, numbers)).supervise)
+        sys.stdout.flush()
+        os._exit(code)  # with the handlers in place, so that a late signal cannot replace the code
+
+
+class _Job:
+    def __init__(self, run: Run, ranks: int, retries: int, submitter: int) -> None:
+        self._run, self._ranks, self._retries, self._submitter = run, ranks, retries, submitter
+        self._id = str(status.own_slurm_job())
+        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._starts = run.path / ".starts.json"
+        self._requeued = False
+
+    def supervise(self) -> int:
+        if not self._claim():
+            return 0
+        if self._run.stop_request.exists():
+            return self._stay_stopped()
+        if self._fruitless() > self._retries:  # SLURM requeues by itself when it preempts or loses a node
+            return self._give_up()
+        checkpoint = self._run.read().checkpoint_step or 0
+        note = {"job": self._id, "checkpoint_step": checkpoint, "count": self._fruitless() + 1}
+        files.write_atomically(self._starts, files.to_json(note))
+        log.info(
+            f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._restarts})."
+        )
+        return self._conclude(self._attempt())
+
+    def _claim(self) -> bool:
+        """False if there is nothing for this job to do: the run is over, or has been resumed elsewhere."""
+        with self._run.editing() as record:
+            ticket = record.ticket
+            # A job can start before its submitter has written the job's id down.
+            if not ticket or (
+                ticket.slurm_job != self._id if ticket.slurm_job else ticket.pid != self._submitter
+            ):
+                log.info(f"The run has been launched again since job {self._id}, which leaves it alone.")
+                return False
+            if record.status != "finished":
+                self._mark_queued(record)
+            return record.status != "finished"
+
+    def _mark_queued(self, record: Record) -> None:
+        assert record.ticket
+        since = record.ticket.time
+        if record.status != "queued":
+            since = max(since, record.attempts[-1].heartbeat) if record.attempts else time.time()
+        record.status, record.ticket = "queued", replace(record.ticket, slurm_job=self._id, time=since)
+
+    def _fruitless(self) -> int:
+        """How often this job has started since the run last saved progress.
+
+        The record cannot tell, since a start that dies while building the model leaves no attempt in it.
+        """
+        note = json.loads(self._starts.read_bytes()) if self._starts.exists() else {}
+        checkpoint = self._run.read().checkpoint_step or 0
+        return note["count"] if note.get("job") == self._id and checkpoint <= note["checkpoint_step"] else 0
+
+    def _attempt(self) -> int:
+        with environment.reserved_port() as port:
+            srun = self._start(port)
+            told = asked = False
+            while True:
+                try:
+                    return srun.wait(_POLL_SECONDS)
+                except subprocess.TimeoutExpired:
+                    pass
+                if signals.pending() and not told:
+                    told = True
+                    srun.send_signal(
+                        signal.SIGUSR2
+                    )  # srun passes this one on, but kills the ranks on SIGTERM
+                    # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
+                    if self._timed_out(scontrol.show(self._id)) and self._may_retry():
+                        self._requeued = scontrol.requeue(self._id, even_if_ended=True)
+                # Once the run is saved, waiting for MLflow must not cost it its way back.
+                if not asked and self._run.read().status == "paused" and self._may_retry():
+                    asked = True
+                    self._come_back()
+
+    def _start(self, port: int) -> "subprocess.Popen[bytes]":
+        nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+        threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // self._ranks)
+        variables = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("SUBMITIT_")},
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
+            "WORLD_SIZE": str(nodes * self._ranks),
+            "LOCAL_WORLD_SIZE": str(self._ranks),
+            "MASTER_ADDR": scontrol.first_node(os.environ["SLURM_JOB_NODELIST"])
+            if nodes > 1
+            else "127.0.0.1",
+            "MASTER_PORT": str(port),
+        }
+        # Some releases do not pass the job's --cpus-per-task on to its steps.
+        options = [
+            "--kill-on-bad-exit=1",
+            "--wait=0",
+            "--export=ALL",
+            *([f"--cpus-per-task={cpus}"] if cpus else []),
+        ]
+        command = ["srun", *options, *rank.command("enter_slurm_task()", str(self._run.path))]
+        # In a session of its own, srun is spared what `scancel --full` sends to the script's group.
+        return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
+
+    def _conclude(self, code: int) -> int:
+        record = self._run.read()
+        if record.status == "finished":
+            return 0
+        if record.status == "failed" and not record.attempts[-1].transient:
+            return 2 if code == 2 else 1
+        if self._run.stop_request.exists():
+            return self._stay_stopped()
+        if code == 2 and record.status == "queued":
+            self._fail(f"The job could not start. See `onward logs {self._run.path}`.")
+            return 2
+        job = scontrol.show(self._id)
+        if self._may_retry() or self._cancelled(job):
+            if not self._come_back():
+                self._pause_if_unstarted()
+            return _STOPPED
+        return self._give_up()
+
+    def _may_retry(self) -> bool:
+        return not self._run.stop_request.exists() and self._fruitless() <= self._retries
+
+    def _timed_out(self, job: dict[str, str]) -> bool:
+        return job.get("Reason") == "TimeLimit" and not self._restarted(job)
+
+    def _restarted(self, job: dict[str, str]) -> bool:
+        return int(job.get("Restarts", 0)) > self._restarts
+
+    def _cancelled(self, job: dict[str, str]) -> bool:
+        return job.get("JobState") == "COMPLETING" and not self._restarted(job) and not self._timed_out(job)
+
+    def _come_back(self) -> bool:
+        """Requeue the job, unless SLURM has done so or a person has cancelled it."""
+        if not self._requeued:
+            job = scontrol.show(self._id)
+            if self._cancelled(job):
+                return False
+            if not self._restarted(job):
+                scontrol.requeue(self._id, even_if_ended=self._timed_out(job))
+                job = scontrol.show(self._id)
+            self._requeued = self._restarted(job)
+        if self._requeued:
+            with self._run.editing() as record:
+                if record.status not in ("finished", "queued") and self._holds(record):
+                    self._mark_queued(record)
+                    log.info(
+                        f"Job {self._id} is requeued, to carry on from step {record.checkpoint_step or 0}."
+                    )
+        return self._requeued
+
+    def _holds(self, record: Record) -> bool:
+        return record.ticket is not None and record.ticket.slurm_job == self._id
+
+    def _pause_if_unstarted(self) -> None:
+        with self._run.editing() as record:
+            if record.status == "queued" and self._holds(record):
+                record.status = "paused"
+
+    def _stay_stopped(self) -> int:
+        self._pause_if_unstarted()
+        scontrol.cancel([self._id])  # so that SLURM shows it as neither COMPLETED nor FAILED
+        return _STOPPED
+
+    def _give_up(self) -> int:
+        self._fail(
+            f"{self._fruitless()} attempts in a row saved no progress (launcher.retries={self._retries}). "
+            "If memory or time ran out, raise launcher.memory or launcher.time, and resume."
+        )
+        return 1
+
+    def _fail(self, error: str) -> None:
+        log.error(error)
+        outcomes.fail(self._run, error, slurm_job=self._id, ranks=self._ranks)

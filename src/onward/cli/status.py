@@ -1,0 +1,212 @@
+"""`onward status`: the runs below a path, joined with SLURM's queue and ranked within each sweep."""
+
+import logging
+import math
+import re
+import shlex
+import time
+from argparse import Namespace
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError, abridge
+from onward.runs import files, status
+from onward.runs.directory import Run, default_root, find_runs
+from onward.runs.record import Record, Status
+from onward.settings import trees, yaml_files
+from onward.terminal import printable
+from onward_launchers import outcomes
+
+log = logging.getLogger(__name__)
+
+_PHASES = ("queued", "starting", "training", "evaluating", "saving", "redone")
+_MOST_KEYS = 6
+_MOST_NOTES = 10
+_WIDEST_VALUE = 28
+
+
+@dataclass
+class _Row:
+    run: Run
+    record: Record
+    status: Status
+    varying: dict[str, Any]
+
+    @property
+    def job(self) -> str | None:
+        return self.record.ticket.slurm_job if self.record.ticket else None
+
+    def seconds(self) -> dict[str, float]:
+        spent = {
+            phase: sum(each.seconds.get(phase, 0.0) for each in self.record.attempts) for phase in _PHASES
+        }
+        if self.status == self.record.status == "queued" and self.record.ticket:
+            spent["queued"] += max(0.0, time.time() - self.record.ticket.time)
+        return spent
+
+    def rank(self) -> tuple[bool, str, float]:
+        best = self.record.best
+        if best is None or not math.isfinite(value := float(best["value"])):
+            return True, "", 0.0
+        return False, best["metric"], value if best["mode"] == "min" else -value
+
+    def note(self) -> str | None:
+        """Why the run is not going on, if that needs saying."""
+        if self.status == "failed":
+            return outcomes.cause(self.record)
+        if self.status != "lost":
+            return None
+        if self.job and not outcomes.slurm_log(self.run, self.job).exists():
+            return (
+                f"SLURM job {self.job} left no log. It was cancelled while it waited, or its node cannot see "
+                "this folder: run.root must be one that all nodes share."
+            )
+        return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
+
+
+def run(arguments: Namespace) -> int:
+    path = Path(arguments.path or default_root()).expanduser()
+    runs = find_runs(path)
+    if arguments.path and not runs and not path.is_dir():
+        raise InputError(f"{path} is not a folder. Name a run, a sweep or a folder of them.")
+    if arguments.json:
+        print(files.to_json([_as_json(row) for rows in _groups(runs).values() for row in rows]), end="")
+    elif runs:
+        show(runs)
+    else:
+        log.info(f"There are no runs below {path}. `onward train` starts one.")
+    return 0
+
+
+def show(runs: list[Run]) -> None:
+    """Print a table for each folder of runs, best first."""
+    tables = []
+    for folder, rows in _groups(runs).items():
+        counts = ", ".join(f"{count} {word}" for word, count in Counter(row.status for row in rows).items())
+        notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [
+                f"{len(notes) - _MOST_NOTES} more have failed or are lost; --json has them all."
+            ]
+        tables.append("\n".join([f"{Run(folder)}: {counts}", *_table(rows), *notes]))
+    log.info("\n\n".join(tables))
+
+
+def _groups(runs: list[Run]) -> dict[Path, list[_Row]]:
+    queue, groups, problems = status.Queue(), defaultdict(list), []
+    for each in runs:
+        try:
+            record = each.read()
+        except InputError as error:
+            problems.append(error)
+        else:
+            groups[each.path.parent].append(_Row(each, record, status.read(each, record, queue), {}))
+    if problems and not groups:
+        raise problems[0]
+    for problem in problems:
+        log.warning(problem)
+    for rows in groups.values():
+        if len(rows) > 1:
+            _find_varying(rows)
+        rows.sort(key=_Row.rank)
+    return groups
+
+
+def _find_varying(rows: list[_Row]) -> None:
+    configs = [_sections(row.run) for row in rows]
+    common = set.intersection(*[set(sections) for sections in configs if sections] or [set()])
+    flat = [
+        {k: v for text in sections if text not in common for k, v in _parse(text).items()}
+        for sections in configs
+    ]
+    readable = [config for config, sections in zip(flat, configs, strict=True) if sections]
+    for key in dict.fromkeys(key for config in flat for key in config):
+        # A key that only follows another says nothing new, and each run has a directory of its own.
+        implied = key == "run.dir" or all(key in row.record.references for row in rows)
+        if not implied and len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1:
+            for row, config in zip(rows, flat, strict=True):
+                row.varying[key] = config.get(key)
+
+
+def _sections(run: Run) -> list[str]:
+    """The config's text, cut at its top-level keys. Parsing a thousand whole configs would take seconds."""
+    try:
+        return re.split(r"\n(?=\w+:)", yaml_files.read_text(run.path / "config.yaml"))
+    except (OSError, InputError) as error:
+        log.warning(f"The config of {run} cannot be read: {error}")
+        return []
+
+
+@cache
+def _parse(section: str) -> dict[str, Any]:
+    try:
+        tree = yaml_files.parse(section, "A config.yaml")
+    except InputError as error:
+        log.warning(error)
+        return {}
+    return trees.flatten(tree)
+
+
+def _table(rows: list[_Row]) -> list[str]:
+    """Plain text: a table library takes seconds over a thousand rows."""
+    columns = [
+        ("run", [row.run.path.name for row in rows]),
+        ("status", [row.status for row in rows]),
+        ("step", [_step(row.record) for row in rows]),
+    ]
+    bests = [row.record.best for row in rows]
+    for metric in dict.fromkeys(best["metric"] for best in bests if best):
+        values = [
+            f"{float(best['value']):.5g}" if best and best["metric"] == metric else "" for best in bests
+        ]
+        columns.append((f"best {metric}", values))
+    keys = list(rows[0].varying)
+    columns += [(key, [_value(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
+    if any(row.job for row in rows):
+        columns.append(("job", [row.job or "" for row in rows]))
+    spent = [row.seconds() for row in rows]
+    columns += [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in _PHASES]
+    padded = []
+    for title, cells in columns:
+        texts = [printable(text).replace("\n", "\\n") for text in (title, *cells)]
+        width = max(map(len, texts))
+        padded.append([text.rjust(width) if title in _PHASES else text.ljust(width) for text in texts])
+    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
+
+
+def _step(record: Record) -> str:
+    return f"{record.step}/{record.total_steps}" if record.total_steps else str(record.step)
+
+
+def _value(value: Any) -> str:
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) <= _WIDEST_VALUE else "..." + text[3 - _WIDEST_VALUE :]
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f}{unit}"
+    return f"{seconds:.1f}s" if seconds else "-"
+
+
+def _as_json(row: _Row) -> dict[str, Any]:
+    record = row.record
+    return {
+        "dir": str(row.run.path),
+        "status": row.status,
+        "step": record.step,
+        "total_steps": record.total_steps,
+        "checkpoint_step": record.checkpoint_step,
+        "best": record.best,
+        "varying": row.varying,
+        "attempts": len(record.attempts),
+        "seconds": row.seconds(),
+        "error": row.note(),
+        "slurm_job": row.job,
+        "mlflow_run_id": record.mlflow_run_id,
+    }

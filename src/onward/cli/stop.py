@@ -1,0 +1,84 @@
+"""`onward stop`: runs save and pause, and nothing but a person starts them again."""
+
+import logging
+import shlex
+import time
+from argparse import Namespace
+
+from onward.errors import InputError
+from onward.runs import status
+from onward.runs.directory import Run, find_runs
+from onward_launchers import scontrol
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 20
+_POLL_SECONDS = 0.2
+
+
+def run(arguments: Namespace) -> int:
+    runs = find_runs(arguments.path)
+    if not runs:
+        raise InputError(f"There is no run at or below {arguments.path}. `onward status` lists the runs.")
+    queue = status.Queue()
+    active = [each for each in runs if _is_active(each, queue)]
+    if not active:
+        log.info(f"Nothing is running or queued at {arguments.path}.")
+        return 0
+    # All at once, or a queue would refill the slot of one with the next.
+    for each in active:
+        try:
+            each.stop_request.touch()
+        except OSError as error:
+            raise InputError(
+                f"{each} cannot be written: {error.strerror}. Only its owner can stop it."
+            ) from None
+    left, deadline = active, time.monotonic() + _PATIENCE_SECONDS
+    while (left := _withdraw(left)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS * (5 if any(map(_job, left)) else 1))
+    for each in active:
+        record = each.read()
+        if each in left and record.status in ("queued", "running"):
+            log.info(f"{each}: will save and stop when its current update ends.")
+        else:
+            log.info(f"{each}: {record.status} at step {record.step}.")
+    log.info(f"`onward resume {shlex.quote(arguments.path)}` carries on.")
+    return 0
+
+
+def _job(run: Run) -> str | None:
+    ticket = run.read().ticket
+    return ticket.slurm_job if ticket else None
+
+
+def _is_active(run: Run, queue: status.Queue) -> bool:
+    try:
+        now, job = status.read(run, queue=queue), _job(run)
+    except InputError as error:
+        log.warning(error)
+        return False
+    # A paused or failed run whose job is still in the queue may be about to be requeued.
+    in_queue = now != "finished" and job is not None and queue.state(job) not in (None, "GONE")
+    return now in ("running", "queued") or in_queue
+
+
+def _withdraw(runs: list[Run]) -> list[Run]:
+    """Take out of their queues the runs that have not started. Returns those still to wait for."""
+    queue = status.Queue()
+    jobs = {each: _job(each) for each in runs}
+    states = {each: queue.state(job) if job else None for each, job in jobs.items()}
+    if pending := [str(jobs[each]) for each in runs if states[each] == "PENDING"]:
+        scontrol.cancel(pending, only_pending=True)
+    left = []
+    for each in runs:
+        if states[each] in (None, "GONE", "PENDING"):
+            with each.editing() as record:
+                if record.status == "queued":
+                    record.status = "paused"
+        if (
+            states[each] not in (None, "GONE")
+            or status.read(each, queue=queue) == "running"
+            or each.writer_lock.is_held()
+        ):
+            left.append(each)
+    return left
