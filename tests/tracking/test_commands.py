@@ -50,8 +50,9 @@ def test_ui_serves_on_loopback_keeps_syncing_and_leaves_nothing_running(
     command = [sys.executable, "-m", "onward", "ui", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as ui:
         try:
-            address = next(found[0] for line in ui.stdout if (found := re.search(r"http://[\d.:]+", line)))
-            served = reader(address)
+            link = next(found for line in ui.stdout if (found := re.search(r"(http://[\d.:]+)(\S*)", line)))
+            served = reader(link[1])
+            assert link[2].startswith(f"/#/experiments/{served.of(first.run).info.experiment_id}/runs")
             assert served.curve(first.run) == [(1, 1.0), (2, 2.0)]
             second = trainee("run_1").start().train(1, 1).end()
             eventually(lambda: served.copies(second.run) and served.curve(second.run) == [(1, 1.0)])

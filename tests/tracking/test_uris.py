@@ -1,5 +1,8 @@
 """Which store a run belongs to, and whether it is mirrored live."""
 
+import shutil
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
 import psutil
@@ -79,3 +82,16 @@ def test_sqlite_on_a_network_disk_is_not_live(
     if not live:
         mirror.Mirror(run).finish()
         assert not run.logs.exists() and not (project / "mlflow.db").exists()
+
+
+def test_the_default_store_is_in_the_launch_directory_whatever_its_name(
+    trainee, project, empty_store, sync, monkeypatch
+):
+    (folder := project / "why? 100%41 é").mkdir()
+    shutil.copy(empty_store, folder)
+    monkeypatch.chdir(folder)
+    assert sync(trainee().start().train(1, 2).end().run)
+    with closing(sqlite3.connect(folder / "mlflow.db")) as database:
+        assert database.execute("SELECT step FROM metrics ORDER BY step").fetchall() == [(1,), (2,)]
+    assert len(list(folder.glob("mlruns/onward/*/artifacts/config.yaml"))) == 1
+    assert sorted(project.iterdir()) == [project / "runs", folder]

@@ -36,11 +36,14 @@ def run(arguments: Namespace) -> int:
     if len(done) > 1:
         log.info(f"Showing {shown}, the newest run's store. Name a run to see its store instead.")
     if uri.partition(":")[0].partition("+")[0] not in mirror.DATABASES:
-        log.info(f"That server has a UI of its own: open {shown}")
+        page = f"/{sync.page(newest, uri)}" if uri.startswith("http") else ""
+        log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
         return int(sync.failed)
     port = server.free_port(arguments.port)
     with server.serving(uri, port) as ui:
-        log.info(f"The MLflow UI is at http://{server.HOST}:{port}/{sync.page(newest)} (Ctrl-C ends it).")
+        log.info(
+            f"The MLflow UI is at http://{server.HOST}:{port}/{sync.page(newest, uri)} (Ctrl-C ends it)."
+        )
         while True:
             time.sleep(_SYNC_SECONDS)
             ui.check()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 import psutil
 
@@ -112,16 +113,16 @@ def setting(config: dict[str, Any], name: str) -> Any:
 def tracking_uri(run: Run) -> str:
     """The run's own store. It may hold a password, so show it through `conceal`."""
     record = run.read()
-    default = f"sqlite:///{Path(record.launch_dir) / 'mlflow.db'}"
     uri = setting(run.config(), "uri")
     if uri is None:
-        uri = record.mlflow_uri or default
-        if uri == default and not Path(record.launch_dir).is_dir():
-            stores = (folder / "mlflow.db" for folder in run.path.parents)
-            store = next(filter(Path.is_file, stores), Path.cwd() / "mlflow.db")
-            _tell_of_move(record.launch_dir, store)
-            return f"sqlite:///{store}"
-        uri = resolvers.resolve({"The MLflow store": uri}, "The MLflow store")
+        store = Path(record.launch_dir) / "mlflow.db"
+        if record.mlflow_uri in (None, f"sqlite:///{store}"):
+            if not store.parent.is_dir():
+                nearby = (folder / store.name for folder in run.path.parents)
+                store = next(filter(Path.is_file, nearby), Path.cwd() / store.name)
+                _tell_of_move(record.launch_dir, store)
+            return f"sqlite:///{_quoted(store)}"
+        uri = resolvers.resolve({"The MLflow store": record.mlflow_uri}, "The MLflow store")
     return absolute(str(uri), run.launch_dir())
 
 
@@ -133,13 +134,18 @@ def _tell_of_move(old: str, store: Path) -> None:
 def absolute(uri: str, start: Path) -> str:
     """`uri`, with a relative SQLite path taken from `start`."""
     if match := _SQLITE.fullmatch(uri):
-        return f"{match[1]}{os.path.normpath(start / os.path.expanduser(match[2]))}{match[3]}"
+        file = os.path.normpath(start / os.path.expanduser(unquote(match[2])))
+        return f"{match[1]}{_quoted(file)}{match[3]}"
     return uri
 
 
 def sqlite_file(uri: str) -> Path | None:
     match = _SQLITE.fullmatch(uri)
-    return Path(match[2]) if match else None
+    return Path(unquote(match[2])) if match else None
+
+
+def _quoted(file: Path | str) -> str:
+    return str(file).replace("%", "%25").replace("?", "%3F")
 
 
 def conceal(text: str, config: dict[str, Any]) -> str:

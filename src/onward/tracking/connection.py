@@ -1,5 +1,6 @@
 """Opens a store. A server is tried before mlflow is imported, so that a dead one costs no time."""
 
+import gc
 import re
 import ssl
 import sys
@@ -26,8 +27,12 @@ def connect(uri: str, progress: Progress) -> "Store":
     if uri.startswith("http"):
         _require_answer(uri)
     if "onward.tracking.store" not in sys.modules:
-        with progress.working():
-            import_module("onward.tracking.store")
+        gc.disable()  # a fifth of the import would go to searching modules for garbage
+        try:
+            with progress.working():
+                import_module("onward.tracking.store")
+        finally:
+            gc.enable()
     from onward.tracking.store import Store
 
     return Store(uri, progress)

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy import URL
 
 from onward.errors import RunError
 from onward.runs import locks
@@ -30,6 +31,7 @@ class Database:
             with progress.working(), locks.exclusively(lock):
                 if self._is_missing():
                     self._create()
+                lock.unlink(missing_ok=True)  # whoever comes later finds the store, and needs no lock
         with self._transaction() as database:
             tables = [
                 database.execute(f"PRAGMA table_info({name})") for name in ("metrics", "latest_metrics")
@@ -47,7 +49,7 @@ class Database:
         draft = self._file.with_name(f"{self._file.name}.new")
         for leftover in (draft, Path(f"{draft}-journal"), Path(f"{self._file}-journal")):
             leftover.unlink(missing_ok=True)
-        SqlAlchemyStore(f"sqlite:///{draft}", str(self._file.parent / "mlruns"))
+        SqlAlchemyStore(address(draft), str(self._file.parent / "mlruns"))
         os.replace(draft, self._file.resolve())
 
     def _follow_move(self, database: sqlite3.Connection) -> None:
@@ -82,6 +84,11 @@ class Database:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(self._file, timeout=20)) as database, database:
             yield database
+
+
+def address(file: Path) -> str:
+    """The URI by which this version of SQLAlchemy finds `file`: they differ on `%` in a path."""
+    return URL.create("sqlite", database=str(file)).render_as_string()
 
 
 def _storable(value: float) -> tuple[float, bool]:

@@ -13,7 +13,7 @@ from onward.runs import mirror
 from onward.tracking import names
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
-from onward.tracking.sqlite import Database
+from onward.tracking.sqlite import Database, address
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,6 +27,13 @@ STATUSES = {
     "lost": "KILLED",
 }
 
+# The UI would open an experiment on its page for LLM traces. Older versions heed the kind; newer ones
+# go by a switch that the browser remembers, but show the note.
+_EXPERIMENT_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",
+    "mlflow.note.content": "Trained with Onward. To see the runs, choose Model training at the top left.",
+}
+
 
 class Store:
     def __init__(self, uri: str, progress: Progress) -> None:
@@ -34,7 +41,7 @@ class Store:
         self.progress = progress
         file = mirror.sqlite_file(uri)
         self._database = Database(file, progress) if file else None
-        self._client = MlflowClient(uri)
+        self._client = MlflowClient(address(file) + "".join(uri.partition("?")[1:]) if file else uri)
         # A request holds 1,000 things, one of which is the tag that says how far the points reach.
         self.batch_size = 10_000 if self._database and self._database.takes_points else 999
 
@@ -53,10 +60,8 @@ class Store:
         if found and found[-1].lifecycle_stage == "active":
             return str(found[-1].experiment_id)
         artifacts = self._database.artifacts if self._database else None
-        # Without this tag, the UI opens the experiment on its page for LLM traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
         try:
-            return self._write(self._client.create_experiment, _nth(name, found), artifacts, tags)
+            return self._write(self._client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
         except MlflowException:
             if len(self.experiments(name)) == len(found):  # else another run has just made it
                 raise

@@ -29,7 +29,6 @@ class Sync:
     def __init__(self, uri: str | None = None) -> None:
         self._uri = uri
         self._synced: dict[Path, object] = {}
-        self._experiments: dict[Path, str] = {}
         self._reported: set[str] = set()
         self.failed = False
 
@@ -60,10 +59,11 @@ class Sync:
                 self._report(f"The sweep of {run} is not synced. {connection.explain(error, run.config())}")
         return done
 
-    def page(self, run: Run) -> str:
-        """The end of the UI's address for the list that `run` is in, if that is known."""
-        found = self._experiments.get(run.path)
-        return "" if found is None else f"#/experiments/{found}/runs"
+    def page(self, run: Run, uri: str) -> str:
+        """The end of the UI's address for the list that `run` is in, if it has reached the store yet."""
+        store, run_id = self._store(uri, run), run.read().mlflow_run_id
+        found = store.get(run_id) if store and run_id else None
+        return f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning" if found else ""
 
     def _mirror(self, run: Run, uri: str, queue: status.Queue) -> bool:
         stamp = _stamp(run, queue)
@@ -88,7 +88,6 @@ class Sync:
                 self._synced[run.path] = stamp
                 return False
             self._synced[run.path] = None
-            self._experiments[run.path] = replica.target.info.experiment_id
             if parent := replica.target.data.tags.get("mlflow.parentRunId"):
                 self._sweeps[parent] = run, store, replica.target
             Artifacts(run, store, replica.target).update(logs=now != "running")
