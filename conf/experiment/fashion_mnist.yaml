@@ -10,12 +10,11 @@ defaults:
 data:
   path: /usr/share/datasets/fashion-mnist   # where Debian's dataset-fashion-mnist puts it
   flip: true
-  shift: 1
 task: {label_smoothing: 0.1}
 lr: 5.0e-3
-duration: 6ep
-batch_size: 128
+duration: 4ep
+batch_size: 64
 optimizer: {weight_decay: 0.05}
 scheduler: {warmup: 10%, floor: 0.0}
-log: {every: 50}
+log: {every: 100}
 eval: {every: 1ep, metric: val/accuracy, mode: max}

@@ -72,8 +72,8 @@ def generate(
         if caches and len(window) == len(ids):
             unseen = torch.tensor([window[-1:] if cache else window], device=device)
             output = model(unseen, use_cache=True, **cache)
-            # Its name depends on the version of transformers.
-            cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+            name = "cache" if "cache" in output else "past_key_values"  # by the version of transformers
+            cache = {name: output[name]} if name in output else {}
         else:
             output = model(torch.tensor([window], device=device))
         # A model's vocabulary may be padded beyond the tokenizer's.
