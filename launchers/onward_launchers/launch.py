@@ -22,7 +22,7 @@ def check(settings: LauncherSettings, device: str = "auto") -> None:
         raise InputError("launcher.dry_run prints a batch script, so it needs launcher=slurm.")
     if settings.ranks > 1 and devices.wants_gpus(device) and 0 < len(devices.gpus()) < settings.ranks:
         raise InputError(
-            f"launcher.ranks={settings.ranks} needs a GPU for each rank, and {len(devices.gpus())} can be seen. "
+            f"launcher.ranks={settings.ranks} needs a GPU each, and {len(devices.gpus())} can be seen. "
             "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
 

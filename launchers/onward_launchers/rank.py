@@ -15,7 +15,7 @@ FAILURE_SECONDS = 5
 
 
 def python(code: str, *arguments: str) -> list[str]:
-    """A command that runs `code` without the working directory on its path, where it would hide the frozen copy."""
+    """A command that runs `code`. The working directory leaves its path, or it would hide the frozen copy."""
     return [
         sys.executable,
         "-u",

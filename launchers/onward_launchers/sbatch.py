@@ -43,8 +43,8 @@ def check(settings: LauncherSettings) -> None:
     warning, minutes = settings.warning_seconds, settings.time_minutes
     if minutes is not None and warning >= minutes * 60:
         raise InputError(
-            f"launcher.warning={settings.warning} ({warning} s) does not fit in launcher.time={settings.time}: "
-            "the run would pause as soon as it started. Shorten the warning, as in 30s, or raise the limit."
+            f"launcher.warning={settings.warning} is {warning} seconds, which does not fit in "
+            f"launcher.time={settings.time}. Shorten the warning, as in 30s, or raise the limit."
         )
     if warning > _LONGEST_WARNING:
         raise InputError(f"launcher.warning={settings.warning} is over SLURM's limit. Keep it under 18h.")
@@ -168,9 +168,12 @@ def submit(
         command = _command(settings, runs, str(launch_dir), python_path)
         try:
             # A Ctrl-C that killed sbatch could leave a job whose id nobody knows.
-            with environment.inherited(_variables(settings), launch_dir), signals.blocked():
-                with redirect_stderr(StringIO()):  # submitit prints the error that it raises
-                    job = executor.send(command)
+            with (
+                environment.inherited(_variables(settings), launch_dir),
+                signals.blocked(),
+                redirect_stderr(StringIO()),  # submitit prints the error that it raises
+            ):
+                job = executor.send(command)
         except (FailedJobError, FailedSubmissionError) as error:
             lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
             reason = "; ".join(filter(None, lines)).rstrip(".")

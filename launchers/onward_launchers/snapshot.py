@@ -137,6 +137,7 @@ class _Snapshot:
         if folder.is_dir():
             return folder
         parent.mkdir(parents=True, exist_ok=True)
+        (parent / ".gitignore").write_text("*\n")  # for git, editors, and the next snapshot
         with tempfile.TemporaryDirectory(prefix=".", dir=parent) as scratch:
             draft = Path(scratch, "draft")
             (draft / "project").mkdir(parents=True)

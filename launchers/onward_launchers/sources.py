@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -40,7 +41,7 @@ def is_code(name: str) -> bool:
 
 @dataclass
 class Selection:
-    """The files below `root`. In a `package`, ignored files that Python imports count too: a build made them."""
+    """The files below `root`. A `package` keeps ignored files that Python imports: a build made them."""
 
     root: Path
     package: bool = False
@@ -76,7 +77,7 @@ class Selection:
                 self._walk(subfolder, rules, (*above, real))
 
     def _is_data(self, folder: str, rules: _Rules) -> bool:
-        """Whether the folder is large and shows no code near its top. Looks at few entries, however many it has."""
+        """Whether the folder is large and shows no code near its top. Quick, however large it is."""
         if os.path.exists(os.path.join(folder, "__init__.py")):
             return False
         waiting, entries, size = deque([(folder, rules)]), 0, 0
@@ -143,7 +144,7 @@ def _read_rules(folder: str | Path, name: str) -> _Rules:
         lines = Path(folder, name).read_text("utf-8-sig", "replace").splitlines()
     except OSError:
         return []
-    patterns = []
+    patterns: list[Any] = []
     for line in lines:
         with suppress(ValueError):  # git passes over a pattern that it cannot read, too
             patterns += GitIgnoreSpec.from_lines([line]).patterns

@@ -117,7 +117,8 @@ def _groups(runs: list[Run]) -> dict[Path, list[_Row]]:
 
 def _find_varying(rows: list[_Row]) -> None:
     configs = [_sections(row.run) for row in rows]
-    common = set.intersection(*[set(sections) for sections in configs if sections] or [set()])
+    counts = Counter(text for sections in configs for text in sections)
+    common = {text for text, count in counts.items() if count == sum(map(bool, configs))}
     flat = [
         {k: v for text in sections if text not in common for k, v in _parse(text).items()}
         for sections in configs

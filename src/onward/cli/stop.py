@@ -75,10 +75,8 @@ def _withdraw(runs: list[Run]) -> list[Run]:
             with each.editing() as record:
                 if record.status == "queued":
                     record.status = "paused"
-        if (
-            states[each] not in (None, "GONE")
-            or status.read(each, queue=queue) == "running"
-            or each.writer_lock.is_held()
-        ):
+        # Until a run that has saved lets go of its lock, it cannot be resumed.
+        busy = each.writer_lock.is_held() or status.read(each, queue=queue) == "running"
+        if busy or states[each] not in (None, "GONE"):
             left.append(each)
     return left

@@ -1,0 +1,153 @@
+import os
+import subprocess
+
+import pytest
+
+from onward.errors import InputError
+from onward.settings import yaml_files
+from onward.settings.fields import fill
+from onward.settings.launcher import LauncherSettings
+from onward_launchers import launch
+
+
+def settings(**values):
+    return fill(LauncherSettings, values, "launcher.")
+
+
+def directives(script):
+    return {line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")}
+
+
+@pytest.mark.parametrize(
+    ("written", "minutes"),
+    [
+        ("12:00:00", 720),
+        ("1-12", 2160),
+        ("2-00:30", 2910),
+        ("1-01:01:00", 1501),
+        ("30:00", 30),
+        (90, 90),
+        (1.5, 2),
+        ("2h", 120),
+        ("2H", 120),
+        ("1.5 hours", 90),
+        ("1h30min", 90),
+        ("30min", 30),
+        ("3d", 4320),
+        ("61s", 2),
+    ],
+)
+def test_a_time_limit_is_read_as_people_write_it(written, minutes):
+    assert settings(time=written).time_minutes == minutes
+
+
+@pytest.mark.parametrize(
+    ("values", "seconds"),
+    [({}, 180), ({"time": "12h"}, 180), ({"time": 2}, 30), ({"warning": "45s"}, 45), ({"warning": 2}, 120)],
+)
+def test_the_default_warning_fits_a_short_limit(values, seconds):
+    assert settings(**values).warning_seconds == seconds
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"time": "10m"}, "10min"),
+        ({"time": "3ep"}, "launcher.time"),
+        ({"time": 0}, "launcher.time"),
+        ({"time": "-5"}, "launcher.time"),
+        ({"warning": "soon"}, "launcher.warning"),
+        ({"time": "2min", "warning": "120s"}, "does not fit"),
+        ({"warning": "20h"}, "18h"),
+        ({"memory": 64}, "with a unit"),
+        ({"gpus": "many"}, "a100:4"),
+        ({"gpus": 2, "ranks": 4}, "GPU for each rank"),
+        ({"sbatch": {"array": "0-9"}}, "max_parallel"),
+        ({"sbatch": {"no_requeue": True}}, "launcher.retries"),
+        ({"sbatch": {"a b": 1}}, "long options"),
+        ({"partition": "low\ntouch oops"}, "line break"),
+        ({"kind": "local", "dry_run": False, "nodes": 2}, "launcher=slurm"),
+        ({"kind": "local"}, "launcher=slurm"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(values, message):
+    with pytest.raises(InputError, match=message):
+        launch.check(settings(**{"kind": "slurm", "dry_run": True, **values}))
+
+
+def test_only_a_dry_run_works_without_slurm(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="sbatch"):
+        launch.check(settings(kind="slurm"))
+    dry = settings(kind="slurm", dry_run=True)
+    launch.check(dry)
+    assert "--nodes=1" in directives(launch.script(dry, 1))
+    assert not list(tmp_path.iterdir())
+
+
+def test_more_ranks_than_gpus_are_refused_unless_the_run_is_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    launch.check(settings(ranks=2))
+    launch.check(settings(ranks=3), device="cpu")
+    with pytest.raises(InputError, match="2 can be seen"):
+        launch.check(settings(ranks=3))
+
+
+def test_every_setting_reaches_the_script():
+    chosen = settings(
+        kind="slurm",
+        nodes=2,
+        ranks=4,
+        gpus="a100:4",
+        cpus=6,
+        memory="1.5GB",
+        time="12:00:00",
+        warning="5min",
+        partition="low",
+        account="lab",
+        qos="long",
+        constraint="a|b",
+        mail="me@example.org",
+        max_parallel=3,
+        sbatch={"exclusive": True, "contiguous": False, "mail_type": "ALL", "exclude": ["a", "b"]},
+    )
+    assert directives(launch.script(chosen, 10)) == {
+        "--nodes=2",
+        "--ntasks-per-node=4",
+        "--gres=gpu:a100:4",
+        "--cpus-per-task=6",
+        "--mem=1536M",
+        "--time=720",
+        "--signal=USR2@300",
+        "--partition=low",
+        "--account=lab",
+        "--qos=long",
+        "--constraint='a|b'",
+        "--mail-user=me@example.org",
+        "--mail-type=ALL",
+        "--array=0-9%3",
+        "--exclusive",
+        "--exclude=a,b",
+        "--requeue",
+        "--job-name=RUN_NAME",
+        "--output=/dev/null",
+        "--open-mode=append",
+    }
+
+
+def test_a_failing_setup_line_ends_the_script_and_is_named(tmp_path, monkeypatch):
+    folder = tmp_path / "it's $(here)"
+    (folder / "RUN_DIR/logs").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    script = launch.script(settings(kind="slurm", setup=["A='x y'", 'echo "$A"', "false", "echo late"]), 1)
+    done = subprocess.run(["bash"], input=script, text=True, env={**os.environ, "SLURM_JOB_ID": "7"})
+    assert done.returncode == 1
+    assert (
+        folder / "RUN_DIR/logs/slurm_7.out"
+    ).read_text() == "x y\nError: line 3 of launcher.setup failed.\n"
+
+
+def test_the_site_profile_holds_only_settings(request):
+    profile = yaml_files.load(request.config.rootpath / "slurm/site.yaml")
+    script = launch.script(settings(**{**profile, "gpus": profile["ranks"]}), 1)
+    assert {"--gres=gpu:1", "--time=240"} <= directives(script)

@@ -1,0 +1,172 @@
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onward.errors import InputError
+from onward.runs import creation
+from onward.runs.directory import Run, find_runs
+from onward_launchers import environment, rank, snapshot, sources
+
+
+def write(root, contents):
+    for name, content in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+def new_run(path):
+    return creation.create_run(Path(path), {"run": {"name": "toy"}})
+
+
+def frozen(run):
+    root = Path(environment.frozen_path(run)[0])
+    return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+
+
+def evaluate(run, code):
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(environment.frozen_path(run))}
+    return subprocess.check_output(rank.python(code), env=variables, text=True).strip()
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return Path.cwd()
+
+
+@pytest.fixture
+def said():
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = logging.getLogger("onward.launchers")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
+
+
+def test_code_and_small_files_are_frozen_and_nothing_else(here, said):
+    kept = {
+        "mine.py": "",
+        "conf/model/mine.yaml": "",
+        "deep/er/tool.py": "",
+        "notes/keep.log": "",
+        "thé.txt": "",
+    }
+    write(here, kept)
+    write(
+        here,
+        {
+            ".gitignore": "\ufeffscratch/\r\n*.log\r\n/top.py\r\n!\r\n",
+            "notes/.gitignore": "!keep.log",
+            "scratch/a.py": "",
+            "deep/a.log": "",
+            "top.py": "",
+            ".env": "TOKEN=1",
+            "env/pyvenv.cfg": "",
+            "env/lib/a.py": "",
+            "mlflow.db": "",
+            "mlruns/1/a.py": "",
+            "__pycache__/mine.pyc": "",
+            "corpus.txt": "x" * (sources.DATA_FILE_BYTES + 1),
+            **{f"images/{n % 30}/{n}.png": "" for n in range(600)},
+            **{f"{n}.jpg": "" for n in range(600)},
+        },
+    )
+    os.mkfifo(here / "pipe")
+    (here / "deep/loop").symlink_to(here)
+    (here / "broken.py").symlink_to("nowhere")
+    write(new_run("runs/toy/run_0").path, {"code/old.py": ""})
+    run = new_run("runs/toy/run_1")
+    snapshot.freeze([run], run.path, [])
+    assert frozen(run) == set(kept)
+    assert said == [
+        "The frozen code leaves out, as data: corpus.txt, *.jpg, images. Jobs read those in place."
+    ]
+
+
+def test_a_repositorys_rules_hold_in_a_subfolder(here, monkeypatch):
+    write(
+        here,
+        {".git/info/exclude": "b.py", ".gitignore": "a.py", "sub/a.py": "", "sub/b.py": "", "sub/c.py": ""},
+    )
+    monkeypatch.chdir("sub")
+    run = new_run("run")
+    snapshot.freeze([run], run.path, [])
+    assert frozen(run) == {"c.py"}
+
+
+def test_edits_after_freezing_reach_neither_the_project_nor_editable_installs(here, tmp_path, monkeypatch):
+    write(here, {"mine.py": "import os, indirect as i\nVALUE = 1", "src/inner/__init__.py": "VALUE = 2"})
+    elsewhere = {"named/__init__.py": "from ._built import VALUE", "named/_built.py": "VALUE = 3"}
+    write(
+        tmp_path / "lib",
+        {**elsewhere, "named/.gitignore": "_built.py", "indirect.py": "VALUE = 4", "unused.py": ""},
+    )
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    monkeypatch.syspath_prepend(here / "src")
+    runs = [new_run(f"sweep/run_{index}") for index in range(2)]
+    snapshot.freeze(runs, here / "sweep", ["mine", "inner.models", "named", "torch.nn", "no_such_module"])
+    for path in [*here.glob("*.py"), *here.glob("src/*/*.py"), *(tmp_path / "lib").rglob("*.py")]:
+        path.write_text("VALUE = 0")
+    moved = shutil.move(here / "sweep", tmp_path / "moved")
+    run = Run(moved / "run_1")
+    code = "import mine, inner, named, indirect; print(mine.VALUE, inner.VALUE, named.VALUE, indirect.VALUE)"
+    assert evaluate(run, code) == "1 2 3 4"
+    (copy,) = (moved / "code").glob("*/project/..")
+    assert not {"torch", "unused.py", "os.py"} & set(os.listdir(copy / "packages"))
+    if "site-packages" not in sys.modules["onward"].__file__:
+        assert evaluate(run, "import onward; print(onward.__file__)").startswith(str(copy.resolve()))
+
+
+def test_resuming_after_a_fix_says_so_and_leaves_a_siblings_copy_alone(here, said):
+    write(here, {"mine.py": "VALUE = 1"})
+    first, second = (new_run(f"sweep/run_{index}") for index in range(2))
+    snapshot.freeze([first, second], here / "sweep", ["mine"])
+    write(here, {"predictions.csv": "1,2"})
+    snapshot.freeze([first], here / "sweep", [])
+    assert said == []
+    write(here, {"mine.py": "VALUE = 2"})
+    snapshot.freeze([first], here / "sweep", ["mine"])
+    assert said == ["The code has changed since the last launch (mine.py). Using the current code."]
+    assert [evaluate(run, "import mine; print(mine.VALUE)") for run in (first, second)] == ["2", "1"]
+    assert len(find_runs(here)) == 2
+
+
+def test_a_fork_gets_its_own_copy_and_hears_of_a_change(here, said):
+    write(here, {"mine.py": "VALUE = 1"})
+    original = new_run("original")
+    snapshot.freeze([original], original.path, ["mine"])
+    for name, value in (("same", 1), ("other", 2)):
+        write(here, {"mine.py": f"VALUE = {value}"})
+        fork = creation.create_run(here / name, original.config(), code=original.read().code)
+        snapshot.freeze([fork], fork.path, ["mine"])
+        assert evaluate(fork, "import mine; print(mine.VALUE)") == str(value)
+        assert len(said) == value - 1
+
+
+def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_is_warned(here, said):
+    with (here / "huge.so").open("wb") as file:
+        file.truncate(sources.MAX_BYTES + 1)
+    run = new_run("run")
+    with pytest.raises(InputError, match=r"100 MB.*\.gitignore"):
+        snapshot.freeze([run], run.path, [])
+    snapshot.freeze([run], run.path, [], required=False)
+    assert "without a copy" in said[0]
+    assert run.read().code is None and not (run.path / "code").exists()
+
+
+def test_a_large_data_folder_is_not_looked_through(here, monkeypatch):
+    write(here, {f"images/{n % 50}/{n}.png": "" for n in range(5000)})
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
+    assert sources.Selection(here).scan().left_out == [here / "images"]
+    assert len(listed) < 10
