@@ -15,6 +15,6 @@ lr: 5.0e-3
 duration: 4ep
 batch_size: 64
 optimizer: {weight_decay: 0.05}
-scheduler: {warmup: 10%, floor: 0.0}
+scheduler: {warmup: 10%}
 log: {every: 100}
 eval: {every: 1ep, metric: val/accuracy, mode: max}

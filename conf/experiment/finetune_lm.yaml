@@ -12,5 +12,3 @@ task: {sample_tokens: 60}
 lr: 5.0e-5
 duration: 1ep
 batch_size: 8
-optimizer: {weight_decay: 0.01}
-scheduler: {warmup: 5%, floor: 0.0}

@@ -22,11 +22,11 @@ data:
   path: ???
   context: 64
 task: {sample_tokens: 0}
-lr: 6.0e-3
+lr: 1.0e-2
 duration: 280
 batch_size: 16
-optimizer: {betas: [0.9, 0.99], weight_decay: 0.0}
-scheduler: {warmup: 20, decay: 60%, floor: 0.0}
+optimizer: {betas: [0.8, 0.98], weight_decay: 0.0}
+scheduler: {warmup: 20, decay: 60%}
 components:
   embeddings: {match: ["embedding.*", "bigrams.*"], lr: 0.05}
 eval: {every: null}
