@@ -39,8 +39,9 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
             raise InputError(problem) from None
         log.warning(f"{problem} This run goes on without a copy of its code.")
         return
-    if required and snapshot.left_out:
-        names = abridge((os.path.relpath(path, source) for path in dict.fromkeys(snapshot.left_out)), 4)
+    left_out = [path for path in dict.fromkeys(snapshot.left_out) if not folder.is_relative_to(path)]
+    if required and left_out:
+        names = abridge((os.path.relpath(path, source) for path in left_out), 4)
         log.info(f"The frozen code leaves out, as data: {names}. Jobs read those in place.")
     changes: dict[str, list[str]] = {}
     for run in runs:

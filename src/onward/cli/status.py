@@ -184,6 +184,8 @@ def _step(record: Record) -> str:
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
     text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     return text if len(text) <= _WIDEST_VALUE else "..." + text[3 - _WIDEST_VALUE :]
 

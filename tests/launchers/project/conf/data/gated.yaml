@@ -1,0 +1,2 @@
+_target_: gated.data
+path: rows.txt

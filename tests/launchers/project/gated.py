@@ -1,0 +1,56 @@
+"""A small job with dropout, and a hook that holds it at chosen steps so that a test can interfere."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from onward import Data, Hook, signals
+
+VERSION = "submitted"
+
+
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+
+
+def data(path):
+    rows = torch.tensor(
+        [[float(word) for word in line.split()] for line in Path(path).read_text().splitlines()]
+    )
+    samples = [(row[:4], row[4:]) for row in rows]
+    return Data(samples[8:], samples[:8])
+
+
+def task(model, batch):
+    return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+class Gate(Hook):
+    """The first time at each of `steps`, a rank describes itself in a file and waits until that is removed.
+
+    A signal or a stop request ends the wait too, and so takes effect at exactly that step.
+    """
+
+    def __init__(self, tag, steps, failing):
+        self.tag, self.steps, self.failing = tag, steps, failing
+        self.rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
+
+    def asked_to_stop(self):
+        return Path(sys.argv[-1], ".stop").exists()  # a launched rank's only argument is its run
+
+    def after_step(self, trainer):
+        step = trainer.state.step
+        gate = Path(f"gates/{self.tag}_{step}_{self.rank}")
+        if step in self.steps and not gate.with_suffix(".json").exists():
+            about = {"pid": os.getpid(), "version": VERSION, "env": dict(os.environ), "time": time.time()}
+            gate.touch()
+            gate.with_suffix(".new").write_text(json.dumps(about))
+            gate.with_suffix(".new").rename(gate.with_suffix(".json"))
+            while gate.exists() and not signals.pending() and not self.asked_to_stop():
+                time.sleep(0.02)
+        if step == 5 and [self.tag, self.rank] == self.failing and VERSION != "fixed":
+            raise ZeroDivisionError("the user's own [bug]")
