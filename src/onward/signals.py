@@ -1,5 +1,6 @@
 """The signals that pause a run. The handler only sets a flag, which the loop reads between updates."""
 
+import atexit
 import os
 import signal
 import threading
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
@@ -39,17 +41,23 @@ def _handle(number: int, frame: FrameType | None) -> None:
     request(number)
 
 
+def _install() -> dict[signal.Signals, Any]:
+    """Returns the handlers that were there."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    # Whoever started us under nohup meant HUP to be ignored.
+    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    previous = {n: signal.signal(n, _handle) for n in PAUSING if not (nohup and n == signal.SIGHUP)}
+    # A launcher may start us with these blocked, so that none is lost before this point.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSING)
+    return previous
+
+
 @contextmanager
 def caught() -> Iterator[None]:
     """Turn the pausing signals into the flag. Nested uses share it; the outermost clears it."""
     global _pending, _interrupted_at, _depth
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        # Whoever started us under nohup meant HUP to be ignored.
-        nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-        previous = {n: signal.signal(n, _handle) for n in PAUSING if not (nohup and n == signal.SIGHUP)}
-        # A launcher may start us with these blocked, so that none is lost before this point.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSING)
+    previous = _install()
     _depth += 1
     try:
         yield
@@ -71,7 +79,10 @@ def blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def ignore() -> None:
-    """For a process that has decided its exit code: a late signal must not replace it."""
-    for number in PAUSING:
-        signal.signal(number, signal.SIG_IGN)
+def catch_until_exit() -> None:
+    """For a process that trains. Call it before importing torch, which takes seconds."""
+    global _depth
+    _install()
+    _depth += 1
+    # Python puts the default handlers back as it shuts down, and a late signal would replace the exit code.
+    atexit.register(lambda: [signal.signal(number, signal.SIG_IGN) for number in PAUSING])

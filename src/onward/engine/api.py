@@ -38,10 +38,8 @@ class Data:
                     "Pass loader.dataset, with collate= and order= for its collate_fn and sampler."
                 )
             if is_stream(dataset):
-                if (
-                    not hasattr(dataset, "__iter__")
-                    or (hasattr(dataset, "__next__")
-                    and not isinstance(dataset, IterableDataset))
+                if not hasattr(dataset, "__iter__") or (
+                    hasattr(dataset, "__next__") and not isinstance(dataset, IterableDataset)
                 ):
                     raise InputError(
                         f"{name} is a {type(dataset).__name__}, not a dataset. Give it __len__ and __getitem__, "

@@ -127,6 +127,7 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     run = create_run(
         path,
         yaml_files.load(checkpoint.path / "config.yaml"),
+        status="paused",
         step=checkpoint.step,
         checkpoint_step=checkpoint.step,
         forked_from={"id": original.id, "step": checkpoint.step},

@@ -16,6 +16,7 @@ from onward.runs.record import Record
 from onward.settings import trees, yaml_files
 
 _NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlartifacts"}
+_STARTED_IN = Path.cwd()
 
 
 class Run:
@@ -36,9 +37,8 @@ class Run:
         return run
 
     def __str__(self) -> str:
-        """The path as a person would type it from here."""
-        here = Path.cwd()
-        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
+        """The path as a person would type it in the shell that started this process."""
+        return str(self.path.relative_to(_STARTED_IN) if self.path.is_relative_to(_STARTED_IN) else self.path)
 
     @property
     def journal(self) -> Path:

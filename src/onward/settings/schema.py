@@ -1,6 +1,7 @@
 """Every setting of a run, with its type, default and line of help."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,10 @@ from onward.settings.spans import Span
 FREE_KEYS = ("log", "checkpoint", "workers", "launcher", "strategy", "run", "mlflow", "watchdog")
 # The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
 OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
+
+
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in OBJECT_KEYS}
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from onward.errors import InputError
 from onward.settings.schema import FREE_KEYS
-from onward.settings.spans import parse_span
+from onward.settings.spans import Span, parse_span
 
 ABSENT = "<absent>"
 _ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
@@ -70,3 +71,38 @@ def redact(text: str, config: Mapping[str, Any]) -> str:
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${{oc.env:{name}}}")
     return _PASSWORD.sub("***", text)
+
+
+def plain(value: Any) -> Any:
+    """Settings from a script as YAML can hold them: a class or function by its name."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, partial):
+        return plain({"_target_": value.func, **value.keywords})
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike | Span | str):
+        return str(value)
+    if hasattr(value, "__float__"):
+        return float(value)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if nested else value
+    return merged
+
+
+def escape(node: Any) -> Any:
+    """Resolved values as OmegaConf must be given them: any `${` that is left is text."""
+    if isinstance(node, Mapping):
+        return {key: escape(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [escape(item) for item in node]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

@@ -1,0 +1,2 @@
+_target_: onward.schedules.constant
+warmup: 0  # a span

@@ -1,0 +1,3 @@
+_target_: onward.schedules.cosine
+warmup: 5%  # a span
+floor: 0.0  # where the decay ends, as a fraction of the peak

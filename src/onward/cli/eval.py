@@ -1,0 +1,33 @@
+"""`onward eval`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+from onward.job import checks
+from onward.job.changing import Changer
+from onward.runs import files
+from onward.runs.directory import Run
+from onward.settings import resolvers, yaml_files
+
+
+def run(arguments: Namespace) -> int:
+    source = Run.open(arguments.run)
+    with redirect_stdout(sys.stderr):
+        checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
+        config = Changer(source, arguments.overrides)(
+            source, yaml_files.load(checkpoint.path / "config.yaml")
+        ).config
+        checks.settings_of(config)
+        from onward.engine.trainer import evaluate_checkpoint
+        from onward.job.building import build_trainer
+
+        metrics = evaluate_checkpoint(build_trainer(resolvers.resolve(config), source), source, checkpoint)
+    assert metrics is not None  # this command does not catch signals
+    if arguments.json:
+        print(json.dumps(files.strict({"step": checkpoint.step, **metrics})))
+    else:
+        print(f"{source} at step {checkpoint.step}")
+        print("\n".join(f"  {name}  {value:.6g}" for name, value in metrics.items()))
+    return 0

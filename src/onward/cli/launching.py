@@ -1,0 +1,174 @@
+"""From configs to running jobs: check all, make or reopen their directories, freeze the code, start."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.errors import InputError, abridge
+from onward.job import checks, execution
+from onward.job.composing import Composed
+from onward.runs import changes, creation, files, mirror, placement, status
+from onward.runs.directory import Run, find_runs
+from onward.runs.record import Record
+from onward.settings import trees
+from onward.settings.launcher import LauncherSettings
+from onward.settings.schema import Settings
+from onward_launchers import launch, snapshot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    composed: Composed
+    settings: Settings
+    run: Run | None = None
+
+
+def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: bool) -> list[Job]:
+    jobs = [Job(each, checks.settings_of(each.config), run) for each, run in zip(configs, runs, strict=True)]
+    if placement.own().size > 1:
+        if sweep:
+            raise InputError(
+                "Under torchrun or srun, all processes train one run. Start a sweep without them."
+            )
+    else:
+        for launcher, device in {
+            repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
+        }.values():
+            launch.check(launcher, device)
+    checker = checks.Checker()
+    for job in jobs:
+        build = not in_foreground(job.settings.launcher, sweep) and job.settings.launcher.check_data
+        checker.check(job.composed.config, job.settings, job.run, build=build)
+    return jobs
+
+
+def in_foreground(launcher: LauncherSettings, sweep: bool) -> bool:
+    return placement.own().size > 1 or (launcher.kind == "local" and launcher.ranks == 1 and not sweep)
+
+
+def print_scripts(jobs: Sequence[Job]) -> bool:
+    """True if this is a dry run, which ends here."""
+    if not any(job.settings.launcher.dry_run for job in jobs):
+        return False
+    for group in _by_launcher(jobs):
+        print(launch.script(group[0].settings.launcher, len(group)))
+    return True
+
+
+def _by_launcher(jobs: Sequence[Job]) -> list[list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        launcher = job.settings.launcher
+        groups.setdefault("local" if launcher.kind == "local" else repr(launcher), []).append(job)
+    return list(groups.values())
+
+
+class Claims:
+    """The directories that a launch has made or changed, so that a refusal can leave all as it was."""
+
+    def __init__(self) -> None:
+        self._made: list[Path] = []
+        self._changed: list[tuple[Run, Record, str]] = []
+        self._queue = status.Queue()
+
+    def made(self, path: Path) -> None:
+        self._made.append(path)
+
+    def open(self, job: Job, path: Path, **details: object) -> bool:
+        """Make `path` this job's run, or reopen the run that is there. False if that has finished."""
+        config, references = job.composed
+        if run := creation.create_run(path, config, references=references, **details):
+            job.run = run
+            self.made(path)
+            return True
+        run = job.run = Run.open(path)
+        stored = execution.stored_config(run)
+        config = {**config, "run": stored["run"]}
+        differences = trees.diff(stored, config)
+        if refused := trees.binding(differences):
+            changes.show(differences)
+            raise InputError(
+                f"{run} was started with another {abridge(refused)}. To change the run, use "
+                f"`onward resume {run} {refused[0]}=...`; for a new one, name another run.dir."
+            )
+        if run.read().status == "finished":
+            log.info(f"{run} has already finished.")
+            return False
+        self.reopen(run, Composed(config, references))
+        return True
+
+    def reopen(self, run: Run, composed: Composed) -> None:
+        before = run.read(), (run.path / "config.yaml").read_text(encoding="utf-8")
+        status.enqueue(run, self._queue)
+        self._changed.append((run, *before))
+        if trees.diff(execution.stored_config(run), composed.config):
+            changes.show(run.change_config(composed.config))
+        with run.editing() as record:
+            record.references = composed.references
+
+    def undo(self) -> None:
+        """Only what has not trained is touched."""
+        for path in reversed(self._made):
+            if not any(map(_has_trained, find_runs(path))):
+                creation.discard(path)
+        for run, before, config in self._changed:
+            if not run.exists():
+                continue
+            with run.editing() as record:
+                later = record.attempts[len(before.attempts) :]
+                if not any("starting" in attempt.seconds for attempt in later):
+                    files.write_atomically(run.path / "config.yaml", config)
+                    vars(record).update(vars(before), code=record.code)
+
+
+def _has_trained(run: Run) -> bool:
+    record = run.read()
+    submitted = (
+        record.status == "queued" and record.ticket is not None and record.ticket.slurm_job is not None
+    )
+    return (
+        submitted
+        or record.status == "running"
+        or any(each.step > each.start_step for each in record.attempts)
+    )
+
+
+def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -> int:
+    runs = [job.run for job in jobs if job.run is not None]
+    if not runs:
+        return 0
+    foreground = in_foreground(jobs[0].settings.launcher, sweep)
+    if placement.own().rank == 0:
+        modules = checks.target_modules([job.composed.config for job in jobs])
+        snapshot.freeze(runs, home, modules, required=not foreground)
+        mirror.announce(runs[0])
+    if foreground:
+        return execution.execute(runs[0])
+    codes = [
+        launch.launch([job.run for job in group if job.run], group[0].settings.launcher, wait=wait)
+        for group in _by_launcher(jobs)
+    ]
+    return max(codes)
+
+
+def or_undo(claims: Claims, work: Callable[[], int]) -> int:
+    try:
+        code = work()
+    except InputError:
+        claims.undo()
+        raise
+    if code == 2:
+        claims.undo()
+    return code
+
+
+def on_first_rank(work: Callable[[], Run | None]) -> Run | None:
+    """Under torchrun or srun every rank runs the command, and rank 0 alone claims the directory."""
+    if placement.own().size == 1:
+        return work()
+    from onward.engine import ranks
+
+    return ranks.join().first(work)

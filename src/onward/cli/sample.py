@@ -1,0 +1,49 @@
+"""`onward sample`."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from onward import terminal
+from onward.errors import InputError
+from onward.job import execution
+from onward.runs.directory import Run
+from onward.settings import fields, resolvers, yaml_files
+from onward.settings.schema import Settings, settings_in
+
+
+def run(arguments: Namespace) -> int:
+    source = Run.open(arguments.run)
+    execution.require_buildable(source)
+    checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
+    if "tokenizer.json" not in checkpoint.files:
+        raise InputError(f"{source} has no tokenizer, so it cannot write text. Name a language-model run.")
+    execution.enter(source)
+    import torch
+
+    from onward.engine import weights
+    from onward.engine.devices import Device
+    from onward.engine.stored import Stored
+    from onward.job import building
+    from onward.recipes import generation, tokenizers
+
+    config = resolvers.resolve(yaml_files.load(checkpoint.path / "config.yaml"))
+    stored, settings = Stored(checkpoint), fields.fill(Settings, settings_in(config))
+    tokenizer = tokenizers.from_json(stored.tokenizer() or "")
+    model = building.build_model(
+        config, settings.seed, {**stored.decode(stored.tree()["loop"]["info"]), "tokenizer": tokenizer}
+    )
+    if problems := weights.load(model, weights.of_checkpoint(stored)).problems():
+        raise InputError(f"The checkpoint does not fit the model ({problems}). Use the code that trained it.")
+    device = Device(replace(settings, device="auto", precision="auto"))
+    device.seed(arguments.seed % 2**63)
+    with torch.no_grad():
+        text = generation.generate(
+            model.to(device.torch).eval(),
+            tokenizer,
+            arguments.prompt,
+            tokens=arguments.tokens,
+            temperature=arguments.temperature,
+            top_k=arguments.top_k,
+        )
+    print(terminal.printable(text))
+    return 0

@@ -1,0 +1,123 @@
+"""`onward train -m`."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from onward import signals
+from onward.cli import launching, status
+from onward.errors import InputError
+from onward.job import checks, overrides
+from onward.job.composing import Composer
+from onward.runs import creation, mirror
+from onward.runs.directory import Run
+from onward.settings.schema import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+class _Sweep:
+    """A sweep's directory, filled a batch at a time."""
+
+    def __init__(self, composer: Composer, *, wait: bool) -> None:
+        self._composer, self._wait = composer, wait
+        self.claims = launching.Claims()
+        self.path: Path | None = None
+        self.runs: list[Run] = []
+        self.code = 0
+
+    def claim(self, settings: RunSettings) -> Path:
+        if self.path is None:
+            self.path = creation.claim(settings, "sweep")
+            new = not (self.path / "sweep.json").exists()
+            self._identity = creation.open_sweep(self.path, str(settings.name))
+            if new:
+                self.claims.made(self.path)
+        return self.path
+
+    def train(self, batch: Sequence[Sequence[Override]]) -> list[launching.Job]:
+        first = len(self.runs)
+        configs = [self._composer.compose(each, number) for number, each in enumerate(batch, first)]
+        jobs = launching.check(configs, [None] * len(configs), sweep=True)
+        if launching.print_scripts(jobs):
+            return []
+        path = self.claim(jobs[0].settings.run)
+        places = [path / f"run_{number}" for number in range(first, first + len(jobs))]
+        unfinished = [
+            job
+            for job, place in zip(jobs, places, strict=True)
+            if self.claims.open(job, place, sweep=self._identity)
+        ]
+        self.runs += map(Run, places)
+        self.code = max(self.code, launching.start(unfinished, path, sweep=True, wait=self._wait))
+        return jobs
+
+
+class _Stopped(Exception):
+    """Ends a sweeper early."""
+
+
+def sweep(composer: Composer, words: list[str]) -> int:
+    given = [composer.reader.parse(word, True) for word in words]
+    hydra = composer.base([each for each in given if not each.is_sweep_override()])[0].hydra
+    grid = hydra.sweeper._target_.endswith(".basic_sweeper.BasicSweeper")
+    state = _Sweep(composer, wait=not grid)
+
+    def work() -> int:
+        if grid and not hydra.callbacks:  # Hydra would compose every run twice, at a tenth of a second each
+            listed = [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()]
+            state.train(composer.reader.grid([*listed, *words]))
+        else:
+            _ask_sweeper(composer, given, state)
+        return state.code
+
+    code = launching.or_undo(state.claims, work)
+    if state.runs and state.path is not None and state.path.exists():
+        conclude(state.runs, state.path)
+    return code
+
+
+def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> None:
+    fixed = [each for each in given if not each.is_sweep_override()]
+    own = [each for each in fixed if each.is_hydra_override()]
+    path = state.claim(checks.settings_of(composer.compose(fixed).config).run)
+
+    def train(batch: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
+        jobs = state.train([[*own, *map(composer.reader.parse, words)] for words in batch])
+        if not jobs or signals.pending():
+            raise _Stopped
+        return [(str(job.run.path), _objective(job.run, job.settings.eval.mode)) for job in jobs if job.run]
+
+    lines = [
+        *map(composer.for_hydra, given),
+        "hydra.launcher._target_=hydra_plugins.onward_launcher.OnwardLauncher",
+        f"hydra.sweep.dir={overrides.quoted(str(path))}",
+        "hydra.mode=MULTIRUN",
+    ]
+    try:
+        composer.hydra.multirun(composer.primary, train, lines)
+    except _Stopped:
+        if not state.runs:  # a dry run
+            state.claims.undo()
+    except HydraException as error:
+        raise InputError(f"The sweeper refuses the sweep: {' '.join(str(error).split())}") from None
+
+
+def _objective(run: Run, mode: str) -> float:
+    """A run that failed, or never scored, is the worst there could be. The sweep goes on."""
+    record = run.read()
+    if record.status == "finished" and record.best:
+        return float(record.best["value"])
+    return math.inf if mode == "min" else -math.inf
+
+
+def conclude(runs: list[Run], path: Path) -> None:
+    if all(run.read().status == "queued" for run in runs):
+        log.info(f"Follow them with: onward status {Run(path)}")
+    else:
+        status.show(runs)
+    log.info(f"See the curves with: {mirror.hint(Run(path))}")

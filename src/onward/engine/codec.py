@@ -1,0 +1,129 @@
+"""State as JSON and a table of tensors, so that nothing is ever pickled."""
+
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.engine import modules
+from onward.errors import InputError
+
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"Counter": Counter, "OrderedDict": OrderedDict}
+_FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+class Encoder:
+    """Collects `tensors` as it encodes. What JSON lacks becomes an object whose `$` names its kind."""
+
+    def __init__(self, *, share: bool = True) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._share = share
+        self._seen: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.names:
+            about = {
+                "dtype": value.dtype.str,
+                "shape": value.shape if isinstance(value, np.ndarray) else None,
+            }
+            return {"$": "array", **about, "bytes": self.encode(value.tobytes(), path)}
+        if isinstance(value, bytes):
+            return {
+                "$": "bytes",
+                "data": self._tensor(torch.from_numpy(np.frombuffer(value, np.uint8).copy()), path),
+            }
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"$": "float", "text": json.dumps(value)}
+        if isinstance(value, PurePath):
+            return {"$": "path", "text": str(value)}
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"$": "deque", "items": items, "maxlen": value.maxlen}
+            kinds = [name for name, kind in _SEQUENCES.items() if isinstance(value, kind)]
+            return {"$": kinds[0], "items": items} if kinds else items
+        raise InputError(
+            f"The state at {path} is a {type(value).__name__}, which a checkpoint cannot store. "
+            "Let state_dict() return tensors, arrays, numbers and text, in lists and dicts."
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+        kind = type(value).__name__
+        if kind == "dict" and all(type(key) is str and key != "$" for key in value):
+            return {key: self.encode(item, f"{path}/{key}") for key, item in value.items()}
+        items = [
+            [self.encode(key, f"{path}/key"), self.encode(item, f"{path}/{key}")]
+            for key, item in value.items()
+        ]
+        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+        return {"$": "mapping", "kind": kind, "factory": factory, "items": items}
+
+    def _tensor(self, tensor: Any, path: str) -> dict[str, Any]:
+        if self._share and id(tensor) in self._seen:
+            return self._seen[id(tensor)][1]
+        key = path
+        while key in self.tensors:
+            key += "'"
+        node: dict[str, Any] = {"$": "tensor", "key": key, "on_device": not tensor.is_cpu}
+        self._seen[id(tensor)] = tensor, node
+        if modules.is_shard(tensor) and not tensor.placements[0].is_shard(0):
+            tensor = tensor.full_tensor()
+        if modules.is_shard(tensor):
+            node["sharded"] = True
+        tensor = modules.local(tensor)
+        if tensor.is_sparse:
+            node["sparse_dim"], tensor = tensor.sparse_dim(), tensor.to_dense()
+        if tensor.is_complex():
+            node["complex"], tensor = True, torch.view_as_real(tensor.resolve_conj())
+        self.tensors[key] = tensor
+        return node
+
+
+def decode(node: Any, read: Callable[[dict[str, Any], Any], torch.Tensor], like: Any = None) -> Any:
+    """The value that `node` encodes. `read` gets each tensor's node, and what `like` holds in its place."""
+
+    def inner(item: Any, key: Any) -> Any:
+        listed = isinstance(like, list | tuple | deque) and isinstance(key, int) and key < len(like)
+        return decode(
+            item, read, like[key] if listed else like.get(key) if isinstance(like, Mapping) else None
+        )
+
+    if isinstance(node, list):
+        return [inner(item, index) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    match node.get("$"):
+        case None:
+            return {key: inner(item, key) for key, item in node.items()}
+        case "tensor":
+            return read(node, like)
+        case "bytes":
+            return read(node["data"], None).numpy().tobytes()
+        case "array":
+            flat = np.frombuffer(decode(node["bytes"], read), node["dtype"]).copy()
+            return flat[0] if node["shape"] is None else flat.reshape(node["shape"])
+        case "float":
+            return float(node["text"])
+        case "path":
+            return Path(node["text"])
+        case "mapping":
+            items = {(key := decode(encoded, read)): inner(item, key) for encoded, item in node["items"]}
+            if node["factory"] in _FACTORIES:
+                return defaultdict(_FACTORIES[node["factory"]], items)
+            return _MAPPINGS.get(node["kind"], dict)(items)
+        case "deque":
+            return deque(decode(node["items"], read, like), node["maxlen"])
+        case kind:
+            return _SEQUENCES[kind](decode(node["items"], read, like))

@@ -1,0 +1,276 @@
+"""Named parts of a model, each with its own optimizer, rate and window of training."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from onward.engine import modules, optimizers
+from onward.engine.progress import Progress
+from onward.engine.rates import Rate
+from onward.errors import InputError, abridge, suggest
+from onward.settings import fields, options, trees
+from onward.settings.schema import ComponentSettings, Settings
+
+log = logging.getLogger(__name__)
+
+
+def partition(model: nn.Module, settings: Settings) -> dict[str, dict[str, nn.Parameter]]:
+    """Each component's parameters. A tied parameter goes by its first name, and is matched by any."""
+    aliases = {modules.plain(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+    owners: dict[int, str] = {}
+    for owner, component in settings.components.items():
+        for pattern in component.match:
+            matched = [name for name in aliases if fnmatchcase(name, pattern)]
+            if not matched:
+                nearly = any(fnmatchcase(name, f"{pattern}.*") for name in aliases)
+                cure = f"Did you mean {pattern}.*?" if nearly else suggest(pattern, aliases)
+                raise InputError(f"components.{owner}.match: {pattern} matches no parameter. {cure}")
+            for name in matched:
+                if (other := owners.setdefault(id(aliases[name]), owner)) != owner:
+                    raise InputError(
+                        f"{name} is matched by the components {other} and {owner}. Narrow one match."
+                    )
+    parts: dict[str, dict[str, nn.Parameter]] = {}
+    for name, each in model.named_parameters():
+        parts.setdefault(owners.get(id(each), "default"), {})[modules.plain(name)] = each
+    return parts
+
+
+def specs(name: str, settings: Settings) -> dict[str, tuple[dict[str, Any], str]]:
+    """A component's optimizer and scheduler, each with the key that set it."""
+    own = settings.components.get(name) or fields.fill(ComponentSettings, {})
+    found = {}
+    for group, default in (("optimizer", "adamw"), ("scheduler", "cosine")):
+        shared = options.expand(group, getattr(settings, group) or "constant", default, group)
+        key = group if getattr(own, group) is None else f"components.{name}.{group}"
+        found[group] = options.expand(group, getattr(own, group) or {}, shared, key), key
+    optimizer, key = found["optimizer"]
+    if optimizer.pop("lr", None) not in (None, settings.lr, own.lr):
+        cure = "lr" if key == "optimizer" else f"components.{name}.lr"
+        raise InputError(
+            f"{key}.lr is not used, since Onward gives the optimizer its rate. Set {cure} instead."
+        )
+    if own.weight_decay is not None:
+        optimizer["weight_decay"] = own.weight_decay
+    return found
+
+
+class Component:
+    def __init__(
+        self, name: str, named: optimizers.Named, model: nn.Module, settings: Settings, progress: Progress
+    ) -> None:
+        own = settings.components.get(name) or fields.fill(ComponentSettings, {})
+        self.name, self.named, self._progress = name, named, progress
+        self.start, self.stop = own.start_after, own.stop_after
+        self.held: list[nn.Parameter] | None = None  # while frozen: those to let go again
+        self.lr_used = 0.0
+        self._follows_run = own.scheduler is None
+        self._end = settings.duration if self._follows_run or self.stop is None else self.stop
+        peak = settings.lr if own.lr is None else own.lr
+        # The run's scheduler may name rates of its own, such as OneCycleLR's max_lr. So it runs at the
+        # run's rate, and the component takes its share of the result.
+        lr = settings.lr if self._follows_run and settings.lr else peak
+        self._share = peak / lr if lr else 1.0
+        chosen = specs(name, settings)
+        optimizer, key = chosen["optimizer"]
+        self.optimizers = optimizers.build(optimizer, named, model, lr, key)
+        self._closures = [optimizers.needs_closure(each) for each in self.optimizers]
+        first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
+        last = progress.exact_updates(self._end)
+        total = None if first is None or last is None else max(1, last - first)
+        self.rate = Rate(
+            *chosen["scheduler"], self.optimizers, progress, lr=lr, total=total, mode=settings.eval.mode
+        )
+        self._recipe = trees.plain(
+            [optimizer, chosen["scheduler"][0], lr, self.rate.total_steps, self._follows_run]
+        )
+
+    def stopped(self) -> bool:
+        return self.stop is not None and self._progress.reached(self.stop)
+
+    def trainable(self) -> list[nn.Parameter]:
+        """Its parameters but for those that the user froze."""
+        return (
+            [each for each in self.named.values() if each.requires_grad] if self.held is None else self.held
+        )
+
+    def keep_window(self) -> None:
+        inside = (self.start is None or self._progress.reached(self.start)) and not self.stopped()
+        if inside != (self.held is None):
+            changed = self.trainable()
+            for parameter in changed:
+                parameter.requires_grad_(inside)
+            self.held = None if inside else changed
+
+    def step(self, closure: Callable[[], float]) -> None:
+        self.lr_used = 0.0
+        if self.held is None:
+            groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+            scheduled = [group["lr"] for group in groups]
+            for group, rate in zip(groups, self.rate.for_update(scheduled, self._end), strict=True):
+                group["lr"] = rate * self._share
+            self.lr_used = float(groups[0]["lr"])
+            for optimizer, wants_closure in zip(self.optimizers, self._closures, strict=True):
+                optimizer.step(closure) if wants_closure else optimizer.step()
+            for group, rate in zip(
+                groups, scheduled, strict=True
+            ):  # torch's schedulers build on the last value
+                group["lr"] = rate
+        if self.held is None or self._follows_run:
+            self.rate.step()
+
+    def observe(self, score: float) -> None:
+        if self.held is None or self._follows_run:
+            self.rate.observe(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = {id(each): name for name, each in self.named.items()}
+        states = [optimizers.state_by_name(optimizer, names) for optimizer in self.optimizers]
+        return {
+            "recipe": self._recipe,
+            "rate": self.rate.state_dict(),
+            "optimizers": states,
+            "lr_used": self.lr_used,
+        }
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """`saved` has every component, since parameters keep their state when they change component."""
+        names, own = {id(each): name for name, each in self.named.items()}, saved.get(self.name)
+        layout = [
+            [names[id(each)] for each in group["params"]] for o in self.optimizers for group in o.param_groups
+        ]
+        unchanged = own is not None and own["recipe"] == self._recipe
+        unchanged = unchanged and layout == [
+            g["params"] for o in saved[self.name]["optimizers"] for g in o["groups"]
+        ]
+        for index, optimizer in enumerate(self.optimizers):
+            kind, states = type(optimizer).__name__, {}
+            alike = [each for part in saved.values() for each in part["optimizers"] if each["kind"] == kind]
+            for each in alike:
+                states.update(each["parameters"])
+            if not alike:
+                log.warning(f"The optimizer of {self.name} is now {kind}, which starts with no state.")
+            whole = saved[self.name]["optimizers"][index] if unchanged else None
+            optimizers.load_by_name(optimizer, names, states, whole)
+        if unchanged:
+            self.rate.load_state_dict(saved[self.name]["rate"])
+        else:
+            self.rate.seek(
+                self._progress.state.step if self._follows_run else own["rate"]["done"] if own else 0
+            )
+        self.lr_used = own["lr_used"] if own else 0.0
+
+
+class Components:
+    def __init__(self, model: nn.Module, settings: Settings, progress: Progress) -> None:
+        self._model, self._progress = model, progress
+        self.all = [
+            Component(name, named, model, settings, progress)
+            for name, named in partition(model, settings).items()
+        ]
+        self.named = {name: each for component in self.all for name, each in component.named.items()}
+        self._as_built = {name: each.requires_grad for name, each in self.named.items()}
+        self._flags: list[bool] = []
+        self._frozen_norms: list[nn.Module] = []
+        self._live = [component for component in self.all if component.trainable()]
+        if not self._live:
+            raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
+        self._check_windows()
+
+    def _check_windows(self) -> None:
+        """Refuse an empty window or a gap, as far as they can be told before training."""
+        duration = self._progress.duration
+        spans = [
+            span.of(duration) for part in self._live for span in (part.start, part.stop) if span is not None
+        ]
+        measure: Callable[[Any], Any] = self._progress.exact_updates
+        if any(measure(span) is None for span in spans):
+            if len({span.unit for span in spans}) > 1:
+                return
+            measure = lambda span: (
+                span.of(duration).amount if span.of(duration).unit == spans[0].unit else None
+            )
+        windows = [
+            (measure(c.start) if c.start else 0, measure(c.stop) if c.stop else math.inf, c)
+            for c in self._live
+        ]
+        covered, end = 0.0, measure(duration) or math.inf
+        for start, stop, part in sorted(windows, key=lambda window: window[:2]):
+            if part.start and stop <= start:
+                raise InputError(
+                    f"components.{part.name} stops before it starts. Put stop_after after start_after."
+                )
+            if start > covered and covered < end and stop > start:
+                raise InputError(
+                    f"Nothing is trainable in a gap before components.{part.name}.start_after={part.start}. "
+                    "Start it earlier, or stop another component later."
+                )
+            covered = max(covered, stop)
+        if not covered:
+            raise InputError("Every component stops before the first update. Raise a stop_after.")
+
+    def refresh(self) -> bool:
+        """Freeze and unfreeze as progress says. True if what is trainable has changed, by this or by a hook."""
+        for component in self.all:
+            if component.start or component.stop:
+                component.keep_window()
+        flags = [each.requires_grad for each in self.named.values()]
+        changed, self._flags = flags != self._flags, flags
+        if changed:
+            self._live = [component for component in self.all if component.trainable()]
+            for norm in self._frozen_norms:
+                norm.train()
+            self._frozen_norms = _frozen_norms(self._model, False)
+        for norm in self._frozen_norms:
+            norm.training = False
+        return changed
+
+    def any_trainable(self) -> bool:
+        return any(self._flags)
+
+    def all_stopped(self) -> bool:
+        return all(component.stopped() for component in self._live) and bool(self._live)
+
+    def step(self, closure: Callable[[], float]) -> None:
+        for component in self.all:
+            component.step(closure)
+
+    def observe(self, score: float) -> None:
+        for component in self.all:
+            component.observe(score)
+
+    def rates(self) -> dict[str, float]:
+        return {f"lr/{component.name}": component.lr_used for component in self._live}
+
+    def state_dict(self) -> dict[str, Any]:
+        trainable = {id(each) for component in self.all for each in component.trainable()}
+        flipped = [
+            name for name, each in self.named.items() if (id(each) in trainable) != self._as_built[name]
+        ]
+        return {
+            "parts": {component.name: component.state_dict() for component in self.all},
+            "flipped": flipped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if unknown := set(state["flipped"]) - set(self.named):
+            raise InputError(
+                f"The model no longer has {abridge(unknown)}. Resume with the model that was trained."
+            )
+        for name in state["flipped"]:  # by a hook, since the model was built
+            self.named[name].requires_grad_(not self._as_built[name])
+        self._live = [component for component in self.all if component.trainable()]
+        for component in self.all:
+            component.load(state["parts"])
+
+
+def _frozen_norms(module: nn.Module, frozen: bool) -> list[nn.Module]:
+    """The layers with running statistics in frozen parts. One without parameters goes with its parent."""
+    if flags := [each.requires_grad for each in module.parameters()]:
+        frozen = not any(flags)
+    own = [module] if frozen and getattr(module, "track_running_stats", False) else []
+    return own + [norm for child in module.children() for norm in _frozen_norms(child, frozen)]

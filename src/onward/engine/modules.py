@@ -1,0 +1,131 @@
+"""Looking into a model: its plain names, its buffers, its blocks, and its shards."""
+
+from collections import Counter
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.errors import InputError, suggest
+
+
+def plain(name: str) -> str:
+    """A key as it would be had no part of the model been compiled."""
+    return name.replace("_orig_mod.", "")
+
+
+def weights(model: nn.Module) -> dict[str, Any]:
+    """The live tensors of the model's state, under plain keys."""
+    return {plain(name): value for name, value in model.state_dict(keep_vars=True).items()}
+
+
+def ties(model: nn.Module) -> list[list[str]]:
+    """The groups of names that share a parameter."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(plain(name))
+    return [group for group in names.values() if len(group) > 1]
+
+
+def is_shard(tensor: object) -> bool:
+    # Not `isinstance`: importing DTensor takes a while, and most runs never meet one.
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()  # type: ignore[no-any-return]
+
+
+def own_rows(like: Any) -> tuple[int, int]:
+    """The rows of a sharded tensor that this rank holds."""
+    each = -(-like.shape[0] // like.device_mesh.size())
+    start = min(like.shape[0], each * like.device_mesh.get_local_rank())
+    return start, min(like.shape[0], start + each)
+
+
+def assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy a whole tensor, or a shard laid out like `target`, into `target`."""
+    whole = is_shard(target) and not is_shard(value)
+    local(target).copy_(value.detach()[slice(*own_rows(target))] if whole else local(value))
+
+
+class Buffers:
+    """The buffers that a checkpoint holds, which a forward pass may change or replace."""
+
+    def __init__(self, model: nn.Module) -> None:
+        saved = model.state_dict(keep_vars=True)
+        self._places = {
+            plain(path): (module, name)
+            for prefix, module in model.named_modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if (path := f"{prefix}.{name}".lstrip(".")) in saved
+        }
+
+    def live(self) -> dict[str, torch.Tensor]:
+        return {key: getattr(module, name) for key, (module, name) in self._places.items()}
+
+    def copy(self) -> dict[str, torch.Tensor]:
+        return {key: getattr(module, name).detach().clone() for key, (module, name) in self._places.items()}
+
+    def restore(self, copies: dict[str, torch.Tensor]) -> None:
+        for key, value in copies.items():
+            module, name = self._places[key]
+            if getattr(module, name).shape == value.shape:
+                getattr(module, name).detach().copy_(value)
+            else:
+                setattr(module, name, value)
+
+
+def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
+    """The outermost modules that `patterns` name, or else the repeated layers. None shares a parameter."""
+    modules = {plain(name): module for name, module in model.named_modules() if name}
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in modules):
+            raise InputError(f"memory.blocks: {pattern} matches no module. {suggest(pattern, modules)}")
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    blocks: dict[str, nn.Module] = {}
+    for name, module in modules.items():
+        parent = modules.get(name.rpartition(".")[0], model)
+        if patterns:
+            wanted = any(fnmatchcase(name, pattern) for pattern in patterns)
+        else:
+            listed = isinstance(parent, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+            wanted = listed and sum(type(sibling) is type(module) for sibling in parent.children()) > 1
+        own = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+        separate = own and all(uses[key] == count for key, count in own.items())
+        callable_ = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if wanted and separate and callable_ and not any(name.startswith(f"{outer}.") for outer in blocks):
+            blocks[name] = module
+    return list(blocks.values())
+
+
+def materialise(module: nn.Module, device: torch.device) -> None:
+    """Give real memory to whatever in `module` is on the meta device, and initialise it, children first.
+
+    What no `reset_parameters` fills stays NaN, so that it cannot pass for a weight.
+    """
+    made: dict[torch.Tensor, torch.Tensor] = {}
+
+    def visit(node: nn.Module) -> bool:
+        fresh = [visit(child) for child in node.children()]
+        own = [
+            *node.named_parameters(recurse=False, remove_duplicate=False),
+            *node.named_buffers(recurse=False),
+        ]
+        for name, tensor in own:
+            if tensor.is_meta:
+                if tensor not in made:
+                    fill = torch.nan if tensor.is_floating_point() else 0
+                    real = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=device)
+                    made[tensor] = (
+                        nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
+                    )
+                setattr(node, name, made[tensor])
+                fresh.append(True)
+        if any(fresh) and callable(reset := getattr(node, "reset_parameters", None)):
+            reset()
+        return any(fresh)
+
+    visit(module)

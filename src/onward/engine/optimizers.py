@@ -1,0 +1,123 @@
+"""Builds a component's optimizers, and moves their state in and out of checkpoints by parameter name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from onward.errors import InputError
+from onward.settings import options
+
+Named = Mapping[str, nn.Parameter]
+
+
+def check(spec: Mapping[str, Any], key: str) -> Callable[..., Any]:
+    """The optimizer's class, once its arguments are known to fit."""
+    target = options.locate(spec["_target_"], key)
+    given = [
+        name for name in spec if name != "_target_" and (name != "rest" or target is not torch.optim.Muon)
+    ]
+    options.check_arguments(target, given, key, supplied=[*list(options.parameters(target))[:1], "lr"])
+    return target
+
+
+def build(spec: Mapping[str, Any], named: Named, model: nn.Module, lr: float, key: str) -> list[Optimizer]:
+    target = check(spec, key)
+    if target is not torch.optim.Muon:
+        return [_build_one(target, spec, list(named.values()), lr, key)]
+    hidden = _hidden_matrices(model)
+    rest = options.expand("optimizer", spec.get("rest", {}), "adamw", f"{key}.rest")
+    if "weight_decay" in spec and "weight_decay" not in spec.get("rest", {}):
+        rest["weight_decay"] = spec["weight_decay"]
+    shares = [
+        (
+            target,
+            {k: v for k, v in spec.items() if k != "rest"},
+            [p for p in named.values() if id(p) in hidden],
+        ),
+        (check(rest, f"{key}.rest"), rest, [p for p in named.values() if id(p) not in hidden]),
+    ]
+    return [_build_one(kind, given, chosen, lr, key) for kind, given, chosen in shares if chosen]
+
+
+def _hidden_matrices(model: nn.Module) -> set[int]:
+    """The 2-D parameters, but for embeddings and the last one, which is taken to be the output layer."""
+    matrices = [id(each) for _, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2]
+    embeddings = {
+        id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
+    }
+    return set(matrices) - embeddings - set(matrices[-1:])
+
+
+def _build_one(
+    target: Callable[..., Any], spec: Mapping[str, Any], chosen: list[nn.Parameter], lr: float, key: str
+) -> Optimizer:
+    arguments = options.build({name: value for name, value in spec.items() if name != "_target_"}, key)
+    groups: list[dict[str, Any]] = [{"params": chosen}]
+    if "weight_decay" in arguments or "weight_decay" in options.parameters(target):
+        # Biases and the gains of norms are not decayed.
+        groups = [
+            {"params": [each for each in chosen if each.ndim >= 2]},
+            {"params": [each for each in chosen if each.ndim < 2], "weight_decay": 0.0},
+        ]
+    fusable = target in (torch.optim.Adam, torch.optim.AdamW) and not any(
+        each.is_complex() for each in chosen
+    )
+    if fusable and not {"fused", "foreach", "differentiable"} & set(arguments):
+        arguments["fused"] = True
+    try:
+        optimizer = target([group for group in groups if group["params"]], **{**arguments, "lr": lr})
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key} refuses its settings: {error}. Correct the values under {key}.") from None
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"{key}._target_ made a {type(optimizer).__name__}. Name a torch optimizer.")
+    return optimizer
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = options.parameters(type(optimizer).step).get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def state_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    saved = dict(optimizer.state_dict())
+    order = [names[id(each)] for each in _parameters(optimizer)]
+    state, groups = saved.pop("state"), saved.pop("param_groups")
+    return {
+        "kind": type(optimizer).__name__,
+        "parameters": {order[index]: value for index, value in state.items() if isinstance(index, int)},
+        "shared": {name: value for name, value in state.items() if not isinstance(name, int)},
+        "groups": [{**group, "params": [order[index] for index in group["params"]]} for group in groups],
+        "other": saved,
+    }
+
+
+def load_by_name(
+    optimizer: Optimizer, names: Mapping[int, str], states: Mapping[str, Any], whole: Mapping[str, Any] | None
+) -> None:
+    """Load each parameter's state. `whole` is the saved optimizer, if its settings still hold."""
+    fresh, chosen = optimizer.state_dict(), _parameters(optimizer)
+    state = {index: states[names[id(each)]] for index, each in enumerate(chosen) if names[id(each)] in states}
+    if whole is not None:
+        for group, saved in zip(fresh["param_groups"], whole["groups"], strict=True):
+            group.update({**saved, "params": group["params"]})
+        fresh.update(whole["other"])
+    optimizer.load_state_dict({**fresh, "state": {**state, **(whole["shared"] if whole else {})}})
+    for index, values in state.items():
+        parameter = chosen[index]
+        loaded = optimizer.state[parameter]
+        for name, value in values.items():
+            if not isinstance(value, torch.Tensor) or name == "step":
+                continue
+            if value.shape != parameter.shape:  # torch has just cast it to the parameter's type and device
+                loaded[name] = value
+            elif (
+                not value.is_sparse and value.stride() != parameter.stride()
+            ):  # fused kernels assume one layout
+                loaded[name] = torch.empty_like(parameter, dtype=loaded[name].dtype).copy_(value)

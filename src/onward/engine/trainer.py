@@ -1,0 +1,217 @@
+"""`Trainer`: what a script calls, and what a hook is handed."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward import signals, terminal
+from onward.engine import console, failures, opening, ranks
+from onward.engine.api import Data
+from onward.engine.attempt import Attempt
+from onward.engine.devices import Device
+from onward.engine.events import name_hooks
+from onward.engine.loop import Loop
+from onward.engine.parallel import Task
+from onward.engine.parts import Parts
+from onward.engine.progress import State
+from onward.engine.stored import Stored
+from onward.errors import InputError
+from onward.runs import logs, placement
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Run
+from onward.settings import fields, trees
+from onward.settings.schema import Settings
+from onward.settings.spans import parse_span
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains `model` on `data` with `task(model, batch)`. `settings` are the config's, nested ones as dicts."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        task: Task,
+        hooks: Iterable[Any] | Mapping[str, Any] = (),
+        **settings: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+        if not isinstance(data, Data):
+            Data(data)  # has better advice for a DataLoader
+            raise InputError(f"The data is a {type(data).__name__}. Wrap it: onward.Data(train, val).")
+        if not callable(task) or isinstance(task, type):
+            raise InputError(
+                f"The task {task!r} cannot be called as task(model, batch). Give a function or an instance."
+            )
+        self.model, self.data, self.task, self.hooks = model, data, task, name_hooks(hooks or ())
+        self.settings = fields.fill(Settings, settings)
+        self.state = State()
+        self.rank, self.world_size, _ = placement.own()
+        self._given = settings
+        self._parts: Parts | None = None
+        self._run: Run | None = None
+
+    def fit(self) -> State:
+        """Train to the end, resuming `run.dir` if it holds a run. Signal N saves and raises SystemExit(128 + N)."""
+        terminal.attach()
+        launcher = self.settings.launcher
+        if launcher.kind != "local" or launcher.ranks not in (1, self.world_size):
+            raise InputError(
+                "A script is not launched by Onward. Start it with torchrun or srun, or use `onward train`."
+            )
+        with signals.caught():
+            run = ranks.join().first(lambda: opening.open_run(self._given, self.settings, self.model))
+            if number := fit_run(self, run):
+                raise SystemExit(128 + number)
+        return self.state
+
+    @property
+    def device(self) -> torch.device:
+        return parts_of(self).device.torch
+
+    @property
+    def run_dir(self) -> Path:
+        if self._run is None:
+            raise InputError("The trainer has no run directory before fit() is called.")
+        return self._run.path
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Record numbers, text and images at the current step. Nested names are joined with `/`."""
+        parts_of(self).recorder.log(values)
+
+    def stop(self, reason: str = "stopped by a hook") -> None:
+        """Finish the run once the current update is complete. One rank's call is enough."""
+        parts_of(self).agenda.stop_reason = str(reason)
+
+    def due(self, span: str | float | None) -> bool:
+        """Whether the current update crosses a multiple of `span`. Valid from `before_update` on."""
+        parsed = None if span is None else parse_span(span, "every")
+        if parsed is not None and not parsed.amount:
+            raise InputError(f"An interval of {span} must be greater than 0. Use null for never.")
+        return parts_of(self).progress.due(parsed)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the model can be called as it is in evaluation. Every rank must enter."""
+        parts = parts_of(self)
+        with parts.evaluation.mode(), parts.parallel.gathered(), parts.device.autocast():
+            yield
+
+
+def parts_of(trainer: Trainer) -> Parts:
+    if trainer._parts is None:
+        raise InputError("The trainer is not running. Call this from a hook, once fit() has begun.")
+    return trainer._parts
+
+
+def _assemble(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, cleanup: ExitStack) -> Parts:
+    peers = ranks.join()
+    device = Device(trainer.settings, peers.local)
+    cleanup.enter_context(device.kernels())
+    trainer._run, trainer.rank, trainer.world_size = run, peers.rank, peers.size
+    parts = trainer._parts = Parts(
+        trainer, device, peers, Stored(checkpoint, device.torch) if checkpoint else None
+    )
+    cleanup.enter_context(closing(parts.batches))
+    cleanup.enter_context(closing(parts.console))
+    return parts
+
+
+def fit_run(trainer: Trainer, run: Run) -> int:
+    """One attempt at `run`. Returns the signal that paused it, or 0."""
+    peers = ranks.join()
+    with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
+        if peers.first(lambda: run.read().status == "finished"):
+            _assemble(
+                trainer, run, peers.first(lambda: run.checkpoints.choose("latest")), cleanup
+            ).restore_model()
+            log.info(f"{run} has already finished, at step {trainer.state.step}.")
+            return 0
+        attempt = None
+        try:
+            with failures.recorded(run, peers.rank):
+                attempt = Attempt(run, trainer.settings, peers, cleanup)
+                parts = _assemble(trainer, run, attempt.checkpoint, cleanup)
+                _prepare(parts, attempt, trainer.settings)
+                cleanup.callback(_account, trainer.state)
+                loop = Loop(parts, attempt, trainer.settings)
+                loop.run()
+                return loop.signal
+        except BaseException as error:
+            if attempt is not None:
+                attempt.abort(error)
+            raise
+
+
+def _prepare(parts: Parts, attempt: Attempt, settings: Settings) -> None:
+    """Bring the parts to where the run stands, and refuse whatever can be refused before it is touched."""
+    start, checkpoint = time.perf_counter(), attempt.checkpoint
+    parts.recorder.media = attempt.run.media if parts.ranks.rank == 0 else None
+    if checkpoint is None:
+        parts.start_afresh()
+    else:
+        if "data" not in map(trees.section, attempt.changes):
+            parts.ranks.first(parts.check_data)
+        parts.restore_model()
+        parts.restore_training()
+        if trees.binding(attempt.changes):
+            parts.agenda.stop_reason = None
+    took = time.perf_counter() - start
+    _summarise(parts, settings, attempt.run)
+    parts.events.call("before_fit")
+    if checkpoint is not None:
+        parts.restore_hooks()
+        parts.reports.timings["speed/load_time"] = took
+        log.info(
+            f"Resuming from step {checkpoint.step}: loaded {checkpoint.path.name} in {console.seconds(took)}."
+        )
+    parts.check_storable()
+    attempt.begin(parts)
+
+
+def _summarise(parts: Parts, settings: Settings, run: Run) -> None:
+    sizes = [(each.numel(), each.requires_grad) for each in parts.parallel.parameters]
+    total, trainable = sum(size for size, _ in sizes), sum(size for size, flag in sizes if flag)
+    layout = f", {parts.ranks.size} ranks under {settings.strategy.upper()}" if parts.ranks.size > 1 else ""
+    length, steps = parts.batches.epoch_length, parts.progress.exact_updates(settings.duration)
+    epoch = f"{-(-length // settings.batch_size)} steps per epoch" if length else "a stream"
+    log.info(f"Run {run}")
+    log.info(
+        f"{total:,} parameters ({trainable:,} trainable), device {parts.device.name}, {parts.device.precision}{layout}"
+    )
+    log.info(
+        f"Batch size {settings.batch_size}, {epoch}, "
+        + (f"{steps} total steps" if steps else f"for {settings.duration}")
+    )
+    if length is None and settings.duration.unit == "epochs" and not parts.progress.state.epoch:
+        log.warning(
+            "A stream's length is unknown until its first epoch ends, so the rate cannot decay before then. "
+            "Give duration in updates, samples or tokens for a full schedule."
+        )
+
+
+def _account(state: State) -> None:
+    log.info(f"Processed {state.samples:,} samples in {console.seconds(state.time)} of training time.")
+
+
+def evaluate_checkpoint(trainer: Trainer, run: Run, checkpoint: Checkpoint) -> dict[str, float] | None:
+    """The metrics of a checkpoint, or None after a signal. Nothing is written to the run."""
+    with ExitStack() as cleanup:
+        parts = _assemble(trainer, run, checkpoint, cleanup)
+        if not parts.evaluation.sets:
+            raise InputError(
+                "The data has no validation set. Give Data a val, or name other data with data=..."
+            )
+        parts.restore_model()
+        parts.events.call("before_fit")
+        parts.restore_hooks()
+        return parts.evaluation(parts.console.evaluating)

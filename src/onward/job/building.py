@@ -1,0 +1,158 @@
+"""Builds the user's objects from a resolved config."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from onward.engine import seeds, weights
+from onward.engine.api import Data
+from onward.engine.stored import tokenizer_of
+from onward.engine.trainer import Trainer
+from onward.errors import InputError
+from onward.runs.checkpoints import DamagedError
+from onward.runs.directory import Run
+from onward.settings import fields, options, trees
+from onward.settings.schema import Settings, settings_in
+
+_RESERVED = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+
+
+def check_node(node: Any, key: str, *, complete: bool = True) -> None:
+    """Refuse a `_target_`, at any depth, that does not import or whose arguments do not fit."""
+    if isinstance(node, Mapping) and "_target_" in node:
+        given = [name for name in node if name not in _RESERVED]
+        whole = complete and not node.get("_partial_") and not node.get("_args_")
+        options.check_arguments(
+            options.locate(node["_target_"], key), given, key, supplied=() if whole else None
+        )
+        if node.get("_recursive_") is False:
+            return
+    children = (
+        node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
+    )
+    for name, child in children:
+        check_node(child, f"{key}.{name}")
+
+
+def target_of(config: Mapping[str, Any], key: str) -> Callable[..., Any]:
+    node = config.get(key)
+    if not isinstance(node, Mapping) or "_target_" not in node:
+        raise InputError(
+            f"{key} has no _target_. Give its file in conf/{key} a line such as `_target_: mine.Name`."
+        )
+    return options.locate(node["_target_"], key)
+
+
+def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
+    """Each object has a random stream of its own, so that adding a hook cannot change the model."""
+    node = {name: value for name, value in node.items() if name not in supplied}
+    check_node(node, key, complete=False)
+    torch.manual_seed(number := seeds.derive(seed, "build", key))
+    seeds.apply(number)
+    try:
+        # As a partial, so that what Onward supplies does not pass through OmegaConf.
+        maker = instantiate({"_convert_": "all", **trees.escape(node), "_partial_": True})
+        if node.get("_partial_"):
+            return partial(maker, **supplied)
+        if not node.get("_args_"):
+            options.check_arguments(maker.func, [*maker.keywords, *supplied], key)
+        return maker(**supplied)
+    except Exception as wrapped:
+        error: BaseException = wrapped
+        while isinstance(error, InstantiationException) and error.__cause__ is not None:
+            error = error.__cause__
+        if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
+        if isinstance(error, InstantiationException):
+            raise InputError(f"{key} cannot be built: {' '.join(str(error).split())}") from None
+        raise error from error.__cause__
+
+
+def build_data(config: Mapping[str, Any], seed: int, tokenizer: str | None) -> Data:
+    takes = options.parameters(target_of(config, "data"))
+    supplied = {"tokenizer_json": tokenizer} if tokenizer is not None and "tokenizer_json" in takes else {}
+    data = _make(config["data"], "data", seed, **supplied)
+    if not isinstance(data, Data):
+        Data(data)  # has better advice for a DataLoader
+        raise InputError(
+            f"data._target_ made a {type(data).__name__}. Return onward.Data(train, val), "
+            "or use `_target_: onward.Data` with the dataset under `train`."
+        )
+    return data
+
+
+def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *, meta: bool = False) -> Any:
+    takes, node = options.parameters(target_of(config, "model")), config["model"]
+    supplied = {name: value for name, value in info.items() if name in takes and node.get(name) is None}
+    given, needed = node.get("vocab_size"), info.get("vocab_size")
+    if isinstance(given, int) and isinstance(needed, int) and given < needed:
+        raise InputError(
+            f"model.vocab_size={given} is less than the data's {needed}. Leave it out to take the data's."
+        )
+    with torch.device("meta") if meta else nullcontext():
+        return _make(node, "model", seed, **supplied)
+
+
+def build_task(config: Mapping[str, Any], seed: int) -> Any:
+    target, node = target_of(config, "task"), config["task"]
+    unfilled = [
+        name
+        for name, each in options.parameters(target).items()
+        if each.default is each.empty and name not in node
+    ]
+    # A function of (model, batch) is the task itself; any other makes one.
+    return _make(
+        {**node, "_partial_": True} if inspect.isfunction(target) and len(unfilled) >= 2 else node,
+        "task",
+        seed,
+    )
+
+
+def hook_nodes(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config.get("hooks") or {}, Mapping):
+        raise InputError(
+            "hooks must be chosen as a group. In a config file, write `override /hooks: [...]` under defaults."
+        )
+    hooks = {f"hooks.{name}": node for name, node in (config.get("hooks") or {}).items() if node is not None}
+    for key, node in hooks.items():
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            raise InputError(
+                f"{key} has no _target_. Choose it with hooks=[{key[6:]}], or set {key}._target_."
+            )
+    return hooks
+
+
+def build_hooks(config: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    return {key[6:]: _make(node, key, seed) for key, node in hook_nodes(config).items()}
+
+
+def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
+    """The tokenizer that the weights were trained with: the run's own, or else that of `init.path`."""
+    checkpoints = run.checkpoints.all() if run else []
+    for checkpoint in reversed(checkpoints):
+        try:
+            return tokenizer_of(checkpoint)
+        except DamagedError:  # the attempt names it when it passes it over
+            continue
+    return (
+        None
+        if checkpoints or settings.init.path is None
+        else weights.open_source(settings.init.path).tokenizer
+    )
+
+
+def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
+    given = settings_in(config)
+    settings = fields.fill(Settings, given)
+    data = build_data(config, settings.seed, saved_tokenizer(run, settings))
+    model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
+    return Trainer(
+        model, data, build_task(config, settings.seed), build_hooks(config, settings.seed), **given
+    )

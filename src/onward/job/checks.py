@@ -1,0 +1,97 @@
+"""Refuses a config before anything is made or queued."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onward.errors import InputError, suggest
+from onward.job import sources
+from onward.runs import changes
+from onward.runs.directory import Run
+from onward.settings import fields, resolvers, trees
+from onward.settings.schema import OBJECT_KEYS, Settings, settings_in
+
+log = logging.getLogger(__name__)
+
+
+def settings_of(config: Mapping[str, Any]) -> Settings:
+    """The checks that need no torch, so that a typing mistake is answered at once."""
+    known = {*fields.defaults(Settings), *OBJECT_KEYS}
+    for key in config:
+        if key not in known:
+            raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *sources.GROUPS})}")
+    try:
+        settings = fields.fill(Settings, settings_in(resolvers.resolve(config)))
+        changes.check_store(config)
+    except InputError as error:
+        raise InputError(trees.redact(str(error), config)) from None
+    return settings
+
+
+def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    flat = (item for config in configs for item in trees.flatten(config, lists=True).items())
+    return sorted({str(value).partition(".")[0] for key, value in flat if key.endswith("._target_")})
+
+
+class Checker:
+    """The checks that import the user's code. Runs of a sweep that share a part have it checked once."""
+
+    def __init__(self) -> None:
+        self._passed: set[str] = set()
+        self._data: tuple[str, Any] = "", None
+
+    def _is_new(self, *parts: object) -> bool:
+        known = len(self._passed)
+        self._passed.add(repr(parts))
+        return len(self._passed) > known
+
+    def check(self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool) -> None:
+        config = resolvers.resolve(stored)
+        try:
+            self._check_targets(config, settings)
+            if build:
+                self._try_building(config, settings, run)
+        except InputError as error:
+            raise InputError(trees.redact(str(error), stored)) from None
+
+    def _check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
+        from onward.engine import components, optimizers, rates
+        from onward.job import building
+
+        for key in ("model", "data", "task"):
+            if self._is_new(key, config.get(key)):
+                building.target_of(config, key)
+                building.check_node(config[key], key, complete=False)
+        for key, node in building.hook_nodes(config).items():
+            building.check_node(node, key)
+        for name in {"default", *settings.components}:
+            chosen = components.specs(name, settings)
+            if self._is_new(chosen):
+                optimizers.check(*chosen["optimizer"])
+                rates.check(*chosen["scheduler"])
+
+    def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
+        from onward.engine import components
+        from onward.job import building
+
+        matches = {name: component.match for name, component in settings.components.items()}
+        if not self._is_new([config.get(key) for key in ("data", "model", "task", "hooks", "init")], matches):
+            return
+        try:
+            if self._data[0] != (wanted := repr([config["data"], config["init"]])):
+                self._data = (
+                    wanted,
+                    building.build_data(config, settings.seed, building.saved_tokenizer(run, settings)).info,
+                )
+            building.build_task(config, settings.seed)
+            building.build_hooks(config, settings.seed)
+            components.partition(
+                building.build_model(config, settings.seed, self._data[1], meta=True), settings
+            )
+        except InputError:
+            raise
+        except Exception as error:
+            # It may be the meta device or this machine that is at fault, and it must not hold up other runs.
+            log.warning(
+                f"A trial build raised {type(error).__name__}: {error}. The run itself will tell if that matters."
+            )

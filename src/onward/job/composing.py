@@ -1,0 +1,194 @@
+"""Composes configs. Hydra chooses the files, once for each choice of groups; values are set here."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from onward.errors import InputError, suggest
+from onward.job import overrides as words
+from onward.job import sources
+from onward.settings import fields, options, trees, yaml_files
+from onward.settings.launcher import LauncherSettings
+
+log = logging.getLogger(__name__)
+
+
+class Composed(NamedTuple):
+    config: dict[str, Any]  # as it is stored: resolved, but for what comes from the environment
+    references: dict[str, str]  # the keys that were a plain `${key}`
+
+
+class Composer:
+    def __init__(self, folders: Sequence[str] = (), primary: str | None = None) -> None:
+        self.hydra = sources.start_hydra(list(folders))
+        self.primary = primary or sources.PRIMARY
+        self._loader = self.hydra.config_loader
+        self.reader = words.Reader(self._loader)
+        self._groups = {*sources.GROUPS, *self._loader.list_groups("")}
+        self._cache: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any]]] = {}
+
+    def is_hydras(self, override: Override) -> bool:
+        """Whether it chooses a file, or sets something of Hydra's own."""
+        key = override.key_or_group
+        chooses = key.partition("/")[0] in self._groups and not isinstance(override.value(), dict)
+        return override.is_hydra_override() or chooses
+
+    def for_hydra(self, override: Override) -> str:
+        line, key = str(override.input_line), override.key_or_group
+        if key == "hydra/launcher":
+            cure = "launcher=slurm" if "slurm" in line else "launcher=local (the default)"
+            raise InputError(
+                f"Onward does its own launching, so leave out {line}. Type {cure}, and launcher.<key>=..."
+            )
+        if key.startswith("hydra.launcher."):
+            raise InputError(
+                f"{key} is not used. Type launcher=slurm and launcher.<key>=..., as in launcher.time=2h."
+            )
+        if key in sources.GROUPS and override.package is None:
+            return line.lstrip("+")  # these are always in the defaults list
+        return line if self.is_hydras(override) or override.is_delete() else f"++{line.lstrip('+')}"
+
+    def base(self, overrides: Sequence[Override]) -> tuple[DictConfig, dict[str, Any]]:
+        """What Hydra composes from the choices among `overrides`: whole, and the job's part as plain data."""
+        lines = tuple(self.for_hydra(each) for each in overrides if self.is_hydras(each))
+        if lines not in self._cache:
+            try:
+                whole = self._loader.load_configuration(self.primary, list(lines), RunMode.RUN)
+            except MissingConfigException as error:
+                group, _, option = str(error.missing_cfg_file).rpartition("/")
+                if not group:
+                    raise InputError(
+                        f"There is no config {option}. Check --config-name, or put it in conf/."
+                    ) from None
+                cure = suggest(option, self._loader.get_group_options(group))
+                raise InputError(
+                    f"There is no {group}={option} (conf/{group}/{option}.yaml). {cure}"
+                ) from None
+            except (HydraException, ValueError) as error:
+                if isinstance(error, InputError):
+                    raise
+                lines_ = str(error).strip().splitlines() + str(error.__cause__ or "").splitlines()[:1]
+                raise InputError(f"The config cannot be composed: {' '.join(lines_[:3])}") from None
+            job = {
+                key: OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+                for key, node in whole.items_ex(resolve=False)
+                if key != "hydra"
+            }
+            self._cache[lines] = whole, cast(dict[str, Any], job)
+        return self._cache[lines]
+
+    def unresolved(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        whole, job = self.base(overrides)
+        config = copy.deepcopy(job)
+        words.apply(config, [each for each in overrides if not self.is_hydras(each)])
+        if isinstance(config.get("run"), dict) and config["run"].get("name") is None:
+            choices = whole.hydra.runtime.choices
+            config["run"]["name"] = choices.get("experiment") or choices.get("model") or "default"
+        return config
+
+    def compose(self, overrides: Sequence[Override], number: int = 0) -> Composed:
+        config = self.unresolved(overrides)
+        if "${hydra:" in repr(config):
+            whole = self.base(overrides)[0]
+            with read_write(whole.hydra), open_dict(whole.hydra):
+                whole.hydra.job.num = whole.hydra.job.id = number
+            HydraConfig.instance().set_config(whole)
+        return finish(config)
+
+    def change(self, stored: Composed, overrides: Sequence[Override]) -> Composed:
+        """A stored config with overrides. A group that is chosen anew replaces what it had set."""
+        config = copy.deepcopy(stored.config)
+        chosen = [each for each in overrides if self.is_hydras(each)]
+        for group in [each.key_or_group for each in chosen]:
+            if group not in sources.GROUPS or group == "experiment":
+                raise InputError(
+                    f"{group} cannot be chosen for a run that exists. Set the keys that you want changed."
+                )
+            fresh = copy.deepcopy(self.base(chosen)[1].get(group, {}))
+            if group == "launcher":  # it keeps its ranks, on which the bits depend
+                defaults = fields.defaults(LauncherSettings)
+                changed = {
+                    key: value for key, value in fresh.items() if key == "kind" or value != defaults.get(key)
+                }
+                fresh = {**config[group], **({"nodes": 1} if fresh["kind"] == "local" else {}), **changed}
+            config[group] = fresh
+        replaced = {each.key_or_group for each in chosen}
+        for key, reference in stored.references.items():
+            *parents, last = key.split(".")
+            node: Any = config
+            for name in parents:
+                node = node.get(name) if isinstance(node, dict) else None
+            if isinstance(node, dict) and last in node and trees.section(key) not in replaced:
+                node[last] = reference
+        words.apply(config, [each for each in overrides if not self.is_hydras(each)])
+        return finish(config)
+
+
+def finish(config: dict[str, Any]) -> Composed:
+    yaml_files.check_size(config, "The config")
+    flat = trees.flatten(config)
+    if missing := [key for key, value in flat.items() if value == "???"]:
+        raise InputError(f"{missing[0]} needs a value. Add {missing[0]}=... to the command.")
+    # A component may name an option, whose file a queued run must not depend on.
+    components = config.get("components")
+    for name, component in components.items() if isinstance(components, dict) else ():
+        for group in ("optimizer", "scheduler"):
+            if (
+                isinstance(component, dict)
+                and isinstance(option := component.get(group), str)
+                and "${" not in option
+            ):
+                component[group] = options.expand(group, option, config[group], f"components.{name}.{group}")
+    references = {
+        key: value
+        for key, value in flat.items()
+        if isinstance(value, str) and re.fullmatch(r"\$\{[\w.]+\}", value)
+    }
+    return Composed(_Resolution(config).of(config, []), references)
+
+
+class _Resolution:
+    """Resolves each value on its own, and leaves as written those that turn out to read the environment."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._root: Any = None
+
+    def of(self, value: Any, path: list[Any]) -> Any:
+        if isinstance(value, dict):
+            return {key: self.of(item, [*path, key]) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.of(item, [*path, index]) for index, item in enumerate(value)]
+        if not isinstance(value, str) or "${" not in value:
+            return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
+        read: list[str] = []
+
+        def environment(*arguments: Any) -> Any:
+            read.append(arguments[0])
+            return oc.env(*arguments)
+
+        OmegaConf.register_new_resolver("oc.env", environment, replace=True)
+        try:
+            node = self._root = OmegaConf.create(self._config) if self._root is None else self._root
+            for key in path:
+                node = node[key]
+            node = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        except OmegaConfBaseException as error:
+            key = getattr(error, "full_key", None) or ".".join(map(str, path))
+            raise InputError(
+                f"{key} cannot be resolved: {str(error).splitlines()[0]}. Correct or set it."
+            ) from None
+        finally:
+            OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+        return value if read else trees.escape(trees.plain(node))

@@ -1,0 +1,79 @@
+"""Runs one rank of a job. Every start, retry and requeue comes this way, with only a path."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+from onward.errors import InputError, RunError
+from onward.runs import logs, mirror, placement
+from onward.runs.directory import Run
+from onward.settings import fields, resolvers, trees
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+def enter(run: Run) -> None:
+    """Stand where the run was launched, so that its relative paths and modules are found."""
+    os.chdir(run.launch_dir())
+    make_importable()
+
+
+def make_importable() -> None:
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def stored_config(run: Run) -> dict[str, Any]:
+    """The run's config, with the defaults of any setting that is newer than the run."""
+    return trees.merge(fields.defaults(Settings), run.config())
+
+
+def require_buildable(run: Run) -> None:
+    if "model" not in run.config():
+        raise InputError(
+            f"{run} was made by a script, which alone can build its model. Run the script again."
+        )
+
+
+def execute(run: Run) -> int:
+    """Train until the run finishes, pauses or fails, and return the exit code."""
+    if run.read().status == "finished":
+        log.info(f"{run} has already finished.")
+        return 0
+    from onward.engine import failures, ranks, trainer
+    from onward.job import building
+
+    rank = placement.own().rank
+    with logs.logging_to(run, rank):
+        try:
+            with failures.recorded(run, rank):
+                ranks.join()
+                number = trainer.fit_run(
+                    building.build_trainer(resolvers.resolve(stored_config(run)), run), run
+                )
+        except Exception as error:
+            if sys.gettrace() is not None and not isinstance(error, InputError | RunError):
+                raise  # a debugger wants it
+            if failures.came_first(error):
+                log.error(failures.describe(error), extra={"screen_only": True})
+            return 2 if isinstance(error, InputError) else 1
+        if best := run.read().best:
+            log.info(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']}.")
+        log.info(
+            f"Carry on with: onward resume {run}" if number else f"Weights, metrics and logs are in {run}"
+        )
+        log.info(f"See the curves with: {mirror.hint(run)}")
+    return 128 + number if number else 0
+
+
+def concluded(code: int) -> int:
+    """The exit code of a process that has trained. A rank that failed exits here and now."""
+    if code in (1, 2) and placement.own().size > 1:
+        # Tearing down a process group can wait for a rank that will never answer.
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    return code

@@ -1,0 +1,142 @@
+"""`key=value` words: reading them as people type them, and applying them to a plain config."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import islice, product
+from math import prod
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from onward.errors import InputError
+from onward.settings import options, trees, yaml_files
+
+MAX_RUNS = 10_000
+
+_WORD = re.compile(r"(\+{0,2}|~)([\w.@/$-]+)(?:=(.*))?", re.DOTALL)
+_LONGEST = 100_000
+
+
+def quoted(text: str) -> str:
+    """`text` as a string in Hydra's grammar."""
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
+
+
+class Reader:
+    def __init__(self, loader: Any) -> None:
+        self._parser = OverridesParser.create(config_loader=loader)
+        self.parse = cache(self._parse)
+
+    def _try(self, word: str) -> Override | None:
+        try:
+            return self._parser.parse_override(word)
+        except HydraException:
+            return None
+
+    def _parse(self, word: str, sweeping: bool = False) -> Override:
+        """Where Hydra's grammar would want quotes, as for ~, accents or brackets, they are added."""
+        match = _WORD.fullmatch(word)
+        if not match or (match[3] is None and match[1] != "~"):
+            raise InputError(f"{word} is not an override. Write key=value, with no spaces around the =.")
+        head, value = f"{match[1]}{match[2]}=", match[3] or ""
+        if (
+            len(word) > _LONGEST
+            or value.count("[") + value.count("{") > 1000
+            or _depth(value) > yaml_files.MAX_DEPTH
+        ):
+            raise InputError(
+                f"The value of {match[2]} is over the limit of size or nesting. Keep it in a file."
+            )
+        is_path = "," in value and os.path.exists(os.path.expanduser(value))
+        candidates = [] if is_path else [word]
+        if value[:1] == "[" and value[-1:] == "]":
+            candidates.append(f"{head}[{','.join(quoted(item.strip()) for item in value[1:-1].split(','))}]")
+        if sweeping and not is_path:
+            candidates.append(head + ",".join(map(quoted, value.split(","))))
+        for candidate in [*candidates, head + quoted(value)]:
+            if override := self._try(candidate):
+                if override.is_sweep_override() and not sweeping:
+                    raise InputError(
+                        f"{word} has several values. Add -m to sweep, or write [a,b] for a list."
+                    )
+                return override
+        raise InputError(
+            f"{match[2]} is not a valid key. Use letters, digits and _, with dots between levels."
+        )
+
+    def grid(self, words: Sequence[str]) -> list[list[Override]]:
+        """Every combination of the swept values. A later word for a key replaces an earlier one."""
+        axes: dict[str, list[Override]] = {}
+        for override in (self.parse(word, True) for word in words):
+            key = override.get_key_element()
+            if not override.is_sweep_override():
+                axes[key] = [override]
+            elif override.is_discrete_sweep():
+                values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+                axes[key] = (
+                    [self.parse(f"{key}={value}") for value in values]
+                    if len(values) <= MAX_RUNS
+                    else [override] * len(values)
+                )
+            else:
+                raise InputError(
+                    f"{override.input_line} is continuous. List its values, or choose a hydra/sweeper."
+                )
+        if not 0 < (count := prod(map(len, axes.values()))) <= MAX_RUNS:
+            size = "no runs" if count == 0 else f"more runs than the limit of {MAX_RUNS:,}"
+            raise InputError(f"The sweep has {size}. Change its values.")
+        return [list(combination) for combination in product(*axes.values())]
+
+
+def _depth(value: str) -> int:
+    depth = deepest = 0
+    for character in value:
+        depth += (character in "[{(") - (character in "]})")
+        deepest = max(deepest, depth)
+    return deepest
+
+
+def apply(config: dict[str, Any], overrides: Sequence[Override]) -> None:
+    """A key needs no `+`: the schema and the targets' signatures say afterwards whether it exists."""
+    for override in overrides:
+        # The arguments of one optimizer or scheduler mean nothing to another.
+        group, _, rest = override.key_or_group.partition(".")
+        if (
+            group in ("optimizer", "scheduler")
+            and rest == "_target_"
+            and override.value() != config[group].get(rest)
+        ):
+            config[group] = {}
+    for override in overrides:
+        *parents, last = override.key_or_group.split(".")
+        node: Any = config
+        for depth, name in enumerate(parents):
+            slot = _slot(node, name, override)
+            child = node[slot] if isinstance(node, list) else node.get(slot)
+            if isinstance(child, str) and name in ("optimizer", "scheduler"):
+                child = options.expand(name, child, None, ".".join(parents[: depth + 1]))
+            node[slot] = {} if child is None else child
+            node = node[slot]
+        slot = _slot(node, last, override)
+        old, new = node[slot] if isinstance(node, list) else node.get(slot), override.value()
+        if override.is_delete():
+            if isinstance(node, dict) and slot not in node:
+                raise InputError(f"{override.input_line} has nothing to delete. Check the key.")
+            del node[slot]
+        else:
+            merging = isinstance(old, dict) and isinstance(new, dict) and "_target_" not in new
+            node[slot] = trees.merge(old, new) if merging else new  # type: ignore[arg-type]
+
+
+def _slot(node: Any, name: str, override: Override) -> Any:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    raise InputError(
+        f"{override.key_or_group} reaches into {node!r}, which has no {name}. Set that value whole."
+    )

@@ -1,0 +1,120 @@
+"""The one writer of a run: takes it over, keeps its record current, and lets it go."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from onward.errors import InputError, RunError
+from onward.runs import journal, status
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Run
+from onward.runs.record import Attempt, Record, Status
+from onward.settings import trees
+
+
+class BusyError(InputError):
+    """Another process is writing the run."""
+
+
+class DisownedError(RunError):
+    """Another process has taken the run over."""
+
+
+def _new_attempt(**details: Any) -> Attempt:
+    now = time.time()
+    return Attempt(
+        uuid.uuid4().hex[:12], socket.gethostname(), os.getpid(), now, now, status.own_slurm_job(), **details
+    )
+
+
+class Writer:
+    def __init__(self, run: Run) -> None:
+        self._run, self._lock, self._attempt = run, run.writer_lock, ""
+        record = run.read()
+        last = record.attempts[-1] if record.attempts else None
+        requeued = (
+            last is not None and last.slurm_job is not None and last.slurm_job == status.own_slurm_job()
+        )
+        if (not requeued and status.read(run, record) == "running") or not self._lock.acquire():
+            raise BusyError(f"{run} is already running. Wait for it, or end it with `onward stop {run}`.")
+
+    def starting_point(self) -> Checkpoint | None:
+        """The checkpoint to carry on from, or None for a run that never saved."""
+        self._run.checkpoints.recover()
+        checkpoint, saved = self._run.checkpoints.latest(), self._run.read().checkpoint_step
+        if checkpoint is None and saved is not None:
+            raise RunError(
+                f"{self._run} saved step {saved}, but its checkpoints are gone. "
+                "Restore them, or start a new run in another directory."
+            )
+        return checkpoint
+
+    def begin(self, checkpoint: Checkpoint | None, *, trained: float, starting: float, **details: Any) -> str:
+        """Cut the run back to `checkpoint`, which holds `trained` seconds of work, and add an attempt."""
+        step, size = (checkpoint.step, checkpoint.journal_bytes) if checkpoint else (0, 0)
+        with self._run.editing() as record:
+            if self._curves_change(record) and journal.last(self._run.journal)["step"] > step:
+                record.rewrites.append(step)
+        self._run.checkpoints.set_aside_after(step)
+        self._run.checkpoints.path.mkdir(exist_ok=True)
+        self._run.checkpoints.relink()
+        journal.cut(self._run.journal, size, step)
+        with self._run.editing() as record:
+            if record.attempts:
+                kept = sum(a.seconds.get("training", 0) - a.seconds.get("redone", 0) for a in record.attempts)
+                record.attempts[-1].seconds["redone"] = max(0.0, kept - trained)
+            waited = time.time() - starting - record.ticket.time if record.ticket else 0.0
+            seconds = {"queued": max(0.0, waited) if record.status == "queued" else 0.0, "starting": starting}
+            record.attempts.append(_new_attempt(start_step=step, step=step, seconds=seconds, **details))
+            record.status, record.step = "running", step
+            self._attempt = record.attempts[-1].id
+        return self._attempt
+
+    @staticmethod
+    def _curves_change(record: Record) -> bool:
+        """Whether the config has changed, since the last attempt that trained, in a way that the curves show."""
+        trained = [index for index, attempt in enumerate(record.attempts) if "starting" in attempt.seconds]
+        since = [entry for entry in record.config_history if entry["attempt"] > max(trained, default=-1)]
+        keys = [key for entry in since for key in entry["changes"]]
+        return bool(trees.binding(keys)) or "log.every" in keys
+
+    @contextmanager
+    def editing(self) -> Iterator[tuple[Record, Attempt]]:
+        """Change the record, if this writer still owns the run. Nobody can take it over meanwhile."""
+        with self._run.editing() as record:
+            attempt = record.attempts[-1] if record.attempts else None
+            if attempt is None or attempt.id != self._attempt:
+                raise DisownedError(
+                    f"Another process has taken over {self._run}, so this one stops without saving."
+                )
+            attempt.heartbeat = time.time()
+            yield record, attempt
+
+    def end(self, outcome: Status, signal: int | None = None) -> None:
+        with self.editing() as (record, attempt):
+            record.status = attempt.status = outcome
+            attempt.signal = signal
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
+    """Mark the run failed, from any rank. False if another rank's failure came first."""
+    with run.editing() as record:
+        if record.status == "failed":
+            return False
+        if record.status != "running":
+            record.attempts.append(_new_attempt(start_step=record.step, step=record.step))
+        attempt = record.attempts[-1]
+        record.status = attempt.status = "failed"
+        attempt.error, attempt.transient, attempt.heartbeat = (
+            trees.redact(error, run.config()),
+            transient,
+            time.time(),
+        )
+    return True

@@ -1,0 +1,123 @@
+"""The options of config groups, and the `_target_`s that they name."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError, suggest
+from onward.settings import yaml_files
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package; a checkout keeps them at its top.
+PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+
+def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
+    """An optimizer or scheduler as a mapping with a `_target_`.
+
+    `value` is an option's name, a class, a `functools.partial`, or a mapping, which without a `_target_`
+    changes `base`.
+    """
+    if isinstance(value, str):
+        folders = [PACKAGED / group, Path("conf", group)]
+        options = {path.stem: path for folder in folders for path in folder.glob("*.yaml")}
+        if value not in options:
+            raise InputError(f"{key}={value} is not an option. {suggest(value, options)}")
+        content = yaml_files.load(options[value])
+        parents = [name for name in content.pop("defaults", []) if name not in ("_self_", value)]
+        return expand(group, content, parents[-1] if parents else base, key)
+    if isinstance(value, partial):
+        return {"_target_": value.func, **value.keywords}
+    if callable(value):
+        return {"_target_": value}
+    if not isinstance(value, Mapping):
+        raise InputError(
+            f"{key} must be an option's name, a class or a mapping: Onward builds the {group} itself."
+        )
+    own = {name: item for name, item in value.items() if name not in ("_partial_", "_convert_")}
+    return own if "_target_" in own else {**expand(group, base, None, key), **own}
+
+
+def locate(target: Any, key: str) -> Callable[..., Any]:
+    """What a `_target_` names. An error raised by the code of its module passes through."""
+    if callable(target):
+        return target  # type: ignore[no-any-return]
+    shown = f"{key}._target_={target}"
+    try:
+        found = pkgutil.resolve_name(str(target))
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{shown} does not import: there is no module {error.name}. "
+            "Check the spelling, install it, or launch from the folder that holds it."
+        ) from None
+    except AttributeError as error:
+        if (
+            not inspect.ismodule(error.obj) and not inspect.isclass(error.obj)
+        ) or error.name not in target.split("."):
+            raise
+        if hasattr(error.obj, "__path__"):  # `resolve_name` hides a submodule's own failure to import
+            _raise_import_failure(f"{error.obj.__name__}.{error.name}", shown)
+        names = [name for name in dir(error.obj) if not name.startswith("_")]
+        raise InputError(f"{shown} does not exist. {suggest(str(error.name), names)}") from None
+    except ValueError as error:
+        if "invalid format" not in str(error):
+            raise
+        raise InputError(f"{shown} is not a dotted name. Write it as module.Name.") from None
+    if not callable(found):
+        raise InputError(f"{shown} cannot be called. Name a class or a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _raise_import_failure(module: str, shown: str) -> None:
+    try:
+        __import__(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise InputError(
+                f"{shown} does not import: it needs the module {error.name}. Install it."
+            ) from None
+
+
+def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except ValueError:  # compiled code that does not say
+        return {"anything": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
+
+
+def check_arguments(
+    target: Callable[..., Any], given: Collection[str], key: str, *, supplied: Collection[str] | None = ()
+) -> None:
+    """Refuse arguments that `target` does not take, and missing ones, unless `supplied` is None."""
+    known = parameters(target)
+    named = {
+        name: each for name, each in known.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    title = getattr(target, "__name__", repr(target))
+    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        for name in given:
+            if name not in named:
+                raise InputError(
+                    f"{key}.{name} is not an argument of {title}. {suggest(name, named, f'{key}.')}"
+                )
+    for name, each in named.items():
+        if supplied is not None and each.default is each.empty and name not in given and name not in supplied:
+            raise InputError(f"{title} needs the argument {name}. Set {key}.{name}.")
+
+
+def build(value: Any, key: str) -> Any:
+    """`value` with each nested `_target_` called, or made a partial where it says `_partial_`."""
+    if isinstance(value, list):
+        return [build(item, key) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    arguments = {
+        name: build(item, f"{key}.{name}") for name, item in value.items() if not str(name).endswith("_")
+    }
+    if "_target_" not in value:
+        return arguments
+    target = locate(value["_target_"], key)
+    return partial(target, **arguments) if value.get("_partial_") else target(**arguments)

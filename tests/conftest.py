@@ -1,0 +1,27 @@
+import os
+import shutil
+
+os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
+for name in ("ONWARD_RUNS", "MLFLOW_TRACKING_URI", "RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+
+import support  # noqa: E402
+from support.commands import Project  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def project(tmp_path, tmp_path_factory):
+    """The tiny user project, copied to the test's working directory."""
+    shutil.copytree(
+        support.PROJECT, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    opened = Project(tmp_path, tmp_path_factory.mktemp("output"))
+    yield opened
+    opened.close()

@@ -1,0 +1,2 @@
+# @package hooks.trouble
+_target_: mine.Trouble

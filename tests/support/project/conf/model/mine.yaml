@@ -1,0 +1,2 @@
+_target_: mine.Net
+width: 8
