@@ -6,11 +6,13 @@ import logging
 import os
 import shutil
 import socket
+import tempfile
 import threading
 import time
 import uuid
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -102,8 +104,8 @@ class Reader:
         return sorted(p for f in found for p in (self.artifacts(run, f.path) if f.is_dir else [f.path]))
 
     def artifact(self, run, name):
-        with open(self.client.download_artifacts(self.of(run).info.run_id, name), "rb") as file:
-            return file.read()
+        with tempfile.TemporaryDirectory() as folder:
+            return Path(self.client.download_artifacts(self.of(run).info.run_id, name, folder)).read_bytes()
 
 
 @pytest.fixture
@@ -201,7 +203,10 @@ def proxy(real_server):
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            size, body = int(self.headers.get("Content-Length", 0)), bytearray()
+            while piece := self.rfile.read(min(size - len(body), 1 << 18)):
+                body += piece
+                time.sleep(len(piece) / front.bytes_per_second)
             front.requests.append((self.path, body))
             fault = front.fault(f"{self.command} {self.path}")
             if fault == "hang":
@@ -228,7 +233,7 @@ def proxy(real_server):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:
         front.uri, front.requests = f"http://127.0.0.1:{front.server_port}", []
-        front.fault = lambda path: None
+        front.fault, front.bytes_per_second = lambda path: None, float("inf")
         threading.Thread(target=front.serve_forever, args=[0.02], daemon=True).start()
         yield front
         closing.set()

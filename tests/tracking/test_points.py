@@ -82,6 +82,16 @@ def test_an_override_that_undoes_mirrored_steps_fills_a_new_run(trainee, store, 
     assert len(store.runs()) == 2
 
 
+def test_a_rewrite_waits_for_the_journal_to_be_cut(trainee, store, sync):
+    job = trainee().start().train(1, 8).end("lost")
+    sync(job.run)
+    with job.run.editing() as record:
+        record.rewrites.append(5)
+    sync(job.run)
+    sync(job.start(5).train(6, 10, 2.0).end().run)
+    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+
+
 def test_an_override_of_steps_that_were_never_mirrored_keeps_the_run(trainee, store, sync):
     job = trainee().start().train(1, 5)
     sync(job.run)

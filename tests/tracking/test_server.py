@@ -3,6 +3,7 @@
 import itertools
 import json
 import socket
+import sys
 import time
 
 import pytest
@@ -74,6 +75,18 @@ def test_a_store_that_forbids_deleting_keeps_old_checkpoints(trainee, proxy, rem
     assert sync(job.save(1).run)
     assert sync(job.save(2).end().run)
     assert len(remote.artifacts(job.run, "checkpoints")) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that a process reads")
+def test_the_end_waits_for_a_slow_upload_that_is_moving(trainee, proxy, remote, said, monkeypatch):
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 5)
+    proxy.bytes_per_second = 6e6
+    job = trainee(config={"mlflow": {"uri": proxy.uri}}).start().save(1, weights=bytes(42_000_000))
+    live = mirror.Mirror(job.run)
+    job.end()
+    live.finish()
+    assert said == []
+    assert len(remote.artifact(job.run, "checkpoints/step_00000001/model.safetensors")) == 42_000_000
 
 
 def test_an_upload_that_hangs_holds_back_no_point_and_delays_exit_ten_seconds_at_most(

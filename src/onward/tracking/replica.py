@@ -6,7 +6,7 @@ All that a pass relies on is read back from the store, so after any failure a ne
 import json
 import logging
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import dropwhile, zip_longest
 from typing import Any
 
@@ -54,6 +54,9 @@ class Replica:
         config = self._run.config()
         if self.target is None and not self._open(record, status, config):
             return False
+        if Cursor.of(record, 0).attempt == self._cursor.attempt:
+            # A rewrite is recorded before the journal is cut, and the attempt only after it.
+            record = replace(record, rewrites=self._cursor.rewrites)
         if self._is_outdated(record, config):
             self._supersede(record)
             self._adopt(self._create(record, config))
@@ -154,7 +157,7 @@ class Replica:
         offset = points.offset_of(path, self._cursor.step) if self._offset is None else self._offset
         while True:
             batch, end = points.read(path, offset, self._newest, self._store.batch_size)
-            if Cursor.of(self._run.read(), 0) != Cursor.of(record, 0):
+            if len(self._run.read().attempts) != len(record.attempts):
                 return False
             if batch:
                 self._cursor.step = batch[-1][1]

@@ -8,6 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
+from sqlalchemy import NullPool, create_engine
 
 from onward.runs import mirror
 from onward.tracking import names
@@ -41,6 +42,8 @@ class Store:
         self.progress = progress
         file = mirror.sqlite_file(uri)
         self._database = Database(file, progress) if file else None
+        if not file and uri.startswith(mirror.DATABASES):  # MLflow would try a dead one for minutes
+            create_engine(uri, poolclass=NullPool).connect().close()
         self._client = MlflowClient(address(file) + "".join(uri.partition("?")[1:]) if file else uri)
         # A request holds 1,000 things, one of which is the tag that says how far the points reach.
         self.batch_size = 10_000 if self._database and self._database.takes_points else 999

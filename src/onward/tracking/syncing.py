@@ -106,7 +106,9 @@ class Sync:
                 cause = connection.explain(error, run.config())
                 if not isinstance(error, InputError | RunError):
                     cause = f"{mirror.conceal(uri, run.config())} cannot be opened. {cause}"
-                self._report(f"{cause} Sync again when it is back, or fill another store with --uri.")
+                self._report(
+                    f"{cause.rstrip('.')}. Sync again once it works, or fill another store with --uri."
+                )
         return self._stores[uri]
 
     def _is_own(self, run: Run, uri: str) -> bool:
