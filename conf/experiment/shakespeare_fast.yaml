@@ -23,7 +23,7 @@ data:
   context: 64
 task: {sample_tokens: 0}
 lr: 1.0e-2
-duration: 280
+duration: 300
 batch_size: 16
 optimizer: {betas: [0.8, 0.98], weight_decay: 0.0}
 scheduler: {warmup: 20, decay: 60%}

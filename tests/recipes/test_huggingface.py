@@ -1,10 +1,11 @@
 import json
+import subprocess
 import sys
 
 import pytest
 import torch
 
-from onward import InputError
+from onward import Hook, InputError, Trainer
 from onward.recipes.documents import documents
 from onward.recipes.generation import generate
 from onward.recipes.huggingface import causal_lm
@@ -86,3 +87,71 @@ def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="hf extra"):
         causal_lm(tiny)
+
+
+class Crash(Hook):
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, trainer):
+        if trainer.state.step == self.step:
+            raise ZeroDivisionError
+
+
+def test_lora_trains_only_its_adapters_and_resumes_exactly(tiny, notes, tmp_path):
+    def fit(name, crash=None):
+        torch.manual_seed(0)
+        model, data = causal_lm(tiny, lora_rank=2, lora_dropout=0.1), documents(notes, tiny, 16, bucket=4)
+        start = {key: value.clone() for key, value in model.state_dict().items()}
+        place = {"run": {"dir": str(tmp_path / name)}, "mlflow": {"live": False}, "checkpoint": {"every": 3}}
+        Trainer(
+            model, data, NextToken(5), [Crash(crash)], duration=9, batch_size=4, device="cpu", **place
+        ).fit()
+        return start, model.state_dict()
+
+    with pytest.raises(ZeroDivisionError):
+        fit("broken", crash=5)
+    start, end = fit("unbroken")
+    assert all(torch.equal(start[key], end[key]) != ("lora_" in key) for key in end)
+    torch.testing.assert_close(fit("broken")[1], end, rtol=0, atol=0)
+
+
+def finetune(name, notes, *overrides):
+    """Fine-tune and export as the manual says. Returns the validation losses, and that of the export."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder, onward = notes.parent, [sys.executable, "-m", "onward"]
+    job = [
+        "experiment=finetune_lm",
+        f"model.name={name}",
+        f"data.path={notes}",
+        "data.context=16",
+        *overrides,
+    ]
+    place = ["run.dir=out", "mlflow.live=false", "eval.at_start=true", "device=cpu"]
+    subprocess.run([*onward, "train", *job, *place], cwd=folder, check=True)
+    subprocess.run([*onward, "export", "out", "tuned/model.safetensors"], cwd=folder, check=True)
+    AutoConfig.from_pretrained(name).save_pretrained(folder / "tuned")
+    model, report = AutoModelForCausalLM.from_pretrained(folder / "tuned", output_loading_info=True)
+    assert not any(report.values())
+    data = documents(notes, name, 16)
+    loss = NextToken()(model, data.collate(list(data.val)))
+    records = [
+        json.loads(line)["metrics"] for line in (folder / "out/metrics.jsonl").read_text().splitlines()
+    ]
+    return [record["val/loss"] for record in records if "val/loss" in record], (
+        loss.total / loss.count
+    ).item()
+
+
+def test_a_full_fine_tune_s_export_loads_with_from_pretrained(tiny, notes):
+    losses, exported = finetune(tiny, notes, "lr=1e-2", "duration=5ep")
+    assert exported == pytest.approx(losses[-1], rel=1e-5)
+    assert losses[-1] < losses[0] - 0.3
+
+
+@pytest.mark.hub
+def test_distilgpt2_learns_the_notes(notes):
+    losses, exported = finetune("distilbert/distilgpt2", notes, "duration=2ep", "eval.every=null")
+    assert exported == pytest.approx(losses[-1], rel=1e-4)
+    assert losses[-1] < losses[0] - 1
