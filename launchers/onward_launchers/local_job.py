@@ -114,7 +114,9 @@ def _fail(run: Run, processes: "list[subprocess.Popen[bytes]]", broken: dict[int
         for process in processes:
             process.kill()
     else:
-        error = f"Rank {number} exited with code {code} and left no reason. See `onward logs {run.path}`."
+        error = (
+            f"Rank {number} exited with code {code} after: {outcomes.last_words(output_file(run, number))}"
+        )
     while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     for process in processes:

@@ -9,6 +9,7 @@ from pathlib import Path
 from onward.runs import status
 from onward.runs.directory import Run
 from onward.runs.record import Attempt, Record, Ticket
+from onward.settings import trees
 
 
 def is_ours(ticket: Ticket | None) -> bool:
@@ -38,7 +39,7 @@ def fail(run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1) 
             record.attempts.append(attempt)
         attempt = record.attempts[-1]
         record.status = attempt.status = "failed"
-        attempt.error = attempt.error or error
+        attempt.error = attempt.error or trees.redact(error, run.config())
 
 
 def cause(record: Record) -> str:
@@ -50,6 +51,15 @@ def cause(record: Record) -> str:
 def slurm_log(run: Run, job: str) -> Path:
     """Where the batch script sends its output. Opening it is the first thing that the script does."""
     return run.logs / f"slurm_{job}.out"
+
+
+def last_words(output: Path) -> str:
+    """The last line that a process printed, for a failure that came before it could record one."""
+    with output.open("rb") as file:
+        file.seek(max(0, output.stat().st_size - 4096))
+        lines = file.read().decode(errors="replace").splitlines()
+    said = [line for line in lines if line.strip() and not line.startswith(("srun:", "slurmstepd"))]
+    return said[-1].removeprefix("Error: ") if said else "nothing"
 
 
 def signal_name(number: int) -> str:

@@ -103,8 +103,8 @@ def _settle(run: Run, job: str) -> int:
         with run.editing() as record:
             record.status = "paused"
     elif record.status != "failed":
-        if outcomes.slurm_log(run, job).exists():
-            error = f"SLURM job {job} ended early ({state}). See `onward logs {run}`."
+        if (output := outcomes.slurm_log(run, job)).exists():
+            error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_words(output)}"
         else:
             error = (
                 f"SLURM job {job} could not see {run.path}. Set run.root to a folder that all nodes share."

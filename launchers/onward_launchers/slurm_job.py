@@ -139,7 +139,9 @@ class _Job:
         if self._run.stop_request.exists():
             return self._stay_stopped()
         if code == 2 and record.status == "queued":
-            self._fail(f"The job could not start. See `onward logs {self._run.path}`.")
+            self._fail(
+                f"The job could not start: {outcomes.last_words(outcomes.slurm_log(self._run, self._id))}"
+            )
             return 2
         job = scontrol.show(self._id)
         if self._may_retry() or self._cancelled(job):

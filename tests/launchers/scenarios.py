@@ -15,7 +15,7 @@ def submit(gated, layout, *words):
     array = layout == "array"
     shape = ("-m", "seed=0,1", "launcher.cpus=4") if array else ("launcher.nodes=2",)
     (gated.path / "gates/1_7_0.json").touch()
-    gated.onward(*SUBMIT, *shape, "run.dir=out", "hooks.gate.steps=[7]", *words)
+    gated.onward(*SUBMIT, *shape, "run.dir=out", "hooks.gate.steps=[7]", "hooks.gate.linger=3", *words)
     name = "out/run_0" if array else "out"
     return name, gated.run(name).read().ticket.slurm_job
 
@@ -66,7 +66,7 @@ def test_signals_during_start_up_and_to_the_whole_job(gated, slurm, unbroken):
     slurm.call("scancel", "--signal=TERM", job)
     for rank in range(2):
         gated.at_gate(7, rank=rank)
-    slurm.call("scancel", "--full", "--signal=USR1", job)
+    slurm.call("scancel", "--full", "--signal=TERM", job)
     assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "2")
     assert gated.run(name).read().attempts[-1].start_step == 7
     assert gated.result(name) == unbroken(2)

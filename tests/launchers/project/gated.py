@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -35,12 +34,9 @@ class Gate(Hook):
     A signal or a stop request ends the wait too, and so takes effect at exactly that step.
     """
 
-    def __init__(self, tag, steps, failing):
-        self.tag, self.steps, self.failing = tag, steps, failing
+    def __init__(self, tag, steps, linger, failing):
+        self.tag, self.steps, self.linger, self.failing = tag, steps, linger, failing
         self.rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
-
-    def asked_to_stop(self):
-        return Path(sys.argv[-1], ".stop").exists()  # a launched rank's only argument is its run
 
     def after_step(self, trainer):
         step = trainer.state.step
@@ -50,7 +46,8 @@ class Gate(Hook):
             gate.touch()
             gate.with_suffix(".new").write_text(json.dumps(about))
             gate.with_suffix(".new").rename(gate.with_suffix(".json"))
-            while gate.exists() and not signals.pending() and not self.asked_to_stop():
+            while gate.exists() and not signals.pending():
                 time.sleep(0.02)
+            time.sleep(self.linger)
         if step == 5 and [self.tag, self.rank] == self.failing and VERSION != "fixed":
             raise ZeroDivisionError("the user's own [bug]")
