@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import pytest
@@ -114,13 +113,17 @@ def test_lora_trains_only_its_adapters_and_resumes_exactly(tiny, notes, tmp_path
     start, end = fit("unbroken")
     assert all(torch.equal(start[key], end[key]) != ("lora_" in key) for key in end)
     torch.testing.assert_close(fit("broken")[1], end, rtol=0, atol=0)
+    adapted, ids = causal_lm(tiny, lora_rank=2).eval(), torch.tensor([[0, 2, 3]])
+    adapted.load_state_dict(end)
+    expected = adapted(ids).logits
+    torch.testing.assert_close(adapted.merge_and_unload()(ids).logits, expected, rtol=1e-4, atol=1e-4)
 
 
-def finetune(name, notes, *overrides):
+def finetune(project, name, notes, *overrides):
     """Fine-tune and export as the manual says. Returns the validation losses, and that of the export."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder, onward = notes.parent, [sys.executable, "-m", "onward"]
+    folder = project.path
     job = [
         "experiment=finetune_lm",
         f"model.name={name}",
@@ -129,8 +132,8 @@ def finetune(name, notes, *overrides):
         *overrides,
     ]
     place = ["run.dir=out", "mlflow.live=false", "eval.at_start=true", "device=cpu"]
-    subprocess.run([*onward, "train", *job, *place], cwd=folder, check=True)
-    subprocess.run([*onward, "export", "out", "tuned/model.safetensors"], cwd=folder, check=True)
+    project.onward("train", *job, *place)
+    project.onward("export", "out", "tuned/model.safetensors")
     AutoConfig.from_pretrained(name).save_pretrained(folder / "tuned")
     model, report = AutoModelForCausalLM.from_pretrained(folder / "tuned", output_loading_info=True)
     assert not any(report.values())
@@ -144,14 +147,14 @@ def finetune(name, notes, *overrides):
     ).item()
 
 
-def test_a_full_fine_tune_s_export_loads_with_from_pretrained(tiny, notes):
-    losses, exported = finetune(tiny, notes, "lr=1e-2", "duration=5ep")
+def test_a_full_fine_tune_s_export_loads_with_from_pretrained(project, tiny, notes):
+    losses, exported = finetune(project, tiny, notes, "lr=1e-2", "duration=5ep")
     assert exported == pytest.approx(losses[-1], rel=1e-5)
     assert losses[-1] < losses[0] - 0.3
 
 
 @pytest.mark.hub
-def test_distilgpt2_learns_the_notes(notes):
-    losses, exported = finetune("distilbert/distilgpt2", notes, "duration=2ep", "eval.every=null")
+def test_distilgpt2_learns_the_notes(project, notes):
+    losses, exported = finetune(project, "distilbert/distilgpt2", notes, "duration=2ep", "eval.every=null")
     assert exported == pytest.approx(losses[-1], rel=1e-4)
     assert losses[-1] < losses[0] - 1

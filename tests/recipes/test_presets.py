@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +16,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files():
     Path("a.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 20)
     (np.arange(3000, dtype="<u2") % 50).tofile("a.bin")
     for index in range(6):
@@ -50,16 +47,15 @@ def test_each_option_builds_and_starts_near_a_uniform_guess(files, line):
     assert (loss.total / loss.count).item() == pytest.approx(np.log(choices), abs=0.5)
 
 
-def train(folder, *overrides):
+def train(project, *overrides):
     """The last value of each metric."""
-    command = [sys.executable, "-m", "onward", "train", "run.dir=out", "mlflow.live=false", *overrides]
-    subprocess.run(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
-    records = map(json.loads, (folder / "out/metrics.jsonl").read_text().splitlines())
+    project.onward("train", "run.dir=out", "mlflow.live=false", *overrides)
+    records = map(json.loads, (project / "out/metrics.jsonl").read_text().splitlines())
     return {name: value for record in records for name, value in record["metrics"].items()}
 
 
-def test_the_gan_example_learns_the_ring(tmp_path):
-    project = shutil.copytree(CHECKOUT / "docs/examples/gan", tmp_path / "gan")
+def test_the_gan_example_learns_the_ring(project):
+    shutil.copytree(CHECKOUT / "docs/examples/gan", project.path, dirs_exist_ok=True)
     last = train(project, "experiment=gan", "duration=1500")
     assert last["lr/discriminator"] == pytest.approx(5 * last["lr/generator"])
     picture = np.asarray(Image.open(max((project / "out/media/points").iterdir())), float)
@@ -72,5 +68,32 @@ def test_the_gan_example_learns_the_ring(tmp_path):
 @pytest.mark.skipif(
     not os.path.isdir("/usr/share/datasets/fashion-mnist"), reason="needs dataset-fashion-mnist"
 )
-def test_fashion_mnist_learns_within_eighty_updates(tmp_path):
-    assert train(tmp_path, "experiment=fashion_mnist", "duration=80", "eval.batches=10")["val/accuracy"] > 0.7
+def test_fashion_mnist_learns_within_eighty_updates(project):
+    assert train(project, "experiment=fashion_mnist", "duration=80", "eval.batches=10")["val/accuracy"] > 0.7
+
+
+def test_the_manual_s_hook_stops_the_default_job_which_ends_with_a_sample(project, files):
+    example = (CHECKOUT / "docs/hooks.md").read_text().split("```python\n")[1].split("```")[0]
+    (project / "manual.py").write_text(example)
+    hook = ["+hooks.target._target_=manual.Target", "+hooks.target.loss=9"]
+    job = ["data.path=a.txt", "eval.every=2", "task.sample_tokens=20", "mlflow.live=false"]
+    shown = project.onward("train", *job, *hook).out
+    assert "step 4: the target is reached" in shown
+    assert "A sample from the model" in shown
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("data.path=a.txt model.context=8", "takes 8 at most"),
+        ("data.path=pets data=image_folder", "model=gpt needs a vocabulary"),
+        ("data.path=pets data=image_folder model=mlp task=classify model.num_classes=5", "the data has 2"),
+        ("data.path=a.txt hooks=[samples] hooks.samples.prompt=Z", "never had 'Z'"),
+        ("experiment=shakespeare", "data.path"),
+    ],
+)
+def test_parts_that_do_not_fit_are_refused_and_leave_no_run(project, files, line, message):
+    refusal = project.onward("train", "run.dir=out", "mlflow.live=false", *line.split(), code=2).err
+    assert message in refusal
+    assert "Traceback" not in refusal
+    assert not (project / "out").exists()
