@@ -11,7 +11,7 @@ from onward.runs.directory import Run
 
 
 def frozen_path(run: Run) -> list[str]:
-    """The folders of the run's frozen code that belong on PYTHONPATH."""
+    """The folders of the run's frozen code that modules are imported from."""
     code = run.read().code
     if code is None:
         return [str(run.launch_dir())]

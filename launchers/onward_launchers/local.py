@@ -103,7 +103,8 @@ class _Queue:
     def _submit(self, run: Run, ranks: int, gpus: list[str]) -> "submitit.Job[int]":
         run.logs.mkdir(exist_ok=True)
         variables = {
-            # The executor overwrites this one.
+            # These two are changed on the way to the supervisor: below, and by the executor.
+            "PYTHONPATH": os.environ.get("PYTHONPATH"),
             "CUDA_VISIBLE_DEVICES": ",".join(gpus) or os.environ.get("CUDA_VISIBLE_DEVICES"),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads),
         }

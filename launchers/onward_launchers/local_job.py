@@ -60,7 +60,7 @@ def _loopback() -> dict[str, str]:
 def _start(run: Run, number: int, variables: dict[str, str], lifeline: int) -> "subprocess.Popen[bytes]":
     with output_file(run, number).open("ab") as output, signals.blocked():
         return subprocess.Popen(
-            rank.command(f"hold_lifeline({lifeline})", str(run.path)),
+            rank.command(f"hold_lifeline({lifeline})", environment.frozen_path(run), str(run.path)),
             cwd=run.launch_dir(),
             env={**variables, "RANK": str(number), "LOCAL_RANK": str(number)},
             stdin=subprocess.DEVNULL,

@@ -71,7 +71,7 @@ def exit_code(records: list[Record], interrupt: int = 0) -> int:
     unfinished = [record for record in records if record.status not in ("finished", "failed")]
     if unfinished and interrupt:
         return 128 + interrupt
-    if any(record.status not in ("finished", "paused") for record in records):
+    if any(record.status == "failed" for record in records):
         return 1
     numbers = (record.attempts[-1].signal for record in unfinished if record.attempts)
     return 128 + next(filter(None, numbers), signal.SIGTERM) if unfinished else 0

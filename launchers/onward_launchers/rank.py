@@ -1,5 +1,6 @@
 """The first moments of a rank's process, before the job takes over. Imports little, to be there quickly."""
 
+import json
 import os
 import signal
 import sys
@@ -14,21 +15,19 @@ VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADD
 FAILURE_SECONDS = 5
 
 
-def python(code: str, *arguments: str) -> list[str]:
-    """A command that runs `code`. The working directory leaves its path, or it would hide the frozen copy."""
-    return [
-        sys.executable,
-        "-u",
-        "-c",
-        f"import sys; sys.path[:] = filter(None, sys.path); {code}",
-        *arguments,
-    ]
+def python(code: str, frozen: list[str], *arguments: str) -> list[str]:
+    """A command that runs `code` with the `frozen` folders on its path, in place of the working directory.
+
+    PYTHONPATH cannot hold a folder with a colon, such as that of a run named after the time of day.
+    """
+    path = f"[*{json.dumps(frozen, ensure_ascii=False)}, *filter(None, sys.path)]"
+    return [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {path}; {code}", *arguments]
 
 
-def command(preparation: str, run_dir: str) -> list[str]:
+def command(preparation: str, frozen: list[str], run_dir: str) -> list[str]:
     """The command of a rank, which first makes the call `preparation` to a function of this module."""
     job = "from onward.job import main; main()"
-    return python(f"from onward_launchers import rank; rank.{preparation}; {job}", run_dir)
+    return python(f"from onward_launchers import rank; rank.{preparation}; {job}", frozen, run_dir)
 
 
 def hold_lifeline(descriptor: int) -> None:

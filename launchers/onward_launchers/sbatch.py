@@ -132,7 +132,7 @@ class _Executor(submitit.SlurmExecutor):
 
 
 def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, python_path: list[str]) -> str:
-    supervisor = rank.python("from onward_launchers.slurm_job import main; main()")
+    supervisor = rank.python("from onward_launchers.slurm_job import main; main()", python_path)
     arguments = f'"$onward_run" {settings.ranks} {settings.retries} {os.getpid()}'
     setup = [
         f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
@@ -147,7 +147,6 @@ def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, pytho
         'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
         f"cd {shlex.quote(launch_dir)} || exit 1",
         *setup,
-        f"export PYTHONPATH={shlex.quote(os.pathsep.join(python_path))}${{PYTHONPATH:+:$PYTHONPATH}}",
         f"exec {shlex.join(supervisor)} {arguments}",
     ]
     return "\n".join(lines)

@@ -126,7 +126,8 @@ class _Job:
             "--export=ALL",
             *([f"--cpus-per-task={cpus}"] if cpus else []),
         ]
-        command = ["srun", *options, *rank.command("enter_slurm_task()", str(self._run.path))]
+        task = rank.command("enter_slurm_task()", environment.frozen_path(self._run), str(self._run.path))
+        command = ["srun", *options, *task]
         # In a session of its own, srun is spared what `scancel --full` sends to the script's group.
         return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
@@ -197,7 +198,7 @@ class _Job:
     def _give_up(self) -> int:
         self._fail(
             f"{self._fruitless()} attempts in a row saved no progress (launcher.retries={self._retries}). "
-            "If memory or time ran out, raise launcher.memory or launcher.time, and resume."
+            "If memory or time ran out, resume with more launcher.memory or launcher.time."
         )
         return 1
 

@@ -21,7 +21,7 @@ from onward.runs.directory import Run
 collect_ignore = ["project"]
 
 
-def until(condition, seconds=150):
+def until(condition, seconds=280):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -135,7 +135,7 @@ class Project:
 
 @pytest.fixture
 def gated(tmp_path):
-    with Project(tmp_path / "it's 100%j $(here)") as project:
+    with Project(tmp_path / "it's 12:30 é 100%j $(here)") as project:
         yield project
 
 

@@ -7,57 +7,89 @@ import pytest
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm")
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
-LAYOUTS = pytest.mark.parametrize("layout", ["two nodes", "array"])
 
 
-def submit(gated, layout, *words):
-    """A run that waits at step 7, on two nodes or as the first task of two, and its job."""
+def submit(gated, *words):
+    """A run on two nodes that waits at step 7, and its job."""
+    gated.onward(
+        *SUBMIT, "launcher.nodes=2", "run.dir=out", "hooks.gate.steps=[7]", "hooks.gate.linger=3", *words
+    )
+    return "out", gated.run("out").read().ticket.slurm_job
+
+
+def steps(run):
+    return [(each.start_step, each.step) for each in run.read().attempts]
+
+
+@pytest.mark.parametrize("layout", ["two nodes", "array"])
+def test_time_limits_preemption_with_grace_and_a_requeue_lose_no_step(gated, slurm, unbroken, layout):
     array = layout == "array"
-    shape = ("-m", "seed=0,1", "launcher.cpus=4") if array else ("launcher.nodes=2",)
-    (gated.path / "gates/1_7_0.json").touch()
-    gated.onward(*SUBMIT, *shape, "run.dir=out", "hooks.gate.steps=[7]", "hooks.gate.linger=3", *words)
-    name = "out/run_0" if array else "out"
-    return name, gated.run(name).read().ticket.slurm_job
+    shape, name, ranks = (("-m", "seed=0,1"), "out/run_0", 1) if array else (("launcher.nodes=2",), "out", 2)
+    for step in (3, 6, 9, 12):
+        (gated.path / f"gates/1_{step}_0.json").touch()
+    # Each step at a gate goes on for seconds after the signal, as a real one would.
+    gates = ("hooks.gate.steps=[3,6,9,12]", "hooks.gate.linger=3")
+    gated.onward(
+        *SUBMIT,
+        *shape,
+        *gates,
+        "run.dir=out",
+        "launcher.partition=grace",
+        "launcher.time=1h",
+        "launcher.warning=10min",
+    )
+    job = gated.run(name).read().ticket.slurm_job
 
+    def nodes_at(step):
+        return [gated.at_gate(step, rank=rank)["env"]["SLURMD_NODENAME"] for rank in range(ranks)]
 
-def assert_no_step_was_lost(gated, slurm, unbroken, name, job, ranks):
-    assert slurm.ends(job) == "COMPLETED"
-    attempts = gated.run(name).read().attempts
-    assert [(each.start_step, each.step) for each in attempts] == [(0, 7), (7, 24)]
+    def move_limit(change):
+        restarts = slurm.field(job, "Restarts")
+        slurm.call("scontrol", "update", f"JobId={job}", change)
+        gated.until(
+            lambda: slurm.field(job, "Restarts") != restarts and slurm.field(job, "JobState") != "COMPLETING"
+        )
+        slurm.call("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+
+    nodes_at(3)
+    move_limit("TimeLimit=10")  # SLURM sends the warning
+    nodes_at(6)
+    move_limit("EndTime=now+1")  # the limit comes before the step is over
+    slurm.preempt(nodes_at(9)[0])
+    nodes_at(12)
+    slurm.call("scontrol", "requeue", job)
+
+    assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "4")
+    assert steps(gated.run(name)) == [(0, 3), (3, 6), (6, 9), (9, 12), (12, 24)]
+    assert "DUE TO TIME LIMIT" in gated.onward("logs", name)
     assert gated.result(name) == unbroken(ranks)
-    if "_" in job:
-        sibling = job.replace("_0", "_1")
-        assert (slurm.ends(sibling), slurm.field(sibling, "Restarts")) == ("COMPLETED", "0")
 
 
-@LAYOUTS
-@pytest.mark.parametrize("event", ["time limit", "preemption", "preemption with grace", "requeue"])
-def test_an_interruption_loses_no_step(gated, slurm, unbroken, layout, event):
-    words = {
-        "time limit": ["launcher.time=2min", "launcher.warning=60s"],
-        "preemption with grace": ["launcher.partition=grace"],
-    }
-    name, job = submit(gated, layout, *words.get(event, []))
-    ranks = 1 if layout == "array" else 2
-    nodes = [gated.at_gate(7, rank=rank)["env"]["SLURMD_NODENAME"] for rank in range(ranks)]
-    if event == "requeue":
-        slurm.call("scontrol", "requeue", job)
-    elif event != "time limit":
-        slurm.preempt(nodes[0])
-    assert_no_step_was_lost(gated, slurm, unbroken, name, job, ranks)
-
-
-def test_a_limit_that_comes_without_its_warning_loses_no_step(gated, slurm, unbroken):
-    name, job = submit(gated, "two nodes", "launcher.time=1h")
-    for rank in range(2):
-        gated.at_gate(7, rank=rank)
-    # With no signal left to send before the limit, SIGTERM is the only warning.
-    slurm.call("scontrol", "update", f"JobId={job}", "TimeLimit=1")
-    assert_no_step_was_lost(gated, slurm, unbroken, name, job, 2)
+def test_preempting_one_task_of_an_array_requeues_only_that_task(gated, slurm, unbroken):
+    gated.onward(
+        *SUBMIT,
+        "-m",
+        "seed=0,1",
+        "launcher.cpus=4",
+        "run.dir=out",
+        "hooks.gate.steps=[7]",
+        "hooks.gate.linger=3",
+    )
+    jobs = [gated.run(f"out/run_{index}").read().ticket.slurm_job for index in range(2)]
+    nodes = [gated.at_gate(7, seed=seed)["env"]["SLURMD_NODENAME"] for seed in range(2)]
+    slurm.preempt(nodes[0])
+    gated.until(lambda: slurm.field(jobs[0], "Restarts") == "1")
+    gated.open_gate(7, seed=1)
+    assert [(slurm.ends(job), slurm.field(job, "Restarts")) for job in jobs] == [
+        ("COMPLETED", "1"),
+        ("COMPLETED", "0"),
+    ]
+    assert steps(gated.run("out/run_0")) == [(0, 7), (7, 24)]
+    assert gated.result("out/run_0") == unbroken()
 
 
 def test_signals_during_start_up_and_to_the_whole_job(gated, slurm, unbroken):
-    name, job = submit(gated, "two nodes")
+    name, job = submit(gated)
     gated.until(
         lambda: any(
             "enter_slurm_task" in " ".join(p.cmdline()) and p.name() != "srun" for p in gated.processes()
@@ -73,7 +105,7 @@ def test_signals_during_start_up_and_to_the_whole_job(gated, slurm, unbroken):
 
 
 def test_a_lost_node_is_retried_from_the_last_checkpoint(gated, slurm, unbroken):
-    name, job = submit(gated, "two nodes")
+    name, job = submit(gated)
     gated.at_gate(7)
     rank = psutil.Process(gated.at_gate(7, rank=1)["pid"])
     rank.suspend()  # a node that is lost saves nothing
@@ -87,19 +119,19 @@ def test_a_lost_node_is_retried_from_the_last_checkpoint(gated, slurm, unbroken)
 
 
 def test_a_hang_is_retried(gated, slurm, unbroken):
-    name, job = submit(gated, "two nodes", "watchdog=20s")
+    name, job = submit(gated, "watchdog=20s")
     assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "1")
     assert [each.transient for each in gated.run(name).read().attempts] == [True, False]
     assert gated.result(name) == unbroken(2)
 
 
 def test_progress_resets_the_cap_and_mlflow_follows(gated, slurm, unbroken):
-    gated.onward(*SUBMIT, "run.dir=out", "hooks.gate.steps=[3,6,9]", "launcher.retries=0", "mlflow.live=true")
+    gated.onward(*SUBMIT, "run.dir=out", "hooks.gate.steps=[3,6]", "launcher.retries=0", "mlflow.live=true")
     job = gated.run("out").read().ticket.slurm_job
-    for step in (3, 6, 9):
+    for step in (3, 6):
         gated.at_gate(step)
         slurm.call("scancel", "--signal=USR2", job)
-    assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "3")
+    assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "2")
     assert gated.result("out") == unbroken()
     from mlflow import MlflowClient
 

@@ -29,8 +29,7 @@ def frozen(run):
 
 
 def evaluate(run, code):
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(environment.frozen_path(run))}
-    return subprocess.check_output(rank.python(code), env=variables, text=True).strip()
+    return subprocess.check_output(rank.python(code, environment.frozen_path(run)), text=True).strip()
 
 
 @pytest.fixture
