@@ -1,62 +1,20 @@
 """Named parts of a model, each with its own optimizer, rate and window of training."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from onward.engine import modules, optimizers
+from onward.engine import optimizers
+from onward.engine.partition import check_windows, partition, specs
 from onward.engine.progress import Progress
 from onward.engine.rates import Rate
-from onward.errors import InputError, abridge, suggest
-from onward.settings import fields, options, trees
+from onward.errors import InputError, abridge
+from onward.settings import fields, trees
 from onward.settings.schema import ComponentSettings, Settings
 
 log = logging.getLogger(__name__)
-
-
-def partition(model: nn.Module, settings: Settings) -> dict[str, dict[str, nn.Parameter]]:
-    """Each component's parameters. A tied parameter goes by its first name, and is matched by any."""
-    aliases = {modules.plain(name): each for name, each in model.named_parameters(remove_duplicate=False)}
-    owners: dict[int, str] = {}
-    for owner, component in settings.components.items():
-        for pattern in component.match:
-            matched = [name for name in aliases if fnmatchcase(name, pattern)]
-            if not matched:
-                nearly = any(fnmatchcase(name, f"{pattern}.*") for name in aliases)
-                cure = f"Did you mean {pattern}.*?" if nearly else suggest(pattern, aliases)
-                raise InputError(f"components.{owner}.match: {pattern} matches no parameter. {cure}")
-            for name in matched:
-                if (other := owners.setdefault(id(aliases[name]), owner)) != owner:
-                    raise InputError(
-                        f"{name} is matched by the components {other} and {owner}. Narrow one match."
-                    )
-    parts: dict[str, dict[str, nn.Parameter]] = {}
-    for name, each in model.named_parameters():
-        parts.setdefault(owners.get(id(each), "default"), {})[modules.plain(name)] = each
-    return parts
-
-
-def specs(name: str, settings: Settings) -> dict[str, tuple[dict[str, Any], str]]:
-    """A component's optimizer and scheduler, each with the key that set it."""
-    own = settings.components.get(name) or fields.fill(ComponentSettings, {})
-    found = {}
-    for group, default in (("optimizer", "adamw"), ("scheduler", "cosine")):
-        shared = options.expand(group, getattr(settings, group) or "constant", default, group)
-        key = group if getattr(own, group) is None else f"components.{name}.{group}"
-        found[group] = options.expand(group, getattr(own, group) or {}, shared, key), key
-    optimizer, key = found["optimizer"]
-    if optimizer.pop("lr", None) not in (None, settings.lr, own.lr):
-        cure = "lr" if key == "optimizer" else f"components.{name}.lr"
-        raise InputError(
-            f"{key}.lr is not used, since Onward gives the optimizer its rate. Set {cure} instead."
-        )
-    if own.weight_decay is not None:
-        optimizer["weight_decay"] = own.weight_decay
-    return found
 
 
 class Component:
@@ -179,39 +137,7 @@ class Components:
         self._live = [component for component in self.all if component.trainable()]
         if not self._live:
             raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
-        self._check_windows()
-
-    def _check_windows(self) -> None:
-        """Refuse an empty window or a gap, as far as they can be told before training."""
-        duration = self._progress.duration
-        spans = [
-            span.of(duration) for part in self._live for span in (part.start, part.stop) if span is not None
-        ]
-        measure: Callable[[Any], Any] = self._progress.exact_updates
-        if any(measure(span) is None for span in spans):
-            if len({span.unit for span in spans}) > 1:
-                return
-            measure = lambda span: (
-                span.of(duration).amount if span.of(duration).unit == spans[0].unit else None
-            )
-        windows = [
-            (measure(c.start) if c.start else 0, measure(c.stop) if c.stop else math.inf, c)
-            for c in self._live
-        ]
-        covered, end = 0.0, measure(duration) or math.inf
-        for start, stop, part in sorted(windows, key=lambda window: window[:2]):
-            if part.start and stop <= start:
-                raise InputError(
-                    f"components.{part.name} stops before it starts. Put stop_after after start_after."
-                )
-            if start > covered and covered < end and stop > start:
-                raise InputError(
-                    f"Nothing is trainable in a gap before components.{part.name}.start_after={part.start}. "
-                    "Start it earlier, or stop another component later."
-                )
-            covered = max(covered, stop)
-        if not covered:
-            raise InputError("Every component stops before the first update. Raise a stop_after.")
+        check_windows({part.name: (part.start, part.stop) for part in self._live}, progress)
 
     def refresh(self) -> bool:
         """Freeze and unfreeze as progress says. True if what is trainable has changed, by this or by a hook."""

@@ -13,7 +13,7 @@ from onward.errors import InputError
 
 def is_media(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
-        return value.ndim in (2, 3) and np.prod(value.shape) > 1
+        return value.ndim in (2, 3) and max(value.shape) > 1
     return isinstance(value, str) or hasattr(value, "getbands")
 
 

@@ -90,7 +90,7 @@ class Parts:
         self.reports = Reports(self.progress, self.components, self.recorder, self.console, device)
         self.scores = Scores(settings.eval, settings.checkpoint.keep_best)
         self.agenda = Agenda(["eval"] if settings.eval.at_start and self.evaluation.sets else [])
-        tokenizer = data.info.get("tokenizer")
+        tokenizer: Any = data.info.get("tokenizer")
         self.tokenizer: str | None = tokenizer.to_json() if hasattr(tokenizer, "to_json") else None
         self._fingerprint: dict[str, str] = {}
         for name, dataset in {"train": data.train, **self.evaluation.sets}.items() if ranks.rank == 0 else ():

@@ -66,7 +66,7 @@ def join() -> Ranks:
         if sys.platform == "linux":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         listener = socket.create_server((host, port)).detach() if place.rank == 0 else None
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             host, port, place.size, place.rank == 0, timedelta(hours=1), master_listen_fd=listener
         )
     else:

@@ -81,18 +81,16 @@ class Update:
     ) -> Outcome:
         """Train on `batch`, or else leave the model as it was and say why."""
         buffers, self.transfer_seconds = self._parallel.buffers.copy(), 0.0
-        outcome, factor = self._differentiate(batch, elapsed)
+        outcome = self._differentiate(batch, elapsed)
         if outcome.fault is None:
             self._progress.announce(batch, outcome.items, outcome.seconds)
             if before_update is not None:
-                self._multiply(factor)
                 before_update()
-                norm, factor = self._combine(self._ranks.gather(self._settle([])[1])), 1.0
-                outcome = outcome._replace(grad_norm=norm, fault=None if math.isfinite(norm) else NON_FINITE)
+                outcome = self._measured_again(outcome)
         if outcome.fault is not None:
             self._parallel.buffers.restore(buffers)
             return outcome
-        self._clip(outcome.grad_norm, factor)
+        self._clip(outcome.grad_norm)
         if self._seeded:
             self._device.seed(
                 seeds.derive(self._settings.seed, "optimizer", position=self._progress.state.step)
@@ -102,13 +100,20 @@ class Update:
         self._progress.advance(batch, outcome.items)
         return outcome
 
-    def _differentiate(self, batch: Batch, elapsed: Callable[[], float]) -> tuple[Outcome, float]:
-        """Fill the gradients. They become those of the mean loss when multiplied by the factor returned."""
+    def _measured_again(self, outcome: Outcome) -> Outcome:
+        """A hook may have changed the gradients. One that only looked must not even change the rounding."""
+        norm = self._combine(self._ranks.gather(self._settle([])[1]))
+        if math.isclose(norm, outcome.grad_norm, rel_tol=1e-13 if self._device.precision == "fp64" else 1e-5):
+            return outcome
+        return outcome._replace(grad_norm=norm, fault=None if math.isfinite(norm) else NON_FINITE)
+
+    def _differentiate(self, batch: Batch, elapsed: Callable[[], float]) -> Outcome:
+        """Fill the gradients with those of the batch's mean loss."""
         parallel, state = self._parallel, self._progress.state
         for parameter in parallel.parameters:
             parameter.grad = None
         # The count is known only once every rank is through. So the loss is divided by a guess, which
-        # keeps fp16 in range, and the gradients are put right in the pass that clips them.
+        # keeps fp16 in range, and the gradients are put right afterwards if the guess was wrong.
         guess = batch.samples * state.tokens / state.samples if state.samples else None
         terms, refused = [], False
         for index, micro in enumerate(batch.micros):
@@ -131,6 +136,7 @@ class Update:
         count = summed["loss"][1] if "loss" in summed else 0.0
         factor = (guess or 1) / (count * self.scale.value) if count > 0 else 1.0
         norm = self._combine(norms) * factor
+        fault: str | None
         if any(refusals) or not count > 0:
             fault = "a task that returned None" if any(refusals) else "a loss with a count of 0"
         else:
@@ -140,7 +146,8 @@ class Update:
                 f"The loss of update {state.step + 1} has no gradient, though the model has trainable parameters. "
                 "Look for detach(), item() or no_grad() in the task, or a loss that uses only frozen parts."
             )
-        return Outcome(summed, count, norm, clocks[0], fault), factor
+        self._multiply(factor)
+        return Outcome(summed, count, norm, clocks[0], fault)
 
     def _forward(self, micro: MicroBatch) -> tuple[Result, torch.Tensor | None]:
         start = time.perf_counter()
@@ -195,16 +202,16 @@ class Update:
             for gradient in self._gradients():
                 gradient.mul_(factor)
 
-    def _clip(self, norm: float, factor: float) -> None:
+    def _clip(self, norm: float) -> None:
         most, largest = self._settings.clip_norm, self._settings.clip_value
-        self._multiply(factor if most is None else factor * min(1.0, most / (norm + 1e-6)))
+        self._multiply(1.0 if most is None else min(1.0, most / (norm + 1e-6)))
         for gradient in [] if largest is None else self._gradients():
-            gradient.clamp_(-largest, largest)  # type: ignore[operator]
+            gradient.clamp_(-largest, largest)
 
     def _reevaluate(self, batch: Batch) -> float:
         """The closure of an optimizer, such as L-BFGS, that asks for the loss at other points."""
         buffers = self._parallel.buffers.copy()
-        outcome, factor = self._differentiate(batch, float)
+        outcome = self._differentiate(batch, float)
         self._parallel.buffers.restore(buffers)
-        self._clip(outcome.grad_norm, factor)
+        self._clip(outcome.grad_norm)
         return sums.means(outcome.sums, "")["/loss"]

@@ -55,7 +55,7 @@ class Checker:
             raise InputError(trees.redact(str(error), stored)) from None
 
     def _check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
-        from onward.engine import components, optimizers, rates
+        from onward.engine import optimizers, partition, rates
         from onward.job import building
 
         for key in ("model", "data", "task"):
@@ -65,13 +65,13 @@ class Checker:
         for key, node in building.hook_nodes(config).items():
             building.check_node(node, key)
         for name in {"default", *settings.components}:
-            chosen = components.specs(name, settings)
+            chosen = partition.specs(name, settings)
             if self._is_new(chosen):
                 optimizers.check(*chosen["optimizer"])
                 rates.check(*chosen["scheduler"])
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
-        from onward.engine import components
+        from onward.engine import partition
         from onward.job import building
 
         matches = {name: component.match for name, component in settings.components.items()}
@@ -85,7 +85,7 @@ class Checker:
                 )
             building.build_task(config, settings.seed)
             building.build_hooks(config, settings.seed)
-            components.partition(
+            partition.partition(
                 building.build_model(config, settings.seed, self._data[1], meta=True), settings
             )
         except InputError:

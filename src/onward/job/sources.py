@@ -70,7 +70,7 @@ def start_hydra(folders: list[str]) -> Hydra:
     search = ConfigSearchPathImpl()
     search.append("hydra", "pkg://hydra.conf")
     for folder in dict.fromkeys(
-        Path(each).expanduser().resolve() for each in [*folders, "conf", options.PACKAGED]
+        Path(each).expanduser().resolve() for each in [*folders, "conf", str(options.PACKAGED)]
     ):
         if folder.is_dir():
             search.append("onward", f"onward://{folder}")

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint test-gpu test-slurm soak bench
+
+train: .venv/installed
+	$(BIN)/python -m src.train $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-slurm: .venv/installed
+	ONWARD_REQUIRE_SLURM=1 $(BIN)/pytest tests/launchers/scenarios.py $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python tests/benchmarks/soak.py $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python tests/benchmarks/bench.py $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hf]'
+	touch $@
