@@ -9,7 +9,7 @@ defaults:
 
 model: {layers: 4, heads: 4, width: 128, rotary: false}
 data:
-  path: ???
+  path: tinyshakespeare.txt
   context: 64
   stride: 1
 lr: 1.0e-3

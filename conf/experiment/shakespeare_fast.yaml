@@ -19,7 +19,7 @@ model:
   bigrams: 4290   # a row for each pair of the 65 characters, and for each at a window's start
   init_std: 0.06
 data:
-  path: ???
+  path: tinyshakespeare.txt
   context: 64
 task: {sample_tokens: 0}
 lr: 1.0e-2

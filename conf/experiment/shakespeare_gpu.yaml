@@ -10,7 +10,7 @@ defaults:
 
 model: {layers: 6, heads: 6, width: 384, dropout: 0.2, rotary: false}
 data:
-  path: ???
+  path: tinyshakespeare.txt
   context: 256
   stride: 1
 lr: 1.0e-3
