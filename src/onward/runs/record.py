@@ -69,7 +69,7 @@ class Record:
     references: dict[str, str] = field(default_factory=dict)
     # Each change of config: time, attempt (the index of the first one that used it), changes {key: [old, new]}.
     config_history: list[dict[str, Any]] = field(default_factory=list)
-    # Each step after which journalled values were replaced by those of another config.
+    # Each step from which an attempt went on with a config that changes the curves.
     rewrites: list[int] = field(default_factory=list)
 
     @classmethod

@@ -57,7 +57,7 @@ class Writer:
         """Cut the run back to `checkpoint`, which holds `trained` seconds of work, and add an attempt."""
         step, size = (checkpoint.step, checkpoint.journal_bytes) if checkpoint else (0, 0)
         with self._run.editing() as record:
-            if self._curves_change(record) and journal.last(self._run.journal)["step"] > step:
+            if self._curves_change(record):
                 record.rewrites.append(step)
         self._run.checkpoints.set_aside_after(step)
         self._run.checkpoints.path.mkdir(exist_ok=True)

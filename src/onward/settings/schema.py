@@ -11,7 +11,7 @@ from onward.settings.launcher import LauncherSettings
 from onward.settings.spans import Span
 
 # Changing these on resume changes at most rounding.
-FREE_KEYS = ("log", "checkpoint", "workers", "launcher", "strategy", "run", "mlflow", "watchdog")
+FREE_KEYS = ("log", "checkpoint", "workers", "launcher", "strategy", "run", "mlflow", "watchdog", "memory")
 # The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
 OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
 

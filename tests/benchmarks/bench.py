@@ -1,0 +1,181 @@
+"""`make bench`: Onward beside a plain loop, a tuned loop, Lightning and Accelerate. Run it on an idle machine."""
+
+import argparse
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import workloads
+from players import HERE, ONWARD, Player, peer, project, table, training
+from workloads import BATCH
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for variable in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(variable, None)
+
+
+def updates(scratch, options, name, turn, intervals):
+    commands = {"plain loop": peer("plain", name), "tuned loop": peer("tuned", name)}
+    for every in intervals:
+        commands[f"Onward, log every {every}"] = training(name, BATCH[name], f"log.every={every}")
+    for kind in () if options.no_peers else ("lightning", "accelerate"):
+        for every in (1, 50)[: len(intervals)]:
+            commands[f"{kind.title()}, log every {every}"] = peer(kind, name, every)
+    players = {label: Player(command, project(scratch)) for label, command in commands.items()}
+    for player in players.values():
+        player.play(turn // 2)
+    mirrors = {label: player.mirror_seconds() for label, player in players.items() if "Onward" in label}
+    rounds = [[player.play(turn) for player in players.values()] for _ in range(options.rounds)]
+    table(f"Time per update, {name.upper()}", dict(zip(players, zip(*rounds, strict=True), strict=True)))
+    for label, before in mirrors.items():
+        each = (players[label].mirror_seconds() - before) / (turn * options.rounds)
+        print(
+            f"  The mirror of {label}: {before:.1f} CPU s to start, then {each * 1000:.3f} CPU ms per update"
+        )
+    for player in players.values():
+        player.kill()
+
+
+def mlp(scratch, options):
+    updates(scratch, options, "mlp", 200, (1, 10))
+
+
+def gpt(scratch, options):
+    updates(scratch, options, "gpt", 10, (1,))
+
+
+def checkpoint(scratch, options):
+    words = training("large", 1, "checkpoint.every=3", "run.dir=run", "mlflow.checkpoints=none")
+    player = Player(words, project(scratch))
+    player.mirror_seconds()
+    before, state = player.megabytes(), [each.to(workloads.DEVICE) for each in workloads.ballast()]
+    buffers = [torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in state]
+    samples = {"copy into reused buffers": [], "Onward": []}
+    player.play(1)
+    for step in range(3, 3 * options.rounds + 6, 3):
+        saving = player.play(1)
+        while not (player.folder / f"run/checkpoints/step_{step:08d}").exists():
+            time.sleep(0.05)
+        time.sleep(0.5)
+        samples["Onward"].append(saving - player.play(2))
+        start = time.perf_counter()
+        for buffer, each in zip(buffers, state, strict=True):
+            buffer.copy_(each)
+        samples["copy into reused buffers"].append(time.perf_counter() - start)
+    table("Loop blocked by a 400 MB checkpoint", {label: values[1:] for label, values in samples.items()})
+    print(f"  The first save, which makes the buffers: {samples['Onward'][0] * 1000:.0f} ms")
+    print(f"  Extra memory: {player.megabytes() - before:.0f} MB")
+    player.kill()
+
+
+def start_up(command, folder):
+    player = Player(command, folder)
+    player.kill()
+    return player.start_up
+
+
+def start(scratch, options):
+    folder = project(scratch)
+    Player(training("mlp", 32, "run.dir=run"), folder).pause()
+    commands = {"plain loop": peer("plain", "mlp"), "Onward, start": training("mlp", 32)}
+    commands["Onward, resume"] = [*ONWARD, "resume", "run"]
+    if not options.no_peers:
+        commands["Lightning with MLflow"] = peer("lightning", "mlp")
+    rounds = [
+        [start_up(command, folder) for command in commands.values()] for _ in range(min(5, options.rounds))
+    ]
+    table("Process start to first update", dict(zip(commands, zip(*rounds, strict=True), strict=True)), "s")
+
+
+def flat(scratch, options):
+    players = {
+        f"at {n:,} updates": Player(training("mlp", 32, "run.dir=run"), project(scratch))
+        for n in (10**4, 10**5)
+    }
+    for player, count in zip(players.values(), (10**4, 10**5), strict=True):
+        player.play(count)
+        player.mirror_seconds()
+    rounds = [[player.play(200) for player in players.values()] for _ in range(options.rounds)]
+    table("Time per update, early and late", dict(zip(players, zip(*rounds, strict=True), strict=True)))
+    table("Memory", {label: [player.megabytes()] for label, player in players.items()}, "MB")
+    for player in players.values():
+        player.pause()
+    rounds = [
+        [start_up([*ONWARD, "resume", "run"], player.folder) for player in players.values()] for _ in range(3)
+    ]
+    table("Restart to first update", dict(zip(players, zip(*rounds, strict=True), strict=True)), "s")
+
+
+def timed(command, folder, **environment):
+    start = time.perf_counter()
+    subprocess.run(
+        command, cwd=folder, env={**os.environ, **environment}, check=True, stdout=subprocess.DEVNULL
+    )
+    return time.perf_counter() - start
+
+
+def many(scratch, options):
+    folder = project(scratch)
+    timed([*ONWARD, "train", "duration=2", "eval.batches=1", "run.dir=one", "mlflow.live=false"], folder)
+    for number in range(1000):
+        shutil.copytree(
+            folder / "one",
+            folder / f"many/run_{number}",
+            ignore=shutil.ignore_patterns("code", "checkpoints"),
+        )
+    table(
+        "onward status", {"1,000 runs": [timed([*ONWARD, "status", "many"], folder) for _ in range(5)]}, "s"
+    )
+    if shutil.which("sbatch") is None:
+        print("\nSubmitting is not measured: SLURM is not installed.")
+        return
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    script, cluster = HERE.parents[1] / "slurm/cluster.sh", Path(scratch, "slurm")
+    timed(["bash", script, "up", cluster], folder, PORT=port)
+    try:
+        words = [*ONWARD, "train", "-m", "seed=range(100)", "launcher=slurm", "launcher.sbatch.hold=true"]
+        times = [timed(words, folder, SLURM_CONF=str(cluster / "slurm.conf")) for _ in range(3)]
+        table("Submitting a sweep of the default job", {"100 runs": times}, "s")
+    finally:
+        timed(["bash", script, "down", cluster], folder)
+
+
+def shakespeare(scratch, options):
+    if options.text is None:
+        print("\nTime to a loss is not measured: name Tiny Shakespeare with --text.")
+        return
+    print("\nWhole process on Tiny Shakespeare")
+    jobs = [("shakespeare", 0), *(("shakespeare_fast", seed) for seed in range(3))]
+    times = []
+    for name, seed in jobs + [("shakespeare_gpu", 0)] * (workloads.DEVICE == "cuda"):
+        folder = project(scratch)
+        words = [f"experiment={name}", f"seed={seed}", f"data.path={options.text.resolve()}", "run.dir=run"]
+        times.append(timed([*ONWARD, "train", *words], folder))
+        best = json.loads((folder / "run/run.json").read_text())["best"]
+        result = f"val/loss {best['value']:.4f} at update {best['step']}"
+        print(
+            f"  {name}, seed {seed}: {result}, {times[-1]:.1f} s, ratio {times[-1] / times[0]:.2f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    sections = {each.__name__: each for each in (mlp, gpt, checkpoint, start, flat, many, shakespeare)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--no-peers", action="store_true", help="leave out Lightning and Accelerate")
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
+    chosen = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__} on {workloads.DEVICE}, {os.cpu_count()} cores")
+    for section in chosen.only:
+        with tempfile.TemporaryDirectory(prefix="onward-bench-") as directory:
+            sections[section](directory, chosen)

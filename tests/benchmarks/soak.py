@@ -1,0 +1,138 @@
+"""`make soak`: signals and kills at random moments, against an unbroken run."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+import support
+from support.commands import Project
+
+PAUSING = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
+
+
+def attempts(run):
+    return len(support.record(run)["attempts"]) if (run / "run.json").exists() else 0
+
+
+def strike(pid, number, chance):
+    """At the process alone, or at its whole group with the loader workers and the mirror."""
+    with suppress(ProcessLookupError):
+        (os.killpg if chance.random() < 0.5 else os.kill)(pid, number)
+
+
+def during_start_up(project, words, number, chance):
+    command = [sys.executable, "-m", "onward", *words]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=project.path, start_new_session=True, **quiet) as process:
+        time.sleep(chance.uniform(0.3, 4))
+        strike(process.pid, number, chance)
+    return process.returncode
+
+
+def during_training(project, words, number, chance):
+    run, before = project / "broken", attempts(project / "broken")
+    started = project.start(*words)
+    support.wait_for(lambda: attempts(run) > before or started.process.exitcode is not None)
+    time.sleep(chance.uniform(0, 0.6))
+    strike(started.pid, number, chance)
+    result = started.wait(None)
+    assert result.code in (-signal.SIGKILL, 128 + number), result.text
+    return result.code
+
+
+def landed(run):
+    """Where the last signal fell, as far as the run directory shows."""
+    if list(run.glob("checkpoints/.writing_*")):
+        return "in a save"
+    latest = run / "checkpoints/latest/state.rank0.json"
+    if (
+        support.record(run)["status"] == "paused"
+        and "eval" in json.loads(latest.read_text())["loop"]["agenda"]["owed"]
+    ):
+        return "before or in an evaluation"
+    return "elsewhere in training"
+
+
+def history(project, run):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{project / 'mlflow.db'}")
+    found = client.get_run(support.record(project / run)["mlflow_run_id"])
+    assert found.info.status == "FINISHED" and len(client.search_runs([found.info.experiment_id])) == 2
+    names = [name for name in found.data.metrics if not name.startswith(("speed/", "system/"))]
+    return {
+        n: sorted((p.step, p.value) for p in client.get_metric_history(found.info.run_id, n)) for n in names
+    }
+
+
+def soak(project, count, chance):
+    words = [
+        "train",
+        "experiment=tiny",
+        f"duration={30 * count}",
+        "mlflow.live=true",
+        "hooks=[trouble,ema]",
+        "workers=1",
+    ]
+    words += [
+        "model.batch_norm=true",
+        "data={size:200,val:120}",
+        "micro_batch_size=3",
+        "eval.every=11",
+        "log.every=3",
+    ]
+    project.onward(*words, "run.dir=unbroken")
+    words += ["run.dir=broken", "hooks.trouble.delay=0.01"]
+    tally, run = Counter(), project / "broken"
+    for index in range(count):
+        number, early = (
+            chance.choice(PAUSING) if chance.random() < 0.5 else signal.SIGKILL,
+            chance.random() < 0.15,
+        )
+        code = (during_start_up if early else during_training)(project, words, number, chance)
+        assert code == (-number if number == signal.SIGKILL else 128 + number), (number, code)
+        tally[
+            "kills" if number == signal.SIGKILL else "signals", "in the first 4 s" if early else landed(run)
+        ] += 1
+        print(f"{index + 1}/{count}: {number.name}", flush=True)
+    project.start(*words).wait(seconds=1000)
+    support.assert_same(run, project / "unbroken")
+    ours = history(project, "broken")
+    assert (
+        ours == history(project, "unbroken") == {n: sorted(v.items()) for n, v in support.curves(run).items()}
+    )
+    for (kind, where), times in sorted(tally.items()):
+        print(f"{times:4} {kind} {where}")
+    print(
+        f"The same weights, journal and MLflow history: {30 * count} updates, {sum(map(len, ours.values()))} points."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--signals", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
+    print(f"Working in {folder}, which is kept if the soak fails.")
+    shutil.copytree(support.PROJECT, folder / "project")
+    opened = Project(folder / "project", folder)
+    try:
+        soak(opened, arguments.signals, random.Random(arguments.seed))
+    finally:
+        opened.close()
+    shutil.rmtree(folder)

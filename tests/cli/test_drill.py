@@ -1,0 +1,42 @@
+import pytest
+
+FAULTS = """
+import random
+import mine
+from onward import Data
+
+class Forgetful:
+    calls = 0
+
+    def __call__(self, model, batch):
+        self.calls += model.training
+        return mine.task(model, batch).total * self.calls
+
+class OwnGenerator(mine.Points):
+    generator = random.Random(0)
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.generator.randrange(len(self)))
+
+def data():
+    return Data(OwnGenerator(20))
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "verdict"),
+    [
+        (["mlflow.live=true"], 0, "The runs match"),
+        (["task._target_=faults.Forgetful"], 1, "step 5, in the gradients. Likely cause: the task"),
+        (["data._target_=faults.data"], 1, "step 5, in the batch. Likely cause: the dataset"),
+    ],
+    ids=["sound", "unsaved state", "own generator"],
+)
+def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, code, verdict):
+    (project / "faults.py").write_text(FAULTS)
+    assert verdict in project.onward("drill", "experiment=tiny", *words, code=code).out
+    assert {path.name for path in project.path.iterdir()} - {"__pycache__"} == {
+        "conf",
+        "mine.py",
+        "faults.py",
+    }
