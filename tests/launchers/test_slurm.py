@@ -3,6 +3,9 @@ import signal
 
 import pytest
 
+from onward.runs import creation
+from onward.runs.record import Attempt
+
 SUBMIT = ("train", "experiment=gated", "launcher=slurm")
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
 
@@ -95,6 +98,14 @@ def test_a_submission_that_sbatch_rejects_leaves_nothing_behind(gated, slurm):
     output = gated.onward(*SUBMIT, "launcher.partition=nowhere", code=2)
     assert "invalid partition" in output and "Traceback" not in output
     assert not list(gated.path.rglob("run.json"))
+
+
+def test_stop_reaches_a_script_that_requeued_itself(gated, slurm):
+    job = slurm.call("sbatch", "--parsable", "--hold", "--wrap=true").strip()
+    attempt = Attempt("a", "node", 1, 0, 0, slurm_job=job, status="paused")
+    creation.create_run(gated.path / "run", {"run": {"name": "plain"}}, status="paused", attempts=[attempt])
+    gated.onward("stop", "run")
+    assert slurm.ends(job) == "CANCELLED"
 
 
 def test_a_run_that_its_node_cannot_see_says_so(gated, slurm):

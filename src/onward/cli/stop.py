@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
             ) from None
     left, deadline = active, time.monotonic() + _PATIENCE_SECONDS
     while (left := _withdraw(left)) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS * (5 if any(map(_job, left)) else 1))
+        time.sleep(_POLL_SECONDS * (5 if any(_job(each, queue) for each in left) else 1))
     for each in active:
         record = each.read()
         if each in left and record.status in ("queued", "running"):
@@ -46,14 +46,18 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _job(run: Run) -> str | None:
-    ticket = run.read().ticket
-    return ticket.slurm_job if ticket else None
+def _job(run: Run, queue: status.Queue) -> str | None:
+    record = run.read()
+    if record.ticket and record.ticket.slurm_job:
+        return record.ticket.slurm_job
+    # A script submitted by hand leaves no ticket, and may have requeued itself.
+    job = record.attempts[-1].slurm_job if record.attempts else None
+    return job if job and queue.state(job) == "PENDING" else None
 
 
 def _is_active(run: Run, queue: status.Queue) -> bool:
     try:
-        now, job = status.read(run, queue=queue), _job(run)
+        now, job = status.read(run, queue=queue), _job(run, queue)
     except InputError as error:
         log.warning(error)
         return False
@@ -65,7 +69,7 @@ def _is_active(run: Run, queue: status.Queue) -> bool:
 def _withdraw(runs: list[Run]) -> list[Run]:
     """Take out of their queues the runs that have not started. Returns those still to wait for."""
     queue = status.Queue()
-    jobs = {each: _job(each) for each in runs}
+    jobs = {each: _job(each, queue) for each in runs}
     states = {each: queue.state(job) if job else None for each, job in jobs.items()}
     if pending := [str(jobs[each]) for each in runs if states[each] == "PENDING"]:
         scontrol.cancel(pending, only_pending=True)
