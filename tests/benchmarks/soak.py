@@ -19,9 +19,19 @@ os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import support
+from onward.runs import journal
 from support.commands import Project
 
 PAUSING = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
+# How far the run gets between signals depends on the machine, so its end is chosen after the last one.
+ENDING = """
+from pathlib import Path
+
+class End:
+    def after_step(self, trainer):
+        if Path("end").exists() and trainer.state.step == int(Path("end").read_text()):
+            trainer.stop("the soak is over")
+"""
 
 
 def attempts(run):
@@ -80,23 +90,16 @@ def history(project, run):
 
 
 def soak(project, count, chance):
-    words = [
-        "train",
-        "experiment=tiny",
-        f"duration={30 * count}",
-        "mlflow.live=true",
-        "hooks=[trouble,ema]",
-        "workers=1",
-    ]
+    (project / "ending.py").write_text(ENDING)
+    words = ["train", "experiment=tiny", "duration=10k", "mlflow.live=true", "hooks=[ema]", "workers=1"]
+    words += ["hooks.end._target_=ending.End", "model.batch_norm=true", "micro_batch_size=3"]
     words += [
-        "model.batch_norm=true",
-        "data={size:200,val:120}",
-        "micro_batch_size=3",
+        "data={size:99,val:30}",
         "eval.every=11",
         "log.every=3",
+        "checkpoint.every=7",
+        "run.dir=broken",
     ]
-    project.onward(*words, "run.dir=unbroken")
-    words += ["run.dir=broken", "hooks.trouble.delay=0.01"]
     tally, run = Counter(), project / "broken"
     for index in range(count):
         number, early = (
@@ -109,7 +112,9 @@ def soak(project, count, chance):
             "kills" if number == signal.SIGKILL else "signals", "in the first 4 s" if early else landed(run)
         ] += 1
         print(f"{index + 1}/{count}: {number.name}", flush=True)
-    project.start(*words).wait(seconds=1000)
+    (project / "end").write_text(str(updates := journal.last(run / "metrics.jsonl")["step"] + 50))
+    for name in ("broken", "unbroken"):
+        project.start(*words, f"run.dir={name}").wait(seconds=3600)
     support.assert_same(run, project / "unbroken")
     ours = history(project, "broken")
     assert (
@@ -118,7 +123,7 @@ def soak(project, count, chance):
     for (kind, where), times in sorted(tally.items()):
         print(f"{times:4} {kind} {where}")
     print(
-        f"The same weights, journal and MLflow history: {30 * count} updates, {sum(map(len, ours.values()))} points."
+        f"The same weights, journal and MLflow history: {updates} updates, {sum(map(len, ours.values()))} points."
     )
 
 

@@ -258,3 +258,13 @@ def test_a_script_may_extend_its_run_but_not_change_it():
     again = fit("run", scheduler="constant", eval={"every": 2})
     torch.testing.assert_close(dict(again.model.state_dict()), weights("run"), rtol=0, atol=0)
     assert Path("run/metrics.jsonl").read_bytes() == journal
+
+
+def test_the_same_trainer_can_be_told_to_fit_again():
+    given = {"components": {"late": {"match": "head.*", "start_after": 5}}}
+    fit("unbroken", **given)
+    trainers = []
+    with paused():
+        fit("run", hooks=[pause_at(2), Calls(before_fit=trainers.append)], **given)
+    trainers[0].fit()
+    assert_same("run", "unbroken")

@@ -38,6 +38,7 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
         }.values():
             launch.check(launcher, device)
+    execution.load_torch(optimizers=False)
     checker = checks.Checker()
     for job in jobs:
         build = not in_foreground(job.settings.launcher, sweep) and job.settings.launcher.check_data
@@ -102,7 +103,8 @@ class Claims:
 
     def reopen(self, run: Run, composed: Composed) -> None:
         before = run.read(), (run.path / "config.yaml").read_text(encoding="utf-8")
-        status.enqueue(run, self._queue)
+        with creation.writing(run.path):
+            status.enqueue(run, self._queue)
         self._changed.append((run, *before))
         if trees.diff(execution.stored_config(run), composed.config):
             changes.show(run.change_config(composed.config))

@@ -29,9 +29,8 @@ def run(arguments: Namespace) -> int:
     config = resolvers.resolve(yaml_files.load(checkpoint.path / "config.yaml"))
     stored, settings = Stored(checkpoint), fields.fill(Settings, settings_in(config))
     tokenizer = tokenizers.from_json(stored.tokenizer() or "")
-    model = building.build_model(
-        config, settings.seed, {**stored.decode(stored.tree()["loop"]["info"]), "tokenizer": tokenizer}
-    )
+    info = {**stored.decode(stored.tree()["loop"]["info"]), "tokenizer": tokenizer}
+    model = building.build_model(config, settings.seed, info)
     if problems := weights.load(model, weights.of_checkpoint(stored)).problems():
         raise InputError(f"The checkpoint does not fit the model ({problems}). Use the code that trained it.")
     device = Device(replace(settings, device="auto", precision="auto"))
@@ -44,6 +43,7 @@ def run(arguments: Namespace) -> int:
             tokens=arguments.tokens,
             temperature=arguments.temperature,
             top_k=arguments.top_k,
+            context=info.get("context"),
         )
     print(terminal.printable(text))
     return 0

@@ -155,6 +155,11 @@ class Components:
             norm.training = False
         return changed
 
+    def close(self) -> None:
+        """Leave the model as trainable as it came, so that a script can hand it to another attempt."""
+        for name, flag in self._as_built.items():
+            self.named[name].requires_grad_(flag)
+
     def any_trainable(self) -> bool:
         return any(self._flags)
 

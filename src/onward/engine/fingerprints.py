@@ -1,6 +1,7 @@
 """Tells whether a dataset is the one that a checkpoint trained on, without reading a sample through it."""
 
 import hashlib
+import os
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ def _feed(digest: Any, value: Any, depth: int = 0) -> None:
         else:
             for start in range(0, value.size, value.size // _PIECES):
                 digest.update(value.flat[start : start + _PIECE_BYTES // value.itemsize].tobytes())
+    elif isinstance(value, str) and value.startswith("/"):  # a file's folder may differ from node to node
+        digest.update(repr(os.path.basename(value) if "\n" not in value else value).encode())
     elif isinstance(value, str | bytes | int | float):
         digest.update(repr(value).encode())
     elif isinstance(value, list | tuple | dict) and depth < 4:

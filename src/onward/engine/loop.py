@@ -45,16 +45,16 @@ class Loop:
         if not parts.agenda.epoch_open:
             parts.agenda.epoch_open = True
             self._events.call("before_epoch")
-        position = None if parts.agenda.drops else parts.batches.state_dict()
-        start = time.perf_counter()
-        batch = parts.batches.next(state.epoch, self._progress.offset)
-        waited = time.perf_counter() - start
         self._events.call("before_step")
         parts.recorder.flush()
         self._refresh_components()
+        stream = parts.batches.state_dict()
+        start = time.perf_counter()
+        batch = parts.batches.next(state.epoch, self._progress.offset)
+        waited = time.perf_counter() - start
         outcome = parts.update(batch, stopwatch.elapsed, self._before_update)
         if outcome.fault is not None:
-            self._drop(batch, outcome.fault, position)
+            self._drop(batch, outcome.fault, stream)
             return
         stopwatch.spend(outcome.seconds)
         parts.agenda.drops, self._last_good = 0, None
@@ -96,7 +96,7 @@ class Loop:
 
     def _drop(self, batch: Batch, fault: str, stream: Any) -> None:
         parts, cap = self._parts, self._settings.non_finite_retries
-        self._last_good = self._last_good or {**parts.position(), **({"stream": stream} if stream else {})}
+        self._last_good = self._last_good or {**parts.position(), "stream": stream}
         self._progress.skip(batch)
         if batch.last:
             parts.agenda.owed.append("epoch")

@@ -190,7 +190,6 @@ class Parts:
         """Where the data stands, to come back to with `seek`."""
         return {
             "progress": self.progress.state_dict(),
-            "stream": self.batches.state_dict(),
             "agenda": asdict(self.agenda),
         }
 

@@ -1,6 +1,7 @@
 """Saves a checkpoint: copies the state to reused buffers, then writes it while training goes on."""
 
 import json
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -90,6 +91,7 @@ class Saver:
             ]
             self._outcome = Saved(path, blocked, time.perf_counter() - since)
         except BaseException as error:  # `collect` raises it in the loop
+            shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room
             self._outcome = error
 
     def _together(self, work: Callable[[], Any], checkpoint: Checkpoint) -> list[Any]:

@@ -145,7 +145,9 @@ class StreamBatches:
     def state_dict(self) -> dict[str, Any]:
         return {"workers": self._loading.workers, "ranks": self._ranks.size, "cursor": self._cursor}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is None:
+            raise InputError("This run's data was not a stream. Start a new run from it with init.path.")
         if (state["workers"], state["ranks"]) != (self._loading.workers, self._ranks.size):
             raise InputError(
                 "A stream splits itself over ranks and workers, so neither can change on resume. "

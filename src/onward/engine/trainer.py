@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -117,12 +117,13 @@ def _assemble(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, cleanup
     peers = ranks.join()
     device = Device(trainer.settings, peers.local)
     cleanup.enter_context(device.kernels())
+    trainer.state = State()
     trainer._run, trainer.rank, trainer.world_size = run, peers.rank, peers.size
     parts = trainer._parts = Parts(
         trainer, device, peers, Stored(checkpoint, device.torch) if checkpoint else None
     )
-    cleanup.enter_context(closing(parts.batches))
-    cleanup.enter_context(closing(parts.console))
+    for part in (parts.batches, parts.components, parts.console):
+        cleanup.callback(part.close)
     return parts
 
 

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
+from torch.overrides import TorchFunctionMode
 
 from onward.engine import seeds, weights
 from onward.engine.api import Data
@@ -58,8 +58,8 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
     try:
         # As a partial, so that what Onward supplies does not pass through OmegaConf.
         maker = instantiate({"_convert_": "all", **trees.escape(node), "_partial_": True})
-        if node.get("_partial_"):
-            return partial(maker, **supplied)
+        if node.get("_partial_"):  # a plain one: Hydra's would run its checks again on every micro-batch
+            return partial(options.locate(node["_target_"], key), *maker.args, **maker.keywords, **supplied)
         if not node.get("_args_"):
             options.check_arguments(maker.func, [*maker.keywords, *supplied], key)
         return maker(**supplied)
@@ -96,8 +96,21 @@ def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *
         raise InputError(
             f"model.vocab_size={given} is less than the data's {needed}. Leave it out to take the data's."
         )
-    with torch.device("meta") if meta else nullcontext():
+    if not meta:
         return _make(node, "model", seed, **supplied)
+    with torch.device("meta"), _NoDraws():
+        return _make(node, "model", seed, **supplied)
+
+
+class _NoDraws(TorchFunctionMode):
+    """Drawing normals for a meta tensor does nothing, but imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.nn.init.normal_, torch.Tensor.normal_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **(kwargs or {}))
 
 
 def build_task(config: Mapping[str, Any], seed: int) -> Any:

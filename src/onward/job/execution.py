@@ -1,5 +1,6 @@
 """Runs one rank of a job. Every start, retry and requeue comes this way, with only a path."""
 
+import gc
 import logging
 import os
 import sys
@@ -25,6 +26,19 @@ def make_importable() -> None:
         sys.path.insert(0, os.getcwd())
 
 
+def load_torch(*, optimizers: bool) -> None:
+    """Import torch without collecting garbage, of which it makes none: that is a seventh of the time."""
+    gc.disable()
+    try:
+        import torch
+
+        if optimizers:  # the first one imports nearly as much again
+            torch.optim.SGD([torch.zeros(1)])
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def stored_config(run: Run) -> dict[str, Any]:
     """The run's config, with the defaults of any setting that is newer than the run."""
     return trees.merge(fields.defaults(Settings), run.config())
@@ -42,6 +56,7 @@ def execute(run: Run) -> int:
     if run.read().status == "finished":
         log.info(f"{run} has already finished.")
         return 0
+    load_torch(optimizers=True)
     from onward.engine import failures, ranks, trainer
     from onward.job import building
 

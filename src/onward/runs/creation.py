@@ -25,7 +25,7 @@ from onward.settings.schema import RunSettings
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -38,12 +38,12 @@ def claim(settings: RunSettings, kind: str = "run") -> Path:
     """The directory of a launch: `run.dir`, or the next free `<kind>_<N>` under the run's name."""
     if settings.dir is not None:
         path = Path(settings.dir).expanduser().absolute()
-        with _writing(path):
+        with writing(path):
             path.mkdir(parents=True, exist_ok=True)
         return path
     root = default_root() if settings.root is None else Path(settings.root).expanduser()
     parent = root.absolute() / str(settings.name)
-    with _writing(parent):
+    with writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         taken = [
             int(match[1]) for name in os.listdir(parent) if (match := re.fullmatch(rf"{kind}_(\d+)", name))
@@ -64,7 +64,7 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
     `details` are fields of the record.
     """
     run = Run(path)
-    with _writing(path):
+    with writing(path):
         path.mkdir(parents=True, exist_ok=True)
         # The record is written last, so a lock file without one marks a launch that was killed half-way.
         if not run.exists() and not (path / ".record.lock").exists():
@@ -94,7 +94,7 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
 def open_sweep(path: Path, name: str) -> dict[str, str]:
     """Make `path` a sweep unless it is one. Returns what its runs keep as their `sweep`."""
     marker = path / "sweep.json"
-    with _writing(path):
+    with writing(path):
         if not marker.exists() and not (path / ".record.lock").exists():
             _require_empty(path, "sweep")
         if Run(path).exists():
@@ -113,7 +113,7 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     original, target = source.read(), Run(path)
     if target.path.is_relative_to(source.path):
         raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
-    with _writing(path):
+    with writing(path):
         path.mkdir(parents=True, exist_ok=True)
         _require_empty(path, "fork")
         (path / ".record.lock").touch()

@@ -100,9 +100,10 @@ def check_arguments(
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
         for name in given:
             if name not in named:
-                raise InputError(
-                    f"{key}.{name} is not an argument of {title}. {suggest(name, named, f'{key}.')}"
+                cure = (
+                    f"{suggest(name, named, f'{key}.')} If a config file sets it, '~{key}.{name}' removes it."
                 )
+                raise InputError(f"{key}.{name} is not an argument of {title}. {cure}")
     for name, each in named.items():
         if supplied is not None and each.default is each.empty and name not in given and name not in supplied:
             raise InputError(f"{title} needs the argument {name}. Set {key}.{name}.")
