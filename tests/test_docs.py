@@ -9,7 +9,7 @@ import pytest
 
 from onward.settings import fields
 from onward.settings.schema import Settings
-from support import ROOT, curves, record
+from support import ROOT, curves, record, weights
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -56,7 +56,8 @@ def test_the_script_learns():
 def test_the_config_examples_train(project):
     (project / "conf/experiment/mine.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
     short = ["duration=10", "log.every=1", "eval.batches=1", "mlflow.live=false"]
-    assert "135," in project.onward("train", "experiment=mine", "data=mine", "task=mine", *short).out
+    project.onward("train", "experiment=mine", "data=mine", "task=mine", "run.dir=wide", *short)
+    assert weights(project / "wide")["stem.weight"].shape == (256, 6)
     (project / "conf/experiment/parts.yaml").write_text(blocks("docs/your-own.md", "yaml")[0])
     project.onward("train", "experiment=parts", "model.tied=false", "batch_size=2", "run.dir=parts", *short)
     assert [rate > 0 for rate in curves(project / "parts")["lr/body"].values()] == [

@@ -41,12 +41,20 @@ def _handle(number: int, frame: FrameType | None) -> None:
     request(number)
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def _install() -> dict[signal.Signals, Any]:
     """Returns the handlers that were there."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    # Whoever started us under nohup meant HUP to be ignored.
-    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    # Under nohup the run is meant to outlive its terminal. Without a terminal, a HUP is sent on purpose.
+    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN and _has_terminal()
     previous = {n: signal.signal(n, _handle) for n in PAUSING if not (nohup and n == signal.SIGHUP)}
     # A launcher may start us with these blocked, so that none is lost before this point.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSING)

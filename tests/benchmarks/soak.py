@@ -132,6 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--signals", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or jobs would inherit nohup's
     folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
     print(f"Working in {folder}, which is kept if the soak fails.")
     shutil.copytree(support.PROJECT, folder / "project")

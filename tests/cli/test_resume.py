@@ -129,3 +129,23 @@ def test_a_run_of_format_version_1_opens_and_resumes(project):
     expected = yaml.safe_load((fixture / "losses.yaml").read_text())
     assert curves(project / "run")["train/loss"] == pytest.approx(expected, abs=1e-5)
     assert saved_steps(project / "run")[-1] == 12
+
+
+def test_other_settings_change_without_losing_the_plateau_the_split_or_the_threads(project):
+    (project / "drawn.py").write_text(
+        "import torch, mine, onward\n"
+        "def data():\n"
+        "    points = mine.Points(22, seed=int(torch.randint(99, ())) + torch.get_num_threads())\n"
+        "    return onward.Data(points, points)\n"
+    )
+    words = [
+        "data._target_=drawn.data",
+        "scheduler=plateau",
+        "scheduler.patience=0",
+        "eval.every=1",
+        "eval.mode=max",
+    ]
+    project.train("run", *words, PAUSE, code=143)
+    result = project.onward("resume", "run", "seed=5", "optimizer.amsgrad=true", env={"OMP_NUM_THREADS": "2"})
+    rates = curves(project / "run")["lr/default"]
+    assert "AdamW with amsgrad" in result.err and rates[8] < rates[6] < 0.01

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from onward import Data, InputError
 from onward.engine.order import Order
-from support.training import fit
+from support.project import mine
+from support.training import Calls, fit
 
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 2**14 + 1, 70_001])
@@ -96,3 +97,12 @@ def test_eval_batches_limits_every_set():
     task = lambda model, batch: (model.training or seen.extend(batch.tolist()), model.weight.sum())[1]  # noqa: E731
     fit("run", nn.Linear(1, 1), data, task, eval={"every": None, "batches": 2}, micro_batch_size=3)
     assert seen == [*range(8), 100, 101, 102]
+
+
+@pytest.mark.parametrize(("workers", "drop_last", "sizes"), [(0, True, [8, 8]), (2, False, [8, 8, 3, 3])])
+def test_a_streams_batches_have_the_batch_size_whatever_the_micro_batches(workers, drop_last, sizes):
+    totals = [0]
+    count = Calls(after_step=lambda trainer: totals.append(trainer.state.samples))
+    layout = {"batch_size": 8, "micro_batch_size": 3, "workers": workers, "drop_last": drop_last}
+    fit("run", data=Data(mine.Stream(22)), hooks=[count], duration="1ep", **layout)
+    assert list(np.diff(totals)) == sizes

@@ -196,3 +196,24 @@ def test_a_meta_model_starts_the_same_on_any_layout(project):
     assert_same(project / "two", project / "one", 1e-9)
     project.ranks(2, "loaded", *words, *FSDP, "init.path=one", "lr=0", "duration=1")
     torch.testing.assert_close(weights(project / "loaded"), weights(project / "one"), rtol=0, atol=0)
+
+
+def test_a_task_may_freeze_one_network_while_it_trains_the_other(project):
+    add(
+        project,
+        """
+class Alternate(Hook):
+    def before_step(self, trainer):
+        self.even = trainer.state.step % 2 == 0
+
+    def __call__(self, model, batch):
+        model.stem.requires_grad_(self.even)
+        model.head.requires_grad_(not self.even)
+        return mine.task(model, batch)
+""",
+    )
+    words = [*EXACT, "task._target_=more.Alternate", "eval.every=null"]
+    project.train("one", *words)
+    for code in (143, 0):
+        project.ranks(2, "two", *words, "hooks.trouble.at.step3=TERM", code=code)
+    assert_same(project / "two", project / "one", 1e-9)

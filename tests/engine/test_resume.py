@@ -268,3 +268,64 @@ def test_the_same_trainer_can_be_told_to_fit_again():
         fit("run", hooks=[pause_at(2), Calls(before_fit=trainers.append)], **given)
     trainers[0].fit()
     assert_same("run", "unbroken")
+
+
+def test_buffers_and_modes_that_change_on_the_way_are_restored():
+    class Shifty(mine.Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("late", None)
+            self.register_buffer("retyped", torch.tensor(0))
+            self.register_buffer("unlisted", torch.zeros(()), persistent=False)
+
+        def forward(self, x):
+            if self.training:
+                self.late = x.mean() if self.late is None else self.late
+                self.retyped = self.retyped * 0.9 + x.mean()
+                self.unlisted += 0.1
+            return super().forward(x + self.late + self.retyped + self.unlisted)
+
+    def make():
+        torch.manual_seed(0)
+        model = Shifty()
+        rest = Calls(
+            before_fit=lambda trainer: trainer.log({"size": 1}),
+            after_step=lambda trainer: trainer.state.step == 3 and model.blocks[0].eval(),
+        )
+        return {"model": model, "hooks": [rest]}
+
+    fit("unbroken", **make())
+    broken("broken", [2, 5], make)
+    assert_same("broken", "unbroken")
+
+
+class Held(torch.utils.data.Dataset):
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if hasattr(self, "log"):
+            with open(self.log, "a") as file:
+                file.write("read\n")
+        return mine.Points(8)[index]
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda value: Held(columns={"x": np.full(8, value)}),
+        lambda value: Held(rows=[{"text": str(value)}] * 8),
+        lambda value: torch.utils.data.ConcatDataset([Held(), Held(x=torch.full((8,), value))]),
+        lambda value: Held(path=Path("data.txt").write_text(str(value)) and "data.txt", log="log.txt"),
+    ],
+)
+def test_changed_data_is_noticed_however_the_dataset_holds_it(holding):
+    Path("log.txt").write_text("start\n")
+    with paused():
+        fit("run", data=Data(holding(1)), hooks=[pause_at(2)])
+    with pytest.raises(InputError, match="data has changed"):
+        fit("run", data=Data(holding(2)))
+    assert fit("run", data=Data(holding(1))).state.step == 10

@@ -55,7 +55,7 @@ def print_scripts(jobs: Sequence[Job]) -> bool:
     if not any(job.settings.launcher.dry_run for job in jobs):
         return False
     for group in _by_launcher(jobs):
-        print(launch.script(group[0].settings.launcher, len(group)))
+        print(trees.redact(launch.script(group[0].settings.launcher, len(group)), group[0].composed.config))
     return True
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from onward.engine import console
+from onward.engine import console, persistence
 from onward.engine.parts import Parts
 from onward.engine.ranks import Ranks
 from onward.engine.saving import Saved, Saver
@@ -27,6 +27,17 @@ from onward.settings.schema import Settings
 log = logging.getLogger(__name__)
 
 
+def reuse_threads(run: Run, ranks: int) -> None:
+    """The thread count changes the rounding, so it is kept for as long as the rank count is."""
+    record = run.read()
+    began = [attempt for attempt in record.attempts if "starting" in attempt.seconds]
+    if record.threads not in (None, torch.get_num_threads()) and (not began or began[-1].ranks == ranks):
+        log.info(
+            f"Using {record.threads} thread(s), as the first attempt did: the count changes the rounding."
+        )
+        torch.set_num_threads(record.threads or 1)
+
+
 class Attempt:
     """Only rank 0 has a writer, a journal and a mirror."""
 
@@ -38,23 +49,18 @@ class Attempt:
         self._journal: Journal | None = None
         self._warned_of_haste = False
         self.stopwatch = Stopwatch()
-        self.checkpoint, self._config, threads = ranks.first(self._take_over)
+        self.checkpoint, self._config = ranks.first(self._take_over)
         # What a resume changes, against the config that the checkpoint was made with.
         earlier = yaml_files.load(self.checkpoint.path / "config.yaml") if self.checkpoint else None
         self.changes = trees.diff(earlier, yaml_files.parse(self._config, run.path)) if earlier else {}
-        if threads and threads != torch.get_num_threads():
-            log.info(f"Using {threads} thread(s), as the first attempt did: the count changes the rounding.")
-            torch.set_num_threads(threads)
+        reuse_threads(run, ranks.size)
         self.watch = Watch(run, ranks.rank, settings.watchdog)
         cleanup.callback(self.watch.close)
 
-    def _take_over(self) -> tuple[Checkpoint | None, str, int | None]:
+    def _take_over(self) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._let_go, self._writer)
-        record = self.run.read()
-        began = [attempt for attempt in record.attempts if "starting" in attempt.seconds]
-        threads = record.threads if not began or began[-1].ranks == self._ranks.size else None
-        return self._writer.starting_point(), yaml_files.read_text(self.run.path / "config.yaml"), threads
+        return self._writer.starting_point(), yaml_files.read_text(self.run.path / "config.yaml")
 
     def _let_go(self, held: writer.Writer) -> None:
         if self._journal is not None:
@@ -109,7 +115,7 @@ class Attempt:
     def save(self) -> None:
         """Start a checkpoint of the present state. The last one must have been collected."""
         parts, settings, since = self._parts, self._settings, time.perf_counter()
-        step, contents = parts.progress.state.step, parts.contents()
+        step, contents = parts.progress.state.step, persistence.contents(parts)
         if self._ranks.rank == 0:
             contents.texts["config.yaml"] = self._config
             if parts.tokenizer is not None:

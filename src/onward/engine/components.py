@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from onward.engine import optimizers
+from onward.engine.freezing import Freezing
 from onward.engine.partition import check_windows, partition, specs
 from onward.engine.progress import Progress
 from onward.engine.rates import Rate
-from onward.errors import InputError, abridge
+from onward.errors import InputError
 from onward.settings import fields, trees
 from onward.settings.schema import ComponentSettings, Settings
 
@@ -106,7 +107,7 @@ class Component:
             g["params"] for o in saved[self.name]["optimizers"] for g in o["groups"]
         ]
         for index, optimizer in enumerate(self.optimizers):
-            kind, states = type(optimizer).__name__, {}
+            kind, states = optimizers.kind(optimizer), {}
             alike = [each for part in saved.values() for each in part["optimizers"] if each["kind"] == kind]
             for each in alike:
                 states.update(each["parameters"])
@@ -118,22 +119,20 @@ class Component:
             self.rate.load_state_dict(saved[self.name]["rate"])
         else:
             self.rate.seek(
-                self._progress.state.step if self._follows_run else own["rate"]["done"] if own else 0
+                self._progress.state.step if self._follows_run else own["rate"]["done"] if own else 0,
+                own["rate"]["scores"] if own else [],
             )
         self.lr_used = own["lr_used"] if own else 0.0
 
 
 class Components:
     def __init__(self, model: nn.Module, settings: Settings, progress: Progress) -> None:
-        self._model, self._progress = model, progress
         self.all = [
             Component(name, named, model, settings, progress)
             for name, named in partition(model, settings).items()
         ]
         self.named = {name: each for component in self.all for name, each in component.named.items()}
-        self._as_built = {name: each.requires_grad for name, each in self.named.items()}
-        self._flags: list[bool] = []
-        self._frozen_norms: list[nn.Module] = []
+        self.freezing = Freezing(model, self.named)
         self._live = [component for component in self.all if component.trainable()]
         if not self._live:
             raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
@@ -144,24 +143,9 @@ class Components:
         for component in self.all:
             if component.start or component.stop:
                 component.keep_window()
-        flags = [each.requires_grad for each in self.named.values()]
-        changed, self._flags = flags != self._flags, flags
-        if changed:
+        if changed := self.freezing.refresh():
             self._live = [component for component in self.all if component.trainable()]
-            for norm in self._frozen_norms:
-                norm.train()
-            self._frozen_norms = _frozen_norms(self._model, False)
-        for norm in self._frozen_norms:
-            norm.training = False
         return changed
-
-    def close(self) -> None:
-        """Leave the model as trainable as it came, so that a script can hand it to another attempt."""
-        for name, flag in self._as_built.items():
-            self.named[name].requires_grad_(flag)
-
-    def any_trainable(self) -> bool:
-        return any(self._flags)
 
     def all_stopped(self) -> bool:
         return all(component.stopped() for component in self._live) and bool(self._live)
@@ -178,30 +162,13 @@ class Components:
         return {f"lr/{component.name}": component.lr_used for component in self._live}
 
     def state_dict(self) -> dict[str, Any]:
-        trainable = {id(each) for component in self.all for each in component.trainable()}
-        flipped = [
-            name for name, each in self.named.items() if (id(each) in trainable) != self._as_built[name]
-        ]
         return {
             "parts": {component.name: component.state_dict() for component in self.all},
-            "flipped": flipped,
+            "freezing": self.freezing.state_dict({id(each) for part in self.all for each in part.held or ()}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if unknown := set(state["flipped"]) - set(self.named):
-            raise InputError(
-                f"The model no longer has {abridge(unknown)}. Resume with the model that was trained."
-            )
-        for name in state["flipped"]:  # by a hook, since the model was built
-            self.named[name].requires_grad_(not self._as_built[name])
+        self.freezing.load_state_dict(state["freezing"])
         self._live = [component for component in self.all if component.trainable()]
         for component in self.all:
             component.load(state["parts"])
-
-
-def _frozen_norms(module: nn.Module, frozen: bool) -> list[nn.Module]:
-    """The layers with running statistics in frozen parts. One without parameters goes with its parent."""
-    if flags := [each.requires_grad for each in module.parameters()]:
-        frozen = not any(flags)
-    own = [module] if frozen and getattr(module, "track_running_stats", False) else []
-    return own + [norm for child in module.children() for norm in _frozen_norms(child, frozen)]

@@ -42,6 +42,7 @@ class Device:
             if settings.precision == "auto":
                 self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         self._settings = settings
+        self._may_attend = self.kind == "cuda" and settings.deterministic
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
@@ -54,6 +55,10 @@ class Device:
         torch.set_deterministic_debug_mode("warn" if wanted else "default")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not wanted
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(
+            cudnn_attention and not wanted
+        )  # it has no deterministic backward
         if self.kind == "cuda" and self.precision in _AUTOCAST:
             torch.set_float32_matmul_precision("high")  # TF32
         try:
@@ -62,6 +67,12 @@ class Device:
             torch.set_deterministic_debug_mode(mode)
             torch.set_float32_matmul_precision(matmul)
             torch.backends.cudnn.benchmark = benchmark
+            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+
+    def pin_down_attention(self, loss: torch.Tensor) -> None:
+        """CUDA's fused attention takes its deterministic backward only while lacking one is an error."""
+        if self._may_attend:
+            self._may_attend = demand_determinism(loss, "ScaledDotProduct")
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision in _AUTOCAST:
@@ -122,6 +133,20 @@ class Device:
         if self.kind == "mps":
             return torch.mps.driver_allocated_memory()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def demand_determinism(loss: torch.Tensor, prefix: str) -> bool:
+    """Run the backward nodes whose names have `prefix` in torch's strict mode. False if there are none."""
+    waiting, seen, found = [loss.grad_fn], set(), False
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if node.name().startswith(prefix):
+                found = True
+                node.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
+                node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
+    return found
 
 
 def is_out_of_memory(error: BaseException) -> bool:

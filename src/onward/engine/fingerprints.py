@@ -1,7 +1,8 @@
-"""Tells whether a dataset is the one that a checkpoint trained on, without reading a sample through it."""
+"""Tells whether the data is what a checkpoint trained on, without reading a sample through a dataset."""
 
 import hashlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,57 +11,93 @@ from torch.utils.data import Dataset
 
 from onward.engine.api import is_stream
 
-# Larger arrays are sampled at even intervals, so that a file of any size takes moments.
+# Anything larger is sampled at even intervals, so that data of any size takes moments.
 _WHOLE_BYTES = 1 << 27
 _PIECES, _PIECE_BYTES = 256, 1 << 14
 _MOST_ROWS = 20_000
+_MOST_PARTS = 64
+_DEPTH = 6
 
 
-def take(dataset: Any, name: str, depth: int = 0) -> dict[str, str]:
-    """The dataset's length and its own `fingerprint`, or else a hash of each table that it holds."""
-    found = {} if is_stream(dataset) else {f"length of {name}": str(len(dataset))}
-    own = getattr(dataset, "fingerprint", None)
-    if own is not None:
-        return {**found, f"content of {name}": str(own() if callable(own) else own)}
-    if is_stream(dataset):
-        return found
-    for attribute, value in {"": dataset, **getattr(dataset, "__dict__", {})}.items():
-        path = f"{name}.{attribute}" if attribute else name
-        if attribute and isinstance(value, Dataset) and depth < 4:
-            found.update(take(value, path, depth + 1))
-        elif _is_table(value, len(dataset)):
-            digest = hashlib.sha256()
-            _feed(digest, value)
-            found[f"content of {path}"] = digest.hexdigest()[:16]
-    return found
+class Fingerprint:
+    """Each dataset's length and its own `fingerprint`, or else hashes of the tables and files that it holds."""
+
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        self.now: dict[str, str] = {}
+        self._files: dict[str, tuple[Any, Any]] = {}
+        for name, dataset in datasets.items():
+            self._dataset(dataset, name, 0)
+
+    def saved(self) -> dict[str, str]:
+        """Without the files that have changed during this attempt: the dataset writes those, as a log or cache."""
+        written = [key for key, (path, stamp) in self._files.items() if _stamp(path) != stamp]
+        return {key: value for key, value in self.now.items() if key not in written}
+
+    def _dataset(self, dataset: Any, name: str, depth: int) -> None:
+        rows = None if is_stream(dataset) else len(dataset)
+        if rows is not None:
+            self.now[f"length of {name}"] = str(rows)
+        if (own := getattr(dataset, "fingerprint", None)) is not None:
+            self.now[f"content of {name}"] = str(own() if callable(own) else own)
+        elif isinstance(dataset, torch.Tensor | np.ndarray | list | tuple):
+            self._hash(dataset, name)
+        else:
+            for attribute, value in getattr(dataset, "__dict__", {}).items():
+                self._part(value, f"{name}.{attribute}", rows, depth + 1)
+
+    def _part(self, value: Any, name: str, rows: int | None, depth: int) -> None:
+        """`rows` is None in a stream, whose tables may be its state."""
+        if depth > _DEPTH:
+            return
+        if isinstance(value, Dataset):
+            self._dataset(value, name, depth)
+        elif isinstance(value, str | os.PathLike) and len(os.fspath(value)) < 1024:
+            if os.path.isfile(value) and os.path.getsize(value) and os.access(value, os.R_OK):
+                self._files[f"content of {name}"] = value, _stamp(value)
+                self._hash(np.memmap(value, mode="r"), name)
+        elif isinstance(value, torch.Tensor | np.ndarray | str | bytes):
+            if rows is not None:
+                self._hash(value, name)
+        elif isinstance(value, list | tuple | dict):
+            if (
+                rows is not None
+                and len(value) >= rows
+                and not any(isinstance(item, Dataset) for item in value)
+            ):
+                self._hash(value, name)
+            elif len(value) <= _MOST_PARTS:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    self._part(item, f"{name}.{key}", rows, depth + 1)
+
+    def _hash(self, value: Any, name: str) -> None:
+        digest = hashlib.sha256()
+        _feed(digest, value)
+        self.now[f"content of {name}"] = digest.hexdigest()[:16]
 
 
-def _is_table(value: Any, rows: int) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return True
-    if isinstance(value, tuple) and value and all(isinstance(item, torch.Tensor) for item in value):
-        return True
-    if isinstance(value, str | bytes):  # a short one is more likely a path, which may move
-        return len(value) >= max(rows, 1024)
-    return isinstance(value, list | tuple) and len(value) >= rows
+def _stamp(path: Any) -> tuple[int, int] | None:
+    return (os.path.getsize(path), os.stat(path).st_mtime_ns) if os.path.exists(path) else None
 
 
 def _feed(digest: Any, value: Any, depth: int = 0) -> None:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
         rows = torch.atleast_1d(value.detach())
         rows = rows[:: max(1, rows.numel() * rows.element_size() // _WHOLE_BYTES)]
-        digest.update(rows.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        digest.update(
+            rows.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        )
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         if value.nbytes <= _WHOLE_BYTES:
             digest.update(value.tobytes())
         else:
-            for start in range(0, value.size, value.size // _PIECES):
-                digest.update(value.flat[start : start + _PIECE_BYTES // value.itemsize].tobytes())
-    elif isinstance(value, str) and value.startswith("/"):  # a file's folder may differ from node to node
-        digest.update(repr(os.path.basename(value) if "\n" not in value else value).encode())
+            digest.update(repr(value.shape).encode())
+            for start in range(0, value.size, max(1, value.size // _PIECES)):
+                digest.update(value.flat[start : start + 1 + _PIECE_BYTES // value.itemsize].tobytes())
+    elif isinstance(value, str) and value.startswith("/") and "\n" not in value:
+        digest.update(repr(os.path.basename(value)).encode())  # a file's folder may differ from node to node
     elif isinstance(value, str | bytes | int | float):
         digest.update(repr(value).encode())
-    elif isinstance(value, list | tuple | dict) and depth < 4:
+    elif isinstance(value, list | tuple | dict) and depth < _DEPTH:
         items = list(value.values()) if isinstance(value, dict) else value
         for item in items[:: 1 + len(items) // _MOST_ROWS]:
             _feed(digest, item, depth + 1)

@@ -69,7 +69,7 @@ class Loop:
 
     def _refresh_components(self) -> None:
         if self._parts.components.refresh():
-            if not self._parts.components.any_trainable():
+            if not any(self._parts.components.freezing.flags):
                 self._fail(
                     f"Nothing is trainable after step {self._state.step}. Close the gap between components."
                 )
@@ -89,6 +89,7 @@ class Loop:
             parts.agenda.owed.append("save")
         if self._state.step == self._first_step:
             self._attempt.mirror()
+            parts.parallel.buffers.find()  # the first forward pass may have made some
         elif self._state.step == self._first_step + 1:
             self._attempt.check_warning_time(0)
         if parts.console.wants_bar():

@@ -55,7 +55,11 @@ class Buffers:
     """The buffers that a checkpoint holds, which a forward pass may change or replace."""
 
     def __init__(self, model: nn.Module) -> None:
-        saved = model.state_dict(keep_vars=True)
+        self._model = model
+        self.find()
+
+    def find(self) -> None:
+        model, saved = self._model, self._model.state_dict(keep_vars=True)
         self._places = {
             plain(path): (module, name)
             for prefix, module in model.named_modules()
@@ -71,11 +75,25 @@ class Buffers:
 
     def restore(self, copies: dict[str, torch.Tensor]) -> None:
         for key, value in copies.items():
-            module, name = self._places[key]
-            if getattr(module, name).shape == value.shape:
-                getattr(module, name).detach().copy_(value)
-            else:
-                setattr(module, name, value)
+            _put_buffer(*self._places[key], value)
+
+
+def _put_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
+    old = getattr(module, name)
+    # Between types of float the model's own wins, since `precision` may have changed.
+    if old is not None and old.shape == value.shape and old.is_floating_point() == value.is_floating_point():
+        old.detach().copy_(value)
+    else:
+        setattr(module, name, value)
+
+
+def put_buffers(model: nn.Module, values: dict[str, torch.Tensor], device: torch.device) -> None:
+    """Set the buffers that the model has a place for, also where that is still None."""
+    owners = {plain(f"{prefix}.").rstrip("."): module for prefix, module in model.named_modules()}
+    for key, value in values.items():
+        prefix, _, name = key.rpartition(".")
+        if isinstance(getattr(owners.get(prefix), name, 0), torch.Tensor | None):
+            _put_buffer(owners[prefix], name, value.to(device))
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:

@@ -81,6 +81,12 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def kind(optimizer: Optimizer) -> str:
+    """Its class, and the options that give it more state. State carries over only within a kind."""
+    extras = [name for name in ("amsgrad", "centered", "momentum") if optimizer.defaults.get(name)]
+    return " with ".join([type(optimizer).__name__, *extras])
+
+
 def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
@@ -90,7 +96,7 @@ def state_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, A
     order = [names[id(each)] for each in _parameters(optimizer)]
     state, groups = saved.pop("state"), saved.pop("param_groups")
     return {
-        "kind": type(optimizer).__name__,
+        "kind": kind(optimizer),
         "parameters": {order[index]: value for index, value in state.items() if isinstance(index, int)},
         "shared": {name: value for name, value in state.items() if not isinstance(name, int)},
         "groups": [{**group, "params": [order[index] for index in group["params"]]} for group in groups],

@@ -118,6 +118,8 @@ class Parallel:
             self._units[-1].set_reduce_scatter_unused_params(True)
         elif self._ranks.size > 1:
             self._joint.anchor = nn.Parameter(torch.zeros((), device=self._device.torch))
+            # Finding no unused parameter, DDP would tell the user to stop looking for them.
+            self._joint.unused = nn.Parameter(torch.zeros((), device=self._device.torch))
 
     def _shard(self, unit: nn.Module) -> None:
         from torch.distributed.device_mesh import init_device_mesh

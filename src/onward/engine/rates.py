@@ -67,6 +67,7 @@ class Rate:
         self._progress, self._lr = progress, lr
         self._shape = target if _is_built_in(target) else None
         self.done = 0
+        self._scores: list[float] = []  # that a plateau scheduler has seen
         self._schedulers: list[Any] = []
         self.total_steps: int | None = None
         if self._shape is None:
@@ -112,20 +113,27 @@ class Rate:
                 scheduler.step()
 
     def observe(self, score: float) -> None:
-        for scheduler in self._schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau):
+        if self._schedulers and isinstance(self._schedulers[0], ReduceLROnPlateau):
+            self._scores.append(score)
+            for scheduler in self._schedulers:
                 scheduler.step(score)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"done": self.done, "schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
+        return {
+            "done": self.done,
+            "scores": self._scores,
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.done = state["done"]
+        self.done, self._scores = state["done"], state["scores"]
         for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
 
-    def seek(self, done: int) -> None:
+    def seek(self, done: int, scores: list[float]) -> None:
         """Bring a new schedule to where the run stands."""
         while self._schedulers and self.done < done:
             self.step()
         self.done = done
+        for score in scores:
+            self.observe(score)

@@ -27,6 +27,7 @@ class Recorder:
         self._pending: dict[str, float] = {}
         self._repeated: set[str] = set()
         self._flushing = False
+        self._opening: dict[str, float] | None = None
 
     def log(self, values: Mapping[Any, Any], prefix: str = "") -> None:
         """A user's values, which may be nested, and may be tensors, text or images."""
@@ -76,8 +77,17 @@ class Recorder:
                     self._events.call("on_log", record)
                     self._flushing = False
 
+    def skip_repeated_opening(self) -> None:
+        """What `before_fit` logged at the first start is not recorded again at each resume."""
+        if (opening := self._opening) is None:
+            self._opening = dict(self._pending)
+        else:
+            self._pending = {
+                name: value for name, value in self._pending.items() if opening.get(name) != value
+            }
+
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "written": self._written}
+        return {"step": self._step, "written": self._written, "opening": self._opening}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._step, self._written = state["step"], state["written"]
+        self._step, self._written, self._opening = state["step"], state["written"], state["opening"]

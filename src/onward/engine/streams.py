@@ -22,9 +22,9 @@ def is_stateful(thing: object) -> bool:
 
 
 class _Piece(NamedTuple):
-    """A micro-batch, and where its worker stood after making it."""
+    """A rank's share of a batch, and where its worker stood after making it."""
 
-    micro: MicroBatch
+    micros: list[MicroBatch]
     worker: int
     mark: dict[str, Any]  # made, done, and the state of the `dataset` or its `iterator`
 
@@ -32,13 +32,13 @@ class _Piece(NamedTuple):
 class _Reader(IterableDataset[_Piece | None]):
     """Runs in each loader process, if there are any."""
 
-    def __init__(self, dataset: Any, loading: Loading, sizes: list[int], cursor: dict[str, Any]) -> None:
-        self._dataset, self._loading, self._sizes, self._cursor = dataset, loading, sizes, cursor
+    def __init__(self, dataset: Any, loading: Loading, share: int, cursor: dict[str, Any]) -> None:
+        self._dataset, self._loading, self._share, self._cursor = dataset, loading, share, cursor
 
     def __iter__(self) -> Iterator[_Piece | None]:
         how, dataset, epoch = self._loading, self._dataset, self._cursor["epoch"]
         info = get_worker_info() if how.workers else None
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        worker = info.id if info else 0
         mark, stream = self._cursor["marks"][worker], (how.seed, how.name, epoch, how.rank, worker)
         if worker < self._cursor["turn"]:
             yield None  # a loader always starts with worker 0, so those who have had their turn pass
@@ -56,19 +56,17 @@ class _Reader(IterableDataset[_Piece | None]):
         holders = {name: holder for name, holder in holders.items() if is_stateful(holder)}
         made, done = mark["made"] if holders else 0, False
         while not done:
-            size = self._sizes[(made * workers + worker) % len(self._sizes)]
             seeds.apply(seeds.derive(*stream, "load", position=made))
-            chosen = list(islice(samples, size))
-            made, done = made + 1, len(chosen) < size
+            chosen = list(islice(samples, self._share))
+            made, done = made + 1, len(chosen) < self._share
             if made > mark["made"] and chosen and not (done and how.drop_last):
                 states = {name: copy.deepcopy(holder.state_dict()) for name, holder in holders.items()}
-                data, seed = (
-                    (how.collate or default_collate)(chosen),
-                    seeds.derive(*stream, "forward", position=made),
-                )
-                yield _Piece(
-                    MicroBatch(data, len(chosen), seed, True), worker, {"made": made, "done": done, **states}
-                )
+                micros = []
+                for start in range(0, len(chosen), how.micro_batch_size):
+                    part = chosen[start : start + how.micro_batch_size]
+                    seed = seeds.derive(*stream, "forward", start, position=made)
+                    micros.append(MicroBatch((how.collate or default_collate)(part), len(part), seed, True))
+                yield _Piece(micros, worker, {"made": made, "done": done, **states})
 
 
 class StreamBatches:
@@ -81,12 +79,11 @@ class StreamBatches:
             raise InputError(
                 f"Each rank reads its own part of a stream, so batch_size must be {ranks.size} or more."
             )
-        share, size = len(range(ranks.rank, loading.batch_size, ranks.size)), loading.micro_batch_size
-        self._sizes = [min(size, share - start) for start in range(0, share, size)]
+        self._share = len(range(ranks.rank, loading.batch_size, ranks.size))
         self._dataset, self._loading, self._ranks = dataset, loading, ranks
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
-        self._ahead: list[_Piece] = []
+        self._ahead: _Piece | None = None
 
     def _start_of(self, epoch: int) -> dict[str, Any]:
         return {
@@ -102,14 +99,12 @@ class StreamBatches:
         if epoch != self._cursor["epoch"]:
             self._cursor = self._start_of(epoch)
             self._open()
-        pieces, self._ahead = self._ahead, self._read()
-        for piece in pieces:
-            marks = [
-                piece.mark if index == piece.worker else mark
-                for index, mark in enumerate(self._cursor["marks"])
-            ]
+        piece, self._ahead = self._ahead, self._read()
+        if piece is not None:
+            marks = list(self._cursor["marks"])
+            marks[piece.worker] = piece.mark
             self._cursor = {"epoch": epoch, "turn": (piece.worker + 1) % len(marks), "marks": marks}
-        micros = [piece.micro for piece in pieces]
+        micros = piece.micros if piece else []
         shares = self._ranks.gather(([micro.size for micro in micros], bool(self._ahead)))
         if not any(sizes for sizes, _ in shares):
             raise InputError(
@@ -132,15 +127,15 @@ class StreamBatches:
         self.close()
         if (made := sum(mark["made"] for mark in self._cursor["marks"])) and not self._has_state():
             log.warning(
-                f"The stream has no state_dict, so it is replayed: {made} micro-batches are read again. "
+                f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
                 "Give it state_dict and load_state_dict to resume at once."
             )
-        reader = _Reader(self._dataset, self._loading, self._sizes, self._cursor)
+        reader = _Reader(self._dataset, self._loading, self._share, self._cursor)
         self._workers = Workers(reader, self._loading.workers, pin=self._loading.pin)
         self._ahead = self._read()
 
-    def _read(self) -> list[_Piece]:
-        return list(islice(filter(None, self._workers or ()), len(self._sizes)))
+    def _read(self) -> _Piece | None:
+        return next(filter(None, self._workers or ()), None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"workers": self._loading.workers, "ranks": self._ranks.size, "cursor": self._cursor}

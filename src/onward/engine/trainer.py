@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onward import signals, terminal
-from onward.engine import console, failures, opening, ranks
+from onward.engine import console, failures, opening, persistence, ranks
 from onward.engine.api import Data
 from onward.engine.attempt import Attempt
 from onward.engine.devices import Device
@@ -19,6 +19,7 @@ from onward.engine.events import name_hooks
 from onward.engine.loop import Loop
 from onward.engine.parallel import Task
 from onward.engine.parts import Parts
+from onward.engine.persistence import Restorer
 from onward.engine.progress import State
 from onward.engine.stored import Stored
 from onward.errors import InputError
@@ -113,17 +114,28 @@ def parts_of(trainer: Trainer) -> Parts:
     return trainer._parts
 
 
-def _assemble(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, cleanup: ExitStack) -> Parts:
+def _assemble(
+    trainer: Trainer, run: Run, checkpoint: Checkpoint | None, cleanup: ExitStack
+) -> tuple[Parts, Restorer | None]:
     peers = ranks.join()
     device = Device(trainer.settings, peers.local)
     cleanup.enter_context(device.kernels())
     trainer.state = State()
     trainer._run, trainer.rank, trainer.world_size = run, peers.rank, peers.size
-    parts = trainer._parts = Parts(
-        trainer, device, peers, Stored(checkpoint, device.torch) if checkpoint else None
-    )
-    for part in (parts.batches, parts.components, parts.console):
+    stored = Stored(checkpoint, device.torch) if checkpoint else None
+    parts = trainer._parts = Parts(trainer, device, peers, stored)
+    for part in (parts.batches, parts.components.freezing, parts.console):
         cleanup.callback(part.close)
+    return parts, Restorer(parts, stored) if stored else None
+
+
+def _revive(trainer: Trainer, run: Run, checkpoint: Checkpoint, cleanup: ExitStack) -> Parts:
+    """Model, task and hooks as a checkpoint has them, with no training to follow."""
+    parts, restore = _assemble(trainer, run, checkpoint, cleanup)
+    assert restore is not None
+    restore.model()
+    parts.events.call("before_fit")
+    restore.hooks()
     return parts
 
 
@@ -132,17 +144,16 @@ def fit_run(trainer: Trainer, run: Run) -> int:
     peers = ranks.join()
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
         if peers.first(lambda: run.read().status == "finished"):
-            _assemble(
-                trainer, run, peers.first(lambda: run.checkpoints.choose("latest")), cleanup
-            ).restore_model()
+            _revive(trainer, run, peers.first(lambda: run.checkpoints.choose("latest")), cleanup)
             log.info(f"{run} has already finished, at step {trainer.state.step}.")
             return 0
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
                 attempt = Attempt(run, trainer.settings, peers, cleanup)
-                parts = _assemble(trainer, run, attempt.checkpoint, cleanup)
-                _prepare(parts, attempt, trainer.settings)
+                parts = _prepare(
+                    *_assemble(trainer, run, attempt.checkpoint, cleanup), attempt, trainer.settings
+                )
                 cleanup.callback(_account, trainer.state)
                 loop = Loop(parts, attempt, trainer.settings)
                 loop.run()
@@ -153,30 +164,32 @@ def fit_run(trainer: Trainer, run: Run) -> int:
             raise
 
 
-def _prepare(parts: Parts, attempt: Attempt, settings: Settings) -> None:
+def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings: Settings) -> Parts:
     """Bring the parts to where the run stands, and refuse whatever can be refused before it is touched."""
-    start, checkpoint = time.perf_counter(), attempt.checkpoint
+    start, changed = time.perf_counter(), {trees.section(key) for key in trees.binding(attempt.changes)}
     parts.recorder.media = attempt.run.media if parts.ranks.rank == 0 else None
-    if checkpoint is None:
+    if restore is None:
         parts.start_afresh()
     else:
-        if "data" not in map(trees.section, attempt.changes):
-            parts.ranks.first(parts.check_data)
-        parts.restore_model()
-        parts.restore_training()
-        if trees.binding(attempt.changes):
+        if "data" not in changed:
+            parts.ranks.first(restore.check_data)
+        restore.model(rebuilt="model" in changed)
+        restore.training()
+        if changed:
             parts.agenda.stop_reason = None
     took = time.perf_counter() - start
     _summarise(parts, settings, attempt.run)
     parts.events.call("before_fit")
-    if checkpoint is not None:
-        parts.restore_hooks()
+    parts.recorder.skip_repeated_opening()
+    if restore is not None:
+        restore.hooks()
         parts.reports.timings["speed/load_time"] = took
         log.info(
-            f"Resuming from step {checkpoint.step}: loaded {checkpoint.path.name} in {console.seconds(took)}."
+            f"Resuming from step {parts.progress.state.step}: loaded its checkpoint in {console.seconds(took)}."
         )
-    parts.check_storable()
+    persistence.check_storable(parts)
     attempt.begin(parts)
+    return parts
 
 
 def _summarise(parts: Parts, settings: Settings, run: Run) -> None:
@@ -207,12 +220,9 @@ def _account(state: State) -> None:
 def evaluate_checkpoint(trainer: Trainer, run: Run, checkpoint: Checkpoint) -> dict[str, float] | None:
     """The metrics of a checkpoint, or None after a signal. Nothing is written to the run."""
     with ExitStack() as cleanup:
-        parts = _assemble(trainer, run, checkpoint, cleanup)
+        parts = _revive(trainer, run, checkpoint, cleanup)
         if not parts.evaluation.sets:
             raise InputError(
                 "The data has no validation set. Give Data a val, or name other data with data=..."
             )
-        parts.restore_model()
-        parts.events.call("before_fit")
-        parts.restore_hooks()
         return parts.evaluation(parts.console.evaluating)

@@ -116,6 +116,7 @@ class Update:
         # keeps fp16 in range, and the gradients are put right afterwards if the guess was wrong.
         guess = batch.samples * state.tokens / state.samples if state.samples else None
         terms, refused = [], False
+        self._components.freezing.before_task()
         for index, micro in enumerate(batch.micros):
             buffers = {} if micro.real else parallel.buffers.copy()
             with parallel.exchanging(index == len(batch.micros) - 1):
@@ -128,6 +129,11 @@ class Update:
             if micro.real:
                 refused = refused or result is None
                 terms += [] if result is None else sums.terms(result, micro.size)
+        if (thawed := self._components.freezing.after_task()) and self._ranks.size > 1:
+            raise RunError(
+                f"The task unfroze {thawed[0]}, too late for the ranks to exchange its gradient. "
+                "Build it trainable, or unfreeze it in a hook's before_step."
+            )
         reports = self._ranks.gather((*self._settle(terms), refused, parallel.unused(), elapsed()))
         parts, norms, refusals, unused, clocks = zip(*reports, strict=True)
         for index in set(unused[0]).intersection(*unused[1:]):
@@ -176,6 +182,7 @@ class Update:
                 self._parallel.abandon()
                 return
         if loss is not None and able:
+            self._device.pin_down_attention(loss)
             # In half precision, the product with the scale would overflow.
             wide = loss.float() if loss.element_size() < 4 else loss
             (wide if weight == 1 else wide * weight).backward()  # type: ignore[no-untyped-call]

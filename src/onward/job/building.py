@@ -17,7 +17,7 @@ from onward.engine.trainer import Trainer
 from onward.errors import InputError
 from onward.runs.checkpoints import DamagedError
 from onward.runs.directory import Run
-from onward.settings import fields, options, trees
+from onward.settings import fields, options, resolvers, trees
 from onward.settings.schema import Settings, settings_in
 
 _RESERVED = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
@@ -164,7 +164,9 @@ def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     given = settings_in(config)
     settings = fields.fill(Settings, given)
-    data = build_data(config, settings.seed, saved_tokenizer(run, settings))
+    first = run.read().data_seed
+    seed = settings.seed if first is None else fields.fill(Settings, resolvers.resolve({"seed": first})).seed
+    data = build_data(config, seed, saved_tokenizer(run, settings))
     model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
     return Trainer(
         model, data, build_task(config, settings.seed), build_hooks(config, settings.seed), **given

@@ -57,14 +57,14 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished.")
         return 0
     load_torch(optimizers=True)
-    from onward.engine import failures, ranks, trainer
+    from onward.engine import attempt, failures, ranks, trainer
     from onward.job import building
 
     rank = placement.own().rank
     with logs.logging_to(run, rank):
         try:
             with failures.recorded(run, rank):
-                ranks.join()
+                attempt.reuse_threads(run, ranks.join().size)  # building the data may round differently too
                 number = trainer.fit_run(
                     building.build_trainer(resolvers.resolve(stored_config(run)), run), run
                 )

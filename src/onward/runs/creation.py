@@ -123,7 +123,7 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
         if source.journal.exists():
             shutil.copyfile(source.journal, target.journal)
         journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
-    kept = ("name", "launch_dir", "threads", "mlflow_uri", "references", "code")
+    kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "code")
     run = create_run(
         path,
         yaml_files.load(checkpoint.path / "config.yaml"),

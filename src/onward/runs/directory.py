@@ -107,6 +107,8 @@ class Run:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
                 record.config_history.append(entry)
+                if "seed" in changes and record.data_seed is None:
+                    record.data_seed = changes["seed"][0]
                 if trees.binding(changes) and record.status == "finished":
                     record.status = "paused"
             files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))

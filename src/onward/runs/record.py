@@ -56,6 +56,7 @@ class Record:
     checkpoint_step: int | None = None  # of the newest checkpoint that was completed
     best: dict[str, Any] | None = None  # metric, mode, value, step
     stop_reason: str | None = None
+    data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
     threads: int | None = None
     ticket: Ticket | None = None
     attempts: list[Attempt] = field(default_factory=list)

@@ -1,0 +1,136 @@
+"""Moves the state of the loop's parts into a checkpoint's contents, and back."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from onward.engine import fingerprints, modules, saving, weights
+from onward.engine.api import is_stream
+from onward.engine.parts import Agenda, Parts
+from onward.engine.stored import Stored
+from onward.engine.streams import StreamBatches, is_stateful
+from onward.errors import InputError, abridge
+
+log = logging.getLogger(__name__)
+
+
+def _small_parts(parts: Parts) -> dict[str, Any]:
+    return {
+        "scale": parts.update.scale,
+        "recorder": parts.recorder,
+        "reports": parts.reports,
+        "scores": parts.scores,
+    }
+
+
+def _is_shared(parts: Parts, holder: str) -> bool:
+    """Averaged weights are as large as the model and the same on every rank, so they are saved once."""
+    return holder == parts.events.supplier and holder != "task"
+
+
+def contents(parts: Parts) -> saving.Contents:
+    """This rank's part of a checkpoint. What all ranks share, rank 0 writes, unless it is sharded."""
+    shares, events = parts.ranks.rank == 0 or parts.parallel.sharded, parts.events
+    holders = {
+        name: each for name, each in events.stateful().items() if shares or not _is_shared(parts, name)
+    }
+    state: dict[str, Any] = {
+        "holders": {name: holder.state_dict() for name, holder in holders.items()},
+        "buffers": {modules.plain(name): buffer for name, buffer in parts.model.named_buffers()},
+        "stream": parts.batches.state_dict(),
+    }
+    if shares:
+        state["components"] = parts.components.state_dict()
+        state["eval_weights"] = {modules.plain(key): each for key, each in events.eval_weights().items()}
+        state["ties"] = modules.ties(parts.model)
+        state["loop"] = {
+            **{name: part.state_dict() for name, part in _small_parts(parts).items()},
+            "progress": parts.progress.state_dict(),
+            "agenda": asdict(parts.agenda),
+            "micro_batch_size": parts.derived_micro_batch_size,
+            "fingerprint": parts.fingerprint.saved(),
+            "info": {name: value for name, value in parts.data.info.items() if _is_numeric(value)},
+        }
+    return saving.encode(
+        modules.weights(parts.model) if shares else {}, state, parts.ranks.rank, parts.parallel.sharded
+    )
+
+
+def _is_numeric(value: Any) -> bool:
+    """Text is left out of a checkpoint's `info`, since it may come from the environment."""
+    return all(map(_is_numeric, value)) if isinstance(value, list | tuple) else isinstance(value, int | float)
+
+
+def check_storable(parts: Parts) -> None:
+    """Refuse now what would otherwise fail at the first preemption."""
+    contents(parts)
+    if is_stream(parts.data.train) and is_stateful(parts.data.train):
+        saving.encode({}, {"stream": parts.data.train.state_dict()}, 0, False)
+
+
+class Restorer:
+    def __init__(self, parts: Parts, stored: Stored) -> None:
+        self._parts, self._stored = parts, stored
+        # On another number of ranks, all take rank 0's own state.
+        self._rank = parts.ranks.rank if stored.checkpoint.ranks == parts.ranks.size else 0
+
+    def _own(self, name: str) -> Any:
+        return self._stored.decode(self._stored.tree(self._rank)[name], rank=self._rank)
+
+    def check_data(self) -> None:
+        before = self._stored.decode(self._stored.tree()["loop"]["fingerprint"])
+        if changes := fingerprints.changes(before, self._parts.fingerprint.now):
+            raise InputError(
+                f"The data has changed since the checkpoint: {abridge(changes, 3)}. Restore it, or name the new "
+                "data with `onward resume RUN data.<key>=...`, or start a new run from this one with init.path."
+            )
+
+    def model(self, *, rebuilt: bool = False) -> None:
+        """In a model that was `rebuilt` with other settings, non-persistent buffers follow those."""
+        parts, buffers = self._parts, self._own("buffers")
+        persistent = self._stored.tree()["model"]
+        buffers = {key: value for key, value in buffers.items() if key in persistent or not rebuilt}
+        modules.put_buffers(
+            parts.model, buffers, parts.device.torch
+        )  # first, since some have grown or are new
+        if problems := weights.load(parts.model, weights.of_checkpoint(self._stored)).problems():
+            raise InputError(
+                f"The checkpoint does not fit the model ({problems}). Use the model that was trained."
+            )
+        modules.put_buffers(parts.model, buffers, parts.device.torch)  # this rank's, over rank 0's
+        parts.parallel.buffers.find()
+        parts.check_filled()
+
+    def training(self) -> None:
+        parts, stored, tree = self._parts, self._stored, self._stored.tree()
+        saved = stored.decode(tree["loop"])
+        for name, part in _small_parts(parts).items():
+            part.load_state_dict(saved[name])
+        parts.agenda = Agenda(**saved["agenda"])
+        if isinstance(parts.batches, StreamBatches):
+            parts.batches.load_state_dict(self._own("stream"))
+        parts.components.load_state_dict(stored.decode(tree["components"], self._layout(tree["components"])))
+
+    def _layout(self, node: Any) -> Any:
+        """A tree like the saved components', with each parameter in the places of its optimizer state."""
+        named = self._parts.components.named
+
+        def like(optimizer: Any) -> Any:
+            states = optimizer["parameters"].items()
+            return {"parameters": {key: dict.fromkeys(state, named.get(key)) for key, state in states}}
+
+        return {
+            "parts": {
+                name: {"optimizers": [*map(like, part["optimizers"])]} for name, part in node["parts"].items()
+            }
+        }
+
+    def hooks(self) -> None:
+        parts, stored = self._parts, self._stored
+        for name, holder in parts.events.stateful().items():
+            rank = 0 if _is_shared(parts, name) else self._rank
+            if name in stored.tree(rank)["holders"]:
+                like = holder.state_dict() if parts.parallel.sharded else None
+                holder.load_state_dict(stored.decode(stored.tree(rank)["holders"][name], like, rank))
+            else:
+                log.warning(f"The checkpoint has no state for {name}, so it starts afresh.")
