@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 def enter(run: Run) -> None:
     """Stand where the run was launched, so that its relative paths and modules are found."""
+    Run.typed_in = Path.cwd()
     os.chdir(run.launch_dir())
     make_importable()
 

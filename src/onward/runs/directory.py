@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from onward.errors import InputError
 from onward.runs import files, locks
@@ -16,10 +16,12 @@ from onward.runs.record import Record
 from onward.settings import trees, yaml_files
 
 _NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlartifacts"}
-_STARTED_IN = Path.cwd()
 
 
 class Run:
+    # Where the command was typed, if this process has since moved to a launch directory.
+    typed_in: ClassVar[Path | None] = None
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
 
@@ -38,7 +40,8 @@ class Run:
 
     def __str__(self) -> str:
         """The path as a person would type it in the shell that started this process."""
-        return str(self.path.relative_to(_STARTED_IN) if self.path.is_relative_to(_STARTED_IN) else self.path)
+        here = Run.typed_in or Path.cwd()
+        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
 
     @property
     def journal(self) -> Path:
