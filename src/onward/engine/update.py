@@ -185,7 +185,7 @@ class Update:
             self._device.pin_down_attention(loss)
             # In half precision, the product with the scale would overflow.
             wide = loss.float() if loss.element_size() < 4 else loss
-            (wide if weight == 1 else wide * weight).backward()  # type: ignore[no-untyped-call]
+            (wide if weight == 1 else wide * weight).backward()
 
     def _gradients(self) -> list[torch.Tensor]:
         """This rank's gradients, as tensors that can be changed in place."""
@@ -212,8 +212,9 @@ class Update:
     def _clip(self, norm: float) -> None:
         most, largest = self._settings.clip_norm, self._settings.clip_value
         self._multiply(1.0 if most is None else min(1.0, most / (norm + 1e-6)))
-        for gradient in [] if largest is None else self._gradients():
-            gradient.clamp_(-largest, largest)
+        if largest is not None:
+            for gradient in self._gradients():
+                gradient.clamp_(-largest, largest)
 
     def _reevaluate(self, batch: Batch) -> float:
         """The closure of an optimizer, such as L-BFGS, that asks for the loss at other points."""
