@@ -15,6 +15,8 @@ import workloads
 from players import HERE, ONWARD, Player, peer, project, table, training
 from workloads import BATCH
 
+from onward.runs import journal
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(variable, None)
@@ -153,21 +155,62 @@ def shakespeare(scratch, options):
         return
     print("\nWhole process on Tiny Shakespeare")
     jobs = [("shakespeare", 0), *(("shakespeare_fast", seed) for seed in range(3))]
-    times = []
+    base = None
     for name, seed in jobs + [("shakespeare_gpu", 0)] * (workloads.DEVICE == "cuda"):
-        folder = project(scratch)
-        words = [f"experiment={name}", f"seed={seed}", f"data.path={options.text.resolve()}", "run.dir=run"]
-        times.append(timed([*ONWARD, "train", *words], folder))
-        best = json.loads((folder / "run/run.json").read_text())["best"]
-        result = f"val/loss {best['value']:.4f} at update {best['step']}"
-        print(
-            f"  {name}, seed {seed}: {result}, {times[-1]:.1f} s, ratio {times[-1] / times[0]:.2f}",
-            flush=True,
-        )
+        words = [f"experiment={name}", f"seed={seed}", f"data.path={options.text.resolve()}"]
+        took = whole_process(scratch, f"{name}, seed {seed}", *words, base=base)
+        base = base or took
+
+
+def whole_process(scratch, label, *words, base=None):
+    folder = project(scratch)
+    took = timed([*ONWARD, "train", *words, "run.dir=run"], folder)
+    best = json.loads((folder / "run/run.json").read_text())["best"]
+    result = f"{best['metric']} {best['value']:.4f} at update {best['step']}"
+    print(f"  {label}: {result}, {took:.1f} s" + (f", ratio {took / base:.2f}" if base else ""), flush=True)
+    return took
+
+
+def peak(scratch, *words):
+    """Rank 0's peak memory in megabytes, as the run logs it."""
+    folder = project(scratch)
+    short = [
+        "duration=2",
+        "batch_size=4",
+        "eval.batches=1",
+        "task.sample_tokens=0",
+        "mlflow.live=false",
+        "device=cpu",
+    ]
+    timed([*ONWARD, "train", *short, *words, "run.dir=run"], folder)
+    return [journal.last(folder / "run/metrics.jsonl")["metrics"]["system/peak_memory_mb"]]
+
+
+def memory(scratch, options):
+    large = ["model={layers:8,width:1024}", "memory.meta_init=true", "strategy=fsdp"]
+    peaks = {f"{ranks} rank(s)": peak(scratch, *large, f"launcher.ranks={ranks}") for ranks in (1, 2, 4)}
+    table("Peak memory of a rank under FSDP, 101 million parameters", peaks, "MB")
+    peaks, text = {}, Path(scratch, "text.txt")
+    for megabytes in (1, 10, 100):
+        text.write_text("The quick brown fox jumps over the dog.\n" * 25_000 * megabytes)
+        peaks[f"{megabytes} MB of text"] = peak(scratch, f"data.path={text}")
+    table("Peak memory of the default job", peaks, "MB")
+
+
+def recipes(scratch, options):
+    print("\nWhole process")
+    whole_process(scratch, "the default job")
+    if Path("/usr/share/datasets/fashion-mnist").is_dir():
+        whole_process(scratch, "fashion_mnist", "experiment=fashion_mnist")
+    else:
+        print("  fashion_mnist is not measured: dataset-fashion-mnist is not installed.")
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (mlp, gpt, checkpoint, start, flat, many, shakespeare)}
+    sections = {
+        each.__name__: each
+        for each in (mlp, gpt, checkpoint, start, flat, many, shakespeare, memory, recipes)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=11)

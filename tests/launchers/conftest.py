@@ -8,8 +8,8 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,16 +17,12 @@ import pytest
 
 from onward.runs import journal, status
 from onward.runs.directory import Run
+from support import wait_for
 
 collect_ignore = ["project"]
 
 
-def until(condition, seconds=280):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return result
+until = partial(wait_for, seconds=280)
 
 
 class Project:

@@ -22,6 +22,7 @@ from onward.runs.record import Attempt
 from onward.tracking import connection, server
 from onward.tracking.progress import Progress
 from onward.tracking.syncing import Sync
+from support import wait_for
 
 
 class Trainee:
@@ -165,14 +166,7 @@ def said():
 
 @pytest.fixture
 def eventually():
-    def eventually(condition, seconds=120):
-        deadline = time.monotonic() + seconds
-        while not (result := condition()):
-            assert time.monotonic() < deadline, "the condition never came true"
-            time.sleep(0.1)
-        return result
-
-    return eventually
+    return wait_for
 
 
 class RealServer:

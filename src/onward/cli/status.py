@@ -170,12 +170,12 @@ def _table(rows: list[_Row]) -> list[str]:
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]
     columns += [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in _PHASES]
-    padded = []
+    padded: list[list[str]] = []
     for title, cells in columns:
         texts = [printable(text).replace("\n", "\\n") for text in (title, *cells)]
         width = max(map(len, texts))
         padded.append([text.rjust(width) if title in _PHASES else text.ljust(width) for text in texts])
-    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+    lines: list[str] = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
     return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
 
 

@@ -141,6 +141,7 @@ class Loop:
             agenda.stop_reason = agenda.stop_reason if reason is None else reason
         if saved:
             self._collect_save()
+            self._agree()  # `after_save` may have asked to stop
 
     def _evaluate(self) -> None:
         parts, step, start, name = (
