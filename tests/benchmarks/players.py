@@ -89,8 +89,10 @@ class Player:
         assert self.process.wait() == 128 + signal.SIGTERM
 
     def kill(self):
-        os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.suspend()  # so that it starts no mirror after they are listed
+        for process in (family := [self.process, *self.process.children(recursive=True)]):
+            process.kill()
+        psutil.wait_procs(family, timeout=1)
 
 
 def table(title, samples, unit="ms"):

@@ -39,7 +39,7 @@ def attempts(run):
 
 
 def strike(pid, number, chance):
-    """At the process alone, or at its whole group with the loader workers and the mirror."""
+    """At the process alone, or at its whole group with the loader workers."""
     with suppress(ProcessLookupError):
         (os.killpg if chance.random() < 0.5 else os.kill)(pid, number)
 

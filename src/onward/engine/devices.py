@@ -132,6 +132,13 @@ class Device:
             return torch.cuda.max_memory_allocated()
         if self.kind == "mps":
             return torch.mps.driver_allocated_memory()
+        if (
+            sys.platform == "linux"
+        ):  # where getrusage would count the peak of the process that started this one
+            with open("/proc/self/status") as status:
+                for line in status:
+                    if line.startswith("VmHWM"):
+                        return int(line.split()[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
