@@ -1,5 +1,6 @@
 """How Onward speaks: log lines on the terminal, and errors turned into exit codes."""
 
+import io
 import logging
 import os
 import re
@@ -57,6 +58,8 @@ def attach() -> Terminal:
 def exit_code(command: Callable[[], int]) -> int:
     """Run a command. An exception in the user's own code passes through, with its traceback."""
     attach()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a plain locale cannot show every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except (InputError, RunError) as error:

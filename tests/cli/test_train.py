@@ -20,6 +20,7 @@ REFUSED = {
     "model=mien": "Did you mean mine?",
     "hooks=[emma]": "Did you mean ema?",
     "model.widht=3": "Did you mean model.width?",
+    "model.width=abc": "must be a number",
     "model._target_=mine.Nett": "Did you mean Net?",
     "model._target_=absent.Net": "no module absent",
     "optimizer.momentum=1": "not an argument of AdamW",
@@ -49,7 +50,7 @@ def test_a_mistake_gets_a_line_and_leaves_no_run(project, word):
     (project / "conf/hooks/bare.yaml").write_text("_target_: mine.Trouble\n")
     result = project.onward("train", "experiment=tiny", word, code=2)
     assert REFUSED[word] in result.err and len(result.err.splitlines()) == 1
-    assert not list(project.path.glob("runs/*")) and "secret" not in result.text
+    assert not (project / "runs").exists() and "secret" not in result.text
 
 
 def test_an_error_in_the_users_code_keeps_its_traceback(project):
@@ -109,6 +110,7 @@ def test_a_sweep_is_checked_whole_before_anything_is_queued(project):
         (["batch_size=2,0"], "batch_size=0"),
         (["data.path=null,absent"], "absent"),
         (["components.a.match=head.*,tail.*"], "tail"),
+        (["run.dir=a,b"], "whole sweep"),
         (["seed=range(1000000000)"], "10,000"),
     ]:
         assert cause in project.onward("train", "experiment=tiny", "-m", *words, code=2).err
@@ -119,6 +121,7 @@ def test_a_sweep_outlives_a_failed_run_and_resume_reruns_only_that(project):
     result = project.onward("train", "experiment=tiny", "-m", "hooks.trouble.at.step6=null,raise", code=1)
     runs = [run.path for run in find_runs(project / "runs/tiny/sweep_0")]
     assert [record(run)["status"] for run in runs] == ["finished", "failed"] and "failed" in result.out
+    assert "is a sweep" in project.train("runs/tiny/sweep_0", "data.size=0", code=2).err
     project.onward("resume", "runs/tiny/sweep_0")
     assert [(record(run)["status"], len(record(run)["attempts"])) for run in runs] == [
         ("finished", 1),
@@ -158,3 +161,36 @@ def test_help_fits_a_screen_and_loads_nothing_heavy(command):
     assert not {"torch", "hydra", "mlflow", "numpy"} & {
         line.rpartition(" ")[2] for line in done.stderr.splitlines()
     }
+
+
+def test_a_refusal_removes_only_the_folders_that_it_made(project):
+    (project / "mine_already").mkdir()
+    for run in ("mine_already", "mine_already/x/y"):
+        project.train(run, "data.size=0", code=2)
+        assert list((project / "mine_already").iterdir()) == []
+
+
+def test_names_that_look_like_numbers_stay_as_typed(project):
+    words = ["run.dir=2024_01", "run.name=1.10", "run.root=1e-3", "data.path=true", "init.path=null"]
+    config = yaml.safe_load(project.onward("train", *words, "--cfg", "job").out)
+    assert config["run"] == {"dir": "2024_01", "name": "1.10", "root": "1e-3"}
+    assert (config["data"]["path"], config["init"]["path"]) == ("true", None)
+
+
+def test_another_target_starts_afresh_and_empty_sections_have_their_defaults(project):
+    preset = (
+        "optimizer: {_target_: torch.optim.SGD, momentum: 0.9}\nmodel: {_target_: mine.Net}\nrun:\nlog:\n"
+    )
+    (project / "conf/experiment/bare.yaml").write_text(preset)
+    words = ["experiment=bare", "data._target_=mine.data", "task._target_=mine.task", "~mlflow.uri"]
+    project.onward("train", *words, "duration=2", "mlflow.live=false")
+    config = yaml.safe_load((project / "runs/bare/run_0/config.yaml").read_text())
+    assert config["optimizer"] == {"_target_": "torch.optim.SGD", "momentum": 0.9}
+    assert (config["model"], config["log"]) == ({"_target_": "mine.Net"}, {"every": 10})
+
+
+def test_a_primary_config_of_the_users_works_by_name(project):
+    primary = "defaults: [model: mine, data: mine, task: mine, _self_]\nduration: 2\nmlflow: {live: false}\n"
+    (project / "conf/config.yaml").write_text(primary)
+    project.onward("train", "-cn", "config", "run.dir=run")
+    assert record(project / "run")["step"] == 2

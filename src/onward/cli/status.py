@@ -4,6 +4,8 @@ import logging
 import math
 import re
 import shlex
+import shutil
+import sys
 import time
 from argparse import Namespace
 from collections import Counter, defaultdict
@@ -169,14 +171,20 @@ def _table(rows: list[_Row]) -> list[str]:
     if any(row.job for row in rows):
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]
-    columns += [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in _PHASES]
+    times = [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in _PHASES]
+    lines = _aligned(columns + times)
+    if sys.stdout.isatty() and max(map(len, lines)) > shutil.get_terminal_size().columns:
+        lines = [*_aligned(columns), "", *_aligned(columns[:1] + times)]
+    return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
+
+
+def _aligned(columns: list[tuple[str, list[str]]]) -> list[str]:
     padded: list[list[str]] = []
     for title, cells in columns:
         texts = [printable(text).replace("\n", "\\n") for text in (title, *cells)]
         width = max(map(len, texts))
         padded.append([text.rjust(width) if title in _PHASES else text.ljust(width) for text in texts])
-    lines: list[str] = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
 def _step(record: Record) -> str:

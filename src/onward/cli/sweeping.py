@@ -43,6 +43,8 @@ class _Sweep:
         first = len(self.runs)
         configs = [self._composer.compose(each, number) for number, each in enumerate(batch, first)]
         jobs = launching.check(configs, [None] * len(configs), sweep=True)
+        if len({(job.settings.run.dir, job.settings.run.root) for job in jobs}) > 1:
+            raise InputError("Under -m, run.dir and run.root place the whole sweep. Give each one value.")
         if launching.print_scripts(jobs):
             return []
         path = self.claim(jobs[0].settings.run)

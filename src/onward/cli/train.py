@@ -1,6 +1,7 @@
 """`onward train`."""
 
 import logging
+import os
 from argparse import Namespace
 
 from onward.cli import hydra_flags, launching
@@ -23,6 +24,10 @@ def run(arguments: Namespace) -> int:
     for key in (each.key_or_group for each in given if each.key_or_group.startswith(_UNUSED)):
         log.warning(
             f"{key} has no effect: Onward makes the directories and the jobs. See run.dir and run.root."
+        )
+    if flags.config_name is None and os.path.exists("conf/config.yaml"):
+        log.info(
+            "conf/config.yaml is not read. Presets go in conf/experiment/, and are chosen with experiment=NAME."
         )
     fixed = [each for each in given if not each.is_sweep_override()]
     if flags.multirun or str(composer.base(fixed)[0].hydra.mode).endswith("MULTIRUN"):

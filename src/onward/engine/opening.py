@@ -15,7 +15,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run
     config = trees.merge(fields.defaults(Settings), trees.plain(given))
     for group, default in (("optimizer", "adamw"), ("scheduler", "cosine")):
         config[group] = trees.plain(
-            options.expand(group, getattr(settings, group) or "constant", default, group)
+            options.expand(group, getattr(settings, group) or options.IF_NULL[group], default, group)
         )
     name = settings.run.name or type(model).__name__.lower()
     config["run"] = {**config["run"], "name": name}

@@ -42,7 +42,7 @@ def specs(name: str, settings: Settings) -> dict[str, tuple[dict[str, Any], str]
     own = settings.components.get(name) or fields.fill(ComponentSettings, {})
     found = {}
     for group, default in (("optimizer", "adamw"), ("scheduler", "cosine")):
-        shared = options.expand(group, getattr(settings, group) or "constant", default, group)
+        shared = options.expand(group, getattr(settings, group) or options.IF_NULL[group], default, group)
         key = group if getattr(own, group) is None else f"components.{name}.{group}"
         found[group] = options.expand(group, getattr(own, group) or {}, shared, key), key
     optimizer, key = found["optimizer"]

@@ -72,7 +72,19 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
             raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
         if isinstance(error, InstantiationException):
             raise InputError(f"{key} cannot be built: {' '.join(str(error).split())}") from None
+        if isinstance(error, TypeError | ValueError) and not isinstance(error, InputError):
+            _refuse_text_for_numbers(node, key)
         raise error from error.__cause__
+
+
+def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
+    """Asked only after a failure, since a parameter with a number for its default may also take text."""
+    for name, each in options.parameters(options.locate(node["_target_"], key)).items():
+        numeric = type(each.default) in (int, float) or each.annotation in (int, float, "int", "float")
+        if numeric and isinstance(node.get(name), str):
+            raise InputError(
+                f"{key}.{name}={node[name]} must be a number. Write it in digits, as in 1000 or 1e-3."
+            )
 
 
 def build_data(config: Mapping[str, Any], seed: int, tokenizer: str | None) -> Data:

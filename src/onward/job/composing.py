@@ -20,6 +20,7 @@ from onward.job import overrides as words
 from onward.job import sources
 from onward.settings import fields, options, trees, yaml_files
 from onward.settings.launcher import LauncherSettings
+from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Composer:
             raise InputError(
                 f"{key} is not used. Type launcher=slurm and launcher.<key>=..., as in launcher.time=2h."
             )
-        if key in sources.GROUPS and override.package is None:
+        if key in sources.GROUPS and override.package is None and self.primary == sources.PRIMARY:
             return line.lstrip("+")  # these are always in the defaults list
         return line if self.is_hydras(override) or override.is_delete() else f"++{line.lstrip('+')}"
 
@@ -63,6 +64,7 @@ class Composer:
         """What Hydra composes from the choices among `overrides`: whole, and the job's part as plain data."""
         lines = tuple(self.for_hydra(each) for each in overrides if self.is_hydras(each))
         if lines not in self._cache:
+            sources.loaded.clear()
             try:
                 whole = self._loader.load_configuration(self.primary, list(lines), RunMode.RUN)
             except MissingConfigException as error:
@@ -70,6 +72,11 @@ class Composer:
                 if not group:
                     raise InputError(
                         f"There is no config {option}. Check --config-name, or put it in conf/."
+                    ) from None
+                if group.startswith("experiment/"):
+                    raise InputError(
+                        f"An experiment chooses a group with `- override /{group.partition('/')[2]}: {option}`. "
+                        "Write its defaults that way."
                     ) from None
                 cure = suggest(option, self._loader.get_group_options(group))
                 raise InputError(
@@ -85,14 +92,15 @@ class Composer:
                 for key, node in whole.items_ex(resolve=False)
                 if key != "hydra"
             }
-            self._cache[lines] = whole, cast(dict[str, Any], job)
+            self._cache[lines] = whole, _without_leftovers(cast(dict[str, Any], job))
         return self._cache[lines]
 
     def unresolved(self, overrides: Sequence[Override]) -> dict[str, Any]:
         whole, job = self.base(overrides)
         config = copy.deepcopy(job)
-        words.apply(config, [each for each in overrides if not self.is_hydras(each)])
-        if isinstance(config.get("run"), dict) and config["run"].get("name") is None:
+        words.apply(config, [each for each in overrides if not self.is_hydras(each)], sources.TARGET_GROUPS)
+        config = _with_defaults(config)
+        if isinstance(config["run"], dict) and config["run"]["name"] is None:
             choices = whole.hydra.runtime.choices
             config["run"]["name"] = choices.get("experiment") or choices.get("model") or "default"
         return config
@@ -131,8 +139,34 @@ class Composer:
                 node = node.get(name) if isinstance(node, dict) else None
             if isinstance(node, dict) and last in node and trees.section(key) not in replaced:
                 node[last] = reference
-        words.apply(config, [each for each in overrides if not self.is_hydras(each)])
-        return finish(config)
+        # A model or dataset that gets another name on resume has most likely just moved.
+        words.apply(
+            config, [each for each in overrides if not self.is_hydras(each)], ("optimizer", "scheduler")
+        )
+        return finish(_with_defaults(config))
+
+
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A key or a section that is deleted, or left empty, has its default."""
+    defaults = fields.defaults(Settings)
+    emptied = [key for key, value in defaults.items() if isinstance(value, dict) or key == "optimizer"]
+    return trees.merge(
+        defaults, {key: value for key, value in config.items() if value is not None or key not in emptied}
+    )
+
+
+def _without_leftovers(job: dict[str, Any]) -> dict[str, Any]:
+    """Where a preset names its own `_target_`, the arguments in the group's file are not for it."""
+    for group in sources.TARGET_GROUPS:
+        files = [tree for name, tree in sources.loaded.items() if name.startswith(f"{group}/")]
+        presets = [tree[group] for tree in sources.loaded.values() if isinstance(tree.get(group), dict)]
+        node = job.get(group)
+        targets = [tree["_target_"] for tree in files if "_target_" in tree]
+        if isinstance(node, dict) and targets and node.get("_target_") not in targets:
+            job[group] = {
+                key: value for key, value in node.items() if any(key in preset for preset in presets)
+            }
+    return job
 
 
 def finish(config: dict[str, Any]) -> Composed:

@@ -18,6 +18,9 @@ from onward.settings import options, trees, yaml_files
 MAX_RUNS = 10_000
 
 _WORD = re.compile(r"(\+{0,2}|~)([\w.@/$-]+)(?:=(.*))?", re.DOTALL)
+# These name things, so 1.10, 1e-3 and 2024_01 are text to them.
+_NAMING = re.compile(r"run\.\w+|mlflow\.experiment|launcher\.(account|partition|qos)|.*[._](path|dir)")
+_BARE = re.compile(r"[\w.+-]+(,[\w.+-]+)*")
 _LONGEST = 100_000
 
 
@@ -53,6 +56,10 @@ class Reader:
             )
         is_path = "," in value and os.path.exists(os.path.expanduser(value))
         candidates = [] if is_path else [word]
+        if _NAMING.fullmatch(match[2]) and _BARE.fullmatch(value) and not is_path:
+            candidates = [
+                head + ",".join(item if item == "null" else quoted(item) for item in value.split(","))
+            ]
         if value[:1] == "[" and value[-1:] == "]":
             candidates.append(f"{head}[{','.join(quoted(item.strip()) for item in value[1:-1].split(','))}]")
         if sweeping and not is_path:
@@ -61,7 +68,7 @@ class Reader:
             if override := self._try(candidate):
                 if override.is_sweep_override() and not sweeping:
                     raise InputError(
-                        f"{word} has several values. Add -m to sweep, or write [a,b] for a list."
+                        f"{word} has several values. Add -m to `onward train` to sweep, or write [a,b] for a list."
                     )
                 return override
         raise InputError(
@@ -100,16 +107,14 @@ def _depth(value: str) -> int:
     return deepest
 
 
-def apply(config: dict[str, Any], overrides: Sequence[Override]) -> None:
-    """A key needs no `+`: the schema and the targets' signatures say afterwards whether it exists."""
+def apply(config: dict[str, Any], overrides: Sequence[Override], afresh: Sequence[str]) -> None:
+    """A key needs no `+`: the schema and the targets' signatures say afterwards whether it exists.
+
+    In the groups `afresh`, another `_target_` does not inherit the last one's arguments.
+    """
     for override in overrides:
-        # The arguments of one optimizer or scheduler mean nothing to another.
         group, _, rest = override.key_or_group.partition(".")
-        if (
-            group in ("optimizer", "scheduler")
-            and rest == "_target_"
-            and override.value() != config[group].get(rest)
-        ):
+        if group in afresh and rest == "_target_" and override.value() != (config.get(group) or {}).get(rest):
             config[group] = {}
     for override in overrides:
         *parents, last = override.key_or_group.split(".")

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -22,6 +23,10 @@ from onward.settings.schema import Settings
 
 PRIMARY = "onward"
 GROUPS = ("model", "data", "task", "optimizer", "scheduler", "launcher", "hooks", "experiment")
+TARGET_GROUPS = GROUPS[:5]
+
+# The files that Hydra has read since this was last cleared, by name.
+loaded: dict[str, dict[str, Any]] = {}
 
 
 class _Folder(FileConfigSource):
@@ -44,8 +49,9 @@ class _Folder(FileConfigSource):
             )
         if name.startswith("experiment/"):
             header["package"] = header["package"] or "_global_"
+        loaded[name] = yaml_files.parse(text, path)
         try:
-            config = OmegaConf.create(yaml_files.parse(text, path))
+            config = OmegaConf.create(loaded[name])
         except OmegaConfBaseException as error:
             raise InputError(
                 f"{path}: {error.full_key} is not valid ({str(error).splitlines()[0]}). Correct it."

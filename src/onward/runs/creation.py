@@ -15,13 +15,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onward.errors import InputError
+from onward.errors import InputError, abridge
 from onward.runs import files, journal, locks, status
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run, default_root
 from onward.runs.record import Record
 from onward.settings import trees, yaml_files
 from onward.settings.schema import RunSettings
+
+# The folders that this process has made. A refusal removes no others.
+_made: set[Path] = set()
+
+
+def _make_folder(path: Path) -> None:
+    _made.update(folder for folder in (path, *path.parents) if not folder.exists())
+    path.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
@@ -39,23 +47,24 @@ def claim(settings: RunSettings, kind: str = "run") -> Path:
     if settings.dir is not None:
         path = Path(settings.dir).expanduser().absolute()
         with writing(path):
-            path.mkdir(parents=True, exist_ok=True)
+            _make_folder(path)
         return path
     root = default_root() if settings.root is None else Path(settings.root).expanduser()
     parent = root.absolute() / str(settings.name)
     with writing(parent):
-        parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(parent)
         taken = [
             int(match[1]) for name in os.listdir(parent) if (match := re.fullmatch(rf"{kind}_(\d+)", name))
         ]
         number = max(taken, default=-1) + 1
         while True:
             try:
-                (parent / f"{kind}_{number}").mkdir()
+                (path := parent / f"{kind}_{number}").mkdir()
             except FileExistsError:
                 number += 1
             else:
-                return parent / f"{kind}_{number}"
+                _made.add(path)
+                return path
 
 
 def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None:
@@ -65,17 +74,12 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
     """
     run = Run(path)
     with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        # The record is written last, so a lock file without one marks a launch that was killed half-way.
-        if not run.exists() and not (path / ".record.lock").exists():
-            _require_empty(path, "run")
+        _make_folder(path)
+        if "forked_from" not in details:
+            _require_free(path, "run.json")
         with locks.exclusively(path / ".record.lock"):
             if run.exists():
                 return None
-            if (path / "checkpoints").exists() and "forked_from" not in details:
-                raise InputError(
-                    f"{path} has checkpoints but no run.json. Restore it, or use init.path elsewhere."
-                )
             files.write_atomically(path / "config.yaml", yaml_files.dump(config), durable=False)
             fields = {
                 "id": uuid.uuid4().hex,
@@ -95,10 +99,7 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
     """Make `path` a sweep unless it is one. Returns what its runs keep as their `sweep`."""
     marker = path / "sweep.json"
     with writing(path):
-        if not marker.exists() and not (path / ".record.lock").exists():
-            _require_empty(path, "sweep")
-        if Run(path).exists():
-            raise InputError(f"{path} is a single run, not a sweep. Leave out -m, or name another run.dir.")
+        _require_free(path, marker.name)
         with locks.exclusively(path / ".record.lock"):
             if not marker.exists():
                 content = {"format_version": files.FORMAT_VERSION, "id": uuid.uuid4().hex, "name": name}
@@ -114,8 +115,8 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     if target.path.is_relative_to(source.path):
         raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
     with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        _require_empty(path, "fork")
+        _make_folder(path)
+        _require_free(path, None)
         (path / ".record.lock").touch()
         for earlier in {checkpoint.step: checkpoint, **_best_before(source, checkpoint)}.values():
             shutil.copytree(earlier.path, target.checkpoints.path / earlier.path.name)
@@ -143,23 +144,29 @@ def _best_before(source: Run, checkpoint: Checkpoint) -> dict[int, Checkpoint]:
 
 
 def discard(path: Path) -> None:
-    """Remove a directory that this launch made and then refused, and the folders that only held it."""
-    if path == Path.cwd():
-        for entry in list(path.iterdir()):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    """Undo `create_run`, `open_sweep` or `fork`, each of which found `path` free."""
+    for entry in list(path.iterdir()):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    for folder in (path, *path.parents):
+        if folder in _made:
+            with suppress(OSError):  # it holds other runs by now
+                folder.rmdir()
+
+
+def _require_free(path: Path, marker: str | None) -> None:
+    """Refuse a folder that holds anything, unless `marker` shows that it is already what is wanted."""
+    names = set(os.listdir(path))
+    if marker in names:
         return
-    shutil.rmtree(path)
-    if re.fullmatch(r"(run|sweep)_\d+", path.name):
-        with suppress(OSError):  # it holds other runs
-            path.parent.rmdir()
-
-
-def _require_empty(path: Path, kind: str) -> None:
-    # A launch in the same instant may have made its lock file since the caller looked.
-    names = os.listdir(path)
-    if names and (kind == "fork" or ".record.lock" not in names):
+    if marker and ".record.lock" in names:  # another launch is half-way, or was killed there
+        names = {name for name in names if name != "config.yaml" and not name.startswith(".")}
+    if "sweep.json" in names:
+        raise InputError(f"{path} is a sweep, not a single run. Add -m, or name another folder.")
+    if "run.json" in names and marker:
+        raise InputError(f"{path} is a single run, not a sweep. Leave out -m, or name another run.dir.")
+    if names:
         raise InputError(
-            f"{path} holds other files, so it cannot become a {kind}. Name a new or empty folder."
+            f"{path} holds other files ({abridge(sorted(names), 3)}). Name a new or empty folder."
         )
 
 

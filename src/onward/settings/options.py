@@ -13,6 +13,7 @@ from onward.settings import yaml_files
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout keeps them at its top.
 PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+IF_NULL = {"optimizer": "adamw", "scheduler": "constant"}
 
 
 def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
