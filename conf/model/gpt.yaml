@@ -2,7 +2,7 @@
 _target_: onward.recipes.gpt.GPT
 layers: 2
 heads: 4
-width: 96
+width: 64
 dropout: 0.0
 bias: false
 tied: true          # the head shares the token embedding
