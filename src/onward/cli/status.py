@@ -155,7 +155,7 @@ def _parse(section: str) -> dict[str, Any]:
 
 def _table(rows: list[_Row]) -> list[str]:
     """Plain text: a table library takes seconds over a thousand rows."""
-    columns = [
+    columns: list[tuple[str, list[str]]] = [
         ("run", [row.run.path.name for row in rows]),
         ("status", [row.status for row in rows]),
         ("step", [_step(row.record) for row in rows]),
