@@ -94,9 +94,7 @@ class _Job:
                     pass
                 if signals.pending() and not told:
                     told = True
-                    srun.send_signal(
-                        signal.SIGUSR2
-                    )  # srun passes this one on, but kills the ranks on SIGTERM
+                    srun.send_signal(signal.SIGUSR2)  # it passes this on, but kills the ranks on SIGTERM
                     # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
                     if self._timed_out(scontrol.show(self._id)) and self._may_retry():
                         self._requeued = scontrol.requeue(self._id, even_if_ended=True)
@@ -109,14 +107,13 @@ class _Job:
         nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")
         threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // self._ranks)
+        leader = scontrol.first_node(os.environ["SLURM_JOB_NODELIST"]) if nodes > 1 else "127.0.0.1"
         variables = {
             **{name: value for name, value in os.environ.items() if not name.startswith("SUBMITIT_")},
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
             "WORLD_SIZE": str(nodes * self._ranks),
             "LOCAL_WORLD_SIZE": str(self._ranks),
-            "MASTER_ADDR": scontrol.first_node(os.environ["SLURM_JOB_NODELIST"])
-            if nodes > 1
-            else "127.0.0.1",
+            "MASTER_ADDR": leader,
             "MASTER_PORT": str(port),
         }
         # Some releases do not pass the job's --cpus-per-task on to its steps.

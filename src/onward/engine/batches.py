@@ -55,10 +55,8 @@ class _Fetcher:
 
     def __init__(self, dataset: Any, loading: Loading) -> None:
         self._dataset, self._loading = dataset, loading
-        plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and not hasattr(
-            dataset, "__getitems__"
-        )
-        self._tensors = dataset.tensors if plain and loading.collate is None else None
+        plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and loading.collate is None
+        self._tensors = dataset.tensors if plain and not hasattr(dataset, "__getitems__") else None
 
     def __getitem__(self, key: tuple[int, int, Indices, bool]) -> Batch:
         epoch, offset, indices, last = key
@@ -80,11 +78,8 @@ class _Fetcher:
             rows = torch.from_numpy(indices)
             return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in self._tensors]
         dataset, keys = self._dataset, indices.tolist()
-        samples = (
-            dataset.__getitems__(keys)
-            if getattr(dataset, "__getitems__", None)
-            else [dataset[i] for i in keys]
-        )
+        at_once = getattr(dataset, "__getitems__", None)
+        samples = at_once(keys) if at_once else [dataset[key] for key in keys]
         return (self._loading.collate or default_collate)(samples)
 
 
@@ -110,12 +105,8 @@ class MapBatches:
         size, length = self._loading.batch_size, self.epoch_length
         for epoch in [first] if once else count(first):
             for start in range(offset, length, size):
-                yield (
-                    epoch,
-                    start,
-                    self._order.slice(epoch, start, min(start + size, length)),
-                    start + size >= length,
-                )
+                stop = min(start + size, length)
+                yield epoch, start, self._order.slice(epoch, start, stop), stop == length
             offset = 0
 
     def state_dict(self) -> None:

@@ -75,9 +75,8 @@ class Component:
             self.lr_used = float(groups[0]["lr"])
             for optimizer, wants_closure in zip(self.optimizers, self._closures, strict=True):
                 optimizer.step(closure) if wants_closure else optimizer.step()
-            for group, rate in zip(
-                groups, scheduled, strict=True
-            ):  # torch's schedulers build on the last value
+            # torch's schedulers build on the last value.
+            for group, rate in zip(groups, scheduled, strict=True):
                 group["lr"] = rate
         if self.held is None or self._follows_run:
             self.rate.step()

@@ -56,9 +56,8 @@ class Device:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = not wanted
         cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(
-            cudnn_attention and not wanted
-        )  # it has no deterministic backward
+        if wanted:  # cuDNN's attention has no deterministic backward
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if self.kind == "cuda" and self.precision in _AUTOCAST:
             torch.set_float32_matmul_precision("high")  # TF32
         try:
@@ -132,9 +131,7 @@ class Device:
             return torch.cuda.max_memory_allocated()
         if self.kind == "mps":
             return torch.mps.driver_allocated_memory()
-        if (
-            sys.platform == "linux"
-        ):  # where getrusage would count the peak of the process that started this one
+        if sys.platform == "linux":  # where getrusage would count the peak of this process's parent
             with open("/proc/self/status") as status:
                 for line in status:
                     if line.startswith("VmHWM"):

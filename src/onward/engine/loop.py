@@ -144,12 +144,8 @@ class Loop:
             self._agree()  # `after_save` may have asked to stop
 
     def _evaluate(self) -> None:
-        parts, step, start, name = (
-            self._parts,
-            self._state.step,
-            time.perf_counter(),
-            self._settings.eval.metric,
-        )
+        parts, step, name = self._parts, self._state.step, self._settings.eval.metric
+        start = time.perf_counter()
 
         def watch(*where: Any) -> None:
             self._attempt.watch.progressed()

@@ -123,7 +123,6 @@ def load_by_name(
                 continue
             if value.shape != parameter.shape:  # torch has just cast it to the parameter's type and device
                 loaded[name] = value
-            elif (
-                not value.is_sparse and value.stride() != parameter.stride()
-            ):  # fused kernels assume one layout
+            elif not value.is_sparse and value.stride() != parameter.stride():
+                # Fused kernels assume that a parameter and its state have one layout.
                 loaded[name] = torch.empty_like(parameter, dtype=loaded[name].dtype).copy_(value)

@@ -80,11 +80,8 @@ class Parallel:
             raise InputError("MPS cannot be shared between ranks. Use launcher.ranks=1, or device=cpu.")
         self.was_meta = any(parameter.is_meta for parameter in model.parameters())
         memory = settings.memory
-        blocks = (
-            modules.find_blocks(model, memory.blocks)
-            if self.sharded or self.was_meta or memory.recompute
-            else []
-        )
+        by_block = self.sharded or self.was_meta or memory.recompute
+        blocks = modules.find_blocks(model, memory.blocks) if by_block else []
         if memory.recompute and not blocks:
             raise InputError("memory.recompute found no repeated layers. Name the modules in memory.blocks.")
         if device.precision == "fp64":
@@ -104,13 +101,9 @@ class Parallel:
                 model.to(self._device.torch)
             else:
                 unit.to(self._device.torch)
-            whole = [
-                tensor for tensor in [*unit.parameters(), *unit.buffers()] if not modules.is_shard(tensor)
-            ]
-            if (
-                self._ranks.size > 1 and not self.was_meta
-            ):  # a script may have built a different model on each
-                self.broadcast(whole)
+            whole = [each for each in [*unit.parameters(), *unit.buffers()] if not modules.is_shard(each)]
+            if self._ranks.size > 1 and not self.was_meta:
+                self.broadcast(whole)  # a script may have built a different model on each rank
             large = sum(tensor.numel() for tensor in whole) >= _SMALLEST_SHARDED_BLOCK
             if self.sharded and (unit is self._joint or settings.memory.blocks or large):
                 self._shard(unit)

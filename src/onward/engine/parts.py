@@ -114,10 +114,7 @@ class Parts:
 
     def position(self) -> dict[str, Any]:
         """Where the data stands, to come back to with `seek`."""
-        return {
-            "progress": self.progress.state_dict(),
-            "agenda": asdict(self.agenda),
-        }
+        return {"progress": self.progress.state_dict(), "agenda": asdict(self.agenda)}
 
     def seek(self, position: dict[str, Any]) -> None:
         self.batches.close()

@@ -90,9 +90,8 @@ class Restorer:
         parts, buffers = self._parts, self._own("buffers")
         persistent = self._stored.tree()["model"]
         buffers = {key: value for key, value in buffers.items() if key in persistent or not rebuilt}
-        modules.put_buffers(
-            parts.model, buffers, parts.device.torch
-        )  # first, since some have grown or are new
+        # Before the weights, since some have grown or are new.
+        modules.put_buffers(parts.model, buffers, parts.device.torch)
         if problems := weights.load(parts.model, weights.of_checkpoint(self._stored)).problems():
             raise InputError(
                 f"The checkpoint does not fit the model ({problems}). Use the model that was trained."

@@ -65,12 +65,12 @@ class Progress:
 
     def advance(self, batch: Batch, count: float) -> None:
         state, tokens = self.state, int(count) if count.is_integer() else count
-        state.step, state.epoch_step = state.step + 1, state.epoch_step + 1
-        state.samples, state.epoch_samples = (
-            state.samples + batch.samples,
-            state.epoch_samples + batch.samples,
-        )
-        state.tokens, state.epoch_tokens = state.tokens + tokens, state.epoch_tokens + tokens
+        state.step += 1
+        state.samples += batch.samples
+        state.tokens += tokens
+        state.epoch_step += 1
+        state.epoch_samples += batch.samples
+        state.epoch_tokens += tokens
         state.time = self._after[-1]
         self.offset, self.epoch_over = self.offset + batch.stride, batch.last
         self._made = self._now = self._after
@@ -104,11 +104,8 @@ class Progress:
         span = span.of(self.duration)
         if span.unit == "updates" or span.amount == 0:
             return math.ceil(span.amount / _SLACK)
-        if (
-            self._countable
-            and self._length
-            and (span.unit == "epochs" or (span.unit == "samples" and not self._skew))
-        ):
+        by_position = span.unit == "epochs" or (span.unit == "samples" and not self._skew)
+        if by_position and self._countable and self._length:
             samples = math.ceil(span.amount * (self._length if span.unit == "epochs" else 1) / _SLACK)
             return max(0, self._batches_to(*divmod(samples, self._length)) + self._skew)
         return None
@@ -122,9 +119,8 @@ class Progress:
         return math.ceil(span.amount * self._after[0] / covered / _SLACK) if covered else math.inf
 
     def _batches_to(self, epoch: int, offset: int) -> int:
-        return epoch * math.ceil((self._length or 0) / self._batch_size) + math.ceil(
-            offset / self._batch_size
-        )
+        per_epoch = math.ceil((self._length or 0) / self._batch_size)
+        return epoch * per_epoch + math.ceil(offset / self._batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return {

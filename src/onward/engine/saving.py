@@ -83,12 +83,9 @@ class Saver:
     def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
         try:
             written = self._together(lambda: self._write(contents, checkpoint.path), checkpoint)
-            whole = replace(
-                checkpoint, files={name: entry for part in written for name, entry in part.items()}
-            )
-            path = self._together(lambda: self._commit(whole) if self._ranks.rank == 0 else None, checkpoint)[
-                0
-            ]
+            files = {name: entry for part in written for name, entry in part.items()}
+            whole, leads = replace(checkpoint, files=files), self._ranks.rank == 0
+            path, *_ = self._together(lambda: self._commit(whole) if leads else None, checkpoint)
             self._outcome = Saved(path, blocked, time.perf_counter() - since)
         except BaseException as error:  # `collect` raises it in the loop
             shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room

@@ -42,11 +42,9 @@ class Speed:
         self._seconds = self._data = self._transfer = 0.0
 
     def add(self, samples: int, seconds: float, data: float, transfer: float) -> None:
-        self._steps, self._samples, self._seconds = (
-            self._steps + 1,
-            self._samples + samples,
-            self._seconds + seconds,
-        )
+        self._steps += 1
+        self._samples += samples
+        self._seconds += seconds
         self._data, self._transfer = self._data + data, self._transfer + transfer
 
     def close_interval(self) -> dict[str, float]:

@@ -37,9 +37,8 @@ def terms(result: torch.Tensor | Loss, size: int) -> list[Term]:
         if name in ("loss", "grad_norm"):
             raise InputError(f"Onward logs a metric named {name} itself. Give the task's another name.")
         if not is_accumulator(value):
-            total, count = (
-                value if isinstance(value, tuple | list) and len(value) == 2 else (value, result.count)
-            )
+            paired = isinstance(value, tuple | list) and len(value) == 2
+            total, count = value if paired else (value, result.count)
             found.append(
                 Term(name, _scalar(total, f"The metric {name}"), _scalar(count, f"The count of {name}"))
             )

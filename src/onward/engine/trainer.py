@@ -151,9 +151,8 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         try:
             with failures.recorded(run, peers.rank):
                 attempt = Attempt(run, trainer.settings, peers, cleanup)
-                parts = _prepare(
-                    *_assemble(trainer, run, attempt.checkpoint, cleanup), attempt, trainer.settings
-                )
+                parts, restore = _assemble(trainer, run, attempt.checkpoint, cleanup)
+                _prepare(parts, restore, attempt, trainer.settings)
                 cleanup.callback(_account, trainer.state)
                 loop = Loop(parts, attempt, trainer.settings)
                 loop.run()
@@ -164,7 +163,7 @@ def fit_run(trainer: Trainer, run: Run) -> int:
             raise
 
 
-def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings: Settings) -> Parts:
+def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings: Settings) -> None:
     """Bring the parts to where the run stands, and refuse whatever can be refused before it is touched."""
     start, changed = time.perf_counter(), {trees.section(key) for key in trees.binding(attempt.changes)}
     parts.recorder.media = attempt.run.media if parts.ranks.rank == 0 else None
@@ -189,7 +188,6 @@ def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings:
         )
     persistence.check_storable(parts)
     attempt.begin(parts)
-    return parts
 
 
 def _summarise(parts: Parts, settings: Settings, run: Run) -> None:

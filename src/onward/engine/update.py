@@ -163,11 +163,10 @@ class Update:
         return self._parallel(data)
 
     def _first_guess(self, batch: Batch, micro: MicroBatch, result: Result) -> float:
-        count = (
-            sums.settle(self._device, sums.terms(result, micro.size))[0]["loss"][1]
-            if result is not None
-            else 0
-        )
+        count = 0.0
+        if result is not None:
+            summed, _ = sums.settle(self._device, sums.terms(result, micro.size))
+            _, count = summed["loss"]
         return self._ranks.gather(batch.samples * count / micro.size if count > 0 else batch.samples)[0]
 
     def _backward(self, result: Result, loss: torch.Tensor | None, weight: float) -> None:

@@ -67,9 +67,8 @@ def execute(run: Run) -> int:
         try:
             with failures.recorded(run, rank):
                 attempt.reuse_threads(run, ranks.join().size)  # building the data may round differently too
-                number = trainer.fit_run(
-                    building.build_trainer(resolvers.resolve(stored_config(run)), run), run
-                )
+                built = building.build_trainer(resolvers.resolve(stored_config(run)), run)
+                number = trainer.fit_run(built, run)
         except Exception as error:
             if sys.gettrace() is not None and not isinstance(error, InputError | RunError):
                 raise  # a debugger wants it

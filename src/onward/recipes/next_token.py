@@ -32,9 +32,8 @@ class NextToken(Hook):
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
         model, info = trainer.model, trainer.data.info
         self._vocab_size = info.get("vocab_size") or 0
-        size = getattr(model, "vocab_size", None) or getattr(
-            getattr(model, "config", None), "vocab_size", None
-        )
+        config = getattr(model, "config", None)
+        size = getattr(model, "vocab_size", None) or getattr(config, "vocab_size", None)
         if isinstance(size, int) and size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
         if (limit := context_of(model)) and limit < (info.get("context") or 0):

@@ -112,9 +112,6 @@ def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
             record.attempts.append(_new_attempt(start_step=record.step, step=record.step))
         attempt = record.attempts[-1]
         record.status = attempt.status = "failed"
-        attempt.error, attempt.transient, attempt.heartbeat = (
-            trees.redact(error, run.config()),
-            transient,
-            time.time(),
-        )
+        attempt.error = trees.redact(error, run.config())
+        attempt.transient, attempt.heartbeat = transient, time.time()
     return True
