@@ -7,8 +7,9 @@ import sys
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
-from onward.runs import journal
+from onward.runs import journal, mirror
 from onward.runs.directory import Run
 
 SCRIPT = """
@@ -47,6 +48,14 @@ def training(held_after):
             process.kill()
 
 
+def mirror_of(trainer):
+    living = [
+        each for each in psutil.Process(trainer.pid).children() if each.status() != psutil.STATUS_ZOMBIE
+    ]
+    (side,) = [each for each in living if "onward.tracking" in each.cmdline()]
+    return side
+
+
 def test_kill_and_term_leave_one_run_with_true_statuses_and_each_point_once(project, store, eventually):
     (project / "job.py").write_text(SCRIPT)
     (project / "mlflow.py").write_text("raise SystemExit('the wrong mlflow')")
@@ -63,16 +72,16 @@ def test_kill_and_term_leave_one_run_with_true_statuses_and_each_point_once(proj
     with training(held_after=8) as trainer:
         eventually(lambda: reaches(8) and run.checkpoints.all())
         assert shown() == ("RUNNING", "running")
-        (side,) = [
-            each for each in psutil.Process(trainer.pid).children() if "onward.tracking" in each.cmdline()
-        ]
+        side = mirror_of(trainer)
         assert side.nice() > psutil.Process(trainer.pid).nice()
         os.killpg(trainer.pid, signal.SIGKILL)
         eventually(lambda: not side.is_running() or side.status() == psutil.STATUS_ZOMBIE, seconds=15)
     assert shown() == ("KILLED", "lost")
 
     with training(held_after=11) as trainer:
-        eventually(lambda: reaches(11) and run.read().status == "running")
+        eventually(lambda: len(run.read().attempts) == 2 and journal.last(run.journal)["step"] == 11)
+        mirror_of(trainer).kill()
+        eventually(lambda: reaches(11) and shown() == ("RUNNING", "running"))
         os.killpg(trainer.pid, signal.SIGTERM)
         trainer.communicate()
     assert shown() == ("KILLED", "paused")
@@ -82,3 +91,20 @@ def test_kill_and_term_leave_one_run_with_true_statuses_and_each_point_once(proj
     assert store.curve(run) == [(line["step"], line["metrics"]["train/loss"]) for line in lines]
     assert len(store.runs()) == 1
     assert {"logs/rank_0.log", "checkpoints/step_00000012/model.safetensors"} < set(store.artifacts(run))
+
+
+@pytest.mark.parametrize("kills", [1, mirror.RESTARTS + 1])
+def test_a_killed_mirror_is_started_again_but_not_for_ever(trainee, store, eventually, said, kills):
+    job = trainee().start().train(1, 3)
+    live = mirror.Mirror(job.run)
+    for _ in range(kills):
+        live.revive()
+        (side := mirror_of(psutil.Process())).kill()
+        eventually(lambda: side.status() == psutil.STATUS_ZOMBIE)
+    job.end()
+    live.finish()
+    assert sum("Starting another" in line for line in said) == min(kills, mirror.RESTARTS)
+    if kills > mirror.RESTARTS:
+        assert "onward sync" in said[-1] and "ended early" in said[-1]
+    else:
+        assert store.of(job.run).info.status == "FINISHED" and len(store.curve(job.run)) == 3

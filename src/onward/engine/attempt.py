@@ -89,7 +89,7 @@ class Attempt:
         with self._writer.editing() as (record, own):
             record.threads = torch.get_num_threads()
             self._note(record, own)
-        self.watch.heartbeat = self.heartbeat
+        self.watch.heartbeat = self._tend
         if len(record.attempts) > 1:
             self.mirror()
         return attempt
@@ -111,6 +111,11 @@ class Attempt:
         if self._writer is not None and self._journal is not None:
             with self._writer.editing() as (record, attempt):
                 self._note(record, attempt)
+
+    def _tend(self) -> None:
+        self.heartbeat()
+        if self._mirror is not None:
+            self._mirror.revive()
 
     def save(self) -> None:
         """Start a checkpoint of the present state. The last one must have been collected."""

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # Short of the ten seconds that are promised, to leave time for ending the process.
 PATIENCE_SECONDS = 9.0
+# A mirror that is killed again and again, perhaps for its memory, must not cost the run a start each time.
+RESTARTS = 5
 DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 _SQLITE = re.compile(r"(sqlite(?:\+\w+)?:///)([^?]*)(.*)", re.DOTALL)
@@ -41,18 +43,22 @@ class Mirror:
         self._run = run
         self._log = run.logs / "mirror.log"
         self._process: subprocess.Popen[bytes] | None = None
-        try:
-            if is_live(run):
-                self._start()
-        except (InputError, OSError) as error:
-            self._advise(str(error))
+        self._restarts = 0
+        self._start()
 
     def _start(self) -> None:
+        try:
+            self._process = self._spawn() if is_live(self._run) else None
+        except (InputError, OSError) as error:
+            self._process = None
+            self._advise(str(error))
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
         self._run.logs.mkdir(exist_ok=True)
         arguments = [str(self._run.path), str(os.getpid()), os.getcwd()]
         with self._log.open("ab") as errors, signals.blocked():
             self._log_start = errors.tell()
-            self._process = subprocess.Popen(
+            return subprocess.Popen(
                 [sys.executable, "-m", "onward.tracking", *arguments],
                 # `-m` searches its working directory first: make that this Onward's home, not the user's.
                 cwd=Path(__file__).parents[2],
@@ -63,22 +69,33 @@ class Mirror:
                 bufsize=0,
             )
 
+    def revive(self) -> None:
+        """Start another mirror if this one was killed. It carries on from what the store has."""
+        if self._process is None or (self._process.poll() or 0) >= 0 or self._restarts == RESTARTS:
+            return
+        with self._process as dead:
+            log.warning(f"The MLflow mirror was killed by signal {-dead.returncode}. Starting another.")
+        self._restarts += 1
+        self._start()
+
     def finish(self) -> None:
         """Wait while the mirror makes progress. Call it once the attempt's last status is written."""
+        self.revive()
         process, self._process = self._process, None
         if process is None:
             return
         assert process.stdin and process.stdout
+        cause = "The mirror made no progress."
         with process:
             try:
                 with suppress(BrokenPipeError):  # it has died, which its exit code tells
                     process.stdin.write(b".")
                 if _ends_in_time(process.stdout):
+                    cause = "The mirror ended early."
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(0.5)
             finally:
                 process.kill()
-        cause = "The mirror made no progress."
         with suppress(FileNotFoundError), self._log.open(errors="replace") as file:
             file.seek(self._log_start)
             for level, text in re.findall(r"^\S+ (Warning|Error): (.*)", file.read(), re.MULTILINE):
