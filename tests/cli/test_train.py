@@ -53,6 +53,12 @@ def test_a_mistake_gets_a_line_and_leaves_no_run(project, word):
     assert not (project / "runs").exists() and "secret" not in result.text
 
 
+@pytest.mark.parametrize("flags", [[], ["-m", "lr=1,2"]])
+def test_a_metric_that_nothing_can_log_is_refused_before_training(project, flags):
+    result = project.onward("train", "experiment=tiny", "hooks=[ema]", "eval.metric=val_loss", *flags, code=2)
+    assert "Try val/loss." in result.err and not (project / "runs").exists()
+
+
 def test_an_error_in_the_users_code_keeps_its_traceback(project):
     result = project.train("run", "hooks.trouble.at.step2=raise", code=1)
     assert result.err.count("ZeroDivisionError: trouble") == 1 and "mine.py" in result.err

@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from torch.overrides import TorchFunctionMode
 
 from onward.engine import seeds, weights
-from onward.engine.api import Data
+from onward.engine.api import Data, Hook
 from onward.engine.stored import tokenizer_of
 from onward.engine.trainer import Trainer
 from onward.errors import InputError
@@ -158,6 +158,16 @@ def build_hooks(config: Mapping[str, Any], seed: int) -> dict[str, Any]:
     return {key[6:]: _make(node, key, seed) for key, node in hook_nodes(config).items()}
 
 
+def check_metric(name: str, task: Any, hooks: Mapping[str, Any]) -> None:
+    """Onward's own metrics all have a prefix, so only a user's hook can log a name without one."""
+    built_in = all(type(hook).__module__.startswith("onward.") for hook in hooks.values())
+    if "/" not in name and built_in and not isinstance(task, Hook):
+        meant = name.removeprefix("val_").removeprefix("val.")
+        raise InputError(
+            f"eval.metric={name} is never logged: evaluation's names begin with val/. Try val/{meant}."
+        )
+
+
 def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
     """The tokenizer that the weights were trained with: the run's own, or else that of `init.path`."""
     checkpoints = run.checkpoints.all() if run else []
@@ -180,6 +190,6 @@ def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     seed = settings.seed if first is None else fields.fill(Settings, resolvers.resolve({"seed": first})).seed
     data = build_data(config, seed, saved_tokenizer(run, settings))
     model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
-    return Trainer(
-        model, data, build_task(config, settings.seed), build_hooks(config, settings.seed), **given
-    )
+    task, hooks = build_task(config, settings.seed), build_hooks(config, settings.seed)
+    check_metric(settings.eval.metric, task, hooks)
+    return Trainer(model, data, task, hooks, **given)

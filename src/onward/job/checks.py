@@ -75,7 +75,8 @@ class Checker:
         from onward.job import building
 
         matches = {name: component.match for name, component in settings.components.items()}
-        if not self._is_new([config.get(key) for key in ("data", "model", "task", "hooks", "init")], matches):
+        built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
+        if not self._is_new(built, matches, settings.eval.metric):
             return
         try:
             if self._data[0] != (wanted := repr([config["data"], config["init"]])):
@@ -83,8 +84,11 @@ class Checker:
                     wanted,
                     building.build_data(config, settings.seed, building.saved_tokenizer(run, settings)).info,
                 )
-            building.build_task(config, settings.seed)
-            building.build_hooks(config, settings.seed)
+            task, hooks = (
+                building.build_task(config, settings.seed),
+                building.build_hooks(config, settings.seed),
+            )
+            building.check_metric(settings.eval.metric, task, hooks)
             partition.partition(
                 building.build_model(config, settings.seed, self._data[1], meta=True), settings
             )
