@@ -1,5 +1,6 @@
 """Runs one rank of a job. Every start, retry and requeue comes this way, with only a path."""
 
+import atexit
 import gc
 import logging
 import os
@@ -38,6 +39,7 @@ def load_torch(*, optimizers: bool) -> None:
             torch.optim.SGD([torch.zeros(1)])
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports what is frozen as leaked
         gc.enable()
 
 
