@@ -149,3 +149,15 @@ def test_other_settings_change_without_losing_the_plateau_the_split_or_the_threa
     result = project.onward("resume", "run", "seed=5", "optimizer.amsgrad=true", env={"OMP_NUM_THREADS": "2"})
     rates = curves(project / "run")["lr/default"]
     assert "AdamW with amsgrad" in result.err and rates[8] < rates[6] < 0.01
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", "Adafactor"])
+def test_optimizer_state_follows_the_weights_to_another_precision(project, optimizer):
+    (project / "conf/optimizer").mkdir(exist_ok=True)
+    (project / "conf/optimizer/own.yaml").write_text(f"_target_: torch.optim.{optimizer}\n")
+    words = ["optimizer=own", "model.dropout=0"]
+    project.train("unbroken", *words)
+    project.train("run", *words, PAUSE, code=143)
+    project.onward("resume", "run", "precision=fp64")
+    expected = curves(project / "unbroken")["train/loss"]
+    assert curves(project / "run")["train/loss"] == pytest.approx(expected, abs=1e-5)

@@ -49,6 +49,26 @@ for event in ("before_epoch", "before_step", "before_update", "after_step", "aft
     setattr(Busy, event, lambda self, trainer, *_, event=event: self.note(trainer, event))
 
 
+class MixedTypes(torch.optim.Optimizer):
+    """State that is not in its parameter's type, as with master weights or 8-bit moments."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                state = self.state[parameter]
+                if not state:
+                    state.update(master=parameter.double(), rule="signs", sums=[parameter.double() / 3])
+                    state["signs"] = torch.zeros_like(parameter, dtype=torch.int8)
+                state[state["rule"]] += parameter.grad.sign().to(torch.int8)
+                state["sums"][0] += parameter.grad
+                state["master"] -= group["lr"] * (state["sums"][0] + (state["signs"] >> 1))
+                parameter.copy_(state["master"])
+
+
 def broken(run, stops, make):
     for step in stops:
         arguments = make()
@@ -65,6 +85,7 @@ def broken(run, stops, make):
         {"optimizer": "muon", "precision": "fp16"},
         {"scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1), "precision": "bf16"},
         {"optimizer": torch.optim.NAdam, "scheduler": "plateau", "precision": "fp64"},
+        {"optimizer": MixedTypes},
         {
             "optimizer": partial(torch.optim.LBFGS, max_iter=2),
             "scheduler": partial(lr_scheduler.MultiStepLR, milestones=[3]),

@@ -1,12 +1,15 @@
 """Builds a component's optimizers, and moves their state in and out of checkpoints by parameter name."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from onward.engine.devices import map_tensors
 from onward.errors import InputError
 from onward.settings import options
 
@@ -114,15 +117,26 @@ def load_by_name(
         for group, saved in zip(fresh["param_groups"], whole["groups"], strict=True):
             group.update({**saved, "params": group["params"]})
         fresh.update(whole["other"])
-    optimizer.load_state_dict({**fresh, "state": {**state, **(whole["shared"] if whole else {})}})
+    # torch casts all state to its parameter's type, which would round master weights. That is undone below.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+        optimizer.load_state_dict({**fresh, "state": {**state, **(whole["shared"] if whole else {})}})
     for index, values in state.items():
-        parameter = chosen[index]
-        loaded = optimizer.state[parameter]
-        for name, value in values.items():
-            if not isinstance(value, torch.Tensor) or name == "step":
-                continue
-            if value.shape != parameter.shape:  # torch has just cast it to the parameter's type and device
-                loaded[name] = value
-            elif not value.is_sparse and value.stride() != parameter.stride():
-                # Fused kernels assume that a parameter and its state have one layout.
-                loaded[name] = torch.empty_like(parameter, dtype=loaded[name].dtype).copy_(value)
+        loaded = optimizer.state[chosen[index]]
+        for name in values.keys() & loaded.keys() - {"step"}:
+            loaded[name] = map_tensors(values[name], partial(_placed, chosen[index]))
+
+
+def _placed(parameter: nn.Parameter, value: torch.Tensor) -> torch.Tensor:
+    if value.shape != parameter.shape:
+        return value.to(parameter.device) if value.dim() else value
+    if value.is_sparse or value.stride() == parameter.stride():
+        return value.to(parameter.device)
+    # Fused kernels assume that a parameter and its state have one layout.
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def retyped(state: Mapping[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+    """A parameter's state, once the parameter has another type. State of a type of its own keeps that."""
+    cast = map_tensors(state, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor)
+    return {name: value if name == "step" else cast[name] for name, value in state.items()}

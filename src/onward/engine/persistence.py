@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from onward.engine import fingerprints, modules, saving, weights
+from onward.engine import fingerprints, modules, optimizers, saving, weights
 from onward.engine.api import is_stream
 from onward.engine.parts import Agenda, Parts
 from onward.engine.stored import Stored
@@ -108,7 +108,19 @@ class Restorer:
         parts.agenda = Agenda(**saved["agenda"])
         if isinstance(parts.batches, StreamBatches):
             parts.batches.load_state_dict(self._own("stream"))
-        parts.components.load_state_dict(stored.decode(tree["components"], self._layout(tree["components"])))
+        components = stored.decode(tree["components"], self._layout(tree["components"]))
+        for part in components["parts"].values():
+            for optimizer in part["optimizers"]:
+                self._follow_types(optimizer["parameters"])
+        parts.components.load_state_dict(components)
+
+    def _follow_types(self, states: dict[str, Any]) -> None:
+        """A resume may have changed the precision."""
+        named = self._parts.components.named
+        for name in states.keys() & named.keys() & self._stored.tree()["model"].keys():
+            old, new = self._stored.weight_type(name), named[name].dtype.to_real()
+            if old != new:
+                states[name] = optimizers.retyped(states[name], old, new)
 
     def _layout(self, node: Any) -> Any:
         """A tree like the saved components', with each parameter in the places of its optimizer state."""

@@ -32,9 +32,18 @@ class Stored:
         return codec.decode(node, partial(self._read, names, rank), like)
 
     def weight(self, key: str, like: Any = None) -> Any:
+        return codec.decode(self.tree()["model"][key], partial(self._read, self._model_files(), 0), like)
+
+    def weight_type(self, key: str) -> torch.dtype:
+        """Found by reading one row at most."""
+        file, name = self._open(self._model_files()[0]), self.tree()["model"][key]["key"]
+        shape = file.get_slice(name).get_shape()
+        sample: torch.Tensor = file.get_slice(name)[:1] if shape and all(shape) else file.get_tensor(name)
+        return sample.dtype
+
+    def _model_files(self) -> list[str]:
         sharded = model_file(0, False) not in self.checkpoint.files
-        names = [model_file(rank, sharded) for rank in range(self.checkpoint.ranks)]
-        return codec.decode(self.tree()["model"][key], partial(self._read, names, 0), like)
+        return [model_file(rank, sharded) for rank in range(self.checkpoint.ranks)]
 
     def weights(self) -> dict[str, Any]:
         return {key: self.weight(key) for key in self.tree()["model"]}
