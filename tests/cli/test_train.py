@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -200,3 +201,13 @@ def test_a_primary_config_of_the_users_works_by_name(project):
     (project / "conf/config.yaml").write_text(primary)
     project.onward("train", "-cn", "config", "run.dir=run")
     assert record(project / "run")["step"] == 2
+
+
+def test_a_sweep_tells_once_that_mlflow_is_behind_until_a_sync(project):
+    words = ["-m", "lr=1e-2,2e-2", "mlflow.live=true", "mlflow.uri=${oc.env:STORE}"]
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        result = project.train("sweep", *words, env={"STORE": f"http://127.0.0.1:{dead.getsockname()[1]}"})
+    assert result.err.count("MLflow is behind 2 of these runs. Nothing is lost: run `onward sync sweep`") == 1
+    project.onward("sync", "sweep", env={"STORE": "sqlite:///mlflow.db"})
+    assert "behind" not in project.train("sweep", *words, env={"STORE": "sqlite:///mlflow.db"}).text

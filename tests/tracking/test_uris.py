@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from onward.errors import InputError
-from onward.runs import mirror
+from onward.runs import mirror, stores
 
 
 @pytest.mark.parametrize(
@@ -29,14 +29,14 @@ from onward.runs import mirror
 )
 def test_a_uri_that_cannot_work_is_refused_with_one_that_can(uri):
     with pytest.raises(InputError, match=r"sqlite:///mlflow\.db") as refusal:
-        mirror.check_uri(uri)
+        stores.check_uri(uri)
     assert "password" not in str(refusal.value)
 
 
 def test_the_uris_that_mlflow_takes_are_accepted():
     accepted = ["sqlite:///a b.db", "https://u:p@host/mlflow", "http://[::1]:5000", "databricks"]
     accepted += ["databricks://profile", "postgresql+psycopg://u@host:5432/db", "postgresql:///db"]
-    assert [mirror.check_uri(uri) for uri in accepted] == [None] * len(accepted)
+    assert [stores.check_uri(uri) for uri in accepted] == [None] * len(accepted)
 
 
 def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, monkeypatch):
@@ -49,7 +49,7 @@ def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, mon
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:second@host")
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.chdir(project / "runs")
-    assert [mirror.tracking_uri(run) for run in runs] == [
+    assert [stores.tracking_uri(run) for run in runs] == [
         f"sqlite:///{project}/mlflow.db",
         f"sqlite:///{project}/sub/x.db",
         "sqlite:////home/me/x.db",
@@ -58,7 +58,7 @@ def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, mon
     assert mirror.hint(runs[-1]) == "onward ui environment"
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
-        mirror.tracking_uri(runs[-1])
+        stores.tracking_uri(runs[-1])
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_sqlite_on_a_network_disk_is_not_live(
     disks = [SimpleNamespace(mountpoint=m, fstype=k) for m, k in ((str(project), kind), ("/", "nfs"))]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: disks)
     run = trainee(config={"mlflow": settings}).run
-    mirror.announce(run)
-    assert (mirror.is_live(run), any("network" in line for line in said)) == (live, announced)
+    stores.announce(run)
+    assert (stores.is_live(run), any("network" in line for line in said)) == (live, announced)
     if not live:
         mirror.Mirror(run).finish()
         assert not run.logs.exists() and not (project / "mlflow.db").exists()

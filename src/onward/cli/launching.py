@@ -8,7 +8,7 @@ from pathlib import Path
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
-from onward.runs import changes, creation, files, mirror, placement, status
+from onward.runs import changes, creation, files, placement, status, stores
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.settings import trees
@@ -146,7 +146,7 @@ def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -
     if placement.own().rank == 0:
         modules = checks.target_modules([job.composed.config for job in jobs])
         snapshot.freeze(runs, home, modules, required=not foreground)
-        mirror.announce(runs[0])
+        stores.announce(runs[0])
     if foreground:
         return execution.execute(runs[0])
     codes = [

@@ -122,4 +122,5 @@ def conclude(runs: list[Run], path: Path) -> None:
         log.info(f"Follow them with: onward status {Run(path)}")
     else:
         status.show(runs)
+        mirror.advise(runs, Run(path))
     log.info(f"See the curves with: {mirror.hint(Run(path))}")

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from onward.errors import InputError
-from onward.runs import mirror
+from onward.runs import stores
 from onward.runs.directory import Run, default_root, find_runs
 from onward.tracking.syncing import Sync
 
@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 def run(arguments: Namespace) -> int:
     uri = arguments.uri
     if uri is not None:
-        mirror.check_uri(uri)
-        uri = mirror.absolute(uri, Path.cwd())
+        stores.check_uri(uri)
+        uri = stores.absolute(uri, Path.cwd())
     sync = Sync(uri)
     summarise(sync.update(runs_below(arguments.path)))
     return int(sync.failed)
@@ -32,4 +32,4 @@ def runs_below(path: str | None) -> list[Run]:
 def summarise(done: dict[str, list[Run]]) -> None:
     for uri, runs in done.items():
         count = "1 run is" if len(runs) == 1 else f"{len(runs):,} runs are"
-        log.info(f"{count} up to date in {mirror.conceal(uri, runs[0].config())}.")
+        log.info(f"{count} up to date in {stores.conceal(uri, runs[0].config())}.")

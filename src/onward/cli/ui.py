@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from onward.cli.sync import runs_below, summarise
 from onward.errors import RunError
-from onward.runs import mirror
+from onward.runs import stores
 from onward.runs.directory import default_root, find_runs
 from onward.signals import PAUSING
 from onward.tracking import server
@@ -32,10 +32,10 @@ def run(arguments: Namespace) -> int:
     records = {run: (uri, run.read()) for uri, synced in done.items() for run in synced}
     newest = max(records, key=lambda run: records[run][1].created)
     uri = records[newest][0]
-    shown = mirror.conceal(uri, newest.config())
+    shown = stores.conceal(uri, newest.config())
     if len(done) > 1:
         log.info(f"Showing {shown}, the newest run's store. Name a run to see its store instead.")
-    if uri.partition(":")[0].partition("+")[0] not in mirror.DATABASES:
+    if uri.partition(":")[0].partition("+")[0] not in stores.DATABASES:
         page = f"/{sync.page(newest, uri)}" if uri.startswith("http") else ""
         log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
         return int(sync.failed)

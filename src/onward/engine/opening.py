@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import changes, creation, mirror, status
+from onward.runs import changes, creation, status, stores
 from onward.runs.directory import Run
 from onward.settings import fields, options, trees
 from onward.settings.schema import OBJECT_KEYS, Settings
@@ -22,7 +22,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run
     changes.check_store(config)
     path = creation.claim(replace(settings.run, name=name))
     if run := creation.create_run(path, config):
-        mirror.announce(run)
+        stores.announce(run)
         return run
     run = Run.open(path)
     stored = run.config()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward.errors import InputError
-from onward.runs import mirror
+from onward.runs import stores
 from onward.settings import resolvers, trees
 
 log = logging.getLogger(__name__)
@@ -32,4 +32,4 @@ def check_store(config: Mapping[str, Any]) -> None:
             "and MLFLOW_TRACKING_PASSWORD, or write ${oc.env:NAME} in its place."
         )
     if uri := resolvers.resolve(config, "mlflow")["uri"] or os.environ.get("MLFLOW_TRACKING_URI"):
-        mirror.check_uri(uri)
+        stores.check_uri(uri)

@@ -13,7 +13,7 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from onward.runs import files, mirror
+from onward.runs import files, stores
 from onward.runs.directory import Run
 from onward.tracking import names
 from onward.tracking.store import Store, retried
@@ -43,7 +43,7 @@ class Artifacts:
 
     def update(self, *, logs: bool) -> None:
         config = self._run.config()
-        checkpoints, tags = self._checkpoints(mirror.setting(config, "checkpoints") or "weights")
+        checkpoints, tags = self._checkpoints(stores.setting(config, "checkpoints") or "weights")
         paths = [self._run.path / "config.yaml", *_walk(self._run.media)]
         paths += sorted(self._run.logs.glob("rank_*.log")) if logs else []
         wanted = {**dict(self._stamped(paths)), **checkpoints}
@@ -124,7 +124,7 @@ class Artifacts:
             copy = Path(scratch, leaf)  # MLflow names an artifact after its file
             if folder == "logs":
                 text = source.path.read_text(encoding="utf-8", errors="replace")
-                copy.write_text(mirror.conceal(text, config), encoding="utf-8")
+                copy.write_text(stores.conceal(text, config), encoding="utf-8")
             else:
                 copy.symlink_to(source.path)
             retried(self._repository.log_artifact, str(copy), folder or None)

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
-from onward.runs import locks, mirror
+from onward.runs import locks, stores
 from onward.runs.directory import Run
 from onward.tracking import names
 from onward.tracking.progress import Progress
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 15
 
 
 def connect(uri: str, progress: Progress) -> "Store":
-    mirror.check_uri(uri)
+    stores.check_uri(uri)
     if uri.startswith("http"):
         _require_answer(uri)
     if "onward.tracking.store" not in sys.modules:
@@ -40,8 +40,8 @@ def connect(uri: str, progress: Progress) -> "Store":
 
 def lock(run: Run, uri: str) -> locks.Lock:
     """Held by the one process that mirrors `run` to the store at `uri`."""
-    file = mirror.sqlite_file(uri)
-    address = str(file.resolve()) if file else mirror.conceal(uri, {}).rstrip("/")
+    file = stores.sqlite_file(uri)
+    address = str(file.resolve()) if file else stores.conceal(uri, {}).rstrip("/")
     (run.path / ".mlflow").mkdir(exist_ok=True)
     return locks.Lock(run.path / ".mlflow" / f"{names.digest(address)}.lock")
 
@@ -62,5 +62,5 @@ def _require_answer(uri: str) -> None:
 def explain(error: Exception, config: dict[str, Any]) -> str:
     """One line about a failure, free of secrets."""
     text = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
-    text = " ".join(mirror.conceal(text, config).split())
+    text = " ".join(stores.conceal(text, config).split())
     return text if len(text) <= 400 else f"{text[:400]}..."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onward.runs import mirror
+from onward.runs import stores
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import trees
@@ -12,7 +12,7 @@ from onward.tracking import names
 def experiment(record: Record, config: dict[str, Any]) -> str:
     # The runs of a sweep may differ in name, and nest only within one experiment.
     default = record.sweep["name"].rpartition("/")[0] if record.sweep else record.name
-    name = str(mirror.setting(config, "experiment") or "").strip() or default or record.name
+    name = str(stores.setting(config, "experiment") or "").strip() or default or record.name
     return names.value(name, 240)
 
 
@@ -48,7 +48,7 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         "onward.forked_from": record.forked_from and "{id} at step {step}".format(**record.forked_from),
     }
     return {
-        name: names.value(mirror.conceal(str(value), config))
+        name: names.value(stores.conceal(str(value), config))
         for name, value in found.items()
         if value is not None
     }

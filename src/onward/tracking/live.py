@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from onward.runs import mirror, status
+from onward.runs import mirror, status, stores
 from onward.runs.directory import Run
 from onward.tracking import connection
 from onward.tracking.progress import Progress
@@ -40,7 +40,7 @@ class Live:
     def __init__(self, run: Run, trainer: int) -> None:
         self._run, self._trainer = run, trainer
         self._config = run.config()
-        self._uri = mirror.tracking_uri(run)
+        self._uri = stores.tracking_uri(run)
         self._progress = Progress()
         self._uploader = ThreadPoolExecutor(1)  # so that a large file does not hold back points
         self._upload: Future[None] | None = None

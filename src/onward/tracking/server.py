@@ -15,7 +15,7 @@ import psutil
 
 from onward import signals
 from onward.errors import InputError, RunError
-from onward.runs import mirror
+from onward.runs import stores
 from onward.tracking import shadows_mlflow
 
 HOST = "127.0.0.1"
@@ -46,13 +46,13 @@ class Server:
     def check(self) -> None:
         if self._process.poll() is not None:
             lines = self._output.read_text(errors="replace").strip().splitlines()
-            raise RunError(f"The MLflow UI has stopped: {mirror.conceal(' '.join(lines[-3:]), {})}")
+            raise RunError(f"The MLflow UI has stopped: {stores.conceal(' '.join(lines[-3:]), {})}")
 
 
 @contextmanager
 def serving(uri: str, port: int) -> Iterator[Server]:
     """Entered once the server answers."""
-    file = mirror.sqlite_file(uri)
+    file = stores.sqlite_file(uri)
     artifacts = (file.parent if file else Path.cwd()) / "mlartifacts"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
     command += ["--workers", "1", "--artifacts-destination", str(artifacts)]

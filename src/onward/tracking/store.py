@@ -10,7 +10,7 @@ from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 from sqlalchemy import NullPool, create_engine
 
-from onward.runs import mirror
+from onward.runs import stores
 from onward.tracking import names
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
@@ -40,9 +40,9 @@ class Store:
     def __init__(self, uri: str, progress: Progress) -> None:
         self.uri = uri
         self.progress = progress
-        file = mirror.sqlite_file(uri)
+        file = stores.sqlite_file(uri)
         self._database = Database(file, progress) if file else None
-        if not file and uri.startswith(mirror.DATABASES):  # MLflow would try a dead one for minutes
+        if not file and uri.startswith(stores.DATABASES):  # MLflow would try a dead one for minutes
             create_engine(uri, poolclass=NullPool).connect().close()
         self._client = MlflowClient(address(file) + "".join(uri.partition("?")[1:]) if file else uri)
         # A request holds 1,000 things, one of which is the tag that says how far the points reach.

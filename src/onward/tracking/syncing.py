@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
-from onward.runs import mirror, status
+from onward.runs import mirror, status, stores
 from onward.runs.directory import Run
 from onward.tracking import connection
 from onward.tracking.progress import Progress
@@ -43,7 +43,7 @@ class Sync:
             config: dict[str, Any] = {}
             try:
                 config = run.config()
-                uri = self._uri or mirror.tracking_uri(run)
+                uri = self._uri or stores.tracking_uri(run)
                 if self._mirror(run, uri, queue):
                     done.setdefault(uri, []).append(run)
             except Exception as error:  # one bad run must not stop the others
@@ -91,6 +91,8 @@ class Sync:
             if parent := replica.target.data.tags.get("mlflow.parentRunId"):
                 self._sweeps[parent] = run, store, replica.target
             Artifacts(run, store, replica.target).update(logs=now != "running")
+            if self._is_own(run, uri):
+                mirror.behind(run).unlink(missing_ok=True)
         finally:
             lock.release()
         self._synced[run.path] = stamp
@@ -105,7 +107,7 @@ class Sync:
             except Exception as error:
                 cause = connection.explain(error, run.config())
                 if not isinstance(error, InputError | RunError):
-                    cause = f"{mirror.conceal(uri, run.config())} cannot be opened. {cause}"
+                    cause = f"{stores.conceal(uri, run.config())} cannot be opened. {cause}"
                 self._report(
                     f"{cause.rstrip('.')}. Sync again once it works, or fill another store with --uri."
                 )
@@ -113,7 +115,7 @@ class Sync:
 
     def _is_own(self, run: Run, uri: str) -> bool:
         try:
-            return self._uri is None or uri == mirror.tracking_uri(run)
+            return self._uri is None or uri == stores.tracking_uri(run)
         except InputError:  # its own is named by a variable that is not set here
             return False
 
