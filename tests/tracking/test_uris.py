@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import sqlalchemy
 
 from onward.errors import InputError
 from onward.runs import mirror, stores
@@ -84,14 +85,19 @@ def test_sqlite_on_a_network_disk_is_not_live(
         assert not run.logs.exists() and not (project / "mlflow.db").exists()
 
 
+@pytest.mark.parametrize("name", ["100%41 é", "why?"])
 def test_the_default_store_is_in_the_launch_directory_whatever_its_name(
-    trainee, project, empty_store, sync, monkeypatch
+    trainee, project, empty_store, sync, monkeypatch, said, name
 ):
-    (folder := project / "why? 100%41 é").mkdir()
+    (folder := project / name).mkdir()
     shutil.copy(empty_store, folder)
     monkeypatch.chdir(folder)
-    assert sync(trainee().start().train(1, 2).end().run)
+    synced = sync(trainee().start().train(1, 2).end().run)
+    if "?" in name and sqlalchemy.__version__.startswith("2.0."):
+        assert not synced and "question mark" in said[-1] and not (project / "why").exists()
+        return
+    assert synced
     with closing(sqlite3.connect(folder / "mlflow.db")) as database:
         assert database.execute("SELECT step FROM metrics ORDER BY step").fetchall() == [(1,), (2,)]
     assert len(list(folder.glob("mlruns/onward/*/artifacts/config.yaml"))) == 1
-    assert sorted(project.iterdir()) == [project / "runs", folder]
+    assert set(project.iterdir()) == {project / "runs", folder}

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from sqlalchemy import URL
+from sqlalchemy import URL, make_url
 
 from onward.errors import RunError
 from onward.runs import locks
@@ -88,7 +88,13 @@ class Database:
 
 def address(file: Path) -> str:
     """The URI by which this version of SQLAlchemy finds `file`: they differ on `%` in a path."""
-    return URL.create("sqlite", database=str(file)).render_as_string()
+    uri = URL.create("sqlite", database=str(file)).render_as_string()
+    if make_url(uri).database != str(file):
+        raise RunError(
+            f"SQLAlchemy 2.0 cannot open {file}, whose path has a question mark. "
+            "Set mlflow.uri to another place, or use Python 3.11 or later with SQLAlchemy 2.1."
+        )
+    return uri
 
 
 def _storable(value: float) -> tuple[float, bool]:
