@@ -161,3 +161,27 @@ def test_optimizer_state_follows_the_weights_to_another_precision(project, optim
     project.onward("resume", "run", "precision=fp64")
     expected = curves(project / "unbroken")["train/loss"]
     assert curves(project / "run")["train/loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_what_an_optimizer_keeps_in_its_groups_outlives_a_change_of_settings(project):
+    (project / "counting.py").write_text(
+        "import torch\n"
+        "class Counting(torch.optim.Optimizer):\n"
+        "    def __init__(self, params, lr, by=1):\n"
+        "        super().__init__(params, {'lr': lr, 'count': 0, 'stride': by})\n"
+        "    def step(self):\n"
+        "        self.param_groups[0]['count'] += self.param_groups[0]['stride']\n"
+        "        print('count', self.param_groups[0]['count'])\n"
+    )
+    (project / "conf/optimizer").mkdir(exist_ok=True)
+    (project / "conf/optimizer/own.yaml").write_text("_target_: counting.Counting\n")
+    project.train("run", "optimizer=own", "duration=4")
+    assert "count 104\n" in project.onward("resume", "run", "duration=5", "lr=0.1", "optimizer.by=100").out
+
+
+def test_a_component_added_on_resume_joins_its_schedule_where_the_run_stands(project):
+    component = "components.head={match:head.*,scheduler:linear,start_after:2}"
+    project.train("from_the_start", component)
+    project.train("run", PAUSE, code=143)
+    project.onward("resume", "run", component)
+    assert curves(project / "run")["lr/head"][10] == curves(project / "from_the_start")["lr/head"][10]

@@ -121,6 +121,8 @@ class Attempt:
         """Start a checkpoint of the present state. The last one must have been collected."""
         parts, settings, since = self._parts, self._settings, time.perf_counter()
         step, contents = parts.progress.state.step, persistence.contents(parts)
+        if complaint := parts.components.complaint(parts.model):
+            log.warning(complaint)
         if self._ranks.rank == 0:
             contents.texts["config.yaml"] = self._config
             if parts.tokenizer is not None:

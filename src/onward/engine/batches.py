@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -94,20 +93,21 @@ class MapBatches:
                 "Lower batch_size, or set drop_last=false."
             )
 
-    def next(self, epoch: int, offset: int, *, once: bool = False) -> Batch:
-        """The batch at this position, which follows the last one asked for. `once` loads no later epoch."""
+    def next(self, epoch: int, offset: int) -> Batch:
+        """The batch at this position, which follows the last one asked for."""
         if self._workers is None:
-            keys = self._keys(epoch, offset, once)
+            keys = self._keys(epoch, offset)
             self._workers = Workers(self._fetcher, self._loading.workers, keys=keys, pin=self._loading.pin)
-        return next(self._workers)  # type: ignore[no-any-return]
+        batch: Batch = next(self._workers)
+        if batch.last:  # each epoch has new workers, which see what hooks have done to the dataset
+            self.close()
+        return batch
 
-    def _keys(self, first: int, offset: int, once: bool) -> Iterator[tuple[int, int, Indices, bool]]:
+    def _keys(self, epoch: int, offset: int) -> Iterator[tuple[int, int, Indices, bool]]:
         size, length = self._loading.batch_size, self.epoch_length
-        for epoch in [first] if once else count(first):
-            for start in range(offset, length, size):
-                stop = min(start + size, length)
-                yield epoch, start, self._order.slice(epoch, start, stop), stop == length
-            offset = 0
+        for start in range(offset, length, size):
+            stop = min(start + size, length)
+            yield epoch, start, self._order.slice(epoch, start, stop), stop == length
 
     def state_dict(self) -> None:
         """The position is all the state there is."""

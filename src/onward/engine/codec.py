@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,7 +15,9 @@ from onward.errors import InputError
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"Counter": Counter, "OrderedDict": OrderedDict}
-_FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_FACTORIES: dict[str, type] = {
+    kind.__name__: kind for kind in (int, float, bool, str, list, tuple, dict, set, Counter, deque)
+}
 
 
 class Encoder:
@@ -28,7 +30,9 @@ class Encoder:
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
+            return self._tensor(value, path) if value.layout is torch.strided else self._sparse(value, path)
+        if isinstance(value, torch.dtype):
+            return {"$": "dtype", "name": _name(value)}
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.names:
             about = {
                 "dtype": value.dtype.str,
@@ -52,6 +56,13 @@ class Encoder:
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"$": "deque", "items": items, "maxlen": value.maxlen}
+            if hasattr(value, "_fields"):
+                return {
+                    "$": "namedtuple",
+                    "name": type(value).__name__,
+                    "fields": value._fields,
+                    "items": items,
+                }
             kinds = [name for name, kind in _SEQUENCES.items() if isinstance(value, kind)]
             return {"$": kinds[0], "items": items} if kinds else items
         raise InputError(
@@ -68,7 +79,27 @@ class Encoder:
             for key, item in value.items()
         ]
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+        if getattr(value, "default_factory", None) is not None and factory not in _FACTORIES:
+            raise InputError(
+                f"The state at {path} is a defaultdict whose function a checkpoint cannot store. "
+                "Return it as a dict, and fill it again with update() in load_state_dict."
+            )
         return {"$": "mapping", "kind": kind, "factory": factory, "items": items}
+
+    def _sparse(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
+        """Its entries as they lie, since adding up repeated ones would change the rounding."""
+        tensor = tensor.detach()
+        node: dict[str, Any] = {"$": "sparse", "layout": _name(tensor.layout), "shape": list(tensor.shape)}
+        if tensor.is_sparse:
+            parts = [tensor._indices(), tensor._values()]
+            node["coalesced"] = tensor.is_coalesced()
+        elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        else:
+            raise InputError(f"{path} has the layout {tensor.layout}, which cannot be stored. Make it dense.")
+        return {**node, "parts": self.encode(parts, path)}
 
     def _tensor(self, tensor: Any, path: str) -> dict[str, Any]:
         if self._share and id(tensor) in self._seen:
@@ -82,13 +113,31 @@ class Encoder:
             tensor = tensor.full_tensor()
         if modules.is_shard(tensor):
             node["sharded"] = True
+        elif _is_permuted(tensor):  # kernels round differently on another layout
+            node["strides"] = list(tensor.stride())
         tensor = modules.local(tensor)
-        if tensor.is_sparse:
-            node["sparse_dim"], tensor = tensor.sparse_dim(), tensor.to_dense()
         if tensor.is_complex():
             node["complex"], tensor = True, torch.view_as_real(tensor.resolve_conj())
         self.tensors[key] = tensor
         return node
+
+
+def _name(kind: torch.dtype | torch.layout) -> str:
+    return str(kind).removeprefix("torch.")
+
+
+def _is_permuted(tensor: torch.Tensor) -> bool:
+    """Whether it fills its memory without gaps, in another order than that of its dimensions."""
+    if tensor.is_contiguous():
+        return False
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _sparse(node: dict[str, Any], parts: list[Any]) -> torch.Tensor:
+    common: dict[str, Any] = {"size": node["shape"], "check_invariants": False}
+    if node["layout"] == "sparse_coo":
+        return torch.sparse_coo_tensor(*parts, is_coalesced=node["coalesced"], **common)
+    return torch.sparse_compressed_tensor(*parts, layout=getattr(torch, node["layout"]), **common)
 
 
 def decode(node: Any, read: Callable[[dict[str, Any], Any], torch.Tensor], like: Any = None) -> Any:
@@ -109,6 +158,12 @@ def decode(node: Any, read: Callable[[dict[str, Any], Any], torch.Tensor], like:
             return {key: inner(item, key) for key, item in node.items()}
         case "tensor":
             return read(node, like)
+        case "sparse":
+            return _sparse(node, decode(node["parts"], read))
+        case "dtype":
+            return getattr(torch, node["name"])
+        case "namedtuple":
+            return namedtuple(node["name"], node["fields"], rename=True)(*decode(node["items"], read, like))
         case "bytes":
             return read(node["data"], None).numpy().tobytes()
         case "array":

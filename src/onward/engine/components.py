@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from onward.engine import optimizers
+from onward.engine import modules, optimizers
 from onward.engine.freezing import Freezing
 from onward.engine.partition import check_windows, partition, specs
 from onward.engine.progress import Progress
 from onward.engine.rates import Rate
-from onward.errors import InputError
+from onward.errors import InputError, abridge
 from onward.settings import fields, trees
 from onward.settings.schema import ComponentSettings, Settings
 
@@ -38,7 +38,9 @@ class Component:
         optimizer, key = chosen["optimizer"]
         self.optimizers = optimizers.build(optimizer, named, model, lr, key)
         self._closures = [optimizers.needs_closure(each) for each in self.optimizers]
-        first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
+        first = self._first = (
+            0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
+        )
         last = progress.exact_updates(self._end)
         total = None if first is None or last is None else max(1, last - first)
         self.rate = Rate(
@@ -105,22 +107,21 @@ class Component:
         unchanged = unchanged and layout == [
             g["params"] for o in saved[self.name]["optimizers"] for g in o["groups"]
         ]
-        for index, optimizer in enumerate(self.optimizers):
-            kind, states = optimizers.kind(optimizer), {}
+        for optimizer in self.optimizers:
+            kind = optimizers.kind(optimizer)
             alike = [each for part in saved.values() for each in part["optimizers"] if each["kind"] == kind]
-            for each in alike:
-                states.update(each["parameters"])
             if not alike:
                 log.warning(f"The optimizer of {self.name} is now {kind}, which starts with no state.")
-            whole = saved[self.name]["optimizers"][index] if unchanged else None
-            optimizers.load_by_name(optimizer, names, states, whole)
+            optimizers.load_by_name(optimizer, names, alike, settings=unchanged)
         if unchanged:
             self.rate.load_state_dict(saved[self.name]["rate"])
         else:
-            self.rate.seek(
-                self._progress.state.step if self._follows_run else own["rate"]["done"] if own else 0,
-                own["rate"]["scores"] if own else [],
-            )
+            step = self._progress.state.step
+            if self._follows_run or (own is None and self._first is not None):
+                done = max(0, step - (self._first or 0))
+            else:
+                done = own["rate"]["done"] if own else 0
+            self.rate.seek(done, own["rate"]["scores"] if own else [])
         self.lr_used = own["lr_used"] if own else 0.0
 
 
@@ -146,6 +147,16 @@ class Components:
             self._live = [component for component in self.all if component.trainable()]
         return changed
 
+    def complaint(self, model: nn.Module) -> str | None:
+        """About parameters that the model has gained or renamed since the optimizers were made."""
+        now = {modules.plain(name): each for name, each in model.named_parameters()}
+        if not (new := [name for name, each in now.items() if self.named.get(name) is not each]):
+            return None
+        return (
+            f"The model gained {abridge(new, 3)} after it was built, too late for the optimizer and for a resume. "
+            "Add, replace or prune layers where the model is built."
+        )
+
     def all_stopped(self) -> bool:
         return all(component.stopped() for component in self._live) and bool(self._live)
 
@@ -166,8 +177,11 @@ class Components:
             "freezing": self.freezing.state_dict({id(each) for part in self.all for each in part.held or ()}),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.freezing.load_state_dict(state["freezing"])
+    def load_freezing(self, state: Mapping[str, Any]) -> None:
+        self.freezing.load_state_dict(state)
         self._live = [component for component in self.all if component.trainable()]
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.load_freezing(state["freezing"])
         for component in self.all:
             component.load(state["parts"])

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onward import signals
-from onward.engine import modules, sums
+from onward.engine import buffers, modules, sums
 from onward.engine.api import Data, Loss, is_stream, validation_sets
 from onward.engine.batches import Batch, Loading, MapBatches
 from onward.engine.devices import Device, map_tensors
@@ -44,8 +44,9 @@ class Evaluation:
     @contextmanager
     def mode(self) -> Iterator[None]:
         """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
-        modes = [(module, module.training) for module in self._model.modules()]
-        buffers, live = self._parallel.buffers.copy(), modules.weights(self._model)
+        roots = [each for each in (self._model, self._events.holders["task"]) if isinstance(each, nn.Module)]
+        modes = [modules.modes(root) for root in roots]
+        before, live = self._parallel.buffers.snapshot(), modules.weights(self._model)
         substitutes = {modules.plain(key): value for key, value in self._events.eval_weights().items()}
         if unknown := set(substitutes) - set(live):
             raise InputError(
@@ -56,17 +57,18 @@ class Evaluation:
             for key, value in substitutes.items():
                 modules.assign(live[key], value)
             if self._ranks.size > 1:
-                self._parallel.broadcast(list(self._parallel.buffers.live().values()))
-            self._model.eval()
+                self._parallel.broadcast(self._parallel.buffers.persistent())
+            for root in roots:
+                root.eval()
             with torch.no_grad():
                 yield
         finally:
             self._parallel.abandon()
+            for wanted in modes:
+                modules.set_modes(wanted)
             for key, value in originals.items():
                 modules.assign(live[key], value)
-            self._parallel.buffers.restore(buffers)
-            for module, training in modes:
-                module.training = training
+            buffers.roll_back(before)
 
     def __call__(self, watch: Watcher) -> dict[str, float] | None:
         """The metrics, or None if a signal came: the evaluation is then as if it had never begun."""
@@ -148,7 +150,7 @@ class Evaluation:
         with closing(source):
             try:
                 for done in count(1):
-                    batch: Batch = source.next(0, offset, once=True)
+                    batch: Batch = source.next(0, offset)
                     yield batch
                     offset += batch.stride
                     if batch.last or done == self._most:

@@ -16,9 +16,10 @@ class Freezing:
     def __init__(self, model: nn.Module, named: Mapping[str, nn.Parameter]) -> None:
         self._model, self._named = model, named
         self._modules = {modules.plain(name): module for name, module in model.named_modules()}
-        if not model.training:
-            model.train()
-        elif resting := self._resting():
+        resting = self._resting() if model.training else []
+        model.train()
+        if resting := [name for name in resting if self._modules[name].training]:
+            modules.set_modes({**modules.modes(model), **{self._modules[name]: False for name in resting}})
             log.warning(f"These modules are in eval mode, and stay so in training: {abridge(resting, 3)}.")
         self._as_built = self._read()
         self.flags: list[bool] = []
@@ -40,6 +41,8 @@ class Freezing:
         if changed:
             self._release_norms()
             self._norms = _frozen_norms(self._model, False)
+            if names := [name for name, module in self._modules.items() if module in self._norms]:
+                log.info(f"These norms are frozen, and use their stored statistics: {abridge(names, 3)}.")
         for norm in self._norms:
             norm.training = False
         return changed
@@ -81,8 +84,9 @@ class Freezing:
             raise InputError(
                 f"The model no longer has {abridge(unknown)}. Resume with the one that was trained."
             )
-        for name in state["flipped"]:
-            self._named[name].requires_grad_(not self._named[name].requires_grad)
+        flipped = set(state["flipped"])
+        for (name, parameter), flag in zip(self._named.items(), self._as_built, strict=True):
+            parameter.requires_grad_(flag != (name in flipped))
         self._frozen_by_task, resting = state["frozen_by_task"], set(state["resting"])
         for name, module in self._modules.items():
             module.training = name not in resting

@@ -48,6 +48,7 @@ class Loop:
         self._events.call("before_step")
         parts.recorder.flush()
         self._refresh_components()
+        parts.parallel.keep_layouts()
         stream = parts.batches.state_dict()
         start = time.perf_counter()
         batch = parts.batches.next(state.epoch, self._progress.offset)
@@ -89,7 +90,7 @@ class Loop:
             parts.agenda.owed.append("save")
         if self._state.step == self._first_step:
             self._attempt.mirror()
-            parts.parallel.buffers.find()  # the first forward pass may have made some
+            parts.parallel.find_buffers()  # the first forward pass may have made some
         elif self._state.step == self._first_step + 1:
             self._attempt.check_warning_time(0)
         if parts.console.wants_bar():

@@ -1,6 +1,7 @@
 """Looking into a model: its plain names, its buffers, its blocks, and its shards."""
 
 from collections import Counter
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -51,49 +52,23 @@ def assign(target: torch.Tensor, value: torch.Tensor) -> None:
     local(target).copy_(value.detach()[slice(*own_rows(target))] if whole else local(value))
 
 
-class Buffers:
-    """The buffers that a checkpoint holds, which a forward pass may change or replace."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self.find()
-
-    def find(self) -> None:
-        model, saved = self._model, self._model.state_dict(keep_vars=True)
-        self._places = {
-            plain(path): (module, name)
-            for prefix, module in model.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if (path := f"{prefix}.{name}".lstrip(".")) in saved
-        }
-
-    def live(self) -> dict[str, torch.Tensor]:
-        return {key: getattr(module, name) for key, (module, name) in self._places.items()}
-
-    def copy(self) -> dict[str, torch.Tensor]:
-        return {key: getattr(module, name).detach().clone() for key, (module, name) in self._places.items()}
-
-    def restore(self, copies: dict[str, torch.Tensor]) -> None:
-        for key, value in copies.items():
-            _put_buffer(*self._places[key], value)
+def is_writable(tensor: torch.Tensor) -> bool:
+    """False for a tensor that is sparse, or expanded so that its elements share memory."""
+    if tensor.layout is not torch.strided:
+        return False
+    return tensor.is_contiguous() or 0 not in tensor.stride()
 
 
-def _put_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
-    old = getattr(module, name)
-    # Between types of float the model's own wins, since `precision` may have changed.
-    if old is not None and old.shape == value.shape and old.is_floating_point() == value.is_floating_point():
-        old.detach().copy_(value)
-    else:
-        setattr(module, name, value)
+def modes(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
 
 
-def put_buffers(model: nn.Module, values: dict[str, torch.Tensor], device: torch.device) -> None:
-    """Set the buffers that the model has a place for, also where that is still None."""
-    owners = {plain(f"{prefix}.").rstrip("."): module for prefix, module in model.named_modules()}
-    for key, value in values.items():
-        prefix, _, name = key.rpartition(".")
-        if isinstance(getattr(owners.get(prefix), name, 0), torch.Tensor | None):
-            _put_buffer(owners[prefix], name, value.to(device))
+def set_modes(wanted: Mapping[nn.Module, bool]) -> None:
+    """Through `train`, which a module may override to drop a cache or to unmerge an adapter. Parents first."""
+    for module, training in wanted.items():
+        if module.training != training:
+            module.train(training)
+            module.training = training
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from onward.engine import modules, seeds
 from onward.engine.api import Loss
+from onward.engine.buffers import Buffers, Snapshot
 from onward.engine.devices import Device
 from onward.engine.ranks import Ranks
 from onward.errors import InputError
@@ -88,9 +89,15 @@ class Parallel:
             model.to(torch.float64)
         self._place(model, blocks, settings)
         for block in blocks if memory.recompute else []:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        self.buffers = modules.Buffers(model)
+            # The compiler takes no context of this kind.
+            stateful = any(True for _ in block.buffers()) and not settings.compile
+            context: dict[str, Any] = {"context_fn": Buffers(block).recomputing} if stateful else {}
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, **context)
+        self.buffers, self.task_buffers = Buffers(model), Buffers(task)
         self.parameters = list(model.parameters())
+        self._laid_out = (
+            [] if self.sharded else [(each, each.stride()) for each in self.parameters if each.ndim > 1]
+        )
 
     def _place(self, model: nn.Module, blocks: list[nn.Module], settings: Settings) -> None:
         """A block at a time, so that no rank ever holds the whole of a model that is to be sharded."""
@@ -152,10 +159,24 @@ class Parallel:
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
-        for tensor in tensors:
+        for tensor in filter(modules.is_writable, tensors):
             packed = tensor.detach().contiguous()
             dist.broadcast(packed.flatten().view(torch.uint8), 0)
             tensor.detach().copy_(packed)
+
+    def keep_layouts(self) -> None:
+        """A hook may give a parameter new memory. Fused optimizers would not notice that its order differs."""
+        for parameter, strides in self._laid_out:
+            if parameter.stride() != strides:
+                parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.data)
+
+    def find_buffers(self) -> None:
+        self.buffers.find()
+        self.task_buffers.find()
+
+    def snapshot(self) -> Snapshot:
+        """The buffers of model and task, to come back to after a call that must not count."""
+        return self.buffers.snapshot() + self.task_buffers.snapshot()
 
     def rewrap(self) -> None:
         """DDP exchanges the gradients of what was trainable when it was made, so it is made again."""

@@ -1,11 +1,16 @@
 """Moves the state of the loop's parts into a checkpoint's contents, and back."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import asdict
+from functools import cached_property, partial
 from typing import Any
+
+import torch
 
 from onward.engine import fingerprints, modules, optimizers, saving, weights
 from onward.engine.api import is_stream
+from onward.engine.devices import map_tensors
 from onward.engine.parts import Agenda, Parts
 from onward.engine.stored import Stored
 from onward.engine.streams import StreamBatches, is_stateful
@@ -36,9 +41,11 @@ def contents(parts: Parts) -> saving.Contents:
     }
     state: dict[str, Any] = {
         "holders": {name: holder.state_dict() for name, holder in holders.items()},
-        "buffers": {modules.plain(name): buffer for name, buffer in parts.model.named_buffers()},
+        "buffers": parts.parallel.buffers.state_dict(),
         "stream": parts.batches.state_dict(),
     }
+    if task_buffers := parts.parallel.task_buffers.state_dict():
+        state["task_buffers"] = task_buffers
     if shares:
         state["components"] = parts.components.state_dict()
         state["eval_weights"] = {modules.plain(key): each for key, each in events.eval_weights().items()}
@@ -87,18 +94,31 @@ class Restorer:
 
     def model(self, *, rebuilt: bool = False) -> None:
         """In a model that was `rebuilt` with other settings, non-persistent buffers follow those."""
-        parts, buffers = self._parts, self._own("buffers")
-        persistent = self._stored.tree()["model"]
-        buffers = {key: value for key, value in buffers.items() if key in persistent or not rebuilt}
-        # Before the weights, since some have grown or are new.
-        modules.put_buffers(parts.model, buffers, parts.device.torch)
+        parts, persistent = self._parts, self._stored.tree()["model"]
+        buffers = {
+            key: value for key, value in self._buffers("buffers").items() if key in persistent or not rebuilt
+        }
+        load_buffers = partial(parts.parallel.buffers.load, buffers, persistent, cast=bool(self._retyped))
+        load_buffers()  # before the weights, since some have grown or are new
         if problems := weights.load(parts.model, weights.of_checkpoint(self._stored)).problems():
             raise InputError(
                 f"The checkpoint does not fit the model ({problems}). Use the model that was trained."
             )
-        modules.put_buffers(parts.model, buffers, parts.device.torch)  # this rank's, over rank 0's
-        parts.parallel.buffers.find()
+        load_buffers()  # this rank's, over rank 0's
         parts.check_filled()
+
+    def _buffers(self, name: str) -> Any:
+        return map_tensors(self._own(name), lambda tensor: tensor.to(self._parts.device.torch))
+
+    @cached_property
+    def _retyped(self) -> dict[str, tuple[torch.dtype, torch.dtype]]:
+        """The old and new type of each parameter whose precision this resume has changed."""
+        named, stored = self._parts.components.named, self._stored
+        types = {
+            name: (stored.weight_type(name), named[name].dtype.to_real())
+            for name in named.keys() & stored.tree()["model"].keys()
+        }
+        return {name: (old, new) for name, (old, new) in types.items() if old != new}
 
     def training(self) -> None:
         parts, stored, tree = self._parts, self._stored, self._stored.tree()
@@ -111,16 +131,29 @@ class Restorer:
         components = stored.decode(tree["components"], self._layout(tree["components"]))
         for part in components["parts"].values():
             for optimizer in part["optimizers"]:
-                self._follow_types(optimizer["parameters"])
+                states = optimizer["parameters"]
+                for name in states.keys() & self._retyped.keys():
+                    states[name] = optimizers.retyped(states[name], *self._retyped[name])
         parts.components.load_state_dict(components)
 
-    def _follow_types(self, states: dict[str, Any]) -> None:
-        """A resume may have changed the precision."""
-        named = self._parts.components.named
-        for name in states.keys() & named.keys() & self._stored.tree()["model"].keys():
-            old, new = self._stored.weight_type(name), named[name].dtype.to_real()
-            if old != new:
-                states[name] = optimizers.retyped(states[name], old, new)
+    def open(self, changed: Collection[str] = ()) -> None:
+        """Call `before_fit`, and restore the task and hooks. `changed` are the config's sections that differ.
+
+        What `before_fit` does to the model it did at the first start, and training has moved on from there.
+        So that is undone, unless the hooks are new.
+        """
+        parts = self._parts
+        undo = parts.events.wanted("before_fit") and not {"hooks", "task"} & {*changed}
+        before = self._sums() if undo else None
+        parts.events.call("before_fit")
+        if undo:
+            if self._sums() != before:
+                self.model(rebuilt="model" in changed)
+            parts.components.load_freezing(self._stored.tree()["components"]["freezing"])
+        self._holders(task_rebuilt="task" in changed)
+
+    def _sums(self) -> list[Any]:
+        return [modules.local(each).sum().item() for each in self._parts.parallel.parameters]
 
     def _layout(self, node: Any) -> Any:
         """A tree like the saved components', with each parameter in the places of its optimizer state."""
@@ -136,12 +169,17 @@ class Restorer:
             }
         }
 
-    def hooks(self) -> None:
+    def _holders(self, *, task_rebuilt: bool) -> None:
         parts, stored = self._parts, self._stored
         for name, holder in parts.events.stateful().items():
             rank = 0 if _is_shared(parts, name) else self._rank
-            if name in stored.tree(rank)["holders"]:
-                like = holder.state_dict() if parts.parallel.sharded else None
-                holder.load_state_dict(stored.decode(stored.tree(rank)["holders"][name], like, rank))
-            else:
+            if name not in (tree := stored.tree(rank))["holders"]:
                 log.warning(f"The checkpoint has no state for {name}, so it starts afresh.")
+                continue
+            like = holder.state_dict() if parts.parallel.sharded else None
+            state = stored.decode(tree["holders"][name], like, rank)
+            if name == "task" and "task_buffers" in tree and not task_rebuilt:
+                parts.parallel.task_buffers.load(
+                    self._buffers("task_buffers"), state, cast=bool(self._retyped)
+                )
+            holder.load_state_dict(state)

@@ -24,5 +24,6 @@ def derive(*stream: object, position: int = 0) -> int:
 def apply(seed: int) -> None:
     """Seed Python, NumPy and torch on the CPU."""
     random.seed(seed)
-    np.random.seed(seed & 0xFFFFFFFF)
+    # torch takes the low 32 bits. It has NumPy's algorithm, so with those the two would draw the same numbers.
+    np.random.seed((seed >> 31) & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)

@@ -35,8 +35,9 @@ class Stored:
         return codec.decode(self.tree()["model"][key], partial(self._read, self._model_files(), 0), like)
 
     def weight_type(self, key: str) -> torch.dtype:
-        """Found by reading one row at most."""
-        file, name = self._open(self._model_files()[0]), self.tree()["model"][key]["key"]
+        """Found by reading one row at most. For a complex weight it is the type of its parts."""
+        node = self.tree()["model"][key]
+        file, name = self._open(self._model_files()[0]), node.get("parts", [node])[-1]["key"]
         shape = file.get_slice(name).get_shape()
         sample: torch.Tensor = file.get_slice(name)[:1] if shape and all(shape) else file.get_tensor(name)
         return sample.dtype
@@ -72,8 +73,8 @@ class Stored:
         tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
         if node.get("complex"):
             tensor = torch.view_as_complex(tensor)
-        if "sparse_dim" in node:
-            tensor = tensor.to_sparse(node["sparse_dim"])
+        if "strides" in node:
+            tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
         return tensor.to(self._device) if node["on_device"] else tensor
 
     def _open(self, name: str) -> Any:

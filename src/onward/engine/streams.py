@@ -92,7 +92,7 @@ class StreamBatches:
             "marks": [{"made": 0, "done": False}] * max(1, self._loading.workers),
         }
 
-    def next(self, epoch: int, offset: int, *, once: bool = False) -> Batch:
+    def next(self, epoch: int, offset: int) -> Batch:
         # Also when its epoch is over: a stream may prepare the next one as it runs out.
         if self._workers is None and (epoch == self._cursor["epoch"] or self._has_state()):
             self._open()

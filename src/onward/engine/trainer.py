@@ -134,8 +134,7 @@ def _revive(trainer: Trainer, run: Run, checkpoint: Checkpoint, cleanup: ExitSta
     parts, restore = _assemble(trainer, run, checkpoint, cleanup)
     assert restore is not None
     restore.model()
-    parts.events.call("before_fit")
-    restore.hooks()
+    restore.open()
     return parts
 
 
@@ -178,14 +177,17 @@ def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings:
             parts.agenda.stop_reason = None
     took = time.perf_counter() - start
     _summarise(parts, settings, attempt.run)
-    parts.events.call("before_fit")
-    parts.recorder.skip_repeated_opening()
-    if restore is not None:
-        restore.hooks()
+    if restore is None:
+        parts.events.call("before_fit")
+    else:
+        restore.open(changed)
         parts.reports.timings["speed/load_time"] = took
         log.info(
             f"Resuming from step {parts.progress.state.step}: loaded its checkpoint in {console.seconds(took)}."
         )
+    parts.recorder.skip_repeated_opening()
+    if complaint := parts.components.complaint(parts.model):
+        raise InputError(complaint)
     persistence.check_storable(parts)
     attempt.begin(parts)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onward.engine import modules, seeds, sums
+from onward.engine import buffers, modules, seeds, sums
 from onward.engine.api import Loss
 from onward.engine.batches import Batch, MicroBatch
 from onward.engine.components import Components
@@ -80,7 +80,7 @@ class Update:
         self, batch: Batch, elapsed: Callable[[], float], before_update: Callable[[], None] | None
     ) -> Outcome:
         """Train on `batch`, or else leave the model as it was and say why."""
-        buffers, self.transfer_seconds = self._parallel.buffers.copy(), 0.0
+        before, self.transfer_seconds = self._parallel.snapshot(), 0.0
         outcome = self._differentiate(batch, elapsed)
         if outcome.fault is None:
             self._progress.announce(batch, outcome.items, outcome.seconds)
@@ -88,7 +88,7 @@ class Update:
                 before_update()
                 outcome = self._measured_again(outcome)
         if outcome.fault is not None:
-            self._parallel.buffers.restore(buffers)
+            buffers.roll_back(before)
             return outcome
         self._clip(outcome.grad_norm)
         if self._seeded:
@@ -118,14 +118,14 @@ class Update:
         terms, refused = [], False
         self._components.freezing.before_task()
         for index, micro in enumerate(batch.micros):
-            buffers = {} if micro.real else parallel.buffers.copy()
+            before = [] if micro.real else parallel.snapshot()
             with parallel.exchanging(index == len(batch.micros) - 1):
                 result, loss = self._forward(micro)
                 guess = guess or self._first_guess(batch, micro, result)
                 size = 1 if isinstance(result, Loss) else micro.size
                 # DDP and FSDP average over the ranks, where a sum is wanted.
                 self._backward(result, loss, micro.real * size * self._ranks.size * self.scale.value / guess)
-            parallel.buffers.restore(buffers)
+            buffers.roll_back(before)
             if micro.real:
                 refused = refused or result is None
                 terms += [] if result is None else sums.terms(result, micro.size)
@@ -212,13 +212,16 @@ class Update:
         most, largest = self._settings.clip_norm, self._settings.clip_value
         self._multiply(1.0 if most is None else min(1.0, most / (norm + 1e-6)))
         if largest is not None:
+            for parameter in self._parallel.parameters:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.coalesce()
             for gradient in self._gradients():
-                gradient.clamp_(-largest, largest)
+                (gradient.values() if gradient.is_sparse else gradient).clamp_(-largest, largest)
 
     def _reevaluate(self, batch: Batch) -> float:
         """The closure of an optimizer, such as L-BFGS, that asks for the loss at other points."""
-        buffers = self._parallel.buffers.copy()
+        before = self._parallel.snapshot()
         outcome = self._differentiate(batch, float)
-        self._parallel.buffers.restore(buffers)
+        buffers.roll_back(before)
         self._clip(outcome.grad_norm)
         return sums.means(outcome.sums, "")["/loss"]

@@ -87,7 +87,9 @@ def load(model: nn.Module, source: Source) -> Report:
     """Load whatever fits, one tensor at a time, and say what did not."""
     live, report = modules.weights(model), Report([], [], [], [])
     real_names = {modules.plain(name): name for name in model.state_dict(keep_vars=True)}
-    in_place = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    in_place = {
+        id(tensor) for tensor in (*model.parameters(), *model.buffers()) if tensor.layout is torch.strided
+    }
     for key in source.keys:
         name = modules.plain(key)
         name = name if name in live else re.sub(r"^(module\.)+", "", name)
@@ -95,7 +97,7 @@ def load(model: nn.Module, source: Source) -> Report:
             report.unexpected.append(key)
             continue
         target, value = live[name], source.read(key, live[name])
-        if id(target) not in in_place:  # extra state, or a value that the module computes
+        if id(target) not in in_place:  # extra state, a sparse tensor, or a value that the module computes
             model.load_state_dict({real_names[name]: value}, strict=False)
         elif getattr(value, "shape", None) == target.shape:
             modules.assign(target, value)
