@@ -14,6 +14,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -44,7 +46,29 @@ def strike(pid, number, chance):
         (os.killpg if chance.random() < 0.5 else os.kill)(pid, number)
 
 
-def during_start_up(project, words, number, chance):
+def mirrors_of(pid):
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if "onward.tracking" in child.cmdline() else []
+    return found
+
+
+def kill_at_work(mirror, chance):
+    """Soon after it has opened the store. False if it was done before that."""
+    with suppress(psutil.NoSuchProcess):
+        while not any(file.path.endswith("mlflow.db") for file in mirror.open_files()):
+            if mirror.status() == psutil.STATUS_ZOMBIE:
+                return False
+            time.sleep(0.01)
+        time.sleep(chance.uniform(0, 0.5))
+        if mirror.status() != psutil.STATUS_ZOMBIE:
+            mirror.kill()
+            return True
+    return False
+
+
+def during_start_up(project, words, number, chance, tally):
     command = [sys.executable, "-m", "onward", *words]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, cwd=project.path, start_new_session=True, **quiet) as process:
@@ -53,12 +77,15 @@ def during_start_up(project, words, number, chance):
     return process.returncode
 
 
-def during_training(project, words, number, chance):
+def during_training(project, words, number, chance, tally):
     run, before = project / "broken", attempts(project / "broken")
     started = project.start(*words)
     support.wait_for(lambda: attempts(run) > before or started.process.exitcode is not None)
     time.sleep(chance.uniform(0, 0.6))
+    mirrors = mirrors_of(started.pid) if chance.random() < 0.3 else []
     strike(started.pid, number, chance)
+    for mirror in mirrors:
+        tally["kills", "of the mirror too, with the store open"] += kill_at_work(mirror, chance)
     result = started.wait(None)
     assert result.code in (-signal.SIGKILL, 128 + number), result.text
     return result.code
@@ -106,7 +133,7 @@ def soak(project, count, chance):
             chance.choice(PAUSING) if chance.random() < 0.5 else signal.SIGKILL,
             chance.random() < 0.15,
         )
-        code = (during_start_up if early else during_training)(project, words, number, chance)
+        code = (during_start_up if early else during_training)(project, words, number, chance, tally)
         assert code == (-number if number == signal.SIGKILL else 128 + number), (number, code)
         tally[
             "kills" if number == signal.SIGKILL else "signals", "in the first 4 s" if early else landed(run)
