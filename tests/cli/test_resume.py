@@ -185,3 +185,43 @@ def test_a_component_added_on_resume_joins_its_schedule_where_the_run_stands(pro
     project.train("run", PAUSE, code=143)
     project.onward("resume", "run", component)
     assert curves(project / "run")["lr/head"][10] == curves(project / "from_the_start")["lr/head"][10]
+
+
+def test_only_a_changed_hook_prepares_the_model_again(project):
+    (project / "preparing.py").write_text(
+        "import onward\n"
+        "class Head(onward.Hook):\n"
+        "    def __init__(self, value):\n"
+        "        self.value = value\n"
+        "    def before_fit(self, trainer):\n"
+        "        trainer.model.head.bias.data.fill_(self.value)\n"
+    )
+    project.train("run", "hooks=[ema]", "hooks.head={_target_:preparing.Head,value:0}")
+    trained = weights(project / "run")["head.bias"]
+    project.onward("resume", "run", "hooks.ema.decay=0.5")
+    assert weights(project / "run")["head.bias"].equal(trained) and trained.any()
+    project.onward("resume", "run", "hooks.head.value=50", "duration=13")
+    assert weights(project / "run")["head.bias"].tolist() == pytest.approx([50] * 3, abs=0.1)
+
+
+def test_eval_obeys_a_setting_that_the_model_keeps_in_a_buffer(project):
+    (project / "scaled.py").write_text(
+        "import mine, torch\n"
+        "def net(scale):\n"
+        "    model = mine.Net()\n"
+        "    model.register_buffer('scale', torch.tensor(scale), persistent=False)\n"
+        "    model.register_forward_hook(lambda model, _, output: output * model.scale)\n"
+        "    return model\n"
+    )
+    (project / "conf/model/scaled.yaml").write_text("_target_: scaled.net\nscale: 1\n")
+    project.train("run", "model=scaled")
+    losses = [
+        json.loads(project.onward("eval", "run", "--json", f"model.scale={n}").out)["val/loss"]
+        for n in (1, 100)
+    ]
+    assert losses[0] == curves(project / "run")["val/loss"][12] < losses[1] / 100
+
+
+def test_a_stream_that_is_replayed_keeps_its_batch_size(project):
+    project.train("run", "data.kind=stream", PAUSE, code=143)
+    assert "Keep batch_size=6" in project.onward("resume", "run", "batch_size=3", code=2).err

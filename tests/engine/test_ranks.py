@@ -217,3 +217,21 @@ class Alternate(Hook):
     for code in (143, 0):
         project.ranks(2, "two", *words, "hooks.trouble.at.step3=TERM", code=code)
     assert_same(project / "two", project / "one", 1e-9)
+
+
+def test_a_whole_set_metric_counts_samples_that_only_another_rank_had(project):
+    add(
+        project,
+        """
+from torchmetrics import SumMetric
+
+sums = {"late": SumMetric(), "once": SumMetric()}
+
+def task(model, batch):
+    loss, index = mine.task(model, batch), batch["index"].item()
+    wanted = {"late": index in (1, 2, 3), "once": index == 3}
+    return Loss(loss.total, loss.count, {key: (sums[key], batch["index"]) for key in sums if wanted[key]})
+""",
+    )
+    project.ranks(2, "run", "task._target_=more.task", "micro_batch_size=1", "duration=1")
+    assert [curves(project / "run")[f"val/{key}"] for key in ("late", "once")] == [{1: 6}, {1: 3}]

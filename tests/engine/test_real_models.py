@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.data import TensorDataset
 
 from onward import Data, Hook, InputError
+from onward.hooks.ema import EMA
 from support import assert_same, curves, weights
 from support.training import Calls, fit, pause_at, paused
 
@@ -139,6 +141,20 @@ def register(self, x):
     return self.a
 
 
+def stretch(self, x):
+    """As rotary positions do for a longer input, which here is one in evaluation."""
+    length = 1 if self.training else 2
+    if length > self.length or length == 1 < self.length:
+        self.a, self.length = torch.full((6,), length / 3), length
+    return self.a
+
+
+def fit_to_batch(self, x):
+    if self.rows != len(x):
+        self.a, self.rows = torch.ones_like(x), len(x)
+    return self.a
+
+
 def graph(size):
     edges = torch.randint(6, (2, 40), generator=torch.Generator().manual_seed(0))
     return torch.sparse_coo_tensor(edges, X.flatten()[:40], (size, 6), check_invariants=True)
@@ -160,6 +176,29 @@ BUFFERED = {
 @pytest.mark.parametrize("kind", BUFFERED)
 def test_buffers_of_every_kind_resume(kind):
     assert_resumes(lambda: {"model": layers(BUFFERED[kind]())})
+
+
+def noting(module, **attributes):
+    vars(module).update(attributes)
+    return layers(module)
+
+
+def test_a_cache_and_the_attribute_that_describes_it_are_rolled_back_together():
+    train(
+        "run",
+        dict,
+        model=noting(Buffered(stretch, False, a=torch.full((6,), 1 / 3)), length=1),
+        lr=0,
+        batch_size=8,
+    )
+    assert len(set(curves("run")["val/loss"].values())) == 1
+
+
+def test_a_cache_and_the_attribute_that_describes_it_resume_together():
+    def make():
+        return {"model": noting(Buffered(fit_to_batch, False, a=torch.ones(5, 6)), rows=5), "batch_size": 5}
+
+    assert_resumes(make)
 
 
 def test_a_buffer_that_a_hook_empties_resumes_empty():
@@ -218,25 +257,76 @@ class Noisy:
         return (X[index] + self.noise * torch.randn(6),)
 
 
+CURRICULUM = Calls(before_epoch=lambda trainer: setattr(trainer.data.train, "noise", trainer.state.epoch))
+
+
 def test_workers_see_what_a_hook_does_to_the_dataset_between_epochs():
-    hook = Calls(before_epoch=lambda trainer: setattr(trainer.data.train, "noise", trainer.state.epoch))
     for workers in (0, 1):
-        train(str(workers), dict, [hook], data=Data(Noisy()), workers=workers)
+        train(str(workers), dict, [CURRICULUM], data=Data(Noisy()), workers=workers)
     assert_same("0", "1")
 
 
 class Prepares(Hook):
+    def __init__(self, factor):
+        self.factor = factor
+
     def before_fit(self, trainer):
         trainer.model[0].requires_grad_(False)
-        trainer.model[1].weight.data.mul_(0.5)
+        trainer.model[2].weight.data.mul_(self.factor)
+        trainer.model[1].running_mean.fill_(1)
+        trainer.log({"note": "prepared"})
 
     def after_step(self, trainer):
         if trainer.state.step == 2:
             trainer.model[0].requires_grad_(True)
 
 
-def test_what_before_fit_does_to_the_model_is_not_done_again_on_resume():
-    assert_resumes(lambda: {"hooks": [Prepares()]})
+@pytest.mark.parametrize("factor", [0.5, 1])
+def test_what_before_fit_does_to_the_model_is_not_done_again_on_resume(factor):
+    assert_resumes(lambda: {"model": layers(nn.BatchNorm1d(6)), "hooks": [Prepares(factor)]})
+    assert len(list(Path("broken/media/note").iterdir())) == 1
+
+
+def test_an_average_starts_from_the_prepared_weights_whatever_the_order_of_hooks():
+    for order in (1, -1):
+        train(str(order), dict, [EMA(warmup=0), Prepares(0.5)][::order], model=layers(nn.BatchNorm1d(6)))
+    assert_same("1", "-1")
+
+
+class Curriculum(Noisy):
+    def set_epoch(self, epoch):
+        self.noise = epoch
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    noise, position = 0.0, 0
+
+    def __iter__(self):
+        while self.position < 12:
+            self.position += 1
+            yield (X[self.position] + self.noise * torch.randn(6),)
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position, "noise": self.noise}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_dataset_is_told_its_epoch_also_on_resume():
+    assert_resumes(lambda: {"data": Data(Curriculum())})
+    train("by_hook", dict, [CURRICULUM], data=Data(Noisy()))
+    assert_same("by_hook", "unbroken")
+
+
+def test_a_streams_saved_state_does_not_undo_what_a_hook_sets_for_the_next_epoch():
+    assert_resumes(lambda: {"data": Data(NoisyStream()), "hooks": [CURRICULUM]})
+
+
+def test_spans_that_need_a_streams_length_are_named(capsys):
+    train("run", dict, data=Data(NoisyStream()), scheduler={"warmup": "1ep"}, log={"every": "0.5ep"})
+    assert "counted for log.every, scheduler.warmup" in capsys.readouterr().err
 
 
 def test_parameters_that_come_too_late_are_named(capsys):

@@ -9,21 +9,21 @@ from onward.job import checks
 from onward.job.changing import Changer
 from onward.runs import files
 from onward.runs.directory import Run
-from onward.settings import resolvers, yaml_files
+from onward.settings import resolvers, trees, yaml_files
 
 
 def run(arguments: Namespace) -> int:
     source = Run.open(arguments.run)
     with redirect_stdout(sys.stderr):
         checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
-        config = Changer(source, arguments.overrides)(
-            source, yaml_files.load(checkpoint.path / "config.yaml")
-        ).config
+        trained = yaml_files.load(checkpoint.path / "config.yaml")
+        config = Changer(source, arguments.overrides)(source, trained).config
         checks.settings_of(config)
         from onward.engine.trainer import evaluate_checkpoint
         from onward.job.building import build_trainer
 
-        metrics = evaluate_checkpoint(build_trainer(resolvers.resolve(config), source), source, checkpoint)
+        trainer = build_trainer(resolvers.resolve(config), source)
+        metrics = evaluate_checkpoint(trainer, source, checkpoint, trees.diff(trained, config))
     assert metrics is not None  # this command does not catch signals
     if arguments.json:
         print(json.dumps(files.strict({"step": checkpoint.step, **metrics})))

@@ -85,6 +85,7 @@ class _Fetcher:
 class MapBatches:
     def __init__(self, dataset: Any, loading: Loading, order: Order) -> None:
         self._fetcher, self._loading, self._order = _Fetcher(dataset, loading), loading, order
+        self._dataset = dataset
         self._workers: Workers | None = None
         self.epoch_length = order.length - (order.length % loading.batch_size if loading.drop_last else 0)
         if self.epoch_length == 0:
@@ -96,6 +97,8 @@ class MapBatches:
     def next(self, epoch: int, offset: int) -> Batch:
         """The batch at this position, which follows the last one asked for."""
         if self._workers is None:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(epoch)
             keys = self._keys(epoch, offset)
             self._workers = Workers(self._fetcher, self._loading.workers, keys=keys, pin=self._loading.pin)
         batch: Batch = next(self._workers)

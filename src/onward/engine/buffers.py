@@ -19,14 +19,19 @@ class _Place(NamedTuple):
     persistent: bool
 
 
-# For each place, the tensor that was there and a copy of its values.
-Snapshot = list[tuple[_Place, torch.Tensor | None, torch.Tensor | None]]
+class Snapshot(NamedTuple):
+    # For each place, the tensor that was there and a copy of its values.
+    held: list[tuple[_Place, torch.Tensor | None, torch.Tensor | None]]
+    attributes: dict[nn.Module, dict[str, Any]]  # of the modules with a buffer that is not persistent
 
 
 class Buffers:
+    """A buffer that is not persistent is often a cache, with its size noted in an attribute. The two go together."""
+
     def __init__(self, owner: object) -> None:
         """`owner` is a model, or a task, which need not be a module."""
         self._owner = owner if isinstance(owner, nn.Module) else nn.Module()
+        self._as_built = {module: dict(vars(module)) for module in self._owner.modules()}
         self._places: dict[str, _Place] = {}
         self.find()
 
@@ -37,19 +42,36 @@ class Buffers:
             for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
                 path = f"{prefix}.{name}".lstrip(".")
                 self._places[modules.plain(path)] = _Place(module, name, path in saved)
+        self._caching = {
+            key.rpartition(".")[0]: place.module
+            for key, place in self._places.items()
+            if not place.persistent
+        }
 
     def persistent(self) -> list[torch.Tensor]:
         found = (_value(place) for place in self._places.values() if place.persistent)
         return [each for each in found if each is not None]
 
     def snapshot(self) -> Snapshot:
-        taken: Snapshot = []
+        held = []
         for place in self._places.values():
             tensor, copy = _value(place), None
             if tensor is not None and (place.persistent or tensor.numel() <= _LARGEST_COPIED):
                 copy = tensor.detach().clone() if modules.is_writable(tensor) else None
-            taken.append((place, tensor, copy))
-        return taken
+            held.append((place, tensor, copy))
+        return Snapshot(held, {module: dict(vars(module)) for module in self._caching.values()})
+
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """Those that go with a buffer, where they are no longer as they were built."""
+        changed = {
+            path: {name: vars(module).get(name) for name in _changed(module, self._as_built.get(module, {}))}
+            for path, module in self._caching.items()
+        }
+        return {path: values for path, values in changed.items() if values}
+
+    def load_attributes(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        for path in saved.keys() & self._caching.keys():
+            vars(self._caching[path]).update(saved[path])
 
     def state_dict(self) -> dict[str, torch.Tensor | None]:
         """Those that are not persistent too. Of several names for one tensor, only the first."""
@@ -84,7 +106,7 @@ class Buffers:
 
     def recomputing(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         """For `checkpoint`: the second forward pass sees the buffers that the first saw, and changes none."""
-        before = self.snapshot()
+        before = self.snapshot().held
 
         @contextmanager
         def again() -> Iterator[None]:
@@ -104,16 +126,36 @@ def _value(place: _Place) -> torch.Tensor | None:
     return getattr(place.module, place.name, None)
 
 
-def roll_back(snapshot: Snapshot) -> None:
-    for place, tensor, copy in snapshot:
-        now: Any = _value(place)
-        # A cache that has grown stays so, since its module may note the size elsewhere.
-        if not place.persistent and (tensor is None or now is None or now.shape != tensor.shape):
-            continue
-        if tensor is not None and copy is not None:
-            if tensor.shape == copy.shape:
-                tensor.detach().copy_(copy)
-            else:  # resized in place
-                tensor = copy
-        if now is not tensor:
-            setattr(place.module, place.name, tensor)
+def _changed(module: nn.Module, before: Mapping[str, Any]) -> list[str]:
+    """The attributes that hold another number or tensor than they did."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | torch.Tensor | None) and value is not before.get(name)
+        if name != "training"
+    ]
+
+
+def roll_back(*snapshots: Snapshot) -> None:
+    for held, attributes in snapshots:
+        # A cache that has grown stays so, since another module may have noted its size.
+        grown = {
+            place.module
+            for place, tensor, _ in held
+            if not place.persistent
+            and getattr(tensor, "shape", None) != getattr(_value(place), "shape", None)
+        }
+        for place, tensor, copy in held:
+            if not place.persistent and place.module in grown:
+                continue
+            if tensor is not None and copy is not None:
+                if tensor.shape == copy.shape:
+                    tensor.detach().copy_(copy)
+                else:  # resized in place
+                    tensor = copy
+            if _value(place) is not tensor:
+                setattr(place.module, place.name, tensor)
+                if not place.persistent:
+                    before = attributes[place.module]
+                    names = before.keys() & _changed(place.module, before)
+                    vars(place.module).update({name: before[name] for name in names})

@@ -46,6 +46,7 @@ class Evaluation:
         """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
         roots = [each for each in (self._model, self._events.holders["task"]) if isinstance(each, nn.Module)]
         modes = [modules.modes(root) for root in roots]
+        self._parallel.buffers.find()
         before, live = self._parallel.buffers.snapshot(), modules.weights(self._model)
         substitutes = {modules.plain(key): value for key, value in self._events.eval_weights().items()}
         if unknown := set(substitutes) - set(live):
@@ -89,6 +90,7 @@ class Evaluation:
     def _one_set(self, name: str, dataset: Any, watch: Watcher) -> tuple[sums.Sums, dict[str, float]] | None:
         summed: sums.Sums = {"loss": [0.0, 0.0]}
         accumulators: dict[str, Any] = {}
+        waiting: list[tuple[str, Any]] = []
         length = None if is_stream(dataset) else -(-len(dataset) // self._loading.batch_size)
         total = min((each for each in (length, self._most) if each), default=None)
         try:
@@ -108,17 +110,24 @@ class Evaluation:
                         if any(pending):
                             return None
                         sums.add(summed, parts)
-                        for key, arguments in (item for each in all_feeds for item in each.items()):
-                            if key in accumulators:
-                                accumulators[key].update(
-                                    *map_tensors(arguments, lambda t: t.to(self._device.torch))
-                                )
+                        waiting = self._feed(
+                            [*waiting, *(item for each in all_feeds for item in each.items())], accumulators
+                        )
                     watch(name, index + 1, total)
             computed = {f"{name}/{key}": each.compute() for key, each in accumulators.items()}
-            return summed, dict(_scalars(computed))
+            # A rank may never have met an object. Those that have were all fed the same.
+            found = self._ranks.gather(dict(_scalars(computed)))
+            return summed, {key: value for each in found for key, value in each.items()}
         finally:
             for accumulator in accumulators.values():
                 accumulator.reset()
+
+    def _feed(self, feeds: list[tuple[str, Any]], accumulators: dict[str, Any]) -> list[tuple[str, Any]]:
+        """Returns those that must wait, because this rank's task has not yet returned their object."""
+        for key, arguments in feeds:
+            if key in accumulators:
+                accumulators[key].update(*map_tensors(arguments, lambda t: t.to(self._device.torch)))
+        return [feed for feed in feeds if feed[0] not in accumulators]
 
     def _feeds(self, result: Any, accumulators: dict[str, Any]) -> dict[str, Any]:
         """The arguments for each torchmetrics object.

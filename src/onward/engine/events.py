@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from onward.engine import seeds
@@ -55,8 +55,10 @@ class Events:
     def wanted(self, event: str) -> bool:
         return bool(self._methods[event])
 
-    def call(self, event: str, *arguments: Any) -> None:
+    def call(self, event: str, *arguments: Any, skip: Collection[str] = ()) -> None:
         for name, method in self._methods[event]:
+            if name in skip:
+                continue
             self._device.seed(seeds.derive(self._seed, name, event, position=self._trainer.state.step))
             method(self._trainer, *arguments)
 

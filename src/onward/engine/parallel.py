@@ -174,9 +174,9 @@ class Parallel:
         self.buffers.find()
         self.task_buffers.find()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> list[Snapshot]:
         """The buffers of model and task, to come back to after a call that must not count."""
-        return self.buffers.snapshot() + self.task_buffers.snapshot()
+        return [self.buffers.snapshot(), self.task_buffers.snapshot()]
 
     def rewrap(self) -> None:
         """DDP exchanges the gradients of what was trainable when it was made, so it is made again."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onward.engine import fingerprints, modules, optimizers, saving, weights
+from onward.engine import buffers, fingerprints, modules, optimizers, saving, weights
 from onward.engine.api import is_stream
 from onward.engine.devices import map_tensors
 from onward.engine.parts import Agenda, Parts
@@ -44,8 +44,11 @@ def contents(parts: Parts) -> saving.Contents:
         "buffers": parts.parallel.buffers.state_dict(),
         "stream": parts.batches.state_dict(),
     }
+    if attributes := parts.parallel.buffers.attributes():
+        state["attributes"] = attributes
     if task_buffers := parts.parallel.task_buffers.state_dict():
         state["task_buffers"] = task_buffers
+        state["task_attributes"] = parts.parallel.task_buffers.attributes()
     if shares:
         state["components"] = parts.components.state_dict()
         state["eval_weights"] = {modules.plain(key): each for key, each in events.eval_weights().items()}
@@ -76,10 +79,14 @@ def check_storable(parts: Parts) -> None:
 
 
 class Restorer:
-    def __init__(self, parts: Parts, stored: Stored) -> None:
-        self._parts, self._stored = parts, stored
+    def __init__(self, parts: Parts, stored: Stored, changes: Collection[str]) -> None:
+        """`changes` are the config's keys that differ from the checkpoint's."""
+        self._parts, self._stored, self._changes = parts, stored, changes
         # On another number of ranks, all take rank 0's own state.
         self._rank = parts.ranks.rank if stored.checkpoint.ranks == parts.ranks.size else 0
+
+    def differs(self, part: str) -> bool:
+        return any(f"{key}.".startswith(f"{part}.") for key in self._changes)
 
     def _own(self, name: str) -> Any:
         return self._stored.decode(self._stored.tree(self._rank)[name], rank=self._rank)
@@ -92,19 +99,21 @@ class Restorer:
                 "data with `onward resume RUN data.<key>=...`, or start a new run from this one with init.path."
             )
 
-    def model(self, *, rebuilt: bool = False) -> None:
-        """In a model that was `rebuilt` with other settings, non-persistent buffers follow those."""
-        parts, persistent = self._parts, self._stored.tree()["model"]
-        buffers = {
+    def model(self) -> None:
+        """In a model that was rebuilt with other settings, non-persistent buffers follow those."""
+        parts, persistent, rebuilt = self._parts, self._stored.tree()["model"], self.differs("model")
+        values = {
             key: value for key, value in self._buffers("buffers").items() if key in persistent or not rebuilt
         }
-        load_buffers = partial(parts.parallel.buffers.load, buffers, persistent, cast=bool(self._retyped))
+        load_buffers = partial(parts.parallel.buffers.load, values, persistent, cast=bool(self._retyped))
         load_buffers()  # before the weights, since some have grown or are new
         if problems := weights.load(parts.model, weights.of_checkpoint(self._stored)).problems():
             raise InputError(
                 f"The checkpoint does not fit the model ({problems}). Use the model that was trained."
             )
         load_buffers()  # this rank's, over rank 0's
+        if "attributes" in self._stored.tree(self._rank) and not rebuilt:
+            parts.parallel.buffers.load_attributes(self._buffers("attributes"))
         parts.check_filled()
 
     def _buffers(self, name: str) -> Any:
@@ -136,21 +145,25 @@ class Restorer:
                     states[name] = optimizers.retyped(states[name], *self._retyped[name])
         parts.components.load_state_dict(components)
 
-    def open(self, changed: Collection[str] = ()) -> None:
-        """Call `before_fit`, and restore the task and hooks. `changed` are the config's sections that differ.
+    def open(self) -> None:
+        """Call `before_fit`, and restore the task and hooks.
 
         What `before_fit` does to the model it did at the first start, and training has moved on from there.
-        So that is undone, unless the hooks are new.
+        So that is undone, except for a hook or task that is new or has other settings.
         """
-        parts = self._parts
-        undo = parts.events.wanted("before_fit") and not {"hooks", "task"} & {*changed}
-        before = self._sums() if undo else None
-        parts.events.call("before_fit")
-        if undo:
-            if self._sums() != before:
-                self.model(rebuilt="model" in changed)
+        parts, events = self._parts, self._parts.events
+        changed = {name for name in events.holders if self.differs(name)}
+        if events.wanted("before_fit"):
+            sums, snapshot, media = self._sums(), parts.parallel.buffers.snapshot(), parts.recorder.media
+            parts.recorder.media = None  # the first start has written them
+            events.call("before_fit", skip=changed)
+            parts.recorder.media = media
+            buffers.roll_back(snapshot)
+            if self._sums() != sums:
+                self.model()
             parts.components.load_freezing(self._stored.tree()["components"]["freezing"])
-        self._holders(task_rebuilt="task" in changed)
+            events.call("before_fit", skip=events.holders.keys() - changed)
+        self._holders()
 
     def _sums(self) -> list[Any]:
         return [modules.local(each).sum().item() for each in self._parts.parallel.parameters]
@@ -169,7 +182,7 @@ class Restorer:
             }
         }
 
-    def _holders(self, *, task_rebuilt: bool) -> None:
+    def _holders(self) -> None:
         parts, stored = self._parts, self._stored
         for name, holder in parts.events.stateful().items():
             rank = 0 if _is_shared(parts, name) else self._rank
@@ -178,8 +191,9 @@ class Restorer:
                 continue
             like = holder.state_dict() if parts.parallel.sharded else None
             state = stored.decode(tree["holders"][name], like, rank)
-            if name == "task" and "task_buffers" in tree and not task_rebuilt:
+            if name == "task" and "task_buffers" in tree and not self.differs("task"):
                 parts.parallel.task_buffers.load(
                     self._buffers("task_buffers"), state, cast=bool(self._retyped)
                 )
+                parts.parallel.task_buffers.load_attributes(self._buffers("task_attributes"))
             holder.load_state_dict(state)

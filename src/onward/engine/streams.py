@@ -93,8 +93,7 @@ class StreamBatches:
         }
 
     def next(self, epoch: int, offset: int) -> Batch:
-        # Also when its epoch is over: a stream may prepare the next one as it runs out.
-        if self._workers is None and (epoch == self._cursor["epoch"] or self._has_state()):
+        if self._workers is None and epoch == self._cursor["epoch"]:
             self._open()
         if epoch != self._cursor["epoch"]:
             self._cursor = self._start_of(epoch)
@@ -120,6 +119,14 @@ class StreamBatches:
         samples, last = sum(sum(sizes) for sizes, _ in shares), not any(more for _, more in shares)
         return Batch(micros, samples, 1, last, f"batch {offset + 1} of the stream's epoch {epoch + 1}")
 
+    def reopen(self) -> None:
+        """Load the stream's state, before hooks can change it.
+
+        Also when its epoch is over: a stream may prepare the next one as it runs out.
+        """
+        if self._has_state():
+            self._open()
+
     def _has_state(self) -> bool:
         return any("dataset" in mark or "iterator" in mark for mark in self._cursor["marks"])
 
@@ -138,7 +145,13 @@ class StreamBatches:
         return next(filter(None, self._workers or ()), None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"workers": self._loading.workers, "ranks": self._ranks.size, "cursor": self._cursor}
+        how = self._loading
+        return {
+            "workers": how.workers,
+            "ranks": how.ranks,
+            "batch_size": how.batch_size,
+            "cursor": self._cursor,
+        }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         if state is None:
@@ -149,6 +162,11 @@ class StreamBatches:
                 f"Resume with workers={state['workers']} on {state['ranks']} rank(s)."
             )
         self._cursor = state["cursor"]
+        if state["batch_size"] != self._loading.batch_size and not self._has_state():
+            raise InputError(
+                "A stream without a state_dict is replayed by its batches, so batch_size cannot change on resume. "
+                f"Keep batch_size={state['batch_size']}, or start a new run from this one with init.path."
+            )
 
     def close(self) -> None:
         if self._workers is not None:

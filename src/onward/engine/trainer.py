@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onward import signals, terminal
-from onward.engine import console, failures, opening, persistence, ranks
+from onward.engine import console, failures, opening, persistence, ranks, summary
 from onward.engine.api import Data
 from onward.engine.attempt import Attempt
 from onward.engine.devices import Device
@@ -22,6 +22,7 @@ from onward.engine.parts import Parts
 from onward.engine.persistence import Restorer
 from onward.engine.progress import State
 from onward.engine.stored import Stored
+from onward.engine.streams import StreamBatches
 from onward.errors import InputError
 from onward.runs import logs, placement
 from onward.runs.checkpoints import Checkpoint
@@ -115,7 +116,7 @@ def parts_of(trainer: Trainer) -> Parts:
 
 
 def _assemble(
-    trainer: Trainer, run: Run, checkpoint: Checkpoint | None, cleanup: ExitStack
+    trainer: Trainer, run: Run, checkpoint: Checkpoint | None, changes: Collection[str], cleanup: ExitStack
 ) -> tuple[Parts, Restorer | None]:
     peers = ranks.join()
     device = Device(trainer.settings, peers.local)
@@ -126,12 +127,14 @@ def _assemble(
     parts = trainer._parts = Parts(trainer, device, peers, stored)
     for part in (parts.batches, parts.components.freezing, parts.console):
         cleanup.callback(part.close)
-    return parts, Restorer(parts, stored) if stored else None
+    return parts, Restorer(parts, stored, changes) if stored else None
 
 
-def _revive(trainer: Trainer, run: Run, checkpoint: Checkpoint, cleanup: ExitStack) -> Parts:
+def _revive(
+    trainer: Trainer, run: Run, checkpoint: Checkpoint, changes: Collection[str], cleanup: ExitStack
+) -> Parts:
     """Model, task and hooks as a checkpoint has them, with no training to follow."""
-    parts, restore = _assemble(trainer, run, checkpoint, cleanup)
+    parts, restore = _assemble(trainer, run, checkpoint, changes, cleanup)
     assert restore is not None
     restore.model()
     restore.open()
@@ -143,15 +146,15 @@ def fit_run(trainer: Trainer, run: Run) -> int:
     peers = ranks.join()
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
         if peers.first(lambda: run.read().status == "finished"):
-            _revive(trainer, run, peers.first(lambda: run.checkpoints.choose("latest")), cleanup)
+            _revive(trainer, run, peers.first(lambda: run.checkpoints.choose("latest")), (), cleanup)
             log.info(f"{run} has already finished, at step {trainer.state.step}.")
             return 0
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
                 attempt = Attempt(run, trainer.settings, peers, cleanup)
-                parts, restore = _assemble(trainer, run, attempt.checkpoint, cleanup)
-                _prepare(parts, restore, attempt, trainer.settings)
+                parts, restore = _assemble(trainer, run, attempt.checkpoint, attempt.changes, cleanup)
+                _prepare(parts, restore, attempt, trainer)
                 cleanup.callback(_account, trainer.state)
                 loop = Loop(parts, attempt, trainer.settings)
                 loop.run()
@@ -162,25 +165,25 @@ def fit_run(trainer: Trainer, run: Run) -> int:
             raise
 
 
-def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings: Settings) -> None:
+def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, trainer: Trainer) -> None:
     """Bring the parts to where the run stands, and refuse whatever can be refused before it is touched."""
-    start, changed = time.perf_counter(), {trees.section(key) for key in trees.binding(attempt.changes)}
+    start = time.perf_counter()
     parts.recorder.media = attempt.run.media if parts.ranks.rank == 0 else None
     if restore is None:
         parts.start_afresh()
     else:
-        if "data" not in changed:
+        if not restore.differs("data"):
             parts.ranks.first(restore.check_data)
-        restore.model(rebuilt="model" in changed)
+        restore.model()
         restore.training()
-        if changed:
+        if trees.binding(attempt.changes):
             parts.agenda.stop_reason = None
     took = time.perf_counter() - start
-    _summarise(parts, settings, attempt.run)
+    summary.summarise(parts, trainer.settings, trainer._given, attempt.run)
     if restore is None:
         parts.events.call("before_fit")
     else:
-        restore.open(changed)
+        restore.open()
         parts.reports.timings["speed/load_time"] = took
         log.info(
             f"Resuming from step {parts.progress.state.step}: loaded its checkpoint in {console.seconds(took)}."
@@ -189,38 +192,21 @@ def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, settings:
     if complaint := parts.components.complaint(parts.model):
         raise InputError(complaint)
     persistence.check_storable(parts)
+    if isinstance(parts.batches, StreamBatches):
+        parts.batches.reopen()
     attempt.begin(parts)
-
-
-def _summarise(parts: Parts, settings: Settings, run: Run) -> None:
-    sizes = [(each.numel(), each.requires_grad) for each in parts.parallel.parameters]
-    total, trainable = sum(size for size, _ in sizes), sum(size for size, flag in sizes if flag)
-    layout = f", {parts.ranks.size} ranks under {settings.strategy.upper()}" if parts.ranks.size > 1 else ""
-    length, steps = parts.batches.epoch_length, parts.progress.exact_updates(settings.duration)
-    epoch = f"{-(-length // settings.batch_size)} steps per epoch" if length else "a stream"
-    log.info(f"Run {run}")
-    log.info(
-        f"{total:,} parameters ({trainable:,} trainable), device {parts.device.name}, {parts.device.precision}{layout}"
-    )
-    log.info(
-        f"Batch size {settings.batch_size}, {epoch}, "
-        + (f"{steps} total steps" if steps else f"for {settings.duration}")
-    )
-    if length is None and settings.duration.unit == "epochs" and not parts.progress.state.epoch:
-        log.warning(
-            "A stream's length is unknown until its first epoch ends, so the rate cannot decay before then. "
-            "Give duration in updates, samples or tokens for a full schedule."
-        )
 
 
 def _account(state: State) -> None:
     log.info(f"Processed {state.samples:,} samples in {console.seconds(state.time)} of training time.")
 
 
-def evaluate_checkpoint(trainer: Trainer, run: Run, checkpoint: Checkpoint) -> dict[str, float] | None:
+def evaluate_checkpoint(
+    trainer: Trainer, run: Run, checkpoint: Checkpoint, changes: Collection[str]
+) -> dict[str, float] | None:
     """The metrics of a checkpoint, or None after a signal. Nothing is written to the run."""
     with ExitStack() as cleanup:
-        parts = _revive(trainer, run, checkpoint, cleanup)
+        parts = _revive(trainer, run, checkpoint, changes, cleanup)
         if not parts.evaluation.sets:
             raise InputError(
                 "The data has no validation set. Give Data a val, or name other data with data=..."

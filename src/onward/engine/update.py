@@ -88,7 +88,7 @@ class Update:
                 before_update()
                 outcome = self._measured_again(outcome)
         if outcome.fault is not None:
-            buffers.roll_back(before)
+            buffers.roll_back(*before)
             return outcome
         self._clip(outcome.grad_norm)
         if self._seeded:
@@ -125,7 +125,7 @@ class Update:
                 size = 1 if isinstance(result, Loss) else micro.size
                 # DDP and FSDP average over the ranks, where a sum is wanted.
                 self._backward(result, loss, micro.real * size * self._ranks.size * self.scale.value / guess)
-            buffers.roll_back(before)
+            buffers.roll_back(*before)
             if micro.real:
                 refused = refused or result is None
                 terms += [] if result is None else sums.terms(result, micro.size)
@@ -222,6 +222,6 @@ class Update:
         """The closure of an optimizer, such as L-BFGS, that asks for the loss at other points."""
         before = self._parallel.snapshot()
         outcome = self._differentiate(batch, float)
-        buffers.roll_back(before)
+        buffers.roll_back(*before)
         self._clip(outcome.grad_norm)
         return sums.means(outcome.sums, "")["/loss"]

@@ -41,6 +41,9 @@ class EMA(Hook):
             for name in first_names.values()
         }
 
+    def before_epoch(self, trainer: Trainer) -> None:
+        self._catch_up()
+
     def after_step(self, trainer: Trainer) -> None:
         self._catch_up()
 
@@ -52,6 +55,8 @@ class EMA(Hook):
     @torch.no_grad()
     def _catch_up(self) -> None:
         step, self._step = self._step, self._trainer.state.step
+        if self._step == 0:  # another hook's before_fit may have set the weights after ours ran
+            self.load_state_dict({"count": 0, "average": parameters(self._trainer)})
         if step == self._step or not self._trainer.due(self.every):
             return
         decay = min(self.decay, (1 + self.count) / (1 + self.count + self.warmup))
@@ -63,6 +68,7 @@ class EMA(Hook):
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count, "average": self.average}
 
+    @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
         for name, average in self.average.items():

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -49,6 +50,16 @@ def _same(key: str, old: Any, new: Any) -> bool:
         except InputError:
             return False
     return False
+
+
+def spans(config: Mapping[str, Any]) -> dict[str, Span]:
+    """The spans in a config, by key. A user's own object may mean something else by such a key."""
+    found = {}
+    for key, value in flatten(config).items():
+        if key.rpartition(".")[2] in _SPAN_KEYS:
+            with suppress(InputError):
+                found[key] = parse_span(value)
+    return found
 
 
 def section(key: str) -> str:
