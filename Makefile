@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint test-gpu test-slurm soak bench
+.PHONY: train test test-slow lint test-gpu test-slurm soak bench
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -23,12 +23,16 @@ def data():
 """
 
 
+def faulty(word, verdict):
+    return pytest.param([word], 1, verdict, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("words", "code", "verdict"),
     [
         (["mlflow.live=true"], 0, "The runs match"),
-        (["task._target_=faults.Forgetful"], 1, "step 5, in the gradients. Likely cause: the task"),
-        (["data._target_=faults.data"], 1, "step 5, in the batch. Likely cause: the dataset"),
+        faulty("task._target_=faults.Forgetful", "step 5, in the gradients. Likely cause: the task"),
+        faulty("data._target_=faults.data", "step 5, in the batch. Likely cause: the dataset"),
     ],
     ids=["sound", "unsaved state", "own generator"],
 )

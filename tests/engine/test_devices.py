@@ -13,6 +13,10 @@ two_gpus = [
 ]
 
 
+def compiled(*words):
+    return pytest.param(2, ["compile=true", *words], marks=pytest.mark.slow)
+
+
 def on_gpu(*words, ranks=1):
     return pytest.param(ranks, ["device=cuda", *words], marks=cuda if ranks == 1 else two_gpus)
 
@@ -20,8 +24,8 @@ def on_gpu(*words, ranks=1):
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [
-        (2, ["compile=true", "precision=fp16"]),
-        (2, ["compile=true", "precision=bf16", "strategy=fsdp", "memory.blocks=blocks.*"]),
+        compiled("precision=fp16"),
+        compiled("precision=bf16", "strategy=fsdp", "memory.blocks=blocks.*"),
         *[on_gpu(f"precision={name}", "workers=2") for name in ("auto", "fp32", "bf16", "fp16", "fp64")],
         on_gpu("compile=true"),
         on_gpu(ranks=2),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 RECIPES = ["language", "vision", "adversarial"]
-pytestmark = pytest.mark.xdist_group("hooks")  # so that the runs are trained once
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hooks")]  # grouped so that the runs are trained once
 
 
 @pytest.fixture(scope="module")

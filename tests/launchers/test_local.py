@@ -66,6 +66,7 @@ def test_ctrl_c_pauses_every_run_and_a_killed_launcher_leaves_nothing_running(ga
     assert gated.result("sweep/run_0") == unbroken()
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_a_signal_to_one_a_killed_rank_and_a_killed_supervisor(gated, unbroken):
     job = gated.start(*TRAIN, "launcher.ranks=2", "run.dir=run", "hooks.gate.steps=[3,9,14]")
     gated.at_gate(3)

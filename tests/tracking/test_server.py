@@ -10,6 +10,8 @@ import pytest
 
 from onward.runs import mirror
 
+pytestmark = pytest.mark.xdist_group("server")  # so that the server is started once
+
 
 def line(last):
     return [(step, float(step)) for step in range(1, last + 1)]
