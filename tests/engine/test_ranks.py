@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import time
 
 import pytest
@@ -181,6 +182,14 @@ def test_a_rank_that_raises_ends_the_job_with_its_traceback(project):
     attempt = record(project / "run")["attempts"][0]
     assert attempt["status"] == "failed" and "ZeroDivisionError" in attempt["error"]
     assert time.time() - attempt["heartbeat"] < 10
+
+
+def test_a_taken_meeting_port_is_refused(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
+        result = project.train("run", code=2, env={**meeting, "WORLD_SIZE": "2", "RANK": "0"})
+    assert "already in use" in result.err and "MASTER_PORT" in result.err and "Traceback" not in result.err
+    assert not (project / "run").exists()
 
 
 def test_the_watchdog_dumps_every_ranks_stack(project):

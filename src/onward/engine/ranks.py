@@ -65,7 +65,7 @@ def join() -> Ranks:
         # Left to itself, torch would listen on every interface.
         if sys.platform == "linux":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        listener = socket.create_server((host, port)).detach() if place.rank == 0 else None
+        listener = _listen(host, port) if place.rank == 0 else None
         store = dist.TCPStore(  # type: ignore[attr-defined]
             host, port, place.size, place.rank == 0, timedelta(hours=1), master_listen_fd=listener
         )
@@ -74,6 +74,15 @@ def join() -> Ranks:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE)
     return Ranks(place.rank, place.size, place.local)
+
+
+def _listen(host: str, port: int) -> int:
+    try:
+        return socket.create_server((host, port)).detach()
+    except OSError as error:
+        raise InputError(
+            f"The ranks cannot meet at {host}:{port}: {error.strerror}. Set MASTER_PORT to a free port."
+        ) from None
 
 
 def _meeting_point() -> tuple[str, int]:
