@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -16,6 +15,7 @@ from players import HERE, ONWARD, Player, peer, project, table, training
 from workloads import BATCH
 
 from onward.runs import journal
+from onward_launchers.environment import reserved_port
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS", "PYTHONDONTWRITEBYTECODE"):
@@ -137,10 +137,9 @@ def many(scratch, options):
     if shutil.which("sbatch") is None:
         print("\nSubmitting is not measured: SLURM is not installed.")
         return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
     script, cluster = HERE.parents[1] / "slurm/cluster.sh", Path(scratch, "slurm")
-    timed(["bash", script, "up", cluster], folder, PORT=port)
+    with reserved_port() as first, reserved_port() as second, reserved_port() as third:
+        timed(["bash", script, "up", cluster], folder, PORTS=f"{first} {second} {third}")
     try:
         words = [*ONWARD, "train", "-m", "seed=range(100)", "launcher=slurm", "launcher.sbatch.hold=true"]
         times = [timed(words, folder, SLURM_CONF=str(cluster / "slurm.conf")) for _ in range(3)]

@@ -1,11 +1,12 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from onward_launchers.environment import reserved_port
 
 RECIPES = ["language", "vision", "adversarial"]
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hooks")]  # grouped so that the runs are trained once
@@ -15,16 +16,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hooks")]  # grouped so 
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
     (folder / "fox.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 8)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     command = [sys.executable, str(Path(__file__).with_name("two_ranks.py"))]
-    environment = {**os.environ, **meeting, "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen(command, cwd=folder, env={**environment, "RANK": rank}) for rank in "01"]
-    try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with reserved_port() as port:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        environment = {**os.environ, **meeting, "OMP_NUM_THREADS": "1"}
+        ranks = [subprocess.Popen(command, cwd=folder, env={**environment, "RANK": rank}) for rank in "01"]
+        try:
+            assert [rank.wait() for rank in ranks] == [0, 0]
+        finally:
+            for rank in ranks:
+                rank.kill()
     return folder
 
 

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
@@ -17,6 +16,7 @@ import pytest
 
 from onward.runs import journal, status
 from onward.runs.directory import Run
+from onward_launchers.environment import reserved_port
 from support import wait_for
 
 collect_ignore = ["project"]
@@ -192,9 +192,9 @@ def cluster(request, tmp_path_factory):
         name for name in ("sbatch", "slurmctld", "slurmd", "munged") if not shutil.which(name, path=search)
     ]:
         _unavailable(f"{missing[0]} is missing: install slurm-wlm and munge")
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        ports = " ".join(str(each.getsockname()[1]) for each in sockets)
+    held = ExitStack()
+    request.addfinalizer(held.close)
+    ports = " ".join(str(held.enter_context(reserved_port())) for _ in range(3))
     cluster = Cluster(tmp_path_factory.mktemp("slurm"), request.config.rootpath / "slurm/cluster.sh")
     variables = {**os.environ, "PORTS": ports}
     done = subprocess.run([cluster.script, "up", cluster.home], env=variables, capture_output=True, text=True)

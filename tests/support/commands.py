@@ -5,10 +5,11 @@ import itertools
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from onward_launchers.environment import reserved_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "hydra", "psutil"])
@@ -60,6 +61,7 @@ class Project:
     def __init__(self, folder, scratch):
         self.path, self._scratch = Path(folder), Path(scratch)
         self._started, self._numbers = [], itertools.count()
+        self._ports = contextlib.ExitStack()
 
     def __truediv__(self, name):
         return self.path / name
@@ -83,8 +85,7 @@ class Project:
 
     def start_ranks(self, count, *words):
         """As torchrun would."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = self._ports.enter_context(reserved_port())
         shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         return [
             self.start(*words, env={**shared, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)
@@ -102,3 +103,4 @@ class Project:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.join()
+        self._ports.close()

@@ -22,6 +22,7 @@ from onward.runs.record import Attempt
 from onward.tracking import connection, server
 from onward.tracking.progress import Progress
 from onward.tracking.syncing import Sync
+from onward_launchers.environment import reserved_port
 from support import wait_for
 
 
@@ -170,8 +171,8 @@ def eventually():
 
 
 class RealServer:
-    def __init__(self, file):
-        self.port = server.free_port(0)
+    def __init__(self, file, port):
+        self.port = port
         self.uri, self._file, self._stack = f"http://127.0.0.1:{self.port}", file, ExitStack()
 
     def start(self):
@@ -184,10 +185,11 @@ class RealServer:
 @pytest.fixture(scope="session")
 def real_server(tmp_path_factory, empty_store):
     """`mlflow server`, on loopback."""
-    running = RealServer(shutil.copy(empty_store, tmp_path_factory.mktemp("server")))
-    running.start()
-    yield running
-    running.stop()
+    with reserved_port() as port:
+        running = RealServer(shutil.copy(empty_store, tmp_path_factory.mktemp("server")), port)
+        running.start()
+        yield running
+        running.stop()
 
 
 @pytest.fixture
