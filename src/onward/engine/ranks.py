@@ -1,5 +1,6 @@
 """The processes of one attempt, and the few things that they tell each other."""
 
+import atexit
 import os
 import socket
 import subprocess
@@ -28,6 +29,19 @@ class Ranks:
         self._groups = (
             [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)] if size > 1 else []
         )
+        if self._groups:
+            atexit.register(self._close)
+
+    def _close(self) -> None:
+        """Let go of the groups, which waits for their threads.
+
+        A gloo thread frees its tensors after the caller has moved on, and aborts the process if Python is
+        shutting down by then.
+        """
+        while self._groups:
+            group = self._groups.pop()
+            if dist.is_initialized():  # a script may have destroyed them all
+                dist.destroy_process_group(group)
 
     def gather(self, value: T, *, background: bool = False) -> list[T]:
         """Every rank's value, in rank order."""
