@@ -88,7 +88,8 @@ AuthInfo=socket=$home/munge.socket,cred_expire=5
 SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0,bf_interval=1
 KillWait=10
 MinJobAge=3600
-ReturnToService=2
+# A node that was set down by hand stays down until it is resumed.
+ReturnToService=1
 
 # No cgroups, and nodes are taken at their word, so that this runs in a container.
 ProctrackType=proctrack/linuxproc
