@@ -89,7 +89,7 @@ class Claims:
         stored = execution.stored_config(run)
         config = {**config, "run": stored["run"]}
         differences = trees.diff(stored, config)
-        if refused := trees.binding(differences):
+        if refused := trees.keys_affecting_training(differences):
             changes.show(differences)
             raise InputError(
                 f"{run} was started with another {abridge(refused)}. To change the run, use "

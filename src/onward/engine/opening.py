@@ -29,7 +29,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run
     config = {**{key: stored[key] for key in OBJECT_KEYS if key in stored}, **config, "run": stored["run"]}
     differences = trees.diff(trees.merge(fields.defaults(Settings), stored), config)
     # A script has no `onward resume`, so it may change the one setting that cannot be a mistake to change.
-    if refused := [key for key in trees.binding(differences) if key != "duration"]:
+    if refused := [key for key in trees.keys_affecting_training(differences) if key != "duration"]:
         changes.show(differences)
         raise InputError(
             f"{run} was started with another {abridge(refused)}. Put that back to resume it, "

@@ -176,7 +176,7 @@ def _prepare(parts: Parts, restore: Restorer | None, attempt: Attempt, trainer: 
             parts.ranks.first(restore.check_data)
         restore.model()
         restore.training()
-        if trees.binding(attempt.changes):
+        if trees.keys_affecting_training(attempt.changes):
             parts.agenda.stop_reason = None
     took = time.perf_counter() - start
     summary.summarise(parts, trainer.settings, trainer._given, attempt.run)

@@ -112,7 +112,7 @@ class Run:
                 record.config_history.append(entry)
                 if "seed" in changes and record.data_seed is None:
                     record.data_seed = changes["seed"][0]
-                if trees.binding(changes) and record.status == "finished":
+                if trees.keys_affecting_training(changes) and record.status == "finished":
                     record.status = "paused"
             files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))
         return changes

@@ -80,7 +80,7 @@ class Writer:
         trained = [index for index, attempt in enumerate(record.attempts) if "starting" in attempt.seconds]
         since = [entry for entry in record.config_history if entry["attempt"] > max(trained, default=-1)]
         keys = [key for entry in since for key in entry["changes"]]
-        return bool(trees.binding(keys)) or "log.every" in keys
+        return bool(trees.keys_affecting_training(keys)) or "log.every" in keys
 
     @contextmanager
     def editing(self) -> Iterator[tuple[Record, Attempt]]:

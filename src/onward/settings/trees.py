@@ -67,7 +67,7 @@ def section(key: str) -> str:
     return re.split(r"[.\[]", key, maxsplit=1)[0]
 
 
-def binding(keys: Iterable[str]) -> list[str]:
+def keys_affecting_training(keys: Iterable[str]) -> list[str]:
     """Those of `keys` that change what a run computes by more than rounding."""
     return [key for key in keys if section(key) not in FREE_KEYS]
 
