@@ -6,7 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
-from onward.runs import status
+from onward.runs import lifecycle, status
 from onward.runs.directory import Run
 from onward.runs.record import Attempt, Record, Ticket
 from onward.settings import trees
@@ -23,23 +23,22 @@ def withdraw(runs: list[Run]) -> None:
     for run in runs:
         if run.exists():
             with run.editing() as record:
-                if record.status == "queued" and is_ours(record.ticket):
-                    record.status = "paused"
+                if lifecycle.allows(record, "withdraw") and is_ours(record.ticket):
+                    lifecycle.apply(record, "withdraw")
 
 
 def fail(run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1) -> None:
     """Record a failure that the job had no chance to. If it did record one, that came first and stays."""
     with run.editing() as record:
-        if record.status == "finished":
+        if not lifecycle.allows(record, "crash"):
             return
-        if record.status not in ("running", "failed") or not record.attempts:
+        if record.status != "running" or not record.attempts:
             now, host = time.time(), socket.gethostname()
             attempt = Attempt(uuid.uuid4().hex, host, 0, now, now, slurm_job, ranks)
             attempt.start_step = attempt.step = record.checkpoint_step or 0
             record.attempts.append(attempt)
-        attempt = record.attempts[-1]
-        record.status = attempt.status = "failed"
-        attempt.error = attempt.error or trees.redact(error, run.config())
+        lifecycle.apply(record, "crash")
+        record.attempts[-1].error = trees.redact(error, run.config())
 
 
 def cause(record: Record) -> str:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from onward import signals
-from onward.runs import status
+from onward.runs import lifecycle, status
 from onward.runs.directory import Run
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import environment, outcomes, sbatch, scontrol
@@ -101,7 +101,8 @@ def _settle(run: Run, job: str) -> int:
     state = fields.get("JobState", "gone")
     if record.status == "queued" and state == "CANCELLED":
         with run.editing() as record:
-            record.status = "paused"
+            if lifecycle.allows(record, "withdraw"):  # `onward stop` may have just done so
+                lifecycle.apply(record, "withdraw")
     elif record.status != "failed":
         if (output := outcomes.slurm_log(run, job)).exists():
             error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_words(output)}"

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from onward import signals, terminal
-from onward.runs import files, status
+from onward.runs import files, lifecycle, status
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward_launchers import environment, outcomes, rank, scontrol
@@ -72,7 +72,8 @@ class _Job:
         since = record.ticket.time
         if record.status != "queued":
             since = max(since, record.attempts[-1].heartbeat) if record.attempts else time.time()
-        record.status, record.ticket = "queued", replace(record.ticket, slurm_job=self._id, time=since)
+        lifecycle.apply(record, "requeue")
+        record.ticket = replace(record.ticket, slurm_job=self._id, time=since)
 
     def _fruitless(self) -> int:
         """How often this job has started since the run last saved progress.
@@ -184,8 +185,8 @@ class _Job:
 
     def _pause_if_unstarted(self) -> None:
         with self._run.editing() as record:
-            if record.status == "queued" and self._holds(record):
-                record.status = "paused"
+            if lifecycle.allows(record, "withdraw") and self._holds(record):
+                lifecycle.apply(record, "withdraw")
 
     def _stay_stopped(self) -> int:
         self._pause_if_unstarted()

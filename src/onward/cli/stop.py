@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from onward.errors import InputError
-from onward.runs import status
+from onward.runs import lifecycle, status
 from onward.runs.directory import Run, find_runs
 from onward_launchers import scontrol
 
@@ -77,8 +77,8 @@ def _withdraw(runs: list[Run]) -> list[Run]:
     for each in runs:
         if states[each] in (None, "GONE", "PENDING"):
             with each.editing() as record:
-                if record.status == "queued":
-                    record.status = "paused"
+                if lifecycle.allows(record, "withdraw"):
+                    lifecycle.apply(record, "withdraw")
         # Until a run that has saved lets go of its lock, it cannot be resumed.
         busy = each.writer_lock.is_held() or status.read(each, queue=queue) == "running"
         if busy or states[each] not in (None, "GONE"):

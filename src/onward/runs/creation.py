@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import files, journal, locks, status
+from onward.runs import files, journal, lifecycle, locks, status
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run, default_root
 from onward.runs.record import Record
@@ -128,7 +128,6 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     run = create_run(
         path,
         yaml_files.load(checkpoint.path / "config.yaml"),
-        status="paused",
         step=checkpoint.step,
         checkpoint_step=checkpoint.step,
         forked_from={"id": original.id, "step": checkpoint.step},
@@ -136,6 +135,8 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     )
     if run is None:
         raise InputError(f"{path} became a run while it was being forked. Name another folder.")
+    with run.editing() as record:
+        lifecycle.apply(record, "withdraw")
     return run
 
 

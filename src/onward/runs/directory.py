@@ -104,7 +104,7 @@ class Run:
         return yaml_files.load(path)
 
     def change_config(self, config: dict[str, Any]) -> trees.Diff:
-        """Store another config, and keep how it differs in the run's history."""
+        """Store another config in a queued run, and keep how it differs in the run's history."""
         changes = trees.diff(self.config(), config)
         if changes:
             with self.editing() as record:
@@ -112,8 +112,6 @@ class Run:
                 record.config_history.append(entry)
                 if "seed" in changes and record.data_seed is None:
                     record.data_seed = changes["seed"][0]
-                if trees.keys_affecting_training(changes) and record.status == "finished":
-                    record.status = "paused"
             files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))
         return changes
 

@@ -10,6 +10,7 @@ import time
 import psutil
 
 from onward.errors import InputError
+from onward.runs import lifecycle
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status, Ticket
 
@@ -107,4 +108,5 @@ def enqueue(run: Run, queue: Queue | None = None) -> None:
         if now in ("running", "queued") and not (requeued and not run.writer_lock.is_held()):
             raise InputError(f"{run} is already {now}. Wait for it, or end it with `onward stop {run}`.")
         run.stop_request.unlink(missing_ok=True)
-        record.status, record.ticket = "queued", own_ticket()
+        lifecycle.apply(record, "queue")
+        record.ticket = own_ticket()

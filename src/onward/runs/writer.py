@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from onward.errors import InputError, RunError
-from onward.runs import journal, status
+from onward.runs import journal, lifecycle, status
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.runs.record import Attempt, Record, Status
 from onward.settings import trees
+
+_ENDINGS: dict[Status, lifecycle.Event] = {"paused": "pause", "finished": "finish"}
 
 
 class BusyError(InputError):
@@ -70,7 +72,8 @@ class Writer:
             waited = time.time() - starting - record.ticket.time if record.ticket else 0.0
             seconds = {"queued": max(0.0, waited) if record.status == "queued" else 0.0, "starting": starting}
             record.attempts.append(_new_attempt(start_step=step, step=step, seconds=seconds, **details))
-            record.status, record.step = "running", step
+            lifecycle.apply(record, "start")
+            record.step = step
             self._attempt = record.attempts[-1].id
         return self._attempt
 
@@ -96,7 +99,7 @@ class Writer:
 
     def end(self, outcome: Status, signal: int | None = None) -> None:
         with self.editing() as (record, attempt):
-            record.status = attempt.status = outcome
+            lifecycle.apply(record, _ENDINGS[outcome])
             attempt.signal = signal
 
     def release(self) -> None:
@@ -106,12 +109,12 @@ class Writer:
 def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
     """Mark the run failed, from any rank. False if another rank's failure came first."""
     with run.editing() as record:
-        if record.status == "failed":
+        if not lifecycle.allows(record, "fail"):
             return False
         if record.status != "running":
             record.attempts.append(_new_attempt(start_step=record.step, step=record.step))
         attempt = record.attempts[-1]
-        record.status = attempt.status = "failed"
+        lifecycle.apply(record, "fail")
         attempt.error = trees.redact(error, run.config())
         attempt.transient, attempt.heartbeat = transient, time.time()
     return True

@@ -1,0 +1,66 @@
+import copy
+from typing import get_args
+
+import pytest
+
+from onward.runs import lifecycle
+from onward.runs.record import Attempt, Record, Status
+
+# A dash is an error, and a star says that the newest attempt takes the status too.
+TABLE = """
+          queued     running    paused     finished  failed     lost
+queue     queued     queued     queued     queued    queued     -
+requeue   queued     queued     queued     -         queued     -
+withdraw  paused     -          -          -         -          -
+start     running    running    running    -         running    -
+pause     paused*    paused*    paused*    -         paused*    -
+finish    finished*  finished*  finished*  -         finished*  -
+fail      failed*    failed*    failed*    failed*   -          -
+crash     failed*    failed*    failed*    -         -          -
+undo      before     -          before     -         before     -
+"""
+STATUSES, *ROWS = (line.split() for line in TABLE.strip().splitlines())
+EXPECTED = {
+    (event, status): cell for event, *cells in ROWS for status, cell in zip(STATUSES, cells, strict=True)
+}
+
+
+def record_with(status, **fields):
+    attempts = [Attempt(name, "host", 1, 0, 0) for name in ("older", "newest")]
+    return Record("id", "toy", 0, ".", "onward train", status=status, attempts=attempts, **fields)
+
+
+def test_the_expected_table_has_every_status_and_event():
+    assert set(EXPECTED) == {(e, s) for e in get_args(lifecycle.Event) for s in get_args(Status)}
+    assert set(lifecycle.TRANSITIONS) == set(get_args(lifecycle.Event))
+
+
+@pytest.mark.parametrize(("event", "status"), EXPECTED)
+def test_each_event_in_each_status(event, status):
+    record = record_with(status)
+    expected = EXPECTED[event, status]
+
+    def happen():
+        if event == "undo":
+            lifecycle.undo(record, record_with("before"))
+        else:
+            lifecycle.apply(record, event)
+
+    assert lifecycle.allows(record, event) == (expected != "-")
+    if expected == "-":
+        with pytest.raises(lifecycle.TransitionError, match=f"toy is {status}, so `{event}`"):
+            happen()
+        assert record == record_with(status)
+        return
+    happen()
+    assert record.status == expected.rstrip("*")
+    newest = record.status if expected.endswith("*") else "running"
+    assert [attempt.status for attempt in record.attempts] == ["running", newest]
+
+
+def test_undo_restores_everything_but_the_frozen_code():
+    before = record_with("finished", step=8, code={"path": "old"})
+    record = record_with("failed", step=9, code={"path": "new"}, rewrites=[8])
+    record.attempts.append(Attempt("refused", "host", 1, 0, 0))
+    lifecycle.undo(record, copy.deepcopy(before))
+    assert record == record_with("finished", step=8, code={"path": "new"})
