@@ -26,7 +26,7 @@ def python(code: str, frozen: list[str], *arguments: str) -> list[str]:
 
 def command(preparation: str, frozen: list[str], run_dir: str) -> list[str]:
     """The command of a rank, which first makes the call `preparation` to a function of this module."""
-    job = "from onward.job import main; main()"
+    job = "from onward.job.__main__ import main; main()"
     return python(f"from onward_launchers import rank; rank.{preparation}; {job}", frozen, run_dir)
 
 

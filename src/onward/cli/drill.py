@@ -1,120 +1,16 @@
-"""`onward drill`: a short stretch of the user's job, unbroken and then interrupted, in a scratch folder."""
+"""`onward drill`."""
 
-import logging
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 from argparse import Namespace
-from pathlib import Path
-from typing import Any
 
-from onward import signals
-from onward.cli import hydra_flags
-from onward.errors import InputError, RunError
-from onward.job import checks, execution, verdict
-from onward.runs import creation, status
-from onward.runs.directory import Run
-from onward.settings import fields, trees
-from onward.settings.launcher import LauncherSettings
-from onward.settings.schema import Settings
-
-log = logging.getLogger(__name__)
-
-_UPDATES = 12
-_EVAL_BATCHES = 2
-
-
-class _Interrupted(Exception):
-    """The drill itself was signalled."""
+from onward.cli.hydra_flags import read_flags
+from onward.errors import InputError
+from onward.job.drill.runner import drill
 
 
 def run(arguments: Namespace) -> int:
-    execution.make_importable()
-    flags, composer = hydra_flags.read(arguments.words)
+    flags, composer = read_flags(arguments.words)
     if flags.multirun:
         raise InputError("A drill tries one job. Leave out -m, and give each key one value.")
-    overrides = [composer.reader.parse(word) for word in flags.overrides]
-    config = composer.compose(overrides).config
-    settings = checks.settings_of(config)
-    # A duration in updates that is typed here is the length of the drill.
-    typed = any(each.key_or_group == "duration" for each in overrides)
-    updates = int(settings.duration.amount) if settings.duration.unit == "updates" else None
-    length = max(4, updates if typed and updates else min(updates or _UPDATES, _UPDATES))
-    pause_at, save_at, kill_at = max(1, length // 3), length // 2, length * 3 // 4
-    config = trees.merge(config, _shortened(settings, length, save_at))
-    try:
-        with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
-            log.info(f"Training {length} updates unbroken.")
-            unbroken = _make(Path(scratch, "unbroken"), config, {})
-            _attempt(unbroken, {"finished"})
-            log.info(f"Training them again, with a pause at step {pause_at} and a kill at step {kill_at}.")
-            broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
-            while _attempt(broken, {"paused", "killed", "finished"}) != "finished":
-                continue
-            difference, attempts = verdict.first_difference(unbroken, broken), len(broken.read().attempts)
-    except _Interrupted:
-        return 128 + signals.pending()
-    if difference is not None:
-        log.info(difference.explain(pause_at))
-        return 1
-    if attempts < 3:
-        raise RunError(
-            "The job ended before the drill could interrupt it. Lift its limits or early stopping."
-        )
-    log.info("The runs match, bit for bit: batches, weights, optimizer, task, hooks and curves.")
-    return 0
-
-
-def _shortened(settings: Settings, length: int, save_at: int) -> dict[str, Any]:
-    return {
-        "duration": length,
-        "log": {"every": 1},
-        "eval": {
-            "every": max(2, length // 4),
-            "batches": min(settings.eval.batches or _EVAL_BATCHES, _EVAL_BATCHES),
-        },
-        "checkpoint": {"every": save_at, "keep_last": 1, "keep_best": 0, "keep_every": None},
-        "mlflow": {"live": False},
-        "launcher": {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks},
-    }
-
-
-def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
-    hooks = {"drill": {"_target_": "onward.job.probe.Probe", **cues}}
-    run = creation.create_run(path, trees.merge(config, {"hooks": hooks}))
-    assert run is not None
-    with run.editing() as record:
-        record.status = "paused"
-    return run
-
-
-def _attempt(run: Run, expected: set[str]) -> str:
-    """Start the run as a user would, and return how it ended."""
-    cued = set(run.path.glob(".cued_*"))
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        command = [sys.executable, "-m", "onward", "resume", str(run.path)]
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, start_new_session=True
-        )
-        while process.poll() is None:
-            try:
-                process.wait(0.1)
-            except subprocess.TimeoutExpired:
-                if signals.pending():
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-                    raise _Interrupted from None
-        output.seek(0)
-        text = output.read().strip()
-    outcome: str = status.read(run)
-    if outcome != "finished" and set(run.path.glob(".cued_*")) == cued:
-        outcome = "failed"
-    elif outcome in ("lost", "failed"):
-        outcome = "killed"
-    if process.returncode == 2:
-        raise InputError(text.rpartition("Error: ")[2])
-    if outcome not in expected:
-        raise RunError(f"The job failed{' on resuming' if cued else ''}:\n{text}")
-    return outcome
+    overrides = composer.parse(flags.overrides)
+    typed_duration = any(each.key_or_group == "duration" for each in overrides)
+    return drill(composer.compose(overrides).config, typed_duration=typed_duration)

@@ -8,14 +8,16 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.types import Override
 
 from onward.errors import InputError
+from onward.job import execution
 from onward.job.composing import Composer
 from onward.settings import yaml_files
 
 
-def read(words: list[str]) -> tuple[Namespace, Composer]:
+def read_flags(words: list[str]) -> tuple[Namespace, Composer]:
     def refuse(message: str) -> NoReturn:
         raise InputError(f"{message}. Settings are written key=value; see `onward train --help`.")
 
+    execution.make_importable()  # for the plugins in ./hydra_plugins
     parser = get_args_parser()
     parser.error = refuse  # type: ignore[method-assign]
     flags = parser.parse_intermixed_args(words)
@@ -26,7 +28,7 @@ def read(words: list[str]) -> tuple[Namespace, Composer]:
     )
 
 
-def answer(flags: Namespace, composer: Composer) -> bool:
+def answer_flags(flags: Namespace, composer: Composer) -> bool:
     """True if a flag asked for something to be printed, and it has been."""
     hydra, name = composer.hydra, composer.primary
     if flags.shell_completion:
@@ -36,7 +38,7 @@ def answer(flags: Namespace, composer: Composer) -> bool:
         if flags.resolve or flags.package:
             raise InputError("--resolve and --package change what is printed. Add --cfg job.")
         return False
-    overrides = [composer.reader.parse(word) for word in flags.overrides]
+    overrides = composer.parse(flags.overrides)
     composer.base(overrides)
     lines = [composer.for_hydra(each) for each in overrides]
     if flags.hydra_help:

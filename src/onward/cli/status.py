@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import files, status
+from onward.runs import files, mirror, status
 from onward.runs.directory import Run, default_root, find_runs
 from onward.runs.record import Record, Status
 from onward.settings import trees, yaml_files
@@ -95,6 +95,19 @@ def show(runs: list[Run]) -> None:
             ]
         tables.append("\n".join([f"{Run(folder)}: {counts}", *_table(rows), *notes]))
     log.info("\n\n".join(tables))
+
+
+def show_sweep(runs: list[Run]) -> None:
+    """Print how a sweep's runs stand after a launch, if it had any."""
+    if not runs:
+        return
+    sweep = Run(runs[0].path.parent)
+    if all(run.read().status == "queued" for run in runs):
+        log.info(f"Follow them with: onward status {sweep}")
+    else:
+        show(runs)
+        mirror.advise(runs, sweep)
+    log.info(f"See the curves with: {mirror.hint(sweep)}")
 
 
 def _groups(runs: list[Run]) -> dict[Path, list[_Row]]:

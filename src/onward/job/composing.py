@@ -39,6 +39,9 @@ class Composer:
         self._groups = {*sources.GROUPS, *self._loader.list_groups("")}
         self._cache: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any]]] = {}
 
+    def parse(self, typed: Sequence[str], *, sweeping: bool = False) -> list[Override]:
+        return [self.reader.parse(word, sweeping) for word in typed]
+
     def is_hydras(self, override: Override) -> bool:
         """Whether it chooses a file, or sets something of Hydra's own."""
         key = override.key_or_group

@@ -101,7 +101,7 @@ class Claims:
         self.reopen(run, Composed(config, references))
         return True
 
-    def reopen(self, run: Run, composed: Composed) -> None:
+    def reopen(self, run: Run, composed: Composed) -> Run:
         before = run.read(), (run.path / "config.yaml").read_text(encoding="utf-8")
         with creation.writing(run.path):
             status.enqueue(run, self._queue)
@@ -110,6 +110,18 @@ class Claims:
             changes.show(run.change_config(composed.config))
         with run.editing() as record:
             record.references = composed.references
+        return run
+
+    def undo_if_refused(self, work: Callable[[], int]) -> int:
+        """A refusal is raised in this process, or comes from a job's as exit code 2."""
+        try:
+            code = work()
+        except InputError:
+            self.undo()
+            raise
+        if code == 2:
+            self.undo()
+        return code
 
     def undo(self) -> None:
         """Only what has not trained is touched."""
@@ -156,18 +168,30 @@ def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -
     return max(codes)
 
 
-def or_undo(claims: Claims, work: Callable[[], int]) -> int:
-    try:
-        code = work()
-    except InputError:
-        claims.undo()
-        raise
-    if code == 2:
-        claims.undo()
-    return code
+def train(composed: Composed) -> int:
+    """Start one new run, or carry on the one that `run.dir` names."""
+
+    def claim(job: Job, claims: Claims) -> Run | None:
+        return job.run if claims.open(job, creation.claim(job.settings.run)) else None
+
+    return launch_one(composed, None, claim)
 
 
-def on_first_rank(work: Callable[[], Run | None]) -> Run | None:
+def launch_one(composed: Composed, source: Run | None, claim: Callable[[Job, Claims], Run | None]) -> int:
+    """Check a config, and start the run that `claim` gives for it. `source` is the run that it comes from."""
+    (job,) = check([composed], [source], sweep=False)
+    if print_scripts([job]):
+        return 0
+    claims = Claims()
+
+    def work() -> int:
+        job.run = _on_first_rank(lambda: claim(job, claims))
+        return start([job], job.run.path, sweep=False) if job.run else 0
+
+    return claims.undo_if_refused(work)
+
+
+def _on_first_rank(work: Callable[[], Run | None]) -> Run | None:
     """Under torchrun or srun every rank runs the command, and rank 0 alone claims the directory."""
     if placement.own().size == 1:
         return work()

@@ -1,4 +1,4 @@
-"""`onward train -m`."""
+"""Launches a sweep: a grid of our own, or the batches that a Hydra sweeper asks for."""
 
 import logging
 import math
@@ -9,11 +9,10 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from onward import signals
-from onward.cli import launching, status
 from onward.errors import InputError
-from onward.job import checks, overrides
+from onward.job import checks, launching, overrides
 from onward.job.composing import Composer
-from onward.runs import creation, mirror
+from onward.runs import creation
 from onward.runs.directory import Run
 from onward.settings.schema import RunSettings
 
@@ -63,8 +62,9 @@ class _Stopped(Exception):
     """Ends a sweeper early."""
 
 
-def sweep(composer: Composer, words: list[str]) -> int:
-    given = [composer.reader.parse(word, True) for word in words]
+def sweep(composer: Composer, words: list[str]) -> tuple[int, list[Run]]:
+    """Returns the exit code, and the runs that a refusal has not removed."""
+    given = composer.parse(words, sweeping=True)
     hydra = composer.base([each for each in given if not each.is_sweep_override()])[0].hydra
     grid = hydra.sweeper._target_.endswith(".basic_sweeper.BasicSweeper")
     state = _Sweep(composer, wait=not grid)
@@ -77,10 +77,8 @@ def sweep(composer: Composer, words: list[str]) -> int:
             _ask_sweeper(composer, given, state)
         return state.code
 
-    code = launching.or_undo(state.claims, work)
-    if state.runs and state.path is not None and state.path.exists():
-        conclude(state.runs, state.path)
-    return code
+    code = state.claims.undo_if_refused(work)
+    return code, [run for run in state.runs if run.exists()]
 
 
 def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> None:
@@ -115,12 +113,3 @@ def _objective(run: Run, mode: str) -> float:
     if record.status == "finished" and record.best:
         return float(record.best["value"])
     return math.inf if mode == "min" else -math.inf
-
-
-def conclude(runs: list[Run], path: Path) -> None:
-    if all(run.read().status == "queued" for run in runs):
-        log.info(f"Follow them with: onward status {Run(path)}")
-    else:
-        status.show(runs)
-        mirror.advise(runs, Run(path))
-    log.info(f"See the curves with: {mirror.hint(Run(path))}")
