@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from onward.runs import files
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"step_(\d+)")
+_warned: set[Path] = set()
 
 
 class DamagedError(RunError):
@@ -50,7 +53,8 @@ class Checkpoint:
 
     def verify(self, names: list[str] | None = None) -> None:
         for name in self.files if names is None else names:
-            path, expected = self.path / name, self.files[name]
+            path = self.path / name
+            expected = self.files[name]
             if not path.is_file():
                 raise DamagedError(f"{self.path} is damaged: {name} is missing")
             if path.stat().st_size != expected["bytes"] or files.sha256(path) != expected["sha256"]:
@@ -62,6 +66,8 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """A run's `checkpoints` folder: the names in it, and its `latest` and `best` links."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -143,38 +149,37 @@ class Checkpoints:
             target.rename(replaced)
         checkpoint.path.rename(target)
         files.sync(self.path)
-        if replaced.exists():
-            self._remove(replaced)
+        self._remove(self.path.glob(".replaced_*"))
         return target
 
     def prune(self, keep_last: int | None, keep_best: int) -> None:
-        found = self.all()
-        needed = {each.step for each in [*found[-(keep_last or len(found)) :], *self.ranked()[:keep_best]]}
-        self.relink()
-        for checkpoint in found:
-            if checkpoint.step not in needed and not checkpoint.keep:
-                self._remove(checkpoint.path)
-        self.relink()
+        with self._tidying():
+            found = self.all()
+            needed = [*found[-(keep_last or len(found)) :], *self.ranked()[:keep_best]]
+            self.relink()
+            self._remove(each.path for each in found if each not in needed and not each.keep)
+            self.relink()
 
     def relink(self) -> None:
         for name, choices in (("latest", self.all()[::-1]), ("best", self.ranked())):
-            link, temporary = self.path / name, self.path / f".{name}"
+            link = self.path / name
             if link.is_dir() and not link.is_symlink():  # a copy that followed the link
-                self._remove(link)
-            if choices:
-                temporary.unlink(missing_ok=True)
-                temporary.symlink_to(choices[0].path.name)
-                temporary.replace(link)
-            else:
-                link.unlink(missing_ok=True)
+                self._remove([link])
+            with self._tidying():
+                if choices:
+                    temporary = self.path / f".{name}"
+                    temporary.unlink(missing_ok=True)
+                    temporary.symlink_to(choices[0].path.name)
+                    temporary.replace(link)
+                else:
+                    link.unlink(missing_ok=True)
 
     def recover(self) -> None:
         """Clear up after a writer that died. Only the run's writer may call this."""
         for folder in self.path.glob(".replaced_step_*"):
-            target = self.path / folder.name.removeprefix(".replaced_")
-            self._remove(folder) if target.exists() else folder.rename(target)
-        for folder in [*self.path.glob(".writing_*"), *self.path.glob(".removing_*")]:
-            shutil.rmtree(folder)
+            if not (target := self.path / folder.name.removeprefix(".replaced_")).exists():
+                folder.rename(target)
+        self._remove([*self.path.glob(".replaced_*"), *self.path.glob(".writing_*")])
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resume from `step` passed over, and keep them to look at."""
@@ -182,9 +187,27 @@ class Checkpoints:
             if int(folder.name[5:]) > step:
                 folder.rename(self.path / f"damaged_{folder.name}_{uuid.uuid4().hex[:6]}")
 
-    def _remove(self, folder: Path) -> None:
+    def _remove(self, folders: Iterable[Path]) -> None:
+        """Delete these, and whatever could not be deleted before."""
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-        shutil.rmtree(folder.rename(self.path / f".removing_{uuid.uuid4().hex}"))
+        for folder in list(folders):
+            with self._tidying():
+                folder.rename(self.path / f".removing_{uuid.uuid4().hex}")
+        for folder in self.path.glob(".removing_*"):
+            shutil.rmtree(folder, ignore_errors=True)  # goes on past a file that must stay
+            with self._tidying():
+                if folder.exists():
+                    shutil.rmtree(folder)  # for the reason
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        """Work that a run can do without. NFS cannot delete a folder while any process has a file of it open."""
+        try:
+            yield
+        except OSError as error:
+            if self.path not in _warned:
+                _warned.add(self.path)
+                log.warning(f"{self.path} could not be tidied ({error}). That is tried again at each save.")
 
 
 def _digest(content: dict[str, Any]) -> str:
