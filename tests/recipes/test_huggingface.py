@@ -1,4 +1,6 @@
+import contextvars
 import json
+import shutil
 import sys
 
 import pytest
@@ -7,30 +9,16 @@ import torch
 from onward import Hook, InputError, Trainer
 from onward.recipes.documents import documents
 from onward.recipes.generation import generate
-from onward.recipes.huggingface import causal_lm
+from onward.recipes.huggingface import causal_lm, shapes_only
 from onward.recipes.next_token import NextToken
+from support.pretrained import TEXTS, WORDS, save_tiny_gpt2
 
 pytest.importorskip("peft", reason="needs the hf extra")
-
-WORDS = ["<end>", "<unk>", "red", "green", "blue", "café", "and"]
-TEXTS = [" ".join(WORDS[2 + (n + k) % 5] for k in range(1 + n % 6)) for n in range(30)]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """A randomly initialised GPT-2, saved as a model folder."""
-    import tokenizers
-    import transformers
-
-    folder = tmp_path_factory.mktemp("tiny")
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "<unk>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
-    shape = {"n_positions": 16, "n_embd": 8, "n_layer": 2, "n_head": 2, "initializer_range": 0.5}
-    config = transformers.GPT2Config(vocab_size=len(WORDS), bos_token_id=0, eos_token_id=0, **shape)
-    torch.manual_seed(0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return str(folder)
+    return save_tiny_gpt2(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
@@ -86,6 +74,49 @@ def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="hf extra"):
         causal_lm(tiny)
+
+
+def test_the_check_before_a_launch_finds_mistakes_without_reading_the_weights(project, tiny, notes):
+    shutil.copytree(tiny, "hollow")
+    (project / "hollow/model.safetensors").write_text("Reading this would fail.")
+    job = ["train", "experiment=finetune_lm", f"data.path={notes}", f"data.tokenizer={tiny}", "-m"]
+    job += ["model.name=hollow", "model.lora_rank=2", "launcher=slurm", "launcher.dry_run=true"]
+    assert project.onward(*job, "components.a.match=*.lora_A.*").err == ""
+    assert "memory.meta_init" in project.onward(*job, "memory.meta_init=false,true", code=2).err
+
+
+def test_the_layers_alone_are_those_of_the_loaded_model_and_mistakes_are_still_refused(tiny, tmp_path):
+    def shapes(model):
+        return {name: (each.shape, each.requires_grad) for name, each in model.named_parameters()}
+
+    def layers(name, **options):
+        context = contextvars.copy_context()
+        context.run(shapes_only.set, True)
+        with torch.device("meta"):
+            return context.run(causal_lm, name, **options)
+
+    for rank in (0, 2):
+        assert shapes(layers(tiny, lora_rank=rank)) == shapes(causal_lm(tiny, lora_rank=rank))
+    with pytest.raises(InputError, match="choose from c_attn"):
+        layers(tiny, lora_rank=2, lora_targets="q_proj")
+    with pytest.raises(InputError, match="cannot be loaded"):
+        layers(str(tmp_path))
+    shutil.copy(f"{tiny}/config.json", tmp_path)
+    with pytest.raises(InputError, match="no file of weights"):
+        layers(str(tmp_path))
+
+
+def test_a_user_s_own_call_of_from_pretrained_launches_unless_meta_init_is_set(project, tiny):
+    (project / "own.py").write_text(
+        "from transformers import GPT2LMHeadModel, logging\n"
+        "logging.disable_progress_bar()\n"
+        f"def model(): return GPT2LMHeadModel.from_pretrained({tiny!r})\n"
+    )
+    job = ["model._target_=own.model", "launcher=slurm", "launcher.dry_run=true", "-m"]
+    refusal = project.train("unused", *job, "memory.meta_init=false,true", code=2).err
+    assert "memory.meta_init would replace" in refusal
+    assert len(refusal.splitlines()) == 1
+    assert project.train("unused", *job, "components.a.match=transformer.h.0.*").err == ""
 
 
 class Crash(Hook):

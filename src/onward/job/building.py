@@ -1,6 +1,7 @@
 """Builds the user's objects from a resolved config."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -110,8 +111,18 @@ def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *
         )
     if not meta:
         return _make(node, "model", seed, **supplied)
-    with torch.device("meta"), _NoDraws():
-        return _make(node, "model", seed, **supplied)
+    with torch.device("meta"), _NoDraws(), warnings.catch_warnings():
+        # torch only warns that it drops the weights. transformers raises an error.
+        warnings.filterwarnings("error", ".*copying from a non-meta parameter")
+        try:
+            return _make(node, "model", seed, **supplied)
+        except (UserWarning, RuntimeError) as error:
+            if "from a non-meta parameter" in str(error) or "meta device context manager" in str(error):
+                raise InputError(
+                    "memory.meta_init would replace the weights that the model loads with random ones. "
+                    "Turn it off, or load them with init.path."
+                ) from None
+            raise
 
 
 class _NoDraws(TorchFunctionMode):

@@ -1,6 +1,5 @@
 """Refuses a config before anything is made or queued."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,6 @@ from onward.runs import changes
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers, trees
 from onward.settings.schema import OBJECT_KEYS, Settings, settings_in
-
-log = logging.getLogger(__name__)
 
 
 def settings_of(config: Mapping[str, Any]) -> Settings:
@@ -71,31 +68,22 @@ class Checker:
                 rates.check(*chosen["scheduler"])
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
-        from onward.engine import partition
-        from onward.job import building
+        from onward.job import building, trial
 
         matches = {name: component.match for name, component in settings.components.items()}
         built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
-        if not self._is_new(built, matches, settings.eval.metric):
+        if not self._is_new(built, matches, settings.eval.metric, settings.memory.meta_init):
             return
         try:
             if self._data[0] != (wanted := repr([config["data"], config["init"]])):
-                self._data = (
-                    wanted,
-                    building.build_data(config, settings.seed, building.saved_tokenizer(run, settings)).info,
-                )
-            task, hooks = (
-                building.build_task(config, settings.seed),
-                building.build_hooks(config, settings.seed),
-            )
+                data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
+                self._data = wanted, data.info
+            task = building.build_task(config, settings.seed)
+            hooks = building.build_hooks(config, settings.seed)
             building.check_metric(settings.eval.metric, task, hooks)
-            partition.partition(
-                building.build_model(config, settings.seed, self._data[1], meta=True), settings
-            )
         except InputError:
             raise
         except Exception as error:
-            # It may be the meta device or this machine that is at fault, and it must not hold up other runs.
-            log.warning(
-                f"A trial build raised {type(error).__name__}: {error}. The run itself will tell if that matters."
-            )
+            trial.warn(f"{type(error).__name__}: {error}")
+        else:
+            trial.check_model(config, settings, self._data[1])

@@ -1,6 +1,8 @@
 """`model=causal_lm`: a pretrained Hugging Face language model, whole or with LoRA adapters."""
 
 import os
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from torch import nn
 from onward import InputError
 from onward.recipes.checks import hf_extra, number, whole
 from onward.recipes.tokenizers import Pretrained
+
+# Set by the check before a launch, which builds on the meta device and never trains what it gets.
+shapes_only = ContextVar("shapes_only", default=False)
 
 
 def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
@@ -19,8 +24,26 @@ def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
     try:
         return loader.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"{key}={name} cannot be loaded: {cause}. Check the name or folder.") from None
+        raise unloadable(key, name, error) from None
+
+
+def unloadable(key: str, name: object, cause: object) -> InputError:
+    first_line = str(cause).strip().partition("\n")[0].rstrip(".")
+    return InputError(f"{key}={name} cannot be loaded: {first_line}. Check the name or folder.")
+
+
+def without_weights(name: str) -> nn.Module:
+    """The model's layers, from its config alone."""
+    config = pretrained("AutoConfig", "model.name", name)
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+        raise unloadable("model.name", name, "it has no file of weights, such as model.safetensors")
+    loader = hf_extra("transformers").AutoModelForCausalLM
+    try:
+        model: nn.Module = loader.from_config(config, trust_remote_code=False)
+    except ValueError as error:
+        raise unloadable("model.name", name, error) from None
+    return model
 
 
 def pretrained_tokenizer(key: str, name: object) -> Pretrained:
@@ -42,13 +65,16 @@ def causal_lm(
     lora_targets: str | list[str] = "all-linear",
 ) -> nn.Module:
     """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects."""
-    if torch.get_default_device().type == "meta":
+    if torch.get_default_device().type == "meta" and not shapes_only.get():
         raise InputError(
             "memory.meta_init would replace the pretrained weights with random ones. Turn it off."
         )
     rank = whole("model.lora_rank", lora_rank, least=0)
-    # Small updates vanish in half-precision weights. `precision` still sets the arithmetic.
-    model: nn.Module = pretrained("AutoModelForCausalLM", "model.name", name, dtype=torch.float32)
+    if shapes_only.get():
+        model = without_weights(name)
+    else:
+        # Small updates vanish in half-precision weights. `precision` still sets the arithmetic.
+        model = pretrained("AutoModelForCausalLM", "model.name", name, dtype=torch.float32)
     config: Any = model.config
     config.use_cache = False
     if rank:
