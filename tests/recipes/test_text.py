@@ -31,6 +31,7 @@ SAVED = {
     "utf-16": lambda s: codecs.BOM_UTF16_LE + s.encode("utf-16-le"),
     "big-endian utf-16": lambda s: codecs.BOM_UTF16_BE + s.encode("utf-16-be"),
     "utf-32": lambda s: s.encode("utf-32"),
+    "big-endian utf-32": lambda s: codecs.BOM_UTF32_BE + s.encode("utf-32-be"),
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "cr": lambda s: s.replace("\n", "\r").encode(),
     "decomposed": lambda s: unicodedata.normalize("NFD", s).encode(),
@@ -68,6 +69,11 @@ def test_a_folder_or_glob_is_its_files_in_name_order(tmp_path, monkeypatch, path
     for stray in ("._a.txt", ".git/x.txt", "cover.png", "README.md"):
         write(folder / stray, b"\x00\x05\x16")
     assert whole_text(text(path)) == CLEAN
+
+
+def test_text_that_begins_like_the_mark_of_utf7_is_still_utf8(tmp_path):
+    content = "+/v8 +AOk- " + CLEAN
+    assert whole_text(text(write(tmp_path / "a.txt", content))) == content
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])

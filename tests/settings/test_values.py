@@ -88,6 +88,7 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     ("content", "words"),
     [
         ("name: thé".encode("cp1252"), "UTF-8"),
+        ("name: tea".encode("utf-16-le"), "UTF-8"),
         (b"a: 1\na: 2", "line 2: a is set twice"),
         (b"a:\n\tb: 1", "line 2"),
         (b"lr:1e-3", "space after"),
@@ -101,7 +102,7 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ),
         (b"#" * 2**21, "1 MB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_yaml_is_refused(tmp_path, content, words):
     (tmp_path / "a.yaml").write_bytes(content)

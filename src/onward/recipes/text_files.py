@@ -1,13 +1,15 @@
 """Reads text and JSON Lines a piece at a time, and gives the same text however an editor saved it."""
 
-import codecs
 import json
 import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TextIO
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from onward import InputError
 from onward.errors import abridge
@@ -16,14 +18,6 @@ from onward.recipes.paths import find_files, unreadable
 PIECE = 1 << 18  # characters read at a time
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class TextFiles:
@@ -59,22 +53,16 @@ class TextFiles:
     def _open(self, file: Path) -> Iterator[TextIO]:
         try:
             with file.open("rb") as raw:
-                head = raw.read(4)
-            marked = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
-            encoding = marked or str(self.encoding or "utf-8")
-            with file.open(encoding=encoding) as stream:
-                yield stream
+                named, mark = identify_sig_or_bom(raw.peek(4))
+                marked = not mark.isascii()  # UTF-7's mark is also ordinary text.
+                encoding = str(named if marked else self.encoding or "utf-8")
+                yield TextIOWrapper(raw, encoding)
         except OSError as error:
             raise unreadable(error) from None
-        except UnicodeError as error:
-            if error.args == ("NUL",):
-                raise InputError(
-                    f"{file} has NUL bytes, so it is not {encoding} text. If it is UTF-16, "
-                    "set data.encoding=utf-16-le; otherwise unpack or clean it."
-                ) from None
+        except UnicodeError:
             if marked:
                 raise InputError(
-                    f"{file} is marked as {marked}, but is cut short or damaged. Save it again as UTF-8."
+                    f"{file} is marked as {encoding}, but is cut short or damaged. Save it again as UTF-8."
                 ) from None
             raise InputError(
                 f"{file} is not {encoding} text. If it is text, name its encoding, "
@@ -85,7 +73,7 @@ class TextFiles:
         with self._open(file) as stream:
             held = ""
             while piece := stream.read(PIECE):
-                _refuse_nul(piece)
+                _refuse_nul(piece, stream)
                 piece = held + piece
                 # The last letter waits for the next piece, which may begin with its accent.
                 cut = len(piece) - 1
@@ -99,7 +87,7 @@ class TextFiles:
         name = str(file)
         with self._open(file) as stream:
             for index, line in enumerate(stream, 1):
-                _refuse_nul(line)
+                _refuse_nul(line, stream)
                 if line := line.strip().strip("\ufeff\x1a"):
                     yield self._field(line, f"Line {index} of {name}")
 
@@ -132,10 +120,13 @@ class TextFiles:
         return _clean(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _refuse_nul(text: str) -> None:
+def _refuse_nul(text: str, stream: TextIO) -> None:
     # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
     if "\0" in text:
-        raise UnicodeError("NUL")
+        raise InputError(
+            f"{stream.name} has NUL bytes, so it is not {stream.encoding} text. If it is UTF-16, "
+            "set data.encoding=utf-16-le; otherwise unpack or clean it."
+        )
 
 
 def _joins_previous(character: str) -> bool:

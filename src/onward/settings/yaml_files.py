@@ -1,11 +1,11 @@
 """Reads YAML as editors save it and as people mean it, and writes YAML that reads back the same."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from onward.errors import InputError
 
@@ -60,13 +60,9 @@ def read_text(path: Path) -> str:
         )
     raw = path.read_bytes()
     try:
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        text = raw.decode(Reader(raw).encoding).removeprefix("\ufeff")
+    except ReaderError as error:
+        raise InputError(f"{path} is not plain UTF-8 text: {error.reason}. Save it as such.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
