@@ -1,1 +1,1 @@
-"""The typed config schema and the readers of what people type. Imports neither torch nor Hydra."""
+"""The typed config schema and the readers of what people type. No torch, and Hydra only on demand."""

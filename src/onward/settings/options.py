@@ -3,12 +3,13 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, suggest
-from onward.settings import yaml_files
+from onward.settings import trees, yaml_files
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout keeps them at its top.
@@ -23,13 +24,7 @@ def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
     changes `base`.
     """
     if isinstance(value, str):
-        folders = [PACKAGED / group, Path("conf", group)]
-        options = {path.stem: path for folder in folders for path in folder.glob("*.yaml")}
-        if value not in options:
-            raise InputError(f"{key}={value} is not an option. {suggest(value, options)}")
-        content = yaml_files.load(options[value])
-        parents = [name for name in content.pop("defaults", []) if name not in ("_self_", value)]
-        return expand(group, content, parents[-1] if parents else base, key)
+        return expand(group, _read_option(group, value, key), base, key)
     if isinstance(value, partial):
         return {"_target_": value.func, **value.keywords}
     if callable(value):
@@ -40,6 +35,29 @@ def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
         )
     own = {name: item for name, item in value.items() if name not in ("_partial_", "_convert_")}
     return own if "_target_" in own else {**expand(group, base, None, key), **own}
+
+
+def _read_option(group: str, name: str, key: str, children: tuple[str, ...] = ()) -> dict[str, Any]:
+    """An option's file, merged in Hydra's order with the options that its `defaults` list names.
+
+    Hydra's public composer needs its global instance, which may be the script's own, and reads no UTF-16.
+    """
+    options = {path.stem: path for root in (PACKAGED, "conf") for path in Path(root, group).glob("*.yaml")}
+    if name not in options:
+        raise InputError(f"{key}={name} is not an option. {suggest(name, options)}")
+    if name in children:
+        raise InputError(f"{options[name]} and {children[-1]} have each other as defaults. Remove one.")
+    content = yaml_files.load(options[name])
+    order = content.pop("defaults", [])
+    if not isinstance(order, list) or not all(isinstance(entry, str) for entry in order):
+        raise InputError(
+            f"{options[name]}: defaults may only list other {group}s here. Write the rest inline."
+        )
+    merged: dict[str, Any] = {}
+    for entry in order if "_self_" in order else [*order, "_self_"]:
+        layer = content if entry in ("_self_", name) else _read_option(group, entry, key, (*children, name))
+        merged = trees.merge(merged, layer)
+    return merged
 
 
 def locate(target: Any, key: str) -> Callable[..., Any]:
@@ -111,15 +129,53 @@ def check_arguments(
 
 
 def build(value: Any, key: str) -> Any:
-    """`value` with each nested `_target_` called, or made a partial where it says `_partial_`."""
+    """`value` with each `_target_` in it instantiated."""
     if isinstance(value, list):
         return [build(item, key) for item in value]
     if not isinstance(value, Mapping):
         return value
-    arguments = {
-        name: build(item, f"{key}.{name}") for name, item in value.items() if not str(name).endswith("_")
-    }
-    if "_target_" not in value:
-        return arguments
-    target = locate(value["_target_"], key)
-    return partial(target, **arguments) if value.get("_partial_") else target(**arguments)
+    if "_target_" in value:
+        return instantiate(value, key, {})
+    return {name: build(item, f"{key}.{name}") for name, item in value.items()}
+
+
+def instantiate(node: Mapping[str, Any], key: str, supplied: Mapping[str, Any]) -> Any:
+    """Hydra's `instantiate`, with `supplied` as further arguments. A target's own error passes through."""
+    import hydra
+
+    locate(node["_target_"], key)
+    try:
+        # As a partial, so that what is supplied does not pass through OmegaConf.
+        maker = hydra.utils.instantiate({"_convert_": "all", **_for_hydra(node), "_partial_": True})
+        if node.get("_partial_"):  # a plain one: Hydra's would run its checks again on every call
+            return partial(maker.func, *maker.args, **maker.keywords, **supplied)
+        if not maker.args:
+            check_arguments(maker.func, [*maker.keywords, *supplied], key)
+        return maker(**supplied)
+    except hydra.errors.InstantiationException as wrapped:
+        error: BaseException = wrapped
+    while isinstance(error, hydra.errors.InstantiationException):
+        if error.__cause__ is None:
+            raise InputError(f"{key} cannot be built: {' '.join(str(error).split())}")
+        error = error.__cause__
+    raise error
+
+
+def _for_hydra(value: Any) -> Any:
+    """Keeps a script's values whole: Hydra turns tuples to lists, dataclasses to dicts and targets to names."""
+    if isinstance(value, list):
+        return [_for_hydra(item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(name, str | int | float) for name in value):
+        node = dict(value)
+        if callable(node.get("_target_")):
+            node.update(_target_=f"{__name__}._call", _args_=[node["_target_"], *node.get("_args_", ())])
+        protect = trees.escape if node.get("_recursive_") is False else _for_hydra
+        return {name: protect(item) for name, item in node.items()}
+    special_text = isinstance(value, str) and ("${" in value or value == "???")
+    if special_text or isinstance(value, tuple | Mapping) or is_dataclass(value):
+        return _for_hydra({"_target_": lambda: value})
+    return value
+
+
+def _call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return target(*args, **kwargs)
