@@ -67,7 +67,7 @@ def test_reset_parameters_fills_a_model_from_the_meta_device():
         ({"width": 12, "rotary": True}, "multiple of 8"),
         ({"layers": "two"}, "model.layers=two"),
         ({"dropout": 1.5}, "model.dropout=1.5"),
-        ({"tied": "no"}, "model.tied=no"),
+        ({"tied": "maybe"}, "model.tied=maybe"),
         ({"activation": "relu"}, "gelu or squared_relu"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Refusals that recipes and hooks share. Their arguments come from the config unchecked."""
+"""Refusals that recipes and hooks share. Their arguments are read as Onward's own settings are."""
 
 import math
 from importlib import import_module
@@ -6,29 +6,20 @@ from types import ModuleType
 from typing import Any
 
 from onward import InputError
+from onward.settings.fields import check
 
 
 def whole(key: str, value: object, least: int = 1) -> int:
-    """`value` as an integer. The command line gives `1e3` as a float."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"{key}={value} will not do. Write a whole number, {least} or more.")
-    return value
+    return int(check(key, value, int, least=least))
 
 
 def number(key: str, value: object, below: float = math.inf) -> float:
     """`value` as a float from 0 up to `below`."""
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
-        limit = f" and less than {below:g}" if below < math.inf else ""
-        raise InputError(f"{key}={value} will not do. Write a number that is 0 or more{limit}.")
-    return float(value)
+    return float(check(key, value, float, least=0, below=below))
 
 
 def flag(key: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{key}={value} will not do. Write true or false.")
-    return value
+    return bool(check(key, value, bool))
 
 
 def pair(task: str, batch: Any) -> tuple[Any, Any]:

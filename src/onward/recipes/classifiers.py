@@ -14,7 +14,8 @@ Sizes = Sequence[int] | int
 
 
 def sizes(key: str, value: Sizes) -> list[int]:
-    return [whole(key, size) for size in (value if isinstance(value, Sequence) else [value])]
+    several = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    return [whole(key, size) for size in several]
 
 
 def dimensions(model: str, input_shape: Sizes | None, num_classes: int | None) -> tuple[list[int], int]:

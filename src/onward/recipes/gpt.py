@@ -113,7 +113,8 @@ class GPT(nn.Module):
         width, dropout = whole("model.width", width), number("model.dropout", dropout, below=1)
         bias, qk_norm = flag("model.bias", bias), flag("model.qk_norm", qk_norm)
         self.std, self.head_size = number("model.init_std", init_std), width // heads
-        if width % (multiple := 2 * heads if flag("model.rotary", rotary) else heads):
+        rotary = flag("model.rotary", rotary)
+        if width % (multiple := 2 * heads if rotary else heads):
             raise InputError(
                 f"model.width={width} cannot be split over model.heads={heads}. "
                 f"Make the width a multiple of {multiple}."

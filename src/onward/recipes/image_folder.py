@@ -102,7 +102,7 @@ def image_folder(
     balanced: bool = False,
 ) -> Data:
     size, val_fraction = whole("data.size", size), number("data.val_fraction", val_fraction, below=1)
-    if whole("data.channels", channels) not in (1, 3):
+    if (channels := whole("data.channels", channels)) not in (1, 3):
         raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
     folder = find_folder("data.path", path)
     val_folder = None if val_path is None else find_folder("data.val_path", val_path)

@@ -67,8 +67,8 @@ def split(
     """Training and validation windows. Without `held_out`, the last `val_fraction` of the tokens is."""
     context = whole("data.context", context)
     stride = context if stride is None else whole("data.stride", stride)
-    if held_out is None and number("data.val_fraction", val_fraction, below=1):
-        cut = int(len(tokens) * (1 - val_fraction))
+    if held_out is None and (fraction := number("data.val_fraction", val_fraction, below=1)):
+        cut = int(len(tokens) * (1 - fraction))
         tokens, held_out = tokens[:cut], tokens[cut:]
     if len(tokens) <= context:
         raise InputError(
