@@ -30,9 +30,11 @@ class EarlyStopping(Hook):
             raise InputError(
                 f"early_stopping follows eval.metric={name}, which is missing. {suggest(name, metrics)}"
             )
-        value, sign = metrics[name], 1 if trainer.settings.eval.mode == "max" else -1
+        value = metrics[name]
+        sign = 1 if trainer.settings.eval.mode == "max" else -1
         if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
-            self.best, self.waited = value, 0
+            self.best = value
+            self.waited = 0
             return
         self.waited += 1
         if self.waited >= self.patience:
@@ -42,4 +44,5 @@ class EarlyStopping(Hook):
         return {"best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.waited = state["best"], state["waited"]
+        self.best = state["best"]
+        self.waited = state["waited"]

@@ -29,7 +29,8 @@ class EMA(Hook):
         self.average: dict[str, Tensor] = {}
 
     def before_fit(self, trainer: Trainer) -> None:
-        self._trainer, self._step = trainer, trainer.state.step
+        self._trainer = trainer
+        self._step = trainer.state.step
         first_names: dict[int, str] = {}
         weights = parameters(trainer)
         self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
@@ -54,7 +55,8 @@ class EMA(Hook):
 
     @torch.no_grad()
     def _catch_up(self) -> None:
-        step, self._step = self._step, self._trainer.state.step
+        step = self._step
+        self._step = self._trainer.state.step
         if self._step == 0:  # another hook's before_fit may have set the weights after ours ran
             self.load_state_dict({"count": 0, "average": parameters(self._trainer)})
         if step == self._step or not self._trainer.due(self.every):

@@ -15,7 +15,8 @@ class Profile(Hook):
     """Profiles `updates` updates, once, when the span `after` has passed. Each rank writes its own files."""
 
     def __init__(self, after: int | str | None = 5, updates: int = 3) -> None:
-        self.after, self.updates = after, whole("hooks.profile.updates", updates)
+        self.after = after
+        self.updates = whole("hooks.profile.updates", updates)
         self.left: int | None = self.updates if after == 0 else None  # None until the window opens
         self._profiler: profile | None = None
 
@@ -44,7 +45,8 @@ class Profile(Hook):
         self._write(trainer)
 
     def _write(self, trainer: Trainer) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is None:
             return
         profiler.stop()

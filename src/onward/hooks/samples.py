@@ -16,7 +16,8 @@ class Samples(Hook):
         temperature: float = 0.8,
         top_k: int | None = None,
     ) -> None:
-        self.every, self.prompt = every, "" if prompt is None else str(prompt)
+        self.every = every
+        self.prompt = "" if prompt is None else str(prompt)
         self.tokens = whole("hooks.samples.tokens", tokens)
         self.temperature = number("hooks.samples.temperature", temperature)
         self.top_k = None if top_k is None else whole("hooks.samples.top_k", top_k)

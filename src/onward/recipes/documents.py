@@ -23,7 +23,8 @@ class Documents:
     """Each sample is the ids of one document, or of a part of one that is longer than the context."""
 
     def __init__(self, tokens: NDArray[Any], bounds: NDArray[np.int64]) -> None:
-        self.tokens, self.bounds = tokens, bounds
+        self.tokens = tokens
+        self.bounds = bounds
 
     @cached_property
     def fingerprint(self) -> str:
@@ -45,7 +46,8 @@ def pad(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def tokenize(files: TextFiles, tokenizer: Pretrained, context: int) -> Documents:
-    tokens, bounds = array("H" if len(tokenizer) <= 1 << 16 else "I"), array("q")
+    tokens = array("H" if len(tokenizer) <= 1 << 16 else "I")
+    bounds = array("q")
     for document in files.documents():
         ids = tokenizer.encode(document)
         # With the start token in front, the first word is trained too, and sampling needs no prompt.
@@ -71,7 +73,8 @@ def documents(
     field: str = "text",
     tokenizer_json: str | None = None,
 ) -> Data:
-    context, val_fraction = whole("data.context", context), number("data.val_fraction", val_fraction, below=1)
+    context = whole("data.context", context)
+    val_fraction = number("data.val_fraction", val_fraction, below=1)
     files = TextFiles("data.path", path, encoding, field)
     val_files = None if val_path is None else TextFiles("data.val_path", val_path, encoding, field)
     coder = (
@@ -82,7 +85,8 @@ def documents(
     if not isinstance(coder, Pretrained):
         raise InputError("These weights were trained on characters. Use data=text.")
 
-    train, val = tokenize(files, coder, context), None
+    train = tokenize(files, coder, context)
+    val = None
     if val_files is not None:
         val = tokenize(val_files, coder, context)
     elif val_fraction:
@@ -91,7 +95,8 @@ def documents(
                 f"{files.name} is too short to split. Give more text, or set data.val_fraction=0."
             )
         cut = max(1, min(int(len(train) * (1 - val_fraction)), len(train) - 1))
-        train, val = Documents(train.tokens, train.bounds[:cut]), Documents(train.tokens, train.bounds[cut:])
+        val = Documents(train.tokens, train.bounds[cut:])
+        train = Documents(train.tokens, train.bounds[:cut])
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
     info = {"vocab_size": len(coder), "context": context, "tokenizer": coder}
     return Data(train, val, collate=pad, order=order, info=info)

@@ -58,7 +58,8 @@ def generate(
 
     The model sees the last `context` tokens; by default, as many as it says that it takes.
     """
-    tokens, temperature = whole("tokens", tokens, least=0), number("temperature", temperature)
+    tokens = whole("tokens", tokens, least=0)
+    temperature = number("temperature", temperature)
     top_k = None if top_k is None else whole("top_k", top_k)
     context = context or context_of(model)
     ids = list(tokenizer.encode(prompt))

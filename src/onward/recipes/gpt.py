@@ -18,14 +18,17 @@ def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
     dtype = torch.promote_types(like.dtype, torch.float32)
     rates = 10_000 ** (-torch.arange(0, size, 2, device=like.device, dtype=dtype) / size)
     angles = torch.arange(length, device=like.device, dtype=dtype)[:, None, None] * rates
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, bias: bool, qk_norm: bool) -> None:
         super().__init__()
-        self.heads, self.dropout, self.qk_norm = heads, dropout, qk_norm
+        self.heads = heads
+        self.dropout = dropout
+        self.qk_norm = qk_norm
         self.qkv = nn.Linear(width, 3 * width, bias)
         self.out = nn.Linear(width, width, bias)
 
@@ -58,7 +61,9 @@ class Block(nn.Module):
         self, width: int, attention: Attention, activation: nn.Module, bias: bool, std: float, layers: int
     ) -> None:
         super().__init__()
-        self.std, self.layers, self.dropout = std, layers, attention.dropout
+        self.std = std
+        self.layers = layers
+        self.dropout = attention.dropout
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.attention = attention
         self.mlp_norm = nn.LayerNorm(width, bias=bias)
@@ -109,10 +114,14 @@ class GPT(nn.Module):
             )
         self.vocab_size = whole("model.vocab_size", vocab_size)
         self.context = 1024 if context is None else whole("model.context", context)
-        layers, heads = whole("model.layers", layers), whole("model.heads", heads)
-        width, dropout = whole("model.width", width), number("model.dropout", dropout, below=1)
-        bias, qk_norm = flag("model.bias", bias), flag("model.qk_norm", qk_norm)
-        self.std, self.head_size = number("model.init_std", init_std), width // heads
+        layers = whole("model.layers", layers)
+        heads = whole("model.heads", heads)
+        width = whole("model.width", width)
+        dropout = number("model.dropout", dropout, below=1)
+        bias = flag("model.bias", bias)
+        qk_norm = flag("model.qk_norm", qk_norm)
+        self.std = number("model.init_std", init_std)
+        self.head_size = width // heads
         rotary = flag("model.rotary", rotary)
         if width % (multiple := 2 * heads if rotary else heads):
             raise InputError(
@@ -154,7 +163,8 @@ class GPT(nn.Module):
                 f"The data has sequences of {length} tokens, but model.context is {self.context}. "
                 f"Set model.context={length}, or shorten them."
             )
-        x, angles = self.embedding(tokens), None
+        x = self.embedding(tokens)
+        angles = None
         if self.bigrams is not None:
             # Attention takes many updates to learn to look one token back. A table of pairs starts there.
             pairs = F.pad(tokens + 1, (1, -1)).long() * self.vocab_size + tokens

@@ -52,7 +52,8 @@ def read(file: Path, dimensions: int) -> NDArray[np.uint8]:
 
 
 def load(folder: Path, part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    pixels, labels = read(file := find(folder, part, "images"), 3), read(find(folder, part, "labels"), 1)
+    pixels = read(file := find(folder, part, "images"), 3)
+    labels = read(find(folder, part, "labels"), 1)
     if len(pixels) != len(labels) or not len(labels):
         raise InputError(
             f"{file} has {len(pixels)} images for {len(labels)} labels. Download both files again."
@@ -63,7 +64,8 @@ def load(folder: Path, part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]
 def idx(path: str | None = None, flip: bool = False, shift: int = 0) -> Data:
     """Trains on the training files and validates on the test files."""
     folder = find_folder("data.path", path)
-    train, val = Images(*load(folder, "train"), flip, shift), Images(*load(folder, "t10k|test"))
+    train = Images(*load(folder, "train"), flip, shift)
+    val = Images(*load(folder, "t10k|test"))
     classes = int(max(train.labels.max(), val.labels.max())) + 1
     return Data(
         train, val, collate=collate, info={"input_shape": [*train.pixels.shape[1:]], "num_classes": classes}

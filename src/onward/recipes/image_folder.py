@@ -48,11 +48,13 @@ def list_classes(folder: Path) -> Classes:
 
 def hold_out(classes: Classes, fraction: float) -> tuple[Classes, Classes]:
     """The same share of each class, whatever the run's seed, so that runs can be compared."""
-    train, val = {}, {}
+    train = {}
+    val = {}
     for name, files in classes.items():
         shuffled = [files[index] for index in np.random.RandomState(0).permutation(len(files))]
         count = min(max(1, round(len(files) * fraction)), len(files) - 1) if fraction else 0
-        train[name], val[name] = shuffled[count:], shuffled[:count]
+        train[name] = shuffled[count:]
+        val[name] = shuffled[:count]
     return train, val
 
 
@@ -101,7 +103,8 @@ def image_folder(
     shift: int = 0,
     balanced: bool = False,
 ) -> Data:
-    size, val_fraction = whole("data.size", size), number("data.val_fraction", val_fraction, below=1)
+    size = whole("data.size", size)
+    val_fraction = number("data.val_fraction", val_fraction, below=1)
     if (channels := whole("data.channels", channels)) not in (1, 3):
         raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
     folder = find_folder("data.path", path)
@@ -110,7 +113,8 @@ def image_folder(
     # "train" is also a vehicle: it is a split only if it holds folders of its own.
     if "train" in parts and any(entry.is_dir() for entry in visible(parts["train"])):
         beside = (parts[name] for name in ("val", "valid", "validation", "test") if name in parts)
-        folder, val_folder = parts["train"], val_folder or next(beside, None)
+        folder = parts["train"]
+        val_folder = val_folder or next(beside, None)
 
     classes = list_classes(folder)
     names = list(classes)

@@ -23,8 +23,10 @@ class Images:
     def __init__(
         self, pixels: NDArray[np.uint8], labels: NDArray[Any], flip: bool = False, shift: int = 0
     ) -> None:
-        self.pixels, self.labels = pixels, labels.astype(np.int64)
-        self.flip, self.shift = checks.flag("data.flip", flip), checks.whole("data.shift", shift, least=0)
+        self.pixels = pixels
+        self.labels = labels.astype(np.int64)
+        self.flip = checks.flag("data.flip", flip)
+        self.shift = checks.whole("data.shift", shift, least=0)
 
     @cached_property
     def fingerprint(self) -> str:

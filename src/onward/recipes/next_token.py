@@ -30,7 +30,8 @@ class NextToken(Hook):
 
     def before_fit(self, trainer: "Trainer") -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
-        model, info = trainer.model, trainer.data.info
+        model = trainer.model
+        info = trainer.data.info
         self._vocab_size = info.get("vocab_size") or 0
         config = getattr(model, "config", None)
         size = getattr(model, "vocab_size", None) or getattr(config, "vocab_size", None)
@@ -91,7 +92,8 @@ def refuse_short_tables(model: nn.Module, inputs: Any) -> None:
     """Explain an IndexError, if an embedding is too short for the batch's ids or positions."""
     if not isinstance(inputs, Tensor) or inputs.dtype not in (torch.int64, torch.int32):
         return
-    largest, length = int(inputs.max()), inputs.size(-1)
+    largest = int(inputs.max())
+    length = inputs.size(-1)
     for name, table in model.named_modules():
         if isinstance(table, nn.Embedding) and table.num_embeddings < max(largest + 1, length):
             raise InputError(

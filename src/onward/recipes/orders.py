@@ -37,7 +37,8 @@ class Bucketed:
         self.lengths = torch.as_tensor(lengths, device="cpu")
         if self.lengths.ndim != 1 or not len(self.lengths):
             raise InputError("Bucketed needs a flat list with one length for each sample.")
-        self.batch_size, self.pool = whole("batch_size", batch_size), whole("pool", pool)
+        self.batch_size = whole("batch_size", batch_size)
+        self.pool = whole("pool", pool)
 
     def __call__(self, epoch: int, generator: torch.Generator) -> Tensor:
         shuffled = torch.randperm(len(self.lengths), generator=generator)

@@ -66,7 +66,8 @@ def find_files(key: str, path: object, suffixes: Collection[str]) -> list[Path]:
     if os.path.isfile(place):
         return [place]
     if os.path.isdir(place):
-        below, kinds = files_below(place), " or ".join(suffixes)
+        below = files_below(place)
+        kinds = " or ".join(suffixes)
         others = [file.relative_to(place) for file in below if file.suffix.lower() not in suffixes]
         if len(others) == len(below):
             raise InputError(

@@ -46,7 +46,8 @@ def code_points(source: Source) -> Iterator[NDArray[np.uint32]]:
 
 def survey(source: Source) -> tuple[int, set[str]]:
     """The text's length and its characters."""
-    length, seen = 0, np.zeros(sys.maxunicode + 1, bool)
+    length = 0
+    seen = np.zeros(sys.maxunicode + 1, bool)
     for codes in code_points(source):
         length += len(codes)
         seen[codes] = True
@@ -60,7 +61,8 @@ def encode(source: Source, length: int, tokenizer: Characters) -> NDArray[Any]:
     """Ids in the narrowest type. Reading the text a second time means never holding it whole."""
     table = np.full(sys.maxunicode + 1, -1, np.int32)
     table[[ord(character) for character in tokenizer.characters]] = np.arange(len(tokenizer))
-    tokens, filled = np.empty(length, np.min_scalar_type(len(tokenizer) - 1)), 0
+    tokens = np.empty(length, np.min_scalar_type(len(tokenizer) - 1))
+    filled = 0
     for codes in code_points(source):
         ids = table[codes]
         if filled + len(ids) > length or ids.min() < 0:

@@ -30,7 +30,9 @@ class TextFiles:
             raise InputError(
                 f"data.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
             ) from None
-        self.name, self.encoding, self.field = f"{key}={path}", encoding, str(field)
+        self.name = f"{key}={path}"
+        self.encoding = encoding
+        self.field = str(field)
         self.files = find_files(key, path, (".txt", ".jsonl", ".ndjson"))
 
     def text(self) -> Iterator[str]:
@@ -140,12 +142,14 @@ def _clean(text: str) -> str:
 
 def _gathered(texts: Iterator[str]) -> Iterator[str]:
     """Short texts joined into pieces, since each piece has a fixed cost for the reader."""
-    waiting, size = [], 0
+    waiting = []
+    size = 0
     for text in texts:
         waiting.append(text)
         if (size := size + len(text)) >= PIECE:
             yield "".join(waiting)
-            waiting, size = [], 0
+            waiting = []
+            size = 0
     yield "".join(waiting)
 
 

@@ -20,7 +20,10 @@ class TokenFile:
     """A span of a file's ids, indexed like an array. A loader process gets its path, not its contents."""
 
     def __init__(self, path: Path, dtype: str, span: range, vocab_size: int | None) -> None:
-        self.path, self.dtype, self.span, self.vocab_size = path, dtype, span, vocab_size
+        self.path = path
+        self.dtype = dtype
+        self.span = span
+        self.vocab_size = vocab_size
         try:
             self._ids = np.asarray(np.memmap(path, TYPES[dtype], "r"))[span.start : span.stop]
         except OSError as error:
@@ -75,7 +78,8 @@ def open_tokens(key: str, path: object, dtype: str, vocab_size: int | None) -> t
             f"{file} is a .npy file, which has a header. Write the bare ids with array.tofile()."
         )
     # The wrong width splits each id into itself and a small high half, or joins two ids into a huge one.
-    low, high = sample[: 1 << 16 : 2], sample[1 : 1 << 16 : 2]
+    low = sample[: 1 << 16 : 2]
+    high = sample[1 : 1 << 16 : 2]
     if dtype == "uint16" and len(high) > 64 and high.max() < 16 < len(np.unique(low)):
         raise InputError(f"{file} looks like uint32 ids, not uint16. Set data.dtype=uint32.")
     if vocab_size is None and sample.max() >= 1 << 21:

@@ -60,7 +60,8 @@ class Pretrained:
     def __init__(self, backend: Any, end: int) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.end = backend, end
+        self.backend = backend
+        self.end = end
         opening = self.encode("")
         self.start = opening[0] if opening else end
 

@@ -35,7 +35,9 @@ class Windows:
     """(inputs, targets) of `context` tokens, starting every `stride`. `pad` keeps a short last window."""
 
     def __init__(self, tokens: Any, context: int, stride: int, pad: bool = False) -> None:
-        self.tokens, self.context, self.stride = tokens, context, stride
+        self.tokens = tokens
+        self.context = context
+        self.stride = stride
         self._length = max(0, (len(tokens) - 1 - (1 if pad else context)) // stride + 1)
 
     @cached_property
@@ -69,7 +71,8 @@ def split(
     stride = context if stride is None else whole("data.stride", stride)
     if held_out is None and (fraction := number("data.val_fraction", val_fraction, below=1)):
         cut = int(len(tokens) * (1 - fraction))
-        tokens, held_out = tokens[:cut], tokens[cut:]
+        held_out = tokens[cut:]
+        tokens = tokens[:cut]
     if len(tokens) <= context:
         raise InputError(
             f"{name} leaves {len(tokens)} tokens to train on, too short for data.context={context}. "

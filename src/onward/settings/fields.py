@@ -43,7 +43,8 @@ def describe(schema: type, prefix: str = "") -> dict[str, tuple[Any, str]]:
     """Each dotted key's default and line of help."""
     rows = {}
     for item in fields(schema):
-        hint, key = _hints(schema)[item.name], prefix + item.name
+        hint = _hints(schema)[item.name]
+        key = prefix + item.name
         if _is_section(hint):
             rows.update(describe(hint, f"{key}."))
         elif get_origin(hint) is dict and _is_section(get_args(hint)[1]):
@@ -92,7 +93,8 @@ def _is_section(hint: Any) -> bool:
 
 
 def _convert(value: Any, hint: Any, key: str) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if hint is Any:
         return value
     if origin in (Union, types.UnionType):

@@ -68,7 +68,8 @@ class LauncherSettings:
 
 def _seconds(value: str, key: str) -> int:
     """A time in one of sbatch's forms, or with units."""
-    text, seconds = value.strip().lower(), 0.0
+    text = value.strip().lower()
+    seconds = 0.0
     if clock := _CLOCK.fullmatch(text):
         parts = [int(part) for part in clock[2].split(":")]
         sizes = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)

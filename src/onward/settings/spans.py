@@ -52,7 +52,8 @@ def _parse(value: str | float, key: str) -> Span:
         )
     multiple = 1
     if word not in _UNITS and word[0] in _MULTIPLES and _UNITS.get(word[1:], ("seconds",))[0] != "seconds":
-        multiple, word = _MULTIPLES[word[0]], word[1:]
+        multiple = _MULTIPLES[word[0]]
+        word = word[1:]
     if not match or word not in _UNITS:
         raise InputError(f"{key}={value} is not a span. Write an amount {_EXAMPLES}.")
     unit, size = _UNITS[word]

@@ -36,7 +36,8 @@ def flatten(tree: Any, prefix: str = "", *, lists: bool = False) -> dict[str, An
 
 def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Diff:
     """The keys whose values differ, each with its old and new value."""
-    before, after = flatten(old, lists=True), flatten(new, lists=True)
+    before = flatten(old, lists=True)
+    after = flatten(new, lists=True)
     pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in {**before, **after}}
     return {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
 

@@ -77,7 +77,8 @@ def parse(text: str, source: object) -> dict[str, Any]:
                 raise InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
         tree = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None)
         where = f"{source}, line {mark.line + 1}" if mark else str(source)
         raise InputError(f"{where}: {problem or error}. Correct the YAML (indent with spaces).") from None
     if tree is not None and not isinstance(tree, dict):
@@ -88,7 +89,8 @@ def parse(text: str, source: object) -> dict[str, Any]:
 
 def check_size(tree: object, source: object) -> None:
     """Refuse a config that is too deep or too large, also once its aliases are followed."""
-    level, count = [tree], 0
+    level = [tree]
+    count = 0
     for _ in range(MAX_DEPTH + 1):
         branches = [n.values() if isinstance(n, dict) else n for n in level if isinstance(n, dict | list)]
         count += sum(map(len, branches))
