@@ -1,0 +1,32 @@
+"""Runs that release 1 paused on two ranks, each beside its result for an unbroken run. Never regenerate them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from support import curves, record
+
+FIXTURE = Path(__file__).parent / "release_1"
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_paused_run_with_ema_batch_norm_and_two_components_resumes_to_the_unbroken_result(
+    project, strategy
+):
+    shutil.copytree(FIXTURE, project.path, symlinks=True, dirs_exist_ok=True)
+    unbroken = FIXTURE / f"{strategy}_unbroken"
+    for rank in project.start_ranks(2, "resume", strategy):
+        rank.wait()
+    assert [(each["start_step"], each["step"]) for each in record(strategy)["attempts"]] == [(0, 5), (5, 12)]
+
+    # The runs are in fp64, whose last bits may differ between machines.
+    for name, flags in {"weights.safetensors": [], "ema.safetensors": ["--ema"]}.items():
+        project.onward("export", strategy, name, "--checkpoint", "latest", *flags)
+        torch.testing.assert_close(load_file(name), load_file(unbroken / name), rtol=0, atol=1e-9)
+    found = curves(strategy)
+    for name, expected in yaml.safe_load((unbroken / "curves.yaml").read_text()).items():
+        assert found[name] == pytest.approx(expected, rel=0, abs=1e-9), name
