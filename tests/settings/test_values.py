@@ -91,6 +91,7 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ("name: tea".encode("utf-16-le"), "UTF-8"),
         (b"a: 1\na: 2", "line 2: a is set twice"),
         (b"a:\n\tb: 1", "line 2"),
+        ("lr:\xa01e-3\nseed: 1".encode(), "no-break spaces"),
         (b"lr:1e-3", "space after"),
         (b"a: " + b"[" * 40 + b"]" * 40, "nests deeper"),
         (b"a: " + b"[" * 100_000, "nest"),
@@ -102,7 +103,7 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ),
         (b"#" * 2**21, "1 MB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_yaml_is_refused(tmp_path, content, words):
     (tmp_path / "a.yaml").write_bytes(content)

@@ -35,31 +35,29 @@ class EMA(Hook):
         weights = parameters(trainer)
         self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
         # A step of a thousandth is lost in half precision.
-        self.average = {
-            name: weights[name]
-            .detach()
-            .to(torch.promote_types(weights[name].dtype, torch.float32), copy=True)
-            for name in first_names.values()
-        }
+        self.average = {}
+        for name in first_names.values():
+            dtype = torch.promote_types(weights[name].dtype, torch.float32)
+            self.average[name] = weights[name].detach().to(dtype, copy=True)
 
     def before_epoch(self, trainer: Trainer) -> None:
-        self._catch_up()
+        self._update_average()
 
     def after_step(self, trainer: Trainer) -> None:
-        self._catch_up()
+        self._update_average()
 
     def eval_weights(self) -> dict[str, Tensor]:
         # Another hook may evaluate in its after_step, before ours has run.
-        self._catch_up()
+        self._update_average()
         return {name: self.average[first] for name, first in self._names.items()}
 
     @torch.no_grad()
-    def _catch_up(self) -> None:
-        step = self._step
+    def _update_average(self) -> None:
+        previous_step = self._step
         self._step = self._trainer.state.step
         if self._step == 0:  # another hook's before_fit may have set the weights after ours ran
             self.load_state_dict({"count": 0, "average": parameters(self._trainer)})
-        if step == self._step or not self._trainer.due(self.every):
+        if previous_step == self._step or not self._trainer.due(self.every):
             return
         decay = min(self.decay, (1 + self.count) / (1 + self.count + self.warmup))
         weights = parameters(self._trainer)

@@ -25,7 +25,7 @@ class GradNorms(Hook):
             if weight.grad is not None:
                 module = name.replace("_orig_mod.", "").split(".")[:-1]
                 layers[".".join(module[: self.depth]) or name].append(weight.grad)
-        norms = [whole_value(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
+        norms = [full_norm(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
         self._norms = dict(zip(layers, torch.stack(norms).tolist(), strict=True)) if norms else {}
 
     def after_step(self, trainer: Trainer) -> None:
@@ -35,6 +35,6 @@ class GradNorms(Hook):
             self._norms = {}
 
 
-def whole_value(norm: Tensor) -> Tensor:
+def full_norm(norm: Tensor) -> Tensor:
     """Under FSDP a norm is a DTensor that holds this rank's part."""
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm

@@ -27,7 +27,7 @@ def dimensions(model: str, input_shape: Sizes | None, num_classes: int | None) -
     return sizes("model.input_shape", input_shape), whole("model.num_classes", num_classes)
 
 
-def misfit(expected: list[int], x: Tensor) -> InputError:
+def input_error(expected: list[int], x: Tensor) -> InputError:
     if not x.is_floating_point():
         return InputError(f"The model reads floats, but the data gives {x.dtype}. Convert it in the dataset.")
     return InputError(
@@ -37,7 +37,7 @@ def misfit(expected: list[int], x: Tensor) -> InputError:
 
 
 class MLP(nn.Module):
-    """Flattens each sample, whatever its shape."""
+    """Hidden layers and a linear head. It flattens each sample, whatever its shape."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if math.prod(x.shape[1:]) != math.prod(self.input_shape) or not x.is_floating_point():
-            raise misfit(self.input_shape, x)
+            raise input_error(self.input_shape, x)
         x = x.reshape(len(x), -1)
         for layer in self.layers:
             x = self.dropout(layer(x).relu())
@@ -97,7 +97,7 @@ class CNN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if list(x.shape[1:]) != self.input_shape or not x.is_floating_point():
-            raise misfit(self.input_shape, x)
+            raise input_error(self.input_shape, x)
         x = x.to(memory_format=torch.channels_last)  # Convolution and pooling are much faster so on a CPU.
         for stage in self.stages:
             x = stage(x)

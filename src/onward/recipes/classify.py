@@ -1,17 +1,14 @@
 """`task=classify`: one label for each sample."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onward import Hook, InputError, Loss
+from onward import Hook, InputError, Loss, Trainer
 from onward.recipes.checks import number, pair
 from onward.recipes.generation import logits_of
 from onward.recipes.windows import PADDING
-
-if TYPE_CHECKING:
-    from onward import Trainer
 
 
 class Classify(Hook):
@@ -21,7 +18,7 @@ class Classify(Hook):
         self.label_smoothing = number("task.label_smoothing", label_smoothing, below=1)
         self._classes: int | None = None
 
-    def before_fit(self, trainer: "Trainer") -> None:
+    def before_fit(self, trainer: Trainer) -> None:
         self._classes = trainer.data.info.get("num_classes")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:

@@ -77,18 +77,18 @@ def documents(
     val_fraction = number("data.val_fraction", val_fraction, below=1)
     files = TextFiles("data.path", path, encoding, field)
     val_files = None if val_path is None else TextFiles("data.val_path", val_path, encoding, field)
-    coder = (
+    loaded = (
         pretrained_tokenizer("data.tokenizer", tokenizer)
         if tokenizer_json is None
         else from_json(tokenizer_json)
     )
-    if not isinstance(coder, Pretrained):
+    if not isinstance(loaded, Pretrained):
         raise InputError("These weights were trained on characters. Use data=text.")
 
-    train = tokenize(files, coder, context)
+    train = tokenize(files, loaded, context)
     val = None
     if val_files is not None:
-        val = tokenize(val_files, coder, context)
+        val = tokenize(val_files, loaded, context)
     elif val_fraction:
         if len(train) < 2:
             raise InputError(
@@ -98,5 +98,5 @@ def documents(
         val = Documents(train.tokens, train.bounds[cut:])
         train = Documents(train.tokens, train.bounds[:cut])
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
-    info = {"vocab_size": len(coder), "context": context, "tokenizer": coder}
+    info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
     return Data(train, val, collate=pad, order=order, info=info)

@@ -29,7 +29,7 @@ def context_of(model: nn.Module) -> int | None:
     return limit if isinstance(limit, int) else None
 
 
-def choose(logits: Tensor, temperature: float, top_k: int | None) -> int:
+def sample_token(logits: Tensor, temperature: float, top_k: int | None) -> int:
     # On the CPU, so that a seed gives the same draws on every device.
     logits = logits.cpu().double()
     if not logits.max().isfinite():
@@ -78,7 +78,7 @@ def generate(
         else:
             output = model(torch.tensor([window], device=device))
         # A model's vocabulary may be padded beyond the tokenizer's.
-        token = choose(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
+        token = sample_token(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
         if token == getattr(tokenizer, "end", None):
             break
         ids.append(token)

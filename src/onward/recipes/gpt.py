@@ -24,6 +24,8 @@ def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
 
 
 class Attention(nn.Module):
+    """Causal self-attention and its two projections."""
+
     def __init__(self, width: int, heads: int, dropout: float, bias: bool, qk_norm: bool) -> None:
         super().__init__()
         self.heads = heads
@@ -52,11 +54,15 @@ class Attention(nn.Module):
 
 
 class SquaredReLU(nn.Module):
+    """`relu(x) ** 2`, with no parameters."""
+
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x).square()
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each behind a norm and added to the residual stream."""
+
     def __init__(
         self, width: int, attention: Attention, activation: nn.Module, bias: bool, std: float, layers: int
     ) -> None:

@@ -1,20 +1,17 @@
 """`task=next_token`: the loss of a language model."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onward import Hook, InputError, Loss
+from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes.checks import pair, whole
 from onward.recipes.generation import context_of, generate, logits_of
 from onward.recipes.windows import PADDING
-
-if TYPE_CHECKING:
-    from onward import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ class NextToken(Hook):
         self.sample_tokens = whole("task.sample_tokens", sample_tokens, least=0)
         self._vocab_size = 0
 
-    def before_fit(self, trainer: "Trainer") -> None:
+    def before_fit(self, trainer: Trainer) -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
         model = trainer.model
         info = trainer.data.info
@@ -65,10 +62,10 @@ class NextToken(Hook):
             raise InputError(f"The data has a negative target. Mark padding with {PADDING}.") from None
         return Loss(total, (targets != PADDING).sum())
 
-    def after_fit(self, trainer: "Trainer") -> None:
+    def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info
-        tokenizer = info.get("tokenizer")
-        if not self.sample_tokens or tokenizer is None or not hasattr(tokenizer, "decode"):
+        tokenizer: Any = info.get("tokenizer")
+        if not self.sample_tokens or not hasattr(tokenizer, "decode"):
             return
         try:
             with trainer.evaluating():

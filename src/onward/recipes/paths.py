@@ -28,8 +28,8 @@ def visible(folder: Path) -> list[Path]:
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$"))]
     except OSError as error:
         raise unreadable(error) from None
-    litter = ("__macosx", "thumbs.db", "desktop.ini")
-    return sorted((entry for entry in entries if entry.name.lower() not in litter), key=name_order)
+    system_files = ("__macosx", "thumbs.db", "desktop.ini")
+    return sorted((entry for entry in entries if entry.name.lower() not in system_files), key=name_order)
 
 
 def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:

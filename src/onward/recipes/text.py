@@ -44,7 +44,7 @@ def code_points(source: Source) -> Iterator[NDArray[np.uint32]]:
     yield np.array([ord("\n")], np.uint32)
 
 
-def survey(source: Source) -> tuple[int, set[str]]:
+def length_and_characters(source: Source) -> tuple[int, set[str]]:
     """The text's length and its characters."""
     length = 0
     seen = np.zeros(sys.maxunicode + 1, bool)
@@ -90,7 +90,7 @@ def text(
     ]
     if val_path is not None:
         sources.append(TextFiles("data.val_path", val_path, encoding, field))
-    lengths, alphabets = zip(*map(survey, sources), strict=True)
+    lengths, alphabets = zip(*map(length_and_characters, sources), strict=True)
 
     saved = Characters("") if tokenizer_json is None else from_json(tokenizer_json)
     if not isinstance(saved, Characters):

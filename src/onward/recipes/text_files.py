@@ -39,7 +39,7 @@ class TextFiles:
         """All the files end to end, in pieces. A JSON Lines record is followed by a newline."""
         for file in self.files:
             if file.suffix.lower() in JSON_LINES:
-                yield from _gathered(record + "\n" for record in self._records(file))
+                yield from _join_into_pieces(record + "\n" for record in self._records(file))
             else:
                 yield from self._pieces(file)
 
@@ -140,7 +140,7 @@ def _clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
-def _gathered(texts: Iterator[str]) -> Iterator[str]:
+def _join_into_pieces(texts: Iterator[str]) -> Iterator[str]:
     """Short texts joined into pieces, since each piece has a fixed cost for the reader."""
     waiting = []
     size = 0

@@ -102,10 +102,9 @@ def token_file(
         raise InputError(f"data.dtype={dtype} is not a type of token file. Write uint16 or uint32.")
     vocab_size = None if vocab_size is None else whole("data.vocab_size", vocab_size)
     ids, size = open_tokens("data.path", path, dtype, vocab_size)
-    held_out, val_size = (
-        (None, 0) if val_path is None else open_tokens("data.val_path", val_path, dtype, vocab_size)
-    )
+    held_out = None
+    if val_path is not None:
+        held_out, val_size = open_tokens("data.val_path", val_path, dtype, vocab_size)
+        size = max(size, val_size)
     train, val = split(f"data.path={path}", ids, held_out, val_fraction, context, stride)
-    return Data(
-        train, val, collate=collate, info={"vocab_size": max(size, val_size), "context": train.context}
-    )
+    return Data(train, val, collate=collate, info={"vocab_size": size, "context": train.context})

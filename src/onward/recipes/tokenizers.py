@@ -1,28 +1,16 @@
-"""Tokenizers that are saved as JSON beside the weights, so that an id keeps its meaning for good."""
+"""Tokenizers that are saved as JSON beside the weights, so that an id keeps its meaning for good.
+
+Generation begins at a tokenizer's `start` id when there is no prompt, and stops at its `end` id, if any.
+"""
 
 import json
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from onward import InputError
 from onward.errors import abridge
 from onward.recipes.checks import hf_extra
-
-
-class Tokenizer(Protocol):
-    @property
-    def start(self) -> int:
-        """The id that generation starts from when there is no prompt."""
-
-    @property
-    def end(self) -> int | None:
-        """The id that ends a document, if there is one."""
-
-    def __len__(self) -> int: ...
-    def encode(self, text: str) -> list[int]: ...
-    def decode(self, ids: Sequence[int]) -> str: ...
-    def to_json(self) -> str: ...
 
 
 class Characters:
@@ -80,7 +68,10 @@ class Pretrained:
         return json.dumps({"type": "pretrained", "end": self.end, "tokenizer": backend})
 
 
-def from_json(text: str) -> Characters | Pretrained:
+Tokenizer = Characters | Pretrained
+
+
+def from_json(text: str) -> Tokenizer:
     """The tokenizer whose `to_json()` gave `text`."""
     try:
         saved = json.loads(text)

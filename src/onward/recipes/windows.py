@@ -59,12 +59,7 @@ class Windows:
 
 
 def split(
-    name: str,
-    tokens: Any,
-    held_out: Any,
-    val_fraction: float,
-    context: int,
-    stride: int | None,
+    name: str, tokens: Any, held_out: Any, val_fraction: float, context: int, stride: int | None
 ) -> tuple[Windows, Windows | None]:
     """Training and validation windows. Without `held_out`, the last `val_fraction` of the tokens is."""
     context = whole("data.context", context)

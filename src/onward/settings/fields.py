@@ -30,13 +30,11 @@ def setting(default: Any, help: str, *, least: float = -math.inf, positive: bool
 
 def defaults(schema: type) -> dict[str, Any]:
     """The schema's defaults as plain, nested data."""
-    hints = _hints(schema)
-    return {
-        item.name: defaults(hints[item.name])
-        if _is_section(hints[item.name])
-        else deepcopy(item.metadata["default"])
-        for item in fields(schema)
-    }
+    values = {}
+    for item in fields(schema):
+        hint = _hints(schema)[item.name]
+        values[item.name] = defaults(hint) if _is_section(hint) else deepcopy(item.metadata["default"])
+    return values
 
 
 def describe(schema: type, prefix: str = "") -> dict[str, tuple[Any, str]]:
@@ -107,9 +105,8 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     if origin is dict:
         if value is not None and not isinstance(value, Mapping):
             raise InputError(f"{key}={value} must be a mapping. Write {key}.<name>=... for each entry.")
-        return {
-            str(name): _convert(item, arguments[1], f"{key}.{name}") for name, item in (value or {}).items()
-        }
+        entries = (value or {}).items()
+        return {str(name): _convert(item, arguments[1], f"{key}.{name}") for name, item in entries}
     if value is None:
         raise InputError(f"{key} cannot be null. Give it a value, or leave it out to get the default.")
     if origin is Literal:

@@ -16,6 +16,8 @@ _LONGEST_DEFAULT_WARNING = 180
 
 @dataclass(frozen=True)
 class LauncherSettings:
+    """Where a run executes, and the resources that it asks for."""
+
     kind: Literal["local", "slurm"] = setting("local", "Set by `launcher=local` or `launcher=slurm`.")
     ranks: int = setting(1, "Processes per node, one per GPU where there are GPUs.", positive=True)
     max_parallel: int | None = setting(None, "Runs of a sweep at once.", positive=True)

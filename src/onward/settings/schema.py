@@ -22,6 +22,8 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ComponentSettings:
+    """One named part of the model: its parameters, its optimizer, and when it trains."""
+
     match: list[str] = setting(None, "A glob on parameter names, or a list of them.")
     lr: float | None = setting(None, "Peak learning rate. Null: the run's.", least=0)
     weight_decay: float | None = setting(None, "Weight decay. Null: the optimizer's.", least=0)
@@ -33,17 +35,23 @@ class ComponentSettings:
 
 @dataclass(frozen=True)
 class InitSettings:
+    """The weights that a run starts from."""
+
     path: str | None = setting(None, "Starting weights: a run, a checkpoint, a .safetensors or a .pt file.")
     strict: bool = setting(True, "False: load what matches, and list the rest.")
 
 
 @dataclass(frozen=True)
 class LogSettings:
+    """The recording of training metrics."""
+
     every: Span | None = setting(10, "How often training metrics are recorded.", positive=True)
 
 
 @dataclass(frozen=True)
 class EvalSettings:
+    """When to evaluate, and what counts as best."""
+
     every: Span | None = setting("25%", "How often to evaluate. It also runs at the end.", positive=True)
     batches: int | None = setting(None, "Batches of `batch_size` from each set. Null: all.", positive=True)
     metric: str = setting("val/loss", "The metric that defines the best checkpoint and ranks a sweep.")
@@ -53,6 +61,8 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
+    """When to save, and what to keep."""
+
     every: list[Span] = setting("10min", "How often to save: a span or a list of them.", positive=True)
     keep_last: int | None = setting(2, "How many of the newest to keep. Null: all.", positive=True)
     keep_best: int = setting(
@@ -65,6 +75,8 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class MemorySettings:
+    """Ways to fit a large model."""
+
     blocks: list[str] = setting(
         None, "Globs on the module names to shard and recompute. Null: repeated layers."
     )
@@ -74,27 +86,25 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class RunSettings:
+    """Where the run directory is."""
+
     name: str | None = setting(None, "The folder under `run.root`. Null: the experiment's or model's name.")
     root: str | None = setting(None, "Where runs go. Null: `ONWARD_RUNS`, else `runs`.")
     dir: str | None = setting(None, "This very directory is the run (or sweep): start it or resume it.")
 
     def __post_init__(self) -> None:
-        name = self.name
-        if name is not None and (
-            any(
-                part in ("", ".", "..") or len(part.encode(errors="replace")) > 200
-                for part in name.split("/")
-            )
-            or not name.isprintable()
-        ):
+        parts = [] if self.name is None else self.name.split("/")
+        if any(not p.isprintable() or p in ("", ".", "..") or len(p.encode()) > 200 for p in parts):
             raise InputError(
-                f"run.name={name!r} cannot name a folder inside run.root. "
+                f"run.name={self.name!r} cannot name a folder inside run.root. "
                 "Use a short, plain name; run.dir places a run elsewhere."
             )
 
 
 @dataclass(frozen=True)
 class MlflowSettings:
+    """Where the mirror writes, and what it uploads."""
+
     uri: str | None = setting(None, "Null: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the launch directory.")
     experiment: str | None = setting(None, "The MLflow experiment. Null: `run.name`.")
     checkpoints: Literal["none", "weights", "full"] = setting(
@@ -105,6 +115,8 @@ class MlflowSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything in a config but the objects that it builds."""
+
     lr: float = setting(1e-3, "Peak learning rate.", least=0)
     seed: int = setting(0, "The one seed.", least=0)
     duration: Span = setting(1000, "The run ends here, or when every component has stopped.", positive=True)

@@ -30,6 +30,8 @@ _EXAMPLES = "such as 500 (updates), 3ep, 10000samples, 2e6tokens, 30s, 10min, 2h
 
 @dataclass(frozen=True)
 class Span:
+    """An amount of training and its unit."""
+
     amount: float
     unit: Unit
 

@@ -45,11 +45,8 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Diff:
 def _same(key: str, old: Any, new: Any) -> bool:
     if old == new or repr(old) == repr(new):
         return True
-    if key.rpartition(".")[2] in _SPAN_KEYS:
-        try:
-            return parse_span(old) == parse_span(new)
-        except InputError:
-            return False
+    with suppress(InputError):
+        return key.rpartition(".")[2] in _SPAN_KEYS and parse_span(old) == parse_span(new)
     return False
 
 

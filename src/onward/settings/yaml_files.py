@@ -21,30 +21,29 @@ _FLOAT = re.compile(
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a key that is set twice."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Writes each value in full, without aliases."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
 
 # YAML 1.1 reads 1e-3 as text, 12:00 as 720, 010 as 8 and 2026-01-01 as a date. Nobody means that.
 _Loader.yaml_implicit_resolvers = {
-    first: [
-        (tag, pattern)
-        for tag, pattern in rules
-        if not tag.endswith((":int", ":float", ":timestamp", ":value"))
-    ]
+    first: [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp", ":value"))]
     for first, rules in _Loader.yaml_implicit_resolvers.items()
 }
 for _class in (_Loader, _Dumper):
@@ -80,7 +79,8 @@ def parse(text: str, source: object) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None)
         where = f"{source}, line {mark.line + 1}" if mark else str(source)
-        raise InputError(f"{where}: {problem or error}. Correct the YAML (indent with spaces).") from None
+        cure = "Correct the YAML (use plain spaces, not tabs or no-break spaces)."
+        raise InputError(f"{where}: {problem or error}. {cure}") from None
     if tree is not None and not isinstance(tree, dict):
         raise InputError(f"{source} must hold `key: value` lines, with a space after each colon.")
     check_size(tree, source)
