@@ -16,6 +16,8 @@ Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
 
 
 class _Parser(ArgumentParser):
+    """Owns one command's flags, and refuses a wrong one in a single line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
 
@@ -87,7 +89,7 @@ def parse(words: list[str]) -> Namespace:
     if not words or words[0] in ("-h", "--help"):
         top.print_help()
         top.exit(0 if words else 2)
-    name, rest = words[0], words[1:]
+    name, *rest = words
     if name not in commands:
         top.exit(2, f"Error: {name} is not a command. {suggest(name, commands)}\n")
     if name in ("train", "drill") and not {"-h", "--help"} & set(rest):

@@ -33,10 +33,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _follow(run: Run, reader: "_Reader") -> None:
-    queue, asked = status.Queue(), time.monotonic()
+    queue = status.Queue()
+    asked = time.monotonic()
     while True:
         if time.monotonic() - asked > _QUEUE_SECONDS:
-            queue, asked = status.Queue(), time.monotonic()
+            queue = status.Queue()
+            asked = time.monotonic()
         record = run.read()
         job = record.ticket.slurm_job if record.ticket and record.status != "finished" else None
         in_queue = job is not None and queue.state(job) not in (None, "GONE")
@@ -48,6 +50,8 @@ def _follow(run: Run, reader: "_Reader") -> None:
 
 
 class _Reader:
+    """Owns how far each of a run's logs has been read, and the lines that have been shown."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._tails: dict[Path, Tail] = {}
@@ -65,7 +69,8 @@ class _Reader:
             lines = self._tails.setdefault(path, Tail(path)).read(last=last)
             if path != main:
                 # A line may reach the raw output just before the log, so it waits for one turn.
-                held, self._held[path] = self._held.get(path, []), lines
+                held = self._held.get(path, [])
+                self._held[path] = lines
                 lines = held + lines if last else held
             new = [
                 line

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import shlex
 import shutil
 import sys
@@ -10,15 +9,14 @@ import time
 from argparse import Namespace
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
+from onward.job import swept
 from onward.runs import files, mirror, status
 from onward.runs.directory import Run, default_root, find_runs
 from onward.runs.record import Record, Status
-from onward.settings import trees, yaml_files
 from onward.terminal import printable
 from onward_launchers import outcomes
 
@@ -32,6 +30,8 @@ _WIDEST_VALUE = 28
 
 @dataclass
 class _Row:
+    """What is shown of one run."""
+
     run: Run
     record: Record
     status: Status
@@ -111,7 +111,9 @@ def show_sweep(runs: list[Run]) -> None:
 
 
 def _groups(runs: list[Run]) -> dict[Path, list[_Row]]:
-    queue, groups, problems = status.Queue(), defaultdict(list), []
+    queue = status.Queue()
+    groups = defaultdict(list)
+    problems = []
     for each in runs:
         try:
             record = each.read()
@@ -123,47 +125,13 @@ def _groups(runs: list[Run]) -> dict[Path, list[_Row]]:
         raise problems[0]
     for problem in problems:
         log.warning(problem)
-    for rows in groups.values():
+    for folder, rows in groups.items():
         if len(rows) > 1:
-            _find_varying(rows)
+            varying = swept.read(folder, {row.run.path.name: row.record for row in rows})
+            for row in rows:
+                row.varying = varying[row.run.path.name]
         rows.sort(key=_Row.rank)
     return groups
-
-
-def _find_varying(rows: list[_Row]) -> None:
-    configs = [_sections(row.run) for row in rows]
-    counts = Counter(text for sections in configs for text in sections)
-    common = {text for text, count in counts.items() if count == sum(map(bool, configs))}
-    flat = [
-        {k: v for text in sections if text not in common for k, v in _parse(text).items()}
-        for sections in configs
-    ]
-    readable = [config for config, sections in zip(flat, configs, strict=True) if sections]
-    for key in dict.fromkeys(key for config in flat for key in config):
-        # A key that only follows another says nothing new, and each run has a directory of its own.
-        implied = key == "run.dir" or all(key in row.record.references for row in rows)
-        if not implied and len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1:
-            for row, config in zip(rows, flat, strict=True):
-                row.varying[key] = config.get(key)
-
-
-def _sections(run: Run) -> list[str]:
-    """The config's text, cut at its top-level keys. Parsing a thousand whole configs would take seconds."""
-    try:
-        return re.split(r"\n(?=\w+:)", yaml_files.read_text(run.path / "config.yaml"))
-    except (OSError, InputError) as error:
-        log.warning(f"The config of {run} cannot be read: {error}")
-        return []
-
-
-@cache
-def _parse(section: str) -> dict[str, Any]:
-    try:
-        tree = yaml_files.parse(section, "A config.yaml")
-    except InputError as error:
-        log.warning(error)
-        return {}
-    return trees.flatten(tree)
 
 
 def _table(rows: list[_Row]) -> list[str]:

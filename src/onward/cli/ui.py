@@ -26,7 +26,8 @@ def run(arguments: Namespace) -> int:
     runs = runs_below(arguments.path)
     server.free_port(arguments.port)  # refused before the wait, if it is taken
     sync = Sync()
-    summarise(done := sync.update(runs))
+    done = sync.update(runs)
+    summarise(done)
     if not done:
         raise RunError("No run is in MLflow, so there is nothing to show.")
     records = {run: (uri, run.read()) for uri, synced in done.items() for run in synced}

@@ -12,7 +12,7 @@ from onward.settings.schema import Settings
 
 
 class Changer:
-    """Applies typed overrides to stored configs, standing in the folder that the runs were launched from."""
+    """Owns the typed overrides for stored configs. Making one enters the folder that the run was launched from."""
 
     def __init__(self, first: Run, words: list[str]) -> None:
         execution.require_buildable(first)
@@ -27,15 +27,13 @@ class Changer:
         )
         if self._composer is None:
             return stored
-        return self._composer.change(stored, [self._composer.reader.parse(word) for word in self._words])
+        return self._composer.change(stored, self._composer.parse(self._words))
 
 
 def _rebased(word: str, typed_in: Path) -> str:
     """A relative path means what it meant where it was typed."""
     key, _, value = word.partition("=")
     is_path = "." in key and value and typed_in != Path.cwd() and os.path.exists(typed_in / value)
-    return (
-        f"{key}={typed_in / value}"
-        if is_path and (key.endswith("path") or not os.path.exists(value))
-        else word
-    )
+    if is_path and (key.endswith("path") or not os.path.exists(value)):
+        return f"{key}={typed_in / value}"
+    return word

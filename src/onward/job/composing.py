@@ -1,10 +1,10 @@
 """Composes configs. Hydra chooses the files, once for each choice of groups; values are set here."""
 
 import copy
-import logging
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -16,33 +16,35 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from onward.errors import InputError, suggest
-from onward.job import overrides as words
 from onward.job import sources
+from onward.job.hydra_adapter import HydraAdapter
+from onward.job.overrides import OverrideParser, apply_overrides
 from onward.settings import fields, options, trees, yaml_files
 from onward.settings.launcher import LauncherSettings
 from onward.settings.schema import Settings
 
-log = logging.getLogger(__name__)
-
 
 class Composed(NamedTuple):
+    """A job's config, ready for its run directory."""
+
     config: dict[str, Any]  # as it is stored: resolved, but for what comes from the environment
     references: dict[str, str]  # the keys that were a plain `${key}`
 
 
 class Composer:
+    """Owns Hydra, and what it has composed for each choice of groups."""
+
     def __init__(self, folders: Sequence[str] = (), primary: str | None = None) -> None:
-        self.hydra = sources.start_hydra(list(folders))
-        self.primary = primary or sources.PRIMARY
-        self._loader = self.hydra.config_loader
-        self.reader = words.Reader(self._loader)
+        self.hydra = HydraAdapter(sources.search_path(folders), primary or sources.PRIMARY)
+        self._loader = self.hydra.loader
+        self.reader = OverrideParser(self._loader)
         self._groups = {*sources.GROUPS, *self._loader.list_groups("")}
         self._cache: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any]]] = {}
 
     def parse(self, typed: Sequence[str], *, sweeping: bool = False) -> list[Override]:
         return [self.reader.parse(word, sweeping) for word in typed]
 
-    def is_hydras(self, override: Override) -> bool:
+    def _is_for_hydra(self, override: Override) -> bool:
         """Whether it chooses a file, or sets something of Hydra's own."""
         key = override.key_or_group
         chooses = key.partition("/")[0] in self._groups and not isinstance(override.value(), dict)
@@ -59,49 +61,48 @@ class Composer:
             raise InputError(
                 f"{key} is not used. Type launcher=slurm and launcher.<key>=..., as in launcher.time=2h."
             )
-        if key in sources.GROUPS and override.package is None and self.primary == sources.PRIMARY:
+        if key in sources.GROUPS and override.package is None and self.hydra.primary == sources.PRIMARY:
             return line.lstrip("+")  # these are always in the defaults list
-        return line if self.is_hydras(override) or override.is_delete() else f"++{line.lstrip('+')}"
+        return line if self._is_for_hydra(override) or override.is_delete() else f"++{line.lstrip('+')}"
 
     def base(self, overrides: Sequence[Override]) -> tuple[DictConfig, dict[str, Any]]:
         """What Hydra composes from the choices among `overrides`: whole, and the job's part as plain data."""
-        lines = tuple(self.for_hydra(each) for each in overrides if self.is_hydras(each))
+        lines = tuple(self.for_hydra(each) for each in overrides if self._is_for_hydra(each))
         if lines not in self._cache:
             sources.loaded.clear()
             try:
-                whole = self._loader.load_configuration(self.primary, list(lines), RunMode.RUN)
+                whole = self._loader.load_configuration(self.hydra.primary, list(lines), RunMode.RUN)
             except MissingConfigException as error:
-                group, _, option = str(error.missing_cfg_file).rpartition("/")
-                if not group:
-                    raise InputError(
-                        f"There is no config {option}. Check --config-name, or put it in conf/."
-                    ) from None
-                if group.startswith("experiment/"):
-                    raise InputError(
-                        f"An experiment chooses a group with `- override /{group.partition('/')[2]}: {option}`. "
-                        "Write its defaults that way."
-                    ) from None
-                cure = suggest(option, self._loader.get_group_options(group))
-                raise InputError(
-                    f"There is no {group}={option} (conf/{group}/{option}.yaml). {cure}"
-                ) from None
+                raise InputError(self._describe_missing(str(error.missing_cfg_file))) from None
+            except InputError:
+                raise
             except (HydraException, ValueError) as error:
-                if isinstance(error, InputError):
-                    raise
-                lines_ = str(error).strip().splitlines() + str(error.__cause__ or "").splitlines()[:1]
-                raise InputError(f"The config cannot be composed: {' '.join(lines_[:3])}") from None
+                message = str(error).strip().splitlines() + str(error.__cause__ or "").splitlines()[:1]
+                raise InputError(f"The config cannot be composed: {' '.join(message[:3])}") from None
             job = {
                 key: OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
                 for key, node in whole.items_ex(resolve=False)
                 if key != "hydra"
             }
-            self._cache[lines] = whole, _without_leftovers(cast(dict[str, Any], job))
+            self._cache[lines] = whole, _without_replaced_arguments(cast(dict[str, Any], job))
         return self._cache[lines]
+
+    def _describe_missing(self, name: str) -> str:
+        group, _, option = name.rpartition("/")
+        if not group:
+            return f"There is no config {option}. Check --config-name, or put it in conf/."
+        if group.startswith("experiment/"):
+            line = f"- override /{group.partition('/')[2]}: {option}"
+            return f"An experiment chooses a group with `{line}`. Write its defaults that way."
+        cure = suggest(option, self._loader.get_group_options(group))
+        return f"There is no {group}={option} (conf/{group}/{option}.yaml). {cure}"
 
     def unresolved(self, overrides: Sequence[Override]) -> dict[str, Any]:
         whole, job = self.base(overrides)
         config = copy.deepcopy(job)
-        words.apply(config, [each for each in overrides if not self.is_hydras(each)], sources.TARGET_GROUPS)
+        apply_overrides(
+            config, [each for each in overrides if not self._is_for_hydra(each)], sources.TARGET_GROUPS
+        )
         config = _with_defaults(config)
         if isinstance(config["run"], dict) and config["run"]["name"] is None:
             choices = whole.hydra.runtime.choices
@@ -113,14 +114,15 @@ class Composer:
         if "${hydra:" in repr(config):
             whole = self.base(overrides)[0]
             with read_write(whole.hydra), open_dict(whole.hydra):
-                whole.hydra.job.num = whole.hydra.job.id = number
+                whole.hydra.job.num = number
+                whole.hydra.job.id = number
             HydraConfig.instance().set_config(whole)
-        return finish(config)
+        return _resolved(config)
 
     def change(self, stored: Composed, overrides: Sequence[Override]) -> Composed:
         """A stored config with overrides. A group that is chosen anew replaces what it had set."""
         config = copy.deepcopy(stored.config)
-        chosen = [each for each in overrides if self.is_hydras(each)]
+        chosen = [each for each in overrides if self._is_for_hydra(each)]
         for group in [each.key_or_group for each in chosen]:
             if group not in sources.GROUPS or group == "experiment":
                 raise InputError(
@@ -143,10 +145,10 @@ class Composer:
             if isinstance(node, dict) and last in node and trees.section(key) not in replaced:
                 node[last] = reference
         # A model or dataset that gets another name on resume has most likely just moved.
-        words.apply(
-            config, [each for each in overrides if not self.is_hydras(each)], ("optimizer", "scheduler")
+        apply_overrides(
+            config, [each for each in overrides if not self._is_for_hydra(each)], ("optimizer", "scheduler")
         )
-        return finish(_with_defaults(config))
+        return _resolved(_with_defaults(config))
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +160,7 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _without_leftovers(job: dict[str, Any]) -> dict[str, Any]:
+def _without_replaced_arguments(job: dict[str, Any]) -> dict[str, Any]:
     """Where a preset names its own `_target_`, the arguments in the group's file are not for it."""
     for group in sources.TARGET_GROUPS:
         files = [tree for name, tree in sources.loaded.items() if name.startswith(f"{group}/")]
@@ -172,7 +174,7 @@ def _without_leftovers(job: dict[str, Any]) -> dict[str, Any]:
     return job
 
 
-def finish(config: dict[str, Any]) -> Composed:
+def _resolved(config: dict[str, Any]) -> Composed:
     yaml_files.check_size(config, "The config")
     flat = trees.flatten(config)
     if missing := [key for key, value in flat.items() if value == "???"]:
@@ -181,32 +183,28 @@ def finish(config: dict[str, Any]) -> Composed:
     components = config.get("components")
     for name, component in components.items() if isinstance(components, dict) else ():
         for group in ("optimizer", "scheduler"):
-            if (
-                isinstance(component, dict)
-                and isinstance(option := component.get(group), str)
-                and "${" not in option
-            ):
+            option = component.get(group) if isinstance(component, dict) else None
+            if isinstance(option, str) and "${" not in option:
                 component[group] = options.expand(group, option, config[group], f"components.{name}.{group}")
     references = {
         key: value
         for key, value in flat.items()
         if isinstance(value, str) and re.fullmatch(r"\$\{[\w.]+\}", value)
     }
-    return Composed(_Resolution(config).of(config, []), references)
+    return Composed(_Resolver(config).resolve(config, []), references)
 
 
-class _Resolution:
-    """Resolves each value on its own, and leaves as written those that turn out to read the environment."""
+class _Resolver:
+    """Owns one config as OmegaConf sees it. A value that turns out to read the environment stays as written."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
-        self._root: Any = None
+        self._root = cache(lambda: OmegaConf.create(config))  # slow, and many configs have nothing to resolve
 
-    def of(self, value: Any, path: list[Any]) -> Any:
+    def resolve(self, value: Any, path: list[Any]) -> Any:
         if isinstance(value, dict):
-            return {key: self.of(item, [*path, key]) for key, item in value.items()}
+            return {key: self.resolve(item, [*path, key]) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.of(item, [*path, index]) for index, item in enumerate(value)]
+            return [self.resolve(item, [*path, index]) for index, item in enumerate(value)]
         if not isinstance(value, str) or "${" not in value:
             return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
         read: list[str] = []
@@ -217,7 +215,7 @@ class _Resolution:
 
         OmegaConf.register_new_resolver("oc.env", environment, replace=True)
         try:
-            node = self._root = OmegaConf.create(self._config) if self._root is None else self._root
+            node: Any = self._root()
             for key in path:
                 node = node[key]
             node = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node

@@ -8,7 +8,7 @@ from pathlib import Path
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
-from onward.runs import changes, creation, files, placement, status, stores
+from onward.runs import changes, creation, files, lifecycle, placement, status, stores
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.settings import trees
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Job:
+    """A checked config, and its run once a directory is claimed."""
+
     composed: Composed
     settings: Settings
     run: Run | None = None
@@ -68,7 +70,7 @@ def _by_launcher(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 class Claims:
-    """The directories that a launch has made or changed, so that a refusal can leave all as it was."""
+    """Owns the list of directories that a launch has made or changed, so that a refusal can leave all as it was."""
 
     def __init__(self) -> None:
         self._made: list[Path] = []
@@ -85,7 +87,8 @@ class Claims:
             job.run = run
             self.made(path)
             return True
-        run = job.run = Run.open(path)
+        run = Run.open(path)
+        job.run = run
         stored = execution.stored_config(run)
         config = {**config, "run": stored["run"]}
         differences = trees.diff(stored, config)
@@ -102,10 +105,11 @@ class Claims:
         return True
 
     def reopen(self, run: Run, composed: Composed) -> Run:
-        before = run.read(), (run.path / "config.yaml").read_text(encoding="utf-8")
+        before = run.read()
+        config = (run.path / "config.yaml").read_text(encoding="utf-8")
         with creation.writing(run.path):
             status.enqueue(run, self._queue)
-        self._changed.append((run, *before))
+        self._changed.append((run, before, config))
         if trees.diff(execution.stored_config(run), composed.config):
             changes.show(run.change_config(composed.config))
         with run.editing() as record:
@@ -126,28 +130,23 @@ class Claims:
     def undo(self) -> None:
         """Only what has not trained is touched."""
         for path in reversed(self._made):
-            if not any(map(_has_trained, find_runs(path))):
+            if not any(map(_is_under_way, find_runs(path))):
                 creation.discard(path)
         for run, before, config in self._changed:
             if not run.exists():
                 continue
             with run.editing() as record:
                 later = record.attempts[len(before.attempts) :]
-                if not any("starting" in attempt.seconds for attempt in later):
+                if lifecycle.allows(record, "undo") and not any("starting" in each.seconds for each in later):
                     files.write_atomically(run.path / "config.yaml", config)
-                    vars(record).update(vars(before), code=record.code)
+                    lifecycle.undo(record, before)
 
 
-def _has_trained(run: Run) -> bool:
+def _is_under_way(run: Run) -> bool:
     record = run.read()
-    submitted = (
-        record.status == "queued" and record.ticket is not None and record.ticket.slurm_job is not None
-    )
-    return (
-        submitted
-        or record.status == "running"
-        or any(each.step > each.start_step for each in record.attempts)
-    )
+    submitted = record.status == "queued" and bool(record.ticket and record.ticket.slurm_job)
+    advanced = any(each.step > each.start_step for each in record.attempts)
+    return submitted or advanced or record.status == "running"
 
 
 def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -> int:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cache
-from itertools import islice, product
+from itertools import accumulate, islice, product
 from math import prod
 from typing import Any
 
@@ -16,6 +16,7 @@ from onward.errors import InputError
 from onward.settings import options, trees, yaml_files
 
 MAX_RUNS = 10_000
+_TOO_MANY = f"The sweep has more runs than the limit of {MAX_RUNS:,}. Change its values."
 
 _WORD = re.compile(r"(\+{0,2}|~)([\w.@/$-]+)(?:=(.*))?", re.DOTALL)
 # These name things, so 1.10, 1e-3 and 2024_01 are text to them.
@@ -29,7 +30,9 @@ def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
 
 
-class Reader:
+class OverrideParser:
+    """Owns Hydra's parser of overrides, and the words that it has parsed so far."""
+
     def __init__(self, loader: Any) -> None:
         self._parser = OverridesParser.create(config_loader=loader)
         self.parse = cache(self._parse)
@@ -45,12 +48,10 @@ class Reader:
         match = _WORD.fullmatch(word)
         if not match or (match[3] is None and match[1] != "~"):
             raise InputError(f"{word} is not an override. Write key=value, with no spaces around the =.")
-        head, value = f"{match[1]}{match[2]}=", match[3] or ""
-        if (
-            len(word) > _LONGEST
-            or value.count("[") + value.count("{") > 1000
-            or _depth(value) > yaml_files.MAX_DEPTH
-        ):
+        head = f"{match[1]}{match[2]}="
+        value = match[3] or ""
+        depth = max(accumulate((each in "[{(") - (each in "]})") for each in value), default=0)
+        if len(word) > _LONGEST or value.count("[") + value.count("{") > 1000 or depth > yaml_files.MAX_DEPTH:
             raise InputError(
                 f"The value of {match[2]} is over the limit of size or nesting. Keep it in a file."
             )
@@ -84,30 +85,19 @@ class Reader:
                 axes[key] = [override]
             elif override.is_discrete_sweep():
                 values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
-                axes[key] = (
-                    [self.parse(f"{key}={value}") for value in values]
-                    if len(values) <= MAX_RUNS
-                    else [override] * len(values)
-                )
+                if len(values) > MAX_RUNS:  # too many to be worth parsing
+                    raise InputError(_TOO_MANY)
+                axes[key] = [self.parse(f"{key}={value}") for value in values]
             else:
                 raise InputError(
                     f"{override.input_line} is continuous. List its values, or choose a hydra/sweeper."
                 )
         if not 0 < (count := prod(map(len, axes.values()))) <= MAX_RUNS:
-            size = "no runs" if count == 0 else f"more runs than the limit of {MAX_RUNS:,}"
-            raise InputError(f"The sweep has {size}. Change its values.")
+            raise InputError(_TOO_MANY if count else "The sweep has no runs. Change its values.")
         return [list(combination) for combination in product(*axes.values())]
 
 
-def _depth(value: str) -> int:
-    depth = deepest = 0
-    for character in value:
-        depth += (character in "[{(") - (character in "]})")
-        deepest = max(deepest, depth)
-    return deepest
-
-
-def apply(config: dict[str, Any], overrides: Sequence[Override], afresh: Sequence[str]) -> None:
+def apply_overrides(config: dict[str, Any], overrides: Sequence[Override], afresh: Sequence[str]) -> None:
     """A key needs no `+`: the schema and the targets' signatures say afterwards whether it exists.
 
     In the groups `afresh`, another `_target_` does not inherit the last one's arguments.
@@ -127,7 +117,8 @@ def apply(config: dict[str, Any], overrides: Sequence[Override], afresh: Sequenc
             node[slot] = {} if child is None else child
             node = node[slot]
         slot = _slot(node, last, override)
-        old, new = node[slot] if isinstance(node, list) else node.get(slot), override.value()
+        old = node[slot] if isinstance(node, list) else node.get(slot)
+        new = override.value()
         if override.is_delete():
             if isinstance(node, dict) and slot not in node:
                 raise InputError(f"{override.input_line} has nothing to delete. Check the key.")

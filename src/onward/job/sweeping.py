@@ -1,6 +1,5 @@
 """Launches a sweep: a grid of our own, or the batches that a Hydra sweeper asks for."""
 
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +9,21 @@ from hydra.errors import HydraException
 
 from onward import signals
 from onward.errors import InputError
-from onward.job import checks, launching, overrides
-from onward.job.composing import Composer
+from onward.job import checks, launching, overrides, swept
+from onward.job.composing import Composed, Composer
 from onward.runs import creation
 from onward.runs.directory import Run
+from onward.settings import trees
 from onward.settings.schema import RunSettings
-
-log = logging.getLogger(__name__)
 
 
 class _Sweep:
-    """A sweep's directory, filled a batch at a time."""
+    """Owns a sweep's directory and its runs, which are added a batch at a time."""
 
     def __init__(self, composer: Composer, *, wait: bool) -> None:
-        self._composer, self._wait = composer, wait
+        self._composer = composer
+        self._wait = wait
+        self._configs: list[Composed] = []
         self.claims = launching.Claims()
         self.path: Path | None = None
         self.runs: list[Run] = []
@@ -32,9 +32,9 @@ class _Sweep:
     def claim(self, settings: RunSettings) -> Path:
         if self.path is None:
             self.path = creation.claim(settings, "sweep")
-            new = not (self.path / "sweep.json").exists()
+            self._is_new = not (self.path / "sweep.json").exists()
             self._identity = creation.open_sweep(self.path, str(settings.name))
-            if new:
+            if self._is_new:
                 self.claims.made(self.path)
         return self.path
 
@@ -54,6 +54,10 @@ class _Sweep:
             if self.claims.open(job, place, sweep=self._identity)
         ]
         self.runs += map(Run, places)
+        self._configs += configs
+        if self._is_new:  # in one that is launched again, a refusal may yet put the earlier configs back
+            flat = {f"run_{number}": trees.flatten(each.config) for number, each in enumerate(self._configs)}
+            swept.store(path, flat, [each.references for each in self._configs])
         self.code = max(self.code, launching.start(unfinished, path, sweep=True, wait=self._wait))
         return jobs
 
@@ -87,7 +91,7 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
     path = state.claim(checks.settings_of(composer.compose(fixed).config).run)
 
     def train(batch: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
-        jobs = state.train([[*own, *map(composer.reader.parse, words)] for words in batch])
+        jobs = state.train([[*own, *composer.parse(words)] for words in batch])
         if not jobs or signals.pending():
             raise _Stopped
         return [(str(job.run.path), _objective(job.run, job.settings.eval.mode)) for job in jobs if job.run]
@@ -99,7 +103,7 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
         "hydra.mode=MULTIRUN",
     ]
     try:
-        composer.hydra.multirun(composer.primary, train, lines)
+        composer.hydra.multirun(train, lines)
     except _Stopped:
         if not state.runs:  # a dry run
             state.claims.undo()

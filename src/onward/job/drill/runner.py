@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onward import signals
 from onward.errors import InputError, RunError
 from onward.job import checks
 from onward.job.drill import verdict
-from onward.runs import creation, status
+from onward.runs import creation, lifecycle, status
 from onward.runs.directory import Run
 from onward.settings import fields, trees
 from onward.settings.launcher import LauncherSettings
@@ -34,8 +35,9 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
     settings = checks.settings_of(config)
     updates = int(settings.duration.amount) if settings.duration.unit == "updates" else None
     length = max(4, updates if typed_duration and updates else min(updates or _UPDATES, _UPDATES))
-    pause_at, save_at, kill_at = max(1, length // 3), length // 2, length * 3 // 4
-    config = trees.merge(config, _shortened(settings, length, save_at))
+    pause_at = length // 3
+    kill_at = length * 3 // 4
+    config = trees.merge(config, _shortened(settings, length))
     try:
         with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
             log.info(f"Training {length} updates unbroken.")
@@ -45,7 +47,8 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
             broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
             while _attempt(broken, {"paused", "killed", "finished"}) != "finished":
                 continue
-            difference, attempts = verdict.first_difference(unbroken, broken), len(broken.read().attempts)
+            difference = verdict.first_difference(unbroken, broken)
+            attempts = len(broken.read().attempts)
     except _Interrupted:
         return 128 + signals.pending()
     if difference is not None:
@@ -59,7 +62,7 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
     return 0
 
 
-def _shortened(settings: Settings, length: int, save_at: int) -> dict[str, Any]:
+def _shortened(settings: Settings, length: int) -> dict[str, Any]:
     return {
         "duration": length,
         "log": {"every": 1},
@@ -67,7 +70,7 @@ def _shortened(settings: Settings, length: int, save_at: int) -> dict[str, Any]:
             "every": max(2, length // 4),
             "batches": min(settings.eval.batches or _EVAL_BATCHES, _EVAL_BATCHES),
         },
-        "checkpoint": {"every": save_at, "keep_last": 1, "keep_best": 0, "keep_every": None},
+        "checkpoint": {"every": length // 2, "keep_last": 1, "keep_best": 0, "keep_every": None},
         "mlflow": {"live": False},
         "launcher": {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks},
     }
@@ -78,7 +81,7 @@ def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
     run = creation.create_run(path, trees.merge(config, {"hooks": hooks}))
     assert run is not None
     with run.editing() as record:
-        record.status = "paused"
+        lifecycle.apply(record, "withdraw")  # another process is to start it
     return run
 
 
@@ -91,13 +94,11 @@ def _attempt(run: Run, expected: set[str]) -> str:
             command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, start_new_session=True
         )
         while process.poll() is None:
-            try:
-                process.wait(0.1)
-            except subprocess.TimeoutExpired:
-                if signals.pending():
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-                    raise _Interrupted from None
+            if signals.pending():
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                raise _Interrupted
+            time.sleep(0.05)
         output.seek(0)
         text = output.read().strip()
     outcome: str = status.read(run)

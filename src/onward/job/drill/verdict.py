@@ -25,6 +25,8 @@ _CAUSES = {
 
 
 class Difference(NamedTuple):
+    """A piece of state in which the two runs differ, and the step at which they do."""
+
     step: int
     piece: str
 
@@ -43,14 +45,10 @@ def _notes(path: Path) -> list[tuple[int, dict[str, str]]]:
 
 
 def _curves(run: Run) -> dict[tuple[int, str], str]:
-    points = (
-        (entry["step"], name, value)
+    return {
+        (entry["step"], name): repr(value)
         for entry, _ in journal.read(run.journal)
         for name, value in entry["metrics"].items()
-    )
-    return {
-        (step, name): repr(value)
-        for step, name, value in points
         if not name.startswith(("speed/", "system/"))
     }
 
@@ -62,7 +60,8 @@ def first_difference(unbroken: Run, broken: Run) -> Difference | None:
         for step, pieces in _notes(broken.path / path.name):
             wanted = expected.get(step, {})
             found += [Difference(step, piece) for piece in pieces if pieces[piece] != wanted.get(piece)][:1]
-    ours, theirs = _curves(unbroken), _curves(broken)
+    ours = _curves(unbroken)
+    theirs = _curves(broken)
     points = sorted(point for point in ours.keys() | theirs.keys() if ours.get(point) != theirs.get(point))
     found += [Difference(step, f"the metric {name}") for step, name in points]
     return min(found, key=lambda difference: difference.step, default=None)
