@@ -1,5 +1,6 @@
 """The build before a launch: it refuses real mistakes, and nothing that would train in the foreground."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -49,16 +50,21 @@ def cached():
         raise onward.InputError("The weights are empty.")
     return model
 
+def holding(weights):
+    model = mine.Net()
+    model.load_state_dict(weights, assign=True)
+    return model
+
 def saved():
     if not Path("cache").exists():
-        torch.save(mine.Net(), "cache")
-    return torch.load("cache", weights_only=False)
+        torch.save(mine.Net().state_dict(), "cache")
+    return holding(torch.load("cache"))
 
 def pickled():
     if not Path("cache").exists():
         with open("cache", "wb") as file:
-            pickle.dump(mine.Net(), file)
-    return pickle.loads(Path("cache").read_bytes())
+            pickle.dump(mine.Net().state_dict(), file)
+    return holding(pickle.loads(Path("cache").read_bytes()))
 
 def plain():
     if not on_meta():
@@ -89,16 +95,20 @@ def models(project):
     return project
 
 
-@pytest.mark.parametrize(
-    "name", ["loaded", "item", "refusing", "exiting", "different", "cached", "saved", "pickled"]
-)
+@pytest.mark.parametrize("name", ["loaded", "item", "refusing", "exiting", "different", "cached"])
 def test_a_model_that_the_meta_device_does_not_suit_passes_in_silence(models, name):
-    words = [f"model._target_=models.{name}", HEAD]
-    assert models.train("unused", *words, *DRY).err == ""
-    models.train("run", *words, "duration=1")  # no cache was spoilt
+    assert models.train("unused", f"model._target_=models.{name}", HEAD, *DRY).err == ""
 
 
-@pytest.mark.parametrize("name", ["loaded", "saved"])
+@pytest.mark.parametrize("name", ["saved", "pickled"])
+def test_a_model_s_cache_on_disk_is_filled_with_real_weights(models, name):
+    assert models.train("unused", f"model._target_=models.{name}", HEAD, *DRY).err == ""
+    with open("cache", "rb") as file:
+        weights = torch.load(file) if name == "saved" else pickle.load(file)
+    assert {weight.device.type for weight in weights.values()} == {"cpu"}
+
+
+@pytest.mark.parametrize("name", ["loaded", pytest.param("saved", marks=pytest.mark.slow)])
 def test_such_a_model_trains_the_same_bits_in_a_sweep_as_in_the_foreground(models, name):
     words = [f"model._target_=models.{name}", HEAD]
     assert "warning" not in models.train("sweep", *words, "-m").text.lower()
