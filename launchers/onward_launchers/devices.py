@@ -38,6 +38,8 @@ def _installed() -> list[str]:
 
 @dataclass(frozen=True)
 class Need:
+    """The ranks and GPUs that one run takes."""
+
     ranks: int
     gpus: int
 

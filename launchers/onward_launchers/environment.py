@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 from onward.runs.directory import Run
 
@@ -18,19 +17,13 @@ def frozen_path(run: Run) -> list[str]:
     return [os.path.normpath(run.path / code["path"] / folder) for folder in code["python_path"]]
 
 
-@contextmanager
-def inherited(variables: Mapping[str, str], folder: Path) -> Iterator[None]:
-    """Processes started inside get exactly these variables and this folder. submitit takes neither."""
-    before, here = dict(os.environ), os.getcwd()
-    try:
-        os.environ.clear()
-        os.environ.update(variables)
-        os.chdir(folder)
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-        os.chdir(here)
+def for_ranks(
+    variables: Mapping[str, str | None], nodes: int, ranks: int, host: str, port: int
+) -> dict[str, str]:
+    """`variables`, less those that are None or submitit's, and with what torchrun would tell every rank."""
+    kept = {k: v for k, v in variables.items() if v is not None and not k.startswith("SUBMITIT_")}
+    sizes = {"WORLD_SIZE": str(nodes * ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return {**kept, **sizes, "MASTER_ADDR": host, "MASTER_PORT": str(port)}
 
 
 @contextmanager

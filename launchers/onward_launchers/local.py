@@ -5,9 +5,8 @@ import os
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-import submitit
 
 from onward import signals
 from onward.errors import InputError
@@ -15,21 +14,22 @@ from onward.runs import files
 from onward.runs.directory import Run
 from onward.settings import resolvers
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import devices, environment, local_job, outcomes
+from onward_launchers import devices, environment, executors, local_job, outcomes
 from onward_launchers.logs import Echo
 from onward_launchers.progress import Board
 
 log = logging.getLogger("onward.launchers")
 
 _POLL_SECONDS = 0.05
-_NO_LIMIT_MINUTES = 10**8
 
 
 @dataclass
 class _Started:
+    """A running job, and the devices that it has leased."""
+
     need: devices.Need
     gpus: list[str]
-    job: "submitit.Job[int]"
+    job: executors.LocalJob
 
 
 def launch(runs: list[Run], settings: LauncherSettings) -> int:
@@ -51,17 +51,19 @@ def launch(runs: list[Run], settings: LauncherSettings) -> int:
 def _need(run: Run, settings: LauncherSettings) -> devices.Need:
     config = run.config()
     ranks = int(float((resolvers.resolve(config, "launcher") or {}).get("ranks", settings.ranks)))
-    available = (
-        len(devices.gpus()) if devices.wants_gpus(resolvers.resolve(config, "device") or "auto") else 0
-    )
+    device = resolvers.resolve(config, "device") or "auto"
+    available = len(devices.gpus()) if devices.wants_gpus(device) else 0
     if 0 < available < ranks:
         raise InputError(f"{run} has {ranks} ranks, and {available} GPUs can be seen. Lower launcher.ranks.")
     return devices.Need(ranks, ranks if available else 0)
 
 
 class _Queue:
+    """The waiting and started runs of one launch, and the pool of devices that they share."""
+
     def __init__(self, runs: list[Run], settings: LauncherSettings, folder: Path) -> None:
-        self._folder, self._pause = folder, folder / "pause"
+        self._folder = folder
+        self._pause = folder / "pause"
         self._waiting = {run: _need(run, settings) for run in runs}
         self._started: dict[Run, _Started] = {}
         self._pool = devices.Pool(
@@ -83,24 +85,24 @@ class _Queue:
                 files.write_atomically(self._pause, str(signals.pending()), durable=False)
                 log.info("Saving and pausing. A second Ctrl-C quits at once.")
         elif ended or not self._started:
-            self._fill()
+            self._start_what_fits()
         return bool(self._started)
 
     def places(self) -> dict[Run, str]:
         return {run: f"GPU {','.join(job.gpus)}" if job.gpus else "" for run, job in self._started.items()}
 
-    def _fill(self) -> None:
+    def _start_what_fits(self) -> None:
         for run, need in list(self._waiting.items()):
             if (gpus := self._pool.lease(need)) is None:
                 continue
             del self._waiting[run]
             # While it waited, someone may have stopped it, and even resumed it elsewhere.
-            if run.stop_request.exists() or not outcomes.is_ours(run.read().ticket):
+            if run.stop_request.exists() or not outcomes.holds_ticket(run.read()):
                 self._pool.release(need, gpus)
             else:
                 self._started[run] = _Started(need, gpus, self._submit(run, need.ranks, gpus))
 
-    def _submit(self, run: Run, ranks: int, gpus: list[str]) -> "submitit.Job[int]":
+    def _submit(self, run: Run, ranks: int, gpus: list[str]) -> executors.LocalJob:
         run.logs.mkdir(exist_ok=True)
         variables = {
             # These two are changed on the way to the supervisor: below, and by the executor.
@@ -109,20 +111,17 @@ class _Queue:
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads),
         }
         path = [*environment.frozen_path(run), *filter(None, [os.environ.get("PYTHONPATH")])]
-        executor = submitit.LocalExecutor(self._folder)
-        executor.update_parameters(timeout_min=_NO_LIMIT_MINUTES, stderr_to_stdout=True)
-        inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
-        with environment.inherited(inherited, self._folder), signals.blocked():
-            return executor.submit(
-                local_job.supervise, str(run.path), ranks, variables, os.getpid(), self._pause
-            )
+        supervise = partial(local_job.supervise, run, ranks, variables, os.getpid(), self._pause)
+        return executors.LocalJob(
+            supervise, {**os.environ, "PYTHONPATH": os.pathsep.join(path)}, self._folder
+        )
 
     def _collect(self, run: Run, started: _Started) -> None:
         self._pool.release(started.need, started.gpus)
-        if started.job.paths.result_pickle.exists() and not started.job.exception():
-            self.codes.append(started.job.result())
+        if (code := started.job.result()) is not None:
+            self.codes.append(code)
             return
         with local_job.output_file(run, 0).open("a") as output:
-            output.write(started.job.stdout() or "")
+            output.write(started.job.output())
         error = "The process that watched over the ranks died, and they with it."
-        outcomes.fail(run, error, ranks=started.need.ranks)
+        outcomes.record_crash(run, error, ranks=started.need.ranks)

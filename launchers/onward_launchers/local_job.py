@@ -25,21 +25,14 @@ def output_file(run: Run, number: int) -> Path:
     return run.logs / f"rank_{number}.out"
 
 
-def supervise(path: str, ranks: int, variables: dict[str, str | None], launcher: int, pause: Path) -> int:
+def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: int, pause: Path) -> int:
     """Returns rank 0's exit code. `pause` is the file in which the launcher names a signal to pass on."""
-    run, parent = Run(path), psutil.Process(launcher)
+    parent = psutil.Process(launcher)
     lifeline, _held = os.pipe()
     with environment.reserved_port() as port:
-        shared = {
-            **_loopback(),
-            **os.environ,
-            **variables,
-            "WORLD_SIZE": str(ranks),
-            "LOCAL_WORLD_SIZE": str(ranks),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-        }
-        exported = {k: v for k, v in shared.items() if v is not None and not k.startswith("SUBMITIT_")}
+        exported = environment.for_ranks(
+            {**_loopback(), **os.environ, **variables}, 1, ranks, "127.0.0.1", port
+        )
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for number in range(ranks):
@@ -74,7 +67,7 @@ def _start(run: Run, number: int, variables: dict[str, str], lifeline: int) -> "
 def _watch(
     run: Run, processes: "list[subprocess.Popen[bytes]]", launcher: psutil.Process, pause: Path
 ) -> int:
-    told = False
+    signalled = False
     while _is_alive(launcher):
         codes = [process.poll() for process in processes]
         broken = {n: code for n, code in enumerate(codes) if code and code - 128 not in signals.PAUSING}
@@ -84,8 +77,8 @@ def _watch(
             if run.read().status in ("queued", "running") and not run.writer_lock.is_held():
                 return _fail(run, processes, {0: processes[0].returncode})
             return processes[0].returncode
-        if not told and (number := _pausing_signal(pause)):
-            told = True
+        if not signalled and (number := _pausing_signal(pause)):
+            signalled = True
             for process in processes:
                 process.send_signal(number)
         time.sleep(_POLL_SECONDS)
@@ -114,16 +107,14 @@ def _fail(run: Run, processes: "list[subprocess.Popen[bytes]]", broken: dict[int
         for process in processes:
             process.kill()
     else:
-        error = (
-            f"Rank {number} exited with code {code} after: {outcomes.last_words(output_file(run, number))}"
-        )
+        error = f"Rank {number} exited with code {code} after: {outcomes.last_line(output_file(run, number))}"
     while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     for process in processes:
         process.kill()
         process.wait()
     if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
-        outcomes.fail(run, error, ranks=len(processes))
+        outcomes.record_crash(run, error, ranks=len(processes))
     # The MLflow mirror outlives a killed rank 0 for long enough to report its end.
     while _signal_group(processes[0], 0) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

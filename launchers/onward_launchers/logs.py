@@ -1,6 +1,5 @@
 """Reads a run's logs and raw output as they grow."""
 
-import codecs
 import logging
 import sys
 from pathlib import Path
@@ -18,8 +17,7 @@ class Tail:
     def __init__(self, path: Path, *, from_end: bool = False) -> None:
         self._path = path
         self._offset = path.stat().st_size if from_end and path.exists() else 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+        self._unfinished = b""
 
     def read(self, *, last: bool = False) -> list[str]:
         """With `last`, a line that has no end yet is given too."""
@@ -30,12 +28,12 @@ class Tail:
         except FileNotFoundError:
             return []
         self._offset += len(data)
-        *lines, self._unfinished = (self._unfinished + self._decoder.decode(data)).split("\n")
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         if last and self._unfinished:
             lines.append(self._unfinished)
-            self._unfinished = ""
+            self._unfinished = b""
         # A progress bar redraws its line after a carriage return.
-        return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+        return [line.decode(errors="replace").rstrip("\r").rpartition("\r")[2] for line in lines]
 
 
 class Echo:

@@ -1,44 +1,41 @@
 """What a launcher writes in a record when the job could not, and the exit code that runs add up to."""
 
+import os
 import signal
 import socket
-import time
-import uuid
 from pathlib import Path
 
-from onward.runs import lifecycle, status
+from onward.runs import lifecycle, writer
 from onward.runs.directory import Run
-from onward.runs.record import Attempt, Record, Ticket
+from onward.runs.record import Record
 from onward.settings import trees
 
 
-def is_ours(ticket: Ticket | None) -> bool:
-    """Whether this process is still the one that has undertaken to start the run."""
-    own = status.own_ticket()
-    return ticket is not None and (ticket.host, ticket.pid, ticket.slurm_job) == (own.host, own.pid, None)
+def holds_ticket(record: Record, job: str | None = None) -> bool:
+    """Whether the SLURM `job`, or without one this process, is still the one that launches the run."""
+    ticket = record.ticket
+    if ticket is None or ticket.slurm_job != job:
+        return False
+    return job is not None or (ticket.host, ticket.pid) == (socket.gethostname(), os.getpid())
 
 
-def withdraw(runs: list[Run]) -> None:
-    """Mark as paused the runs that this process queued and will not start."""
-    for run in runs:
-        if run.exists():
-            with run.editing() as record:
-                if lifecycle.allows(record, "withdraw") and is_ours(record.ticket):
-                    lifecycle.apply(record, "withdraw")
+def withdraw(runs: list[Run], job: str | None = None) -> None:
+    """Mark as paused the runs that the SLURM `job`, or this process, has queued and will not start."""
+    for run in filter(Run.exists, runs):
+        with run.editing() as record:
+            if lifecycle.allows(record, "withdraw") and holds_ticket(record, job):
+                lifecycle.apply(record, "withdraw")
 
 
-def fail(run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1) -> None:
+def record_crash(run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1) -> None:
     """Record a failure that the job had no chance to. If it did record one, that came first and stays."""
     with run.editing() as record:
-        if not lifecycle.allows(record, "crash"):
-            return
-        if record.status != "running" or not record.attempts:
-            now, host = time.time(), socket.gethostname()
-            attempt = Attempt(uuid.uuid4().hex, host, 0, now, now, slurm_job, ranks)
-            attempt.start_step = attempt.step = record.checkpoint_step or 0
-            record.attempts.append(attempt)
-        lifecycle.apply(record, "crash")
-        record.attempts[-1].error = trees.redact(error, run.config())
+        if lifecycle.allows(record, "crash"):
+            if record.status != "running":
+                step = record.checkpoint_step or 0
+                record.attempts.append(writer.new_attempt(step, pid=0, slurm_job=slurm_job, ranks=ranks))
+            lifecycle.apply(record, "crash")
+            record.attempts[-1].error = trees.redact(error, run.config())
 
 
 def cause(record: Record) -> str:
@@ -52,7 +49,7 @@ def slurm_log(run: Run, job: str) -> Path:
     return run.logs / f"slurm_{job}.out"
 
 
-def last_words(output: Path) -> str:
+def last_line(output: Path) -> str:
     """The last line that a process printed, for a failure that came before it could record one."""
     with output.open("rb") as file:
         file.seek(max(0, output.stat().st_size - 4096))

@@ -26,6 +26,8 @@ _ORDER = ("running", "starting", "failed", "paused", "queued", "finished")
 
 
 class Board:
+    """The records of a launch's runs as last shown, and the live table."""
+
     def __init__(self, runs: list[Run]) -> None:
         self._records = {run: run.read() for run in runs}
         self._places: dict[Run, str] = {}
@@ -52,11 +54,13 @@ class Board:
         if places.keys() == self._places.keys() and time.monotonic() - self._refreshed < _REFRESH_SECONDS:
             return
         for run in {**self._places, **places}:
-            before, record = self._records[run], run.read()
+            before = self._records[run]
+            record = run.read()
             self._records[run] = record
             if record.status != before.status and (self._live is None or record.status == "failed"):
-                log.info(f"{run}: {_news(record, places.get(run, ''))}")
-        self._places, self._refreshed = places, time.monotonic()
+                log.info(f"{run}: {_describe_status(record, places.get(run, ''))}")
+        self._places = places
+        self._refreshed = time.monotonic()
         if self._live:
             with suppress(OSError):  # the terminal hung up, and the runs must still be seen to their pause
                 self._live.update(self._render(self._live.console.height - 4), refresh=True)
@@ -64,11 +68,8 @@ class Board:
     def _status(self, run: Run) -> str:
         record = self._records[run]
         on_slurm = record.ticket is not None and record.ticket.slurm_job is not None
-        return (
-            "starting"
-            if record.status == "queued" and run in self._places and not on_slurm
-            else record.status
-        )
+        starting = record.status == "queued" and run in self._places and not on_slurm
+        return "starting" if starting else record.status
 
     def _render(self, most: int) -> Group:
         statuses = {run: self._status(run) for run in self._records}
@@ -77,7 +78,8 @@ class Board:
         for column in table.columns:
             column.no_wrap = True
         for run in filter(shown.__contains__, statuses):
-            record, newest = self._records[run], journal.last(run.journal)
+            record = self._records[run]
+            newest = journal.last(run.journal)
             step = max(record.step, newest["step"]) if record.status == "running" else record.step
             loss = newest["metrics"].get("train/loss")
             table.add_row(
@@ -90,12 +92,11 @@ class Board:
                 Text(self._places.get(run, "")),
             )
         counts = Counter(statuses.values())
-        return Group(
-            table, Text(", ".join(f"{counts[word]} {word}" for word in _ORDER if counts[word]), "dim")
-        )
+        summary = ", ".join(f"{counts[word]} {word}" for word in _ORDER if counts[word])
+        return Group(table, Text(summary, "dim"))
 
 
-def _news(record: Record, place: str) -> str:
+def _describe_status(record: Record, place: str) -> str:
     if record.status == "running":
         return f"running ({place})" if place else "running"
     if record.status == "failed":

@@ -49,8 +49,8 @@ def enter_slurm_task() -> None:
     """
     watched = (*signals.PAUSING, signal.SIGCHLD)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    number = os.environ["RANK"] = os.environ["SLURM_PROCID"]
-    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    number = os.environ["SLURM_PROCID"]
+    os.environ.update(RANK=number, LOCAL_RANK=os.environ["SLURM_LOCALID"])
     if not os.path.isfile(os.path.join(sys.argv[1], "run.json")):
         node = os.environ.get("SLURMD_NODENAME")
         print(f"Error: node {node} cannot see {sys.argv[1]}. Set run.root to a folder that all nodes share.")

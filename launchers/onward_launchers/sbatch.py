@@ -1,22 +1,15 @@
-"""The batch script, and its submission through submitit."""
+"""The batch script, and the options that it is submitted with."""
 
 import os
 import re
 import shlex
 import shutil
-import tempfile
-from contextlib import redirect_stderr
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
-import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
-
-from onward import signals
 from onward.errors import InputError
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import environment, rank
+from onward_launchers import executors, rank
 
 _LONGEST_WARNING = 65535  # sbatch's own limit, in seconds
 # The options on which saving and requeueing rest, each with what to set instead.
@@ -36,11 +29,13 @@ _RESERVED = {
     "clusters": "the SLURM_CLUSTERS variable",
 }
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
+_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
 
 
 def check(settings: LauncherSettings) -> None:
-    warning, minutes = settings.warning_seconds, settings.time_minutes
+    warning = settings.warning_seconds
+    minutes = settings.time_minutes
     if minutes is not None and warning >= minutes * 60:
         raise InputError(
             f"launcher.warning={settings.warning} is {warning} seconds, which does not fit in "
@@ -103,32 +98,15 @@ def _memory(size: str) -> str:
     return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
 
 
-class _Executor(submitit.SlurmExecutor):
-    """Submits a command in place of a pickled function, since a job is only the path of its run."""
-
-    def __init__(self, folder: str, settings: LauncherSettings, name: str, count: int) -> None:
-        super().__init__(folder)
-        self.parameters.update(
-            nodes=settings.nodes,
-            time=settings.time_minutes,
-            signal_delay_s=settings.warning_seconds,
-            map_count=count if count > 1 else None,
-            array_parallelism=settings.max_parallel or count,
-            additional_parameters=_options(settings, name),
-            stderr_to_stdout=True,
-            use_srun=False,
-        )
-        self.parameters.update(job_name=None, wckey=None)
-
-    @classmethod
-    def affinity(cls) -> int:
-        return 1  # a dry run needs no SLURM
-
-    def text(self, command: str) -> str:
-        return self._make_submission_file_text(command, "")
-
-    def send(self, command: str) -> str:
-        return self._submit_command(command).job_id
+def _parameters(settings: LauncherSettings, name: str, count: int) -> dict[str, Any]:
+    return {
+        "nodes": settings.nodes,
+        "time": settings.time_minutes,
+        "signal_delay_s": settings.warning_seconds,
+        "map_count": count if count > 1 else None,
+        "array_parallelism": settings.max_parallel or count,
+        "additional_parameters": _options(settings, name),
+    }
 
 
 def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, python_path: list[str]) -> str:
@@ -155,31 +133,25 @@ def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, pytho
 def preview(settings: LauncherSettings, count: int) -> str:
     runs = [f"SWEEP_DIR/run_{index}" for index in range(count)] if count > 1 else ["RUN_DIR"]
     command = _command(settings, runs, os.getcwd(), ["FROZEN_CODE"])
-    return _Executor(os.devnull, settings, "RUN_NAME", count).text(command)
+    return executors.batch_script(command, _parameters(settings, "RUN_NAME", count))
 
 
 def submit(
     settings: LauncherSettings, name: str, runs: list[str], launch_dir: Path, python_path: list[str]
 ) -> list[str]:
     """Queue one job, or an array of them. Returns each run's job id."""
-    with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-        executor = _Executor(folder, settings, name, len(runs))
-        command = _command(settings, runs, str(launch_dir), python_path)
-        try:
-            # A Ctrl-C that killed sbatch could leave a job whose id nobody knows.
-            with (
-                environment.inherited(_variables(settings), launch_dir),
-                signals.blocked(),
-                redirect_stderr(StringIO()),  # submitit prints the error that it raises
-            ):
-                job = executor.send(command)
-        except (FailedJobError, FailedSubmissionError) as error:
-            lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
-            reason = "; ".join(filter(None, lines)).rstrip(".")
-            raise InputError(
-                f"sbatch refused the job: {reason}. "
-                "Correct the launcher's settings; launcher.dry_run=true shows the script."
-            ) from None
+    command = _command(settings, runs, str(launch_dir), python_path)
+    try:
+        job = executors.sbatch(
+            command, _parameters(settings, name, len(runs)), _variables(settings), launch_dir
+        )
+    except executors.RefusedError as error:
+        lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
+        reason = "; ".join(filter(None, lines)).rstrip(".")
+        raise InputError(
+            f"sbatch refused the job: {reason}. "
+            "Correct the launcher's settings; launcher.dry_run=true shows the script."
+        ) from None
     return [job] if len(runs) == 1 else [f"{job}_{index}" for index in range(len(runs))]
 
 
@@ -187,17 +159,7 @@ def _variables(settings: LauncherSettings) -> dict[str, str]:
     """The launching environment, less what describes a job that we are in or would overrule the script."""
     options = _options(settings, "onward")
     kept = {*_SITE_VARIABLES, *(f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options)}
-    dropped: tuple[str, ...] = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_")
-    if "SLURM_JOB_ID" in os.environ:
-        dropped += (
-            "SLURM_",
-            "SLURMD_",
-            "SRUN_",
-            "PMI_",
-            "PMIX_",
-            "CUDA_VISIBLE_DEVICES",
-            "ROCR_VISIBLE_DEVICES",
-        )
+    dropped = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_", *(_OF_A_JOB if "SLURM_JOB_ID" in os.environ else ()))
     return {
         name: value
         for name, value in os.environ.items()

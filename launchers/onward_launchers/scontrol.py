@@ -13,7 +13,7 @@ log = logging.getLogger("onward.launchers")
 _TRIES = 3
 
 
-def _ask(*command: str) -> str | None:
+def _call(*command: str) -> str | None:
     """The command's output, or None if it failed."""
     # These variables filter what scancel acts on.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
@@ -33,18 +33,18 @@ def _ask(*command: str) -> str | None:
 
 def show(job: str) -> dict[str, str]:
     """The job's fields, such as JobState, Reason, Restarts and ExitCode. Empty if SLURM does not know it."""
-    pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", _ask("scontrol", "show", "job", job) or "")
+    pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", _call("scontrol", "show", "job", job) or "")
     return dict(reversed(pairs))  # free text, such as a comment, comes after the fields that it could mimic
 
 
 def first_node(nodes: str) -> str:
-    return (_ask("scontrol", "show", "hostnames", nodes) or nodes).split()[0]
+    return (_call("scontrol", "show", "hostnames", nodes) or nodes).split()[0]
 
 
 def requeue(job: str, *, even_if_ended: bool = False) -> bool:
     """Without `Incomplete`, a requeue would bring back a job that a person has just cancelled."""
-    return _ask("scontrol", "requeue", *([] if even_if_ended else ["Incomplete"]), job) is not None
+    return _call("scontrol", "requeue", *([] if even_if_ended else ["Incomplete"]), job) is not None
 
 
 def cancel(jobs: list[str], *, only_pending: bool = False) -> None:
-    _ask("scancel", "--quiet", *(["--state=PENDING"] if only_pending else []), *jobs)
+    _call("scancel", "--quiet", *(["--state=PENDING"] if only_pending else []), *jobs)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from onward import signals
-from onward.runs import lifecycle, status
+from onward.runs import status
 from onward.runs.directory import Run
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import environment, outcomes, sbatch, scontrol
@@ -34,7 +34,7 @@ def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool) -> int:
     if len(jobs) < len(runs):
         return 128 + signals.pending()
     home = Run(os.path.commonpath([run.path for run in runs]))
-    _warn_if_private(home.path)
+    _warn_if_not_shared(home.path)
     where = shlex.quote(str(home))
     if not wait:
         log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
@@ -42,10 +42,9 @@ def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool) -> int:
     if not _wait(jobs):
         log.info(f"No longer waiting, but the jobs go on. `onward stop {where}` ends them.")
         return 128 + signals.pending()
-    codes = [_settle(run, job) for run, job in jobs.items()]
-    return (
-        2 if codes == [2] and not runs[0].read().sweep else outcomes.exit_code([run.read() for run in runs])
-    )
+    codes = [record_job_exit(run, job) for run, job in jobs.items()]
+    records = [run.read() for run in runs]
+    return 2 if codes == [2] and not records[0].sweep else outcomes.exit_code(records)
 
 
 def _submit(runs: list[Run], settings: LauncherSettings, launch_dir: Path, code: list[str]) -> dict[Run, str]:
@@ -54,8 +53,9 @@ def _submit(runs: list[Run], settings: LauncherSettings, launch_dir: Path, code:
     jobs = sbatch.submit(settings, runs[0].read().name, [str(run.path) for run in runs], launch_dir, code)
     for run, job in zip(runs, jobs, strict=True):
         with run.editing() as record:
-            if record.ticket and outcomes.is_ours(record.ticket):  # else the job has started already
-                record.ticket.slurm_job, record.ticket.time = job, time.time()
+            if record.ticket and outcomes.holds_ticket(record):  # else the job has started already
+                record.ticket.slurm_job = job
+                record.ticket.time = time.time()
     if len(runs) == 1:
         log.info(f"Submitted {runs[0]} as SLURM job {jobs[0]}.")
     else:
@@ -65,7 +65,7 @@ def _submit(runs: list[Run], settings: LauncherSettings, launch_dir: Path, code:
     return dict(zip(runs, jobs, strict=True))
 
 
-def _warn_if_private(path: Path) -> None:
+def _warn_if_not_shared(path: Path) -> None:
     for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
         if path.is_relative_to(folder):
             log.warning(
@@ -79,37 +79,34 @@ def _wait(jobs: dict[Run, str]) -> bool:
     """False if a signal ended the wait. Only the queue knows when a job is over: a failure may be retried."""
     from onward_launchers.progress import Board
 
-    left, asked = dict(jobs), time.monotonic()
+    left = dict(jobs)
+    asked = time.monotonic()
     with Board(list(jobs)) as board:
         while left and not signals.pending():
             board.update({run: f"job {job}" for run, job in left.items()})
             time.sleep(_POLL_SECONDS * (1 + len(left) / 100))
             over = all(run.read().status in ("finished", "failed", "paused") for run in left)
             if time.monotonic() - asked > (1 if over else _QUEUE_SECONDS):
-                queue, asked = status.Queue(), time.monotonic()
+                queue = status.Queue()
+                asked = time.monotonic()
                 with signals.blocked():
                     left = {run: job for run, job in left.items() if queue.state(job) != "GONE"}
     return not left
 
 
-def _settle(run: Run, job: str) -> int:
-    """Explain a job that left the queue without a word in its record. Returns its exit code."""
+def record_job_exit(run: Run, job: str) -> int:
+    """Explain a job that left the queue without recording how it ended. Returns its exit code."""
     record = run.read()
-    if record.status in ("finished", "paused") or not record.ticket or record.ticket.slurm_job != job:
+    if record.status in ("finished", "paused") or not outcomes.holds_ticket(record, job):
         return 0
     fields = scontrol.show(job)
     state = fields.get("JobState", "gone")
     if record.status == "queued" and state == "CANCELLED":
-        with run.editing() as record:
-            if lifecycle.allows(record, "withdraw"):  # `onward stop` may have just done so
-                lifecycle.apply(record, "withdraw")
+        outcomes.withdraw([run], job)
     elif record.status != "failed":
+        error = f"SLURM job {job} could not see {run.path}. Set run.root to a folder that all nodes share."
         if (output := outcomes.slurm_log(run, job)).exists():
-            error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_words(output)}"
-        else:
-            error = (
-                f"SLURM job {job} could not see {run.path}. Set run.root to a folder that all nodes share."
-            )
+            error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
         log.error(error)
-        outcomes.fail(run, error, slurm_job=job)
+        outcomes.record_crash(run, error, slurm_job=job)
     return int(fields.get("ExitCode", "1").partition(":")[0])

@@ -1,4 +1,4 @@
-"""What the batch script runs: one attempt under srun, and then the decision whether to come back."""
+"""What the batch script runs: one attempt under srun, and then the decision whether to requeue."""
 
 import json
 import logging
@@ -31,8 +31,13 @@ def main() -> NoReturn:
 
 
 class _Job:
+    """One start of a SLURM job: its srun, its count of retries, and whether it has been requeued."""
+
     def __init__(self, run: Run, ranks: int, retries: int, submitter: int) -> None:
-        self._run, self._ranks, self._retries, self._submitter = run, ranks, retries, submitter
+        self._run = run
+        self._ranks = ranks
+        self._retries = retries
+        self._submitter = submitter
         self._id = str(status.own_slurm_job())
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._starts = run.path / ".starts.json"
@@ -42,30 +47,30 @@ class _Job:
         if not self._claim():
             return 0
         if self._run.stop_request.exists():
-            return self._stay_stopped()
-        if self._fruitless() > self._retries:  # SLURM requeues by itself when it preempts or loses a node
-            return self._give_up()
+            return self._cancel()
+        if (
+            self._stalled_starts() > self._retries
+        ):  # SLURM requeues by itself when it preempts or loses a node
+            return self._fail_out_of_retries()
         checkpoint = self._run.read().checkpoint_step or 0
-        note = {"job": self._id, "checkpoint_step": checkpoint, "count": self._fruitless() + 1}
+        note = {"job": self._id, "checkpoint_step": checkpoint, "count": self._stalled_starts() + 1}
         files.write_atomically(self._starts, files.to_json(note))
-        log.info(
-            f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._restarts})."
-        )
-        return self._conclude(self._attempt())
+        nodes = os.environ["SLURM_JOB_NODELIST"]
+        log.info(f"SLURM job {self._id} starts on {nodes} (restart {self._restarts}).")
+        return self._handle_exit(self._attempt())
 
     def _claim(self) -> bool:
         """False if there is nothing for this job to do: the run is over, or has been resumed elsewhere."""
         with self._run.editing() as record:
             ticket = record.ticket
             # A job can start before its submitter has written the job's id down.
-            if not ticket or (
-                ticket.slurm_job != self._id if ticket.slurm_job else ticket.pid != self._submitter
-            ):
+            early = ticket is not None and not ticket.slurm_job and ticket.pid == self._submitter
+            if not early and not outcomes.holds_ticket(record, self._id):
                 log.info(f"The run has been launched again since job {self._id}, which leaves it alone.")
                 return False
-            if record.status != "finished":
+            if unfinished := lifecycle.allows(record, "requeue"):
                 self._mark_queued(record)
-            return record.status != "finished"
+            return unfinished
 
     def _mark_queued(self, record: Record) -> None:
         assert record.ticket
@@ -75,7 +80,7 @@ class _Job:
         lifecycle.apply(record, "requeue")
         record.ticket = replace(record.ticket, slurm_job=self._id, time=since)
 
-    def _fruitless(self) -> int:
+    def _stalled_starts(self) -> int:
         """How often this job has started since the run last saved progress.
 
         The record cannot tell, since a start that dies while building the model leaves no attempt in it.
@@ -87,70 +92,60 @@ class _Job:
     def _attempt(self) -> int:
         with environment.reserved_port() as port:
             srun = self._start(port)
-            told = asked = False
+            signalled = False
+            requeue_tried = False
             while True:
                 try:
                     return srun.wait(_POLL_SECONDS)
                 except subprocess.TimeoutExpired:
                     pass
-                if signals.pending() and not told:
-                    told = True
+                if signals.pending() and not signalled:
+                    signalled = True
                     srun.send_signal(signal.SIGUSR2)  # it passes this on, but kills the ranks on SIGTERM
-                    # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
+                    # Past the limit, SIGKILL may come before the save ends. SLURM unmarked for either.
                     if self._timed_out(scontrol.show(self._id)) and self._may_retry():
                         self._requeued = scontrol.requeue(self._id, even_if_ended=True)
-                # Once the run is saved, waiting for MLflow must not cost it its way back.
-                if not asked and self._run.read().status == "paused" and self._may_retry():
-                    asked = True
-                    self._come_back()
+                # Once the run is saved, waiting for MLflow must not cost it its requeue.
+                if not requeue_tried and self._run.read().status == "paused" and self._may_retry():
+                    requeue_tried = True
+                    self._requeue()
 
     def _start(self, port: int) -> "subprocess.Popen[bytes]":
         nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
         cpus = os.environ.get("SLURM_CPUS_PER_TASK")
         threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // self._ranks)
         leader = scontrol.first_node(os.environ["SLURM_JOB_NODELIST"]) if nodes > 1 else "127.0.0.1"
-        variables = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("SUBMITIT_")},
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
-            "WORLD_SIZE": str(nodes * self._ranks),
-            "LOCAL_WORLD_SIZE": str(self._ranks),
-            "MASTER_ADDR": leader,
-            "MASTER_PORT": str(port),
-        }
-        # Some releases do not pass the job's --cpus-per-task on to its steps.
-        options = [
-            "--kill-on-bad-exit=1",
-            "--wait=0",
-            "--export=ALL",
-            *([f"--cpus-per-task={cpus}"] if cpus else []),
-        ]
+        inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
+        variables = environment.for_ranks(inherited, nodes, self._ranks, leader, port)
+        options = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
+        if cpus:  # some releases do not pass the job's --cpus-per-task on to its steps
+            options.append(f"--cpus-per-task={cpus}")
         task = rank.command("enter_slurm_task()", environment.frozen_path(self._run), str(self._run.path))
         command = ["srun", *options, *task]
         # In a session of its own, srun is spared what `scancel --full` sends to the script's group.
         return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
-    def _conclude(self, code: int) -> int:
+    def _handle_exit(self, code: int) -> int:
         record = self._run.read()
         if record.status == "finished":
             return 0
         if record.status == "failed" and not record.attempts[-1].transient:
             return 2 if code == 2 else 1
         if self._run.stop_request.exists():
-            return self._stay_stopped()
+            return self._cancel()
         if code == 2 and record.status == "queued":
-            self._fail(
-                f"The job could not start: {outcomes.last_words(outcomes.slurm_log(self._run, self._id))}"
-            )
+            output = outcomes.slurm_log(self._run, self._id)
+            self._fail(f"The job could not start: {outcomes.last_line(output)}")
             return 2
         job = scontrol.show(self._id)
         if self._may_retry() or self._cancelled(job):
-            if not self._come_back():
-                self._pause_if_unstarted()
+            if not self._requeue():
+                outcomes.withdraw([self._run], self._id)
             return _STOPPED
-        return self._give_up()
+        return self._fail_out_of_retries()
 
     def _may_retry(self) -> bool:
-        return not self._run.stop_request.exists() and self._fruitless() <= self._retries
+        return not self._run.stop_request.exists() and self._stalled_starts() <= self._retries
 
     def _timed_out(self, job: dict[str, str]) -> bool:
         return job.get("Reason") == "TimeLimit" and not self._restarted(job)
@@ -161,7 +156,7 @@ class _Job:
     def _cancelled(self, job: dict[str, str]) -> bool:
         return job.get("JobState") == "COMPLETING" and not self._restarted(job) and not self._timed_out(job)
 
-    def _come_back(self) -> bool:
+    def _requeue(self) -> bool:
         """Requeue the job, unless SLURM has done so or a person has cancelled it."""
         if not self._requeued:
             job = scontrol.show(self._id)
@@ -173,33 +168,25 @@ class _Job:
             self._requeued = self._restarted(job)
         if self._requeued:
             with self._run.editing() as record:
-                if record.status not in ("finished", "queued") and self._holds(record):
+                unmarked = lifecycle.allows(record, "requeue") and record.status != "queued"
+                if unmarked and outcomes.holds_ticket(record, self._id):
                     self._mark_queued(record)
-                    log.info(
-                        f"Job {self._id} is requeued, to carry on from step {record.checkpoint_step or 0}."
-                    )
+                    step = record.checkpoint_step or 0
+                    log.info(f"Job {self._id} is requeued, to carry on from step {step}.")
         return self._requeued
 
-    def _holds(self, record: Record) -> bool:
-        return record.ticket is not None and record.ticket.slurm_job == self._id
-
-    def _pause_if_unstarted(self) -> None:
-        with self._run.editing() as record:
-            if lifecycle.allows(record, "withdraw") and self._holds(record):
-                lifecycle.apply(record, "withdraw")
-
-    def _stay_stopped(self) -> int:
-        self._pause_if_unstarted()
+    def _cancel(self) -> int:
+        outcomes.withdraw([self._run], self._id)
         scontrol.cancel([self._id])  # so that SLURM shows it as neither COMPLETED nor FAILED
         return _STOPPED
 
-    def _give_up(self) -> int:
+    def _fail_out_of_retries(self) -> int:
         self._fail(
-            f"{self._fruitless()} attempts in a row saved no progress (launcher.retries={self._retries}). "
+            f"{self._stalled_starts()} attempts in a row saved no progress (launcher.retries={self._retries}). "
             "If memory or time ran out, resume with more launcher.memory or launcher.time."
         )
         return 1
 
     def _fail(self, error: str) -> None:
         log.error(error)
-        outcomes.fail(self._run, error, slurm_job=self._id, ranks=self._ranks)
+        outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._ranks)

@@ -57,6 +57,8 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
 
 
 class _Snapshot:
+    """The content of one copy of the code, in memory until it is written."""
+
     def __init__(self, source: Path, modules: list[str]) -> None:
         self._source = source
         self._files: dict[str, tuple[bytes, int]] = {}  # by place in the copy: content and mode
@@ -67,7 +69,8 @@ class _Snapshot:
         named = {"onward", "onward_launchers", *(module.partition(".")[0] for module in modules)}
         for name in sorted(named):
             self._add_package(name)
-        seen, read = named | set(sys.stdlib_module_names), set[str]()
+        seen = named | set(sys.stdlib_module_names)
+        read = set[str]()
         while unread := self._files.keys() - read:
             read |= unread
             for name in sorted({name for place in unread for name in self._imports(place)} - seen):
@@ -92,12 +95,8 @@ class _Snapshot:
             if inside:
                 folder = (Path("project") / location.parent.relative_to(self._source)).as_posix()
                 # A plain folder of the project is covered already, and may be a folder of data.
-                if (
-                    folder == "project"
-                    and not named
-                    and location.is_dir()
-                    and not (location / "__init__.py").exists()
-                ):
+                plain = location.is_dir() and not (location / "__init__.py").exists()
+                if plain and folder == "project" and not named:
                     continue
             else:
                 folder = "packages"
@@ -119,15 +118,13 @@ class _Snapshot:
         for path in sorted(selection.files):
             name = (place / path.relative_to(root)).as_posix()
             try:
-                content, _ = self._files[name] = self._files.get(name) or (
-                    path.read_bytes(),
-                    path.stat().st_mode,
-                )
+                if name not in self._files:
+                    self._files[name] = (path.read_bytes(), path.stat().st_mode)
             except (FileNotFoundError, PermissionError) as error:
                 log.warning(f"The frozen code leaves out {path}: {error.strerror}.")
                 continue
             if is_code(name):
-                code.update(os.fsencode(name) + hashlib.sha256(content).digest())
+                code.update(os.fsencode(name) + hashlib.sha256(self._files[name][0]).digest())
         self.digests[place] = code.hexdigest()[:16]
 
     def write(self, parent: Path) -> Path:
@@ -158,18 +155,11 @@ class _Snapshot:
         roots = [root for root, digest in code["digests"].items() if self.digests.get(root, digest) != digest]
         if not roots or not copy.is_dir():
             return [root.removeprefix("project/").removeprefix("packages/") for root in roots]
-        old = {
-            p.relative_to(copy).as_posix(): p.read_bytes()
-            for p in copy.rglob("*")
-            if is_code(p.name) and p.is_file()
-        }
+        paths = [path for path in copy.rglob("*") if is_code(path.name) and path.is_file()]
+        old = {path.relative_to(copy).as_posix(): path.read_bytes() for path in paths}
         new = {name: content for name, (content, _) in self._files.items() if is_code(name)}
-        names = [
-            name
-            for name in {**old, **new}
-            if name.startswith(tuple(roots)) and old.get(name) != new.get(name)
-        ]
-        return [name.partition("/")[2] for name in names]
+        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+        return [name.partition("/")[2] for name in names if name.startswith(tuple(roots))]
 
 
 def _editable_locations(name: str, launch_dir: Path) -> list[Path]:

@@ -63,13 +63,13 @@ class Selection:
         found, folders, rules = self._list(folder, rules, _MAX_ENTRIES)
         small = {path: size for path, size in found.items() if not is_code(path) and size <= DATA_FILE_BYTES}
         # Many small files beside the code, such as a folder of images, are data too.
-        heaps = _heaps(small)
+        data_suffixes = _data_suffixes(small)
         for path, size in sorted(found.items()):
-            if is_code(path) or (path in small and os.path.splitext(path)[1] not in heaps):
+            if is_code(path) or (path in small and os.path.splitext(path)[1] not in data_suffixes):
                 self._take(Path(path), size)
             elif path not in small:
                 self.left_out.append(Path(path))
-        self.left_out += [Path(folder, f"*{suffix}") for suffix in heaps]
+        self.left_out += [Path(folder, f"*{suffix}") for suffix in data_suffixes]
         for subfolder in sorted(folders):
             if self._is_data(subfolder, rules):
                 self.left_out.append(Path(subfolder))
@@ -80,7 +80,9 @@ class Selection:
         """Whether the folder is large and shows no code near its top. Quick, however large it is."""
         if os.path.exists(os.path.join(folder, "__init__.py")):
             return False
-        waiting, entries, size = deque([(folder, rules)]), 0, 0
+        waiting = deque([(folder, rules)])
+        entries = 0
+        size = 0
         while waiting and entries <= DATA_FOLDER_ENTRIES:
             found, folders, inner = self._list(*waiting.popleft(), DATA_FOLDER_ENTRIES * 4)
             if any(map(is_code, found)):
@@ -129,7 +131,7 @@ class Selection:
             raise TooLargeError(f"{MAX_BYTES >> 20} MB")
 
 
-def _heaps(sizes: dict[str, int]) -> list[str]:
+def _data_suffixes(sizes: dict[str, int]) -> list[str]:
     """The suffixes of which one folder has too many files, or too many bytes, for anything but data."""
     by_suffix: dict[str, list[int]] = {}
     for path, size in sizes.items():

@@ -13,7 +13,7 @@ from typing import Any
 PAUSING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 # Wrappers such as `timeout` signal both the child and its group: that is one Ctrl-C, not two.
-_ECHO_SECONDS = 0.02
+_DUPLICATE_SECONDS = 0.02
 
 _pending = 0
 _interrupted_at: float | None = None
@@ -36,7 +36,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         if _interrupted_at is None:
             _interrupted_at = time.monotonic()
-        elif time.monotonic() - _interrupted_at > _ECHO_SECONDS:
+        elif time.monotonic() - _interrupted_at > _DUPLICATE_SECONDS:
             os._exit(128 + number)
     request(number)
 
@@ -74,7 +74,8 @@ def caught() -> Iterator[None]:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if not _depth:
-            _pending, _interrupted_at = 0, None
+            _pending = 0
+            _interrupted_at = None
 
 
 @contextmanager

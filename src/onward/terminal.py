@@ -1,4 +1,4 @@
-"""How Onward speaks: log lines on the terminal, and errors turned into exit codes."""
+"""Log lines on the terminal, and errors turned into exit codes."""
 
 import io
 import logging
@@ -26,7 +26,7 @@ def line(record: logging.LogRecord) -> str:
 
 
 class Terminal(logging.Handler):
-    """News goes to standard output, and warnings to standard error. `colour` in `extra` is an ANSI code."""
+    """Information goes to standard output, and warnings to standard error. `colour` in `extra` is an ANSI code."""
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
@@ -49,7 +49,8 @@ def attach() -> Terminal:
     for handler in log.handlers:
         if isinstance(handler, Terminal):
             return handler
-    log.addHandler(handler := Terminal())
+    handler = Terminal()
+    log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     return handler

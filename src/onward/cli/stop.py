@@ -12,7 +12,7 @@ from onward_launchers import scontrol
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 20
+_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.2
 
 
@@ -33,7 +33,8 @@ def run(arguments: Namespace) -> int:
             raise InputError(
                 f"{each} cannot be written: {error.strerror}. Only its owner can stop it."
             ) from None
-    left, deadline = active, time.monotonic() + _PATIENCE_SECONDS
+    left = active
+    deadline = time.monotonic() + _WAIT_SECONDS
     while (left := _withdraw(left)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS * (5 if any(_job(each, queue) for each in left) else 1))
     for each in active:
@@ -57,7 +58,8 @@ def _job(run: Run, queue: status.Queue) -> str | None:
 
 def _is_active(run: Run, queue: status.Queue) -> bool:
     try:
-        now, job = status.read(run, queue=queue), _job(run, queue)
+        now = status.read(run, queue=queue)
+        job = _job(run, queue)
     except InputError as error:
         log.warning(error)
         return False

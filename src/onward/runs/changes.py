@@ -12,7 +12,8 @@ from onward.settings import resolvers, trees
 
 log = logging.getLogger(__name__)
 
-_RED, _GREEN = 31, 32
+_RED = 31
+_GREEN = 32
 
 
 def show(differences: trees.Diff) -> None:

@@ -53,16 +53,13 @@ def claim(settings: RunSettings, kind: str = "run") -> Path:
     parent = root.absolute() / str(settings.name)
     with writing(parent):
         _make_folder(parent)
-        taken = [
-            int(match[1]) for name in os.listdir(parent) if (match := re.fullmatch(rf"{kind}_(\d+)", name))
-        ]
-        number = max(taken, default=-1) + 1
+        matches = (re.fullmatch(rf"{kind}_(\d+)", name) for name in os.listdir(parent))
+        number = max((int(match[1]) for match in matches if match), default=-1)
         while True:
-            try:
-                (path := parent / f"{kind}_{number}").mkdir()
-            except FileExistsError:
-                number += 1
-            else:
+            number += 1
+            path = parent / f"{kind}_{number}"
+            with suppress(FileExistsError):  # another launch has just taken it
+                path.mkdir()
                 _made.add(path)
                 return path
 
@@ -111,14 +108,16 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
 
 def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     """A new run that starts with `source`'s history up to `checkpoint`."""
-    original, target = source.read(), Run(path)
+    original = source.read()
+    target = Run(path)
     if target.path.is_relative_to(source.path):
         raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
     with writing(path):
         _make_folder(path)
         _require_free(path, None)
         (path / ".record.lock").touch()
-        for earlier in {checkpoint.step: checkpoint, **_best_before(source, checkpoint)}.values():
+        scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
+        for earlier in (checkpoint, *scored):
             shutil.copytree(earlier.path, target.checkpoints.path / earlier.path.name)
         target.checkpoints.relink()
         if source.journal.exists():
@@ -140,14 +139,13 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     return run
 
 
-def _best_before(source: Run, checkpoint: Checkpoint) -> dict[int, Checkpoint]:
-    return {each.step: each for each in source.checkpoints.ranked() if each.step <= checkpoint.step}
-
-
 def discard(path: Path) -> None:
     """Undo `create_run`, `open_sweep` or `fork`, each of which found `path` free."""
     for entry in list(path.iterdir()):
-        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
     for folder in (path, *path.parents):
         if folder in _made:
             with suppress(OSError):  # it holds other runs by now

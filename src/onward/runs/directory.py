@@ -19,11 +19,19 @@ _NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlar
 
 
 class Run:
+    """The paths in one run directory, its record and its stored config."""
+
     # Where the command was typed, if this process has since moved to a launch directory.
     typed_in: ClassVar[Path | None] = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.journal = self.path / "metrics.jsonl"
+        self.logs = self.path / "logs"
+        self.media = self.path / "media"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        # While this file exists, the run pauses and nothing starts it again but a person.
+        self.stop_request = self.path / ".stop"
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
@@ -44,29 +52,8 @@ class Run:
         return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
 
     @property
-    def journal(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def media(self) -> Path:
-        return self.path / "media"
-
-    @property
-    def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints")
-
-    @property
     def writer_lock(self) -> locks.Lock:
         return locks.Lock(self.path / ".writer.lock")
-
-    @property
-    def stop_request(self) -> Path:
-        """While this file exists, the run pauses and nothing starts it again but a person."""
-        return self.path / ".stop"
 
     def log_file(self, rank: int = 0) -> Path:
         return self.logs / f"rank_{rank}.log"

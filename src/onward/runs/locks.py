@@ -21,6 +21,8 @@ _threads = threading.RLock()
 
 
 class Lock:
+    """The lock on one file, and its descriptor while this object holds it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._key = os.getpid(), os.path.realpath(path)

@@ -10,21 +10,11 @@ from onward.runs.directory import Run
 from onward.settings import trees
 
 
-class _LogFile(logging.Handler):
-    def __init__(self, run: Run, rank: int) -> None:
-        super().__init__()
-        run.logs.mkdir(exist_ok=True)
-        self._file = run.log_file(rank).open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+class _LogFile(logging.FileHandler):
+    """One rank's open log file, in which each line starts with the time."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {terminal.line(record)}\n")
-        except OSError:  # a full disk must not hide the error that is being logged
-            self.handleError(record)
-
-    def close(self) -> None:
-        super().close()
-        self._file.close()
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {terminal.line(record)}"
 
 
 @contextmanager
@@ -38,18 +28,20 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
         yield
         return
     config = run.config()
-    secretive = "oc.env" in repr(config)
+    has_secrets = "oc.env" in repr(config)
 
     def redact(record: logging.LogRecord) -> bool:
-        if secretive:
-            record.msg, record.args = trees.redact(record.getMessage(), config), None
+        if has_secrets:
+            record.msg = trees.redact(record.getMessage(), config)
+            record.args = None
         return True
 
     def shown(record: logging.LogRecord) -> bool:
         wanted = rank == 0 or record.levelno >= logging.ERROR
         return wanted and not hasattr(record, "file_only") and redact(record)
 
-    file = _LogFile(run, rank)
+    run.logs.mkdir(exist_ok=True)
+    file = _LogFile(run.log_file(rank), encoding="utf-8", errors="backslashreplace")
     file.addFilter(lambda record: not hasattr(record, "screen_only") and redact(record))
     screen.addFilter(shown)
     terminal.log.addHandler(file)

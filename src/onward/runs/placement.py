@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
+    """A process's rank, the number of ranks, and its rank on its node."""
+
     rank: int = 0
     size: int = 1
     local: int = 0

@@ -10,7 +10,7 @@ Status = Literal["queued", "running", "paused", "finished", "failed", "lost"]
 
 @dataclass
 class Ticket:
-    """Who has undertaken to start the run: a SLURM job if there is one, else a process."""
+    """The process or SLURM job that launches this run."""
 
     time: float
     host: str
@@ -33,7 +33,7 @@ class Attempt:
     device: str = "cpu"
     start_step: int = 0
     step: int = 0
-    status: Status = "running"  # stays `running` if it died without a word
+    status: Status = "running"  # stays `running` if it died without recording its end
     signal: int | None = None  # the one that paused it
     error: str | None = None  # the first failure on any rank
     transient: bool = False  # the failure was a hang, so another attempt may get past it
@@ -44,13 +44,15 @@ class Attempt:
 
 @dataclass
 class Record:
+    """All of `run.json`: the run's identity, status, progress and attempts."""
+
     id: str  # the run's identity, which a copy shares and a fork does not
     name: str
     created: float
     launch_dir: str  # relative paths in the config start here
     command: str
     format_version: int = FORMAT_VERSION
-    status: Status = "queued"  # as last written; `status.read` works out `lost`
+    status: Status = "queued"  # changed by `lifecycle` alone; `status.read` works out `lost`
     step: int = 0
     total_steps: int | None = None
     checkpoint_step: int | None = None  # of the newest checkpoint that was completed

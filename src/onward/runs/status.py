@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
+from functools import cached_property
 
 import psutil
 
@@ -28,6 +29,12 @@ def own_slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def in_same_job(record: Record) -> bool:
+    """Whether this process is in the SLURM job that made the run's newest attempt."""
+    job = own_slurm_job()
+    return job is not None and bool(record.attempts) and record.attempts[-1].slurm_job == job
+
+
 def own_ticket() -> Ticket:
     return Ticket(time.time(), socket.gethostname(), os.getpid(), psutil.Process().create_time())
 
@@ -35,14 +42,12 @@ def own_ticket() -> Ticket:
 class Queue:
     """SLURM's queue, asked at most once however many runs are looked up in it."""
 
-    def __init__(self) -> None:
-        self._jobs: dict[str, str] | None = None
-        self._asked = False
+    @cached_property
+    def _jobs(self) -> dict[str, str] | None:
+        return _ask_slurm()
 
     def state(self, job: str) -> str | None:
         """SLURM's state for the job, `GONE` if it has left the queue, or None if SLURM cannot be asked."""
-        if not self._asked:
-            self._asked, self._jobs = True, _ask_slurm()
         return None if self._jobs is None else self._jobs.get(job, "GONE")
 
 
@@ -91,20 +96,18 @@ def _is_alive(ticket: Ticket) -> bool:
         return True
     try:
         process = psutil.Process(ticket.pid)
-        return (
-            abs(process.create_time() - ticket.pid_started) < 2 and process.status() != psutil.STATUS_ZOMBIE
-        )
+        same = abs(process.create_time() - ticket.pid_started) < 2  # a pid can be reused
+        return same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
 
 def enqueue(run: Run, queue: Queue | None = None) -> None:
-    """Undertake to start an existing run, unless someone else is running it or about to."""
+    """Queue an existing run for this process to launch, unless someone else is running it or about to."""
     with run.editing() as record:
         now = read(run, record, queue)
         # A batch script that SLURM requeued may come back on another node before the heartbeat has aged.
-        job = record.attempts[-1].slurm_job if record.attempts else None
-        requeued = job is not None and job == own_slurm_job() and "SLURM_RESTART_COUNT" in os.environ
+        requeued = in_same_job(record) and "SLURM_RESTART_COUNT" in os.environ
         if now in ("running", "queued") and not (requeued and not run.writer_lock.is_held()):
             raise InputError(f"{run} is already {now}. Wait for it, or end it with `onward stop {run}`.")
         run.stop_request.unlink(missing_ok=True)

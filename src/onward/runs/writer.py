@@ -26,29 +26,33 @@ class DisownedError(RunError):
     """Another process has taken the run over."""
 
 
-def _new_attempt(**details: Any) -> Attempt:
+def new_attempt(step: int, **details: Any) -> Attempt:
+    """An attempt that starts now at `step`, in this process unless `details` say otherwise."""
     now = time.time()
+    details = {"pid": os.getpid(), "slurm_job": status.own_slurm_job(), "start_step": step, **details}
     return Attempt(
-        uuid.uuid4().hex[:12], socket.gethostname(), os.getpid(), now, now, status.own_slurm_job(), **details
+        uuid.uuid4().hex[:12], socket.gethostname(), started=now, heartbeat=now, step=step, **details
     )
 
 
 class Writer:
+    """The run's writer lock, and the attempt that this process adds to its record."""
+
     def __init__(self, run: Run) -> None:
-        self._run, self._lock, self._attempt = run, run.writer_lock, ""
+        self._run = run
+        self._lock = run.writer_lock
+        self._attempt = ""
         record = run.read()
-        last = record.attempts[-1] if record.attempts else None
-        requeued = (
-            last is not None and last.slurm_job is not None and last.slurm_job == status.own_slurm_job()
-        )
-        if (not requeued and status.read(run, record) == "running") or not self._lock.acquire():
+        # A requeued job may come back on another node before the heartbeat has aged.
+        elsewhere = not status.in_same_job(record) and status.read(run, record) == "running"
+        if elsewhere or not self._lock.acquire():
             raise BusyError(f"{run} is already running. Wait for it, or end it with `onward stop {run}`.")
 
     def starting_point(self) -> Checkpoint | None:
         """The checkpoint to carry on from, or None for a run that never saved."""
         self._run.checkpoints.recover()
-        checkpoint, saved = self._run.checkpoints.latest(), self._run.read().checkpoint_step
-        if checkpoint is None and saved is not None:
+        checkpoint = self._run.checkpoints.latest()
+        if checkpoint is None and (saved := self._run.read().checkpoint_step) is not None:
             raise RunError(
                 f"{self._run} saved step {saved}, but its checkpoints are gone. "
                 "Restore them, or start a new run in another directory."
@@ -71,7 +75,7 @@ class Writer:
                 record.attempts[-1].seconds["redone"] = max(0.0, kept - trained)
             waited = time.time() - starting - record.ticket.time if record.ticket else 0.0
             seconds = {"queued": max(0.0, waited) if record.status == "queued" else 0.0, "starting": starting}
-            record.attempts.append(_new_attempt(start_step=step, step=step, seconds=seconds, **details))
+            record.attempts.append(new_attempt(step, seconds=seconds, **details))
             lifecycle.apply(record, "start")
             record.step = step
             self._attempt = record.attempts[-1].id
@@ -112,9 +116,10 @@ def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
         if not lifecycle.allows(record, "fail"):
             return False
         if record.status != "running":
-            record.attempts.append(_new_attempt(start_step=record.step, step=record.step))
+            record.attempts.append(new_attempt(record.step))
         attempt = record.attempts[-1]
         lifecycle.apply(record, "fail")
         attempt.error = trees.redact(error, run.config())
-        attempt.transient, attempt.heartbeat = transient, time.time()
+        attempt.transient = transient
+        attempt.heartbeat = time.time()
     return True

@@ -1,0 +1,85 @@
+"""The adapter to submitit. No other file imports it, or relies on its private parts."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from onward import signals
+
+_NO_LIMIT_MINUTES = 10**8
+
+
+class RefusedError(Exception):
+    """Holds what sbatch said."""
+
+
+class LocalJob:
+    """One call of a function in a process of its own, whose files submitit keeps in `folder`."""
+
+    def __init__(self, function: Callable[[], int], variables: Mapping[str, str], folder: Path) -> None:
+        executor = submitit.LocalExecutor(folder)
+        executor.update_parameters(timeout_min=_NO_LIMIT_MINUTES, stderr_to_stdout=True)
+        with _starting(variables, folder):
+            self._job = executor.submit(function)
+
+    def done(self) -> bool:
+        return self._job.done()
+
+    def result(self) -> int | None:
+        """None if the process died or raised."""
+        returned = self._job.paths.result_pickle.exists() and not self._job.exception()
+        return self._job.result() if returned else None
+
+    def output(self) -> str:
+        return self._job.stdout() or ""
+
+
+class _SlurmExecutor(submitit.SlurmExecutor):
+    """Takes a command in place of a pickled function, since a job is only the path of its run."""
+
+    def __init__(self, folder: str, parameters: dict[str, Any]) -> None:
+        super().__init__(folder)
+        self.parameters.update(parameters, stderr_to_stdout=True, use_srun=False, job_name=None, wckey=None)
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # a dry run needs no SLURM
+
+
+def batch_script(command: str, parameters: dict[str, Any]) -> str:
+    return _SlurmExecutor(os.devnull, parameters)._make_submission_file_text(command, "")
+
+
+def sbatch(command: str, parameters: dict[str, Any], variables: Mapping[str, str], folder: Path) -> str:
+    """Submit the batch script from `folder`, and return its job's id."""
+    # submitit prints the error that it raises.
+    with TemporaryDirectory(prefix="onward-") as scratch, redirect_stderr(StringIO()):
+        try:
+            with _starting(variables, folder):
+                return _SlurmExecutor(scratch, parameters)._submit_command(command).job_id
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise RefusedError(str(error)) from error
+
+
+@contextmanager
+def _starting(variables: Mapping[str, str], folder: Path) -> Iterator[None]:
+    """Processes started inside get exactly these variables and this folder. submitit takes neither."""
+    before = dict(os.environ)
+    here = os.getcwd()
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        os.chdir(folder)
+        with signals.blocked():  # a Ctrl-C that killed sbatch could leave a job whose id nobody knows
+            yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+        os.chdir(here)
