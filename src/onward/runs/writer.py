@@ -47,6 +47,9 @@ class Writer:
         elsewhere = not status.in_same_job(record) and status.read(run, record) == "running"
         if elsewhere or not self._lock.acquire():
             raise BusyError(f"{run} is already running. Wait for it, or end it with `onward stop {run}`.")
+        if not lifecycle.allows(run.read(), "start"):
+            self.release()
+            raise BusyError(f"{run} has just finished in another process, so there is nothing left to train.")
 
     def starting_point(self) -> Checkpoint | None:
         """The checkpoint to carry on from, or None for a run that never saved."""
