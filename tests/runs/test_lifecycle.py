@@ -1,3 +1,4 @@
+import ast
 import copy
 from typing import get_args
 
@@ -5,6 +6,7 @@ import pytest
 
 from onward.runs import lifecycle
 from onward.runs.record import Attempt, Record, Status
+from support import ROOT
 
 # A dash is an error, and a star says that the newest attempt takes the status too.
 TABLE = """
@@ -64,3 +66,37 @@ def test_undo_restores_everything_but_the_frozen_code():
     record.attempts.append(Attempt("refused", "host", 1, 0, 0))
     lifecycle.undo(record, copy.deepcopy(before))
     assert record == record_with("finished", step=8, code={"path": "new"})
+
+
+def status_writes(source):
+    """The lines that assign a `status` attribute, or hand one to something that makes or changes a record."""
+    makers = {"Record", "Attempt", "new_attempt", "create_run", "replace", "update", "begin", "open"}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and node.attr == "status" and isinstance(node.ctx, ast.Store):
+            yield node.lineno
+        elif isinstance(node, ast.Call):
+            called = ast.unparse(node.func)
+            named = called.rpartition(".")[2] in makers and any(k.arg == "status" for k in node.keywords)
+            by_name = called == "setattr" and ast.unparse(node.args[1]) == "'status'"
+            if named or by_name or called == "vars(record).update":
+                yield node.lineno
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "record.status = 'paused'",
+        "record.step, attempt.status = 1, 'paused'",
+        "creation.create_run(path, config, status='paused')",
+        "setattr(record, 'status', 'paused')",
+        "vars(record).update(vars(before))",
+    ],
+)
+def test_the_search_for_assignments_finds_each_form(line):
+    assert list(status_writes(line)) == [1]
+
+
+def test_nothing_else_assigns_a_status():
+    paths = [*(ROOT / "src").rglob("*.py"), *(ROOT / "launchers").rglob("*.py")]
+    writers = {path.relative_to(ROOT).as_posix() for path in paths if any(status_writes(path.read_bytes()))}
+    assert writers == {"src/onward/runs/lifecycle.py"}
