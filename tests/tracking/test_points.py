@@ -1,9 +1,9 @@
 """Each point reaches MLflow once, whatever happens to the journal."""
 
+import itertools
 import math
 import shutil
-import sqlite3
-from contextlib import closing
+import sys
 
 import pytest
 
@@ -128,25 +128,40 @@ def test_bisection_never_skips_a_line_of_the_step(tmp_path):
         assert offset == 0 or content[offset - 1 : offset] == b"\n"
 
 
-def test_points_written_straight_to_sqlite_are_the_rows_that_mlflow_writes(trainee, store, sync, project):
-    from mlflow.entities import Metric
-
+def test_values_that_are_not_finite_are_stored_as_mlflow_stores_them(trainee, store, sync):
     job = trainee().start()
-    for step, value in enumerate([1.5, math.nan, math.inf, -math.inf, 0.0]):
-        job.log(step, {"all": value, f"only_{step}": value})
-    sync(job.end().run)
-    reference = store.client.create_run("0").info.run_id
-    for record, _ in journal.read(job.run.journal):
-        when, step = int(record["time"] * 1000), record["step"]
-        store.client.log_batch(reference, [Metric(*pair, when, step) for pair in record["metrics"].items()])
-    with closing(sqlite3.connect(project / "mlflow.db")) as database:
-        for table, count in (("metrics", 10), ("latest_metrics", 6)):
-            query = f"SELECT key, step, timestamp, value, is_nan FROM {table} WHERE run_uuid = ?"
-            ours, theirs = (
-                sorted(database.execute(query, [i])) for i in (job.run.read().mlflow_run_id, reference)
-            )
-            assert ours == theirs
-            assert len(ours) == count
+    for step, value in enumerate([1.5, math.inf, -math.inf, 0.0, math.nan]):
+        job.log(step, {"train/loss": value})
+        assert sync(job.run)
+    *numbers, (step, last) = store.curve(job.run)
+    assert numbers == [(0, 1.5), (1, sys.float_info.max), (2, -sys.float_info.max), (3, 0.0)]
+    assert step == 4 and math.isnan(last)
+
+
+@pytest.mark.parametrize("calls", range(1, 5))
+def test_a_mirror_that_dies_between_two_transactions_leaves_each_point_once(
+    trainee, store, sync, monkeypatch, calls
+):
+    """MLflow commits a batch's points before its tags, and a wide line in several parts."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    def die_after_the_points(self, run_id, metrics, params, tags):
+        if metrics and next(counter) == calls:
+            log_batch(self, run_id, metrics, [], [])
+            raise RuntimeError("killed")
+        log_batch(self, run_id, metrics, params, tags)
+
+    counter = itertools.count(1)
+    log_batch = SqlAlchemyStore.log_batch
+    wide = {f"layer_{i}": float(i) for i in range(1100)}
+    job = trainee().start().train(1, 5).log(5, wide).train(6, 8).end("lost")
+    monkeypatch.setattr(SqlAlchemyStore, "log_batch", die_after_the_points)
+    assert not sync(job.run)
+    assert sync(job.run)
+    assert sync(job.start(5).train(6, 10).end().run)
+    assert store.curve(job.run) == line(1, 10)
+    assert store.of(job.run).data.metrics == {**wide, "train/loss": 10.0}
+    assert store.curve(job.run, "layer_0") == [(5, 0.0)]
 
 
 def test_a_lost_store_is_rebuilt_and_another_is_filled(trainee, store, sync, reader, project, empty_store):

@@ -7,7 +7,6 @@ import select
 import shlex
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -26,7 +25,7 @@ RESTARTS = 5
 
 
 class Mirror:
-    """The side process of one attempt. Whatever becomes of it, training goes on."""
+    """Owns the side process of one attempt. Whatever becomes of it, training goes on."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -70,7 +69,8 @@ class Mirror:
     def finish(self) -> None:
         """Wait while the mirror makes progress. Call it once the attempt's last status is written."""
         self.revive()
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is None:
             return
         assert process.stdin and process.stdout
@@ -95,29 +95,27 @@ class Mirror:
         if process.returncode:
             self._give_up(cause)
         else:
-            behind(self._run).unlink(missing_ok=True)
+            failure_file(self._run).unlink(missing_ok=True)
 
     def _give_up(self, cause: str) -> None:
         _advise("this run", self._run, cause)
         with suppress(OSError):  # the cause may be this disk, and the log has just told of it
-            behind(self._run).parent.mkdir(exist_ok=True)
-            behind(self._run).write_text(cause)
+            failure_file(self._run).parent.mkdir(exist_ok=True)
+            failure_file(self._run).write_text(cause)
 
 
-def _ends_in_time(pulses: IO[bytes]) -> bool:
+def _ends_in_time(heartbeats: IO[bytes]) -> bool:
     poll = select.poll()
-    poll.register(pulses, select.POLLIN)
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while poll.poll(max(0.0, deadline - time.monotonic()) * 1000):
-        if not pulses.read(1 << 16):
+    poll.register(heartbeats, select.POLLIN)
+    while poll.poll(PATIENCE_SECONDS * 1000):
+        if not heartbeats.read(1 << 16):
             return True
-        deadline = time.monotonic() + PATIENCE_SECONDS
     return False
 
 
 def advise(runs: list[Run], sweep: Run) -> None:
     """Pass on what the runs of a sweep could say only in their logs."""
-    if causes := [file.read_text() for file in map(behind, runs) if file.exists()]:
+    if causes := [file.read_text() for file in map(failure_file, runs) if file.exists()]:
         _advise(f"{len(causes)} of these runs", sweep, causes[0])
 
 
@@ -126,7 +124,7 @@ def _advise(subject: str, path: Run, cause: str) -> None:
     log.warning(f"MLflow is behind {subject}. Nothing is lost: run `{command}` later. {cause}")
 
 
-def behind(run: Run) -> Path:
+def failure_file(run: Run) -> Path:
     """Holds the cause, from when a mirror gives up until the run's store has caught up."""
     return run.path / ".mlflow" / "behind"
 

@@ -40,14 +40,14 @@ def tracking_uri(run: Run) -> str:
             if not store.parent.is_dir():
                 nearby = (folder / store.name for folder in run.path.parents)
                 store = next(filter(Path.is_file, nearby), Path.cwd() / store.name)
-                _tell_of_move(record.launch_dir, store)
+                _log_move_once(record.launch_dir, store)
             return f"sqlite:///{_quoted(store)}"
         uri = resolvers.resolve({"The MLflow store": record.mlflow_uri}, "The MLflow store")
     return absolute(str(uri), run.launch_dir())
 
 
 @cache
-def _tell_of_move(old: str, store: Path) -> None:
+def _log_move_once(old: str, store: Path) -> None:
     log.info(f"The launch directory {old} is gone, so the MLflow store is {store}.")
 
 

@@ -1,4 +1,4 @@
-"""`python -m onward.tracking RUN TRAINER_PID WORKING_DIRECTORY`, as `runs.mirror.Mirror` starts it."""
+"""The live mirror's entry point: `python -m onward.tracking RUN TRAINER_PID WORKING_DIRECTORY`."""
 
 import logging
 import os
@@ -7,10 +7,12 @@ import time
 
 from onward import terminal
 from onward.runs.directory import Run
-from onward.tracking.live import Live
+from onward.tracking.live import LiveMirror
 
 
-class _Lines(logging.Formatter):
+class _LogFormatter(logging.Formatter):
+    """Owns the form of a line in `mirror.log`, which `runs.mirror` reads back."""
+
     def format(self, record: logging.LogRecord) -> str:
         return f"{time.strftime('%Y-%m-%dT%H:%M:%S')} {terminal.line(record)}"
 
@@ -22,12 +24,12 @@ def main() -> None:
     os.setpgid(0, 0)
     os.chdir(folder)
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
+    handler.setFormatter(_LogFormatter())
     terminal.log.addHandler(handler)
     terminal.log.setLevel(logging.INFO)
     terminal.log.propagate = False
     # At once: the trainer is waiting, and Python takes most of a second to unload mlflow.
-    os._exit(0 if Live(Run(path), int(trainer)).follow() else 1)
+    os._exit(0 if LiveMirror(Run(path), int(trainer)).follow() else 1)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from onward.runs import files, stores
 from onward.runs.directory import Run
 from onward.tracking import names
-from onward.tracking.store import Store, retried
+from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,19 @@ WEIGHTS_LIMIT_BYTES = 500_000_000
 
 @dataclass(frozen=True)
 class Source:
+    """A file to upload."""
+
     path: Path
     stamp: str  # changes when the content does
 
 
 class Artifacts:
-    """A ledger in the run directory says what has been uploaded, since a store tells only names and sizes."""
+    """Owns an MLflow run's uploads, and a ledger of them, since a store tells only names and sizes."""
 
     def __init__(self, run: Run, store: Store, target: MlflowRun) -> None:
-        self._run, self._store, self.target = run, store, target
+        self._run = run
+        self._store = store
+        self.target = target
         self._repository = get_artifact_repository(target.info.artifact_uri, tracking_uri=store.uri)
         self._ledger = run.path / ".mlflow" / f"{names.digest(target.info.run_id)}.json"
         self._uploaded: dict[str, str] = {}
@@ -44,9 +48,7 @@ class Artifacts:
     def update(self, *, logs: bool) -> None:
         config = self._run.config()
         checkpoints, tags = self._checkpoints(stores.setting(config, "checkpoints") or "weights")
-        paths = [self._run.path / "config.yaml", *_walk(self._run.media)]
-        paths += sorted(self._run.logs.glob("rank_*.log")) if logs else []
-        wanted = {**dict(self._stamped(paths)), **checkpoints}
+        wanted = dict(self._config_media_and_logs(logs)) | checkpoints
         before = dict(self._uploaded)
         failure: Exception | None = None
         try:
@@ -70,7 +72,9 @@ class Artifacts:
         self._store.set_tags(self.target.info.run_id, changed)
         self._tags.update(changed)
 
-    def _stamped(self, paths: list[Path]) -> Iterator[tuple[str, Source]]:
+    def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
+        paths = [self._run.path / "config.yaml", *_walk(self._run.media)]
+        paths += sorted(self._run.logs.glob("rank_*.log")) if logs else []
         for path in paths:
             with suppress(FileNotFoundError):  # media of steps that a resume has just cut off
                 stat = path.stat()
@@ -99,9 +103,8 @@ class Artifacts:
                 self._warn_of_size(size)
                 return {}, {"onward.checkpoints": "too large to upload"}
             if all((checkpoint.path / name).is_file() for name in stamps):  # else pruned or damaged
-                sources |= {
-                    f"{folder}/{n}": Source(checkpoint.path / n, stamp) for n, stamp in stamps.items()
-                }
+                for name, stamp in stamps.items():
+                    sources[f"{folder}/{name}"] = Source(checkpoint.path / name, stamp)
                 tags[f"onward.{role}_checkpoint"] = folder
         return sources, tags
 
@@ -127,9 +130,8 @@ class Artifacts:
                 copy.write_text(stores.conceal(text, config), encoding="utf-8")
             else:
                 copy.symlink_to(source.path)
-            retried(self._repository.log_artifact, str(copy), folder or None)
+            self._store.write(self._repository.log_artifact, str(copy), folder or None)
         self._uploaded[name] = source.stamp
-        self._store.progress.made()
 
     def _save_ledger(self) -> None:
         self._ledger.parent.mkdir(exist_ok=True)
@@ -143,12 +145,12 @@ class Artifacts:
             alone = not any(n != name and n.startswith(f"{folder}/") for n in self._uploaded)
             if folder in needed or alone:
                 try:
-                    retried(self._repository.delete_artifacts, name if folder in needed else folder)
+                    self._store.write(self._repository.delete_artifacts, name if folder in needed else folder)
                 except Exception as error:
                     if not _is_refusal(error):
                         raise
                     log.info(f"This store does not let {name} be deleted, so it stays.")
-                self._store.progress.made()
+                    self._store.progress.made()
             del self._uploaded[name]
 
 

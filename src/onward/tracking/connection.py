@@ -27,12 +27,10 @@ def connect(uri: str, progress: Progress) -> "Store":
     if uri.startswith("http"):
         _require_answer(uri)
     if "onward.tracking.store" not in sys.modules:
-        gc.disable()  # a fifth of the import would go to searching modules for garbage
-        try:
-            with progress.working():
-                import_module("onward.tracking.store")
-        finally:
-            gc.enable()
+        # Python's own pace of collecting garbage takes a fifth of the import, and a third of `log_batch`.
+        gc.set_threshold(50_000)
+        with progress.working():
+            import_module("onward.tracking.store")
     from onward.tracking.store import Store
 
     return Store(uri, progress)

@@ -34,7 +34,7 @@ def params(config: dict[str, Any]) -> dict[str, str]:
 
 def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
     attempt = record.attempts[-1] if record.attempts else None
-    holder = attempt or record.ticket
+    process = attempt or record.ticket
     found = {
         "mlflow.source.git.commit": record.git_commit,
         "mlflow.source.name": "onward",
@@ -42,8 +42,8 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         "onward.command": record.command,
         "onward.dir": run.path,
         "onward.attempts": len(record.attempts),
-        "onward.host": holder and holder.host,
-        "onward.slurm_job": holder and holder.slurm_job,
+        "onward.host": process and process.host,
+        "onward.slurm_job": process and process.slurm_job,
         "onward.device": attempt and attempt.device,
         "onward.forked_from": record.forked_from and "{id} at step {step}".format(**record.forked_from),
     }

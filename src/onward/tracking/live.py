@@ -26,19 +26,22 @@ log = logging.getLogger(__name__)
 
 _PASS_SECONDS = 1.0
 _RETRY_SECONDS = 2.0
-_PULSE_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 0.2
 _UPLOAD_SECONDS = 2.0
 _UPLOAD_RETRY_SECONDS = 30.0
 # Once the attempt is over, this many passes may fail: in all, and in a row without progress.
-_LAST_TRIES = 20
-_LAST_TRIES_IN_VAIN = 3
-# A quarter of a core when the trainer wants all of it. At 10 or more, points would come late.
-_NICENESS = 5
+_FINAL_TRIES = 20
+_FINAL_TRIES_WITHOUT_PROGRESS = 3
+# A third of a core when the trainer wants all of it: enough for a point every 0.3 ms of the trainer's time.
+_NICENESS = 3
 
 
-class Live:
-    def __init__(self, run: Run, trainer: int) -> None:
-        self._run, self._trainer = run, trainer
+class LiveMirror:
+    """Owns the timing of one attempt's mirroring: its passes, its uploads and its retries."""
+
+    def __init__(self, run: Run, trainer_pid: int) -> None:
+        self._run = run
+        self._trainer_pid = trainer_pid
         self._config = run.config()
         self._uri = stores.tracking_uri(run)
         self._progress = Progress()
@@ -47,19 +50,21 @@ class Live:
         self._mirroring: tuple[Store, Replica] | None = None
         self._artifacts: Artifacts | None = None
         self._next_upload = 0.0
-        self._sweep_told = ""
-        self._lowered = False
-        self._reported = ""
+        self._last_sweep_update = ""
+        self._priority_lowered = False
+        self._last_error = ""
 
     def follow(self) -> bool:
         """Mirror until the attempt is over. True if the store then has everything."""
-        threading.Thread(target=self._pulse, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
         lock = connection.lock(self._run, self._uri)
         while not lock.acquire():
             time.sleep(0.1)
-        failures = stuck = 0
-        while failures < _LAST_TRIES and stuck < _LAST_TRIES_IN_VAIN:
-            over, started = self._is_over(), time.monotonic()
+        failures = 0
+        stuck = 0
+        while failures < _FINAL_TRIES and stuck < _FINAL_TRIES_WITHOUT_PROGRESS:
+            over = self._is_over()
+            started = time.monotonic()
             try:
                 self._pass(over)
             except Exception as error:  # whatever the store does, the next pass starts afresh
@@ -86,19 +91,19 @@ class Live:
         store, replica = self._mirroring
         # While the trainer lives there is nothing to work out, even where the file system has no locks.
         now = status.read(self._run) if over else self._run.read().status
-        if not replica.update(self._run.read(), now) or replica.target is None:
+        if (target := replica.update(self._run.read(), now)) is None:
             return
-        if self._sweep_told != (told := f"{replica.target.info.run_id} {now}"):
-            sweeps.update(self._run, store, replica.target)
-            self._sweep_told = told
+        if self._last_sweep_update != (state := f"{target.info.run_id} {now}"):
+            sweeps.update(self._run, store, target)
+            self._last_sweep_update = state
         if self._upload and (over or self._upload.done()):
             if isinstance(error := self._upload.exception(), Exception):
                 self._report(error)
                 self._next_upload = time.monotonic() + _UPLOAD_RETRY_SECONDS
             self._upload = None
         if over or (self._upload is None and time.monotonic() > self._next_upload):
-            if self._artifacts is None or self._artifacts.target is not replica.target:
-                self._artifacts = Artifacts(self._run, store, replica.target)
+            if self._artifacts is None or self._artifacts.target is not target:
+                self._artifacts = Artifacts(self._run, store, target)
             self._next_upload = time.monotonic() + _UPLOAD_SECONDS
             self._upload = self._uploader.submit(self._artifacts.update, logs=over)
             if over:
@@ -108,35 +113,37 @@ class Live:
         store = connection.connect(self._uri, self._progress)
         from onward.tracking.replica import Replica
 
-        if not self._lowered:  # only now, or a busy trainer would stretch the import to many seconds
+        if not self._priority_lowered:  # only now, or a busy trainer would stretch the import
             os.nice(_NICENESS)
-            self._lowered = True
+            self._priority_lowered = True
         return store, Replica(self._run, store, own=True)
 
     def _is_over(self, wait: float = 0.0) -> bool:
         # The trainer's loader workers may outlive it and keep the pipe open, hence the second test.
-        return bool(select.select([sys.stdin], [], [], wait)[0]) or os.getppid() != self._trainer
+        return bool(select.select([sys.stdin], [], [], wait)[0]) or os.getppid() != self._trainer_pid
 
     def _report(self, error: Exception) -> None:
-        if (text := connection.explain(error, self._config)) != self._reported:
+        if (text := connection.explain(error, self._config)) != self._last_error:
             log.error(text)
-        self._reported = text
+        self._last_error = text
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         """Tell the trainer of progress. If it is dead, do its part too: end a mirror that makes none."""
         os.set_blocking(sys.stdout.fileno(), False)
-        read, trainer_seen = _bytes_read(), time.monotonic()
+        read = _bytes_read()
+        trainer_seen = time.monotonic()
         while True:
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
             # MLflow says nothing during an upload, but a file that is being read is being sent.
-            before, read = read, _bytes_read()
+            before = read
+            read = _bytes_read()
             if self._upload and read - before > 1 << 14:
                 self._progress.prepared()
             idle = self._progress.idle_seconds()
-            if idle < 1.5 * _PULSE_SECONDS:
+            if idle < 1.5 * _HEARTBEAT_SECONDS:
                 with suppress(BlockingIOError, BrokenPipeError):  # nobody listens until the attempt is over
                     os.write(sys.stdout.fileno(), b".")
-            if os.getppid() == self._trainer:
+            if os.getppid() == self._trainer_pid:
                 trainer_seen = time.monotonic()
             elif min(idle, time.monotonic() - trainer_seen) > mirror.PATIENCE_SECONDS:
                 log.error("The trainer is gone, and the store does not answer.")

@@ -35,7 +35,9 @@ def changed_params(wanted: dict[str, str], stored: dict[str, str]) -> dict[str, 
     """The params to add. One cannot change, so the later values of `lr` are `lr.v2`, `lr.v3` and so on."""
     additions = {}
     for name, content in wanted.items():
-        slot, newest, version = name, None, 1
+        slot = name
+        newest = None
+        version = 1
         while slot in stored or (version > 1 and slot in wanted):
             if version == 1 or slot not in wanted:
                 newest = stored[slot]

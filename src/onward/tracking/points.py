@@ -1,5 +1,6 @@
 """Reads from a journal the points that an MLflow run lacks."""
 
+import bisect
 import json
 import math
 from pathlib import Path
@@ -14,17 +15,17 @@ def offset_of(path: Path, step: int) -> int:
     """Where to read from to meet every line of `step` and after. Steps never decrease, so this bisects."""
     if not path.exists():
         return 0
-    low, high = 0, path.stat().st_size
     with path.open("rb") as file:
-        while high - low > 1 << 12:
-            file.seek(middle := (low + high) // 2)
-            start = middle + len(file.readline())
+
+        def step_after(offset: int) -> float:
+            file.seek(offset)
+            file.readline()
             try:
-                found = float(json.loads(file.readline())["step"])
+                return float(json.loads(file.readline())["step"])
             except (ValueError, KeyError, TypeError):  # the end, or a damaged line: look earlier
-                found = math.inf
-            low, high = (start, high) if found < step else (low, middle)
-    return low
+                return math.inf
+
+        return bisect.bisect_left(range(path.stat().st_size), float(step), key=step_after)
 
 
 def read(path: Path, offset: int, newest: dict[str, int], most: int) -> tuple[list[Point], int]:
@@ -34,7 +35,8 @@ def read(path: Path, offset: int, newest: dict[str, int], most: int) -> tuple[li
     """
     points: list[Point] = []
     for record, end in journal.read(path, offset):
-        step, time = record["step"], int(record["time"] * 1000)
+        step = record["step"]
+        time = int(record["time"] * 1000)
         line = [
             (key, step, time, value)
             for name, value in record["metrics"].items()

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class Progress:
+    """Owns the time when the mirror last got something done."""
+
     def __init__(self) -> None:
         self._last = time.monotonic()
         self._working = False

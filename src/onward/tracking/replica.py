@@ -19,6 +19,9 @@ from onward.tracking.store import STATUSES, Store
 
 log = logging.getLogger(__name__)
 
+# MLflow takes 1,000 things in a batch, one of which is the cursor.
+_BATCH_POINTS = 999
+
 
 @dataclass
 class Cursor:
@@ -40,20 +43,22 @@ class Cursor:
 
 
 class Replica:
-    """`own` says that `store` is the run's own, whose run id belongs in `run.json`."""
+    """Owns a run's MLflow run in one store. The id of that in its `own` store is kept in `run.json`."""
 
     def __init__(self, run: Run, store: Store, *, own: bool) -> None:
-        self._run, self._store, self._own = run, store, own
-        self.target: MlflowRun | None = None  # as it was when it was found
+        self._run = run
+        self._store = store
+        self._own = own
+        self._target: MlflowRun | None = None  # as it was when it was found
 
-    def update(self, record: Record, status: Status) -> bool:
-        """Mirror all but the artifacts. False if the MLflow run is to be left as it is.
+    def update(self, record: Record, status: Status) -> MlflowRun | None:
+        """Mirror all but the artifacts. Returns the MLflow run, or None if that is to be left as it is.
 
         `record` and `status` were read before this call, so a final status is never ahead of the points.
         """
         config = self._run.config()
-        if self.target is None and not self._open(record, status, config):
-            return False
+        if self._target is None and not self._open(record, status, config):
+            return None
         if Cursor.of(record, 0).attempt == self._cursor.attempt:
             # A rewrite is recorded before the journal is cut, and the attempt only after it.
             record = replace(record, rewrites=self._cursor.rewrites)
@@ -68,12 +73,12 @@ class Replica:
             self._set_status(record, status)
         if self._send_points(record):
             self._set_status(record, status)
-        return True
+        return self._target
 
     def _open(self, record: Record, status: Status, config: dict[str, Any]) -> bool:
         found = self._find(record, config)
         if found is not None:
-            stored = _cursor(found)
+            stored = _stored_cursor(found)
             known = ["", *(attempt.id for attempt in record.attempts)]
             if stored.attempt not in known and stored.started > Cursor.of(record, 0).started:
                 log.info(f"{self._run} is left out: MLflow has a later attempt, from a copy of this run.")
@@ -96,10 +101,9 @@ class Replica:
         known = known if known and is_current(known) else None
         if known and known.info.lifecycle_stage == "active":
             return known
-        experiments = [
-            e.experiment_id for e in self._store.experiments(description.experiment(record, config))
-        ]
-        found = list(filter(is_current, self._store.search(experiments, "onward.id", record.id)))
+        experiments = self._store.experiments(description.experiment(record, config))
+        ids = [each.experiment_id for each in experiments]
+        found = list(filter(is_current, self._store.search(ids, "onward.id", record.id)))
         active = [each for each in found if each.info.lifecycle_stage == "active"]
         return next(iter(active), known or next(iter(found), None))
 
@@ -113,10 +117,12 @@ class Replica:
         return self._store.create(experiment, description.title(self._run, record), started, tags)
 
     def _adopt(self, target: MlflowRun) -> None:
-        self.target, self._id = target, str(target.info.run_id)
-        self._tags, self._params = dict(target.data.tags), dict(target.data.params)
+        self._target = target
+        self._id = str(target.info.run_id)
+        self._tags = dict(target.data.tags)
+        self._params = dict(target.data.params)
         self._status = target.info.status, target.info.end_time
-        self._cursor = _cursor(target)
+        self._cursor = _stored_cursor(target)
         # Points go in order of step, so each key's newest step tells which of them the store has.
         self._newest = {metric.key: metric.step for metric in target.data.to_proto().metrics}
         self._offset: int | None = None
@@ -143,29 +149,34 @@ class Replica:
         cursor = Cursor.of(record, self._cursor.step)
         if cursor != self._cursor:  # the journal has been cut back since it was last read
             ids = ["", *(attempt.id for attempt in record.attempts)]
-            later = (
-                record.attempts[ids.index(self._cursor.attempt) :] if self._cursor.attempt in ids else None
-            )
-            cursor.step = 0 if later is None else min([cursor.step, *(each.start_step for each in later)])
-            self._cursor, self._offset = cursor, None
+            if self._cursor.attempt in ids:
+                later = record.attempts[ids.index(self._cursor.attempt) :]
+                cursor.step = min([cursor.step, *(each.start_step for each in later)])
+            else:
+                cursor.step = 0
+            self._cursor = cursor
+            self._offset = None
         self._set_tags({**description.tags(self._run, record, config), **cursor.tag()})
 
     def _send_points(self, record: Record) -> bool:
         """Send what the journal holds now. False if another attempt has taken it over meanwhile."""
         path = self._run.journal
         size = path.stat().st_size if path.exists() else 0
-        offset = points.offset_of(path, self._cursor.step) if self._offset is None else self._offset
+        if self._offset is None:
+            self._offset = points.offset_of(path, self._cursor.step)
         while True:
-            batch, end = points.read(path, offset, self._newest, self._store.batch_size)
+            batch, end = points.read(path, self._offset, self._newest, _BATCH_POINTS)
             if len(self._run.read().attempts) != len(record.attempts):
                 return False
             if batch:
                 self._cursor.step = batch[-1][1]
-                self._store.add_points(self._id, batch, self._cursor.tag())
-                self._tags.update(self._cursor.tag())
+                # A tag is a transaction of its own, and a cursor that lags costs only some reading.
+                tags = self._cursor.tag() if end >= size else {}
+                self._store.log(self._id, batch, tags)
+                self._tags.update(tags)
                 self._newest.update((key, step) for key, step, _, _ in batch)
-            self._offset = offset = end
-            if not batch or offset >= size:
+            self._offset = end
+            if not batch or end >= size:
                 return True
 
     def _set_status(self, record: Record, status: Status) -> None:
@@ -182,7 +193,7 @@ class Replica:
         self._tags.update(tags)
 
 
-def _cursor(target: MlflowRun) -> Cursor:
+def _stored_cursor(target: MlflowRun) -> Cursor:
     try:
         return Cursor(**json.loads(target.data.tags["onward.cursor"]))
     except (KeyError, ValueError, TypeError):  # someone edited the tag in the UI: read the journal again

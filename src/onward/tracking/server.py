@@ -7,7 +7,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
@@ -39,13 +40,16 @@ def free_port(wanted: int | None) -> int:
         return int(probe.getsockname()[1])
 
 
+@dataclass
 class Server:
-    def __init__(self, process: "subprocess.Popen[bytes]", output: Path) -> None:
-        self._process, self._output = process, output
+    """The UI's process, and the file that its output goes to."""
+
+    process: "subprocess.Popen[bytes]"
+    output: Path
 
     def check(self) -> None:
-        if self._process.poll() is not None:
-            lines = self._output.read_text(errors="replace").strip().splitlines()
+        if self.process.poll() is not None:
+            lines = self.output.read_text(errors="replace").strip().splitlines()
             raise RunError(f"The MLflow UI has stopped: {stores.conceal(' '.join(lines[-3:]), {})}")
 
 
@@ -56,9 +60,7 @@ def serving(uri: str, port: int) -> Iterator[Server]:
     artifacts = (file.parent if file else Path.cwd()) / "mlartifacts"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
     command += ["--workers", "1", "--artifacts-destination", str(artifacts)]
-    search = [
-        os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder
-    ]
+    search = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     environment = {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # half a dozen processes, for LLM judges
         **os.environ,
@@ -92,14 +94,10 @@ def serving(uri: str, port: int) -> Iterator[Server]:
 
 
 def _answers(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=2)
-    try:
+    with closing(HTTPConnection(HOST, port, timeout=2)) as connection, suppress(OSError, HTTPException):
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
-    except (OSError, HTTPException):
-        return False
-    finally:
-        connection.close()
+    return False
 
 
 def _kill_tree(process: psutil.Process) -> None:

@@ -11,10 +11,9 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy import NullPool, create_engine
 
 from onward.runs import stores
-from onward.tracking import names
+from onward.tracking import names, sqlite
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
-from onward.tracking.sqlite import Database, address
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,16 +36,18 @@ _EXPERIMENT_TAGS = {
 
 
 class Store:
+    """Owns the client of one store, and reports each call that succeeds as progress."""
+
     def __init__(self, uri: str, progress: Progress) -> None:
         self.uri = uri
         self.progress = progress
-        file = stores.sqlite_file(uri)
-        self._database = Database(file, progress) if file else None
-        if not file and uri.startswith(stores.DATABASES):  # MLflow would try a dead one for minutes
-            create_engine(uri, poolclass=NullPool).connect().close()
-        self._client = MlflowClient(address(file) + "".join(uri.partition("?")[1:]) if file else uri)
-        # A request holds 1,000 things, one of which is the tag that says how far the points reach.
-        self.batch_size = 10_000 if self._database and self._database.takes_points else 999
+        self._file = stores.sqlite_file(uri)
+        if self._file:
+            self._client = sqlite.open_client(self._file, "".join(uri.partition("?")[1:]), progress)
+        else:
+            if uri.startswith(stores.DATABASES):  # MLflow would try a dead one for minutes
+                create_engine(uri, poolclass=NullPool).connect().close()
+            self._client = MlflowClient(uri)
 
     def experiments(self, name: str) -> list[Experiment]:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
@@ -62,9 +63,9 @@ class Store:
         found = self.experiments(name)
         if found and found[-1].lifecycle_stage == "active":
             return str(found[-1].experiment_id)
-        artifacts = self._database.artifacts if self._database else None
+        artifacts = sqlite.artifact_location(self._file) if self._file else None
         try:
-            return self._write(self._client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
+            return self.write(self._client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
         except MlflowException:
             if len(self.experiments(name)) == len(found):  # else another run has just made it
                 raise
@@ -92,16 +93,12 @@ class Store:
         self.progress.made()
         return created
 
-    def add_points(self, run_id: str, points: list[Point], tags: dict[str, str]) -> None:
-        if self._database and self._database.takes_points:
-            self._database.add_points(run_id, points, tags)
-            self.progress.made()
-            return
-        metrics = [Metric(key, value, time, step) for key, step, time, value in points]
-        while len(metrics) > self.batch_size:
-            self._write(self._client.log_batch, run_id, metrics[: self.batch_size], synchronous=True)
-            del metrics[: self.batch_size]
-        self._write(self._client.log_batch, run_id, metrics, tags=_tags(tags), synchronous=True)
+    def log(self, run_id: str, points: list[Point], tags: dict[str, str]) -> None:
+        """The client splits a batch that is too large, and sends `tags` with its first part."""
+        if points or tags:
+            metrics = [Metric(key, value, time, step) for key, step, time, value in points]
+            run_tags = [RunTag(key, value) for key, value in tags.items()]
+            self.write(self._client.log_batch, run_id, metrics, tags=run_tags, synchronous=True)
 
     def add_params(self, run_id: str, params: dict[str, str]) -> None:
         batch: list[Param] = []
@@ -110,30 +107,30 @@ class Store:
             batch.append(Param(key, value))
             size += len(key) + len(value)
             if size > 50_000 or number == len(params):  # well within a request's 1 MB, in any script
-                self._write(self._client.log_batch, run_id, params=batch, synchronous=True)
-                batch, size = [], 0
+                self.write(self._client.log_batch, run_id, params=batch, synchronous=True)
+                batch = []
+                size = 0
 
     def set_tags(self, run_id: str, tags: dict[str, str]) -> None:
-        if tags:
-            self._write(self._client.log_batch, run_id, tags=_tags(tags), synchronous=True)
+        self.log(run_id, [], tags)
 
     def set_status(self, run_id: str, status: str, when: float) -> None:
         """`status` is MLflow's. `when` is the end time, where it has one."""
         if status in ("RUNNING", "SCHEDULED"):
-            self._write(self._client.update_run, run_id, status)
+            self.write(self._client.update_run, run_id, status)
         else:
-            self._write(self._client.set_terminated, run_id, status, int(when * 1000))
+            self.write(self._client.set_terminated, run_id, status, int(when * 1000))
 
     def rename(self, run_id: str, name: str) -> None:
-        self._write(self._client.update_run, run_id, name=names.value(name, 250))
+        self.write(self._client.update_run, run_id, name=names.value(name, 250))
 
     def _read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        result = retried(call, *args, **kwargs)
+        result = _retried(call, *args, **kwargs)
         self.progress.prepared()
         return result
 
-    def _write(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        result = retried(call, *args, **kwargs)
+    def write(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = _retried(call, *args, **kwargs)
         self.progress.made()
         return result
 
@@ -142,11 +139,7 @@ def _nth(name: str, earlier: list[Experiment]) -> str:
     return f"{name} ({len(earlier) + 1})" if earlier else name
 
 
-def _tags(tags: dict[str, str]) -> list[RunTag]:
-    return [RunTag(key, value) for key, value in tags.items()]
-
-
-def retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+def _retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Ride out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
     started = time.monotonic()
     for pause in (0.05, 0.2, 0.5):

@@ -20,30 +20,26 @@ _PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "finished")
 def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
     """The id of the sweep's MLflow run, made if need be."""
     assert record.sweep
-    identity, name = record.sweep["id"], record.sweep["name"].rpartition("/")[2]
-    with _in_turn(run):
-        found = store.search([experiment], "onward.sweep", identity)
-        active = [each for each in found if each.info.lifecycle_stage == "active"]
+    identity = record.sweep["id"]
+    name = record.sweep["name"].rpartition("/")[2]
+    with _sweep_lock(run):
+        for found in store.search([experiment], "onward.sweep", identity):
+            if found.info.lifecycle_stage == "active":
+                return str(found.info.run_id)
         tags = {"onward.sweep": names.key(identity), "mlflow.source.name": "onward"}
-        return str(
-            (active[0] if active else store.create(experiment, name, record.created, tags)).info.run_id
-        )
+        return str(store.create(experiment, name, record.created, tags).info.run_id)
 
 
 def update(run: Run, store: Store, child: MlflowRun) -> None:
     """Give the sweep that `run` belongs to, if any, the status that its runs add up to."""
     if (parent_id := child.data.tags.get("mlflow.parentRunId")) is None:
         return
-    # The statuses are read in turn too, so that whoever writes last has seen the latest.
-    with _in_turn(run):
+    # The statuses are read under the lock too, so that whoever writes last has seen the latest.
+    with _sweep_lock(run):
         stored = store.get(parent_id)
-        if (
-            stored is None
-            or stored.info.lifecycle_stage != "active"
-            or "onward.sweep" not in stored.data.tags
-        ):
+        if not stored or stored.info.lifecycle_stage != "active" or "onward.sweep" not in stored.data.tags:
             return
-        statuses = set(_on_disk(run)) if _is_at_home(run) else set()
+        statuses = set(_sibling_statuses(run)) if _is_in_sweep_directory(run) else set()
         if not statuses:
             children = store.search([child.info.experiment_id], "mlflow.parentRunId", parent_id)
             statuses = {each.data.tags.get("onward.status", "") for each in children}
@@ -53,24 +49,24 @@ def update(run: Run, store: Store, child: MlflowRun) -> None:
             store.set_tags(parent_id, {"onward.status": overall})
 
 
-def _is_at_home(run: Run) -> bool:
-    """False for a run that has been moved out of its sweep's directory."""
+def _is_in_sweep_directory(run: Run) -> bool:
     return (run.path.parent / "sweep.json").is_file()
 
 
-def _on_disk(run: Run) -> Iterator[str]:
+def _sibling_statuses(run: Run) -> Iterator[str]:
     queue = status.Queue()
     for sibling in find_runs(run.path.parent):
         with suppress(InputError):  # a damaged record, which `onward sync` reports for that run
-            yield (found := status.read(sibling, queue=queue))
+            found = status.read(sibling, queue=queue)
+            yield found
             if found == _PRECEDENCE[0]:
                 return
 
 
 @contextmanager
-def _in_turn(run: Run) -> Iterator[None]:
+def _sweep_lock(run: Run) -> Iterator[None]:
     # Not `locks.exclusively`, which would also stop this process's other thread while a server is slow.
-    lock = locks.Lock((run.path.parent if _is_at_home(run) else run.path) / ".mlflow.lock")
+    lock = locks.Lock((run.path.parent if _is_in_sweep_directory(run) else run.path) / ".mlflow.lock")
     lock.acquire(wait=True)
     try:
         yield

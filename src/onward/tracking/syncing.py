@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # How long to wait for the mirror of an attempt that has ended.
-_TURN_SECONDS = 60
+_LOCK_WAIT_SECONDS = 60
 
 
 class Sync:
-    """Fills each run's own store, or the one at `uri`. Call `update` again to catch up with changes."""
+    """Fills each run's own store, or the one at `uri`. Owns the record of what is synced and reported."""
 
     def __init__(self, uri: str | None = None) -> None:
         self._uri = uri
@@ -61,7 +61,8 @@ class Sync:
 
     def page(self, run: Run, uri: str) -> str:
         """The end of the UI's address for the list that `run` is in, if it has reached the store yet."""
-        store, run_id = self._store(uri, run), run.read().mlflow_run_id
+        store = self._store(uri, run)
+        run_id = run.read().mlflow_run_id
         found = store.get(run_id) if store and run_id else None
         return f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning" if found else ""
 
@@ -74,7 +75,8 @@ class Sync:
         from onward.tracking.artifacts import Artifacts
         from onward.tracking.replica import Replica
 
-        lock, deadline = connection.lock(run, uri), time.monotonic() + _TURN_SECONDS
+        lock = connection.lock(run, uri)
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while not lock.acquire():
             if status.read(run, queue=queue) == "running":  # its own mirror is at work
                 return True
@@ -83,16 +85,16 @@ class Sync:
             time.sleep(0.1)
         try:
             now = status.read(run, queue=queue)
-            replica = Replica(run, store, own=self._is_own(run, uri))
-            if not replica.update(run.read(), now) or replica.target is None:
+            own = self._is_own(run, uri)
+            if (target := Replica(run, store, own=own).update(run.read(), now)) is None:
                 self._synced[run.path] = stamp
                 return False
             self._synced[run.path] = None
-            if parent := replica.target.data.tags.get("mlflow.parentRunId"):
-                self._sweeps[parent] = run, store, replica.target
-            Artifacts(run, store, replica.target).update(logs=now != "running")
-            if self._is_own(run, uri):
-                mirror.behind(run).unlink(missing_ok=True)
+            if parent := target.data.tags.get("mlflow.parentRunId"):
+                self._sweeps[parent] = run, store, target
+            Artifacts(run, store, target).update(logs=now != "running")
+            if own:
+                mirror.failure_file(run).unlink(missing_ok=True)
         finally:
             lock.release()
         self._synced[run.path] = stamp
