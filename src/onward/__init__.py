@@ -4,17 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onward.engine.api import Data, Hook, Loss
-    from onward.engine.trainer import Trainer
+    from onward.engine.core.loss import Loss
+    from onward.engine.data.dataset import Data
+    from onward.engine.trainer import Hook, Trainer
     from onward.errors import InputError
 
 __all__ = ["Data", "Hook", "InputError", "Loss", "Trainer"]
 
 _HOMES = {
-    "Data": "onward.engine.api",
-    "Hook": "onward.engine.api",
+    "Data": "onward.engine.data.dataset",
+    "Hook": "onward.engine.trainer",
     "InputError": "onward.errors",
-    "Loss": "onward.engine.api",
+    "Loss": "onward.engine.core.loss",
     "Trainer": "onward.engine.trainer",
 }
 

@@ -3,16 +3,19 @@
 import logging
 import os
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 
 from onward.errors import InputError, abridge
+from onward.runs import files
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> int:
-    source, target = Run.open(arguments.run), Path(arguments.out).expanduser()
+    source = Run.open(arguments.run)
+    target = Path(arguments.out).expanduser()
     if target.suffix.lower() != ".safetensors" or target.is_dir():
         raise InputError(f"{target} cannot be the export, which is one file. Name it like model.safetensors.")
     if (target.resolve().parent / "manifest.json").exists():
@@ -20,27 +23,29 @@ def run(arguments: Namespace) -> int:
     checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
     import torch
 
-    from onward.engine import tensor_files
-    from onward.engine.stored import Stored
+    from onward.engine.checkpoint import tensor_files
+    from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
 
-    stored = Stored(checkpoint)
-    weights = stored.weights()
+    with closing(CheckpointReader(checkpoint)) as reader:
+        weights = dict(reader.weights())
+        averaged = reader.state("eval_weights") if arguments.ema else {}
+        ties = reader.state("model", "ties")
     if arguments.ema:
-        if not (averaged := stored.decode(stored.tree()["eval_weights"])):
+        if not averaged:
             raise InputError(f"{source} has no averaged weights. Leave out --ema, or train with hooks=[ema].")
-        for names in stored.tree()["ties"]:  # an average may be listed under one name of a tied weight
+        for names in ties:  # an average may be listed under one name of a tied weight
             averaged.update({name: averaged[twin] for twin in names if twin in averaged for name in names})
         weights.update({key: value.to(weights[key].dtype) for key, value in averaged.items()})
     tensors = {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
     if len(tensors) < len(weights):
         log.warning(f"Left out, since they are not tensors: {abridge(weights.keys() - tensors.keys())}.")
-    tokenizer, temporary = stored.tokenizer(), target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    tokenizer = tokenizer_of(checkpoint)
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            tensor_files.write(
-                temporary, tensor_files.serialise(tensors, {"tokenizer": tokenizer} if tokenizer else {})
-            )
+            tensor_files.write(temporary, tensors, {"tokenizer": tokenizer} if tokenizer else {})
+            files.sync(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)

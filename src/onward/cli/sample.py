@@ -1,6 +1,7 @@
 """`onward sample`."""
 
 from argparse import Namespace
+from contextlib import closing
 from dataclasses import replace
 
 from onward import terminal
@@ -20,18 +21,20 @@ def run(arguments: Namespace) -> int:
     execution.enter(source)
     import torch
 
-    from onward.engine import weights
-    from onward.engine.devices import Device
-    from onward.engine.stored import Stored
+    from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
+    from onward.engine.core.device import Device
+    from onward.engine.model.state import load_weights
     from onward.job import building
     from onward.recipes import generation, tokenizers
 
     config = resolvers.resolve(yaml_files.load(checkpoint.path / "config.yaml"))
-    stored, settings = Stored(checkpoint), fields.fill(Settings, settings_in(config))
-    tokenizer = tokenizers.from_json(stored.tokenizer() or "")
-    info = {**stored.decode(stored.tree()["loop"]["info"]), "tokenizer": tokenizer}
-    model = building.build_model(config, settings.seed, info)
-    if problems := weights.load(model, weights.of_checkpoint(stored)).problems():
+    settings = fields.fill(Settings, settings_in(config))
+    tokenizer = tokenizers.from_json(tokenizer_of(checkpoint) or "")
+    with closing(CheckpointReader(checkpoint)) as reader:
+        info = {**reader.state("info"), "tokenizer": tokenizer}
+        model = building.build_model(config, settings.seed, info)
+        problems = load_weights(model, reader.weights()).problems()
+    if problems:
         raise InputError(f"The checkpoint does not fit the model ({problems}). Use the code that trained it.")
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)

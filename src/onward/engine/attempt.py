@@ -2,18 +2,21 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from onward.engine import console, persistence
-from onward.engine.parts import Parts
-from onward.engine.ranks import Ranks
-from onward.engine.saving import Saved, Saver
-from onward.engine.speed import Stopwatch
-from onward.engine.watch import Watch
+from onward.engine.checkpoint.writer import CheckpointWriter, Contents, Saved
+from onward.engine.core.device import Device
+from onward.engine.core.progress import State
+from onward.engine.core.ranks import Ranks
+from onward.engine.metrics import console
+from onward.engine.metrics.timing import Stopwatch
+from onward.engine.watchdog import Watchdog
 from onward.errors import InputError
 from onward.runs import files, writer
 from onward.runs import record as records
@@ -39,103 +42,108 @@ def reuse_threads(run: Run, ranks: int) -> None:
 
 
 class Attempt:
-    """Only rank 0 has a writer, a journal and a mirror."""
+    """Owns the watchdog and the save in flight, and on rank 0 the run's lock, record, journal and mirror."""
 
     def __init__(self, run: Run, settings: Settings, ranks: Ranks, cleanup: ExitStack) -> None:
-        self.run, self._settings, self._ranks, self._cleanup = run, settings, ranks, cleanup
+        self.run = run
+        self._settings = settings
+        self._ranks = ranks
+        self._cleanup = cleanup
         self._entered = time.time()
         self._writer: writer.Writer | None = None
         self._mirror: Mirror | None = None
-        self._journal: Journal | None = None
-        self._warned_of_haste = False
+        self.journal: Journal | None = None
+        self._warned_short_grace_period = False
+        self._saver: CheckpointWriter | None = None
         self.stopwatch = Stopwatch()
-        self.checkpoint, self._config = ranks.first(self._take_over)
+        self.checkpoint, self._config = ranks.on_first(self._take_over)
         # What a resume changes, against the config that the checkpoint was made with.
         earlier = yaml_files.load(self.checkpoint.path / "config.yaml") if self.checkpoint else None
         self.changes = trees.diff(earlier, yaml_files.parse(self._config, run.path)) if earlier else {}
         reuse_threads(run, ranks.size)
-        self.watch = Watch(run, ranks.rank, settings.watchdog)
-        cleanup.callback(self.watch.close)
+        self.watchdog = Watchdog(run, ranks.rank, settings.watchdog)
+        cleanup.callback(self.watchdog.close)
 
     def _take_over(self) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
-        self._cleanup.callback(self._let_go, self._writer)
+        self._cleanup.callback(self._release, self._writer)
         return self._writer.starting_point(), yaml_files.read_text(self.run.path / "config.yaml")
 
-    def _let_go(self, held: writer.Writer) -> None:
-        if self._journal is not None:
-            self._journal.close()
+    def _release(self, held: writer.Writer) -> None:
+        if self.journal is not None:
+            self.journal.close()
         held.release()
         if self._mirror is not None:
             self._mirror.finish()
 
-    def begin(self, parts: Parts) -> None:
-        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""
-        self._parts, self._time_before = parts, parts.progress.state.time
-        self._id = self._ranks.first(self._begin_writing)
-        self._saver = Saver(parts.device, self._ranks, self._commit)
+    def begin(self, counters: State, standing: Callable[[], dict[str, Any]], device: Device) -> None:
+        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running.
+
+        `standing` gives the fields of the record that change as the run trains.
+        """
+        self._counters = counters
+        self._standing = standing
+        self._time_before = counters.time
+        self._id = self._ranks.on_first(lambda: self._begin_writing(device.name))
+        self._saver = CheckpointWriter(device, self._ranks, self._commit)
         self.stopwatch.restart()
 
-    def _begin_writing(self) -> str:
+    def _begin_writing(self, device: str) -> str:
         assert self._writer is not None
         ticket = self.run.read().ticket
         # A script may have been busy with other things since its process began.
         born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
-        details = {"ranks": self._ranks.size, "device": self._parts.device.name}
+        details = {"ranks": self._ranks.size, "device": device}
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
         )
-        self._journal = self._parts.recorder.journal = Journal(self.run.journal)
+        self.journal = Journal(self.run.journal)
         with self._writer.editing() as (record, own):
             record.threads = torch.get_num_threads()
             self._note(record, own)
-        self.watch.heartbeat = self._tend
+        self.watchdog.heartbeat = self._keep_alive
         if len(record.attempts) > 1:
-            self.mirror()
+            self.start_mirror()
         return attempt
 
-    def mirror(self) -> None:
+    def start_mirror(self) -> None:
         """Start the mirror, once. A new run waits for an update, since until then it may be refused."""
-        if self._mirror is None and self._journal is not None:
+        if self._mirror is None and self.journal is not None:
             self._mirror = Mirror(self.run)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        progress = self._parts.progress
-        total = progress.updates(progress.duration)
-        record.step = attempt.step = progress.state.step
-        record.total_steps = int(total) if total < float("inf") else None
-        record.best, record.stop_reason = self._parts.scores.best(), self._parts.agenda.stop_reason
-        attempt.seconds.update(self.stopwatch.aside, training=progress.state.time - self._time_before)
+        vars(record).update(self._standing())
+        record.step = attempt.step = self._counters.step
+        attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 
     def heartbeat(self) -> None:
-        if self._writer is not None and self._journal is not None:
+        if self._writer is not None and self.journal is not None:
             with self._writer.editing() as (record, attempt):
                 self._note(record, attempt)
 
-    def _tend(self) -> None:
+    def _keep_alive(self) -> None:
         self.heartbeat()
         if self._mirror is not None:
             self._mirror.revive()
 
-    def save(self) -> None:
-        """Start a checkpoint of the present state. The last one must have been collected."""
-        parts, settings, since = self._parts, self._settings, time.perf_counter()
-        step, contents = parts.progress.state.step, persistence.contents(parts)
-        if complaint := parts.components.complaint(parts.model):
-            log.warning(complaint)
+    def save(
+        self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool
+    ) -> None:
+        """Start a checkpoint, with `texts` as further files. The last one must have been collected."""
+        assert self._saver is not None
+        since = time.perf_counter()
+        contents = encode()
         if self._ranks.rank == 0:
-            contents.texts["config.yaml"] = self._config
-            if parts.tokenizer is not None:
-                contents.texts["tokenizer.json"] = parts.tokenizer
+            contents.texts.update({"config.yaml": self._config, **texts})
         checkpoint = Checkpoint(
-            path=self.run.checkpoints.staging(step, self._id),
-            step=step,
+            path=self.run.checkpoints.staging(self._counters.step, self._id),
+            step=self._counters.step,
             ranks=self._ranks.size,
-            journal_bytes=self._journal.size if self._journal else 0,
-            metric=settings.eval.metric,
-            mode=settings.eval.mode,
-            score=parts.scores.at(step),
-            keep=parts.progress.due(settings.checkpoint.keep_every),
+            journal_bytes=self.journal.size if self.journal else 0,
+            metric=self._settings.eval.metric,
+            mode=self._settings.eval.mode,
+            score=score,
+            keep=keep,
             files={},
         )
         self._saver.start(contents, checkpoint, since)
@@ -151,46 +159,49 @@ class Attempt:
         return path
 
     def save_is_ready(self) -> bool:
-        return self._saver.ready()
+        return self._saver is not None and self._saver.ready()
 
     def collect_save(self, timeout: float | None = None) -> Saved | None:
-        saved = self._saver.collect(timeout)
+        saved = self._saver.collect(timeout) if self._saver else None
         if saved is not None:
-            took, blocked = console.seconds(saved.seconds), console.seconds(saved.blocked)
-            log.info(f"Saved checkpoint {saved.path.name} in {took}; training waited {blocked}.")
-            self._parts.reports.timings.update(
-                {"speed/save_time": saved.seconds, "speed/save_wait": saved.blocked}
+            took = console.seconds(saved.seconds)
+            log.info(
+                f"Saved checkpoint {saved.path.name} in {took}; training waited {console.seconds(saved.blocked)}."
             )
-            self.check_warning_time(saved.seconds)
+            self.check_grace_period(saved.seconds)
         return saved
 
-    def check_warning_time(self, save_seconds: float) -> None:
-        launcher, state = self._settings.launcher, self._parts.progress.state
-        needed = save_seconds + state.time / max(1, state.step)
-        if launcher.kind == "slurm" and launcher.warning_seconds < needed and not self._warned_of_haste:
-            self._warned_of_haste = True
+    def check_grace_period(self, save_seconds: float) -> None:
+        launcher = self._settings.launcher
+        needed = save_seconds + self._counters.time / max(1, self._counters.step)
+        if (
+            launcher.kind == "slurm"
+            and launcher.warning_seconds < needed
+            and not self._warned_short_grace_period
+        ):
+            self._warned_short_grace_period = True
             log.warning(
                 f"launcher.warning leaves {launcher.warning_seconds}s, but a step and a save take at least "
                 f"{console.seconds(needed)}. Raise it, or the time limit may cost the work since the last checkpoint."
             )
 
     def end(self, outcome: records.Status, signal: int | None = None) -> None:
-        self.watch.close()
-        self._ranks.first(lambda: self._end_writing(outcome, signal))
+        self.watchdog.close()
+        self._ranks.on_first(lambda: self._end_writing(outcome, signal))
 
     def _end_writing(self, outcome: records.Status, signal: int | None) -> None:
         assert self._writer is not None
-        self.mirror()
+        self.start_mirror()
         self.heartbeat()
         self._writer.end(outcome, signal)
 
     def abort(self, error: BaseException) -> None:
         """After a failure, keep what can be kept: the save in flight, and the account of the time."""
-        if not hasattr(self, "_saver") or isinstance(error, writer.DisownedError):
+        if self._saver is None or isinstance(error, writer.DisownedError):
             return
         try:
             if not isinstance(error, InputError):
-                self.mirror()
+                self.start_mirror()
             self.collect_save(None if self._ranks.size == 1 else 4)
             self.heartbeat()
         except Exception as other:  # the first failure is the one to raise

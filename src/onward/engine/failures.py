@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onward.engine import devices
-from onward.engine.ranks import lost_a_peer
+from onward.engine.core.device import is_out_of_memory
+from onward.engine.core.ranks import lost_a_peer
 from onward.errors import InputError, RunError
 from onward.runs import writer
 from onward.runs.directory import Run
@@ -30,7 +30,7 @@ def came_first(error: BaseException) -> bool:
 
 
 def _explain(error: BaseException) -> BaseException:
-    if devices.is_out_of_memory(error):
+    if is_out_of_memory(error):
         return RunError(
             f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size, "
             "or set memory.recompute=true, precision=bf16, or strategy=fsdp with more ranks."

@@ -3,223 +3,301 @@
 import logging
 import signal
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from onward import signals
 from onward.engine.attempt import Attempt
-from onward.engine.batches import Batch
-from onward.engine.parts import Parts
-from onward.engine.update import NON_FINITE
+from onward.engine.checkpoint.manager import CheckpointManager
+from onward.engine.core.batch import Batch, StepResult
+from onward.engine.core.hook_runner import HookRunner
+from onward.engine.core.progress import Progress
+from onward.engine.core.ranks import Ranks
+from onward.engine.data.loader import Loader
+from onward.engine.metrics.best import BestScores
+from onward.engine.metrics.console import Console
+from onward.engine.metrics.logger import MetricLogger
+from onward.engine.metrics.recorder import Recorder
+from onward.engine.optim.components import Components
+from onward.engine.steps.evaluate import EvalStep
+from onward.engine.steps.train import TrainStep
 from onward.errors import RunError, suggest
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
 
+class LoopState:
+    """Owns where the loop stands between two updates, so that a pause may fall anywhere among these."""
+
+    def __init__(self, pending_actions: list[str]) -> None:
+        self.pending_actions = pending_actions  # of `eval`, `epoch` and `save`, in order
+        self.epoch_open = False
+        self.drops = 0  # in a row
+        self.stop_reason: str | None = None
+        # The states of progress, this and the loader before the first of those drops.
+        self.before_drops: tuple[Any, Any, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "owed": list(self.pending_actions),
+            "epoch_open": self.epoch_open,
+            "drops": self.drops,
+            "stop_reason": self.stop_reason,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pending_actions[:] = state["owed"]
+        self.epoch_open = state["epoch_open"]
+        self.drops = state["drops"]
+        self.stop_reason = state["stop_reason"]
+        self.before_drops = None
+
+
+@dataclass(kw_only=True)
 class Loop:
-    def __init__(self, parts: Parts, attempt: Attempt, settings: Settings) -> None:
-        self._parts, self._attempt, self._settings = parts, attempt, settings
-        self._progress, self._events, self._state = parts.progress, parts.events, parts.progress.state
-        self._before_update = self._call_before_update if parts.events.wanted("before_update") else None
-        self._last_good: dict[str, Any] | None = None
-        self._first_step = self._state.step + 1
-        self.signal = 0
+    """Owns the order of steps: what happens to a batch, and what is done between two of them."""
+
+    state: LoopState
+    progress: Progress
+    loader: Loader
+    train_step: TrainStep
+    eval_step: EvalStep
+    components: Components
+    hooks: HookRunner
+    logger: MetricLogger
+    recorder: Recorder
+    console: Console
+    best: BestScores
+    checkpoints: CheckpointManager
+    texts: dict[str, str]  # further files of each checkpoint
+    attempt: Attempt
+    settings: Settings
+    ranks: Ranks
+    signal: int = 0  # the one that pauses the run, once all ranks know of it
+    updates: int = 0  # in this attempt
 
     def run(self) -> None:
-        self._settle()
+        self.run_pending()
         while not (self.signal or self._finished()):
-            self._step()
-            self._settle()
+            batch = self._next_batch()
+            result = self.train_step.forward_backward(batch)
+            if not result.fault:
+                result = self._before_update(batch, result)
+            if result.fault:
+                self._drop(batch, result)
+            else:
+                self.train_step.apply(batch, result)
+                self.progress.advance(batch, result.items)
+                self._log(batch, result)
+                self._note_what_is_due(batch)
+            self.run_pending()
         if not self.signal:
-            self._close()
-        self._pause() if self.signal else self._finish()
+            self._log_and_evaluate_last()
+        self._save(wait=True)
+        self._end()
 
-    def _finished(self) -> bool:
-        parts = self._parts
-        ended = self._progress.reached(self._progress.duration) or parts.components.all_stopped()
-        return ended or parts.agenda.stop_reason is not None
-
-    def _step(self) -> None:
-        """One batch: an update and its reports, or a drop."""
-        parts, state, stopwatch = self._parts, self._state, self._attempt.stopwatch
-        if not parts.agenda.epoch_open:
-            parts.agenda.epoch_open = True
-            self._events.call("before_epoch")
-        self._events.call("before_step")
-        parts.recorder.flush()
-        self._refresh_components()
-        parts.parallel.keep_layouts()
-        stream = parts.batches.state_dict()
-        start = time.perf_counter()
-        batch = parts.batches.next(state.epoch, self._progress.offset)
-        waited = time.perf_counter() - start
-        outcome = parts.update(batch, stopwatch.elapsed, self._before_update)
-        if outcome.fault is not None:
-            self._drop(batch, outcome.fault, stream)
-            return
-        stopwatch.spend(outcome.seconds)
-        parts.agenda.drops, self._last_good = 0, None
-        parts.reports.add(outcome)
-        parts.reports.speed.add(batch.samples, outcome.seconds, waited, parts.update.transfer_seconds)
-        self._events.call("after_step")
-        self._report(batch)
-
-    def _call_before_update(self) -> None:
-        self._events.call("before_update")
-        self._parts.recorder.flush()
-
-    def _refresh_components(self) -> None:
-        if self._parts.components.refresh():
-            if not any(self._parts.components.freezing.flags):
-                self._fail(
-                    f"Nothing is trainable after step {self._state.step}. Close the gap between components."
-                )
-            self._parts.parallel.rewrap()
-
-    def _report(self, batch: Batch) -> None:
-        """Record the update if that is due, and note what else is."""
-        parts, progress, settings = self._parts, self._progress, self._settings
-        if progress.due(settings.log.every):
-            parts.reports.training(last=self._finished())
-        parts.recorder.flush()
-        if parts.evaluation.sets and progress.due(settings.eval.every):
-            parts.agenda.owed.append("eval")
-        if batch.last:
-            parts.agenda.owed.append("epoch")
-        if any(map(progress.due, settings.checkpoint.every)) or progress.due(settings.checkpoint.keep_every):
-            parts.agenda.owed.append("save")
-        if self._state.step == self._first_step:
-            self._attempt.mirror()
-            parts.parallel.find_buffers()  # the first forward pass may have made some
-        elif self._state.step == self._first_step + 1:
-            self._attempt.check_warning_time(0)
-        if parts.console.wants_bar():
-            parts.console.bar("step", self._state.step, progress.updates(progress.duration))
-
-    def _drop(self, batch: Batch, fault: str, stream: Any) -> None:
-        parts, cap = self._parts, self._settings.non_finite_retries
-        self._last_good = self._last_good or {**parts.position(), "stream": stream}
-        self._progress.skip(batch)
-        if batch.last:
-            parts.agenda.owed.append("epoch")
-        if fault == NON_FINITE and parts.update.scale.back_off():
-            scale = parts.update.scale.value
-            log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
-            return
-        parts.agenda.drops += 1
-        log.warning(f"Dropped the batch for update {self._state.step + 1} for {fault}: {batch.describe()}.")
-        if cap is not None and parts.agenda.drops > cap:
-            drops = parts.agenda.drops
-            parts.seek(self._last_good)
-            self._fail(
-                f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is {cap}. "
-                f"Step {self._state.step} is saved. Lower lr or mend the data, then resume."
-            )
-
-    def _settle(self) -> None:
+    def run_pending(self) -> None:
         """Do what the last batch has made due, unless a signal comes first."""
         self._agree()
-        owed = self._parts.agenda.owed
-        while owed and not self.signal:
-            if owed[0] == "eval":
+        pending = self.state.pending_actions
+        while pending and not self.signal:
+            if pending[0] == "eval":
                 self._evaluate()
-            elif owed.pop(0) == "epoch":
-                self._close_epoch()
+            elif pending.pop(0) == "epoch":
+                self._end_epoch()
             elif not self._finished():
                 self._save()
             self._agree()
 
+    def standing(self) -> dict[str, Any]:
+        """For the run's record."""
+        total = self.progress.updates(self.progress.duration)
+        steps = int(total) if total < float("inf") else None
+        return {"total_steps": steps, "best": self.best.best(), "stop_reason": self.state.stop_reason}
+
+    def _finished(self) -> bool:
+        ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
+        return ended or self.state.stop_reason is not None
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        self.hooks.call(event, *arguments)
+        self.recorder.flush()
+
+    def _next_batch(self) -> Batch:
+        counters = self.progress.state
+        if not self.state.epoch_open:
+            self.state.epoch_open = True
+            self.hooks.call("before_epoch")
+        self._call("before_step")
+        if not self.train_step.prepare():
+            self._fail(f"Nothing is trainable after step {counters.step}. Close the gap between components.")
+        self._cursor = self.loader.state_dict()
+        start = time.perf_counter()
+        batch = self.loader.next(counters.epoch, self.progress.offset)
+        self._data_seconds = time.perf_counter() - start
+        return batch
+
+    def _before_update(self, batch: Batch, result: StepResult) -> StepResult:
+        self.progress.begin_update(batch, result.items, result.seconds)
+        if not self.hooks.wanted("before_update"):
+            return result
+        self._call("before_update")
+        return self.train_step.measure_again(result)
+
+    def _log(self, batch: Batch, result: StepResult) -> None:
+        self.attempt.stopwatch.spend(result.seconds)
+        self.logger.add(result)
+        self.logger.speed.add(
+            batch.samples, result.seconds, self._data_seconds, self.train_step.transfer_seconds
+        )
+        self.hooks.call("after_step")
+        if self.progress.due(self.settings.log.every):
+            self.logger.end_interval(last=self._finished())
+        self.recorder.flush()
+        if self.console.wants_bar():
+            self.console.bar("step", self.progress.state.step, self.progress.updates(self.progress.duration))
+
+    def _note_what_is_due(self, batch: Batch) -> None:
+        due = self.progress.due
+        saving = self.settings.checkpoint
+        self.state.drops = 0
+        self.state.before_drops = None
+        if self.eval_step.splits and due(self.settings.eval.every):
+            self.state.pending_actions.append("eval")
+        if batch.last:
+            self.state.pending_actions.append("epoch")
+        if any(map(due, saving.every)) or due(saving.keep_every):
+            self.state.pending_actions.append("save")
+        self.updates += 1
+        if self.updates == 1:
+            self.attempt.start_mirror()
+        elif self.updates == 2:
+            self.attempt.check_grace_period(0)
+
+    def _drop(self, batch: Batch, result: StepResult) -> None:
+        state = self.state
+        counters = self.progress.state
+        state.before_drops = state.before_drops or (
+            self.progress.state_dict(),
+            state.state_dict(),
+            self._cursor,
+        )
+        self.progress.skip(batch)
+        if batch.last:
+            state.pending_actions.append("epoch")
+        if self.train_step.discard(result):
+            scale = self.train_step.scale.value
+            log.info(f"Dropped {batch.describe()} for {result.fault}. The fp16 loss scale is now {scale:g}.")
+            return
+        drops = state.drops = state.drops + 1
+        log.warning(
+            f"Dropped the batch for update {counters.step + 1} for {result.fault}: {batch.describe()}."
+        )
+        cap = self.settings.non_finite_retries
+        if cap is not None and drops > cap:
+            progress, own, cursor = state.before_drops
+            self.progress.load_state_dict(progress)
+            state.load_state_dict(own)
+            self.loader.load_state_dict(cursor)
+            self._fail(
+                f"{drops} batches in a row were dropped, the last for {result.fault}, and non_finite_retries is "
+                f"{cap}. Step {counters.step} is saved. Lower lr or mend the data, then resume."
+            )
+
     def _agree(self) -> None:
         """All ranks learn of any one's signal or stop, and of a save that all have completed."""
-        attempt, agenda = self._attempt, self._parts.agenda
-        attempt.watch.progressed()
-        if attempt.watch.error is not None:
-            raise attempt.watch.error
-        views = self._parts.ranks.gather((signals.pending(), agenda.stop_reason, attempt.save_is_ready()))
+        watchdog = self.attempt.watchdog
+        watchdog.progressed()
+        if watchdog.error is not None:
+            raise watchdog.error
         saved = True
-        for number, reason, ready in views:
-            self.signal, saved = self.signal or number, saved and ready
-            agenda.stop_reason = agenda.stop_reason if reason is None else reason
+        own = signals.pending(), self.state.stop_reason, self.attempt.save_is_ready()
+        for number, reason, ready in self.ranks.gather(own):
+            self.signal = self.signal or number
+            saved = saved and ready
+            if reason is not None:
+                self.state.stop_reason = reason
         if saved:
             self._collect_save()
             self._agree()  # `after_save` may have asked to stop
 
     def _evaluate(self) -> None:
-        parts, step, name = self._parts, self._state.step, self._settings.eval.metric
+        step = self.progress.state.step
+        name = self.settings.eval.metric
+        pending = self.state.pending_actions
         start = time.perf_counter()
-
-        def watch(*where: Any) -> None:
-            self._attempt.watch.progressed()
-            parts.console.evaluating(*where)
-
-        with self._attempt.stopwatch.setting_aside("evaluating"):
-            metrics = parts.evaluation(watch)
+        with self.attempt.stopwatch.setting_aside("evaluating"):
+            metrics = self.eval_step.evaluate(self._on_eval_batch)
         if metrics is None:
             return
-        parts.console.evaluated(step, metrics, time.perf_counter() - start)
-        parts.recorder.add(metrics)
-        self._events.call("after_eval", dict(metrics))
-        parts.recorder.flush()
-        known = parts.ranks.gather(parts.recorder.current())[0]
+        self.console.evaluated(step, metrics, time.perf_counter() - start)
+        self.recorder.add(metrics)
+        self._call("after_eval", dict(metrics))
+        known = self.ranks.gather(self.recorder.current())[0]
         if name not in known:
             self._fail(f"eval.metric={name} is not among the metrics at step {step}. {suggest(name, known)}")
-        parts.agenda.owed.remove("eval")
-        parts.components.observe(known[name])
-        if parts.scores.add(step, known[name]) and "save" not in parts.agenda.owed:
-            parts.agenda.owed.append("save")
+        pending.remove("eval")
+        self.components.observe(known[name])
+        if self.best.add(step, known[name]) and "save" not in pending:
+            pending.append("save")
 
-    def _close_epoch(self) -> None:
-        parts = self._parts
-        parts.reports.epoch()
-        self._events.call("after_epoch")
-        parts.recorder.flush()
-        self._progress.close_epoch()
-        parts.agenda.epoch_open = False
+    def _on_eval_batch(self, name: str, done: int, total: int | None) -> None:
+        self.attempt.watchdog.progressed()
+        self.console.evaluating(name, done, total)
+
+    def _end_epoch(self) -> None:
+        self.logger.end_epoch()
+        self._call("after_epoch")
+        self.progress.close_epoch()
+        self.state.epoch_open = False
 
     def _save(self, *, wait: bool = False) -> None:
         self._collect_save()
-        self._parts.recorder.flush()
-        with self._attempt.stopwatch.setting_aside("saving"):
-            self._attempt.save()
+        self.recorder.flush()
+        if unregistered := self.components.describe_unregistered_parameters():
+            log.warning(unregistered)
+        score = self.best.at(self.progress.state.step)
+        keep = self.progress.due(self.settings.checkpoint.keep_every)
+        with self.attempt.stopwatch.setting_aside("saving"):
+            self.attempt.save(self.checkpoints.encode, self.texts, score=score, keep=keep)
         if wait:
             self._collect_save()
 
     def _collect_save(self) -> None:
-        with self._attempt.stopwatch.setting_aside("saving"):
-            saved = self._attempt.collect_save()
-        self._attempt.watch.progressed()
+        with self.attempt.stopwatch.setting_aside("saving"):
+            saved = self.attempt.collect_save()
+        self.attempt.watchdog.progressed()
         if saved is not None:
-            self._events.call("after_save", saved.path)
-            self._parts.recorder.flush()
+            self.logger.timings.update({"speed/save_time": saved.seconds, "speed/save_wait": saved.blocked})
+            self._call("after_save", saved.path)
 
-    def _close(self) -> None:
-        """The last record and the last evaluation, where the intervals have not just made them."""
-        parts = self._parts
-        parts.reports.training(last=True)
-        parts.recorder.flush()
-        if parts.evaluation.sets and parts.scores.evaluated_step != self._state.step:
-            parts.agenda.owed.append("eval")
-            self._settle()
+    def _log_and_evaluate_last(self) -> None:
+        """Where the intervals have not just done so."""
+        self.logger.end_interval(last=True)
+        self.recorder.flush()
+        if self.eval_step.splits and self.best.evaluated_step != self.progress.state.step:
+            self.state.pending_actions.append("eval")
+            self.run_pending()
 
-    def _pause(self) -> None:
-        self._save(wait=True)
-        self._parts.console.close()
-        self._events.call("on_pause", self.signal)
-        self._parts.recorder.flush()
-        cause = "onward stop" if self._attempt.run.stop_request.exists() else signal.Signals(self.signal).name
-        log.info(f"Paused at step {self._state.step} by {cause}.")
-        self._attempt.end("paused", self.signal)
-
-    def _finish(self) -> None:
-        self._save(wait=True)
-        self._parts.console.close()
-        self._events.call("after_fit")
-        self._parts.recorder.flush()
-        reason = self._parts.agenda.stop_reason
-        if reason is None and not self._progress.reached(self._progress.duration):
+    def _end(self) -> None:
+        step = self.progress.state.step
+        self.console.close()
+        if self.signal:
+            self._call("on_pause", self.signal)
+            cause = (
+                "onward stop" if self.attempt.run.stop_request.exists() else signal.Signals(self.signal).name
+            )
+            log.info(f"Paused at step {step} by {cause}.")
+            self.attempt.end("paused", self.signal)
+            return
+        self._call("after_fit")
+        reason = self.state.stop_reason
+        if reason is None and not self.progress.reached(self.progress.duration):
             reason = "every component has reached its limit"
-        log.info(f"Finished at step {self._state.step}" + (f": {reason}." if reason else "."))
-        self._attempt.end("finished")
+        log.info(f"Finished at step {step}" + (f": {reason}." if reason else "."))
+        self.attempt.end("finished")
 
     def _fail(self, message: str) -> None:
         """End the run on every rank, with its state saved."""

@@ -70,6 +70,7 @@ class EMA(Hook):
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step = self._trainer.state.step
         self.count = state["count"]
         for name, average in self.average.items():
             average.copy_(state["average"][name])

@@ -3,22 +3,20 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from torch.overrides import TorchFunctionMode
 
-from onward.engine import seeds, weights
-from onward.engine.api import Data, Hook
-from onward.engine.stored import tokenizer_of
-from onward.engine.trainer import Trainer
+from onward.engine.checkpoint import init_weights
+from onward.engine.checkpoint.reader import tokenizer_of
+from onward.engine.core import seeds
+from onward.engine.data.dataset import Data
+from onward.engine.trainer import Hook, Trainer
 from onward.errors import InputError
 from onward.runs.checkpoints import DamagedError
 from onward.runs.directory import Run
-from onward.settings import fields, options, resolvers, trees
+from onward.settings import fields, options, resolvers
 from onward.settings.schema import Settings, settings_in
 
 _RESERVED = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
@@ -57,25 +55,14 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
     torch.manual_seed(number := seeds.derive(seed, "build", key))
     seeds.apply(number)
     try:
-        # As a partial, so that what Onward supplies does not pass through OmegaConf.
-        maker = instantiate({"_convert_": "all", **trees.escape(node), "_partial_": True})
-        if node.get("_partial_"):  # a plain one: Hydra's would run its checks again on every micro-batch
-            return partial(options.locate(node["_target_"], key), *maker.args, **maker.keywords, **supplied)
-        if not node.get("_args_"):
-            options.check_arguments(maker.func, [*maker.keywords, *supplied], key)
-        return maker(**supplied)
-    except Exception as wrapped:
-        error: BaseException = wrapped
-        while isinstance(error, InstantiationException) and error.__cause__ is not None:
-            error = error.__cause__
-        if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
-            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
-        if isinstance(error, InstantiationException):
-            raise InputError(f"{key} cannot be built: {' '.join(str(error).split())}") from None
-        if isinstance(error, TypeError | ValueError) and not isinstance(error, InputError):
+        return options.instantiate(node, key, supplied)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
+    except (TypeError, ValueError) as error:
+        if not isinstance(error, InputError):
             _refuse_text_for_numbers(node, key)
-        raise error from error.__cause__
+        raise
 
 
 def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
@@ -102,9 +89,11 @@ def build_data(config: Mapping[str, Any], seed: int, tokenizer: str | None) -> D
 
 
 def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *, meta: bool = False) -> Any:
-    takes, node = options.parameters(target_of(config, "model")), config["model"]
+    takes = options.parameters(target_of(config, "model"))
+    node = config["model"]
     supplied = {name: value for name, value in info.items() if name in takes and node.get(name) is None}
-    given, needed = node.get("vocab_size"), info.get("vocab_size")
+    given = node.get("vocab_size")
+    needed = info.get("vocab_size")
     if isinstance(given, int) and isinstance(needed, int) and given < needed:
         raise InputError(
             f"model.vocab_size={given} is less than the data's {needed}. Leave it out to take the data's."
@@ -137,7 +126,8 @@ class _NoDraws(TorchFunctionMode):
 
 
 def build_task(config: Mapping[str, Any], seed: int) -> Any:
-    target, node = target_of(config, "task"), config["task"]
+    target = target_of(config, "task")
+    node = config["task"]
     unfilled = [
         name
         for name, each in options.parameters(target).items()
@@ -187,11 +177,10 @@ def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
             return tokenizer_of(checkpoint)
         except DamagedError:  # the attempt names it when it passes it over
             continue
-    return (
-        None
-        if checkpoints or settings.init.path is None
-        else weights.open_source(settings.init.path).tokenizer
-    )
+    if checkpoints or settings.init.path is None:
+        return None
+    with init_weights.open_source(settings.init.path) as source:
+        return source.tokenizer
 
 
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
@@ -201,6 +190,7 @@ def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     seed = settings.seed if first is None else fields.fill(Settings, resolvers.resolve({"seed": first})).seed
     data = build_data(config, seed, saved_tokenizer(run, settings))
     model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
-    task, hooks = build_task(config, settings.seed), build_hooks(config, settings.seed)
+    task = build_task(config, settings.seed)
+    hooks = build_hooks(config, settings.seed)
     check_metric(settings.eval.metric, task, hooks)
     return Trainer(model, data, task, hooks, **given)

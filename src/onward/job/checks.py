@@ -7,7 +7,7 @@ from onward.errors import InputError, suggest
 from onward.job import sources
 from onward.runs import changes
 from onward.runs.directory import Run
-from onward.settings import fields, resolvers, trees
+from onward.settings import choices, fields, resolvers, trees
 from onward.settings.schema import OBJECT_KEYS, Settings, settings_in
 
 
@@ -52,7 +52,7 @@ class Checker:
             raise InputError(trees.redact(str(error), stored)) from None
 
     def _check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
-        from onward.engine import optimizers, partition, rates
+        from onward.engine.optim import optimizers, schedule
         from onward.job import building
 
         for key in ("model", "data", "task"):
@@ -62,10 +62,10 @@ class Checker:
         for key, node in building.hook_nodes(config).items():
             building.check_node(node, key)
         for name in {"default", *settings.components}:
-            chosen = partition.specs(name, settings)
-            if self._is_new(chosen):
-                optimizers.check(*chosen["optimizer"])
-                rates.check(*chosen["scheduler"])
+            _, optimizer, scheduler = choices.of_component(name, settings)
+            if self._is_new(optimizer.spec, scheduler.spec):
+                optimizers.check(optimizer)
+                schedule.check(scheduler)
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
         from onward.job import building, trial

@@ -61,7 +61,8 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished.")
         return 0
     load_torch(optimizers=True)
-    from onward.engine import attempt, failures, ranks, trainer
+    from onward.engine import attempt, failures, trainer
+    from onward.engine.core import ranks
     from onward.job import building
 
     rank = placement.own().rank

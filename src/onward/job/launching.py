@@ -194,6 +194,6 @@ def _on_first_rank(work: Callable[[], Run | None]) -> Run | None:
     """Under torchrun or srun every rank runs the command, and rank 0 alone claims the directory."""
     if placement.own().size == 1:
         return work()
-    from onward.engine import ranks
+    from onward.engine.core import ranks
 
-    return ranks.join().first(work)
+    return ranks.join().on_first(work)

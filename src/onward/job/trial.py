@@ -18,7 +18,7 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from onward.engine import partition
+from onward.engine.optim import partition
 from onward.errors import InputError
 from onward.job import building
 from onward.recipes import huggingface

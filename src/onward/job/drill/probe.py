@@ -9,56 +9,60 @@ from typing import Any
 
 import torch
 
-from onward.engine import modules, tensor_files
-from onward.engine.api import Hook
-from onward.engine.codec import Encoder
-from onward.engine.devices import map_tensors
-from onward.engine.trainer import Trainer, parts_of
+from onward.engine.checkpoint.codec import Encoder
+from onward.engine.core.tensors import map_tensors
+from onward.engine.model import structure
+from onward.engine.trainer import Hook, Trainer, engine_of
 
 
 def _hash(value: Any) -> str:
     encoder = Encoder(share=False)
     digest = hashlib.sha256(json.dumps(encoder.encode(value, "state")).encode())
-    for chunk in tensor_files.serialise({key: tensor.cpu() for key, tensor in encoder.tensors.items()}):
-        digest.update(chunk)
+    for tensor in encoder.tensors.values():
+        digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 class Probe(Hook):
+    """Owns this rank's file of hashes, and the cues to interrupt on."""
+
     def __init__(self, pause_at: int | None = None, kill_at: int | None = None) -> None:
         self._cues = {pause_at: signal.SIGTERM, kill_at: signal.SIGKILL}
         self._batches: list[str] = []
 
     def before_fit(self, trainer: Trainer) -> None:
         self._file = trainer.run_dir / f"probe_{trainer.rank}.jsonl"
-        source = parts_of(trainer).batches
+        source = engine_of(trainer).loader
         fetch = source.next
 
         def noting(*position: Any) -> Any:
-            batch, tensors = fetch(*position), list[torch.Tensor]()
+            batch = fetch(*position)
+            tensors = list[torch.Tensor]()
             map_tensors([micro.data for micro in batch.micros], tensors.append)
             self._batches.append(_hash(tensors))
             return batch
 
         source.next = noting  # type: ignore[assignment, method-assign]
         if trainer.state.step == 0:
-            self._note(trainer, {"the starting weights": _hash(modules.weights(trainer.model))})
+            self._note(trainer, {"the starting weights": _hash(structure.weights(trainer.model))})
 
     def after_step(self, trainer: Trainer) -> None:
         """Causes come before their effects, so that the first difference points to the first cause."""
-        parts, step = parts_of(trainer), trainer.state.step
-        pieces = {"the batch": _hash(self._batches), "the learning rate": _hash(parts.components.rates())}
-        for name, holder in parts.events.stateful().items():
+        engine = engine_of(trainer)
+        step = trainer.state.step
+        pieces = {"the batch": _hash(self._batches), "the learning rate": _hash(engine.components.rates())}
+        for name, hook in engine.hooks.stateful().items():
             if name == "task":
-                pieces["the state of the task"] = _hash(holder.state_dict())
-        pieces["the gradients"] = _hash([each.grad for each in parts.parallel.parameters])
-        pieces["the optimizer's state"] = _hash(parts.components.state_dict())
+                pieces["the state of the task"] = _hash(hook.state_dict())
+        pieces["the gradients"] = _hash([each.grad for each in engine.strategy.parameters])
+        pieces["the optimizer's state"] = _hash(engine.components.state_dict())
         pieces.update(
-            {f"the weight {key}": _hash(value) for key, value in modules.weights(trainer.model).items()}
+            {f"the weight {key}": _hash(value) for key, value in structure.weights(trainer.model).items()}
         )
-        for name, holder in parts.events.stateful().items():
+        for name, hook in engine.hooks.stateful().items():
             if name != "task":
-                pieces[f"the state of {name}"] = _hash(holder.state_dict())
+                pieces[f"the state of {name}"] = _hash(hook.state_dict())
         self._note(trainer, pieces)
         self._batches = []
         cued = Path(trainer.run_dir, f".cued_{step}")

@@ -1,0 +1,265 @@
+"""The only wiring: builds each object, hands it what it uses, and brings all to where the run stands."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from torch import nn
+
+from onward.engine import summary
+from onward.engine.attempt import Attempt
+from onward.engine.checkpoint import init_weights
+from onward.engine.checkpoint.manager import CheckpointManager, Entry, Scope
+from onward.engine.core import ranks
+from onward.engine.core.device import Device
+from onward.engine.core.hook_runner import HookRunner
+from onward.engine.core.mesh import Mesh
+from onward.engine.core.progress import Progress, State
+from onward.engine.core.stateful import is_stateful
+from onward.engine.data.batching import Batching
+from onward.engine.data.dataset import Data, Split, is_stream, validation_sets
+from onward.engine.data.fingerprint import Fingerprint
+from onward.engine.data.loader import open_loader
+from onward.engine.loop import Loop, LoopState
+from onward.engine.metrics import console
+from onward.engine.metrics.best import BestScores
+from onward.engine.metrics.logger import MetricLogger
+from onward.engine.metrics.recorder import Recorder
+from onward.engine.model import strategies
+from onward.engine.model.buffers import Buffers
+from onward.engine.model.freezing import Freezing
+from onward.engine.model.state import ModelState, TaskState, check_filled
+from onward.engine.optim.components import Components
+from onward.engine.optim.partition import partition
+from onward.engine.steps.evaluate import EvalStep
+from onward.engine.steps.loss_scale import LossScale
+from onward.engine.steps.train import TrainStep
+from onward.errors import InputError
+from onward.runs.checkpoints import Checkpoint
+from onward.settings import trees
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Job(Protocol):
+    """What the user gave, as `Trainer` holds it. Hooks are called with this object."""
+
+    model: nn.Module
+    data: Data
+    task: Any
+    hooks: dict[str, Any]
+    settings: Settings
+    state: State
+
+
+class Engine:
+    """Owns the objects of one attempt or evaluation. `Trainer` delegates to them; none of them sees this."""
+
+    def __init__(
+        self,
+        job: Job,
+        hook_class: type,
+        checkpoint: Checkpoint | None,
+        changes: Collection[str],
+        cleanup: ExitStack,
+    ) -> None:
+        """`changes` are the config's keys that differ from those of `checkpoint`."""
+        self._job = job
+        self._checkpoint = checkpoint
+        self._changes = changes
+        settings = job.settings
+        self.mesh = mesh = Mesh(ranks.join(), settings.strategy)
+        self.device = device = Device(settings, mesh.ranks.local)
+        cleanup.enter_context(device.kernels())
+
+        data = job.data
+        batching = Batching(settings, mesh, pin=device.kind == "cuda")
+        train = Split("train", data.train, data.collate, settings.drop_last)
+        self.loader = open_loader(train, batching, mesh.ranks, arrange=data.order)
+        cleanup.callback(self.loader.close)
+        self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
+        entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
+        self.checkpoints = CheckpointManager(entries, mesh, device.torch)
+        if checkpoint:  # now, since the components count their updates by it
+            self.checkpoints.restore(checkpoint)
+
+        self.strategy = strategies.place(job.model, job.task, settings, device, mesh)
+        self._buffers = [Buffers(job.model), Buffers(job.task)]
+        parts = partition(job.model, settings)
+        self._freezing = Freezing(job.model, parts)
+        cleanup.callback(self._freezing.close)
+        self.components = Components(job.model, parts, self._freezing, settings, self.progress)
+        self._scale = LossScale(device.precision == "fp16")
+        self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
+        self.eval_step = EvalStep(
+            splits=[Split(name, each, data.collate) for name, each in validation_sets(data).items()],
+            batching=batching,
+            max_batches=settings.eval.batches,
+            model=job.model,
+            task=job.task,
+            buffers=self._buffers[0],
+            strategy=self.strategy,
+            eval_weights=self.hooks.eval_weights,
+            device=device,
+            ranks=mesh.ranks,
+        )
+
+        self.recorder = Recorder(job.state, self.hooks)
+        perplexity = getattr(job.task, "perplexity", False) is True
+        self.console = console.Console(show_perplexity=perplexity, attended=mesh.ranks.rank == 0)
+        cleanup.callback(self.console.close)
+        self._logger = MetricLogger(self.progress, self.components.rates, self.recorder, self.console, device)
+        self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
+        self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
+        entries.update(self._entries())
+
+    def _entries(self) -> dict[str, Entry]:
+        """The rest of what a checkpoint holds, in the order of a restore."""
+        job = self._job
+        model_buffers, task_buffers = self._buffers
+        model = ModelState(job.model, model_buffers, self.device.torch, rebuilt=self._changed("model"))
+        # Averaged weights are as large as the model and the same on every rank, so they are saved once.
+        hooks = {
+            name: Entry(hook, Scope.SHARDED if name == self.hooks.eval_weights_hook else Scope.PER_RANK)
+            for name, hook in self.hooks.stateful().items()
+        }
+        if "task" in hooks:
+            task = TaskState(job.task, task_buffers, model, rebuilt=self._changed("task"))
+            hooks["task"] = Entry(task, Scope.PER_RANK)
+        numbers = {name: value for name, value in job.data.info.items() if _is_numeric(value)}
+        return {
+            "fingerprint": Entry(
+                Fingerprint({"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks)
+            ),
+            "model": Entry(model, Scope.SHARDED, per_rank_keys=("buffers", "attributes")),
+            "freezing": Entry(self._freezing),
+            "components": Entry(self.components, Scope.SHARDED),
+            "loss_scale": Entry(self._scale),
+            "recorder": Entry(self.recorder),
+            "logger": Entry(self._logger),
+            "best": Entry(self._best),
+            "loop": Entry(self.loop_state),
+            **hooks,
+            "loader": Entry(self.loader, Scope.PER_RANK),
+            "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
+            "info": Entry(_saved_only(lambda: numbers)),  # for `onward sample`
+        }
+
+    def _changed(self, section: str) -> bool:
+        return any(f"{key}.".startswith(f"{section}.") for key in self._changes)
+
+    def restore_for_evaluation(self) -> None:
+        """Model, task and hooks as the checkpoint has them, with no training to follow."""
+        self._restore({"model", "freezing", *self.hooks.hooks_and_task})
+
+    def _restore(self, names: set[str]) -> float:
+        """Restore `names`, with `before_fit` in between. Returns the seconds that loading took before that call.
+
+        What `before_fit` does to the model it did at the first start, and training has moved on from there.
+        So that is undone, except for a hook or task that is new or has other settings.
+        """
+        assert self._checkpoint is not None
+        start = time.perf_counter()
+        later = {*self.hooks.hooks_and_task, "loader"}
+        self.checkpoints.restore(self._checkpoint, names - later)
+        seconds = time.perf_counter() - start
+        if trees.keys_affecting_training(self._changes):
+            self.loop_state.stop_reason = None
+        if self.strategy.was_meta:
+            check_filled(self._job.model)
+        if self.hooks.wanted("before_fit"):
+            changed = set(filter(self._changed, self.hooks.hooks_and_task))
+            media = self.recorder.media
+            self.recorder.media = None  # the first start has written them
+            self.hooks.call("before_fit", skip=changed)
+            self.recorder.media = media
+            self.checkpoints.restore(self._checkpoint, {"model", "freezing"})
+            self.hooks.call("before_fit", skip=self.hooks.hooks_and_task.keys() - changed)
+        self.checkpoints.restore(self._checkpoint, names & later)
+        return seconds
+
+    def start(self, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
+        """Bring all to where the run stands, and refuse whatever can be refused before the run is touched."""
+        job = self._job
+        settings = job.settings
+        tokenizer: Any = job.data.info.get("tokenizer")
+        texts = {"tokenizer.json": tokenizer.to_json()} if hasattr(tokenizer, "to_json") else {}
+        self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
+        summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
+        summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
+        if self._checkpoint is None:
+            self._initialise(texts.get("tokenizer.json"))
+        else:
+            self._resume()
+        self.recorder.skip_repeated_opening()
+        if unregistered := self.components.describe_unregistered_parameters():
+            raise InputError(unregistered)
+        # State that cannot be stored is refused now, and not at the first preemption.
+        self.checkpoints.encode()
+        if is_stream(job.data.train) and is_stateful(job.data.train):
+            CheckpointManager({"loader": Entry(job.data.train)}, self.mesh, self.device.torch).encode()
+        loop = self._loop(attempt, texts)
+        attempt.begin(job.state, loop.standing, self.device)
+        self.recorder.journal = attempt.journal
+        return loop
+
+    def _initialise(self, tokenizer: str | None) -> None:
+        init = self._job.settings.init
+        if init.path is not None:
+            init_weights.initialise(self._job.model, init.path, init.strict, tokenizer)
+        if self.strategy.was_meta:
+            check_filled(self._job.model)
+        self.hooks.call("before_fit")
+
+    def _resume(self) -> None:
+        skipped = {"progress", "batching", *(["fingerprint"] if self._changed("data") else [])}
+        seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        self._logger.timings["speed/load_time"] = seconds
+        log.info(
+            f"Resuming from step {self._job.state.step}: loaded its checkpoint in {console.seconds(seconds)}."
+        )
+
+    def _loop(self, attempt: Attempt, texts: dict[str, str]) -> Loop:
+        train_step = TrainStep(
+            strategy=self.strategy,
+            buffers=self._buffers,
+            freezing=self._freezing,
+            components=self.components,
+            scale=self._scale,
+            counters=self._job.state,
+            clock=attempt.stopwatch.elapsed,
+            settings=self._job.settings,
+            device=self.device,
+            mesh=self.mesh,
+        )
+        return Loop(
+            state=self.loop_state,
+            progress=self.progress,
+            loader=self.loader,
+            train_step=train_step,
+            eval_step=self.eval_step,
+            components=self.components,
+            hooks=self.hooks,
+            logger=self._logger,
+            recorder=self.recorder,
+            console=self.console,
+            best=self._best,
+            checkpoints=self.checkpoints,
+            texts=texts,
+            attempt=attempt,
+            settings=self._job.settings,
+            ranks=self.mesh.ranks,
+        )
+
+
+def _saved_only(state_dict: Callable[[], Any]) -> object:
+    return SimpleNamespace(state_dict=state_dict)
+
+
+def _is_numeric(value: Any) -> bool:
+    """Text is left out of a checkpoint's `info`, since it may come from the environment."""
+    return all(map(_is_numeric, value)) if isinstance(value, list | tuple) else isinstance(value, int | float)

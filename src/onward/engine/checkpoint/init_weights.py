@@ -1,0 +1,103 @@
+"""Weights from outside the run: `init.path`."""
+
+import logging
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, open_tensors, tokenizer_of
+from onward.engine.model import structure
+from onward.engine.model.state import load_weights
+from onward.errors import InputError
+from onward.runs.checkpoints import Checkpoint, DamagedError
+from onward.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    """What `init.path` holds."""
+
+    weights: Mapping[str, Any]
+    tokenizer: str | None = None
+
+
+@contextmanager
+def open_source(given: str, like: Mapping[str, Any] | None = None) -> Iterator[Source]:
+    """Where `like` has a shard, a checkpoint gives only this rank's rows."""
+    with ExitStack() as files:
+        yield _open(given, like, files)
+
+
+def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Source:
+    def of_checkpoint(checkpoint: Checkpoint) -> Source:
+        reader = files.enter_context(closing(CheckpointReader(checkpoint)))
+        return Source(reader.weights(like), tokenizer_of(checkpoint))
+
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise InputError(f"init.path={given} does not exist. Name a run, a checkpoint or a weights file.")
+    try:
+        if Run(path).exists():
+            return of_checkpoint(Run.open(path).checkpoints.choose("latest"))
+        if (path / "manifest.json").exists():
+            checkpoint = Checkpoint.read(path.resolve())
+            checkpoint.verify()
+            return of_checkpoint(checkpoint)
+        if path.is_dir():
+            raise InputError(
+                f"init.path={given} is neither a run nor a checkpoint. Name one, or a weights file."
+            )
+        if path.suffix.lower() == ".safetensors":
+            file = files.enter_context(open_tensors(path))
+            beside = path.with_name("tokenizer.json")
+            in_checkpoint = path.with_name("manifest.json").exists() and beside.exists()
+            tokenizer = (
+                beside.read_bytes().decode() if in_checkpoint else (file.metadata() or {}).get("tokenizer")
+            )
+            return Source(LazyWeights(file.keys(), file.get_tensor), tokenizer)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except DamagedError as error:
+        raise InputError(f"init.path: {error}. Name another checkpoint.") from None
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError):
+        raise InputError(
+            f"init.path={given} is damaged, or holds more than weights, and Onward runs no pickled code. "
+            "Save the model's state_dict() alone, as .safetensors or .pt."
+        ) from None
+    for name in ("model", "state_dict"):
+        if isinstance(content, Mapping) and isinstance(content.get(name), Mapping):
+            content = content[name]
+    if not isinstance(content, Mapping):
+        raise InputError(
+            f"init.path={given} holds a {type(content).__name__}. Save the model's state_dict()."
+        )
+    return Source({key: value for key, value in content.items() if isinstance(key, str)})
+
+
+def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None) -> None:
+    with open_source(path, structure.weights(model)) as source:
+        report = load_weights(model, source.weights)
+    if not report.loaded:
+        raise InputError(
+            f"Nothing in init.path={path} fits the model ({report.problems()}). Name its own weights."
+        )
+    other_vocabulary = None not in (source.tokenizer, tokenizer) and source.tokenizer != tokenizer
+    if other_vocabulary and not report.reshaped:
+        raise InputError(
+            f"init.path={path} was trained with another vocabulary, so its embeddings would stand for the wrong "
+            "tokens. Use its tokenizer, or weights without the embeddings."
+        )
+    if problems := report.problems():
+        cause = "has another vocabulary" if other_vocabulary else "does not fit the model"
+        if strict:
+            raise InputError(
+                f"init.path={path} {cause} ({problems}). Set init.strict=false to load the rest."
+            )
+        log.warning(f"init.path={path} {cause}, so some weights were not loaded ({problems}).")
+    log.info(f"Loaded {len(report.loaded)} tensors from {path}.")

@@ -1,0 +1,128 @@
+"""Reads a checkpoint into any layout of ranks."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from onward.engine.checkpoint import codec, layout
+from onward.engine.core.mesh import is_shard, local, own_rows
+from onward.runs.checkpoints import Checkpoint
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def open_tensors(path: Path) -> Any:
+    """Not mapped: on NFS, a folder cannot be pruned while a mapping of one of its files lives."""
+    return safe_open(path, "pt", backend="pread")
+
+
+class LazyWeights(Mapping[str, Any]):
+    """Reads each tensor when it is asked for, so that loading needs no second copy of the model."""
+
+    def __init__(self, keys: Collection[str], read: Callable[[str], Any]) -> None:
+        self._keys = keys
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+class CheckpointReader:
+    """Owns the open files of a verified checkpoint. Tensors that were on an accelerator come back on `device`."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+        self._ranks = range(checkpoint.ranks)
+        self._sharded = layout.model_file(0, False) not in checkpoint.files
+        self._device = device
+        files = ExitStack()
+        self.close = files.close
+        self._open = cache(lambda name: files.enter_context(open_tensors(checkpoint.path / name)))
+        self._tree = cache(lambda rank: json.loads((checkpoint.path / layout.tree_file(rank)).read_bytes()))
+
+    def _node(self, path: str, rank: int) -> Any:
+        node = self._tree(rank)
+        for key in layout.split(path):
+            node = node.get(key, ...) if node is not ... else node
+        return node
+
+    def has(self, path: str, rank: int = 0) -> bool:
+        return path == layout.DTYPES or self._node(path, rank) is not ...
+
+    def read(self, path: str, like: Any = None, rank: int = 0) -> Any:
+        """Part of `rank`'s tree. Where `like` has a shard, only this rank's rows are read, as a shard."""
+        if path == layout.WEIGHTS:
+            return self.weights(like)
+        if path == layout.DTYPES:
+            return self._dtypes()
+        names = [layout.state_file(each) for each in self._ranks]
+        return codec.decode(self._node(path, rank), partial(self._tensor, names, rank), like)
+
+    def state(self, name: str, key: str | None = None, rank: int = 0) -> Any:
+        """The state saved under `name`, or one key of it, with its shards joined."""
+        return self.read(layout.paths(name)[key], rank=rank)
+
+    def weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
+        nodes = self._node(layout.WEIGHTS, 0)
+        read = partial(self._tensor, [layout.model_file(rank, self._sharded) for rank in self._ranks], 0)
+        return LazyWeights(nodes, lambda key: codec.decode(nodes[key], read, (like or {}).get(key)))
+
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        """Of the weights that are floats. For a complex one, that of its parts."""
+        file = self._open(layout.model_file(0, self._sharded))
+        nodes = {key: node for key, node in self._node(layout.WEIGHTS, 0).items() if isinstance(node, dict)}
+        stored = {
+            key: node["parts"][-1] if node.get("$") == "sparse" else node for key, node in nodes.items()
+        }
+        codes = {
+            key: file.get_slice(node["key"]).get_dtype()
+            for key, node in stored.items()
+            if node.get("$") == "tensor"
+        }
+        return {key: _FLOATS[code] for key, code in codes.items() if code in _FLOATS}
+
+    def _tensor(self, names: list[str], rank: int, node: dict[str, Any], like: Any) -> torch.Tensor:
+        key = node["key"]
+        files = [self._open(name) for name in (names if node.get("sharded") else [names[rank]])]
+        shapes = [file.get_slice(key).get_shape() for file in files]
+        whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
+        if is_shard(like) and whole == list(like.shape):
+            start, stop = own_rows(like)
+            pieces = []
+            for file, (rows, *_) in zip(files, shapes, strict=True):
+                if max(0, start) < min(stop, rows):
+                    pieces.append(file.get_slice(key)[max(0, start) : min(stop, rows)])
+                start -= rows
+                stop -= rows
+            own = torch.cat(pieces) if pieces else files[0].get_tensor(key)[:0]
+            shard = torch.empty_like(like.detach(), dtype=own.dtype)
+            local(shard).copy_(own)
+            return shard
+        pieces = [file.get_tensor(key) for file in files]
+        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()  # in memory that torch aligned
+        if node.get("complex"):
+            tensor = torch.view_as_complex(tensor)
+        if "strides" in node:
+            tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
+        return tensor.to(self._device) if node["on_device"] else tensor
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> str | None:
+    if "tokenizer.json" not in checkpoint.files:
+        return None
+    checkpoint.verify(["tokenizer.json"])
+    return (checkpoint.path / "tokenizer.json").read_bytes().decode()

@@ -1,0 +1,127 @@
+"""Saves a checkpoint: copies the state to reused buffers, then writes it while training goes on."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from onward.engine.checkpoint import tensor_files
+from onward.engine.core.device import Device
+from onward.engine.core.ranks import Ranks
+from onward.errors import RunError
+from onward.runs import files
+from onward.runs.checkpoints import Checkpoint
+
+
+class Contents(NamedTuple):
+    """What one rank writes."""
+
+    tensors: dict[str, dict[str, torch.Tensor]]  # file name -> key -> tensor
+    texts: dict[str, str]
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is complete."""
+
+    path: Path
+    blocked: float  # seconds that the loop waited
+    seconds: float  # until it was complete
+
+
+class CheckpointWriter:
+    """Owns the save in flight, and the buffers that hold its copy of the state."""
+
+    def __init__(self, device: Device, ranks: Ranks, commit: Callable[[Checkpoint], Path]) -> None:
+        self._device = device
+        self._ranks = ranks
+        self._commit = commit
+        self._buffers: dict[tuple[str, str], torch.Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self._outcome: Saved | BaseException | None = None
+
+    def start(self, contents: Contents, checkpoint: Checkpoint, since: float) -> None:
+        """Returns as soon as the state may change again. The last save must have been collected."""
+        spare = self._buffers
+        self._buffers = {}
+        staged = {name: self._stage(name, table, spare) for name, table in contents.tensors.items()}
+        self._device.synchronize()
+        arguments = Contents(staged, contents.texts), checkpoint, since, time.perf_counter() - since
+        # A daemon, so that a rank whose peer has died can still exit.
+        self._thread = threading.Thread(target=self._finish, args=arguments, name="onward-save", daemon=True)
+        self._thread.start()
+
+    def _stage(
+        self, name: str, table: Mapping[str, torch.Tensor], spare: dict[tuple[str, str], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        staged = {}
+        copies = {}
+        for key, tensor in table.items():
+            memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if memory not in copies:  # tied weights are copied once
+                buffer = spare.pop((name, key), None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = self._device.host_buffer(tensor)
+                copies[memory] = self._buffers[name, key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+            staged[key] = copies[memory]
+        return staged
+
+    def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
+        try:
+            written = self._together(lambda: self._write(contents, checkpoint.path), checkpoint)
+            whole = replace(
+                checkpoint, files={name: entry for part in written for name, entry in part.items()}
+            )
+            path, *_ = self._together(
+                lambda: self._commit(whole) if self._ranks.rank == 0 else None, checkpoint
+            )
+            self._outcome = Saved(path, blocked, time.perf_counter() - since)
+        except BaseException as error:  # `collect` raises it in the loop
+            shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room
+            self._outcome = error
+
+    def _together(self, work: Callable[[], Any], checkpoint: Checkpoint) -> list[Any]:
+        """Every rank's result. A failure on one is a failure on all."""
+        try:
+            result = work()
+        except OSError as error:
+            result = RunError(
+                f"The checkpoint of step {checkpoint.step} could not be saved: {error.strerror or error}. "
+                "The older ones are intact. Free some space or mend the permissions, then resume."
+            )
+        except RunError as error:
+            result = error
+        results = self._ranks.gather(result, background=True)
+        for each in results:
+            if isinstance(each, RunError):
+                raise each
+        return results
+
+    @staticmethod
+    def _write(contents: Contents, folder: Path) -> dict[str, dict[str, Any]]:
+        folder.mkdir(exist_ok=True)
+        for name, table in contents.tensors.items():
+            tensor_files.write(folder / name, table)
+        for name, text in contents.texts.items():
+            (folder / name).write_bytes(text.encode())
+        paths = [folder / name for name in [*contents.tensors, *contents.texts]]
+        for path in paths:
+            files.sync(path)
+        return {path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in paths}
+
+    def ready(self) -> bool:
+        return self._outcome is not None
+
+    def collect(self, timeout: float | None = None) -> Saved | None:
+        """Wait for the save that was started, if any, and raise its error if it had one."""
+        if self._thread is not None:
+            self._thread.join(timeout)
+        outcome = self._outcome
+        self._outcome = self._thread = None
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome

@@ -1,0 +1,1 @@
+"""What every other part uses: ranks, the device, counters, losses, seeds and hooks."""

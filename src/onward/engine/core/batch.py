@@ -1,0 +1,40 @@
+"""A batch, and what came of training on it."""
+
+from typing import Any, NamedTuple
+
+from onward.engine.core.loss import Sums
+from onward.errors import abridge
+
+NON_FINITE = "a non-finite gradient"
+
+
+class MicroBatch(NamedTuple):
+    """What one call of the task is given."""
+
+    data: Any
+    size: int
+    seed: int  # for its forward pass
+    real: bool  # False for a stand-in, which keeps this rank in step with the others and counts for nothing
+
+
+class Batch(NamedTuple):
+    """This rank's part of one update's samples. Every rank has equally many micro-batches."""
+
+    micros: list[MicroBatch]
+    samples: int  # over all ranks
+    stride: int  # how far it moves the offset within the epoch
+    last: bool  # of its epoch
+    origin: Any  # the samples' indices, or a stream's position
+
+    def describe(self) -> str:
+        return self.origin if isinstance(self.origin, str) else f"samples {abridge(self.origin, 64)}"
+
+
+class StepResult(NamedTuple):
+    """The forward and backward passes over a batch, as all ranks see them."""
+
+    sums: Sums
+    items: float  # the loss's count
+    grad_norm: float
+    seconds: float  # by rank 0's clock
+    fault: str | None  # why the batch must be dropped

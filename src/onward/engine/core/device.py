@@ -1,0 +1,169 @@
+"""All that differs between the CPU, CUDA and MPS."""
+
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from onward.engine.core import seeds
+from onward.engine.core.tensors import map_tensors
+from onward.errors import InputError
+from onward.settings.schema import Settings
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Device:
+    """Owns this rank's device, the precision, and the choice of kernels."""
+
+    def __init__(self, settings: Settings, local_rank: int = 0) -> None:
+        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        best = next(kind for kind in present if present[kind])
+        self.kind = best if settings.device == "auto" else settings.device
+        if not present[self.kind]:
+            raise InputError(f"device={self.kind}, but torch sees no such device here. Use device=auto.")
+        self.torch = torch.device(self.kind)
+        self.name = self.kind
+        self.precision = "fp32" if settings.precision == "auto" else settings.precision
+        if self.kind == "mps" and self.precision == "fp64":
+            raise InputError("MPS has no float64. Use device=cpu with precision=fp64.")
+        if self.kind == "cuda":
+            # cuBLAS reads this when it starts, and is not deterministic without it.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            # A task that SLURM bound to its own GPU sees only that one.
+            self.torch = torch.device("cuda", local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.torch)
+            self.name = f"cuda ({torch.cuda.get_device_name()})"
+            self._copies = torch.cuda.Stream()
+            if settings.precision == "auto":
+                self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        self._deterministic = settings.deterministic
+        self._compiled = settings.compile
+        self._may_attend = self.kind == "cuda" and settings.deterministic
+
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Choose kernels as the settings say, and put torch's choices back afterwards."""
+        mode = torch.get_deterministic_debug_mode()
+        benchmark = torch.backends.cudnn.benchmark
+        matmul = torch.get_float32_matmul_precision()
+        wanted = self._deterministic
+        if self._compiled:  # this one tells the compiler too, at the price of importing it
+            torch.use_deterministic_algorithms(wanted, warn_only=True)
+        torch.set_deterministic_debug_mode("warn" if wanted else "default")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = not wanted
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        if wanted:  # cuDNN's attention has no deterministic backward
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if self.kind == "cuda" and self.precision in _AUTOCAST:
+            torch.set_float32_matmul_precision("high")  # TF32
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+            torch.set_float32_matmul_precision(matmul)
+            torch.backends.cudnn.benchmark = benchmark
+            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+
+    def make_attention_deterministic(self, loss: torch.Tensor) -> None:
+        """CUDA's fused attention takes its deterministic backward only while lacking one is an error."""
+        if self._may_attend:
+            self._may_attend = demand_determinism(loss, "ScaledDotProduct")
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision in _AUTOCAST:
+            return torch.autocast(self.kind, _AUTOCAST[self.precision])
+        return nullcontext()
+
+    def seed(self, seed: int) -> None:
+        seeds.apply(seed)
+        if self.kind == "cuda":
+            torch.cuda.default_generators[self.torch.index].manual_seed(seed)
+        elif self.kind == "mps":
+            torch.mps.manual_seed(seed)
+
+    def put(self, batch: Any) -> Any:
+        """The batch, with its tensors on the device."""
+        return batch if self.kind == "cpu" and self.precision != "fp64" else map_tensors(batch, self._put)
+
+    def _put(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.kind == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            # On a stream of its own, the copy overlaps the work that the last update left queued.
+            with torch.cuda.stream(self._copies):
+                tensor = tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
+            torch.cuda.current_stream().wait_stream(self._copies)
+            tensor.record_stream(torch.cuda.current_stream())
+        if tensor.is_floating_point() and self.precision == "fp64":
+            return tensor.to(self.torch, torch.float64)
+        if tensor.dtype == torch.float64 and self.kind == "mps":
+            tensor = tensor.float()
+        return tensor.to(self.torch)
+
+    def floats(self, values: Sequence[Any]) -> list[float]:
+        """Scalars and one-element tensors as floats, for one synchronisation with the device."""
+        if self.kind == "cpu":
+            return [float(value) for value in values]
+        on_device = [isinstance(value, torch.Tensor) and not value.is_cpu for value in values]
+        wide = torch.float32 if self.kind == "mps" else torch.float64
+        tensors = [
+            value.reshape(()).to(wide) for value, there in zip(values, on_device, strict=True) if there
+        ]
+        fetched = iter(torch.stack(tensors).tolist() if tensors else [])
+        return [
+            next(fetched) if there else float(value) for value, there in zip(values, on_device, strict=True)
+        ]
+
+    def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor | float:
+        """The 2-norm over all of `tensors`, left on the device."""
+        if self.kind == "cpu":  # there is no batched kernel to gain by, and grouping for one takes time
+            return math.hypot(*[torch.linalg.vector_norm(tensor).item() for tensor in tensors])
+        return torch.nn.utils.get_total_norm(tensors)
+
+    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+    def synchronize(self) -> None:
+        if self.kind != "cpu":
+            torch.accelerator.synchronize()
+
+    def peak_memory(self) -> int:
+        """In bytes: the most that the GPU, or on the CPU this process, has held."""
+        if self.kind == "cuda":
+            return torch.cuda.max_memory_allocated()
+        if self.kind == "mps":
+            return torch.mps.driver_allocated_memory()
+        if sys.platform == "linux":  # where getrusage would count the peak of this process's parent
+            with open("/proc/self/status") as status:
+                for line in status:
+                    if line.startswith("VmHWM"):
+                        return int(line.split()[1]) * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def demand_determinism(loss: torch.Tensor, prefix: str) -> bool:
+    """Run the backward nodes whose names have `prefix` in torch's strict mode. False if there are none."""
+    waiting = [loss.grad_fn]
+    seen = set()
+    found = False
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if node.name().startswith(prefix):
+                found = True
+                node.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
+                node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
+    return found
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return type(error) is RuntimeError and any(phrase in str(error) for phrase in phrases)

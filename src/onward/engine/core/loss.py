@@ -1,0 +1,94 @@
+"""Losses and metrics travel as totals and counts, and are divided once."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from onward.engine.core.device import Device
+from onward.errors import InputError
+
+# name -> [total, count]
+Sums = dict[str, list[float]]
+
+
+@dataclass
+class Loss:
+    """A loss summed over `count` items. The trainer divides once, over all micro-batches and ranks.
+
+    A metric is a sum over the same `count`, a `(total, count)` pair, or `(torchmetrics_object, *args)`.
+    """
+
+    total: torch.Tensor
+    count: torch.Tensor | float
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+
+TaskOutput = torch.Tensor | Loss | None
+
+
+class Term(NamedTuple):
+    """One micro-batch's part of a metric. Both numbers may still be on the device."""
+
+    name: str
+    total: Any
+    items: Any
+    factor: int = 1  # of the total
+
+
+def is_accumulator(value: Any) -> bool:
+    """Whether a metric is `(torchmetrics_object, *args)`."""
+    return isinstance(value, tuple | list) and len(value) > 0 and hasattr(value[0], "compute")
+
+
+def terms_of(result: torch.Tensor | Loss, size: int) -> list[Term]:
+    """What a task returned for a micro-batch of `size` samples."""
+    if not isinstance(result, Loss):
+        return [Term("loss", result.detach(), size, size)]
+    found = [Term("loss", _scalar(result.total, "Loss.total"), _scalar(result.count, "Loss.count"))]
+    for name, value in result.metrics.items():
+        if name in ("loss", "grad_norm"):
+            raise InputError(f"Onward logs a metric named {name} itself. Give the task's another name.")
+        if not is_accumulator(value):
+            paired = isinstance(value, tuple | list) and len(value) == 2
+            total, count = value if paired else (value, result.count)
+            found.append(
+                Term(name, _scalar(total, f"The metric {name}"), _scalar(count, f"The count of {name}"))
+            )
+    return found
+
+
+def _scalar(value: Any, name: str) -> Any:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach()
+    if isinstance(value, torch.Tensor) or not hasattr(value, "__float__"):
+        raise InputError(f"{name} must be one number. Sum it over the micro-batch.")
+    return value
+
+
+def sum_terms(device: Device, found: list[Term], *others: Any) -> tuple[Sums, list[float]]:
+    """The sums of the terms, and `others` as floats, for one synchronisation with the device."""
+    numbers = device.floats([*others, *(number for term in found for number in (term.total, term.items))])
+    sums: Sums = {}
+    for index, term in enumerate(found):
+        total, count = numbers[len(others) + 2 * index : len(others) + 2 * index + 2]
+        pair = sums.setdefault(term.name, [0.0, 0.0])
+        if count:  # the total of nothing may well be 0 * NaN
+            pair[0] += total * term.factor
+            pair[1] += count
+    return sums, numbers[: len(others)]
+
+
+def add_sums(into: Sums, parts: Iterable[Sums]) -> Sums:
+    for part in parts:
+        for name, (total, count) in part.items():
+            pair = into.setdefault(name, [0.0, 0.0])
+            pair[0] += total
+            pair[1] += count
+    return into
+
+
+def means(sums: Sums, prefix: str) -> dict[str, float]:
+    return {f"{prefix}/{name}": total / count if count else math.nan for name, (total, count) in sums.items()}

@@ -1,0 +1,57 @@
+"""The roles of the ranks, and the rows of a sharded tensor that each one holds."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from onward.engine.core.ranks import Ranks
+
+
+class Mesh:
+    """Owns the ranks' roles: they form `replicas` copies of the model, each split over `shards` ranks."""
+
+    def __init__(self, ranks: Ranks, strategy: str) -> None:
+        self.ranks = ranks
+        self.shards = ranks.size if strategy == "fsdp" else 1
+        self.replicas = ranks.size // self.shards
+        self.sharded = self.shards > 1
+        # Every rank trains on samples of its own, whether it holds a replica or a shard.
+        self.data_rank = ranks.rank
+        self.data_size = ranks.size
+        self.in_first_replica = ranks.rank < self.shards
+        self.device_mesh = cache(self._device_mesh)
+
+    def _device_mesh(self, device_kind: str) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(device_kind, (self.shards,), mesh_dim_names=("shard",))
+
+    def total_norm(self, norms: Sequence[float]) -> float:
+        """The norm of a tensor from that of each rank's part. Replicas are equal, so one counts."""
+        return math.hypot(*norms[: self.shards])
+
+
+def is_shard(tensor: object) -> bool:
+    # Not `isinstance`: importing DTensor takes a while, and most runs never meet one.
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()  # type: ignore[no-any-return]
+
+
+def own_rows(like: Any) -> tuple[int, int]:
+    """The rows of a sharded tensor that this rank holds."""
+    each = math.ceil(like.shape[0] / like.device_mesh.size())
+    start = min(like.shape[0], each * like.device_mesh.get_local_rank())
+    return start, min(like.shape[0], start + each)
+
+
+def assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy a whole tensor, or a shard laid out like `target`, into `target`."""
+    whole = is_shard(target) and not is_shard(value)
+    local(target).copy_(value.detach()[slice(*own_rows(target))] if whole else local(value))

@@ -1,0 +1,44 @@
+"""How a batch is cut into micro-batches and dealt out to the ranks."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from onward.engine.core.mesh import Mesh
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Batching:
+    """Owns the micro-batch size, on which random draws depend. Training and evaluation share one."""
+
+    def __init__(self, settings: Settings, mesh: Mesh, *, pin: bool) -> None:
+        self.seed = settings.seed
+        self.batch_size = settings.batch_size
+        self.workers = settings.workers
+        self.pin = pin
+        self.data_rank = mesh.data_rank
+        self.data_size = mesh.data_size
+        self._derived = settings.micro_batch_size is None
+        self._even = math.ceil(self.batch_size / self.data_size)
+        self.micro_batch_size = settings.micro_batch_size or self._even
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "micro_batch_size": self.micro_batch_size if self._derived else None,
+            "batch_size": self.batch_size,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        kept = state["micro_batch_size"]
+        if not self._derived or not kept or state["batch_size"] != self.batch_size:
+            return
+        if math.ceil(self.batch_size / kept) < self.data_size and self._even < kept:
+            log.warning(
+                f"Micro-batches of {kept} would leave some of the {self.data_size} ranks idle, so the batch is split "
+                f"again, into {self._even}. Random draws differ from here on; set micro_batch_size={kept} to keep them."
+            )
+        else:
+            self.micro_batch_size = kept

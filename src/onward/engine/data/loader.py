@@ -1,0 +1,114 @@
+"""Batches of a map-style dataset, cut into micro-batches and dealt out to the ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset, default_collate
+
+from onward.engine.core import seeds
+from onward.engine.core.batch import Batch, MicroBatch
+from onward.engine.core.ranks import Ranks
+from onward.engine.data.batching import Batching
+from onward.engine.data.dataset import Split, is_stream
+from onward.engine.data.order import Indices, Order
+from onward.engine.data.stream import StreamLoader
+from onward.engine.data.workers import Workers
+from onward.errors import InputError
+
+
+class _Fetcher:
+    """Reads this rank's micro-batches of a batch. It runs in the loader processes, if there are any."""
+
+    def __init__(self, split: Split, batching: Batching) -> None:
+        self._split = split
+        self._batching = batching
+        dataset = split.dataset
+        plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and split.collate is None
+        self._tensors = dataset.tensors if plain and not hasattr(dataset, "__getitems__") else None
+
+    def __getitem__(self, key: tuple[int, int, Indices, bool]) -> Batch:
+        epoch, offset, indices, last = key
+        batching = self._batching
+        size = batching.micro_batch_size
+        stream = batching.seed, self._split.name
+        micros = []
+        for first in range(0, len(indices), size * batching.data_size):
+            start = first + size * batching.data_rank
+            real = start < len(indices)
+            # A stand-in repeats rank 0's micro-batch, so it uses no parameter that a real one does not.
+            start = start if real else first
+            chosen = indices[start : start + size]
+            seeds.apply(seeds.derive(*stream, "load", epoch, position=offset + start))
+            seed = seeds.derive(*stream, "forward", epoch, position=offset + start)
+            micros.append(MicroBatch(self._fetch(chosen), len(chosen), seed, real))
+        return Batch(micros, len(indices), len(indices), last, indices)
+
+    def _fetch(self, indices: Indices) -> Any:
+        if self._tensors is not None:
+            rows = torch.from_numpy(indices)
+            return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in self._tensors]
+        dataset = self._split.dataset
+        keys = indices.tolist()
+        at_once = getattr(dataset, "__getitems__", None)
+        samples = at_once(keys) if at_once else [dataset[key] for key in keys]
+        return (self._split.collate or default_collate)(samples)
+
+
+class MapLoader:
+    """Owns the loader processes of a map-style dataset. The position decides the batch, so it has no state."""
+
+    def __init__(self, split: Split, batching: Batching, order: Order) -> None:
+        self._fetcher = _Fetcher(split, batching)
+        self._dataset = split.dataset
+        self._batching = batching
+        self._order = order
+        self._workers: Workers | None = None
+        self.epoch_length = order.length - (order.length % batching.batch_size if split.drop_last else 0)
+        if self.epoch_length == 0:
+            raise InputError(
+                f"drop_last leaves no batch of {batching.batch_size} in {order.length} samples. "
+                "Lower batch_size, or set drop_last=false."
+            )
+
+    def next(self, epoch: int, offset: int) -> Batch:
+        """The batch at this position, which follows the last one asked for."""
+        if self._workers is None:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(epoch)
+            keys = self._keys(epoch, offset)
+            self._workers = Workers(self._fetcher, self._batching.workers, keys=keys, pin=self._batching.pin)
+        batch: Batch = next(self._workers)
+        if batch.last:  # each epoch has new workers, which see what hooks have done to the dataset
+            self.close()
+        return batch
+
+    def _keys(self, epoch: int, offset: int) -> Iterator[tuple[int, int, Indices, bool]]:
+        size = self._batching.batch_size
+        length = self.epoch_length
+        for start in range(offset, length, size):
+            stop = min(start + size, length)
+            yield epoch, start, self._order.slice(epoch, start, stop), stop == length
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: object) -> None:
+        self.close()  # they have read ahead from another position
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+    rewind = close
+
+
+Loader = MapLoader | StreamLoader
+
+
+def open_loader(split: Split, batching: Batching, ranks: Ranks, **order: Any) -> Loader:
+    """`order` are the arguments of a map-style dataset's `Order`."""
+    if is_stream(split.dataset):
+        return StreamLoader(split, batching, ranks)
+    return MapLoader(split, batching, Order(len(split.dataset), batching.seed, **order))

@@ -1,0 +1,192 @@
+"""Batches of a stream. It resumes from its own state where it has one, and by replay where it has not."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
+
+from onward.engine.core import seeds
+from onward.engine.core.batch import Batch, MicroBatch
+from onward.engine.core.ranks import Ranks
+from onward.engine.core.stateful import is_stateful
+from onward.engine.data.batching import Batching
+from onward.engine.data.dataset import Split
+from onward.engine.data.workers import Workers
+from onward.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class _Piece(NamedTuple):
+    """A rank's share of a batch, and where its worker stood after making it."""
+
+    micros: list[MicroBatch]
+    worker: int
+    mark: dict[str, Any]  # made, done, and the state of the `dataset` or its `iterator`
+
+
+class _Reader(IterableDataset[_Piece | None]):
+    """Reads one worker's pieces from the cursor on. It runs in each loader process, if there are any."""
+
+    def __init__(self, split: Split, batching: Batching, cursor: dict[str, Any]) -> None:
+        self._split = split
+        self._batching = batching
+        self._cursor = cursor
+
+    def __iter__(self) -> Iterator[_Piece | None]:
+        name, dataset, collate, drop_last = self._split
+        batching = self._batching
+        share = len(range(batching.data_rank, batching.batch_size, batching.data_size))
+        epoch = self._cursor["epoch"]
+        info = get_worker_info() if batching.workers else None
+        worker = info.id if info else 0
+        mark = self._cursor["marks"][worker]
+        stream = batching.seed, name, epoch, batching.data_rank, worker
+        if worker < self._cursor["turn"]:
+            yield None  # a loader always starts with worker 0, so those who have had their turn pass
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        if "dataset" in mark:
+            dataset.load_state_dict(copy.deepcopy(mark["dataset"]))
+        if mark["done"]:
+            return
+        seeds.apply(seeds.derive(*stream, "start"))
+        samples = iter(dataset)
+        if "iterator" in mark:
+            samples.load_state_dict(copy.deepcopy(mark["iterator"]))
+        sources = {"dataset": dataset, "iterator": None if samples is dataset else samples}
+        stateful = {key: each for key, each in sources.items() if is_stateful(each)}
+        made = mark["made"] if stateful else 0
+        done = False
+        while not done:
+            seeds.apply(seeds.derive(*stream, "load", position=made))
+            chosen = list(islice(samples, share))
+            made += 1
+            done = len(chosen) < share
+            if made > mark["made"] and chosen and not (done and drop_last):
+                states = {key: copy.deepcopy(each.state_dict()) for key, each in stateful.items()}
+                micros = []
+                for start in range(0, len(chosen), batching.micro_batch_size):
+                    part = chosen[start : start + batching.micro_batch_size]
+                    seed = seeds.derive(*stream, "forward", start, position=made)
+                    micros.append(MicroBatch((collate or default_collate)(part), len(part), seed, True))
+                yield _Piece(micros, worker, {"made": made, "done": done, **states})
+
+
+class StreamLoader:
+    """Owns a stream's cursor and loader processes. An epoch ends when every rank has run dry.
+
+    It reads one batch ahead, to know which is the epoch's last.
+    """
+
+    epoch_length = None
+
+    def __init__(self, split: Split, batching: Batching, ranks: Ranks) -> None:
+        if batching.batch_size < batching.data_size:
+            raise InputError(
+                f"Each rank reads its own part of a stream, so batch_size must be {batching.data_size} or more."
+            )
+        self._split = split
+        self._batching = batching
+        self._ranks = ranks
+        self._unread_state = copy.deepcopy(split.dataset.state_dict()) if is_stateful(split.dataset) else None
+        self._touched = False
+        self._cursor = self._start_of(0)
+        self._workers: Workers | None = None
+        self._ahead: _Piece | None = None
+
+    def _start_of(self, epoch: int) -> dict[str, Any]:
+        return {
+            "epoch": epoch,
+            "turn": 0,
+            "marks": [{"made": 0, "done": False}] * max(1, self._batching.workers),
+        }
+
+    def next(self, epoch: int, offset: int) -> Batch:
+        if self._workers is None and epoch == self._cursor["epoch"]:
+            self._open()
+        if epoch != self._cursor["epoch"]:
+            self._cursor = self._start_of(epoch)
+            self._open()
+        piece = self._ahead
+        self._ahead = self._read()
+        if piece is not None:
+            marks = list(self._cursor["marks"])
+            marks[piece.worker] = piece.mark
+            self._cursor = {"epoch": epoch, "turn": (piece.worker + 1) % len(marks), "marks": marks}
+        micros = piece.micros if piece else []
+        shares = self._ranks.gather(([micro.size for micro in micros], bool(self._ahead)))
+        if not any(sizes for sizes, _ in shares):
+            raise InputError(
+                f"The {self._split.name} stream gave no batch in epoch {epoch + 1}. "
+                "Check its source, and that it starts again each time it is iterated."
+            )
+        stand_in = micros[0] if micros else None
+        if not all(sizes for sizes, _ in shares):
+            lender = next(rank for rank, (sizes, _) in enumerate(shares) if sizes)
+            stand_in = self._ranks.gather(stand_in if self._ranks.rank == lender else None)[lender]
+        assert stand_in is not None
+        micros += [stand_in._replace(real=False)] * (max(len(sizes) for sizes, _ in shares) - len(micros))
+        samples = sum(sum(sizes) for sizes, _ in shares)
+        last = not any(more for _, more in shares)
+        return Batch(micros, samples, 1, last, f"batch {offset + 1} of the stream's epoch {epoch + 1}")
+
+    def rewind(self) -> None:
+        """Put a stream with state back to where it stood before it was read."""
+        self.close()
+        if self._touched and self._unread_state is not None:
+            self._split.dataset.load_state_dict(copy.deepcopy(self._unread_state))
+
+    def _has_state(self) -> bool:
+        return any("dataset" in mark or "iterator" in mark for mark in self._cursor["marks"])
+
+    def _open(self) -> None:
+        self.close()
+        if (made := sum(mark["made"] for mark in self._cursor["marks"])) and not self._has_state():
+            log.warning(
+                f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
+                "Give it state_dict and load_state_dict to resume at once."
+            )
+        self._touched = True
+        reader = _Reader(self._split, self._batching, self._cursor)
+        self._workers = Workers(reader, self._batching.workers, pin=self._batching.pin)
+        self._ahead = self._read()
+
+    def _read(self) -> _Piece | None:
+        return next(filter(None, self._workers or ()), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "workers": self._batching.workers,
+            "ranks": self._batching.data_size,
+            "batch_size": self._batching.batch_size,
+            "cursor": self._cursor,
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is None:
+            raise InputError("This run's data was not a stream. Start a new run from it with init.path.")
+        if (state["workers"], state["ranks"]) != (self._batching.workers, self._batching.data_size):
+            raise InputError(
+                "A stream splits itself over ranks and workers, so neither can change on resume. "
+                f"Resume with workers={state['workers']} on {state['ranks']} rank(s)."
+            )
+        self._cursor = state["cursor"]
+        if state["batch_size"] != self._batching.batch_size and not self._has_state():
+            raise InputError(
+                "A stream without a state_dict is replayed by its batches, so batch_size cannot change on resume. "
+                f"Keep batch_size={state['batch_size']}, or start a new run from this one with init.path."
+            )
+        self.rewind()
+        # At once, before a hook can change the dataset. Also when its epoch is over: a stream may prepare
+        # the next one as it runs out.
+        if self._has_state():
+            self._open()
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None

@@ -1,0 +1,1 @@
+"""What is reported: the journal, the console and the best score."""

@@ -1,0 +1,51 @@
+"""The best evaluations of a run."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from onward.settings.schema import EvalSettings
+
+
+class BestScores:
+    """Owns the best values of `eval.metric`. One that is not finite is never among them."""
+
+    def __init__(self, settings: EvalSettings, keep: int) -> None:
+        self._rule = [settings.metric, settings.mode]
+        self._keep = keep
+        self._leaders: list[tuple[float, int]] = []
+        self.evaluated_step: int | None = None
+        self._latest: float | None = None
+
+    def add(self, step: int, value: float) -> bool:
+        """Whether this step's checkpoint is one to keep."""
+        self.evaluated_step = step
+        self._latest = value if math.isfinite(value) else None
+        if self._latest is not None:
+            ranked = sorted(
+                [*self._leaders, (value, step)], key=lambda pair: pair[0], reverse=self._rule[1] == "max"
+            )
+            self._leaders = ranked[: max(1, self._keep)]
+        return (value, step) in self._leaders[: self._keep]
+
+    def at(self, step: int) -> float | None:
+        return self._latest if step == self.evaluated_step else None
+
+    def best(self) -> dict[str, Any] | None:
+        if not self._leaders:
+            return None
+        return dict(zip(("metric", "mode", "value", "step"), (*self._rule, *self._leaders[0]), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rule": self._rule,
+            "leaders": self._leaders,
+            "step": self.evaluated_step,
+            "latest": self._latest,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.evaluated_step = state["step"]
+        comparable = state["rule"] == self._rule
+        self._leaders = state["leaders"] if comparable else []
+        self._latest = state["latest"] if comparable else None

@@ -1,0 +1,102 @@
+"""Turns updates and epochs into metrics and console lines."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onward.engine.core.batch import StepResult
+from onward.engine.core.device import Device
+from onward.engine.core.loss import Sums, add_sums, means
+from onward.engine.core.progress import Progress
+from onward.engine.metrics.console import Console
+from onward.engine.metrics.recorder import Recorder
+from onward.engine.metrics.timing import Speed
+
+# When every step of a very fast loop is logged, its speed and console line would cost more than the rest.
+_DETAILS_AT_ONCE = 200
+_DETAILS_PER_SECOND = 4
+
+
+class MetricLogger:
+    """Owns the sums of the open log interval and of the epoch."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        rates: Callable[[], dict[str, float]],
+        recorder: Recorder,
+        console: Console,
+        device: Device,
+    ) -> None:
+        self._progress = progress
+        self._rates = rates
+        self._recorder = recorder
+        self._console = console
+        self._device = device
+        self.speed = Speed()
+        self.timings: dict[str, float] = {}  # go out with the next record
+        self._interval: Sums = {}
+        self._epoch: Sums = {}
+        self._epoch_began = 0.0
+        self._grad_norm = 0.0
+        self._credit_spent_until = 0.0
+
+    def add(self, result: StepResult) -> None:
+        add_sums(self._interval, [result.sums])
+        add_sums(self._epoch, [{"loss": result.sums["loss"]}])
+        self._grad_norm = result.grad_norm
+
+    def end_interval(self, *, last: bool) -> None:
+        """Record the updates since the last record, if there are any."""
+        if not self._interval:
+            return
+        state = self._progress.state
+        metrics = {
+            **means(self._interval, "train"),
+            "train/grad_norm": self._grad_norm,
+            **self._rates(),
+        }
+        self._interval = {}
+        if state.dropped:
+            metrics["train/dropped_batches"] = float(state.dropped)
+        if self._may_detail() or last:
+            if speeds := self.speed.close_interval():
+                metrics.update(speeds, **self.timings)
+                metrics["speed/samples_per_second_overall"] = state.samples / state.time
+                metrics["system/peak_memory_mb"] = self._device.peak_memory() / 2**20
+                self.timings = {}
+            total = self._progress.updates(self._progress.duration)
+            self._console.training(
+                state.step, total, metrics, max(0, total - state.step) * (self.speed.step_time or 0)
+            )
+        self._recorder.add(metrics)
+
+    def _may_detail(self) -> bool:
+        now = time.monotonic()
+        if self._credit_spent_until - now > _DETAILS_AT_ONCE / _DETAILS_PER_SECOND:
+            return False
+        self._credit_spent_until = max(now, self._credit_spent_until) + 1 / _DETAILS_PER_SECOND
+        return True
+
+    def end_epoch(self) -> None:
+        state = self._progress.state
+        if self._may_detail():
+            loss = means(self._epoch, "").get("/loss", math.nan)
+            self._console.epoch(state.epoch + 1, loss, state.time - self._epoch_began)
+        self._epoch = {}
+        self._epoch_began = state.time
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "interval": self._interval,
+            "epoch": self._epoch,
+            "began": self._epoch_began,
+            "norm": self._grad_norm,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._interval = state["interval"]
+        self._epoch = state["epoch"]
+        self._epoch_began = state["began"]
+        self._grad_norm = state["norm"]

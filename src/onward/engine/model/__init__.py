@@ -1,0 +1,1 @@
+"""The model on its device and ranks, and its state."""

@@ -1,0 +1,258 @@
+"""Puts the model on its device and ranks, and calls the task: plainly, or through DDP or FSDP."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from onward.engine.core import seeds
+from onward.engine.core.device import Device
+from onward.engine.core.loss import Loss, TaskOutput
+from onward.engine.core.mesh import Mesh, is_shard
+from onward.engine.core.tensors import is_writable
+from onward.engine.model import structure
+from onward.engine.model.buffers import Buffers
+from onward.errors import InputError, RunError, abridge
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+Task = Callable[[Any, Any], TaskOutput]
+
+# A smaller block costs more in messages than it saves in memory, so it is sharded with the root.
+_SMALLEST_SHARDED_BLOCK = 100_000
+
+
+class _Joint(nn.Module):
+    """Model and task as one module, so that the task may call any part of the plain model."""
+
+    def __init__(self, model: nn.Module, task: Task, *, compiled: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.anchor: nn.Parameter | None = None
+        self.result: TaskOutput = None
+
+        def call(batch: Any) -> TaskOutput:
+            return task(model, batch)
+
+        # With dynamic shapes, the kernel would depend on which shapes this attempt happened to see first.
+        self._call = torch.compile(call, dynamic=False) if compiled else call
+
+    def forward(self, fetch: Callable[[], Any]) -> torch.Tensor | None:
+        # The batch comes in a closure, because the wrappers would rebuild its containers.
+        result = self._call(fetch())
+        loss = result.total if isinstance(result, Loss) else result
+        if result is not None and not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            given = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise InputError(
+                f"The task's loss is {given}. Return a scalar tensor, onward.Loss(total, count) or None."
+            )
+        vars(self)["result"] = result
+        if self.anchor is None or not torch.is_grad_enabled():
+            return loss
+        # DDP waits for every rank's backward pass, also that of a rank that has no loss.
+        return self.anchor * 0 if loss is None else loss + self.anchor * 0
+
+
+class Strategy:
+    """Owns where the model lives and how the task is called. This one is for a single rank."""
+
+    def __init__(self, model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> None:
+        self._device = device
+        self._mesh = mesh
+        self._memory = settings.memory
+        self._joint = _Joint(model, task, compiled=settings.compile)
+        self._wrapped: nn.Module = self._joint
+        if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+            raise InputError(
+                "The model has lazy layers whose sizes are unknown. Call it once when you build it."
+            )
+        self.was_meta = any(parameter.is_meta for parameter in model.parameters())
+        by_block = mesh.sharded or self.was_meta or self._memory.recompute
+        blocks = structure.find_blocks(model, self._memory.blocks) if by_block else []
+        if device.precision == "fp64":
+            model.to(torch.float64)
+        # A block at a time, so that no rank ever holds the whole of a model that is to be sharded.
+        for index, unit in enumerate([*blocks, self._joint]):
+            device.seed(seeds.derive(settings.seed, "initialise", position=index))
+            structure.materialise(unit, device.torch)
+            (model if unit is self._joint else unit).to(device.torch)
+            if not self.was_meta:  # a script may have built a different model on each rank
+                self.broadcast([each for each in [*unit.parameters(), *unit.buffers()] if not is_shard(each)])
+            self._distribute(unit)
+        if self._memory.recompute:
+            _recompute(blocks, compiled=settings.compile)
+        if isinstance(task, nn.Module):
+            _place_task(task, model, device)
+        self.parameters = list(model.parameters())
+        self._strides = [
+            (each, each.stride()) for each in self.parameters if each.ndim > 1 and not is_shard(each)
+        ]
+
+    def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
+        """What the task returns, and the tensor to differentiate."""
+        module = self._wrapped if torch.is_grad_enabled() else self._joint
+        with self._device.autocast():
+            loss = module(lambda: batch)
+        return vars(self._joint).pop("result"), loss
+
+    def broadcast(self, tensors: list[torch.Tensor]) -> None:
+        """Give every rank the values that rank 0 has."""
+        for tensor in filter(is_writable, tensors if self._mesh.ranks.size > 1 else []):
+            packed = tensor.detach().contiguous()
+            dist.broadcast(packed.flatten().view(torch.uint8), 0)
+            tensor.detach().copy_(packed)
+
+    def keep_layouts(self) -> None:
+        """A hook may give a parameter new memory. Fused optimizers would not notice that its order differs."""
+        for parameter, strides in self._strides:
+            if parameter.stride() != strides:
+                parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.data)
+
+    def _distribute(self, unit: nn.Module) -> None:
+        """For each block and then for the whole, once it is on the device."""
+
+    def rewrap(self) -> None:
+        """When what is trainable has changed."""
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Around each micro-batch of an update."""
+        return nullcontext()
+
+    def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
+        """Whether to make this micro-batch's backward pass. `skipped`: the task returned None."""
+        return has_gradient
+
+    def unused(self) -> list[int]:
+        """The indices of the parameters that have a gradient though this rank's update has not used them."""
+        return []
+
+    def abandon(self) -> None:
+        """After a forward pass that no backward pass will follow."""
+
+    def gathered(self) -> AbstractContextManager[Any]:
+        """The plain model can be called inside, without gradients."""
+        return nullcontext()
+
+
+class DDP(Strategy):
+    """Every rank holds a replica, and gradients are exchanged once per update."""
+
+    def _distribute(self, unit: nn.Module) -> None:
+        if unit is self._joint:
+            self._joint.anchor = nn.Parameter(torch.zeros((), device=self._device.torch))
+            # Finding no unused parameter, DDP would tell the user to stop looking for them.
+            self._joint.unused = nn.Parameter(torch.zeros((), device=self._device.torch))
+
+    def rewrap(self) -> None:
+        """DDP exchanges the gradients of what was trainable when it was made, so it is made again."""
+        self._wrapped = self._joint
+        gc.collect()
+        # Looking for unused parameters also keeps DDP from reordering its buckets after an attempt's
+        # first update, which on three ranks or more would change the rounding of a resumed run.
+        self._wrapped = DistributedDataParallel(
+            self._joint, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False
+        )
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        wrapped: Any = self._wrapped
+        return nullcontext() if last else wrapped.no_sync()
+
+
+class FSDP(Strategy):
+    """Every rank holds a shard. Gradients are exchanged for each micro-batch, so that none is held whole."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._watched: set[int] = set()
+        self._used: set[int] = set()
+        super().__init__(*arguments)
+        self._root: Any = self._joint
+        self._root.set_reduce_scatter_unused_params(True)
+
+    def _distribute(self, unit: nn.Module) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        size = sum(each.numel() for each in [*unit.parameters(), *unit.buffers()])
+        if unit is not self._joint and not self._memory.blocks and size < _SMALLEST_SHARDED_BLOCK:
+            return
+        whole = {name: each for name, each in unit.named_parameters() if not is_shard(each)}
+        if scalars := [name.removeprefix("model.") for name, each in whole.items() if each.ndim == 0]:
+            raise InputError(f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it the shape (1,).")
+        fully_shard(unit, mesh=self._mesh.device_mesh(self._device.kind))
+        shards = {name: id(unit.get_parameter(name)) for name in whole}
+
+        # FSDP gives an unused parameter a gradient of zeros, so uses are noted on the gathered parameters.
+        def watch(*_: object) -> None:
+            for name, key in shards.items():
+                if key not in self._watched and (gathered := unit.get_parameter(name)).requires_grad:
+                    self._watched.add(key)
+                    gathered.register_hook(partial(self._note_use, key))
+
+        unit.register_forward_pre_hook(torch.compiler.disable(watch))
+
+    def _note_use(self, key: int, gradient: torch.Tensor) -> None:
+        self._used.add(key)
+
+    def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
+        """The backward pass is a collective, so all ranks make it or none does."""
+        able, skips = zip(*self._mesh.ranks.gather((has_gradient, skipped)), strict=True)
+        if all(able):
+            return True
+        if any(able) and not any(skips):
+            raise RunError("Under FSDP, every rank's loss needs a gradient. For an empty one, sum no items.")
+        self.abandon()
+        return False
+
+    def unused(self) -> list[int]:
+        with_gradient = [index for index, each in enumerate(self.parameters) if each.grad is not None]
+        unused = [index for index in with_gradient if id(self.parameters[index]) not in self._used]
+        self._used.clear()
+        return unused
+
+    def abandon(self) -> None:
+        self._root.reset_iter_state()
+        self._root.reshard()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        self._root.unshard()
+        try:
+            yield
+        finally:
+            self.abandon()
+
+
+def place(model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> Strategy:
+    if mesh.ranks.size > 1 and device.kind == "mps":
+        raise InputError("MPS cannot be shared between ranks. Use launcher.ranks=1, or device=cpu.")
+    kind = FSDP if mesh.sharded else DDP if mesh.replicas > 1 else Strategy
+    return kind(model, task, settings, device, mesh)
+
+
+def _recompute(blocks: list[nn.Module], *, compiled: bool) -> None:
+    if not blocks:
+        raise InputError("memory.recompute found no repeated layers. Name the modules in memory.blocks.")
+    for block in blocks:
+        stateful = any(True for _ in block.buffers()) and not compiled  # the compiler takes no such context
+        context: dict[str, Any] = {"context_fn": Buffers(block).recomputing} if stateful else {}
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **context)
+
+
+def _place_task(task: nn.Module, model: nn.Module, device: Device) -> None:
+    shared = {id(each) for each in model.parameters()}
+    idle = [name for name, each in task.named_parameters() if each.requires_grad and id(each) not in shared]
+    if idle:
+        log.warning(
+            f"The task's own parameters are not trained: {abridge(idle)}. Move them into the model to be."
+        )
+    task.to(device.torch)
+    if device.precision == "fp64":
+        task.double()

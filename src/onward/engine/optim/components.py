@@ -1,0 +1,207 @@
+"""Named parts of a model, each with its own optimizer, rate and window of training."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from onward.engine.core.progress import Progress
+from onward.engine.core.tensors import plain_key
+from onward.engine.model import structure
+from onward.engine.model.freezing import Freezing
+from onward.engine.optim import optimizers
+from onward.engine.optim.partition import check_windows
+from onward.engine.optim.schedule import Schedule
+from onward.engine.optim.state import kind, load_by_name, retyped, state_by_name
+from onward.errors import InputError, abridge
+from onward.settings import choices, trees
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Component:
+    """Owns the optimizers and the schedule of one part of the model."""
+
+    def __init__(
+        self, name: str, named: optimizers.Named, model: nn.Module, settings: Settings, progress: Progress
+    ) -> None:
+        own, optimizer, scheduler = choices.of_component(name, settings)
+        self.name = name
+        self.start = own.start_after
+        self.stop = own.stop_after
+        self.lr_used = 0.0
+        self._names = {id(each): key for key, each in named.items()}
+        self._progress = progress
+        self._follows_run = own.scheduler is None
+        self._end = settings.duration if self._follows_run or self.stop is None else self.stop
+        peak = settings.lr if own.lr is None else own.lr
+        # The run's scheduler may name rates of its own, such as OneCycleLR's max_lr. So it runs at the
+        # run's rate, and the component takes its share of the result.
+        lr = settings.lr if self._follows_run and settings.lr else peak
+        self._share = peak / lr if lr else 1.0
+        self.optimizers = optimizers.build(optimizer, named, model, lr)
+        self._closures = [optimizers.needs_closure(each) for each in self.optimizers]
+        self._first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
+        last = progress.exact_updates(self._end)
+        total = None if self._first is None or last is None else max(1, last - self._first)
+        self.schedule = Schedule(
+            scheduler, self.optimizers, progress, lr=lr, total=total, mode=settings.eval.mode
+        )
+        self._recipe = trees.plain(
+            [optimizer.spec, scheduler.spec, lr, self.schedule.total_steps, self._follows_run]
+        )
+        self._as_built = copy.deepcopy(
+            (self.schedule.state_dict(), [{**g, "params": None} for g in self._groups()])
+        )
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def stopped(self) -> bool:
+        return self.stop is not None and self._progress.reached(self.stop)
+
+    def inside_window(self) -> bool:
+        return (self.start is None or self._progress.reached(self.start)) and not self.stopped()
+
+    def step(self, closure: Callable[[], float], *, frozen: bool) -> None:
+        self.lr_used = 0.0
+        if not frozen:
+            groups = self._groups()
+            scheduled = [group["lr"] for group in groups]
+            for group, rate in zip(groups, self.schedule.for_update(scheduled, self._end), strict=True):
+                group["lr"] = rate * self._share
+            self.lr_used = float(groups[0]["lr"])
+            for optimizer, wants_closure in zip(self.optimizers, self._closures, strict=True):
+                optimizer.step(*[closure] if wants_closure else [])
+            # torch's schedulers build on the last value.
+            for group, rate in zip(groups, scheduled, strict=True):
+                group["lr"] = rate
+        if not frozen or self._follows_run:
+            self.schedule.step()
+
+    def observe(self, score: float, *, frozen: bool) -> None:
+        if not frozen or self._follows_run:
+            self.schedule.observe(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "recipe": self._recipe,
+            "rate": self.schedule.state_dict(),
+            "optimizers": [state_by_name(optimizer, self._names) for optimizer in self.optimizers],
+            "lr_used": self.lr_used,
+        }
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """`saved` has every component, since parameters keep their state when they change component."""
+        own = saved.get(self.name)
+        unchanged = own is not None and self._is_like(own)
+        if not unchanged:
+            self._start_over()
+        for optimizer in self.optimizers:
+            alike = [
+                each
+                for part in saved.values()
+                for each in part["optimizers"]
+                if each["kind"] == kind(optimizer)
+            ]
+            if not alike:
+                log.warning(
+                    f"The optimizer of {self.name} is now {kind(optimizer)}, which starts with no state."
+                )
+            load_by_name(optimizer, self._names, alike, settings=unchanged)
+        self.lr_used = own["lr_used"] if own else 0.0
+        if own and unchanged:
+            self.schedule.load_state_dict(own["rate"])
+            return
+        done = own["rate"]["done"] if own else 0
+        if self._follows_run or (own is None and self._first is not None):
+            done = max(0, self._progress.state.step - (self._first or 0))
+        self.schedule.seek(done, own["rate"]["scores"] if own else [])
+
+    def _is_like(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the state was saved under the same settings, and with the same groups."""
+        groups = [[self._names[id(each)] for each in group["params"]] for group in self._groups()]
+        saved_groups = [group["params"] for each in saved["optimizers"] for group in each["groups"]]
+        return bool(saved["recipe"] == self._recipe and saved_groups == groups)
+
+    def _start_over(self) -> None:
+        schedule, groups = copy.deepcopy(self._as_built)
+        self.schedule.load_state_dict(schedule)
+        for group, built in zip(self._groups(), groups, strict=True):
+            group.update(built, params=group["params"])
+
+
+class Components:
+    """Owns all the components, and opens and closes their windows."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Mapping[str, optimizers.Named],
+        freezing: Freezing,
+        settings: Settings,
+        progress: Progress,
+    ) -> None:
+        self._model = model
+        self._freezing = freezing
+        self._all = {name: Component(name, named, model, settings, progress) for name, named in parts.items()}
+        self._named = {name: each for named in parts.values() for name, each in named.items()}
+        self.optimizers = [each for component in self._all.values() for each in component.optimizers]
+        if not self._trainable():
+            raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
+        check_windows({each.name: (each.start, each.stop) for each in self._trainable()}, progress)
+
+    def _trainable(self) -> list[Component]:
+        return [self._all[name] for name in self._freezing.trainable_components]
+
+    def refresh(self) -> bool:
+        """Freeze and unfreeze as progress says. True if what is trainable has changed, by this or by a hook."""
+        for name, component in self._all.items():
+            if component.start or component.stop:
+                self._freezing.set_window(name, component.inside_window())
+        return self._freezing.refresh()
+
+    def all_stopped(self) -> bool:
+        trainable = self._trainable()
+        return bool(trainable) and all(component.stopped() for component in trainable)
+
+    def describe_unregistered_parameters(self) -> str | None:
+        """Those that the model has gained or renamed since the optimizers were made."""
+        now = {plain_key(name): each for name, each in self._model.named_parameters()}
+        if not (new := [name for name, each in now.items() if self._named.get(name) is not each]):
+            return None
+        return (
+            f"The model gained {abridge(new, 3)} after it was built, too late for the optimizer and for a resume. "
+            "Add, replace or prune layers where the model is built."
+        )
+
+    def step(self, closure: Callable[[], float]) -> None:
+        for name, component in self._all.items():
+            component.step(closure, frozen=name in self._freezing.held)
+
+    def observe(self, score: float) -> None:
+        for name, component in self._all.items():
+            component.observe(score, frozen=name in self._freezing.held)
+
+    def rates(self) -> dict[str, float]:
+        return {f"lr/{component.name}": component.lr_used for component in self._trainable()}
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {name: component.state_dict() for name, component in self._all.items()}
+        return {"parts": parts, "dtypes": structure.dtypes(self._model)}
+
+    def state_layout(self) -> dict[str, Any]:
+        """Optimizer state is sharded like its parameter. `...` stands for any key."""
+        return {"parts": {...: {"optimizers": {...: {"parameters": self._named}}}}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        changed = structure.changed_dtypes(self._model, state["dtypes"])
+        for part in state["parts"].values():
+            for states in (optimizer["parameters"] for optimizer in part["optimizers"]):
+                for name in states.keys() & changed.keys():
+                    states[name] = retyped(states[name], *changed[name])
+        for component in self._all.values():
+            component.load(state["parts"])

@@ -1,0 +1,1 @@
+"""What is done with a batch: an update, or an evaluation."""

@@ -1,0 +1,127 @@
+"""Evaluation: every sample once, whatever the ranks, and no trace left on the model."""
+
+import copy
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward import signals
+from onward.engine.core.batch import Batch
+from onward.engine.core.device import Device
+from onward.engine.core.loss import Sums, add_sums, means, sum_terms, terms_of
+from onward.engine.core.mesh import assign
+from onward.engine.core.ranks import Ranks
+from onward.engine.core.stateful import is_stateful
+from onward.engine.data.batching import Batching
+from onward.engine.data.dataset import Split, is_stream
+from onward.engine.data.loader import open_loader
+from onward.engine.model import structure
+from onward.engine.model.buffers import Buffers, roll_back
+from onward.engine.model.strategies import Strategy, Task
+from onward.engine.steps.whole_set import WholeSetMetrics
+from onward.errors import InputError
+
+OnBatch = Callable[[str, int, int | None], None]  # a set's name, batches done, batches in all
+
+
+@dataclass(kw_only=True)
+class EvalStep:
+    """Owns the validation sets. It keeps nothing from one evaluation to the next."""
+
+    splits: list[Split]
+    batching: Batching
+    max_batches: int | None
+    model: nn.Module
+    task: Task
+    buffers: Buffers
+    strategy: Strategy
+    eval_weights: Callable[[], dict[str, Any]]
+    device: Device
+    ranks: Ranks
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
+        roots = [each for each in (self.model, self.task) if isinstance(each, nn.Module)]
+        modes = [structure.modes(root) for root in roots]
+        self.buffers.find()
+        before = self.buffers.snapshot()
+        live = structure.weights(self.model)
+        substitutes = self.eval_weights()
+        if unknown := set(substitutes) - set(live):
+            raise InputError(
+                f"eval_weights() has the key {min(unknown)}, which the model lacks. Use the model's keys."
+            )
+        originals = {key: live[key].detach().clone() for key in substitutes}
+        try:
+            for key, value in substitutes.items():
+                assign(live[key], value)
+            self.strategy.broadcast(self.buffers.persistent())
+            for root in roots:
+                root.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.strategy.abandon()
+            for wanted in modes:
+                structure.set_modes(wanted)
+            for key, value in originals.items():
+                assign(live[key], value)
+            roll_back(before)
+
+    def evaluate(self, on_batch: OnBatch) -> dict[str, float] | None:
+        """The metrics, or None if a signal came: the evaluation is then as if it had never begun."""
+        task_state = copy.deepcopy(self.task.state_dict()) if is_stateful(self.task) else None
+        metrics: dict[str, float] = {}
+        loss: Sums = {}
+        with self.eval_mode():
+            for split in self.splits:
+                with closing(WholeSetMetrics(self.device.torch, self.ranks)) as whole_set:
+                    if (sums := self._sum_over(split, whole_set, on_batch)) is None:
+                        if is_stateful(self.task):
+                            self.task.load_state_dict(task_state)
+                        return None
+                    metrics.update({**means(sums, split.name), **whole_set.compute(split.name)})
+                add_sums(loss, [{"loss": sums["loss"]}])
+        return {**means(loss, "val"), **metrics}
+
+    def _sum_over(self, split: Split, whole_set: WholeSetMetrics, on_batch: OnBatch) -> Sums | None:
+        sums: Sums = {"loss": [0.0, 0.0]}
+        length = (
+            None if is_stream(split.dataset) else math.ceil(len(split.dataset) / self.batching.batch_size)
+        )
+        total = min((each for each in (length, self.max_batches) if each), default=None)
+        with closing(self._batches(split)) as batches:
+            for done, batch in zip(count(1), islice(batches, self.max_batches)):
+                for micro in batch.micros:
+                    self.device.seed(micro.seed)
+                    output, _ = self.strategy(self.device.put(micro.data))
+                    terms = terms_of(output, micro.size) if micro.real and output is not None else []
+                    arguments = whole_set.arguments(output)
+                    own = sum_terms(self.device, terms)[0], arguments if micro.real else {}, signals.pending()
+                    parts, all_arguments, pending = zip(*self.ranks.gather(own), strict=True)
+                    if any(pending):
+                        return None
+                    add_sums(sums, parts)
+                    whole_set.update(all_arguments)
+                on_batch(split.name, done, total)
+        return sums
+
+    def _batches(self, split: Split) -> Generator[Batch, None, None]:
+        loader = open_loader(split, self.batching, self.ranks, shuffle=False)
+        offset = 0
+        try:
+            while True:
+                batch = loader.next(0, offset)
+                yield batch
+                offset += batch.stride
+                if batch.last:
+                    return
+        finally:
+            loader.rewind()  # or a stream's next evaluation would start where this one stopped

@@ -1,0 +1,64 @@
+"""Resolves each component's optimizer and scheduler, so that the engine is handed callables."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from onward.errors import InputError
+from onward.settings import fields, options
+from onward.settings.schema import ComponentSettings, Settings
+
+_DEFAULTS = {"optimizer": "adamw", "scheduler": "cosine"}
+
+
+class Choice:
+    """An optimizer or scheduler: what to call, with which arguments, and the key that chose it."""
+
+    def __init__(self, spec: Mapping[str, Any], key: str) -> None:
+        self.spec = spec
+        self.key = key
+        self.target = options.locate(spec["_target_"], key)
+        self.given = {name: value for name, value in spec.items() if name != "_target_"}
+
+    def arguments(self, *without: str) -> dict[str, Any]:
+        """With any nested `_target_` built anew."""
+        wanted = {name: value for name, value in self.given.items() if name not in without}
+        return dict(options.build(wanted, self.key))
+
+    def rest(self) -> "Choice":
+        """The optimizer under `rest`, for the parameters that this one does not take."""
+        own = self.given.get("rest", {})
+        spec = options.expand("optimizer", own, "adamw", f"{self.key}.rest")
+        if "weight_decay" in self.given and "weight_decay" not in own:
+            spec["weight_decay"] = self.given["weight_decay"]
+        return Choice(spec, f"{self.key}.rest")
+
+
+class Choices(NamedTuple):
+    """All that the settings say of one component."""
+
+    own: ComponentSettings
+    optimizer: Choice
+    scheduler: Choice
+
+
+def of_run(group: str, settings: Settings) -> dict[str, Any]:
+    return options.expand(group, getattr(settings, group) or options.IF_NULL[group], _DEFAULTS[group], group)
+
+
+def of_component(name: str, settings: Settings) -> Choices:
+    own = settings.components.get(name) or fields.fill(ComponentSettings, {})
+    keys = {
+        group: group if getattr(own, group) is None else f"components.{name}.{group}" for group in _DEFAULTS
+    }
+    optimizer, scheduler = (
+        options.expand(group, getattr(own, group) or {}, of_run(group, settings), key)
+        for group, key in keys.items()
+    )
+    if optimizer.pop("lr", None) not in (None, settings.lr, own.lr):
+        cure = "lr" if own.optimizer is None else f"components.{name}.lr"
+        raise InputError(
+            f"{keys['optimizer']}.lr is not used, since Onward gives the optimizer its rate. Set {cure} instead."
+        )
+    if own.weight_decay is not None:
+        optimizer["weight_decay"] = own.weight_decay
+    return Choices(own, Choice(optimizer, keys["optimizer"]), Choice(scheduler, keys["scheduler"]))
