@@ -1,4 +1,11 @@
+import os
+import signal
+from contextlib import suppress
+
+import psutil
 import pytest
+
+from support import wait_for
 
 FAULTS = """
 import random
@@ -44,3 +51,20 @@ def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, c
         "mine.py",
         "faults.py",
     }
+
+
+def test_a_drill_that_is_signalled_ends_its_job_and_leaves_nothing(project):
+    drill = project.start("drill", "experiment=tiny")
+    parent = psutil.Process(drill.pid)
+    (job,) = wait_for(lambda: [child for child in parent.children() if "resume" in command_of(child)])
+    run = job.cmdline()[-1]
+    assert os.path.exists(run)
+    os.kill(drill.pid, signal.SIGTERM)
+    drill.wait(143)
+    assert not job.is_running() and not os.path.exists(run)
+
+
+def command_of(process):
+    with suppress(psutil.NoSuchProcess):  # git comes and goes
+        return process.cmdline()
+    return []

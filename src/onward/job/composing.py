@@ -51,7 +51,8 @@ class Composer:
         return override.is_hydra_override() or chooses
 
     def for_hydra(self, override: Override) -> str:
-        line, key = str(override.input_line), override.key_or_group
+        line = str(override.input_line)
+        key = override.key_or_group
         if key == "hydra/launcher":
             cure = "launcher=slurm" if "slurm" in line else "launcher=local (the default)"
             raise InputError(

@@ -14,7 +14,7 @@ from onward import signals
 from onward.errors import InputError, RunError
 from onward.job import checks
 from onward.job.drill import verdict
-from onward.runs import creation, lifecycle, status
+from onward.runs import creation, lifecycle
 from onward.runs.directory import Run
 from onward.settings import fields, trees
 from onward.settings.launcher import LauncherSettings
@@ -26,10 +26,6 @@ _UPDATES = 12
 _EVAL_BATCHES = 2
 
 
-class _Interrupted(Exception):
-    """The drill itself was signalled."""
-
-
 def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
     """Returns the exit code. A duration in updates that the user has typed is the length of the drill."""
     settings = checks.settings_of(config)
@@ -38,19 +34,16 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
     pause_at = length // 3
     kill_at = length * 3 // 4
     config = trees.merge(config, _shortened(settings, length))
-    try:
-        with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
-            log.info(f"Training {length} updates unbroken.")
-            unbroken = _make(Path(scratch, "unbroken"), config, {})
-            _attempt(unbroken, {"finished"})
-            log.info(f"Training them again, with a pause at step {pause_at} and a kill at step {kill_at}.")
-            broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
-            while _attempt(broken, {"paused", "killed", "finished"}) != "finished":
-                continue
-            difference = verdict.first_difference(unbroken, broken)
-            attempts = len(broken.read().attempts)
-    except _Interrupted:
-        return 128 + signals.pending()
+    with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
+        log.info(f"Training {length} updates unbroken.")
+        unbroken = _make(Path(scratch, "unbroken"), config, {})
+        _attempt(unbroken)
+        log.info(f"Training them again, with a pause at step {pause_at} and a kill at step {kill_at}.")
+        broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
+        while not _attempt(broken):
+            continue
+        difference = verdict.first_difference(unbroken, broken)
+        attempts = len(broken.read().attempts)
     if difference is not None:
         log.info(difference.explain(pause_at))
         return 1
@@ -85,8 +78,8 @@ def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
     return run
 
 
-def _attempt(run: Run, expected: set[str]) -> str:
-    """Start the run as a user would, and return how it ended."""
+def _attempt(run: Run) -> bool:
+    """Start the run as a user would, and return whether it has finished."""
     cued = set(run.path.glob(".cued_*"))
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         command = [sys.executable, "-m", "onward", "resume", str(run.path)]
@@ -97,17 +90,13 @@ def _attempt(run: Run, expected: set[str]) -> str:
             if signals.pending():
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-                raise _Interrupted
+                sys.exit(128 + signals.pending())
             time.sleep(0.05)
         output.seek(0)
         text = output.read().strip()
-    outcome: str = status.read(run)
-    if outcome != "finished" and set(run.path.glob(".cued_*")) == cued:
-        outcome = "failed"
-    elif outcome in ("lost", "failed"):
-        outcome = "killed"
     if process.returncode == 2:
         raise InputError(text.rpartition("Error: ")[2])
-    if outcome not in expected:
+    finished = run.read().status == "finished"
+    if not finished and set(run.path.glob(".cued_*")) == cued:  # the probe has not interrupted it
         raise RunError(f"The job failed{' on resuming' if cued else ''}:\n{text}")
-    return outcome
+    return finished
