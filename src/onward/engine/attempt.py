@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -39,6 +39,14 @@ def reuse_threads(run: Run, ranks: int) -> None:
             f"Using {record.threads} thread(s), as the first attempt did: the count changes the rounding."
         )
         torch.set_num_threads(record.threads or 1)
+
+
+class Standing(NamedTuple):
+    """The fields of the run's record that change as it trains."""
+
+    total_steps: int | None
+    best: dict[str, Any] | None
+    stop_reason: str | None
 
 
 class Attempt:
@@ -76,11 +84,8 @@ class Attempt:
         if self._mirror is not None:
             self._mirror.finish()
 
-    def begin(self, counters: State, standing: Callable[[], dict[str, Any]], device: Device) -> None:
-        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running.
-
-        `standing` gives the fields of the record that change as the run trains.
-        """
+    def begin(self, counters: State, standing: Callable[[], Standing], device: Device) -> None:
+        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""
         self._counters = counters
         self._standing = standing
         self._time_before = counters.time
@@ -112,7 +117,7 @@ class Attempt:
             self._mirror = Mirror(self.run)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        vars(record).update(self._standing())
+        record.total_steps, record.best, record.stop_reason = self._standing()
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 

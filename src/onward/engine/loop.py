@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward import signals
-from onward.engine.attempt import Attempt
+from onward.engine.attempt import Attempt, Standing
 from onward.engine.checkpoint.manager import CheckpointManager
 from onward.engine.core.batch import Batch, StepResult
 from onward.engine.core.hook_runner import HookRunner
@@ -111,11 +111,10 @@ class Loop:
                 self._save()
             self._agree()
 
-    def standing(self) -> dict[str, Any]:
-        """For the run's record."""
+    def standing(self) -> Standing:
         total = self.progress.updates(self.progress.duration)
         steps = int(total) if total < float("inf") else None
-        return {"total_steps": steps, "best": self.best.best(), "stop_reason": self.state.stop_reason}
+        return Standing(steps, self.best.best(), self.state.stop_reason)
 
     def _finished(self) -> bool:
         ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
