@@ -5,17 +5,18 @@ import os
 import resource
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from onward.engine.core import seeds
-from onward.engine.core.tensors import map_tensors
+from onward.engine.core.tensors import map_tensors, with_precision
 from onward.errors import InputError
 from onward.settings.schema import Settings
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
 class Device:
@@ -33,8 +34,7 @@ class Device:
         if self.kind == "mps" and self.precision == "fp64":
             raise InputError("MPS has no float64. Use device=cpu with precision=fp64.")
         if self.kind == "cuda":
-            # cuBLAS reads this when it starts, and is not deterministic without it.
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            self._callers_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
             # A task that SLURM bound to its own GPU sees only that one.
             self.torch = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.torch)
@@ -49,27 +49,34 @@ class Device:
     @contextmanager
     def kernels(self) -> Iterator[None]:
         """Choose kernels as the settings say, and put torch's choices back afterwards."""
-        mode = torch.get_deterministic_debug_mode()
-        benchmark = torch.backends.cudnn.benchmark
-        matmul = torch.get_float32_matmul_precision()
         wanted = self._deterministic
-        if self._compiled:  # this one tells the compiler too, at the price of importing it
-            torch.use_deterministic_algorithms(wanted, warn_only=True)
-        torch.set_deterministic_debug_mode("warn" if wanted else "default")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        torch.backends.cudnn.benchmark = not wanted
-        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-        if wanted:  # cuDNN's attention has no deterministic backward
-            torch.backends.cuda.enable_cudnn_sdp(False)
-        if self.kind == "cuda" and self.precision in _AUTOCAST:
-            torch.set_float32_matmul_precision("high")  # TF32
-        try:
+        backends = torch.backends
+        with ExitStack() as undo:
+
+            def change(owner: object, name: str, value: object) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("warn" if wanted else "default")
+            if self._compiled:
+                from torch._inductor import config
+
+                change(config, "deterministic", wanted)
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            change(backends.cudnn, "benchmark", not wanted)
+            if wanted:  # cuDNN's attention has no deterministic backward
+                undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+                backends.cuda.enable_cudnn_sdp(False)
+            if self.kind == "cuda":
+                if self._callers_gpu is not None:
+                    undo.callback(torch.cuda.set_device, self._callers_gpu)
+                if _CUBLAS not in os.environ:  # cuBLAS is not deterministic without it
+                    undo.callback(os.environ.pop, _CUBLAS, None)
+                    os.environ[_CUBLAS] = ":4096:8"
+                if self.precision in _AUTOCAST:
+                    undo.enter_context(tf32())
             yield
-        finally:
-            torch.set_deterministic_debug_mode(mode)
-            torch.set_float32_matmul_precision(matmul)
-            torch.backends.cudnn.benchmark = benchmark
-            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
     def make_attention_deterministic(self, loss: torch.Tensor) -> None:
         """CUDA's fused attention takes its deterministic backward only while lacking one is an error."""
@@ -89,21 +96,36 @@ class Device:
             torch.mps.manual_seed(seed)
 
     def put(self, batch: Any) -> Any:
-        """The batch, with its tensors on the device."""
-        return batch if self.kind == "cpu" and self.precision != "fp64" else map_tensors(batch, self._put)
+        """The batch, with its tensors on the device. An object that has a `to` method moves itself."""
+        return map_tensors(batch, self._put, self._put_object)
 
     def _put(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.kind == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        if self.kind == "cpu":
+            return self._cast(tensor if tensor.is_cpu else tensor.cpu())
+        if self.kind == "mps":
+            return self._cast(tensor).to(self.torch)
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
             # On a stream of its own, the copy overlaps the work that the last update left queued.
             with torch.cuda.stream(self._copies):
                 tensor = tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
             torch.cuda.current_stream().wait_stream(self._copies)
             tensor.record_stream(torch.cuda.current_stream())
-        if tensor.is_floating_point() and self.precision == "fp64":
-            return tensor.to(self.torch, torch.float64)
-        if tensor.dtype == torch.float64 and self.kind == "mps":
-            tensor = tensor.float()
-        return tensor.to(self.torch)
+        return self._cast(tensor.to(self.torch))
+
+    def _put_object(self, value: Any) -> Any:
+        # Its `to` gets no dtype: some take none, and others would cast their indices too.
+        if self.kind == "mps":
+            value = map_tensors(value, self._cast)
+        if (moved := value.to(self.torch)) is None:  # it has moved in place
+            moved = value
+        return map_tensors(moved, self._cast) if self.precision == "fp64" else moved
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.precision == "fp64":
+            return with_precision(tensor, torch.float64)
+        if self.kind == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+            return with_precision(tensor, torch.float32)
+        return tensor
 
     def floats(self, values: Sequence[Any]) -> list[float]:
         """Scalars and one-element tensors as floats, for one synchronisation with the device."""
@@ -144,6 +166,23 @@ class Device:
                     if line.startswith("VmHWM"):
                         return int(line.split()[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Inside, float32 matrix products may use TF32. torch keeps that choice both as a whole and by backend."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    chosen = [backend.fp32_precision for backend in backends]
+    for backend in backends:  # torch refuses to tell the whole while a backend's choice contradicts it
+        backend.fp32_precision = "ieee"
+    whole = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(whole)
+        for backend, precision in zip(backends, chosen, strict=True):
+            backend.fp32_precision = precision
 
 
 def demand_determinism(loss: torch.Tensor, prefix: str) -> bool:

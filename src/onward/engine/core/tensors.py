@@ -1,11 +1,18 @@
-"""Small facts about tensors: their keys, their containers, and whether they can be written in place."""
+"""Small facts about tensors: their keys, their containers, their types, and how their values lie in memory."""
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
+
+_SCALARS = {int, float, bool, str, bytes, type(None)}
 
 
 def plain_key(name: str) -> str:
@@ -13,23 +20,68 @@ def plain_key(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of nested containers and dataclasses, with `function` applied to each tensor."""
+def map_tensors(
+    value: Any, function: Callable[[torch.Tensor], Any], movable: Callable[[Any], Any] | None = None
+) -> Any:
+    """`value` with `function` applied to each tensor in it. What holds a changed tensor is copied, the rest shared.
+
+    It looks inside containers, dataclasses and objects that have a `to` method. Given `movable`, it applies
+    that to such an object instead.
+    """
+    return _map(value, function, movable, ())
+
+
+def _map(value: Any, function: Any, movable: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
+    if type(value) in _SCALARS or id(value) in parents or isinstance(value, type | np.ndarray):
+        return value
+    inner = function, movable, (*parents, id(value))
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        fields = {name: item for name, item in value._asdict().items() if name != "batch_sizes"}
+        return value._replace(**_map(fields, *inner))
+    has_to = callable(getattr(type(value), "to", None))
+    if has_to and movable:
+        return movable(value)
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
+        items = [_map(item, *inner) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping):
-        mapping = copy.copy(value)
-        mapping.update({key: map_tensors(item, function) for key, item in value.items()})
-        return mapping
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_tensors(getattr(value, field.name), function))
-        return record
+        changed = {key: new for key, item in value.items() if (new := _map(item, *inner)) is not item}
+        if changed:
+            value = copy.copy(value)
+            for key, item in changed.items():
+                value[key] = item
+    elif has_to or dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        # The copy is read, since its parts may point back at it, as a graph's stores do.
+        record = copy.copy(value) if has_to else value
+        changed = {
+            name: new for name, item in _attributes(record).items() if (new := _map(item, *inner)) is not item
+        }
+        if changed:
+            value = record if has_to else copy.copy(value)
+            for name, item in changed.items():
+                object.__setattr__(value, name, item)
     return value
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # it was never set
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def with_precision(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Floats as `dtype`, and complex numbers with parts of `dtype`. Any other tensor as it is."""
+    if tensor.is_complex():
+        return tensor.to(dtype.to_complex())
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
