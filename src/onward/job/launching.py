@@ -92,7 +92,10 @@ class Claims:
         stored = execution.stored_config(run)
         config = {**config, "run": stored["run"]}
         differences = trees.diff(stored, config)
-        if refused := trees.keys_affecting_training(differences):
+        refused = trees.keys_affecting_training(differences)
+        record = run.read()
+        has_nothing = record.status == "failed" and record.checkpoint_step is None
+        if refused and not has_nothing:
             changes.show(differences)
             raise InputError(
                 f"{run} was started with another {abridge(refused)}. To change the run, use "

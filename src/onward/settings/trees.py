@@ -67,7 +67,7 @@ def section(key: str) -> str:
 
 def keys_affecting_training(keys: Iterable[str]) -> list[str]:
     """Those of `keys` that change what a run computes by more than rounding."""
-    return [key for key in keys if section(key) not in FREE_KEYS]
+    return [key for key in keys if key not in FREE_KEYS and section(key) not in FREE_KEYS]
 
 
 def has_password(uri: str) -> bool:
