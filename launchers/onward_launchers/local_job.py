@@ -89,11 +89,8 @@ def _pausing_signal(pause: Path) -> int:
     if pause.exists():
         return int(pause.read_text())
     # Under nohup a hang-up is meant to be ignored, but while blocked it still shows as pending.
-    return min((n for n in signal.sigpending() if n in signals.PAUSING and not _is_ignored(n)), default=0)
-
-
-def _is_ignored(number: int) -> bool:
-    return number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()
+    return min((n for n in signal.sigpending() - ignored if n in signals.PAUSING), default=0)
 
 
 def _fail(run: Run, processes: "list[subprocess.Popen[bytes]]", broken: dict[int, int]) -> int:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -48,9 +49,8 @@ class _Job:
             return 0
         if self._run.stop_request.exists():
             return self._cancel()
-        if (
-            self._stalled_starts() > self._retries
-        ):  # SLURM requeues by itself when it preempts or loses a node
+        # SLURM requeues by itself when it preempts or loses a node.
+        if self._stalled_starts() > self._retries:
             return self._fail_out_of_retries()
         checkpoint = self._run.read().checkpoint_step or 0
         note = {"job": self._id, "checkpoint_step": checkpoint, "count": self._stalled_starts() + 1}
@@ -95,14 +95,12 @@ class _Job:
             signalled = False
             requeue_tried = False
             while True:
-                try:
+                with suppress(subprocess.TimeoutExpired):
                     return srun.wait(_POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    pass
                 if signals.pending() and not signalled:
                     signalled = True
                     srun.send_signal(signal.SIGUSR2)  # it passes this on, but kills the ranks on SIGTERM
-                    # Past the limit, SIGKILL may come before the save ends. SLURM unmarked for either.
+                    # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
                     if self._timed_out(scontrol.show(self._id)) and self._may_retry():
                         self._requeued = scontrol.requeue(self._id, even_if_ended=True)
                 # Once the run is saved, waiting for MLflow must not cost it its requeue.

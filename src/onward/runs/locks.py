@@ -45,6 +45,12 @@ class Lock:
             self._descriptor = None
             _held.discard(self._key)
 
+    def __enter__(self) -> None:
+        self.acquire(wait=True)
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
     def is_held(self) -> bool:
         """Whether any process holds it, this one included."""
         if self._key in _held:
@@ -62,13 +68,8 @@ class Lock:
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
     """A short critical section, over threads and processes."""
-    with _threads:
-        lock = Lock(path)
-        lock.acquire(wait=True)
-        try:
-            yield
-        finally:
-            lock.release()
+    with _threads, Lock(path):
+        yield
 
 
 def _lockf(descriptor: int, command: int) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from mlflow.entities import Run as MlflowRun
 
@@ -63,12 +63,6 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
                 return
 
 
-@contextmanager
-def _sweep_lock(run: Run) -> Iterator[None]:
+def _sweep_lock(run: Run) -> locks.Lock:
     # Not `locks.exclusively`, which would also stop this process's other thread while a server is slow.
-    lock = locks.Lock((run.path.parent if _is_in_sweep_directory(run) else run.path) / ".mlflow.lock")
-    lock.acquire(wait=True)
-    try:
-        yield
-    finally:
-        lock.release()
+    return locks.Lock((run.path.parent if _is_in_sweep_directory(run) else run.path) / ".mlflow.lock")
