@@ -13,7 +13,8 @@ from onward.errors import InputError
 from onward.runs import files, locks
 from onward.runs.checkpoints import Checkpoints
 from onward.runs.record import Record
-from onward.settings import trees, yaml_files
+from onward.settings import fields, trees, yaml_files
+from onward.settings.schema import Settings
 
 _NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlartifacts"}
 
@@ -92,7 +93,8 @@ class Run:
 
     def change_config(self, config: dict[str, Any]) -> trees.Diff:
         """Store another config in a queued run, and keep how it differs in the run's history."""
-        changes = trees.diff(self.config(), config)
+        defaults = fields.defaults(Settings)  # for settings that are newer than the run
+        changes = trees.diff(trees.merge(defaults, self.config()), trees.merge(defaults, config))
         if changes:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
