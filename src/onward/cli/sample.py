@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> int:
     with closing(CheckpointReader(checkpoint)) as reader:
         info = {**reader.state("info"), "tokenizer": tokenizer}
         model = building.build_model(config, settings.seed, info)
-        problems = load_weights(model, reader.weights()).problems()
+        problems = load_weights(model, reader.scored_weights()).problems()
     if problems:
         raise InputError(f"The checkpoint does not fit the model ({problems}). Use the code that trained it.")
     device = Device(replace(settings, device="auto", precision="auto"))

@@ -12,7 +12,11 @@ from onward.recipes.checks import number
 def parameters(trainer: Trainer) -> dict[str, Tensor]:
     """By name, with a tied one under each of its names."""
     named = trainer.model.named_parameters(remove_duplicate=False)
-    return {name.replace("_orig_mod.", ""): weight for name, weight in named if weight.is_floating_point()}
+    return {
+        name.replace("_orig_mod.", ""): weight
+        for name, weight in named
+        if weight.is_floating_point() or weight.is_complex()
+    }
 
 
 class EMA(Hook):
@@ -34,11 +38,11 @@ class EMA(Hook):
         first_names: dict[int, str] = {}
         weights = parameters(trainer)
         self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
-        # A step of a thousandth is lost in half precision.
         self.average = {}
         for name in first_names.values():
-            dtype = torch.promote_types(weights[name].dtype, torch.float32)
-            self.average[name] = weights[name].detach().to(dtype, copy=True)
+            weight = weights[name].detach()
+            # A step of a thousandth is lost in half precision.
+            self.average[name] = weight.float() if weight.element_size() < 4 else weight.clone()
 
     def before_epoch(self, trainer: Trainer) -> None:
         self._update_average()
@@ -62,7 +66,12 @@ class EMA(Hook):
         decay = min(self.decay, (1 + self.count) / (1 + self.count + self.warmup))
         weights = parameters(self._trainer)
         for name, average in self.average.items():
-            average.lerp_(weights[name].to(average.dtype), 1 - decay)
+            weight = weights[name].to(average.dtype)
+            if average.layout is torch.strided:
+                average.lerp_(weight, 1 - decay)
+            else:
+                mixed = average * decay + weight * (1 - decay)
+                self.average[name] = mixed.coalesce() if mixed.is_sparse else mixed
         self.count += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -72,5 +81,9 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = self._trainer.state.step
         self.count = state["count"]
+        saved = {**parameters(self._trainer), **state["average"]}  # release 1 averaged no complex weights
         for name, average in self.average.items():
-            average.copy_(state["average"][name])
+            if average.layout is torch.strided:
+                average.copy_(saved[name])
+            else:
+                self.average[name] = saved[name].detach().to(average.device, average.dtype, copy=True)

@@ -24,7 +24,7 @@ class GradNorms(Hook):
         for name, weight in trainer.model.named_parameters():
             if weight.grad is not None:
                 module = name.replace("_orig_mod.", "").split(".")[:-1]
-                layers[".".join(module[: self.depth]) or name].append(weight.grad)
+                layers[".".join(module[: self.depth]) or name].append(values(weight.grad))
         norms = [full_norm(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
         self._norms = dict(zip(layers, torch.stack(norms).tolist(), strict=True)) if norms else {}
 
@@ -33,6 +33,13 @@ class GradNorms(Hook):
         if self._norms:
             trainer.log({"grad_norm": self._norms})
             self._norms = {}
+
+
+def values(gradient: Tensor) -> Tensor:
+    """Of a sparse gradient, those that it stores."""
+    if gradient.layout is torch.strided:
+        return gradient
+    return (gradient.coalesce() if gradient.is_sparse else gradient).values()
 
 
 def full_norm(norm: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ class Source(NamedTuple):
 
     weights: Mapping[str, Any]
     tokenizer: str | None = None
+    unscored: Checkpoint | None = None  # the checkpoint, if its score is that of averaged weights
 
 
 @contextmanager
@@ -38,7 +40,9 @@ def open_source(given: str, like: Mapping[str, Any] | None = None) -> Iterator[S
 def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Source:
     def of_checkpoint(checkpoint: Checkpoint) -> Source:
         reader = files.enter_context(closing(CheckpointReader(checkpoint)))
-        return Source(reader.weights(like), tokenizer_of(checkpoint))
+        return Source(
+            reader.weights(like), tokenizer_of(checkpoint), checkpoint if reader.has_average() else None
+        )
 
     path = Path(given).expanduser()
     if not path.exists():
@@ -101,3 +105,11 @@ def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None)
             )
         log.warning(f"init.path={path} {cause}, so some weights were not loaded ({problems}).")
     log.info(f"Loaded {len(report.loaded)} tensors from {path}.")
+    if source.unscored:
+        folder = source.unscored.path
+        run = folder.parents[1] if folder.parent.name == "checkpoints" else "RUN"
+        log.warning(
+            f"These are the trained weights of step {source.unscored.step}, and its score is that of the averaged "
+            f"ones. For those, give init.path the file from: onward export {shlex.quote(str(run))} ema.safetensors "
+            f"--ema --checkpoint {source.unscored.step}"
+        )

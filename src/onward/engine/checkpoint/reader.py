@@ -81,6 +81,20 @@ class CheckpointReader:
         read = partial(self._tensor, [layout.model_file(rank, self._sharded) for rank in self._ranks], 0)
         return LazyWeights(nodes, lambda key: codec.decode(nodes[key], read, (like or {}).get(key)))
 
+    def has_average(self) -> bool:
+        """Whether evaluation used a hook's `eval_weights` in place of some of `weights`."""
+        return self.has("eval_weights") and bool(self._node("eval_weights", 0))
+
+    def scored_weights(self) -> LazyWeights:
+        """Those that evaluation used: a hook's `eval_weights`, and the model's own where it gave none."""
+        weights = self.weights()
+        averaged = self.state("eval_weights") if self.has_average() else {}
+        for names in self.state("model", "ties"):  # an average may be listed under one name of a tied weight
+            averaged.update({name: averaged[twin] for twin in names if twin in averaged for name in names})
+        return LazyWeights(
+            weights, lambda key: averaged[key].to(weights[key].dtype) if key in averaged else weights[key]
+        )
+
     def _dtypes(self) -> dict[str, torch.dtype]:
         """Of the weights that are floats. For a complex one, that of its parts."""
         file = self._open(layout.model_file(0, self._sharded))
@@ -100,7 +114,7 @@ class CheckpointReader:
         files = [self._open(name) for name in (names if node.get("sharded") else [names[rank]])]
         shapes = [file.get_slice(key).get_shape() for file in files]
         whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
-        if is_shard(like) and whole == list(like.shape):
+        if is_shard(like) and (whole[:-1] if node.get("complex") else whole) == list(like.shape):
             start, stop = own_rows(like)
             pieces = []
             for file, (rows, *_) in zip(files, shapes, strict=True):
@@ -109,6 +123,7 @@ class CheckpointReader:
                 start -= rows
                 stop -= rows
             own = torch.cat(pieces) if pieces else files[0].get_tensor(key)[:0]
+            own = torch.view_as_complex(own) if node.get("complex") else own
             shard = torch.empty_like(like.detach(), dtype=own.dtype)
             local(shard).copy_(own)
             return shard

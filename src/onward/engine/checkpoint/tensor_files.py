@@ -1,13 +1,46 @@
 """Writes safetensors files straight from the tensors' memory, which lets tied weights be stored."""
 
 import errno
+import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
-from onward.errors import InputError
+from onward.errors import InputError, abridge
+
+log = logging.getLogger(__name__)
+
+_LARGEST_MADE_DENSE = 1 << 28  # elements
+
+
+def storable(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """A model's state as one file can hold it, in forms that `load_weights` reads. Says what it changes."""
+    tensors = {}
+    changed: dict[str, list[str]] = {}
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor):
+            changed.setdefault("Left out, since they are not tensors", []).append(key)
+            continue
+        if value.layout is not torch.strided:
+            if value.numel() > _LARGEST_MADE_DENSE:
+                changed.setdefault("Left out, since they are sparse and too large to write dense", []).append(
+                    key
+                )
+                continue
+            changed.setdefault("Written dense, since safetensors has no sparse tensors", []).append(key)
+            value = value.to_dense()
+        if value.is_complex() and value.dtype != torch.complex64:
+            changed.setdefault(
+                f"Written as pairs of floats, since safetensors has no {value.dtype}", []
+            ).append(key)
+            value = torch.view_as_real(value)
+        tensors[key] = value
+    for change, keys in changed.items():
+        log.warning(f"{change}: {abridge(keys)}.")
+    return tensors
 
 
 def _spec(key: str, tensor: torch.Tensor) -> TensorSpec:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from onward.engine.core import seeds
-from onward.engine.core.tensors import map_tensors, with_precision
+from onward.engine.core.tensors import is_flat, map_tensors, with_precision
 from onward.errors import InputError
 from onward.settings.schema import Settings
 
@@ -97,11 +97,13 @@ class Device:
 
     def put(self, batch: Any) -> Any:
         """The batch, with its tensors on the device. An object that has a `to` method moves itself."""
+        if self.kind == "cpu" and self.precision != "fp64" and is_flat(batch):
+            return batch
         return map_tensors(batch, self._put, self._put_object)
 
     def _put(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.kind == "cpu":
-            return self._cast(tensor if tensor.is_cpu else tensor.cpu())
+            return self._cast(tensor.cpu()) if self.precision == "fp64" else tensor
         if self.kind == "mps":
             return self._cast(tensor).to(self.torch)
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:

@@ -53,5 +53,23 @@ def own_rows(like: Any) -> tuple[int, int]:
 
 def assign(target: torch.Tensor, value: torch.Tensor) -> None:
     """Copy a whole tensor, or a shard laid out like `target`, into `target`."""
+    if target.layout is not torch.strided:
+        _assign_sparse(target, value)
+        return
+    if value.layout is not torch.strided:
+        value = value.to_dense()
     whole = is_shard(target) and not is_shard(value)
     local(target).copy_(value.detach()[slice(*own_rows(target))] if whole else local(value))
+
+
+@torch.no_grad()
+def _assign_sparse(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Into `target` itself: a detached sparse tensor would take the new entries, and leave it the old ones."""
+    value = value.to(target.device, target.dtype)
+    if value.layout is not target.layout:
+        blocked = target.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        blocksize = target.values().shape[1:3] if blocked else None
+        value = value.to_sparse(layout=target.layout, blocksize=blocksize, dense_dim=target.dense_dim())
+    if not target.is_sparse:
+        target.resize_as_sparse_(value)
+    target.copy_(value)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = {int, float, bool, str, bytes, type(None)}
+_LEAVES = {*_SCALARS, torch.Tensor}
 
 
 def plain_key(name: str) -> str:
@@ -77,11 +78,32 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def is_flat(value: Any) -> bool:
+    """Whether it is a plain list, tuple or dict of tensors and scalars: a quick look that suits most batches."""
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return _LEAVES.issuperset(map(type, items))
+
+
 def with_precision(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Floats as `dtype`, and complex numbers with parts of `dtype`. Any other tensor as it is."""
     if tensor.is_complex():
         return tensor.to(dtype.to_complex())
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def separate_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Give each gradient memory of its own, so that it can be scaled or added to in place.
+
+    For `a.view(...) + b.view(...)`, autograd hands `a` and `b` two views of one tensor.
+    """
+    starts = set()
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.layout is torch.strided:
+            start = gradient.data_ptr()
+            if start in starts or gradient.storage_offset():
+                parameter.grad = gradient.clone()
+            starts.add(start)
 
 
 def is_writable(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from onward.engine.core.tensors import is_writable, plain_key
+from onward.engine.core.tensors import is_writable, plain_key, with_precision
 
 # A buffer that is larger and not persistent is taken for a mask or a table, and is not copied at every update.
 _LARGEST_COPIED = 1 << 16
@@ -106,8 +106,8 @@ class Buffers:
             if not isinstance(old := getattr(module, name), torch.Tensor | None):
                 continue
             if old is not None and value is not None:
-                if cast and old.is_floating_point() and value.is_floating_point():
-                    value = value.to(old.dtype)
+                if cast and old.dtype.to_real().is_floating_point:
+                    value = with_precision(value, old.dtype.to_real())
                 fits = (old.shape, old.dtype, old.layout) == (value.shape, value.dtype, value.layout)
                 if fits and is_writable(old) and id(old) not in filled:
                     filled.add(id(old))

@@ -108,9 +108,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> Report:
     live = structure.weights(model)
     report = Report([], [], [], [])
     real_names = {plain_key(name): name for name in model.state_dict(keep_vars=True)}
-    in_place = {
-        id(tensor) for tensor in (*model.parameters(), *model.buffers()) if tensor.layout is torch.strided
-    }
+    in_place = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     for key in weights:
         name = plain_key(key)
         name = name if name in live else re.sub(r"^(module\.)+", "", name)
@@ -119,16 +117,28 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> Report:
             continue
         target = live[name]
         value = weights[key]
-        if id(target) not in in_place:  # extra state, a sparse tensor, or a value that the module computes
+        if id(target) not in in_place:  # extra state, or a value that the module computes
             model.load_state_dict({real_names[name]: value}, strict=False)
-        elif getattr(value, "shape", None) == target.shape:
-            assign(target, value)
-        else:
-            report.reshaped.append(f"{name} ({list(getattr(value, 'shape', ()))}, not {list(target.shape)})")
+        elif misfit := _misfit(value := _from_pairs(value, target), target):
+            report.reshaped.append(f"{name} ({misfit})")
             live[name] = None
             continue
+        else:
+            assign(target, value)
         report.loaded.append(name)
     # A tied weight needs to be there under only one of its names.
     filled = {id(live[name]) for name in report.loaded} | {id(None)}
     report.missing.extend(name for name, tensor in live.items() if id(tensor) not in filled)
     return report
+
+
+def _from_pairs(value: Any, target: torch.Tensor) -> Any:
+    """A weights file may hold a complex number as its two parts, in a last dimension."""
+    paired = target.is_complex() and getattr(value, "shape", None) == (*target.shape, 2)
+    return torch.view_as_complex(value.double().contiguous()) if paired and not value.is_complex() else value
+
+
+def _misfit(value: Any, target: torch.Tensor) -> str | None:
+    if not isinstance(value, torch.Tensor) or value.shape != target.shape:
+        return f"{list(getattr(value, 'shape', ()))}, not {list(target.shape)}"
+    return "complex, not real" if value.is_complex() and not target.is_complex() else None

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,8 @@ from onward.engine.core import seeds
 from onward.engine.core.device import Device
 from onward.engine.core.loss import Loss, TaskOutput
 from onward.engine.core.mesh import Mesh, is_shard
-from onward.engine.core.tensors import is_writable
-from onward.engine.model import structure
+from onward.engine.core.tensors import is_writable, separate_gradients
+from onward.engine.model import precision, structure
 from onward.engine.model.buffers import Buffers
 from onward.errors import InputError, RunError, abridge
 from onward.settings.schema import Settings
@@ -79,7 +79,11 @@ class Strategy:
         by_block = mesh.sharded or self.was_meta or self._memory.recompute
         blocks = structure.find_blocks(model, self._memory.blocks) if by_block else []
         if device.precision == "fp64":
-            model.to(torch.float64)
+            precision.to_float64(model)
+        elif device.precision in ("bf16", "fp16"):
+            precision.widen_trained(model)
+        if mesh.ranks.size > 1:
+            _check_exchangeable(model, sharded=mesh.sharded)
         # A block at a time, so that no rank ever holds the whole of a model that is to be sharded.
         for index, unit in enumerate([*blocks, self._joint]):
             device.seed(seeds.derive(settings.seed, "initialise", position=index))
@@ -94,8 +98,11 @@ class Strategy:
             _place_task(task, model, device)
         self.parameters = list(model.parameters())
         self._strides = [
-            (each, each.stride()) for each in self.parameters if each.ndim > 1 and not is_shard(each)
+            (each, each.stride())
+            for each in self.parameters
+            if each.ndim > 1 and not is_shard(each) and is_writable(each)
         ]
+        self._warned_of_halves = False
 
     def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
         """What the task returns, and the tensor to differentiate."""
@@ -122,10 +129,20 @@ class Strategy:
 
     def rewrap(self) -> None:
         """When what is trainable has changed."""
+        if not self._warned_of_halves and (warning := precision.describe_trained_halves(self._joint.model)):
+            self._warned_of_halves = True
+            log.warning(warning)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Around each micro-batch of an update."""
-        return nullcontext()
+        return nullcontext() if last or self._mesh.sharded else self._before_another()
+
+    @contextmanager
+    def _before_another(self) -> Iterator[None]:
+        """Around a micro-batch whose gradients the next one adds to."""
+        with getattr(self._wrapped, "no_sync", nullcontext)():
+            yield
+        separate_gradients(self.parameters)
 
     def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
         """Whether to make this micro-batch's backward pass. `skipped`: the task returned None."""
@@ -154,6 +171,7 @@ class DDP(Strategy):
 
     def rewrap(self) -> None:
         """DDP exchanges the gradients of what was trainable when it was made, so it is made again."""
+        super().rewrap()
         self._wrapped = self._joint
         gc.collect()
         # Looking for unused parameters also keeps DDP from reordering its buckets after an attempt's
@@ -161,10 +179,6 @@ class DDP(Strategy):
         self._wrapped = DistributedDataParallel(
             self._joint, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False
         )
-
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        wrapped: Any = self._wrapped
-        return nullcontext() if last else wrapped.no_sync()
 
 
 class FSDP(Strategy):
@@ -174,7 +188,7 @@ class FSDP(Strategy):
         self._watched: set[int] = set()
         self._used: set[int] = set()
         super().__init__(*arguments)
-        self._root: Any = self._joint
+        self._root = cast(Any, self._joint)
         self._root.set_reduce_scatter_unused_params(True)
 
     def _distribute(self, unit: nn.Module) -> None:
@@ -186,6 +200,17 @@ class FSDP(Strategy):
         whole = {name: each for name, each in unit.named_parameters() if not is_shard(each)}
         if scalars := [name.removeprefix("model.") for name, each in whole.items() if each.ndim == 0]:
             raise InputError(f"FSDP cannot shard the scalar parameter {scalars[0]}. Give it the shape (1,).")
+        kinds = {
+            each.dtype: name.removeprefix("model.") for name, each in whole.items() if each.requires_grad
+        }
+        if len(kinds) > 1:
+            named = " and ".join(f"{name} ({dtype})" for dtype, name in kinds.items())
+            raise InputError(
+                f"FSDP cannot shard {named} together. Give them one type, put them in separate memory.blocks, "
+                "or use strategy=ddp."
+            )
+        for each in whole.values():
+            each.data = each.data.contiguous()
         fully_shard(unit, mesh=self._mesh.device_mesh(self._device.kind))
         shards = {name: id(unit.get_parameter(name)) for name in whole}
 
@@ -237,6 +262,24 @@ def place(model: nn.Module, task: Task, settings: Settings, device: Device, mesh
     return kind(model, task, settings, device, mesh)
 
 
+def _check_exchangeable(model: nn.Module, *, sharded: bool) -> None:
+    for name, each in model.named_parameters():
+        if each.layout is not torch.strided and (sharded or each.requires_grad):
+            raise InputError(
+                f"The ranks cannot exchange the sparse parameter {name}. Make its values a dense parameter and "
+                "its indices a buffer, or use one rank."
+            )
+    for name, module in model.named_modules() if sharded else ():
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.sparse
+            and module.weight.requires_grad
+        ):
+            raise InputError(
+                f"FSDP cannot shard the sparse gradient of {name}. Build it with sparse=False, or use strategy=ddp."
+            )
+
+
 def _recompute(blocks: list[nn.Module], *, compiled: bool) -> None:
     if not blocks:
         raise InputError("memory.recompute found no repeated layers. Name the modules in memory.blocks.")
@@ -255,4 +298,4 @@ def _place_task(task: nn.Module, model: nn.Module, device: Device) -> None:
         )
     task.to(device.torch)
     if device.precision == "fp64":
-        task.double()
+        precision.to_float64(task)

@@ -88,7 +88,7 @@ def materialise(module: nn.Module, device: torch.device) -> None:
         for name, tensor in own:
             if tensor.is_meta:
                 if tensor not in made:
-                    fill = torch.nan if tensor.is_floating_point() else 0
+                    fill = torch.nan if tensor.is_floating_point() or tensor.is_complex() else 0
                     real = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=device)
                     made[tensor] = (
                         nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real

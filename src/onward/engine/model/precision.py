@@ -1,0 +1,77 @@
+"""Gives a model's tensors the types that `precision` promises."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from onward.engine.core.tensors import plain_key, with_precision
+from onward.errors import abridge
+
+log = logging.getLogger(__name__)
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def to_float64(module: nn.Module) -> None:
+    module.double()  # `to(float64)` would make complex tensors real
+    for tensor in [*module.parameters(), *module.buffers()]:
+        if tensor.is_complex():
+            _cast(tensor, torch.float64)
+
+
+def widen_trained(model: nn.Module) -> None:
+    """Under autocast: float32 for the weights that train and their layers' buffers. Frozen ones stay small."""
+    if not (halves := [each for each in model.parameters() if each.requires_grad and each.dtype in _HALVES]):
+        return
+    log.info(f"{len(halves)} trained weight(s) came as {halves[0].dtype}, and are now float32.")
+    for tensor in [*halves, *_trained_buffers(model, False)]:
+        if tensor.dtype in _HALVES:
+            _cast(tensor, torch.float32)
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm | _NormBase) and _half_type(module):
+            module.register_forward_pre_hook(_match_input)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """In place, so that ties and other objects' references hold."""
+    tensor.grad = None
+    tensor.data = with_precision(tensor.data, dtype)
+
+
+def _trained_buffers(module: nn.Module, trained: bool) -> Iterator[torch.Tensor]:
+    """A module without parameters goes with its parent."""
+    if own := [each.requires_grad for each in module.parameters(recurse=False)]:
+        trained = any(own)
+    elif below := [each.requires_grad for each in module.parameters()]:
+        trained = all(below)
+    if trained:
+        yield from module.buffers(recurse=False)
+    for child in module.children():
+        yield from _trained_buffers(child, trained)
+
+
+def _half_type(norm: nn.Module) -> torch.dtype | None:
+    return next((each.dtype for each in [*norm.parameters(), *norm.buffers()] if each.dtype in _HALVES), None)
+
+
+def _match_input(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A frozen norm in half precision refuses the float32 that a trained layer may now hand it."""
+    dtype = _half_type(norm)
+    return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs else None
+
+
+def describe_trained_halves(model: nn.Module) -> str | None:
+    named = model.named_parameters()
+    halves = {
+        plain_key(name): each.dtype for name, each in named if each.requires_grad and each.dtype in _HALVES
+    }
+    if not halves:
+        return None
+    return (
+        f"{abridge(halves, 3)} will train as {next(iter(halves.values()))}, in which small updates are lost. "
+        "Call float() on what you train. precision=bf16 does so for all that is trainable from the start."
+    )
