@@ -40,6 +40,8 @@ class Buffers:
         self._places: dict[str, _Place] = {}
         self.find()
         self._built_keys = set(self._places)
+        self.added: set[str] = set()  # inside `building`
+        self._assigned: dict[nn.Module, list[str]] = {}  # attributes, likewise
 
     def find(self) -> None:
         """Note the places that hold a tensor now. One that is set to None later stays known."""
@@ -53,6 +55,17 @@ class Buffers:
             for key, place in self._places.items()
             if not place.persistent
         }
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """What is registered or assigned inside counts as built, so no restore takes it away."""
+        known = set(self._places)
+        before = {module: dict(vars(module)) for module in self._caching.values()}
+        yield
+        for module, attributes in before.items():
+            self._assigned.setdefault(module, []).extend(_changed(module, attributes))
+        self.find()
+        self.added |= self._places.keys() - known
 
     def persistent(self) -> list[torch.Tensor]:
         found = (_value(place) for place in self._places.values() if place.persistent)
@@ -79,7 +92,7 @@ class Buffers:
     def load_attributes(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         for path, module in self._caching.items():
             built = self._as_built.get(module, {})
-            for name in _changed(module, built):
+            for name in set(_changed(module, built)).difference(self._assigned.get(module, ())):
                 del vars(module)[name]
                 vars(module).update({name: built[name]} if name in built else {})
             vars(module).update(saved.get(path, {}))
@@ -119,7 +132,7 @@ class Buffers:
     def _forget_later_ones(self, saved: Collection[str]) -> None:
         """A forward pass may have made buffers since the state was saved."""
         self.find()
-        for key in self._places.keys() - self._built_keys - set(saved):
+        for key in self._places.keys() - self._built_keys - self.added - set(saved):
             module, name, _ = self._places.pop(key)
             if name in self._declared.get(module, ()):
                 setattr(module, name, None)
@@ -172,7 +185,7 @@ def roll_back(*snapshots: Snapshot) -> None:
                 continue
             if tensor is not None and copy is not None:
                 if tensor.shape == copy.shape:
-                    tensor.detach().copy_(copy)
+                    tensor.data.copy_(copy)  # keeps its version, for a graph that is still to be used
                 else:  # resized in place
                     tensor = copy
             if _value(place) is not tensor:

@@ -44,7 +44,9 @@ class ModelState:
         buffers = self.placed(buffers)
         # Before the weights, since some have grown or are new; and again after, to put this rank's over rank 0's.
         self._buffers.load(buffers, weights, cast=self.changed_precision)
-        if problems := load_weights(self._model, weights).problems():
+        report = load_weights(self._model, weights)
+        missing = [key for key in report.missing if key not in self._buffers.added]  # by a new hook
+        if problems := report._replace(missing=missing).problems():
             raise InputError(
                 f"The checkpoint does not fit the model ({problems}). Use the model that was trained."
             )
@@ -75,7 +77,8 @@ class TaskState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if isinstance(self._task, nn.Module) and not self._rebuilt:
             buffers = self._model.placed(state.get("buffers", {}))
-            self._buffers.load(buffers, state["own"] or (), cast=self._model.changed_precision)
+            persistent = state["own"] if isinstance(state["own"], Mapping) else ()
+            self._buffers.load(buffers, persistent, cast=self._model.changed_precision)
             self._buffers.load_attributes(self._model.placed(state.get("attributes", {})))
         self._task.load_state_dict(state["own"])
 
