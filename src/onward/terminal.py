@@ -6,13 +6,16 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from onward import capture
 from onward.errors import InputError, RunError
 
 log = logging.getLogger("onward")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PLAIN = logging.Formatter()  # the message, and any traceback
 
 
 def printable(text: str) -> str:
@@ -22,13 +25,17 @@ def printable(text: str) -> str:
 
 def line(record: logging.LogRecord) -> str:
     prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-    return prefix + printable(record.getMessage())
+    return prefix + printable(_PLAIN.format(record))
 
 
 class Terminal(logging.Handler):
     """Information goes to standard output, and warnings to standard error. `colour` in `extra` is an ANSI code."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        with capture.uncopied():  # the log file has a handler of its own
+            self.write(record)
+
+    def write(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         text = line(record)
         try:
@@ -44,8 +51,45 @@ class Terminal(logging.Handler):
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
+class _UserTerminal(Terminal):
+    """Shows the user's records as if they were printed, and so they reach the log file as prints do."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.write(record)
+        except Exception:  # a message that does not fit its arguments must not end the run
+            self.handleError(record)
+
+
+@contextmanager
+def showing_user_logging() -> Iterator[None]:
+    """Show the records, from INFO on, that no handler takes.
+
+    This adds no handler, so no line is doubled, and a later `logging.basicConfig` still has its effect.
+    """
+    root = logging.getLogger()
+    level = root.level
+    last_resort = logging.lastResort
+    if isinstance(last_resort, _UserTerminal):
+        yield
+        return
+    unconfigured = not root.handlers and level == logging.WARNING
+    if unconfigured:
+        root.setLevel(logging.INFO)
+    logging.lastResort = _UserTerminal()
+    try:
+        yield
+    finally:
+        logging.lastResort = last_resort
+        if unconfigured:
+            root.setLevel(level)
+
+
 def attach() -> Terminal:
     """Send the `onward` logger to the terminal, once."""
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.partition(".")[0] == "onward" and isinstance(logger, logging.Logger):
+            logger.disabled = False  # a user's `dictConfig` disables every logger that it does not name
     for handler in log.handlers:
         if isinstance(handler, Terminal):
             return handler
@@ -65,6 +109,7 @@ def exit_code(command: Callable[[], int]) -> int:
         return command()
     except (InputError, RunError) as error:
         if str(error):
+            attach()
             log.error(error)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

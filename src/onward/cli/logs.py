@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+from onward import capture
 from onward.runs import status
 from onward.runs.directory import Run
 from onward_launchers import outcomes
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _QUEUE_SECONDS = 5
-_STAMP = re.compile(r"^\d{4}-\d\d-\d\d[ T][\d:.,+-]+Z? ")
+_STAMP = re.compile(r"^(\d{4}-\d\d-\d\d[ T][\d:.,+-]+Z? )+")
 
 
 def run(arguments: Namespace) -> int:
@@ -67,6 +68,7 @@ class _Reader:
         others = sorted([*self._run.logs.glob("rank_*.log"), *self._run.logs.glob("*.out")], key=_order)
         for path in dict.fromkeys([main, *others]):
             lines = self._tails.setdefault(path, Tail(path)).read(last=last)
+            lines = [capture.without_escapes(line) for line in lines]
             if path != main:
                 # A line may reach the raw output just before the log, so it waits for one turn.
                 held = self._held.get(path, [])

@@ -63,6 +63,7 @@ def execute(run: Run) -> int:
     load_torch(optimizers=True)
     from onward.engine import attempt, failures, trainer
     from onward.engine.core import ranks
+    from onward.engine.metrics import console
     from onward.job import building
 
     rank = placement.own().rank
@@ -79,7 +80,7 @@ def execute(run: Run) -> int:
                 log.error(failures.describe(error), extra={"screen_only": True})
             return 2 if isinstance(error, InputError) else 1
         if best := run.read().best:
-            log.info(f"Best {best['metric']}: {best['value']:.4f} at step {best['step']}.")
+            log.info(f"Best {best['metric']}: {console.number(float(best['value']))} at step {best['step']}.")
         log.info(
             f"Carry on with: onward resume {run}" if number else f"Weights, metrics and logs are in {run}"
         )

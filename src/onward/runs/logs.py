@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onward import terminal
+from onward import capture, terminal
 from onward.runs.directory import Run
 from onward.settings import trees
 
@@ -19,7 +19,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to(run: Run, rank: int) -> Iterator[None]:
-    """Copy the log to this rank's file, free of secrets. Only rank 0 goes on printing it.
+    """Copy the log and the user's output to this rank's file, free of secrets. Only rank 0 goes on printing the log.
 
     `file_only` or `screen_only` in a record's `extra` keeps it to one of the two.
     """
@@ -45,8 +45,13 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
     file.addFilter(lambda record: not hasattr(record, "screen_only") and redact(record))
     screen.addFilter(shown)
     terminal.log.addHandler(file)
+
+    def keep(line: str) -> None:
+        file.handle(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
+
     try:
-        yield
+        with terminal.showing_user_logging(), capture.copying(keep):
+            yield
     finally:
         terminal.log.removeHandler(file)
         screen.removeFilter(shown)

@@ -5,9 +5,10 @@ import math
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from onward import terminal
+from onward import capture, terminal
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,10 @@ def seconds(amount: float) -> str:
         return f"{amount:.1f}s"
     minutes, rest = divmod(round(amount), 60)
     return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"
+
+
+def number(value: float) -> str:
+    return f"{value:.2e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
 def rate(amount: float) -> str:
@@ -45,11 +50,12 @@ class Console:
         self._perplexity = show_perplexity
         self._attended = attended and sys.stdout.isatty()
         self._live: Any = None
+        self._taps = ExitStack()
         self._drawn = self._printed = 0.0
         self._detail = ""
 
     def _loss(self, name: str, loss: float) -> str:
-        return f"{name} {loss:.4f}" + (f" | ppl {perplexity(loss)}" if self._perplexity else "")
+        return f"{name} {number(loss)}" + (f" | ppl {perplexity(loss)}" if self._perplexity else "")
 
     def training(self, step: int, total: float, metrics: Mapping[str, float], eta: float) -> None:
         parts = [self._loss("loss", metrics["train/loss"]), f"grad norm {metrics['train/grad_norm']:.3g}"]
@@ -70,7 +76,7 @@ class Console:
         )
 
     def evaluated(self, step: int, metrics: Mapping[str, float], took: float) -> None:
-        others = [f"{name} {value:.4f}" for name, value in metrics.items() if name != "val/loss"]
+        others = [f"{name} {number(value)}" for name, value in metrics.items() if name != "val/loss"]
         parts = [
             f"evaluation at step {step}",
             self._loss("val/loss", metrics["val/loss"]),
@@ -79,8 +85,8 @@ class Console:
         ]
         log.info(" | ".join(parts))
 
-    def epoch(self, number: int, loss: float, took: float) -> None:
-        log.info(f"epoch {number} | {self._loss('mean loss', loss)} | {seconds(took)}")
+    def epoch(self, epoch: int, loss: float, took: float) -> None:
+        log.info(f"epoch {epoch} | {self._loss('mean loss', loss)} | {seconds(took)}")
 
     def evaluating(self, name: str, done: int, total: int | None) -> None:
         now = time.monotonic()
@@ -106,12 +112,14 @@ class Console:
         bar = ProgressBar(total if math.isfinite(total) else None, done, width=40)
         row.add_row(Text(terminal.printable(label)), bar, Text(f"{done}/{count(total)}"))
         try:
-            if self._live is None:
-                self._live = Live(auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty())
-                self._live.start()
-                # A second Ctrl-C or a kill would leave it hidden.
-                self._live.console.show_cursor(True)
-            self._live.update(Group(row, Text(self._detail, style="dim")), refresh=True)
+            with capture.uncopied():
+                if self._live is None:
+                    self._live = Live(auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty())
+                    self._live.start()
+                    self._taps.enter_context(capture.tapping())  # rich has put its own streams in place
+                    # A second Ctrl-C or a kill would leave it hidden.
+                    self._live.console.show_cursor(True)
+                self._live.update(Group(row, Text(self._detail, style="dim")), refresh=True)
         except OSError:  # the terminal hung up, and the run must still save
             self._attended = False
         self._drawn = time.monotonic()
@@ -120,7 +128,9 @@ class Console:
         live = self._live
         self._live = None
         if live is not None:
+            self._taps.close()
             try:
-                live.stop()
+                with capture.uncopied():
+                    live.stop()
             except OSError:
                 log.debug("The terminal hung up.")

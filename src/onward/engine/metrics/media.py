@@ -1,4 +1,4 @@
-"""Text and images that a hook logs, as files under `media/`."""
+"""Text, images and figures that a hook logs, as files under `media/`."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,12 @@ from onward.errors import InputError
 def is_media(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim in (2, 3) and max(value.shape) > 1
-    return isinstance(value, str) or hasattr(value, "getbands")
+    return isinstance(value, str) or hasattr(value, "getbands") or _figure(value) is not None
+
+
+def _figure(value: Any) -> Any:
+    """A matplotlib figure, also from its axes, which seaborn and pandas return."""
+    return next((each for each in (value, getattr(value, "figure", None)) if hasattr(each, "savefig")), None)
 
 
 def write(folder: Path, name: str, step: int, value: Any) -> None:
@@ -27,6 +32,8 @@ def write(folder: Path, name: str, step: int, value: Any) -> None:
     temporary = path.with_name(f".{path.name}")
     if isinstance(value, str):
         temporary.write_text(value, encoding="utf-8", errors="backslashreplace")
+    elif (figure := _figure(value)) is not None:
+        figure.savefig(temporary, format="png")
     else:
         (value if hasattr(value, "getbands") else _image(name, value)).save(temporary, format="PNG")
     temporary.replace(path)

@@ -48,7 +48,7 @@ class Recorder:
                     number = float(value.item() if hasattr(value, "item") else value)
                 except (TypeError, ValueError, RuntimeError):
                     raise InputError(
-                        f"{name} cannot be logged. Give one number, a text or an image."
+                        f"{name} cannot be logged. Give one number, a text, an image or a matplotlib figure."
                     ) from None
                 self.add({name: number})
 
