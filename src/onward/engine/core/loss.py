@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onward.engine.core.device import Device
+from onward.engine.core.tensors import map_tensors
 from onward.errors import InputError
 
 # name -> [total, count]
@@ -25,6 +26,23 @@ class Loss:
     count: torch.Tensor | float
     metrics: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def mean(
+        cls, loss: torch.Tensor, count: torch.Tensor | float, metrics: Mapping[str, Any] | None = None
+    ) -> "Loss":
+        """From a loss and metrics that are means over `count` items. Pairs and objects are as in `Loss`."""
+        sums = {
+            name: value if isinstance(value, tuple | list) else _times(value, count)
+            for name, value in (metrics or {}).items()
+        }
+        return cls(_times(loss, count), count, sums)
+
+
+def _times(mean: Any, count: Any) -> Any:
+    if isinstance(mean, torch.Tensor):  # in half precision, the product would be rounded or overflow
+        return (mean.float() if mean.element_size() < 4 else mean) * count
+    return mean * count if hasattr(mean, "__float__") else mean
+
 
 TaskOutput = torch.Tensor | Loss | None
 
@@ -38,9 +56,31 @@ class Term(NamedTuple):
     factor: int = 1  # of the total
 
 
+class Feed(NamedTuple):
+    """A metric object, and what one micro-batch updates it with."""
+
+    name: str
+    metric: Any
+    arguments: list[Any]
+
+
 def is_accumulator(value: Any) -> bool:
     """Whether a metric is `(torchmetrics_object, *args)`."""
     return isinstance(value, tuple | list) and len(value) > 0 and hasattr(value[0], "compute")
+
+
+def feeds_of(result: TaskOutput) -> list[Feed]:
+    """With copies of the arguments, to keep until the update is known to count."""
+    return [
+        Feed(name, value[0], map_tensors(list(value[1:]), _kept))
+        for name, value in (result.metrics.items() if isinstance(result, Loss) else ())
+        if is_accumulator(value)
+    ]
+
+
+def _kept(tensor: torch.Tensor) -> torch.Tensor:
+    # Large ones, kept on the device for every micro-batch, would undo what micro-batches save.
+    return tensor.detach().to("cpu" if tensor.numel() > 1 << 22 else tensor.device, copy=True)
 
 
 def terms_of(result: torch.Tensor | Loss, size: int) -> list[Term]:
@@ -64,7 +104,8 @@ def _scalar(value: Any, name: str) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.detach()
     if isinstance(value, torch.Tensor) or not hasattr(value, "__float__"):
-        raise InputError(f"{name} must be one number. Sum it over the micro-batch.")
+        cure = "Give (object, *arguments)." if hasattr(value, "compute") else "Sum it over the micro-batch."
+        raise InputError(f"{name} must be one number. {cure}")
     return value
 
 

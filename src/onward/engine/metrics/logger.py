@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from onward.engine.core import ranks
 from onward.engine.core.batch import StepResult
 from onward.engine.core.device import Device
 from onward.engine.core.loss import Sums, add_sums, means
 from onward.engine.core.progress import Progress
 from onward.engine.metrics.console import Console
+from onward.engine.metrics.interval_objects import IntervalObjects
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.metrics.timing import Speed
 
@@ -37,6 +39,7 @@ class MetricLogger:
         self.speed = Speed()
         self.timings: dict[str, float] = {}  # go out with the next record
         self._interval: Sums = {}
+        self._objects = IntervalObjects(device.torch, ranks.join())
         self._epoch: Sums = {}
         self._epoch_began = 0.0
         self._grad_norm = 0.0
@@ -54,6 +57,7 @@ class MetricLogger:
         state = self._progress.state
         metrics = {
             **means(self._interval, "train"),
+            **self._objects.close_interval(),
             "train/grad_norm": self._grad_norm,
             **self._rates(),
         }
@@ -93,6 +97,7 @@ class MetricLogger:
             "epoch": self._epoch,
             "began": self._epoch_began,
             "norm": self._grad_norm,
+            "objects": self._objects.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -100,3 +105,4 @@ class MetricLogger:
         self._epoch = state["epoch"]
         self._epoch_began = state["began"]
         self._grad_norm = state["norm"]
+        self._objects.load_state_dict(state.get("objects", {}))

@@ -1,11 +1,11 @@
 """Metrics that are computed over a whole set, by objects such as those of torchmetrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
+from onward.engine.core import metric_objects
 from onward.engine.core.loss import Loss, TaskOutput, is_accumulator
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.tensors import map_tensors
@@ -30,10 +30,7 @@ class WholeSetMetrics:
             if is_accumulator(value):
                 metric, *arguments = value
                 if key not in self._metrics:
-                    self._metrics[key] = metric.to(self._device) if hasattr(metric, "to") else metric
-                    metric.reset()
-                    for part in metric.modules() if isinstance(metric, nn.Module) else ():
-                        part.distributed_available_fn = bool  # type: ignore[assignment]
+                    self._metrics[key] = metric_objects.ready(key, metric, self._device)
                 found[key] = arguments if self._ranks.size == 1 else map_tensors(arguments, torch.Tensor.cpu)
         return found
 
@@ -45,23 +42,12 @@ class WholeSetMetrics:
         self._waiting = [item for item in self._waiting if item[0] not in self._metrics]
 
     def compute(self, prefix: str) -> dict[str, float]:
-        computed = {f"{prefix}/{key}": each.compute() for key, each in self._metrics.items()}
+        own: dict[str, float] = {}
+        for key, metric in self._metrics.items():
+            own.update(metric_objects.compute(f"{prefix}/{key}", metric))
         # A rank may never have met an object. Those that have were all fed the same.
-        return {
-            key: value for each in self._ranks.gather(dict(_scalars(computed))) for key, value in each.items()
-        }
+        return {key: value for each in self._ranks.gather(own) for key, value in each.items()}
 
     def close(self) -> None:
         for metric in self._metrics.values():
             metric.reset()
-
-
-def _scalars(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    for name, value in values.items():
-        if isinstance(value, torch.Tensor):
-            value = value.item() if value.numel() == 1 else value.tolist()
-        if isinstance(value, Mapping | list | tuple):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            yield from _scalars({f"{name}/{key}": item for key, item in items})
-        else:
-            yield name, float(value)
