@@ -90,3 +90,16 @@ def test_only_another_target_drops_the_earlier_arguments(parser, target, kept):
 def test_a_word_that_fits_nowhere_is_refused(parser, word, message):
     with pytest.raises(InputError, match=message):
         applied(parser, {"lr": 0.1, "betas": [0.9, 0.99]}, word)
+
+
+def test_swept_dicts_under_one_key_are_axes_of_their_own(parser):
+    def swept(*words):
+        configs = [{} for _ in parser.grid(words)]
+        for config, overrides in zip(configs, parser.grid(words), strict=True):
+            apply_overrides(config, overrides, [])
+        return [config["a"] for config in configs]
+
+    assert swept("a={x:1},{x:2}", "a={y:3},{y:4}") == [{"x": x, "y": y} for x in (1, 2) for y in (3, 4)]
+    assert swept("a={x:1},{x:2}", "a={y:3}") == [{"x": 1, "y": 3}, {"x": 2, "y": 3}]
+    assert swept("a={x:1},{x:2}", "a={x:3}") == [{"x": 3}]
+    assert swept("a={x:1},{x:2}", "a=null") == [None]

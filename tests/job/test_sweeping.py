@@ -75,3 +75,28 @@ def test_a_sweep_tells_once_that_mlflow_is_behind_until_a_sync(project):
     assert result.err.count("MLflow is behind 2 of these runs. Nothing is lost: run `onward sync sweep`") == 1
     project.onward("sync", "sweep", env={"STORE": "sqlite:///mlflow.db"})
     assert "behind" not in project.train("sweep", *words, env={"STORE": "sqlite:///mlflow.db"}).text
+
+
+def test_a_sweepers_direction_follows_the_mode(project):
+    (project / "hydra_plugins").mkdir()
+    (project / "hydra_plugins/directed.py").write_text(
+        textwrap.dedent("""
+        from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+
+        class Directed(BasicSweeper):
+            def __init__(self, direction):
+                super().__init__(None)
+                print("direction:", direction)
+
+            def sweep(self, arguments):
+                self.launcher.launch([arguments], 0)
+        """)
+    )
+    (project / "conf/hydra/sweeper").mkdir(parents=True)
+    (project / "conf/hydra/sweeper/directed.yaml").write_text(
+        "_target_: hydra_plugins.directed.Directed\ndirection: minimize"
+    )
+    words = ["sweep", "-m", "hydra/sweeper=directed", "launcher=slurm", "launcher.dry_run=true"]
+    assert "contradicts" in project.train(*words, "hydra.sweeper.direction=maximize", code=2).err
+    assert "several dicts" in project.train(*words, "vars={x:1},{x:2}", "vars={y:1}", code=2).err
+    assert "direction: maximize" in project.train(*words, "eval.mode=max").out

@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import re
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import NoReturn
 
@@ -84,12 +85,19 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     return top, dict(commands.choices)
 
 
+def flags_by_command() -> dict[str, list[str]]:
+    return {name: re.findall(r"--[\w-]+", parser.format_help()) for name, parser in _parsers()[1].items()}
+
+
 def parse(words: list[str]) -> Namespace:
     top, commands = _parsers()
     if not words or words[0] in ("-h", "--help"):
         top.print_help()
         top.exit(0 if words else 2)
     name, *rest = words
+    for flag in ("-sc", "--shell-completion"):
+        if flag in words and name in (flag, "train", "drill"):
+            return Namespace(command="completion", words=words[words.index(flag) + 1 :])
     if name not in commands:
         top.exit(2, f"Error: {name} is not a command. {suggest(name, commands)}\n")
     if name in ("train", "drill") and not {"-h", "--help"} & set(rest):

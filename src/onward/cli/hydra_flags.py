@@ -26,9 +26,6 @@ def read_flags(words: list[str]) -> tuple[Namespace, Composer]:
 
 def answer_flags(flags: Namespace, composer: Composer) -> bool:
     """True if a flag asked for something to be printed, and it has been."""
-    if flags.shell_completion:
-        composer.hydra.show(flags, flags.overrides)
-        return True
     if not (flags.hydra_help or flags.cfg or flags.info):
         if flags.resolve or flags.package:
             raise InputError("--resolve and --package change what is printed. Add --cfg job.")

@@ -12,6 +12,7 @@ from onward.engine.checkpoint import init_weights
 from onward.engine.checkpoint.reader import tokenizer_of
 from onward.engine.core import seeds
 from onward.engine.data.dataset import Data
+from onward.engine.metrics import mlflow_calls
 from onward.engine.trainer import Hook, Trainer
 from onward.errors import InputError
 from onward.runs.checkpoints import DamagedError
@@ -55,7 +56,8 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
     torch.manual_seed(number := seeds.derive(seed, "build", key))
     seeds.apply(number)
     try:
-        return options.instantiate(node, key, supplied)
+        with mlflow_calls.routed_to(None):
+            return options.instantiate(node, key, supplied)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None

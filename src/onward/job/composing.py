@@ -19,7 +19,7 @@ from onward.errors import InputError, suggest
 from onward.job import sources
 from onward.job.hydra_adapter import HydraAdapter
 from onward.job.overrides import OverrideParser, apply_overrides
-from onward.settings import fields, options, trees, yaml_files
+from onward.settings import fields, options, resolvers, trees, yaml_files
 from onward.settings.launcher import LauncherSettings
 from onward.settings.schema import Settings
 
@@ -44,7 +44,7 @@ class Composer:
     def parse(self, typed: Sequence[str], *, sweeping: bool = False) -> list[Override]:
         return [self.reader.parse(word, sweeping) for word in typed]
 
-    def _is_for_hydra(self, override: Override) -> bool:
+    def is_for_hydra(self, override: Override) -> bool:
         """Whether it chooses a file, or sets something of Hydra's own."""
         key = override.key_or_group
         chooses = key.partition("/")[0] in self._groups and not isinstance(override.value(), dict)
@@ -64,11 +64,11 @@ class Composer:
             )
         if key in sources.GROUPS and override.package is None and self.hydra.primary == sources.PRIMARY:
             return line.lstrip("+")  # these are always in the defaults list
-        return line if self._is_for_hydra(override) or override.is_delete() else f"++{line.lstrip('+')}"
+        return line if self.is_for_hydra(override) or override.is_delete() else f"++{line.lstrip('+')}"
 
     def base(self, overrides: Sequence[Override]) -> tuple[DictConfig, dict[str, Any]]:
         """What Hydra composes from the choices among `overrides`: whole, and the job's part as plain data."""
-        lines = tuple(self.for_hydra(each) for each in overrides if self._is_for_hydra(each))
+        lines = tuple(self.for_hydra(each) for each in overrides if self.is_for_hydra(each))
         if lines not in self._cache:
             sources.loaded.clear()
             try:
@@ -102,7 +102,7 @@ class Composer:
         whole, job = self.base(overrides)
         config = copy.deepcopy(job)
         apply_overrides(
-            config, [each for each in overrides if not self._is_for_hydra(each)], sources.TARGET_GROUPS
+            config, [each for each in overrides if not self.is_for_hydra(each)], sources.TARGET_GROUPS
         )
         config = _with_defaults(config)
         if isinstance(config["run"], dict) and config["run"]["name"] is None:
@@ -123,7 +123,7 @@ class Composer:
     def change(self, stored: Composed, overrides: Sequence[Override]) -> Composed:
         """A stored config with overrides. A group that is chosen anew replaces what it had set."""
         config = copy.deepcopy(stored.config)
-        chosen = [each for each in overrides if self._is_for_hydra(each)]
+        chosen = [each for each in overrides if self.is_for_hydra(each)]
         for group in [each.key_or_group for each in chosen]:
             if group not in sources.GROUPS or group == "experiment":
                 raise InputError(
@@ -147,7 +147,7 @@ class Composer:
                 node[last] = reference
         # A model or dataset that gets another name on resume has most likely just moved.
         apply_overrides(
-            config, [each for each in overrides if not self._is_for_hydra(each)], ("optimizer", "scheduler")
+            config, [each for each in overrides if not self.is_for_hydra(each)], ("optimizer", "scheduler")
         )
         return _resolved(_with_defaults(config))
 
@@ -177,6 +177,7 @@ def _without_replaced_arguments(job: dict[str, Any]) -> dict[str, Any]:
 
 def _resolved(config: dict[str, Any]) -> Composed:
     yaml_files.check_size(config, "The config")
+    yaml_files.check_text(config)
     flat = trees.flatten(config)
     if missing := [key for key, value in flat.items() if value == "???"]:
         raise InputError(f"{missing[0]} needs a value. Add {missing[0]}=... to the command.")
@@ -222,9 +223,7 @@ class _Resolver:
             node = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
         except OmegaConfBaseException as error:
             key = getattr(error, "full_key", None) or ".".join(map(str, path))
-            raise InputError(
-                f"{key} cannot be resolved: {str(error).splitlines()[0]}. Correct or set it."
-            ) from None
+            raise resolvers.refusal(key, error, "Correct or set it.") from None
         finally:
             OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
         return value if read else trees.escape(trees.plain(node))

@@ -12,6 +12,7 @@ from onward.runs import changes, creation, files, lifecycle, placement, status, 
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.settings import trees
+from onward.settings.direction import describe_doubtful_mode
 from onward.settings.launcher import LauncherSettings
 from onward.settings.schema import Settings
 from onward_launchers import launch, snapshot
@@ -40,6 +41,10 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
         }.values():
             launch.check(launcher, device)
+    # A run says this too, but these say it where nobody is looking.
+    unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
+    for doubt in filter(None, {describe_doubtful_mode(job.settings.eval) for job in unattended}):
+        log.warning(doubt)
     execution.load_torch(optimizers=False)
     checker = checks.Checker()
     for job in jobs:

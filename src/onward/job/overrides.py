@@ -77,21 +77,30 @@ class OverrideParser:
         )
 
     def grid(self, words: Sequence[str]) -> list[list[Override]]:
-        """Every combination of the swept values. A later word for a key replaces an earlier one."""
-        axes: dict[str, list[Override]] = {}
+        """Every combination of the swept values.
+
+        A later word for a key replaces an earlier one, but dicts with other keys are merged, as without -m.
+        """
+        axes: dict[tuple[str, frozenset[str]], list[Override]] = {}
         for override in (self.parse(word, True) for word in words):
             key = override.get_key_element()
             if not override.is_sweep_override():
-                axes[key] = [override]
+                choices = [override]
             elif override.is_discrete_sweep():
                 values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
                 if len(values) > MAX_RUNS:  # too many to be worth parsing
                     raise InputError(_TOO_MANY)
-                axes[key] = [self.parse(f"{key}={value}") for value in values]
+                choices = [self.parse(f"{key}={value}") for value in values]
             else:
                 raise InputError(
                     f"{override.input_line} is continuous. List its values, or choose a hydra/sweeper."
                 )
+            merged = frozenset(
+                name for each in choices if _merges(each.value()) for name in trees.flatten(each.value())
+            )
+            if not merged:
+                axes = {slot: each for slot, each in axes.items() if slot[0] != key or not slot[1]}
+            axes[key, merged] = choices
         if not 0 < (count := prod(map(len, axes.values()))) <= MAX_RUNS:
             raise InputError(_TOO_MANY if count else "The sweep has no runs. Change its values.")
         return [list(combination) for combination in product(*axes.values())]
@@ -124,8 +133,12 @@ def apply_overrides(config: dict[str, Any], overrides: Sequence[Override], afres
                 raise InputError(f"{override.input_line} has nothing to delete. Check the key.")
             del node[slot]
         else:
-            merging = isinstance(old, dict) and isinstance(new, dict) and "_target_" not in new
+            merging = isinstance(old, dict) and _merges(new)
             node[slot] = trees.merge(old, new) if merging else new  # type: ignore[arg-type]
+
+
+def _merges(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" not in value
 
 
 def _slot(node: Any, name: str, override: Override) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from omegaconf import DictConfig
 
 from onward import signals
 from onward.errors import InputError
@@ -88,7 +89,10 @@ def sweep(composer: Composer, words: list[str]) -> tuple[int, list[Run]]:
 def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> None:
     fixed = [each for each in given if not each.is_sweep_override()]
     own = [each for each in fixed if each.is_hydra_override()]
-    path = state.claim(checks.settings_of(composer.compose(fixed).config).run)
+    settings = checks.settings_of(composer.compose(fixed).config)
+    _refuse_repeated_dicts(given)
+    direction = _direction(composer.base(fixed)[0].hydra.sweeper, own, settings.eval.mode)
+    path = state.claim(settings.run)
 
     def train(batch: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
         jobs = state.train([[*own, *composer.parse(words)] for words in batch])
@@ -98,6 +102,7 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
 
     lines = [
         *map(composer.for_hydra, given),
+        *direction,
         "hydra.launcher._target_=hydra_plugins.onward_launcher.OnwardLauncher",
         f"hydra.sweep.dir={overrides.quoted(str(path))}",
         "hydra.mode=MULTIRUN",
@@ -109,6 +114,31 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
             state.claims.undo()
     except HydraException as error:
         raise InputError(f"The sweeper refuses the sweep: {' '.join(str(error).split())}") from None
+
+
+def _refuse_repeated_dicts(given: list[Override]) -> None:
+    """Hydra's sweepers keep only the last word for a key."""
+    keys = [each.key_or_group for each in given if "={" in str(each.input_line).replace("choice(", "")]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(
+            f"{repeated[0]} is given several dicts, of which this sweeper would keep one. "
+            f"Sweep their keys instead, as in {repeated[0]}.x=1,2."
+        )
+
+
+def _direction(sweeper: DictConfig, typed: list[Override], mode: str) -> list[str]:
+    """The override that makes a sweeper with a `direction`, such as Optuna's, follow `eval.mode`."""
+    direction = sweeper.get("direction")
+    current = getattr(direction, "name", direction)
+    wanted = f"{mode}imize"
+    if current not in ("minimize", "maximize") or current == wanted:
+        return []
+    if current == "maximize" or any(each.key_or_group == "hydra.sweeper.direction" for each in typed):
+        raise InputError(
+            f"hydra.sweeper.direction={current} contradicts eval.mode={mode}, which picks each run's score. "
+            "Set only eval.mode: the direction follows it."
+        )
+    return [f"hydra.sweeper.direction={wanted}"]
 
 
 def _objective(run: Run, mode: str) -> float:

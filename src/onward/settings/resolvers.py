@@ -1,12 +1,20 @@
 """Onward's interpolations, and the resolving of a stored config in the process that uses it."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping
 from datetime import date
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, cast
 
 from onward.errors import InputError
+
+# Hydra imports this before it composes. A job imports it only if its stored config still needs it.
+_OWN = "hydra_plugins.resolvers"
+_UNKNOWN = re.compile(r"Unsupported interpolation type (\S+)")
 
 
 def cpu_count() -> int:
@@ -24,6 +32,15 @@ def register() -> None:
     register("date", lambda pattern="%Y-%m-%d": date.today().strftime(pattern), replace=True)
 
 
+def refusal(key: object, error: Exception, cure: str) -> InputError:
+    if unknown := _UNKNOWN.search(str(error)):
+        return InputError(
+            f"{key} uses the resolver {unknown[1]}, which is not registered. Call "
+            f'OmegaConf.register_new_resolver("{unknown[1]}", ...) in ./hydra_plugins/resolvers.py.'
+        )
+    return InputError(f"{key} cannot be resolved: {str(error).splitlines()[0]}. {cure}")
+
+
 def resolve(config: Mapping[str, Any], key: str | None = None) -> Any:
     """A stored config, or its section `key`, with `${oc.env:...}` filled in. Never write the result down."""
     wanted = config if key is None else config.get(key)
@@ -38,5 +55,7 @@ def resolve(config: Mapping[str, Any], key: str | None = None) -> Any:
         node = root if key is None else root[key]
         return cast(Any, OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
     except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"{error.full_key} cannot be resolved: {cause}. Set it, and try again.") from None
+        if not _UNKNOWN.search(str(error)) or _OWN in sys.modules or find_spec(_OWN) is None:
+            raise refusal(error.full_key, error, "Set it, and try again.") from None
+    import_module(_OWN)
+    return resolve(config, key)

@@ -108,4 +108,17 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def dump(tree: object) -> str:
+    check_text(tree)
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def check_text(node: object) -> None:
+    """Refuse bytes that Python could not decode, as in a file name from another locale."""
+    if isinstance(node, dict | list | tuple):
+        for item in node.items() if isinstance(node, dict) else node:
+            check_text(item)
+    elif isinstance(node, str) and re.search("[\ud800-\udfff]", node):
+        raise InputError(
+            f"{node!a} has bytes that are not text in this locale, so no config can hold it. "
+            "Give it a UTF-8 name, and use a UTF-8 locale or set PYTHONUTF8=1."
+        )

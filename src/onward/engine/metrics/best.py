@@ -1,16 +1,22 @@
 """The best evaluations of a run."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from onward.settings.direction import describe_doubtful_mode
 from onward.settings.schema import EvalSettings
+
+log = logging.getLogger(__name__)
 
 
 class BestScores:
     """Owns the best values of `eval.metric`. One that is not finite is never among them."""
 
     def __init__(self, settings: EvalSettings, keep: int) -> None:
+        if doubt := describe_doubtful_mode(settings):
+            log.warning(doubt)
         self._rule = [settings.metric, settings.mode]
         self._keep = keep
         self._leaders: list[tuple[float, int]] = []

@@ -81,7 +81,7 @@ def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
 def _attempt(run: Run) -> bool:
     """Start the run as a user would, and return whether it has finished."""
     cued = set(run.path.glob(".cued_*"))
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
         command = [sys.executable, "-m", "onward", "resume", str(run.path)]
         process = subprocess.Popen(
             command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, start_new_session=True
