@@ -1,4 +1,4 @@
-# JSON Lines records or paragraphs of text, under a pretrained tokenizer. Needs the hf extra.
+# Records of JSON Lines or Parquet, or paragraphs of text, under a pretrained tokenizer. Needs the hf extra.
 _target_: onward.recipes.documents.documents
 path: ???                                   # a file, a folder or a glob
 tokenizer: ${oc.select:model.name,null}     # a name on the Hub, or a folder
@@ -7,4 +7,4 @@ val_fraction: 0.1                           # the last samples are held out; 0: 
 val_path: null                              # validate on these files instead
 bucket: ${batch_size}                       # batch samples of similar length; null: a plain shuffle
 encoding: null                              # of files without a byte-order mark; null: UTF-8
-field: text                                 # where a JSON Lines record has its text
+field: text                                 # where a record has its text

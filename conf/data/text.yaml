@@ -1,4 +1,4 @@
-# Text or JSON Lines, as characters.
+# Text, JSON Lines or Parquet, as characters.
 _target_: onward.recipes.text.text
 path: null          # a file, a folder or a glob; null: Python's language reference
 context: 64         # characters in a window
@@ -6,4 +6,4 @@ stride: null        # between training windows; null: the context, so an epoch i
 val_fraction: 0.1   # the end of the text is held out; 0: no validation
 val_path: null      # validate on these files instead
 encoding: null      # of files without a byte-order mark; null: UTF-8
-field: text         # where a JSON Lines record has its text
+field: text         # where a record has its text

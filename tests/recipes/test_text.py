@@ -1,8 +1,13 @@
+import bz2
 import codecs
+import gzip
 import json
+import lzma
+import tarfile
 import tracemalloc
 import unicodedata
 
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -167,3 +172,52 @@ def test_memory_grows_by_a_byte_a_character_even_without_line_ends(tmp_path):
             tracemalloc.stop()
 
     assert peak(9) - peak(1) < 1.05 * 8e6
+
+
+def parquet(**columns):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table(columns), sink, row_group_size=7)
+    return sink.getvalue().to_pybytes()
+
+
+PACKED = {
+    "a.txt.gz": gzip.compress(CLEAN.encode()),
+    "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-16")),
+    "c.json.xz": lzma.compress(RECORDS.encode()),
+    "d.txt.bz2": bz2.compress(CLEAN.encode("utf-8-sig")),
+    "unpacked by a browser.jsonl.gz": RECORDS.encode(),
+    "unnamed.txt": gzip.compress(CLEAN.encode()),
+    "e.parquet": parquet(id=range(40), text=LINES),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_compressed_or_parquet_file_gives_the_clean_text(tmp_path, name):
+    assert whole_text(text(write(tmp_path / name, PACKED[name]))) == CLEAN
+    assert whole_text(text(tmp_path)) == CLEAN
+
+
+def test_a_folder_is_not_read_twice_for_its_archives(tmp_path):
+    write(tmp_path / "a.txt.gz", PACKED["a.txt.gz"])
+    write(tmp_path / "a.txt", CLEAN)
+    assert whole_text(text(tmp_path)) == CLEAN
+
+
+CHAT = [{"role": "user", "content": "Hello"}]
+UNREADABLE = {
+    "cut.txt.gz": (PACKED["a.txt.gz"][:-30], "text", "cut short"),
+    "cut.parquet": (PACKED["e.parquet"][:-30], "text", "as Parquet"),
+    "columns.parquet": (parquet(body=LINES), "text", "only 'body'. Set data.field"),
+    "null.parquet": (parquet(text=["a", None]), "text", "Row 2 of .* has null"),
+    "chat.parquet": (parquet(messages=[CHAT]), "messages", "a conversation.*apply_chat_template"),
+    "chat.jsonl": (json.dumps({"messages": CHAT}), "messages", "a conversation.*apply_chat_template"),
+    "a.zip": (b"PK\x03\x04\x14\x00\xff", "text", "Unpack it"),
+    "a.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "text", "Unpack it"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_file_that_holds_no_text_is_refused_with_the_cure(tmp_path, name):
+    content, field, message = UNREADABLE[name]
+    with pytest.raises(InputError, match=message):
+        text(write(tmp_path / name, content), field=field)

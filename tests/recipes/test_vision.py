@@ -172,3 +172,44 @@ def test_a_fault_inside_the_model_keeps_its_own_error():
     model = nn.Sequential(nn.Linear(4, 5), nn.Linear(6, 3))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         Classify()(model, (torch.rand(2, 4), torch.tensor([0, 2])))
+
+
+def twelve_bit_tiff(file, level):
+    """Pillow reads these, but does not write them. 2 by 2 pixels."""
+    tags = {256: 2, 257: 2, 258: 12, 259: 1, 262: 1, 273: 8, 277: 1, 278: 2, 279: 6}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    pixels = (level << 12 | level).to_bytes(3, "big") * 2
+    file.write_bytes(b"II*\0" + struct.pack("<I", 14) + pixels + struct.pack("<H", 9) + entries + bytes(4))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [
+        (".tif", None, 4095),
+        (".tif", np.uint16, 4095),
+        (".png", np.uint16, 1023),
+        (".png", np.uint16, 65535),
+        (".tif", np.int32, 2**24 - 1),
+        (".tif", np.float32, 1),
+        (".tif", np.float32, 255),
+    ],
+)
+def test_deep_grey_images_keep_their_brightness(tmp_path, suffix, dtype, white):
+    for name, level in {"train/a": 0.9, "train/b": 0.5, "val/a": 0.1}.items():
+        (tmp_path / name).mkdir(parents=True)
+        file = tmp_path / name / f"0{suffix}"
+        if dtype is None:
+            twelve_bit_tiff(file, int(level * white))
+        else:
+            Image.fromarray(np.full((2, 2), level * white).astype(dtype)).save(file)
+    data = image_folder(tmp_path, size=2, channels=1)
+    found = [image.mean().item() for image, _ in (data.train[0], data.train[1], data.val[0])]
+    assert found == pytest.approx([0.9, 0.5, 0.1], abs=0.01)
+
+
+def test_a_grey_image_with_negative_values_is_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.array([[-1000, 3000]], np.int32)).save(tmp_path / name / "scan.tif")
+    with pytest.raises(InputError, match=r"scan\.tif: it has negative"):
+        image_folder(tmp_path)

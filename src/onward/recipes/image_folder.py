@@ -4,6 +4,7 @@ import logging
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+BITS_PER_SAMPLE = 258  # a TIFF's tag
+DEPTHS = (8, 10, 12, 14, 16)
 Classes = dict[str, list[Path]]
 
 
@@ -58,39 +61,73 @@ def hold_out(classes: Classes, fraction: float) -> tuple[Classes, Classes]:
     return train, val
 
 
-def decode(file: Path, size: int, channels: int) -> NDArray[np.uint8]:
-    """The image upright, on white where it is transparent, scaled, and cropped to its middle."""
+def depth_of(image: Image.Image, values: NDArray[Any]) -> tuple[str, int]:
+    """The kind of a deep grey image, and the bits that it needs. 0 bits are floats from 0 to 1.
+
+    Cameras and scanners put 10, 12 or 14 bits in a file of 16, and the file does not say so.
+    """
+    if not (np.isfinite(values).all() and values.min() >= 0):
+        raise ValueError("it has negative or non-finite values, so its black is unknown")
+    if getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE) == (12,):
+        return "12-bit TIFF", 12
+    peak = values.max()
+    needed = int(peak).bit_length()
+    bits = 0 if image.mode == "F" and peak < 2 else next((each for each in DEPTHS if each >= needed), needed)
+    return f"{image.format} {image.mode.partition(';')[0]}{8 * values.itemsize}", bits
+
+
+def decode(file: Path, size: int, channels: int, least_bits: int = 0) -> tuple[NDArray[np.uint8], str, int]:
+    """The image upright, on white where it is transparent, scaled, and cropped to its middle; and its depth."""
+    kind, bits = "", 0
     try:
         with Image.open(file, formats=FORMATS) as opened:
             opened.draft(None, (2 * size, 2 * size))
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # Pillow clips 16-bit grey instead of scaling it.
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):  # Pillow clips deep grey instead of scaling it.
+                values = np.asarray(image)
+                kind, bits = depth_of(opened, values)
+                bits = max(bits, least_bits)
+                scaled = values / 2.0 ** (bits - 8) if bits else np.rint(values * 255)
+                image = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size))
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         cause = "it is no image that Onward reads" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {file}: {cause}. Replace or remove it.") from None
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), kind, bits
 
 
-def load(
-    classes: Classes, names: list[str], size: int, channels: int
-) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def load(files: list[Path], size: int, channels: int) -> NDArray[np.uint8]:
     """Decode everything now, so that a broken image is named before training and not hours into it."""
-    files = [file for images in classes.values() for file in images]
-    labels = np.repeat([names.index(name) for name in classes], [len(images) for images in classes.values()])
     if (needed := len(files) * channels * size**2) > psutil.virtual_memory().total:
         raise InputError(
             f"{len(files)} images of data.size={size} need {needed / 1e9:.0f} GB, more than there is. "
             "Lower it, or write a dataset that reads them as it goes."
         )
     pixels = np.empty((len(files), channels, size, size), np.uint8)
+    depths = []
+    deepest: dict[str, int] = {}
     with ThreadPoolExecutor(8) as threads:
-        for index, image in enumerate(threads.map(lambda file: decode(file, size, channels), files)):
+        for index, (image, kind, bits) in enumerate(
+            threads.map(lambda file: decode(file, size, channels), files)
+        ):
             pixels[index] = image
-    return pixels, labels
+            depths.append((kind, bits))
+            deepest[kind] = max(bits, deepest.get(kind, 0))
+        # Images of one kind share a scale, so that a dark one stays darker than the others.
+        darker = {index: deepest[kind] for index, (kind, bits) in enumerate(depths) if bits < deepest[kind]}
+        again = threads.map(lambda index: decode(files[index], size, channels, darker[index])[0], darker)
+        for index, image in zip(darker, again, strict=True):
+            pixels[index] = image
+    for kind, bits in deepest.items():
+        if kind:
+            log.info("Deep grey images (%s): white is %d.", kind, 2**bits - 1 if bits else 1)
+    return pixels
+
+
+def labels_of(classes: Classes, names: list[str]) -> NDArray[np.int64]:
+    return np.repeat([names.index(name) for name in classes], [len(images) for images in classes.values()])
 
 
 def image_folder(
@@ -126,8 +163,11 @@ def image_folder(
             f"{val_folder} has classes that {folder} lacks: {abridge(unknown)}. Rename or remove them."
         )
 
-    train = Images(*load(classes, names, size, channels), flip, shift)
-    val = Images(*load(held_out, names, size, channels)) if any(held_out.values()) else None
+    files = [file for images in (*classes.values(), *held_out.values()) for file in images]
+    labels = labels_of(classes, names)
+    pixels = load(files, size, channels)
+    train = Images(pixels[: len(labels)], labels, flip, shift)
+    val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
     info = {"input_shape": [channels, size, size], "num_classes": len(names), "class_names": names}
     return Data(train, val, collate=collate, order=order, info=info)

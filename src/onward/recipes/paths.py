@@ -60,22 +60,28 @@ def find_folder(key: str, path: object) -> Path:
     return folder
 
 
-def find_files(key: str, path: object, suffixes: Collection[str]) -> list[Path]:
-    """One file, a folder's files with these suffixes, or the files that a glob matches."""
+def find_files(
+    key: str, path: object, suffixes: Collection[str], fallback: Collection[str] = ()
+) -> list[Path]:
+    """One file, a folder's files with these suffixes or else with those of `fallback`, or a glob's matches."""
     place = expand(key, path)
     if os.path.isfile(place):
         return [place]
     if os.path.isdir(place):
         below = files_below(place)
         kinds = " or ".join(suffixes)
-        others = [file.relative_to(place) for file in below if file.suffix.lower() not in suffixes]
-        if len(others) == len(below):
+        chosen = [file for file in below if file.suffix.lower() in suffixes]
+        # An archive often lies beside what was unpacked from it, so the two are never read together.
+        if not chosen and (chosen := [file for file in below if file.name.lower().endswith(tuple(fallback))]):
+            kinds = "compressed or Parquet"
+        others = [file.relative_to(place) for file in sorted(set(below) - set(chosen), key=name_order)]
+        if not chosen:
             raise InputError(
                 f"{key}={path} has no {kinds} files. Name a file, or a glob such as '{place}/*'."
             )
         if others:
             log.warning("Only %s files are read from %s. Left out: %s.", kinds, place, abridge(others, 3))
-        return [file for file in below if file.suffix.lower() in suffixes]
+        return chosen
     if os.path.exists(place):
         raise InputError(
             f"{key}={path} is not a regular file, so a resume could not read it. Save it to one."

@@ -1,13 +1,17 @@
-"""Reads text and JSON Lines a piece at a time, and gives the same text however an editor saved it."""
+"""Reads text, JSON Lines and Parquet a piece at a time, and gives the same text however an editor saved it."""
 
+import bz2
+import gzip
 import json
+import lzma
 import re
 import unicodedata
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from charset_normalizer.utils import identify_sig_or_bom
 
@@ -18,6 +22,15 @@ from onward.recipes.paths import find_files, unreadable
 PIECE = 1 << 18  # characters read at a time
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 JSON_LINES = (".jsonl", ".ndjson", ".json")
+COMPRESSIONS = (".gz", ".bz2", ".xz")
+PACKED = (".parquet", *(kind + ending for kind in (".txt", *JSON_LINES) for ending in COMPRESSIONS))
+# By a file's first bytes: browsers unpack a download and keep its name.
+UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+OTHER_ARCHIVES = rb"(?s)PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar(\x00|  \x00)"
 
 
 class TextFiles:
@@ -33,20 +46,20 @@ class TextFiles:
         self.name = f"{key}={path}"
         self.encoding = encoding
         self.field = str(field)
-        self.files = find_files(key, path, (".txt", ".jsonl", ".ndjson"))
+        self.files = find_files(key, path, (".txt", ".jsonl", ".ndjson"), PACKED)
 
     def text(self) -> Iterator[str]:
-        """All the files end to end, in pieces. A JSON Lines record is followed by a newline."""
+        """All the files end to end, in pieces. A record is followed by a newline."""
         for file in self.files:
-            if file.suffix.lower() in JSON_LINES:
+            if _has_records(file):
                 yield from _join_into_pieces(record + "\n" for record in self._records(file))
             else:
                 yield from self._pieces(file)
 
     def documents(self) -> Iterator[str]:
-        """Each record of JSON Lines, and each paragraph of plain text."""
+        """Each record of JSON Lines or Parquet, and each paragraph of plain text."""
         for file in self.files:
-            if file.suffix.lower() in JSON_LINES:
+            if _has_records(file):
                 yield from filter(str.strip, self._records(file))
             else:
                 yield from filter(None, map(str.strip, _paragraphs(self._pieces(file))))
@@ -54,13 +67,11 @@ class TextFiles:
     @contextmanager
     def _open(self, file: Path) -> Iterator[TextIO]:
         try:
-            with file.open("rb") as raw:
+            with _unpacked(file) as raw:
                 named, mark = identify_sig_or_bom(raw.peek(4))
                 marked = not mark.isascii()  # UTF-7's mark is also ordinary text.
                 encoding = str(named if marked else self.encoding or "utf-8")
                 yield TextIOWrapper(raw, encoding)
-        except OSError as error:
-            raise unreadable(error) from None
         except UnicodeError:
             if marked:
                 raise InputError(
@@ -75,7 +86,7 @@ class TextFiles:
         with self._open(file) as stream:
             held = ""
             while piece := stream.read(PIECE):
-                _refuse_nul(piece, stream)
+                _refuse_nul(piece, file, stream)
                 piece = held + piece
                 # The last letter waits for the next piece, which may begin with its accent.
                 cut = len(piece) - 1
@@ -86,12 +97,36 @@ class TextFiles:
             yield _clean(held.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z.
 
     def _records(self, file: Path) -> Iterator[str]:
+        if _is_parquet(file):
+            yield from self._rows(file)
+            return
         name = str(file)
         with self._open(file) as stream:
             for index, line in enumerate(stream, 1):
-                _refuse_nul(line, stream)
+                _refuse_nul(line, file, stream)
                 if line := line.strip().strip("\ufeff\x1a"):
                     yield self._field(line, f"Line {index} of {name}")
+
+    def _rows(self, file: Path) -> Iterator[str]:
+        import pyarrow  # type: ignore[import-untyped]
+        from pyarrow import parquet
+
+        try:
+            with parquet.ParquetFile(file) as table:
+                if self.field not in (columns := table.schema_arrow.names):
+                    raise InputError(
+                        f"{file} has no column {self.field!r}, only {abridge(map(repr, columns)) or 'none'}. "
+                        "Set data.field to the one that holds the text."
+                    )
+                batches = table.iter_batches(1024, columns=[self.field])
+                values = (value for batch in batches for value in batch.column(0).to_pylist())
+                for index, value in enumerate(values, 1):
+                    yield self._text(value, f"Row {index} of {file}")
+        except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"Cannot read {file} as Parquet ({reason}). Download or write it again."
+            ) from None
 
     def _field(self, line: str, place: str) -> str:
         try:
@@ -112,21 +147,59 @@ class TextFiles:
                 f"{place} has no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. "
                 "Set data.field to the one that holds the text."
             )
-        if not isinstance(text := record[self.field], str):
+        return self._text(record[self.field], place)
+
+    def _text(self, text: object, place: str) -> str:
+        if isinstance(text, list) and text and isinstance(text[0], dict):
             raise InputError(
-                f"{place} has {json.dumps(text)[:40]} in {self.field!r}, not a string. "
-                "Mend the line, or set data.field."
+                f"{place} has a conversation in {self.field!r}, not a string. Write each as one string, as "
+                "tokenizer.apply_chat_template(messages, tokenize=False) does, and set data.field to that."
+            )
+        if not isinstance(text, str):
+            shown = json.dumps(text) if isinstance(text, int | float | None) else f"a {type(text).__name__}"
+            raise InputError(
+                f"{place} has {shown} in {self.field!r}, not a string. "
+                "Mend it, or set data.field to the one that holds the text."
             )
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
         return _clean(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _refuse_nul(text: str, stream: TextIO) -> None:
+def _has_records(file: Path) -> bool:
+    name = file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
+    return name.suffix.lower() in JSON_LINES or _is_parquet(file)
+
+
+def _is_parquet(file: Path) -> bool:
+    with _unpacked(file) as raw:
+        return file.suffix.lower() == ".parquet" or raw.peek(5).startswith(b"PAR1\x15")
+
+
+@contextmanager
+def _unpacked(file: Path) -> Iterator[Any]:
+    """The file's bytes, decompressed as they are read."""
+    try:
+        with file.open("rb") as raw:
+            start = raw.peek(16)
+            unpack = next((each for magic, each in UNPACKERS.items() if re.match(magic, start)), None)
+            with unpack(raw) if unpack else raw as content:
+                if re.match(OTHER_ARCHIVES, content.peek(512)):
+                    raise InputError(
+                        f"{file} is an archive of a kind that Onward does not read. Unpack it first."
+                    )
+                yield content
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise unreadable(error) from None
+        raise InputError(f"{file} is compressed, but is cut short or damaged. Download it again.") from None
+
+
+def _refuse_nul(text: str, file: Path, stream: TextIO) -> None:
     # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
     if "\0" in text:
         raise InputError(
-            f"{stream.name} has NUL bytes, so it is not {stream.encoding} text. If it is UTF-16, "
+            f"{file} has NUL bytes, so it is not {stream.encoding} text. If it is UTF-16, "
             "set data.encoding=utf-16-le; otherwise unpack or clean it."
         )
 
