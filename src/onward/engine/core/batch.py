@@ -15,6 +15,7 @@ class MicroBatch(NamedTuple):
     size: int
     seed: int  # for its forward pass
     real: bool  # False for a stand-in, which keeps this rank in step with the others and counts for nothing
+    uneven: str | None = None  # why the other ranks' are of another size, and how to avoid that
 
 
 class Batch(NamedTuple):

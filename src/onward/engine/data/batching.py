@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onward.engine.core.mesh import Mesh
+from onward.errors import abridge
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,14 @@ class Batching:
         self._derived = settings.micro_batch_size is None
         self._even = math.ceil(self.batch_size / self.data_size)
         self.micro_batch_size = settings.micro_batch_size or self._even
+
+    def describe_uneven(self, sizes: Sequence[int], cure: str) -> str | None:
+        """For `MicroBatch.uneven`, given the size of each rank's micro-batch. `cure` avoids a short batch."""
+        if len(set(sizes)) == 1:
+            return None
+        if self.batch_size % (self.micro_batch_size * self.data_size):
+            cure = f"Make batch_size a multiple of micro_batch_size times the {self.data_size} ranks"
+        return f"they have {abridge(sizes)} samples here. {cure}, or pad the tensors to one size."
 
     def state_dict(self) -> dict[str, Any]:
         return {

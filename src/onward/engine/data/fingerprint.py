@@ -1,6 +1,7 @@
-"""Tells whether the data is what a checkpoint trained on, without reading a sample through a dataset."""
+"""Tells whether the data is what a checkpoint trained on."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torch.utils.data import Dataset
 
 from onward.engine.core.ranks import Ranks
-from onward.engine.data.dataset import is_stream
+from onward.engine.data.dataset import is_stream, parts
+from onward.engine.data.hf_streams import is_hf_stream
+from onward.engine.data.sampling import Sampling
 from onward.errors import InputError, abridge
 
 # Anything larger is sampled at even intervals, so that data of any size takes moments.
@@ -23,7 +26,11 @@ _DEPTH = 6
 
 
 class Fingerprint:
-    """Owns each dataset's length and its own `fingerprint`, or else hashes of the tables and files that it holds."""
+    """Owns each dataset's length and its own `fingerprint`, or else hashes of the tables and files that it holds.
+
+    Where those may not be all that its samples come from, some samples are read too. Only what both the checkpoint
+    and this attempt know is compared, so a key must keep its meaning for good.
+    """
 
     def __init__(self, datasets: Mapping[str, Any], ranks: Ranks) -> None:
         self._ranks = ranks
@@ -31,16 +38,62 @@ class Fingerprint:
         self._files: dict[str, tuple[Any, Any]] = {}
         for name, dataset in datasets.items() if ranks.rank == 0 else ():
             self._dataset(dataset, name, 0)
+        self._samplings: dict[str, Sampling] = {}
+        self._samples: dict[str, str] = {}
+        self._attributes: dict[str, list[tuple[Any, str, Any]]] = {}  # on which a key's value depends
+        for name, dataset in datasets.items() if ranks.rank == 0 else ():
+            self._add_samples(dataset, name)
+
+    def _add_samples(self, dataset: Any, name: str) -> None:
+        wrapped = [part for part in parts(dataset) if part is dataset or isinstance(part, Dataset)]
+        if any(getattr(part, "fingerprint", None) is not None for part in wrapped):
+            return
+        # Any other stream might not give a second time what was read.
+        if (
+            (is_stream(dataset) and not is_hf_stream(dataset))
+            or isinstance(dataset, range)
+            or _is_table(dataset)
+        ):
+            return
+        has_epochs = hasattr(dataset, "set_epoch")
+        attributes = [
+            (part, key, value)
+            for part in (() if has_epochs else parts(dataset))
+            for key, value in getattr(part, "__dict__", {}).items()
+            if value is not None and not key.startswith("_")
+        ]
+        if not has_epochs and _holds_only_tables(dataset):
+            # Reading it would tell nothing new, except for a number, such as a fold, that chooses among its rows.
+            attributes = [each for each in attributes if type(each[2]) is int]
+            key = f"numbers of {name}"
+            if attributes:
+                self.now[key] = " ".join(f"{attribute}={value}" for _, attribute, value in attributes)
+        else:
+            key = f"samples of {name}"
+            self._samplings[key] = Sampling(dataset)
+            self._samples[key] = json.dumps(list(self._samplings[key].digests.items()))
+        self._attributes[key] = attributes
 
     def state_dict(self) -> dict[str, str]:
-        """Without the files that have changed during this attempt: the dataset writes those, as a log or cache."""
+        """Without what has changed during this attempt: a log or cache that the dataset writes, or a hook's doing."""
         written = [key for key, (path, stamp) in self._files.items() if _stamp(path) != stamp]
-        return {key: value for key, value in self.now.items() if key not in written}
+        for key, attributes in self._attributes.items():
+            if any(vars(part).get(name) is not value for part, name, value in attributes):
+                written.append(key)
+        return {key: value for key, value in {**self.now, **self._samples}.items() if key not in written}
 
     def load_state_dict(self, saved: Mapping[str, str]) -> None:
         """Data cannot be put back, so other data is refused."""
+        # A second `fit()` may have the very dataset that a hook has changed. It would pass for the original.
+        for key in self._attributes.keys() - saved.keys():
+            self.now.pop(key, None)
+            self._samples.pop(key, None)
         changed = [key for key in saved if self.now.get(key, saved[key]) != saved[key]]
-        if changes := self._ranks.gather([f"{key} ({saved[key]} -> {self.now[key]})" for key in changed])[0]:
+        changes = [f"{key} ({saved[key]} -> {self.now[key]})" for key in changed]
+        for key, sampling in self._samplings.items():
+            if not changed and (change := sampling.describe_change(dict(json.loads(saved.get(key, "[]"))))):
+                changes.append(f"{key} ({change})")
+        if changes := self._ranks.gather(changes)[0]:
             raise InputError(
                 f"The data has changed since the checkpoint: {abridge(changes, 3)}. Restore it, or name the new "
                 "data with `onward resume RUN data.<key>=...`, or start a new run from this one with init.path."
@@ -81,11 +134,38 @@ class Fingerprint:
             elif len(value) <= _MOST_PARTS:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     self._part(item, f"{name}.{key}", rows, depth + 1)
+            elif rows is None and not isinstance(value, dict):  # a stream's many files
+                for index in range(0, len(value), 1 + len(value) // _MOST_PARTS):
+                    if isinstance(value[index], str | os.PathLike):
+                        self._part(value[index], f"{name}.{index}", rows, depth + 1)
 
     def _hash(self, value: Any, name: str) -> None:
         digest = hashlib.sha256()
         _feed(digest, value)
         self.now[f"content of {name}"] = digest.hexdigest()[:16]
+
+
+def _holds_only_tables(dataset: Any) -> bool:
+    """Whether all that it holds has been hashed, and is more than labels or indices."""
+    held = [
+        item
+        for value in getattr(dataset, "__dict__", {}).values()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if not (item is None or isinstance(item, int | float))
+    ]
+    tables = [item for item in held if _is_table(item)]
+    others = [item for item in held if not _is_table(item)]
+    return (
+        len(held) <= _MOST_PARTS
+        and bool(others or any(table.ndim > 1 for table in tables))
+        and all(isinstance(item, Dataset) and _holds_only_tables(item) for item in others)
+    )
+
+
+def _is_table(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout is torch.strided and not value.is_nested
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
 def _stamp(path: Any) -> tuple[int, int] | None:

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import TensorDataset, default_collate
-
 from onward.engine.core import seeds
 from onward.engine.core.batch import Batch, MicroBatch
 from onward.engine.core.ranks import Ranks
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split, is_stream
+from onward.engine.data.fetching import Fetching
 from onward.engine.data.order import Indices, Order
+from onward.engine.data.samplers import SamplerOrder
 from onward.engine.data.stream import StreamLoader
 from onward.engine.data.workers import Workers
 from onward.errors import InputError
@@ -23,9 +22,7 @@ class _Fetcher:
     def __init__(self, split: Split, batching: Batching) -> None:
         self._split = split
         self._batching = batching
-        dataset = split.dataset
-        plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and split.collate is None
-        self._tensors = dataset.tensors if plain and not hasattr(dataset, "__getitems__") else None
+        self._fetch = Fetching(split)
 
     def __getitem__(self, key: tuple[int, int, Indices, bool]) -> Batch:
         epoch, offset, indices, last = key
@@ -41,26 +38,29 @@ class _Fetcher:
             chosen = indices[start : start + size]
             seeds.apply(seeds.derive(*stream, "load", epoch, position=offset + start))
             seed = seeds.derive(*stream, "forward", epoch, position=offset + start)
-            micros.append(MicroBatch(self._fetch(chosen), len(chosen), seed, real))
+            left = len(indices) - first
+            uneven = self._uneven(left) if size < left < size * batching.data_size else None
+            micros.append(MicroBatch(self._fetch(chosen), len(chosen), seed, real, uneven))
         return Batch(micros, len(indices), len(indices), last, indices)
 
-    def _fetch(self, indices: Indices) -> Any:
-        if self._tensors is not None:
-            rows = torch.from_numpy(indices)
-            return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in self._tensors]
-        dataset = self._split.dataset
-        keys = indices.tolist()
-        at_once = getattr(dataset, "__getitems__", None)
-        samples = at_once(keys) if at_once else [dataset[key] for key in keys]
-        return (self._split.collate or default_collate)(samples)
+    def _uneven(self, left: int) -> str | None:
+        """`left` samples are dealt out, too few to fill every rank's micro-batch."""
+        batching = self._batching
+        size = batching.micro_batch_size
+        starts = range(0, size * batching.data_size, size)
+        name = self._split.name
+        cure = f"Make the length of {name} a multiple of batch_size ({batching.batch_size})"
+        return batching.describe_uneven(
+            [min(size, left - start if start < left else left) for start in starts],
+            "Set drop_last=true" if name == "train" else cure,
+        )
 
 
 class MapLoader:
     """Owns the loader processes of a map-style dataset. The position decides the batch, so it has no state."""
 
     def __init__(self, split: Split, batching: Batching, order: Order) -> None:
-        self._fetcher = _Fetcher(split, batching)
-        self._dataset = split.dataset
+        self._split = split
         self._batching = batching
         self._order = order
         self._workers: Workers | None = None
@@ -74,10 +74,10 @@ class MapLoader:
     def next(self, epoch: int, offset: int) -> Batch:
         """The batch at this position, which follows the last one asked for."""
         if self._workers is None:
-            if hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(epoch)
+            self._split.set_epoch(epoch, self._batching.seed)
+            fetcher = _Fetcher(self._split, self._batching)
             keys = self._keys(epoch, offset)
-            self._workers = Workers(self._fetcher, self._batching.workers, keys=keys, pin=self._batching.pin)
+            self._workers = Workers(fetcher, self._batching.workers, keys=keys, pin=self._batching.pin)
         batch: Batch = next(self._workers)
         if batch.last:  # each epoch has new workers, which see what hooks have done to the dataset
             self.close()
@@ -101,7 +101,12 @@ class MapLoader:
             self._workers.close()
             self._workers = None
 
-    rewind = close
+    def rewind(self) -> None:
+        """After an evaluation, which may have told the training set that it is in epoch 0."""
+        self.close()
+        trained = self._split.shares_with
+        if trained is not None and trained.epoch is not None:
+            trained.set_epoch(trained.epoch, self._batching.seed)
 
 
 Loader = MapLoader | StreamLoader
@@ -111,4 +116,6 @@ def open_loader(split: Split, batching: Batching, ranks: Ranks, **order: Any) ->
     """`order` are the arguments of a map-style dataset's `Order`."""
     if is_stream(split.dataset):
         return StreamLoader(split, batching, ranks)
+    if order.get("arrange") is not None and not callable(order["arrange"]):
+        order["arrange"] = SamplerOrder(order["arrange"], batching, ranks)
     return MapLoader(split, batching, Order(len(split.dataset), batching.seed, **order))

@@ -3,17 +3,22 @@
 import copy
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from onward.engine.core import seeds
 from onward.engine.core.batch import Batch, MicroBatch
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.stateful import is_stateful
+from onward.engine.data import hf_streams
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split
+from onward.engine.data.digests import Digests, digests
+from onward.engine.data.fetching import add_note, collated
+from onward.engine.data.repeats import WATCHED, Repeats
 from onward.engine.data.workers import Workers
 from onward.errors import InputError
 
@@ -26,29 +31,34 @@ class _Piece(NamedTuple):
     micros: list[MicroBatch]
     worker: int
     mark: dict[str, Any]  # made, done, and the state of the `dataset` or its `iterator`
+    watched: list[Digests]  # of its samples, if they are among the worker's first
 
 
 class _Reader(IterableDataset[_Piece | None]):
     """Reads one worker's pieces from the cursor on. It runs in each loader process, if there are any."""
 
-    def __init__(self, split: Split, batching: Batching, cursor: dict[str, Any]) -> None:
+    def __init__(
+        self, split: Split, batching: Batching, cursor: dict[str, Any], *, replay: bool, watch: bool
+    ) -> None:
+        self._replay = replay
+        self._watch = watch
         self._split = split
         self._batching = batching
         self._cursor = cursor
 
     def __iter__(self) -> Iterator[_Piece | None]:
-        name, dataset, collate, drop_last = self._split
+        split = self._split
+        dataset = split.dataset
         batching = self._batching
         share = len(range(batching.data_rank, batching.batch_size, batching.data_size))
         epoch = self._cursor["epoch"]
         info = get_worker_info() if batching.workers else None
         worker = info.id if info else 0
         mark = self._cursor["marks"][worker]
-        stream = batching.seed, name, epoch, batching.data_rank, worker
+        stream = batching.seed, split.name, epoch, batching.data_rank, worker
         if worker < self._cursor["turn"]:
             yield None  # a loader always starts with worker 0, so those who have had their turn pass
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
+        split.set_epoch(epoch, batching.seed)
         if "dataset" in mark:
             dataset.load_state_dict(copy.deepcopy(mark["dataset"]))
         if mark["done"]:
@@ -58,22 +68,33 @@ class _Reader(IterableDataset[_Piece | None]):
         if "iterator" in mark:
             samples.load_state_dict(copy.deepcopy(mark["iterator"]))
         sources = {"dataset": dataset, "iterator": None if samples is dataset else samples}
-        stateful = {key: each for key, each in sources.items() if is_stateful(each)}
+        stateful = {key: each for key, each in sources.items() if is_stateful(each) and not self._replay}
         made = mark["made"] if stateful else 0
         done = False
+        to_watch = WATCHED if self._watch else 0
         while not done:
             seeds.apply(seeds.derive(*stream, "load", position=made))
-            chosen = list(islice(samples, share))
             made += 1
+            try:
+                chosen = list(islice(samples, share))
+            except Exception as error:
+                add_note(error, f"This happened while reading {self._place(made, share, worker)}.")
+                raise
             done = len(chosen) < share
-            if made > mark["made"] and chosen and not (done and drop_last):
+            if made > mark["made"] and chosen and not (done and split.drop_last):
                 states = {key: copy.deepcopy(each.state_dict()) for key, each in stateful.items()}
+                watched = [digests(sample) for sample in chosen[:to_watch]]
+                to_watch -= len(watched)
                 micros = []
                 for start in range(0, len(chosen), batching.micro_batch_size):
                     part = chosen[start : start + batching.micro_batch_size]
                     seed = seeds.derive(*stream, "forward", start, position=made)
-                    micros.append(MicroBatch((collate or default_collate)(part), len(part), seed, True))
-                yield _Piece(micros, worker, {"made": made, "done": done, **states})
+                    micros.append(MicroBatch(collated(part, split.collate), len(part), seed, True))
+                yield _Piece(micros, worker, {"made": made, "done": done, **states}, watched)
+
+    def _place(self, made: int, share: int, worker: int) -> str:
+        reader = f" in worker {worker}" if self._batching.workers else ""
+        return f"samples {(made - 1) * share} to {made * share - 1} of the {self._split.name} stream{reader}"
 
 
 class StreamLoader:
@@ -92,8 +113,14 @@ class StreamLoader:
         self._split = split
         self._batching = batching
         self._ranks = ranks
-        self._unread_state = copy.deepcopy(split.dataset.state_dict()) if is_stateful(split.dataset) else None
+        self._replay = hf_streams.has_shuffle_buffer(split.dataset)
+        stateful = is_stateful(split.dataset) and not self._replay
+        self._unread_state = copy.deepcopy(split.dataset.state_dict()) if stateful else None
+        several = batching.data_size > 1 or batching.workers > 1
+        self._repeats = Repeats(split.name) if several and split.watch_for_repeats else None
+        split.watch_for_repeats = False  # each evaluation has a new loader
         self._touched = False
+        self._watched = False
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
         self._ahead: _Piece | None = None
@@ -102,6 +129,7 @@ class StreamLoader:
         return {
             "epoch": epoch,
             "turn": 0,
+            "divided": True,
             "marks": [{"made": 0, "done": False}] * max(1, self._batching.workers),
         }
 
@@ -118,21 +146,32 @@ class StreamLoader:
             marks[piece.worker] = piece.mark
             self._cursor = {"epoch": epoch, "turn": (piece.worker + 1) % len(marks), "marks": marks}
         micros = piece.micros if piece else []
-        shares = self._ranks.gather(([micro.size for micro in micros], bool(self._ahead)))
-        if not any(sizes for sizes, _ in shares):
+        news = ((self._batching.data_rank, piece.worker), piece.watched) if piece and piece.watched else None
+        own = [micro.size for micro in micros], bool(self._ahead), news
+        shares, more, all_news = zip(*self._ranks.gather(own), strict=True)
+        if self._repeats is not None and any(all_news):
+            self._watched = True
+            self._repeats.add(filter(None, all_news))
+        if not any(shares):
             raise InputError(
                 f"The {self._split.name} stream gave no batch in epoch {epoch + 1}. "
                 "Check its source, and that it starts again each time it is iterated."
             )
         stand_in = micros[0] if micros else None
-        if not all(sizes for sizes, _ in shares):
-            lender = next(rank for rank, (sizes, _) in enumerate(shares) if sizes)
+        lender = next(rank for rank, sizes in enumerate(shares) if sizes)
+        if not all(shares):
             stand_in = self._ranks.gather(stand_in if self._ranks.rank == lender else None)[lender]
         assert stand_in is not None
-        micros += [stand_in._replace(real=False)] * (max(len(sizes) for sizes, _ in shares) - len(micros))
-        samples = sum(sum(sizes) for sizes, _ in shares)
-        last = not any(more for _, more in shares)
-        return Batch(micros, samples, 1, last, f"batch {offset + 1} of the stream's epoch {epoch + 1}")
+        micros += [stand_in._replace(real=False)] * (max(map(len, shares)) - len(micros))
+        if any(sizes != shares[0] for sizes in shares):
+            cure = "Give every rank a whole number of batches"
+            for index, micro in enumerate(micros):
+                row = [
+                    sizes[index] if index < len(sizes) else (sizes or shares[lender])[0] for sizes in shares
+                ]
+                micros[index] = micro._replace(uneven=self._batching.describe_uneven(row, cure))
+        origin = f"batch {offset + 1} of the stream's epoch {epoch + 1}"
+        return Batch(micros, sum(map(sum, shares)), 1, not any(more), origin)
 
     def rewind(self) -> None:
         """Put a stream with state back to where it stood before it was read."""
@@ -147,11 +186,17 @@ class StreamLoader:
         self.close()
         if (made := sum(mark["made"] for mark in self._cursor["marks"])) and not self._has_state():
             log.warning(
-                f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
+                f"The stream's state leaves out its shuffle buffer, so it is replayed: {made} batches are read again."
+                if self._replay
+                else f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
                 "Give it state_dict and load_state_dict to resume at once."
             )
         self._touched = True
-        reader = _Reader(self._split, self._batching, self._cursor)
+        split = self._split
+        if split.undivided is not None and not self._cursor.get("divided"):
+            split = replace(split, dataset=split.undivided)  # release 1 began this epoch, on the whole stream
+        watch = self._repeats is not None and not self._watched
+        reader = _Reader(split, self._batching, self._cursor, replay=self._replay, watch=watch)
         self._workers = Workers(reader, self._batching.workers, pin=self._batching.pin)
         self._ahead = self._read()
 
@@ -175,9 +220,12 @@ class StreamLoader:
                 f"Resume with workers={state['workers']} on {state['ranks']} rank(s)."
             )
         self._cursor = state["cursor"]
+        if self._replay:  # release 1 saved such a stream's state
+            marks = [{"made": mark["made"], "done": mark["done"]} for mark in self._cursor["marks"]]
+            self._cursor = {**self._cursor, "marks": marks}
         if state["batch_size"] != self._batching.batch_size and not self._has_state():
             raise InputError(
-                "A stream without a state_dict is replayed by its batches, so batch_size cannot change on resume. "
+                "This stream is replayed by its batches, so batch_size cannot change on resume. "
                 f"Keep batch_size={state['batch_size']}, or start a new run from this one with init.path."
             )
         self.rewind()
