@@ -103,3 +103,9 @@ def test_swept_dicts_under_one_key_are_axes_of_their_own(parser):
     assert swept("a={x:1},{x:2}", "a={y:3}") == [{"x": 1, "y": 3}, {"x": 2, "y": 3}]
     assert swept("a={x:1},{x:2}", "a={x:3}") == [{"x": 3}]
     assert swept("a={x:1},{x:2}", "a=null") == [None]
+
+
+def test_a_comma_in_a_nested_interpolation_does_not_sweep(parser):
+    first, second = "${times:${a},2}", "${times:${a},3}"
+    assert [each.value() for (each,) in parser.grid([f"b={first}"])] == [first]
+    assert [each.value() for (each,) in parser.grid([f"b={first},{second}"])] == [first, second]

@@ -30,6 +30,17 @@ def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
 
 
+def _split(value: str) -> list[str]:
+    """At the commas outside interpolations, which Hydra's grammar cannot read when they are nested."""
+    items: list[str] = []
+    for piece in value.split(","):
+        if items and items[-1].count("${") > items[-1].count("}"):
+            items[-1] += f",{piece}"
+        else:
+            items.append(piece)
+    return items
+
+
 class OverrideParser:
     """Owns Hydra's parser of overrides, and the words that it has parsed so far."""
 
@@ -64,7 +75,7 @@ class OverrideParser:
         if value[:1] == "[" and value[-1:] == "]":
             candidates.append(f"{head}[{','.join(quoted(item.strip()) for item in value[1:-1].split(','))}]")
         if sweeping and not is_path:
-            candidates.append(head + ",".join(map(quoted, value.split(","))))
+            candidates.append(head + ",".join(map(quoted, _split(value))))
         for candidate in [*candidates, head + quoted(value)]:
             if override := self._try(candidate):
                 if override.is_sweep_override() and not sweeping:
