@@ -24,7 +24,7 @@ from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.runs.journal import Journal
 from onward.runs.mirror import Mirror
-from onward.settings import trees, yaml_files
+from onward.settings import fields, trees, yaml_files
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,15 @@ class Attempt:
         self._saver: CheckpointWriter | None = None
         self.stopwatch = Stopwatch()
         self.checkpoint, self._config = ranks.on_first(self._take_over)
+        self.saved_step = self.checkpoint.step if self.checkpoint else None
         # What a resume changes, against the config that the checkpoint was made with.
-        earlier = yaml_files.load(self.checkpoint.path / "config.yaml") if self.checkpoint else None
-        self.changes = trees.diff(earlier, yaml_files.parse(self._config, run.path)) if earlier else {}
+        self.changes: trees.Diff = {}
+        if self.checkpoint:
+            defaults = fields.defaults(Settings)  # for settings that are newer than the checkpoint
+            earlier = yaml_files.load(self.checkpoint.path / "config.yaml")
+            now = yaml_files.parse(self._config, run.path)
+            self.changes = trees.diff(trees.merge(defaults, earlier), trees.merge(defaults, now))
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
         self.watchdog = Watchdog(run, ranks.rank, settings.watchdog)
         cleanup.callback(self.watchdog.close)
@@ -151,6 +157,7 @@ class Attempt:
             keep=keep,
             files={},
         )
+        self.saved_step = checkpoint.step
         self._saver.start(contents, checkpoint, since)
 
     def _commit(self, checkpoint: Checkpoint) -> Path:

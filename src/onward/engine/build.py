@@ -13,18 +13,19 @@ from onward.engine import summary
 from onward.engine.attempt import Attempt
 from onward.engine.checkpoint import init_weights
 from onward.engine.checkpoint.manager import CheckpointManager, Entry, Scope
-from onward.engine.core import ranks
+from onward.engine.core import ranks, seeds
 from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.mesh import Mesh
 from onward.engine.core.progress import Progress, State
 from onward.engine.core.stateful import is_stateful
 from onward.engine.data.batching import Batching
-from onward.engine.data.dataset import Data, Split, is_stream, validation_sets
+from onward.engine.data.dataset import Data, is_stream, validation_sets
 from onward.engine.data.fingerprint import Fingerprint
 from onward.engine.data.loader import open_loader
+from onward.engine.data.splits import make_splits
 from onward.engine.loop import Loop, LoopState
-from onward.engine.metrics import console
+from onward.engine.metrics import console, mlflow_calls
 from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
@@ -36,6 +37,7 @@ from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.loss_scale import LossScale
+from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
 from onward.errors import InputError
 from onward.runs.checkpoints import Checkpoint
@@ -75,10 +77,11 @@ class Engine:
         self.mesh = mesh = Mesh(ranks.join(), settings.strategy)
         self.device = device = Device(settings, mesh.ranks.local)
         cleanup.enter_context(device.kernels())
+        cleanup.enter_context(seeds.preserved(device.torch))
 
         data = job.data
         batching = Batching(settings, mesh, pin=device.kind == "cuda")
-        train = Split("train", data.train, data.collate, settings.drop_last)
+        train, validation = make_splits(data, settings.drop_last, mesh)
         self.loader = open_loader(train, batching, mesh.ranks, arrange=data.order)
         cleanup.callback(self.loader.close)
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
@@ -96,7 +99,7 @@ class Engine:
         self._scale = LossScale(device.precision == "fp16")
         self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
         self.eval_step = EvalStep(
-            splits=[Split(name, each, data.collate) for name, each in validation_sets(data).items()],
+            splits=validation,
             batching=batching,
             max_batches=settings.eval.batches,
             model=job.model,
@@ -109,6 +112,7 @@ class Engine:
         )
 
         self.recorder = Recorder(job.state, self.hooks)
+        cleanup.enter_context(mlflow_calls.routed_to(self.recorder))
         perplexity = getattr(job.task, "perplexity", False) is True
         self.console = console.Console(show_perplexity=perplexity, attended=mesh.ranks.rank == 0)
         cleanup.callback(self.console.close)
@@ -152,6 +156,10 @@ class Engine:
     def _changed(self, section: str) -> bool:
         return any(f"{key}.".startswith(f"{section}.") for key in self._changes)
 
+    def require_same_data(self) -> None:
+        assert self._checkpoint is not None
+        self.checkpoints.restore(self._checkpoint, {"fingerprint"})
+
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
         self._restore({"model", "freezing", *self.hooks.hooks_and_task})
@@ -175,10 +183,10 @@ class Engine:
             changed = set(filter(self._changed, self.hooks.hooks_and_task))
             media = self.recorder.media
             self.recorder.media = None  # the first start has written them
-            self.hooks.call("before_fit", skip=changed)
+            self._before_fit(skip=changed)
             self.recorder.media = media
             self.checkpoints.restore(self._checkpoint, {"model", "freezing"})
-            self.hooks.call("before_fit", skip=self.hooks.hooks_and_task.keys() - changed)
+            self._before_fit(skip=self.hooks.hooks_and_task.keys() - changed)
         self.checkpoints.restore(self._checkpoint, names & later)
         return seconds
 
@@ -201,7 +209,9 @@ class Engine:
         # State that cannot be stored is refused now, and not at the first preemption.
         self.checkpoints.encode()
         if is_stream(job.data.train) and is_stateful(job.data.train):
-            CheckpointManager({"loader": Entry(job.data.train)}, self.mesh, self.device.torch).encode()
+            CheckpointManager(
+                {"loader": Entry(job.data.train, Scope.PER_RANK)}, self.mesh, self.device.torch
+            ).encode()
         loop = self._loop(attempt, texts)
         attempt.begin(job.state, loop.standing, self.device)
         self.recorder.journal = attempt.journal
@@ -213,7 +223,11 @@ class Engine:
             init_weights.initialise(self._job.model, init.path, init.strict, tokenizer)
         if self.strategy.was_meta:
             check_filled(self._job.model)
-        self.hooks.call("before_fit")
+        self._before_fit(skip=())
+
+    def _before_fit(self, skip: Collection[str]) -> None:
+        with self._buffers[0].building(), self._buffers[1].building():
+            self.hooks.call("before_fit", skip=skip)
 
     def _resume(self) -> None:
         skipped = {"progress", "batching", *(["fingerprint"] if self._changed("data") else [])}
@@ -221,6 +235,21 @@ class Engine:
         self._logger.timings["speed/load_time"] = seconds
         log.info(
             f"Resuming from step {self._job.state.step}: loaded its checkpoint in {console.seconds(seconds)}."
+        )
+
+    def _rehearsal(self) -> Rehearsal | None:
+        """None where an evaluation under these settings has already passed."""
+        settings = self._job.settings
+        tried = self._best.evaluated_step is not None and not trees.keys_affecting_training(self._changes)
+        if tried or not (settings.eval.check and self.eval_step.splits) or settings.eval.at_start:
+            return None
+        return Rehearsal(
+            eval_step=self.eval_step,
+            metric=settings.eval.metric,
+            may_fork=self.device.kind == "cpu" and self.mesh.ranks.size == 1 and not settings.compile,
+            users_events=self.hooks.users_events(),
+            logged=self.recorder.current,
+            recorder=self.recorder,
         )
 
     def _loop(self, attempt: Attempt, texts: dict[str, str]) -> Loop:
@@ -242,6 +271,7 @@ class Engine:
             loader=self.loader,
             train_step=train_step,
             eval_step=self.eval_step,
+            rehearsal=self._rehearsal(),
             components=self.components,
             hooks=self.hooks,
             logger=self._logger,

@@ -40,6 +40,11 @@ def _explain(error: BaseException) -> BaseException:
             "Under FSDP, a part of a sharded block was called on its own. Call the block, or name the parts "
             f"in memory.blocks, or use strategy=ddp.\n{describe(error)}"
         )
+    if str(error).startswith("Expected more than 1 value per channel when training"):
+        return InputError(
+            f"BatchNorm cannot train on a micro-batch of one sample ({error}). Set "
+            "drop_last=true, and a batch_size and micro_batch_size that leave no sample on its own."
+        )
     if lost_a_peer(error):
         return PeerLostError("Another rank has died, so this one stops. The run's logs have the cause.")
     return error

@@ -21,6 +21,7 @@ from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.optim.components import Components
 from onward.engine.steps.evaluate import EvalStep
+from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
 from onward.errors import RunError, suggest
 from onward.settings.schema import Settings
@@ -38,6 +39,7 @@ class LoopState:
         self.stop_reason: str | None = None
         # The states of progress, this and the loader before the first of those drops.
         self.before_drops: tuple[Any, Any, Any] | None = None
+        self.batch: Batch | None = None  # for hooks, during an update
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -64,6 +66,7 @@ class Loop:
     loader: Loader
     train_step: TrainStep
     eval_step: EvalStep
+    rehearsal: Rehearsal | None
     components: Components
     hooks: HookRunner
     logger: MetricLogger
@@ -139,6 +142,7 @@ class Loop:
         return batch
 
     def _before_update(self, batch: Batch, result: StepResult) -> StepResult:
+        self.state.batch = batch
         self.progress.begin_update(batch, result.items, result.seconds)
         if not self.hooks.wanted("before_update"):
             return result
@@ -152,6 +156,7 @@ class Loop:
             batch.samples, result.seconds, self._data_seconds, self.train_step.transfer_seconds
         )
         self.hooks.call("after_step")
+        self.state.batch = None
         if self.progress.due(self.settings.log.every):
             self.logger.end_interval(last=self._finished())
         self.recorder.flush()
@@ -171,12 +176,16 @@ class Loop:
             self.state.pending_actions.append("save")
         self.updates += 1
         if self.updates == 1:
+            if self.rehearsal and "eval" not in self.state.pending_actions and not self._finished():
+                with self.attempt.stopwatch.setting_aside("evaluating"):
+                    self.rehearsal.run()
             self.attempt.start_mirror()
         elif self.updates == 2:
             self.attempt.check_grace_period(0)
 
     def _drop(self, batch: Batch, result: StepResult) -> None:
         state = self.state
+        state.batch = None
         counters = self.progress.state
         state.before_drops = state.before_drops or (
             self.progress.state_dict(),
@@ -226,9 +235,15 @@ class Loop:
         step = self.progress.state.step
         name = self.settings.eval.metric
         pending = self.state.pending_actions
+        self._save_if_a_failure_could_not()
         start = time.perf_counter()
-        with self.attempt.stopwatch.setting_aside("evaluating"):
-            metrics = self.eval_step.evaluate(self._on_eval_batch)
+        try:
+            with self.attempt.stopwatch.setting_aside("evaluating"):
+                metrics = self.eval_step.evaluate(self._on_eval_batch)
+        except Exception:
+            if self.ranks.size == 1 and step:
+                self._save(wait=True)
+            raise
         if metrics is None:
             return
         self.console.evaluated(step, metrics, time.perf_counter() - start)
@@ -242,6 +257,13 @@ class Loop:
         if self.best.add(step, known[name]) and "save" not in pending:
             pending.append("save")
 
+    def _save_if_a_failure_could_not(self) -> None:
+        """The first evaluation runs untried code. A rank cannot save alone, nor after a hook has stopped half-way."""
+        step = self.progress.state.step
+        exposed = self.ranks.size > 1 or "after_eval" in self.hooks.users_events()
+        if exposed and step > 1 and self.best.evaluated_step is None and self.attempt.saved_step != step:
+            self._save(wait=True, announce=False)
+
     def _on_eval_batch(self, name: str, done: int, total: int | None) -> None:
         self.attempt.watchdog.progressed()
         self.console.evaluating(name, done, total)
@@ -252,7 +274,7 @@ class Loop:
         self.progress.close_epoch()
         self.state.epoch_open = False
 
-    def _save(self, *, wait: bool = False) -> None:
+    def _save(self, *, wait: bool = False, announce: bool = True) -> None:
         self._collect_save()
         self.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
@@ -262,13 +284,13 @@ class Loop:
         with self.attempt.stopwatch.setting_aside("saving"):
             self.attempt.save(self.checkpoints.encode, self.texts, score=score, keep=keep)
         if wait:
-            self._collect_save()
+            self._collect_save(announce=announce)
 
-    def _collect_save(self) -> None:
+    def _collect_save(self, *, announce: bool = True) -> None:
         with self.attempt.stopwatch.setting_aside("saving"):
             saved = self.attempt.collect_save()
         self.attempt.watchdog.progressed()
-        if saved is not None:
+        if saved is not None and announce:
             self.logger.timings.update({"speed/save_time": saved.seconds, "speed/save_wait": saved.blocked})
             self._call("after_save", saved.path)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from onward import signals, terminal
-from onward.engine import failures
+from onward.engine import failures, identity
 from onward.engine.attempt import Attempt
 from onward.engine.build import Engine
 from onward.engine.core import ranks
@@ -58,6 +58,7 @@ class Trainer:
         self.state = State()
         self.rank, self.world_size, _ = placement.own()
         self._given = settings
+        self._identity: dict[str, str] | None = None
         self._engine: Engine | None = None
         self._run: Run | None = None
 
@@ -69,8 +70,11 @@ class Trainer:
             raise InputError(
                 "A script is not launched by Onward. Start it with torchrun or srun, or use `onward train`."
             )
+        # Of the job as it came, since a second call finds the model trained.
+        job = self._identity or identity.of_job(self.model, self.data, self.task, self.hooks, self._given)
+        self._identity = job
         with signals.caught():
-            run = ranks.join().on_first(lambda: script.open_run(self._given, self.settings, self.model))
+            run = ranks.join().on_first(lambda: script.open_run(self._given, self.settings, self.model, job))
             if number := fit_run(self, run):
                 raise SystemExit(128 + number)
         return self.state
@@ -84,6 +88,21 @@ class Trainer:
         if self._run is None:
             raise InputError("The trainer has no run directory before fit() is called.")
         return self._run.path
+
+    @property
+    def batch(self) -> Any:
+        """What the task was last given in this update, from `before_update` to `after_step`. Else None."""
+        engine = engine_of(self)
+        batch = engine.loop_state.batch
+        if batch is None:
+            return None
+        real = [micro for micro in batch.micros if micro.real]
+        return engine.device.put((real or batch.micros)[-1].data)
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Every component's, in the order of the components."""
+        return list(engine_of(self).components.optimizers)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record numbers, text and images at the current step. Nested names are joined with `/`."""
@@ -172,7 +191,9 @@ def fit_run(trainer: Trainer, run: Run) -> int:
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
         if peers.on_first(lambda: run.read().status == "finished"):
             last = peers.on_first(lambda: run.checkpoints.choose("latest"))
-            _build(trainer, run, last, (), cleanup).restore_for_evaluation()
+            engine = _build(trainer, run, last, (), cleanup)
+            engine.require_same_data()
+            engine.restore_for_evaluation()
             log.info(f"{run} has already finished, at step {trainer.state.step}.")
             return 0
         attempt = None

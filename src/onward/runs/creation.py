@@ -145,7 +145,7 @@ def discard(path: Path) -> None:
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
         else:
-            entry.unlink()
+            entry.unlink(missing_ok=True)  # another rank may be recording the same refusal
     for folder in (path, *path.parents):
         if folder in _made:
             with suppress(OSError):  # it holds other runs by now

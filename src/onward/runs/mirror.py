@@ -85,7 +85,7 @@ class Mirror:
                         process.wait(0.5)
             finally:
                 process.kill()
-        with suppress(FileNotFoundError), self._log.open(errors="replace") as file:
+        with suppress(FileNotFoundError), self._log.open(encoding="utf-8", errors="replace") as file:
             file.seek(self._log_start)
             for level, text in re.findall(r"^\S+ (Warning|Error): (.*)", file.read(), re.MULTILINE):
                 if level == "Warning":
@@ -101,7 +101,7 @@ class Mirror:
         _advise("this run", self._run, cause)
         with suppress(OSError):  # the cause may be this disk, and the log has just told of it
             failure_file(self._run).parent.mkdir(exist_ok=True)
-            failure_file(self._run).write_text(cause)
+            failure_file(self._run).write_text(cause, encoding="utf-8", errors="backslashreplace")
 
 
 def _ends_in_time(heartbeats: IO[bytes]) -> bool:
@@ -115,7 +115,7 @@ def _ends_in_time(heartbeats: IO[bytes]) -> bool:
 
 def advise(runs: list[Run], sweep: Run) -> None:
     """Pass on what the runs of a sweep could say only in their logs."""
-    if causes := [file.read_text() for file in map(failure_file, runs) if file.exists()]:
+    if causes := [file.read_text("utf-8") for file in map(failure_file, runs) if file.exists()]:
         _advise(f"{len(causes)} of these runs", sweep, causes[0])
 
 

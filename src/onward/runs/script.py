@@ -1,17 +1,22 @@
 """Finds or makes the run directory of a `Trainer` in a plain script."""
 
+import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import changes, creation, status, stores
+from onward.runs import changes, creation, files, status, stores
 from onward.runs.directory import Run
 from onward.settings import choices, fields, trees
 from onward.settings.schema import OBJECT_KEYS, Settings
 
+log = logging.getLogger(__name__)
 
-def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run:
+
+def open_run(given: Mapping[str, Any], settings: Settings, model: object, identity: Mapping[str, str]) -> Run:
+    """`identity` has a digest for each of the script's objects."""
     config = trees.merge(fields.defaults(Settings), trees.plain(given))
     for group in ("optimizer", "scheduler"):
         config[group] = trees.plain(choices.of_run(group, settings))
@@ -20,6 +25,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run
     changes.check_store(config)
     path = creation.claim(replace(settings.run, name=name))
     if run := creation.create_run(path, config):
+        files.write_atomically(run.path / "script.json", files.to_json(dict(identity)))
         stores.announce(run)
         return run
     run = Run.open(path)
@@ -27,13 +33,38 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object) -> Run
     config = {**{key: stored[key] for key in OBJECT_KEYS if key in stored}, **config, "run": stored["run"]}
     differences = trees.diff(trees.merge(fields.defaults(Settings), stored), config)
     # A script has no `onward resume`, so it may change the one setting that cannot be a mistake to change.
-    if refused := [key for key in trees.keys_affecting_training(differences) if key != "duration"]:
+    refused = [key for key in trees.keys_affecting_training(differences) if key != "duration"]
+    record = run.read()
+    has_nothing = record.status == "failed" and record.checkpoint_step is None
+    if refused and not has_nothing:
         changes.show(differences)
         raise InputError(
             f"{run} was started with another {abridge(refused)}. Put that back to resume it, "
             f"or use a new run.dir, with init.path={run} for its weights."
         )
-    if run.read().status != "finished" or "duration" in differences:
+    trains = run.read().status != "finished" or "duration" in differences
+    _compare(run, identity, trains=trains)
+    if trains:
         status.enqueue(run)
         changes.show(run.change_config(config) if differences else {})
     return run
+
+
+def _compare(run: Run, identity: Mapping[str, str], *, trains: bool) -> None:
+    """Code may be mended before a run carries on, but a finished run is not the result of other code."""
+    path = run.path / "script.json"
+    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    differing = {key.partition("@")[0] for key in identity if stored.get(key, identity[key]) != identity[key]}
+    # A script that does not seed its model has other starting weights each time.
+    names = abridge(sorted(differing - {"starting weights"}))
+    if names and not trains:
+        raise InputError(
+            f"{run} holds the result of a job with another {names}. Give each job its own run.dir. "
+            f"For that run's weights, use init.path={run} or `onward export`."
+        )
+    if names:
+        log.warning(f"{run} was started with another {names}, and carries on with this script's.")
+    elif differing and not trains:
+        log.warning(f"{run} started from other weights than this model's. For a new job, use a new run.dir.")
+    if trains:
+        files.write_atomically(path, files.to_json({**stored, **identity}))

@@ -11,7 +11,18 @@ from onward.settings.launcher import LauncherSettings
 from onward.settings.spans import Span
 
 # Changing these on resume changes at most rounding.
-FREE_KEYS = ("log", "checkpoint", "workers", "launcher", "strategy", "run", "mlflow", "watchdog", "memory")
+FREE_KEYS = (
+    "log",
+    "checkpoint",
+    "workers",
+    "launcher",
+    "strategy",
+    "run",
+    "mlflow",
+    "watchdog",
+    "memory",
+    "eval.check",
+)
 # The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
 OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
 
@@ -57,6 +68,7 @@ class EvalSettings:
     metric: str = setting("val/loss", "The metric that defines the best checkpoint and ranks a sweep.")
     mode: Literal["min", "max"] = setting("min", "Whether a low (`min`) or high (`max`) value is best.")
     at_start: bool = setting(False, "Also evaluate before the first update.")
+    check: bool = setting(True, "Try two batches after the first update, so that mistakes show at once.")
 
 
 @dataclass(frozen=True)

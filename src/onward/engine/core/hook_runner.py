@@ -57,6 +57,15 @@ class HookRunner:
     def wanted(self, event: str) -> bool:
         return bool(self._methods[event])
 
+    def users_events(self) -> set[str]:
+        """The events at which code runs that is not Onward's own."""
+        users = {
+            name
+            for name, hook in self.hooks_and_task.items()
+            if not type(hook).__module__.startswith("onward.")
+        }
+        return {event for event, methods in self._methods.items() if users & methods.keys()}
+
     def call(self, event: str, *arguments: Any, skip: Collection[str] = ()) -> None:
         for name, method in self._methods[event].items():
             if name in skip:

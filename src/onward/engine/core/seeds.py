@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -27,3 +29,16 @@ def apply(seed: int) -> None:
     # torch takes the low 32 bits. It has NumPy's algorithm, so with those the two would draw the same numbers.
     np.random.seed((seed >> 31) & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Leave the global generators, and that of `device`, as they were found."""
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

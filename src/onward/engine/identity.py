@@ -1,0 +1,91 @@
+"""Tells one script's job from another. No config describes its model, task and hooks, so their code does."""
+
+import contextlib
+import hashlib
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from onward.engine.core.mesh import local
+from onward.engine.core.stateful import is_stateful
+from onward.engine.data.dataset import Data
+from onward.settings import options, trees
+
+_DEPTH = 3
+
+
+def of_job(
+    model: nn.Module, data: Data, task: Any, hooks: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, str]:
+    """A digest of each part, by the name that a message gives it."""
+    functions = {"task": task, "collate": data.collate, "order": data.order}
+    functions.update({f"hook {name}": hook for name, hook in hooks.items()})
+    functions.update({key: value for key, value in trees.flatten(given).items() if callable(value)})
+    weights = [each for each in model.parameters() if not (each.is_meta or nn.parameter.is_lazy(each))]
+    parts = {
+        "model": re.sub(r"0x[0-9a-f]+", "", repr(model)),
+        "set of hooks": sorted(name for name, hook in hooks.items() if is_stateful(hook)),
+        "starting weights": [local(each).to_dense().flatten()[:4].tolist() for each in weights[-8:]],
+    }
+    # Bytecode differs between versions of Python, so each has its own entries.
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    parts[f"model@{python}"] = [_described(each) for each in model.modules()]
+    parts.update({f"{name}@{python}": _described(value) for name, value in functions.items()})
+    return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+
+
+def _described(value: Any, depth: int = 0) -> Any:
+    """Its code and the numbers that it was given, but nothing that training or the clock would change."""
+    if isinstance(value, bool | int | float | None):
+        return value
+    if depth > _DEPTH or isinstance(value, str):
+        return None
+    inner = partial(_described, depth=depth + 1)
+    if isinstance(value, partial):
+        keywords = {name: _argument(each, depth) for name, each in value.keywords.items()}
+        return inner(value.func), [_argument(each, depth) for each in value.args], keywords
+    if inspect.ismethod(value):
+        return inner(value.__func__), inner(value.__self__)
+    if inspect.isfunction(value):
+        return _function(value, depth)
+    kind = value if isinstance(value, type) else type(value)
+    held = {} if value is kind else getattr(value, "__dict__", {})
+    taken = options.parameters(kind) if held else {}
+    arguments = {name: _argument(held[name], depth) for name in taken if name in held}
+    call = inspect.getattr_static(kind, "forward" if isinstance(value, nn.Module) else "__call__", None)
+    return kind.__qualname__, arguments, inner(call) if inspect.isfunction(call) else None
+
+
+def _argument(value: Any, depth: int) -> Any:
+    return value if isinstance(value, str) and "/" not in value else _described(value, depth + 1)
+
+
+def _function(function: Any, depth: int) -> Any:
+    if function.__module__ is not None and function.__module__.startswith(("torch.", "onward.")):
+        return function.__qualname__  # an upgrade makes no other job
+    outer = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            outer[name] = cell.cell_contents
+    used = {
+        name: _described(each, depth + 1)
+        for name, each in outer.items()
+        if isinstance(each, int | float) or callable(each)
+    }
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return _code(function.__code__), used, [_argument(each, depth) for each in defaults]
+
+
+def _code(code: CodeType) -> Any:
+    constants = [
+        _code(each) if isinstance(each, CodeType) else each
+        for each in code.co_consts
+        if not isinstance(each, frozenset)  # its order changes from process to process
+    ]
+    return code.co_code, code.co_names, constants
