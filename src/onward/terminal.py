@@ -16,6 +16,8 @@ log = logging.getLogger("onward")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN = logging.Formatter()  # the message, and any traceback
+# Libraries that report their own workings at INFO, such as each request for a pretrained model.
+_TALKATIVE = ("alembic", "botocore", "httpx", "matplotlib", "numexpr", "torch")
 
 
 def printable(text: str) -> str:
@@ -55,6 +57,8 @@ class _UserTerminal(Terminal):
     """Shows the user's records as if they were printed, and so they reach the log file as prints do."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING and record.name.partition(".")[0] in _TALKATIVE:
+            return
         try:
             self.write(record)
         except Exception:  # a message that does not fit its arguments must not end the run

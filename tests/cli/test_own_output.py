@@ -72,6 +72,7 @@ def test_a_scripts_output_arrives_and_its_logging_stays_as_it_was(monkeypatch, c
 
     def after_step(trainer):
         logging.getLogger("script").info("MY_INFO")
+        logging.getLogger("httpx").info("HTTP Request")
         print("10%\r50%\r100% done")
         try:
             raise KeyError("MY_CAUSE")
@@ -86,4 +87,5 @@ def test_a_scripts_output_arrives_and_its_logging_stays_as_it_was(monkeypatch, c
     assert setup() == before
     kept = Path("run/logs/rank_0.log").read_text()
     assert capsys.readouterr().out.count("MY_INFO") == kept.count("MY_INFO") == 1
+    assert "HTTP Request" not in kept
     assert "100% done" in kept and "50%" not in kept and "KeyError: 'MY_CAUSE'" in kept
