@@ -76,11 +76,12 @@ def test_every_kind_resumes_and_its_export_scores_what_the_run_did(kinds, dtype,
         assert torch.equal(weights("scored")[name].to_dense(), average.to_dense()), name
 
 
-def test_a_checkpoints_own_weights_file_gives_complex_weights_and_real_ones_refuse_them():
-    train("run", Stack(["complex"]), duration=1)
+def test_a_checkpoints_own_weights_file_gives_complex_weights_and_real_ones_refuse_them(capsys):
+    train("run", Stack(["complex"]), [EMA()], duration=1)
     path = "run/checkpoints/latest/model.safetensors"
     model = train("again", Stack(["complex"]), init={"path": path}, lr=0, duration=1).model
     torch.testing.assert_close(dict(model.state_dict()), weights("run"), rtol=0, atol=0)
+    assert "--ema --checkpoint 1" in capsys.readouterr().err
     with pytest.raises(InputError, match="complex, not real"):
         train("real", Stack(["transposed"]), init={"path": "run"})
 

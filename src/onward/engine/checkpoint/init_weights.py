@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from onward.engine.checkpoint import layout
 from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, open_tensors, tokenizer_of
 from onward.engine.model import structure
 from onward.engine.model.state import load_weights
@@ -65,7 +66,7 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
             tokenizer = (
                 beside.read_bytes().decode() if in_checkpoint else (file.metadata() or {}).get("tokenizer")
             )
-            return Source(LazyWeights(file.keys(), file.get_tensor), tokenizer)
+            return Source(LazyWeights(file.keys(), file.get_tensor), tokenizer, _unscored_around(path))
         content = torch.load(path, map_location="cpu", weights_only=True)
     except DamagedError as error:
         raise InputError(f"init.path: {error}. Name another checkpoint.") from None
@@ -82,6 +83,17 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
             f"init.path={given} holds a {type(content).__name__}. Save the model's state_dict()."
         )
     return Source({key: value for key, value in content.items() if isinstance(key, str)})
+
+
+def _unscored_around(file: Path) -> Checkpoint | None:
+    """The checkpoint whose own weights file this is, if its score is that of averaged weights."""
+    try:
+        checkpoint = Checkpoint.read(file.parent.resolve())
+        checkpoint.verify([layout.tree_file(0)])
+    except (DamagedError, InputError, AttributeError):  # the file alone is enough, whatever lies beside it
+        return None
+    with closing(CheckpointReader(checkpoint)) as reader:
+        return checkpoint if reader.has_average() else None
 
 
 def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None) -> None:
