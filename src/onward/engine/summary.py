@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 
 from onward.engine.core.device import Device
 from onward.engine.core.progress import Progress
+from onward.engine.optim.components import Components
 from onward.errors import abridge
 from onward.runs.directory import Run
 from onward.settings import trees
@@ -42,6 +44,57 @@ def describe_length(
             f"A stream's length is unknown until its first epoch ends, so until then no part of an epoch is counted "
             f"for {abridge(keys)}: the rate neither warms up nor decays by it. Give updates, samples or tokens instead."
         )
+
+
+def warn_of_idle_settings(
+    progress: Progress,
+    components: Components,
+    hooks: Mapping[str, Any],
+    settings: Settings,
+    *,
+    validated: bool,
+) -> None:
+    """Of a patience that the run is too short to use up, and the like. `validated`: it has a validation set."""
+    evaluations = _evaluations_before_the_end(progress, settings) if validated else 0
+    # Components that follow the run's scheduler would each say the same.
+    for schedule in {each.schedule.key: each.schedule for each in components}.values():
+        schedule.warn_of_idle_settings(evaluations)
+    for name, hook in hooks.items():
+        needed = getattr(hook, "evaluations_needed", 0)
+        if evaluations is not None and validated and evaluations < needed:
+            log.warning(
+                f"hooks.{name} can never stop the run: that takes {needed} evaluations, and the run has "
+                f"{evaluations} before its end. Shorten eval.every, or lower the patience."
+            )
+
+
+def _evaluations_before_the_end(progress: Progress, settings: Settings) -> int | None:
+    if settings.eval.every is None:
+        return int(settings.eval.at_start)
+    duration = settings.duration
+    every = settings.eval.every.of(duration)
+    total = progress.exact_updates(duration)
+    if every.unit == duration.unit:
+        intervals = duration.amount / every.amount
+    elif total and (updates := progress.exact_updates(every)):
+        intervals = total / updates
+    else:
+        return None
+    return min(math.ceil(round(intervals, 9)), total or sys.maxsize) - 1 + settings.eval.at_start
+
+
+def describe_rates(components: Components, changes: Collection[str], step: int) -> None:
+    """A changed schedule holds as if from the run's start, so the rate may jump."""
+    if not {"duration", "lr", "scheduler", "components", "batch_size"} & set(map(trees.section, changes)):
+        return
+    for each in components:
+        if step and (rate := each.next_rate()) + each.lr_used:
+            left = each.schedule.warmup() - each.schedule.done
+            note = f" It is in warm-up until update {step + left:.0f}." if left > 0 else ""
+            log.info(
+                f"The rate lr/{each.name} was {each.lr_used:.3g} before the change, at update {step}, "
+                f"and is {rate:.3g} after it.{note}"
+            )
 
 
 def _need_a_length(given: Mapping[str, Any]) -> list[str]:

@@ -17,6 +17,11 @@ class EarlyStopping(Hook):
         self.best: float | None = None
         self.waited = 0
 
+    @property
+    def evaluations_needed(self) -> int:
+        """The fewest after which it can stop a run. The run warns at its start if it has fewer."""
+        return self.patience + 1
+
     def before_fit(self, trainer: Trainer) -> None:
         if trainer.data.val is None or trainer.settings.eval.every is None:
             raise InputError(

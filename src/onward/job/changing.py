@@ -1,11 +1,11 @@
 """Overrides for runs that exist."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from onward.job import execution
 from onward.job.composing import Composed, Composer
+from onward.job.rebasing import rebased
 from onward.runs.directory import Run
 from onward.settings import fields, trees
 from onward.settings.schema import Settings
@@ -19,7 +19,7 @@ class Changer:
         typed_in = Path.cwd()
         execution.enter(first)
         self._composer = Composer() if words else None
-        self._words = [_rebased(word, typed_in) for word in words]
+        self._words = [rebased(word, typed_in, first.config()) for word in words]
 
     def __call__(self, run: Run, config: dict[str, Any] | None = None) -> Composed:
         stored = Composed(
@@ -28,12 +28,3 @@ class Changer:
         if self._composer is None:
             return stored
         return self._composer.change(stored, self._composer.parse(self._words))
-
-
-def _rebased(word: str, typed_in: Path) -> str:
-    """A relative path means what it meant where it was typed."""
-    key, _, value = word.partition("=")
-    is_path = "." in key and value and typed_in != Path.cwd() and os.path.exists(typed_in / value)
-    if is_path and (key.endswith("path") or not os.path.exists(value)):
-        return f"{key}={typed_in / value}"
-    return word

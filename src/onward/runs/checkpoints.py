@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -152,10 +152,12 @@ class Checkpoints:
         self._remove(self.path.glob(".replaced_*"))
         return target
 
-    def prune(self, keep_last: int | None, keep_best: int) -> None:
+    def prune(self, keep_last: int | None, keep_best: int, spared: Collection[int] = ()) -> None:
+        """`spared` are further steps to keep."""
         with self._tidying():
             found = self.all()
             needed = [*found[-(keep_last or len(found)) :], *self.ranked()[:keep_best]]
+            needed += [each for each in found if each.step in spared]
             self.relink()
             self._remove(each.path for each in found if each not in needed and not each.keep)
             self.relink()

@@ -19,18 +19,35 @@ class Choice:
         self.target = options.locate(spec["_target_"], key)
         self.given = {name: value for name, value in spec.items() if name != "_target_"}
 
+    def replace(self, *without: str, **changes: Any) -> "Choice":
+        kept = {name: value for name, value in self.spec.items() if name not in without}
+        return Choice({**kept, **changes}, self.key)
+
     def arguments(self, *without: str) -> dict[str, Any]:
         """With any nested `_target_` built anew."""
         wanted = {name: value for name, value in self.given.items() if name not in without}
+        # SAM and its like build this one themselves, so it is handed over unbuilt.
+        if isinstance(base := wanted.get("base_optimizer"), Mapping):
+            wanted["base_optimizer"] = {"_partial_": True, **base}
+        elif isinstance(base, str) and "." in base:
+            wanted["base_optimizer"] = options.locate(base, f"{self.key}.base_optimizer")
         return dict(options.build(wanted, self.key))
 
-    def rest(self) -> "Choice":
-        """The optimizer under `rest`, for the parameters that this one does not take."""
-        own = self.given.get("rest", {})
-        spec = options.expand("optimizer", own, "adamw", f"{self.key}.rest")
-        if "weight_decay" in self.given and "weight_decay" not in own:
-            spec["weight_decay"] = self.given["weight_decay"]
-        return Choice(spec, f"{self.key}.rest")
+    def inner(self, name: str) -> "Choice":
+        """The optimizer under `name`: Muon's `rest`, or the one that a wrapper wraps. It inherits what is decayed."""
+        key = f"{self.key}.{name}"
+        own = self.given.get(name, {})
+        if isinstance(own, str) and "." in own:
+            own = {"_target_": own}
+        spec = options.expand("optimizer", own, "adamw", key)
+        written = own if isinstance(own, Mapping) else getattr(own, "keywords", {})
+        if "lr" in written:
+            raise InputError(
+                f"{key}.lr is not used, since Onward gives the optimizer its rate. Set lr instead."
+            )
+        for setting in {"weight_decay", "no_decay"} & self.given.keys() - written.keys():
+            spec[setting] = self.given[setting]
+        return Choice(spec, key)
 
 
 class Choices(NamedTuple):

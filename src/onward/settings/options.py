@@ -26,6 +26,8 @@ def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
     if isinstance(value, str):
         return expand(group, _read_option(group, value, key), base, key)
     if isinstance(value, partial):
+        if value.args:
+            raise InputError(f"{key} is a partial with positional arguments. Give them by name.")
         return {"_target_": value.func, **value.keywords}
     if callable(value):
         return {"_target_": value}
@@ -107,14 +109,27 @@ def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return {"anything": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
 
 
+def is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
+def inherited_parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """With those of its base classes, as far as a subclass passes `**kwargs` on."""
+    found: dict[str, inspect.Parameter] = {}
+    for each in target.__mro__[:-1] if isinstance(target, type) else [target]:
+        own = parameters(each)
+        found = {**own, **found}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+            break
+    return found
+
+
 def check_arguments(
     target: Callable[..., Any], given: Collection[str], key: str, *, supplied: Collection[str] | None = ()
 ) -> None:
     """Refuse arguments that `target` does not take, and missing ones, unless `supplied` is None."""
     known = parameters(target)
-    named = {
-        name: each for name, each in known.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
+    named = {name: each for name, each in known.items() if not is_variadic(each)}
     title = getattr(target, "__name__", repr(target))
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
         for name in given:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from onward.engine.core.loss import Sums
+from onward.engine.core.loss import Feed, Sums
 from onward.errors import abridge
 
 NON_FINITE = "a non-finite gradient"
@@ -39,3 +39,4 @@ class StepResult(NamedTuple):
     grad_norm: float
     seconds: float  # by rank 0's clock
     fault: str | None  # why the batch must be dropped
+    feeds: list[Feed] | None = None  # this rank's, or None if no rank's task returned a metric object

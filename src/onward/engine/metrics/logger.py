@@ -49,6 +49,8 @@ class MetricLogger:
         add_sums(self._interval, [result.sums])
         add_sums(self._epoch, [{"loss": result.sums["loss"]}])
         self._grad_norm = result.grad_norm
+        if result.feeds is not None:
+            self._objects.update(result.feeds)
 
     def end_interval(self, *, last: bool) -> None:
         """Record the updates since the last record, if there are any."""

@@ -2,16 +2,19 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from onward.engine.core.progress import Progress
 from onward.engine.core.tensors import plain_key
 from onward.engine.model import structure
 from onward.engine.model.freezing import Freezing
 from onward.engine.optim import optimizers
+from onward.engine.optim.averaging import Averaging, with_modes
 from onward.engine.optim.partition import check_windows
 from onward.engine.optim.schedule import Schedule
 from onward.engine.optim.state import kind, load_by_name, retyped, state_by_name
@@ -20,6 +23,9 @@ from onward.settings import choices, trees
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
+
+# Steps an optimizer that takes a closure. The flag is `optimizers.searches`.
+StepWithClosure = Callable[[Optimizer, bool], None]
 
 
 class Component:
@@ -30,6 +36,7 @@ class Component:
     ) -> None:
         own, optimizer, scheduler = choices.of_component(name, settings)
         self.name = name
+        self.parameters = list(named.values())
         self.start = own.start_after
         self.stop = own.stop_after
         self.lr_used = 0.0
@@ -42,17 +49,30 @@ class Component:
         # run's rate, and the component takes its share of the result.
         lr = settings.lr if self._follows_run and settings.lr else peak
         self._share = peak / lr if lr else 1.0
-        self.optimizers = optimizers.build(optimizer, named, model, lr)
-        self._closures = [optimizers.needs_closure(each) for each in self.optimizers]
+        self._build = partial(optimizers.build, optimizer, named, model, lr)
+        self.optimizers = self._build()
+        self._closures = [optimizers.takes_closure(each) for each in self.optimizers]
+        self._searches = [optimizers.searches(each) for each in self.optimizers]
+        self._own_groups = optimizers.takes_model(optimizer)
+        for each in filter(None, map(with_modes, self.optimizers)):
+            each.train()  # while it has no state, so that no weight moves
         self._first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
         last = progress.exact_updates(self._end)
         total = None if self._first is None or last is None else max(1, last - self._first)
         self.schedule = Schedule(
-            scheduler, self.optimizers, progress, lr=lr, total=total, mode=settings.eval.mode
+            scheduler,
+            self.optimizers,
+            progress,
+            lr=lr,
+            total=total,
+            mode=settings.eval.mode,
+            from_start=self._follows_run or self.start is None,
         )
         self._recipe = trees.plain(
             [optimizer.spec, scheduler.spec, lr, self.schedule.total_steps, self._follows_run]
         )
+        if self.schedule.counted:
+            self._recipe.append(self.schedule.counted)
         self._as_built = copy.deepcopy(
             (self.schedule.state_dict(), [{**g, "params": None} for g in self._groups()])
         )
@@ -66,19 +86,58 @@ class Component:
     def inside_window(self) -> bool:
         return (self.start is None or self._progress.reached(self.start)) and not self.stopped()
 
-    def step(self, closure: Callable[[], float], *, frozen: bool) -> None:
-        self.lr_used = 0.0
-        if not frozen:
-            groups = self._groups()
-            scheduled = [group["lr"] for group in groups]
-            for group, rate in zip(groups, self.schedule.for_update(scheduled, self._end), strict=True):
-                group["lr"] = rate * self._share
-            self.lr_used = float(groups[0]["lr"])
-            for optimizer, wants_closure in zip(self.optimizers, self._closures, strict=True):
-                optimizer.step(*[closure] if wants_closure else [])
-            # torch's schedulers build on the last value.
-            for group, rate in zip(groups, scheduled, strict=True):
-                group["lr"] = rate
+    def begin(self) -> None:
+        """Lookahead and its like copy the weights as they are built. They need those that the run starts from."""
+        built = [layer for each in self.optimizers for layer in optimizers.layers(each)]
+        theirs = [layer for layer in built if not type(layer).__module__.startswith("torch.")]
+        if any(getattr(layer, "state", None) for layer in theirs):
+            again = [layer for each in self._build() for layer in optimizers.layers(each)]
+            for layer, fresh in zip(built, again, strict=True):
+                getattr(layer, "state", {}).update(getattr(fresh, "state", {}))
+
+    def _rates(self) -> tuple[list[float], list[float]]:
+        """Each group's rate as the scheduler has it, and as the coming update is to use it."""
+        self.schedule.follow_epochs()
+        scheduled = [group["lr"] for group in self._groups()]
+        return scheduled, [rate * self._share for rate in self.schedule.for_update(scheduled, self._end)]
+
+    def _shown(self, rates: list[float]) -> float:
+        return float(max(rates, default=0) if self._own_groups else rates[0])
+
+    def next_rate(self) -> float:
+        return self._shown(self._rates()[1]) if self.inside_window() else 0.0
+
+    def step(self, with_closure: StepWithClosure) -> None:
+        scheduled, rates = self._rates()
+        for group, rate in zip(self._groups(), rates, strict=True):
+            group["lr"] = rate
+        self.lr_used = self._shown(rates)
+        for optimizer, closure, searches in zip(self.optimizers, self._closures, self._searches, strict=True):
+            try:
+                if closure:
+                    with_closure(optimizer, searches)
+                else:
+                    optimizer.step()
+            except RuntimeError as error:
+                self._refuse_sparse_gradients(optimizer, error)
+                raise
+        # torch's schedulers build on the last value. An optimizer that tunes its own rate keeps its change.
+        for group, base, rate in zip(self._groups(), scheduled, rates, strict=True):
+            group["lr"] = base if group["lr"] is rate or not rate else base * (group["lr"] / rate)
+
+    def _refuse_sparse_gradients(self, optimizer: Optimizer, error: RuntimeError) -> None:
+        held = optimizers.parameters_of(optimizer)
+        sparse = [self._names[id(each)] for each in held if each.grad is not None and each.grad.is_sparse]
+        if sparse and "sparse" in str(error).lower():
+            raise InputError(
+                f"{kind(optimizer)} cannot take the sparse gradient of {abridge(sparse, 3)}. Build the layer with "
+                "sparse=False, or make it a component whose optimizer is torch.optim.SparseAdam."
+            ) from None
+
+    def advance(self, *, frozen: bool) -> None:
+        """Once for each update."""
+        if frozen:
+            self.lr_used = 0.0
         if not frozen or self._follows_run:
             self.schedule.step()
 
@@ -119,6 +178,8 @@ class Component:
         done = own["rate"]["done"] if own else 0
         if self._follows_run or (own is None and self._first is not None):
             done = max(0, self._progress.state.step - (self._first or 0))
+        if own and self.schedule.first_epoch is None:
+            self.schedule.first_epoch = own["rate"].get("first_epoch")
         self.schedule.seek(done, own["rate"]["scores"] if own else [])
 
     def _is_like(self, saved: Mapping[str, Any]) -> bool:
@@ -150,6 +211,7 @@ class Components:
         self._all = {name: Component(name, named, model, settings, progress) for name, named in parts.items()}
         self._named = {name: each for named in parts.values() for name, each in named.items()}
         self.optimizers = [each for component in self._all.values() for each in component.optimizers]
+        self.averaging = Averaging(model, self.optimizers)
         if not self._trainable():
             raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
         check_windows({each.name: (each.start, each.stop) for each in self._trainable()}, progress)
@@ -163,6 +225,9 @@ class Components:
             if component.start or component.stop:
                 self._freezing.set_window(name, component.inside_window())
         return self._freezing.refresh()
+
+    def __iter__(self) -> Iterator[Component]:
+        return iter(self._all.values())
 
     def all_stopped(self) -> bool:
         trainable = self._trainable()
@@ -178,9 +243,14 @@ class Components:
             "Add, replace or prune layers where the model is built."
         )
 
-    def step(self, closure: Callable[[], float]) -> None:
+    def step(self, with_closure: StepWithClosure, only: str | None = None) -> None:
         for name, component in self._all.items():
-            component.step(closure, frozen=name in self._freezing.held)
+            if name not in self._freezing.held and only in (None, name):
+                component.step(with_closure)
+
+    def advance(self) -> None:
+        for name, component in self._all.items():
+            component.advance(frozen=name in self._freezing.held)
 
     def observe(self, score: float) -> None:
         for name, component in self._all.items():
@@ -195,7 +265,8 @@ class Components:
 
     def state_layout(self) -> dict[str, Any]:
         """Optimizer state is sharded like its parameter. `...` stands for any key."""
-        return {"parts": {...: {"optimizers": {...: {"parameters": self._named}}}}}
+        own = {"parameters": self._named}
+        return {"parts": {...: {"optimizers": {...: {**own, "layers": {...: own}}}}}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         changed = structure.changed_dtypes(self._model, state["dtypes"])

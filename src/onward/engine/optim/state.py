@@ -10,48 +10,76 @@ from torch import nn
 from torch.optim import Optimizer
 
 from onward.engine.core.tensors import map_tensors
-from onward.errors import InputError
+from onward.engine.optim.optimizers import layers, parameters_of
 from onward.settings import options
 
-# What Onward and torch's schedulers keep in a group.
+# What Onward, factories and torch's schedulers keep in a group.
 _SCHEDULED = {"params", "lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+_SCHEDULED |= {"weight_decay", "lr_scale", "param_names", "differentiable"}
+
+
+def _defaults(optimizer: Optimizer) -> Mapping[str, Any]:
+    return getattr(optimizer, "defaults", {})
 
 
 def kind(optimizer: Optimizer) -> str:
     """Its class, and the options that give it more state. State carries over only within a kind."""
-    extras = [name for name in ("amsgrad", "centered", "momentum") if optimizer.defaults.get(name)]
+    extras = [name for name in ("amsgrad", "centered", "momentum") if _defaults(optimizer).get(name)]
     return " with ".join([type(optimizer).__name__, *extras])
-
-
-def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def state_by_name(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
     saved = dict(optimizer.state_dict())
-    order = [names[id(each)] for each in _parameters(optimizer)]
-    if not {"state", "param_groups"} <= saved.keys():
-        raise InputError(
-            f"The state_dict of {kind(optimizer)} lacks state or param_groups, so it cannot be saved by "
-            "parameter. Subclass it to return both, or choose another optimizer."
-        )
-    state = saved.pop("state")
-    groups = saved.pop("param_groups")
+    order = [names[id(each)] for each in parameters_of(optimizer)]
+    if _is_standard(saved):
+        state = saved.pop("state")
+        groups = [
+            {**group, "params": [order[index] for index in group["params"]]}
+            for group in saved.pop("param_groups")
+        ]
+    else:  # it is kept whole, under `other`
+        state = {}
+        groups = [
+            {**group, "params": [names[id(each)] for each in group["params"]]}
+            for group in optimizer.param_groups
+        ]
     learned = [_learned(optimizer, group) for group in groups]
+    wrapping = layers(optimizer)
+    covered = {id(each) for each in state.values()}
     return {
         "kind": kind(optimizer),
         "parameters": {order[index]: value for index, value in state.items() if isinstance(index, int)},
         "shared": {name: value for name, value in state.items() if not isinstance(name, int)},
-        "groups": [{**group, "params": [order[index] for index in group["params"]]} for group in groups],
+        "groups": groups,
         "other": saved,
         **({"learned": learned} if any(learned) else {}),
+        **({"layers": [_layer_state(each, names, covered) for each in wrapping]} if wrapping[1:] else {}),
+    }
+
+
+def _is_standard(state: Mapping[str, Any]) -> bool:
+    return {"state", "param_groups"} <= state.keys()
+
+
+def _layer_state(layer: Any, names: Mapping[int, str], covered: set[int]) -> dict[str, Any]:
+    """What a wrapper's `state_dict` may leave out: the state of the optimizer inside, or its own counters."""
+    states = getattr(layer, "state", {}).items()
+    return {
+        "kind": kind(layer),
+        "parameters": {
+            names[id(each)]: values
+            for each, values in states
+            if id(each) in names and values and id(values) not in covered
+        },
+        "numbers": {name: value for name, value in vars(layer).items() if type(value) in (int, float)},
     }
 
 
 def _learned(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
     """The entries of a group that are state and not settings, such as a step size that is estimated."""
-    names = group.keys() - _SCHEDULED - options.parameters(type(optimizer)).keys()
-    defaults = optimizer.defaults
+    arguments = {name for layer in layers(optimizer) for name in options.inherited_parameters(type(layer))}
+    names = group.keys() - _SCHEDULED - arguments
+    defaults = _defaults(optimizer)
     return sorted(name for name in names if name not in defaults or repr(group[name]) != repr(defaults[name]))
 
 
@@ -60,35 +88,74 @@ def load_by_name(
 ) -> None:
     """Take each parameter's state from whichever of the saved optimizers has it, and its `settings` too."""
     fresh = optimizer.state_dict()
-    chosen = _parameters(optimizer)
+    chosen = parameters_of(optimizer)
     states = {name: state for saved in alike for name, state in saved["parameters"].items()}
     state = {index: states[names[id(each)]] for index, each in enumerate(chosen) if names[id(each)] in states}
-    shared: dict[str, Any] = {}
-    for group in fresh["param_groups"]:
-        first = names[id(chosen[group["params"][0]])] if group["params"] else None
+    groups = [dict(group) for group in optimizer.param_groups]
+    packed = fresh["param_groups"] if _is_standard(fresh) else [{} for _ in groups]
+    source: Mapping[str, Any] = {}
+    for group, packed_group in zip(groups, packed, strict=True):
+        first = names[id(group["params"][0])] if group["params"] else None
         for saved in alike:
             for index, old in enumerate(saved["groups"]):
                 if first in old["params"]:
                     learned = saved["learned"][index] if "learned" in saved else ()
-                    group.update(
-                        {key: old[key] for key in (old.keys() - {"params"} if settings else learned)}
-                    )
-                    fresh.update(saved["other"])
-                    shared = saved["shared"]
-    # torch casts all state to its parameter's type, which would round master weights. That is undone below.
+                    # Whether fusing is sound depends on the parameters as they are now.
+                    keys = old.keys() - {"params", "fused"} if settings else learned
+                    for each in (group, packed_group):
+                        each.update({key: old[key] for key in keys})
+                    source = saved
+    if _is_standard(fresh):
+        _load(optimizer, {**fresh, **source.get("other", {}), "state": {**state, **source.get("shared", {})}})
+    else:
+        own = [[names[id(each)] for each in group["params"]] for group in groups]
+        if [group["params"] for group in source.get("groups", ())] == own:
+            _load(optimizer, source["other"])
+        for live, group in zip(optimizer.param_groups, groups, strict=True):
+            live.update(group)
+    # torch casts all state to its parameter's type, which would round master weights.
+    for index, values in state.items():
+        for layer in layers(optimizer):
+            loaded = getattr(layer, "state", {}).get(chosen[index], {})
+            for name in values.keys() & loaded.keys() - {"step"}:
+                loaded[name] = map_tensors(values[name], partial(_placed, layer, chosen[index]))
+            if values.keys() <= loaded.keys():
+                break
+    for saved in alike:
+        for layer, own_state in zip(layers(optimizer), saved.get("layers", ()), strict=False):
+            if own_state["kind"] == kind(layer):
+                _load_layer(layer, {names[id(each)]: each for each in chosen}, own_state)
+                if saved is source:
+                    arguments = set() if settings else options.parameters(type(layer)).keys()
+                    numbers = own_state["numbers"]
+                    vars(layer).update({name: numbers[name] for name in numbers.keys() - arguments})
+
+
+def _load(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """torch gives the layer that loads new groups. A wrapper must go on sharing them with what it wraps."""
+    wrapping = layers(optimizer)
+    before = [layer.param_groups for layer in wrapping]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
-        optimizer.load_state_dict({**fresh, "state": {**state, **shared}})
-    for index, values in state.items():
-        loaded = optimizer.state[chosen[index]]
-        for name in values.keys() & loaded.keys() - {"step"}:
-            loaded[name] = map_tensors(values[name], partial(_placed, optimizer, chosen[index]))
+        optimizer.load_state_dict(dict(state))
+    for layer, groups in zip(wrapping, before, strict=True):
+        if wrapping[1:] and "param_groups" in vars(layer) and layer.param_groups is not groups:
+            for group, loaded in zip(groups, layer.param_groups, strict=True):
+                group.update(loaded)
+            layer.param_groups = groups
+
+
+def _load_layer(layer: Any, named: Mapping[str, nn.Parameter], saved: Mapping[str, Any]) -> None:
+    for name in saved["parameters"].keys() & named.keys():
+        values = saved["parameters"][name]
+        placed = map_tensors(values, partial(_placed, layer, named[name]))
+        layer.state[named[name]] = {key: values[key] if key == "step" else placed[key] for key in values}
 
 
 def _placed(optimizer: Optimizer, parameter: nn.Parameter, value: torch.Tensor) -> torch.Tensor:
     if value.shape != parameter.shape:
         return value.to(parameter.device) if value.dim() else value
-    if not optimizer.defaults.get("fused") or value.stride() == parameter.stride():
+    if not _defaults(optimizer).get("fused") or value.stride() == parameter.stride():
         return value.to(parameter.device)
     # Fused kernels assume that a parameter and its state have one layout.
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

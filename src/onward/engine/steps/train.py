@@ -1,26 +1,35 @@
 """One update, in two halves: gradients summed over micro-batches and ranks; then clipped and applied."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count as counting
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from onward.engine.core import seeds
 from onward.engine.core.batch import NON_FINITE, Batch, MicroBatch, StepResult
 from onward.engine.core.device import Device
-from onward.engine.core.loss import Loss, TaskOutput, Term, add_sums, means, sum_terms, terms_of
+from onward.engine.core.loss import Feed, Loss, TaskOutput, Term, add_sums, feeds_of, sum_terms, terms_of
 from onward.engine.core.mesh import Mesh
 from onward.engine.core.progress import State
 from onward.engine.model.buffers import Buffers, Snapshot, roll_back
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.strategies import Strategy
+from onward.engine.optim import fusing, optimizers
 from onward.engine.optim.components import Components
+from onward.engine.steps.closure import Closure
 from onward.engine.steps.gradients import Gradients
 from onward.engine.steps.loss_scale import LossScale
-from onward.errors import RunError
+from onward.engine.steps.turns import Turns, total_loss
+from onward.errors import InputError, RunError, suggest
 from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -37,6 +46,7 @@ class TrainStep:
     settings: Settings
     device: Device
     mesh: Mesh
+    takes_turns: bool = False  # the task yields
 
     def __post_init__(self) -> None:
         self._gradients = Gradients(self.strategy.parameters, self.device, sharded=self.mesh.sharded)
@@ -45,9 +55,23 @@ class TrainStep:
         self._seeded = any(
             not type(each).__module__.startswith("torch.") for each in self.components.optimizers
         )
+        searching = [each for each in self.components.optimizers if optimizers.searches(each)]
+        exempt = {id(each) for optimizer in searching for each in optimizers.parameters_of(optimizer)}
+        clipped = [each for each in self.strategy.parameters if id(each) not in exempt]
+        self._clipped = Gradients(clipped, self.device, sharded=self.mesh.sharded)
+        if searching and (self.settings.clip_norm or self.settings.clip_value):
+            name = type(searching[0]).__name__
+            log.info(f"{name} compares losses with their gradients, so its gradients are not clipped.")
+        self._turns: list[Turns] = []  # one for each micro-batch, if the task yields
+        self._turn = 0
+        self._component: str | None = None  # whose turn it is
+        self._skipped_turns = 0  # updates in a row that lost a later turn
 
     def prepare(self) -> bool:
         """Follow what progress and the hooks have frozen or changed. False if nothing is left to train."""
+        if self._first and not self.counters.step:
+            for component in self.components:
+                component.begin()
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
@@ -59,21 +83,27 @@ class TrainStep:
         """Fill the gradients with those of the batch's mean loss. No weight changes."""
         self._buffers_before = self._snapshot()
         self.transfer_seconds = 0.0
+        self._changed_by_hook = False
+        self._turns = []
+        self._turn = 0
         return self._differentiate(batch)
 
     def measure_again(self, result: StepResult) -> StepResult:
         """A hook may have changed the gradients. One that only looked must not even change the rounding."""
+        for optimizer in self.components.optimizers:
+            fusing.align_gradients(optimizer)
         norm = self.mesh.total_norm(self.mesh.ranks.gather(self._gradients.measure([])[1]))
         if math.isclose(norm, result.grad_norm, rel_tol=1e-13 if self.device.precision == "fp64" else 1e-5):
             return result
+        self._changed_by_hook = True
         return result._replace(grad_norm=norm, fault=None if math.isfinite(norm) else NON_FINITE)
 
     def apply(self, batch: Batch, result: StepResult) -> None:
         """Clip the gradients, and step the optimizers."""
-        self._clip(result.grad_norm)
-        if self._seeded:
-            self.device.seed(seeds.derive(self.settings.seed, "optimizer", position=self.counters.step))
-        self.components.step(lambda: self._closure(batch))
+        self._step(batch, result)
+        if self.takes_turns:
+            self._take_later_turns(batch, result)
+        self.components.advance()
         self.scale.succeed()
         if self._first:  # the first forward pass may have made buffers
             self._first = False
@@ -85,6 +115,53 @@ class TrainStep:
         roll_back(*self._buffers_before)
         return result.fault == NON_FINITE and self.scale.back_off()
 
+    def _step(self, batch: Batch, result: StepResult) -> None:
+        self._clip(result.grad_norm)
+        self._seed_optimizers()
+        self.components.step(lambda *which: self._step_with_closure(batch, result, *which), self._component)
+
+    def _seed_optimizers(self, *stream: object) -> None:
+        if self._seeded:
+            turn = [self._turn] if self._turn else []
+            self.device.seed(
+                seeds.derive(self.settings.seed, "optimizer", *turn, *stream, position=self.counters.step)
+            )
+
+    def _take_later_turns(self, batch: Batch, first: StepResult) -> None:
+        """Adds their losses to `first`. The batch can no longer be dropped, so a faulty turn alone is skipped."""
+        taken = []
+        gradients = {}
+        skipped = False
+        while self._component is not None:
+            taken.append(self._component)
+            gradients.update({each: each.grad for each in self.strategy.parameters if each.grad is not None})
+            self._turn += 1
+            before = self._snapshot()
+            result = self._differentiate(batch)
+            if self._component is not None and result.fault:
+                roll_back(*before)
+                self._gradients.clear()
+                skipped |= not (result.fault == NON_FINITE and self.scale.back_off())
+                log.warning(
+                    f"Skipped the turn of {self._component} in update {self.counters.step + 1} for {result.fault}."
+                )
+            elif self._component is not None:
+                self._step(batch, result)
+                add_sums(first.sums, [result.sums])
+                if first.feeds is not None:
+                    first.feeds.extend(result.feeds or ())
+        first.sums["loss"] = total_loss(first.sums, taken)
+        for parameter, gradient in gradients.items():  # for `after_step` hooks to look at
+            parameter.grad = gradient
+        self._turns = []
+        self._skipped_turns = self._skipped_turns + 1 if skipped else 0
+        cap = self.settings.non_finite_retries
+        if cap is not None and self._skipped_turns > cap:
+            raise RunError(
+                f"{self._skipped_turns} updates in a row lost a turn, and non_finite_retries is {cap}. "
+                "Lower lr or mend the task, then resume."
+            )
+
     def _snapshot(self) -> list[Snapshot]:
         return [buffers.snapshot() for buffers in self.buffers]
 
@@ -92,8 +169,16 @@ class TrainStep:
         parameters = self._gradients.parameters
         self._gradients.clear()
         terms, skipped, guess = self._accumulate(batch)
-        own = *self._gradients.measure(terms), skipped, self.strategy.unused(), self.clock()
-        parts, norms, skips, unused, clocks = zip(*self.mesh.ranks.gather(own), strict=True)
+        if self.takes_turns:
+            self._keep_own_gradients()
+        own = (
+            *self._gradients.measure(terms),
+            skipped,
+            self.strategy.unused(),
+            self.clock(),
+            bool(self._feeds),
+        )
+        parts, norms, skips, unused, clocks, fed = zip(*self.mesh.ranks.gather(own), strict=True)
         for index in set(unused[0]).intersection(*unused[1:]):
             parameters[index].grad = None
         sums = parts[0] if len(parts) == 1 else add_sums({}, parts)
@@ -107,13 +192,26 @@ class TrainStep:
             fault = "a loss with a count of 0"
         elif not math.isfinite(norm):
             fault = NON_FINITE
-        elif all(parameter.grad is None for parameter in parameters):
+        elif (
+            all(parameter.grad is None for parameter in parameters)
+            and self._component not in self.freezing.held
+        ):
             raise RunError(
                 f"The loss of update {self.counters.step + 1} has no gradient, though the model has trainable "
                 "parameters. Look for detach(), item() or no_grad() in the task, or a loss that uses only frozen parts."
             )
         self._gradients.multiply(factor)
-        return StepResult(sums, count, norm, clocks[0], fault)
+        if self._component is not None and "loss" in sums:
+            sums[f"{self._component}_loss"] = list(sums["loss"])
+        return StepResult(
+            sums, count, norm, clocks[0], fault, self._feeds if any(fed) or self.takes_turns else None
+        )
+
+    def _keep_own_gradients(self) -> None:
+        """A turn's loss may pass through other components, which it does not train."""
+        for component in self.components:
+            for parameter in component.parameters if component.name != self._component else ():
+                parameter.grad = None
 
     def _accumulate(self, batch: Batch) -> tuple[list[Term], bool, float]:
         """This rank's terms, whether its task returned None, and the count that the loss was divided by.
@@ -124,12 +222,13 @@ class TrainStep:
         counters = self.counters
         guess = batch.samples * counters.tokens / counters.samples if counters.samples else 0.0
         terms = []
+        self._feeds: list[Feed] = []
         skipped = False
         self.freezing.before_task()
         for index, micro in enumerate(batch.micros):
             before = [] if micro.real else self._snapshot()
             with self.strategy.accumulating(index == len(batch.micros) - 1):
-                output, loss = self._forward(micro)
+                output, loss = self._next_turn(index, micro) if self.takes_turns else self._forward(micro)
                 guess = guess or self._first_guess(batch, micro, output)
                 size = 1 if isinstance(output, Loss) else micro.size
                 # DDP and FSDP average over the ranks, where a sum is wanted.
@@ -140,6 +239,7 @@ class TrainStep:
             if micro.real:
                 skipped = skipped or output is None
                 terms += [] if output is None else terms_of(output, micro.size)
+                self._feeds += feeds_of(output)
         if (unfrozen := self.freezing.after_task()) and self.mesh.data_size > 1:
             raise RunError(
                 f"The task unfroze {unfrozen[0]}, too late for the ranks to exchange its gradient. "
@@ -147,12 +247,36 @@ class TrainStep:
             )
         return terms, skipped, guess
 
-    def _forward(self, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
+    def _put(self, micro: MicroBatch) -> Any:
         start = time.perf_counter()
         data = self.device.put(micro.data)
         self.transfer_seconds += time.perf_counter() - start
+        return data
+
+    def _forward(self, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
+        data = self._put(micro)
         self.device.seed(micro.seed)
         return self.strategy(data)
+
+    def _next_turn(self, index: int, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
+        if not self._turn:
+            self._turns.append(Turns(self._put(micro), micro.seed))
+        turns = self._turns[index]
+        self.device.seed(turns.next_seed())
+        made = self.strategy(turns)
+        self._component = self._turns[0].component
+        if set(self.mesh.ranks.gather(turns.component)) != {self._component}:
+            raise InputError(
+                "The task yields other components for some micro-batches or ranks than for others. "
+                "Let their order depend on the step alone."
+            )
+        names = [each.name for each in self.components]
+        if self._component not in (None, *names):
+            raise InputError(
+                f"The task yields {self._component}, which is not under components. "
+                + suggest(str(self._component), names)
+            )
+        return made
 
     def _first_guess(self, batch: Batch, micro: MicroBatch, output: TaskOutput) -> float:
         count = 0.0
@@ -171,14 +295,47 @@ class TrainStep:
 
     def _clip(self, norm: float) -> None:
         if self.settings.clip_norm is not None:
-            self._gradients.multiply(min(1.0, self.settings.clip_norm / (norm + 1e-6)))
+            self._clipped.multiply(min(1.0, self.settings.clip_norm / (norm + 1e-6)))
         if self.settings.clip_value is not None:
-            self._gradients.clamp(self.settings.clip_value)
+            self._clipped.clamp(self.settings.clip_value)
 
-    def _closure(self, batch: Batch) -> float:
-        """For an optimizer, such as L-BFGS, that asks for the loss at other points."""
-        before = self._snapshot()
+    def _step_with_closure(
+        self, batch: Batch, result: StepResult, optimizer: Optimizer, searches: bool
+    ) -> None:
+        own = optimizers.parameters_of(optimizer)
+        held = set(map(id, own))
+        others = [(each, each.grad) for each in self.strategy.parameters if id(each) not in held]
+        total, count = result.sums["loss"]
+        # A search needs all its evaluations to be of one function.
+        stale = searches and (self._changed_by_hook or any(gradient is not None for _, gradient in others))
+        calls = counting()
+
+        def evaluate() -> float:
+            if self.takes_turns:
+                raise InputError(
+                    f"{type(optimizer).__name__} evaluates the loss again, which a task that yields cannot do. "
+                    "Choose another optimizer."
+                )
+            loss = self._evaluate_again(batch, searches)
+            self._seed_optimizers("closure", next(calls))
+            return loss
+
+        closure: Any = Closure(own, None if stale else total / count, evaluate, self.mesh)
+        optimizer.step(closure=closure)
+        for parameter, gradient in others:
+            parameter.grad = gradient
+
+    def _evaluate_again(self, batch: Batch, searches: bool) -> float:
+        """At the weights that an optimizer has moved to, with the same random numbers."""
         result = self._differentiate(batch)
-        roll_back(*before)
+        while result.fault == NON_FINITE and self.scale.value > 1 and self.scale.back_off():
+            result = self._differentiate(batch)
+        # A search backs away from a point that is not finite. Any other step would spoil the weights.
+        if result.fault and not (searches and result.fault == NON_FINITE):
+            raise RunError(
+                f"In update {self.counters.step + 1}, the optimizer's closure met {result.fault}, too late to "
+                f"drop {batch.describe()}. Lower lr or mend the task, then resume."
+            )
         self._clip(result.grad_norm)
-        return means(result.sums, "")["/loss"]
+        total, count = result.sums["loss"]
+        return total / count
