@@ -1,6 +1,8 @@
 """What becomes of an exception on any rank."""
 
+import errno
 import logging
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +10,27 @@ from contextlib import contextmanager
 from onward.engine.core.device import is_out_of_memory
 from onward.engine.core.ranks import lost_a_peer
 from onward.errors import InputError, RunError
-from onward.runs import writer
+from onward.runs import placement, writer
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
+
+# CUDA and NCCL give no codes to Python, so their faults are known by their words.
+_NODE_FAULTS = (
+    "ecc error",
+    "uncorrectable nvlink error",
+    "over nvlink or a hardware error",
+    "busy or unavailable",
+    "fallen off the bus",
+    "gpu is lost",
+    "system not yet initialized",
+    "cuda driver initialization failed",
+    "cuda unknown error",
+    "cuda error: unknown error",
+    "ncclsystemerror",
+    "unhandled system error",
+)
+_DISK_FAULTS = tuple(os.strerror(number).lower() for number in (errno.EIO, errno.ESTALE))
 
 
 class PeerLostError(RunError):
@@ -27,6 +46,41 @@ def describe(error: BaseException) -> str:
 def came_first(error: BaseException) -> bool:
     """False if another rank had already recorded a failure, which this one repeats or follows from."""
     return getattr(error, "onward_first", True)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error and those that it was made from. A bug in a handler was not made from what it handled."""
+    chain = [error]
+    while cause := error.__cause__ or (error.__context__ if error.__suppress_context__ else None):
+        if cause in chain:
+            break
+        chain.append(error := cause)
+    return chain
+
+
+def _line_with(phrases: tuple[str, ...], error: BaseException) -> str | None:
+    """The line in which the system reports one of `phrases`, as the error or one of its causes."""
+    lines = []
+    for cause in _causes(error):
+        if (
+            isinstance(cause, OSError | RuntimeError | InputError)
+            or type(cause).__name__ == "SafetensorError"
+        ):
+            # A loader worker's error quotes its traceback, whose lines of source are indented.
+            lines += [line for line in str(cause).splitlines() if not line.startswith("  ")]
+    if any("device-side assert" in line for line in lines):  # a bug, whatever else it has broken
+        return None
+    return next((line for line in lines if any(phrase in line.lower() for phrase in phrases)), None)
+
+
+def _record(run: Run, rank: int, error: BaseException) -> bool:
+    text = describe(error)
+    host = placement.host()
+    node_fault = _line_with(_NODE_FAULTS, error)
+    fault = node_fault or _line_with(_DISK_FAULTS, error)
+    if fault and "\n" in text:  # the last line is shown as the reason, and CUDA's is advice on debugging
+        text += f"\nRank {rank} on {host} failed: {fault}"
+    return writer.record_failure(run, text, transient=bool(fault), bad_host=host if node_fault else None)
 
 
 def _explain(error: BaseException) -> BaseException:
@@ -61,7 +115,7 @@ def recorded(run: Run, rank: int) -> Iterator[None]:
         if ours and not hasattr(error, "onward_first"):
             log.error(f"Rank {rank} failed: {describe(error)}", extra={"file_only": True})
             try:
-                vars(error)["onward_first"] = writer.record_failure(run, describe(error))
+                vars(error)["onward_first"] = _record(run, rank, error)
             except OSError as other:
                 log.warning(f"The failure could not be recorded in {run}: {other}")
         if error is raw:

@@ -1,6 +1,7 @@
 """Which rank this process is, as torchrun, srun or a launcher told it."""
 
 import os
+import socket
 from typing import NamedTuple
 
 
@@ -21,3 +22,8 @@ def own() -> Place:
         if rank in os.environ and size in os.environ:
             return Place(int(os.environ[rank]), int(os.environ[size]), int(os.environ.get(local, 0)))
     return Place()
+
+
+def host() -> str:
+    """This node's name, as SLURM knows it if it started this process."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -36,7 +36,8 @@ class Attempt:
     status: Status = "running"  # stays `running` if it died without recording its end
     signal: int | None = None  # the one that paused it
     error: str | None = None  # the first failure on any rank
-    transient: bool = False  # the failure was a hang, so another attempt may get past it
+    transient: bool = False  # the failure was a hang or the machine's, so another attempt may get past it
+    bad_host: str | None = None  # the node whose fault the failure was
     # Seconds spent `queued`, `starting`, `training`, `evaluating` and `saving`, and the part of
     # `training` that a later attempt has `redone`.
     seconds: dict[str, float] = field(default_factory=dict)

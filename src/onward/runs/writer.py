@@ -113,7 +113,7 @@ class Writer:
         self._lock.release()
 
 
-def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
+def record_failure(run: Run, error: str, *, transient: bool = False, bad_host: str | None = None) -> bool:
     """Mark the run failed, from any rank. False if another rank's failure came first."""
     with run.editing() as record:
         if not lifecycle.allows(record, "fail"):
@@ -124,5 +124,6 @@ def record_failure(run: Run, error: str, *, transient: bool = False) -> bool:
         lifecycle.apply(record, "fail")
         attempt.error = trees.redact(error, run.config())
         attempt.transient = transient
+        attempt.bad_host = bad_host
         attempt.heartbeat = time.time()
     return True

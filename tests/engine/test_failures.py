@@ -1,0 +1,73 @@
+"""Which failures are worth another attempt, and which of those are the node's fault."""
+
+import errno
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from onward import Data
+from support import record
+from support.project import mine
+from support.training import Calls, fit
+
+ADVICE = "\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+NCCL = "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.3\nncclSystemError: System call"
+
+
+def disk(number):
+    return OSError(number, os.strerror(number), "shard.bin")
+
+
+def chained(error, **links):
+    for name, value in links.items():
+        setattr(error, name, value)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "transient", "bad_host"),
+    [
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered" + ADVICE), True, "node7"),
+        (
+            RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable" + ADVICE),
+            True,
+            "node7",
+        ),
+        (dist.DistBackendError(NCCL), True, "node7"),
+        (disk(errno.EIO), True, None),
+        (disk(errno.ESTALE), True, None),
+        (chained(KeyError("shard 3"), __cause__=disk(errno.EIO)), True, None),
+        (chained(KeyError("a bug in a handler"), __context__=disk(errno.EIO)), False, None),
+        (RuntimeError("CUDA error: device-side assert triggered" + ADVICE), False, None),
+        (dist.DistBackendError(NCCL + "\nCuda failure 'device-side assert triggered'"), False, None),
+        (disk(errno.ENOENT), False, None),
+        (ValueError("no label for 'ECC error'"), False, None),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_only_the_machines_faults_are_transient(monkeypatch, error, transient, bad_host):
+    def fail(trainer):
+        raise error
+
+    monkeypatch.setenv("SLURMD_NODENAME", "node7")
+    with pytest.raises(type(error)):
+        fit("run", hooks=[Calls(after_step=fail)])
+    attempt = record("run")["attempts"][0]
+    assert (attempt["status"], attempt["transient"], attempt["bad_host"]) == ("failed", transient, bad_host)
+    if bad_host:
+        assert attempt["error"].splitlines()[-1] == f"Rank 0 on node7 failed: {str(error).splitlines()[0]}"
+
+
+class Stale(mine.Points):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            raise disk(errno.ESTALE)
+        return super().__getitem__(index)
+
+
+def test_a_loader_workers_disk_error_is_transient():
+    with pytest.raises(OSError, match="Stale"):
+        fit("run", data=Data(Stale(8)), workers=1)
+    assert record("run")["attempts"][0]["transient"]
