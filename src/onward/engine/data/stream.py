@@ -114,12 +114,10 @@ class StreamLoader:
         self._batching = batching
         self._ranks = ranks
         self._replay = hf_streams.has_shuffle_buffer(split.dataset)
-        stateful = is_stateful(split.dataset) and not self._replay
-        self._unread_state = copy.deepcopy(split.dataset.state_dict()) if stateful else None
+        self._unread_state: Any = None  # taken when it is first read
         several = batching.data_size > 1 or batching.workers > 1
         self._repeats = Repeats(split.name) if several and split.watch_for_repeats else None
         split.watch_for_repeats = False  # each evaluation has a new loader
-        self._touched = False
         self._watched = False
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
@@ -176,7 +174,7 @@ class StreamLoader:
     def rewind(self) -> None:
         """Put a stream with state back to where it stood before it was read."""
         self.close()
-        if self._touched and self._unread_state is not None:
+        if self._unread_state is not None:
             self._split.dataset.load_state_dict(copy.deepcopy(self._unread_state))
 
     def _has_state(self) -> bool:
@@ -191,7 +189,8 @@ class StreamLoader:
                 else f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
                 "Give it state_dict and load_state_dict to resume at once."
             )
-        self._touched = True
+        if self._unread_state is None and is_stateful(self._split.dataset) and not self._replay:
+            self._unread_state = copy.deepcopy(self._split.dataset.state_dict())
         split = self._split
         if split.undivided is not None and not self._cursor.get("divided"):
             split = replace(split, dataset=split.undivided)  # release 1 began this epoch, on the whole stream
