@@ -27,6 +27,40 @@ log = logging.getLogger(__name__)
 # Steps an optimizer that takes a closure. The flag is `optimizers.searches`.
 StepWithClosure = Callable[[Optimizer, bool], None]
 
+# What some optimizers cannot train: a phrase of torch's error, a test of a parameter, the cause and the cure.
+_UNFIT: list[tuple[str, Callable[[Any], bool], str, str]] = [
+    (
+        "sparse",
+        lambda each: each.grad.is_sparse and not each.is_sparse,
+        "the sparse gradient of",
+        "Build the layer with sparse=False, or make it a component whose optimizer is torch.optim.SparseAdam.",
+    ),
+    (
+        "sparse",
+        lambda each: each.is_sparse,
+        "the sparse parameter",
+        "Make it a component with optimizer=sgd.",
+    ),
+    (
+        "strided",
+        lambda each: each.is_sparse,
+        "the sparse parameter",
+        "Make it a component with optimizer=sgd.",
+    ),
+    (
+        "complex",
+        lambda each: each.is_complex(),
+        "the complex parameter",
+        "Make it a component with optimizer=adamw.",
+    ),
+    (
+        "view size is not compatible",
+        lambda each: not each.is_sparse and not each.is_contiguous(),
+        "the memory layout of",
+        "Build it from a contiguous() tensor.",
+    ),
+]
+
 
 class Component:
     """Owns the optimizers and the schedule of one part of the model."""
@@ -119,20 +153,20 @@ class Component:
                 else:
                     optimizer.step()
             except RuntimeError as error:
-                self._refuse_sparse_gradients(optimizer, error)
+                self._refuse_unfit(optimizer, error)
                 raise
         # torch's schedulers build on the last value. An optimizer that tunes its own rate keeps its change.
         for group, base, rate in zip(self._groups(), scheduled, rates, strict=True):
             group["lr"] = base if group["lr"] is rate or not rate else base * (group["lr"] / rate)
 
-    def _refuse_sparse_gradients(self, optimizer: Optimizer, error: RuntimeError) -> None:
-        held = optimizers.parameters_of(optimizer)
-        sparse = [self._names[id(each)] for each in held if each.grad is not None and each.grad.is_sparse]
-        if sparse and "sparse" in str(error).lower():
-            raise InputError(
-                f"{kind(optimizer)} cannot take the sparse gradient of {abridge(sparse, 3)}. Build the layer with "
-                "sparse=False, or make it a component whose optimizer is torch.optim.SparseAdam."
-            ) from None
+    def _refuse_unfit(self, optimizer: Optimizer, error: RuntimeError) -> None:
+        held = [each for each in optimizers.parameters_of(optimizer) if each.grad is not None]
+        for phrase, is_unfit, what, cure in _UNFIT:
+            names = [self._names[id(each)] for each in held if is_unfit(each)]
+            if names and phrase in str(error).lower():
+                raise InputError(
+                    f"{kind(optimizer)} cannot take {what} {abridge(names, 3)}. {cure}"
+                ) from None
 
     def advance(self, *, frozen: bool) -> None:
         """Once for each update."""

@@ -88,12 +88,13 @@ def build(choice: Choice, named: Named, model: nn.Module, lr: float) -> list[Opt
 
 
 def _hidden_matrices(model: nn.Module) -> set[int]:
-    """The 2-D parameters, but for embeddings and the last one, which is taken to be the output layer."""
+    """The real, dense 2-D parameters, but for embeddings and the last one, which is taken to be the output layer."""
     matrices = [id(each) for _, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2]
     embeddings = {
         id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
     }
-    return set(matrices) - embeddings - set(matrices[-1:])
+    unfit = {id(each) for each in model.parameters() if each.is_complex() or each.layout is not torch.strided}
+    return set(matrices) - embeddings - unfit - set(matrices[-1:])
 
 
 def _build_one(choice: Choice, chosen: list[nn.Parameter], model: nn.Module, lr: float) -> Optimizer:
@@ -117,6 +118,12 @@ def _call(choice: Choice, first: object, arguments: Mapping[str, Any]) -> Optimi
     key = choice.key
     try:
         optimizer: Optimizer = choice.target(first, **arguments)
+    except RuntimeError as error:
+        if "only supported by strided tensors" in str(error):
+            raise InputError(
+                f"{key} cannot train a sparse parameter. Give its component optimizer=sgd."
+            ) from None
+        raise
     except (ValueError, TypeError) as error:
         cure = "Let it take lr" if "argument 'lr'" in str(error) else f"Correct the values under {key}"
         raise InputError(f"{key} refuses its settings: {error}. {cure}.") from None

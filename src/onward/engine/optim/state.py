@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from onward.engine.core.tensors import map_tensors
+from onward.engine.core.tensors import map_tensors, with_precision
 from onward.engine.optim.optimizers import layers, parameters_of
 from onward.settings import options
 
@@ -163,5 +163,5 @@ def _placed(optimizer: Optimizer, parameter: nn.Parameter, value: torch.Tensor) 
 
 def retyped(state: Mapping[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
     """A parameter's state, once the parameter has another type. State of a type of its own keeps that."""
-    cast = map_tensors(state, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor)
+    cast = map_tensors(state, lambda each: with_precision(each, new) if each.dtype.to_real() == old else each)
     return {name: value if name == "step" else cast[name] for name, value in state.items()}

@@ -17,6 +17,7 @@ from onward.engine.core.device import Device
 from onward.engine.core.loss import Feed, Loss, TaskOutput, Term, add_sums, feeds_of, sum_terms, terms_of
 from onward.engine.core.mesh import Mesh
 from onward.engine.core.progress import State
+from onward.engine.data.collectives import checked_exchanges
 from onward.engine.model.buffers import Buffers, Snapshot, roll_back
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.strategies import Strategy
@@ -256,14 +257,16 @@ class TrainStep:
     def _forward(self, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
         data = self._put(micro)
         self.device.seed(micro.seed)
-        return self.strategy(data)
+        with checked_exchanges(micro, self.mesh.ranks):
+            return self.strategy(data)
 
     def _next_turn(self, index: int, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
         if not self._turn:
             self._turns.append(Turns(self._put(micro), micro.seed))
         turns = self._turns[index]
         self.device.seed(turns.next_seed())
-        made = self.strategy(turns)
+        with checked_exchanges(micro, self.mesh.ranks):
+            made = self.strategy(turns)
         self._component = self._turns[0].component
         if set(self.mesh.ranks.gather(turns.component)) != {self._component}:
             raise InputError(
