@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH ?= 2.8.0
 
-.PHONY: train test test-slow lint test-gpu test-slurm soak bench
+.PHONY: train test test-slow test-oldest lint test-gpu test-slurm soak bench
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
@@ -11,6 +12,9 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
+
+test-oldest: .venv/torch-$(TORCH)/installed
+	.venv/torch-$(TORCH)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -30,6 +34,14 @@ soak: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python tests/benchmarks/bench.py $(ARGS)
+
+# Another torch, in front of the packages of .venv.
+.venv/torch-%/installed: | .venv/installed
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(@D)/lib/python*/site-packages)/rest.pth"
+	$(@D)/bin/pip install --quiet --no-compile torch==$*
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
