@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= 2.8.0
 
-.PHONY: train test test-slow test-oldest lint test-gpu test-slurm soak bench
+.PHONY: train test test-slow test-oldest test-differential test-timm lint test-gpu test-slurm soak bench
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
@@ -15,6 +15,10 @@ test-slow: .venv/installed
 
 test-oldest: .venv/torch-$(TORCH)/installed
 	.venv/torch-$(TORCH)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+# ONWARD_SEED=1 draws other jobs.
+test-differential: .venv/installed
+	ONWARD_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest tests/engine/test_differential.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -45,6 +49,15 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hf]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hf,libraries]'
 	$(BIN)/python -m compileall -q src launchers
+	touch $@
+
+# timm needs torchvision, which brings a torch of its own.
+test-timm: .venv-timm/installed
+	.venv-timm/bin/pytest tests/libraries/test_optimizers.py -k timm -m "not gpu" $(ARGS)
+
+.venv-timm/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-timm
+	.venv-timm/bin/pip install --quiet --no-compile --editable . timm pytest pytest-timeout
 	touch $@

@@ -167,7 +167,10 @@ class Attempt:
             path = self.run.checkpoints.commit(checkpoint)
             record.checkpoint_step = checkpoint.step
             self._note(record, attempt)
-        self.run.checkpoints.prune(self._settings.checkpoint.keep_last, self._settings.checkpoint.keep_best)
+        # A run that is extended keeps the checkpoint that it had finished with.
+        ends = [each.step for each in record.attempts if each.status == "finished"]
+        saving = self._settings.checkpoint
+        self.run.checkpoints.prune(saving.keep_last, saving.keep_best, ends)
         return path
 
     def save_is_ready(self) -> bool:

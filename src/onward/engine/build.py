@@ -33,8 +33,10 @@ from onward.engine.model import strategies
 from onward.engine.model.buffers import Buffers
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.state import ModelState, TaskState, check_filled
+from onward.engine.optim.averaging import AveragedModelState
 from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
+from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.loss_scale import LossScale
 from onward.engine.steps.rehearsal import Rehearsal
@@ -90,7 +92,8 @@ class Engine:
         if checkpoint:  # now, since the components count their updates by it
             self.checkpoints.restore(checkpoint)
 
-        self.strategy = strategies.place(job.model, job.task, settings, device, mesh)
+        called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
+        self.strategy = strategies.place(job.model, called, settings, device, mesh)
         self._buffers = [Buffers(job.model), Buffers(job.task)]
         parts = partition(job.model, settings)
         self._freezing = Freezing(job.model, parts)
@@ -107,6 +110,7 @@ class Engine:
             buffers=self._buffers[0],
             strategy=self.strategy,
             eval_weights=self.hooks.eval_weights,
+            averaging=self.components.averaging,
             device=device,
             ranks=mesh.ranks,
         )
@@ -139,7 +143,11 @@ class Engine:
             "fingerprint": Entry(
                 Fingerprint({"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks)
             ),
-            "model": Entry(model, Scope.SHARDED, per_rank_keys=("buffers", "attributes")),
+            "model": Entry(
+                AveragedModelState(model, self.components.averaging),
+                Scope.SHARDED,
+                per_rank_keys=("buffers", "attributes"),
+            ),
             "freezing": Entry(self._freezing),
             "components": Entry(self.components, Scope.SHARDED),
             "loss_scale": Entry(self._scale),
@@ -162,6 +170,7 @@ class Engine:
 
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
+        self.components.averaging.finish()
         self._restore({"model", "freezing", *self.hooks.hooks_and_task})
 
     def _restore(self, names: set[str]) -> float:
@@ -203,6 +212,11 @@ class Engine:
             self._initialise(texts.get("tokenizer.json"))
         else:
             self._resume()
+        summary.describe_rates(self.components, self._changes, job.state.step)
+        validated = bool(self.eval_step.splits)
+        summary.warn_of_idle_settings(
+            self.progress, self.components, job.hooks, settings, validated=validated
+        )
         self.recorder.skip_repeated_opening()
         if unregistered := self.components.describe_unregistered_parameters():
             raise InputError(unregistered)
@@ -264,6 +278,7 @@ class Engine:
             settings=self._job.settings,
             device=self.device,
             mesh=self.mesh,
+            takes_turns=turns.takes_turns(self._job.task),
         )
         return Loop(
             state=self.loop_state,

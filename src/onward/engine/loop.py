@@ -313,6 +313,7 @@ class Loop:
             log.info(f"Paused at step {step} by {cause}.")
             self.attempt.end("paused", self.signal)
             return
+        self.components.averaging.finish()
         self._call("after_fit")
         reason = self.state.stop_reason
         if reason is None and not self.progress.reached(self.progress.duration):

@@ -14,6 +14,7 @@ _PATHS: dict[str, str | dict[str, str]] = {
         "ties": "ties",
         "buffers": "buffers",
         "attributes": "attributes",
+        "training_weights": "training_weights",  # where an optimizer trains at others than it evaluates at
     },
     "freezing": "components/freezing",
     "components": {"parts": "components/parts", "dtypes": DTYPES},

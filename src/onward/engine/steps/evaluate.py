@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from onward import signals
-from onward.engine.core.batch import Batch
+from onward.engine.core.batch import Batch, MicroBatch
 from onward.engine.core.device import Device
-from onward.engine.core.loss import Sums, add_sums, means, sum_terms, terms_of
+from onward.engine.core.loss import Sums, TaskOutput, add_sums, means, sum_terms, terms_of
 from onward.engine.core.mesh import assign
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.stateful import is_stateful
@@ -24,6 +24,8 @@ from onward.engine.data.loader import open_loader
 from onward.engine.model import structure
 from onward.engine.model.buffers import Buffers, roll_back
 from onward.engine.model.strategies import Strategy, Task
+from onward.engine.optim.averaging import Averaging
+from onward.engine.steps import turns
 from onward.engine.steps.whole_set import WholeSetMetrics
 from onward.errors import InputError
 
@@ -42,18 +44,26 @@ class EvalStep:
     buffers: Buffers
     strategy: Strategy
     eval_weights: Callable[[], dict[str, Any]]
+    averaging: Averaging
     device: Device
     ranks: Ranks
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
+        substitutes = (
+            self.eval_weights()
+        )  # first, since a hook's average may take in the weights as they train
+        with self.averaging.evaluating(), self._eval_mode(substitutes):
+            yield
+
+    @contextmanager
+    def _eval_mode(self, substitutes: dict[str, Any]) -> Iterator[None]:
         roots = [each for each in (self.model, self.task) if isinstance(each, nn.Module)]
         modes = [structure.modes(root) for root in roots]
         self.buffers.find()
         before = self.buffers.snapshot()
         live = structure.weights(self.model)
-        substitutes = self.eval_weights()
         if unknown := set(substitutes) - set(live):
             raise InputError(
                 f"eval_weights() has the key {min(unknown)}, which the model lacks. Use the model's keys."
@@ -93,16 +103,18 @@ class EvalStep:
 
     def _sum_over(self, split: Split, whole_set: WholeSetMetrics, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}
+        components: dict[str, None] = {}  # that the task has yielded, in order
         length = (
             None if is_stream(split.dataset) else math.ceil(len(split.dataset) / self.batching.batch_size)
         )
         total = min((each for each in (length, self.max_batches) if each), default=None)
         with closing(self._batches(split)) as batches:
             for done, batch in zip(count(1), islice(batches, self.max_batches)):
-                for micro in batch.micros:
-                    self.device.seed(micro.seed)
-                    output, _ = self.strategy(self.device.put(micro.data))
+                for micro, component, output in self._outputs(batch):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
+                    if component is not None:
+                        components[component] = None
+                        terms = turns.renamed(terms, component)
                     arguments = whole_set.arguments(output)
                     own = sum_terms(self.device, terms)[0], arguments if micro.real else {}, signals.pending()
                     parts, all_arguments, pending = zip(*self.ranks.gather(own), strict=True)
@@ -111,7 +123,25 @@ class EvalStep:
                     add_sums(sums, parts)
                     whole_set.update(all_arguments)
                 on_batch(split.name, done, total)
+        if components:
+            sums["loss"] = turns.total_loss(sums, list(components))
         return sums
+
+    def _outputs(self, batch: Batch) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
+        """For each micro-batch what the task returns, or each component and loss that it yields."""
+        for micro in batch.micros:
+            data = self.device.put(micro.data)
+            if not turns.takes_turns(self.task):
+                self.device.seed(micro.seed)
+                yield micro, None, self.strategy(data)[0]
+                continue
+            call = turns.Turns(data, micro.seed)
+            while True:
+                self.device.seed(call.next_seed())
+                output, _ = self.strategy(call)
+                if call.component is None:
+                    break
+                yield micro, call.component, output
 
     def _batches(self, split: Split) -> Generator[Batch, None, None]:
         loader = open_loader(split, self.batching, self.ranks, shuffle=False)
