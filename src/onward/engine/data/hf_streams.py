@@ -27,14 +27,24 @@ def has_shuffle_buffer(dataset: object) -> bool:
     return any(hasattr(stage, "buffer_size") for part in parts(dataset) for stage in _stages(part))
 
 
+def starting_state(stream: Any) -> Any:
+    """Where the next pass begins. `state_dict` tells where the last one ended, even after `load_state_dict`."""
+    return getattr(stream, "_starting_state_dict", None) or {}
+
+
+def own_copy(stream: Any) -> Any:
+    """Streams made from one, as by `take` and `skip`, share its position, though they are separate objects."""
+    try:
+        return copy.deepcopy(stream)
+    except (TypeError, RuntimeError):  # it holds a connection, say
+        return stream
+
+
 def first_rows(stream: Any) -> list[Digests]:
     """What is known to be the same whenever the stream starts. The stream itself is not moved."""
     if _lacks_seed(stream):
         return []
-    try:
-        probe = copy.deepcopy(stream)
-    except (TypeError, RuntimeError):  # reading the stream itself is harmless, since it starts again
-        probe = stream
+    probe = own_copy(stream)
     readings = []
     for _ in range(2):
         seeds.apply(0)

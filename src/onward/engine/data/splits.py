@@ -19,16 +19,15 @@ def make_splits(data: Data, drop_last: bool, mesh: Mesh) -> tuple[Split, list[Sp
     for name, dataset in validation_sets(data).items():
         split = Split(name, dataset, collate)
         shared = any(id(part) in trained for part in parts(dataset))
-        # Streams made from one by `take` and `skip` share its position, though they are separate objects.
-        if is_stream(dataset) and (shared or hf_streams.is_hf_stream(dataset)):
+        if shared and is_stream(dataset) and not hf_streams.is_hf_stream(dataset):
             split.dataset = _copy(dataset, name)
-        elif shared:
+        elif shared and not is_stream(dataset):
             split.shares_with = train
         others.append(split)
     for split in (train, *others):
         if hf_streams.is_hf_stream(split.dataset):
-            split.undivided = split.dataset
-            split.dataset = hf_streams.own_share(split.dataset, split.name, mesh)
+            split.undivided = hf_streams.own_copy(split.dataset)
+            split.dataset = hf_streams.own_share(split.undivided, split.name, mesh)
     return train, others
 
 
@@ -40,8 +39,6 @@ def _copy(stream: Any, name: str) -> Any:
     try:
         return copy.deepcopy(stream)
     except (TypeError, RuntimeError) as error:
-        if hf_streams.is_hf_stream(stream):  # it holds a connection, say, and may well be on its own
-            return stream
         raise InputError(
             f"The {name} stream is also trained on, and cannot be copied ({error}). Build a second one for it."
         ) from None

@@ -142,7 +142,7 @@ class StreamLoader:
         if piece is not None:
             marks = list(self._cursor["marks"])
             marks[piece.worker] = piece.mark
-            self._cursor = {"epoch": epoch, "turn": (piece.worker + 1) % len(marks), "marks": marks}
+            self._cursor = {**self._cursor, "turn": (piece.worker + 1) % len(marks), "marks": marks}
         micros = piece.micros if piece else []
         news = ((self._batching.data_rank, piece.worker), piece.watched) if piece and piece.watched else None
         own = [micro.size for micro in micros], bool(self._ahead), news
@@ -190,7 +190,13 @@ class StreamLoader:
                 "Give it state_dict and load_state_dict to resume at once."
             )
         if self._unread_state is None and is_stateful(self._split.dataset) and not self._replay:
-            self._unread_state = copy.deepcopy(self._split.dataset.state_dict())
+            dataset = self._split.dataset
+            state = (
+                hf_streams.starting_state(dataset)
+                if hf_streams.is_hf_stream(dataset)
+                else dataset.state_dict()
+            )
+            self._unread_state = copy.deepcopy(state)
         split = self._split
         if split.undivided is not None and not self._cursor.get("divided"):
             split = replace(split, dataset=split.undivided)  # release 1 began this epoch, on the whole stream
