@@ -3,8 +3,8 @@ import torch
 
 from onward import InputError
 from onward.errors import RunError
-from support import curves, record, saved_steps
-from support.training import Calls, fit, net
+from support import assert_same, curves, record, saved_steps
+from support.training import Calls, fit, net, pause_at, paused
 
 
 def history(model, **settings):
@@ -95,3 +95,14 @@ def test_a_gap_that_shows_only_in_training_saves_and_fails():
     with pytest.raises(RunError, match="Nothing is trainable after step 2"):
         fit("run", components={"a": {"match": "head.*", "start_after": "1h"}, "default": {"stop_after": 2}})
     assert saved_steps("run")[-1] == 2
+
+
+@pytest.mark.parametrize("step", [2, 3, 6, 7])
+def test_an_evaluation_that_a_pause_put_off_is_hidden_from_a_frozen_component(step):
+    late = {"match": "head.*", "start_after": 3, "stop_after": 6, "scheduler": "plateau"}
+    settings = {"components": {"late": late}, "eval": {"every": 1}, "duration": 8}
+    fit("unbroken", **settings)
+    with paused():
+        fit("broken", hooks=[pause_at(step)], **settings)
+    fit("broken", **settings)
+    assert_same("broken", "unbroken")

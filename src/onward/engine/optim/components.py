@@ -74,6 +74,7 @@ class Component:
         self.start = own.start_after
         self.stop = own.stop_after
         self.lr_used = 0.0
+        self.frozen = False  # by its window, in the last update or the one in the making
         self._names = {id(each): key for key, each in named.items()}
         self._progress = progress
         self._follows_run = own.scheduler is None
@@ -168,15 +169,15 @@ class Component:
                     f"{kind(optimizer)} cannot take {what} {abridge(names, 3)}. {cure}"
                 ) from None
 
-    def advance(self, *, frozen: bool) -> None:
+    def advance(self) -> None:
         """Once for each update."""
-        if frozen:
+        if self.frozen:
             self.lr_used = 0.0
-        if not frozen or self._follows_run:
+        if not self.frozen or self._follows_run:
             self.schedule.step()
 
-    def observe(self, score: float, *, frozen: bool) -> None:
-        if not frozen or self._follows_run:
+    def observe(self, score: float) -> None:
+        if not self.frozen or self._follows_run:
             self.schedule.observe(score)
 
     def state_dict(self) -> dict[str, Any]:
@@ -185,6 +186,7 @@ class Component:
             "rate": self.schedule.state_dict(),
             "optimizers": [state_by_name(optimizer, self._names) for optimizer in self.optimizers],
             "lr_used": self.lr_used,
+            **({"frozen": self.frozen} if self.start or self.stop else {}),
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:
@@ -206,6 +208,8 @@ class Component:
                 )
             load_by_name(optimizer, self._names, alike, settings=unchanged)
         self.lr_used = own["lr_used"] if own else 0.0
+        if self.start or self.stop:  # for an evaluation that was pending
+            self.frozen = (own or {}).get("frozen", not self.lr_used and not self.inside_window())
         if own and unchanged:
             self.schedule.load_state_dict(own["rate"])
             return
@@ -258,6 +262,7 @@ class Components:
         for name, component in self._all.items():
             if component.start or component.stop:
                 self._freezing.set_window(name, component.inside_window())
+                component.frozen = name in self._freezing.held
         return self._freezing.refresh()
 
     def __iter__(self) -> Iterator[Component]:
@@ -279,16 +284,16 @@ class Components:
 
     def step(self, with_closure: StepWithClosure, only: str | None = None) -> None:
         for name, component in self._all.items():
-            if name not in self._freezing.held and only in (None, name):
+            if not component.frozen and only in (None, name):
                 component.step(with_closure)
 
     def advance(self) -> None:
-        for name, component in self._all.items():
-            component.advance(frozen=name in self._freezing.held)
+        for component in self:
+            component.advance()
 
     def observe(self, score: float) -> None:
-        for name, component in self._all.items():
-            component.observe(score, frozen=name in self._freezing.held)
+        for component in self:
+            component.observe(score)
 
     def rates(self) -> dict[str, float]:
         return {f"lr/{component.name}": component.lr_used for component in self._trainable()}
