@@ -19,6 +19,7 @@ from onward.engine.core.mesh import assign
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.stateful import is_stateful
 from onward.engine.data.batching import Batching
+from onward.engine.data.collectives import checked_exchanges
 from onward.engine.data.dataset import Split, is_stream
 from onward.engine.data.loader import open_loader
 from onward.engine.model import structure
@@ -86,16 +87,23 @@ class EvalStep:
             roll_back(before)
 
     def evaluate(self, on_batch: OnBatch) -> dict[str, float] | None:
-        """The metrics, or None if a signal came: the evaluation is then as if it had never begun."""
+        """The metrics, or None if a signal came. After that or an exception, it is as if it had never begun."""
         task_state = copy.deepcopy(self.task.state_dict()) if is_stateful(self.task) else None
+        metrics = None
+        try:
+            metrics = self._over_all_splits(on_batch)
+        finally:
+            if metrics is None and is_stateful(self.task):
+                self.task.load_state_dict(task_state)
+        return metrics
+
+    def _over_all_splits(self, on_batch: OnBatch) -> dict[str, float] | None:
         metrics: dict[str, float] = {}
         loss: Sums = {}
         with self.eval_mode():
             for split in self.splits:
                 with closing(WholeSetMetrics(self.device.torch, self.ranks)) as whole_set:
                     if (sums := self._sum_over(split, whole_set, on_batch)) is None:
-                        if is_stateful(self.task):
-                            self.task.load_state_dict(task_state)
                         return None
                     metrics.update({**means(sums, split.name), **whole_set.compute(split.name)})
                 add_sums(loss, [{"loss": sums["loss"]}])
@@ -133,12 +141,15 @@ class EvalStep:
             data = self.device.put(micro.data)
             if not turns.takes_turns(self.task):
                 self.device.seed(micro.seed)
-                yield micro, None, self.strategy(data)[0]
+                with checked_exchanges(micro, self.ranks):
+                    output, _ = self.strategy(data)
+                yield micro, None, output
                 continue
             call = turns.Turns(data, micro.seed)
             while True:
                 self.device.seed(call.next_seed())
-                output, _ = self.strategy(call)
+                with checked_exchanges(micro, self.ranks):
+                    output, _ = self.strategy(call)
                 if call.component is None:
                     break
                 yield micro, call.component, output
