@@ -42,7 +42,7 @@ _UNFIT: list[tuple[str, Callable[[Any], bool], str, str]] = [
         "Make it a component with optimizer=sgd.",
     ),
     (
-        "strided",
+        "memory format",
         lambda each: each.is_sparse,
         "the sparse parameter",
         "Make it a component with optimizer=sgd.",
