@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from random import Random
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from support.layers import KINDS, Stack, mean_error, samples
 from support.training import fit, pause_at, paused
 
 EXAMPLES = int(os.environ.get("ONWARD_EXAMPLES", 80))
+SEED = int(os.environ.get("ONWARD_SEED", 0))
 LR = 0.02
 DECAY = {"weight_decay": 0.5}
 
@@ -163,7 +165,8 @@ def draw_job(random):
     )
 
 
-JOBS = st.randoms(use_true_random=True).map(draw_job)
+# With the seed mixed in, since hypothesis draws its favourite numbers under any seed.
+JOBS = st.integers(0, 2**64).map(lambda number: draw_job(Random(f"{SEED} {number}")))
 
 
 def make_optimizers(job, model):
@@ -410,7 +413,7 @@ def compare(job):
 def test_onward_equals_a_plain_loop_or_refuses(capsys, caplog):
     outcomes = Counter()
 
-    @seed(int(os.environ.get("ONWARD_SEED", 0)))
+    @seed(SEED)
     @settings(
         max_examples=EXAMPLES,
         deadline=None,
