@@ -1,15 +1,21 @@
 """The batch script, and the options that it is submitted with."""
 
+import json
+import logging
 import os
 import re
 import shlex
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError
+from onward.settings import fields
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import executors, rank
+from onward_launchers import executors, rank, srun
+
+log = logging.getLogger("onward.launchers")
 
 _LONGEST_WARNING = 65535  # sbatch's own limit, in seconds
 # The options on which saving and requeueing rest, each with what to set instead.
@@ -48,13 +54,28 @@ def check(settings: LauncherSettings) -> None:
             f"launcher.ranks={settings.ranks} needs a GPU for each rank, but launcher.gpus={settings.gpus}. "
             "Make the counts equal."
         )
-    _options(settings, "onward")
+    if (gpus := _gpus_per_node(_options(settings, "onward"), settings)) > settings.ranks:
+        log.warning(
+            f"Each node has {gpus} GPUs for launcher.ranks={settings.ranks}, so {gpus - settings.ranks} will "
+            f"stand idle. Set launcher.ranks={gpus}, or ask for fewer GPUs."
+        )
+    srun.options(settings)
+    srun.python(settings)
     if not settings.dry_run and shutil.which("sbatch") is None:
         raise InputError("launcher=slurm needs sbatch, which is not on the PATH. Launch from a login node.")
 
 
 def _gpu_count(settings: LauncherSettings) -> int:
     return int((settings.gpus or "0").rpartition(":")[2])
+
+
+def _gpus_per_node(options: dict[str, Any], settings: LauncherSettings) -> int:
+    """However they were asked for."""
+    counts = [int(count) for count in re.findall(r"gpu(?::[^,:]+)?:(\d+)\b", str(options.get("gres")))]
+    for key, share in (("gpus_per_node", 1), ("gpus_per_task", settings.ranks), ("gpus", 1 / settings.nodes)):
+        if count := re.search(r"(?:^|:)(\d+)$", str(options.get(key))):
+            counts.append(round(int(count[1]) * share))
+    return max(counts, default=0)
 
 
 def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
@@ -81,6 +102,8 @@ def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
         if not re.fullmatch(r"[a-z][a-z-]+", option) or isinstance(value, dict):
             raise InputError(f"launcher.sbatch.{key} must be one of sbatch's long options, with one value.")
         options[option.replace("-", "_")] = ",".join(map(str, value)) if isinstance(value, list) else value
+    if options.get("gpus_per_task"):  # NCCL fails where cgroups hide the other ranks' GPUs
+        options.setdefault("gpu_bind", "none")
     for key, value in options.items():
         if not str(value).isprintable() or "\\" in str(value):
             raise InputError(
@@ -116,6 +139,8 @@ def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, pytho
         f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
         for n, line in enumerate(settings.setup, 1)
     ]
+    defaults = fields.defaults(LauncherSettings)
+    chosen = {key: value for key, value in asdict(settings).items() if value != defaults[key]}
     lines = [
         "onward_runs=(",
         *(f"  {shlex.quote(run)}" for run in runs),
@@ -124,8 +149,11 @@ def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, pytho
         "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
         'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
         f"cd {shlex.quote(launch_dir)} || exit 1",
+        "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
         *setup,
-        f"exec {shlex.join(supervisor)} {arguments}",
+        # As arguments, the settings would show in `ps`, with any secret that they hold.
+        f"onward_settings={shlex.quote(json.dumps(chosen, ensure_ascii=False))}",
+        f'exec {shlex.join(supervisor)} {arguments} <<<"$onward_settings $onward_environment"',
     ]
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """What the batch script runs: one attempt under srun, and then the decision whether to requeue."""
 
+import base64
 import json
 import logging
 import os
@@ -15,7 +16,9 @@ from onward import signals, terminal
 from onward.runs import files, lifecycle, status
 from onward.runs.directory import Run
 from onward.runs.record import Record
-from onward_launchers import environment, outcomes, rank, scontrol
+from onward.settings import fields, resolvers
+from onward.settings.launcher import LauncherSettings
+from onward_launchers import environment, outcomes, scontrol, srun
 
 log = logging.getLogger("onward.launchers")
 
@@ -24,20 +27,33 @@ _STOPPED = 128 + signal.SIGTERM
 
 
 def main() -> NoReturn:
-    path, *numbers = sys.argv[1:]
+    run = Run(sys.argv[1])
+    submitter = int(sys.argv[4])
     with signals.caught():
-        code = terminal.exit_code(_Job(Run(path), *map(int, numbers)).supervise)
+        code = terminal.exit_code(lambda: _Job(run, _read_input(run)[0], submitter).supervise())
         sys.stdout.flush()
         os._exit(code)  # with the handlers in place, so that a late signal cannot replace the code
+
+
+def _read_input(run: Run) -> tuple[LauncherSettings, dict[str, str]]:
+    """What the batch script passes on: the settings, and its environment from before `launcher.setup`."""
+    text = os.fsdecode(sys.stdin.buffer.read())
+    if not text:  # the job was queued by a release that passed neither
+        return fields.fill(LauncherSettings, resolvers.resolve(run.config(), "launcher")), dict(os.environ)
+    chosen, end = json.JSONDecoder().raw_decode(text)
+    entries = os.fsdecode(base64.b64decode(text[end:])).split("\0")
+    variables = {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    return LauncherSettings(**{**fields.defaults(LauncherSettings), **chosen}), variables
 
 
 class _Job:
     """One start of a SLURM job: its srun, its count of retries, and whether it has been requeued."""
 
-    def __init__(self, run: Run, ranks: int, retries: int, submitter: int) -> None:
+    def __init__(self, run: Run, settings: LauncherSettings, submitter: int) -> None:
         self._run = run
-        self._ranks = ranks
-        self._retries = retries
+        self._settings = settings
+        self._ranks = settings.ranks
+        self._retries = settings.retries
         self._submitter = submitter
         self._id = str(status.own_slurm_job())
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -91,15 +107,15 @@ class _Job:
 
     def _attempt(self) -> int:
         with environment.reserved_port() as port:
-            srun = self._start(port)
+            step = srun.start(self._run, self._settings, port)
             signalled = False
             requeue_tried = False
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    return srun.wait(_POLL_SECONDS)
+                    return step.wait(_POLL_SECONDS)
                 if signals.pending() and not signalled:
                     signalled = True
-                    srun.send_signal(signal.SIGUSR2)  # it passes this on, but kills the ranks on SIGTERM
+                    step.send_signal(signal.SIGUSR2)  # srun passes this on, but kills the ranks on SIGTERM
                     # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
                     if self._timed_out(scontrol.show(self._id)) and self._may_retry():
                         self._requeued = scontrol.requeue(self._id, even_if_ended=True)
@@ -107,21 +123,6 @@ class _Job:
                 if not requeue_tried and self._run.read().status == "paused" and self._may_retry():
                     requeue_tried = True
                     self._requeue()
-
-    def _start(self, port: int) -> "subprocess.Popen[bytes]":
-        nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-        threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // self._ranks)
-        leader = scontrol.first_node(os.environ["SLURM_JOB_NODELIST"]) if nodes > 1 else "127.0.0.1"
-        inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
-        variables = environment.for_ranks(inherited, nodes, self._ranks, leader, port)
-        options = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
-        if cpus:  # some releases do not pass the job's --cpus-per-task on to its steps
-            options.append(f"--cpus-per-task={cpus}")
-        task = rank.command("enter_slurm_task()", environment.frozen_path(self._run), str(self._run.path))
-        command = ["srun", *options, *task]
-        # In a session of its own, srun is spared what `scancel --full` sends to the script's group.
-        return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def _handle_exit(self, code: int) -> int:
         record = self._run.read()
@@ -131,9 +132,9 @@ class _Job:
             return 2 if code == 2 else 1
         if self._run.stop_request.exists():
             return self._cancel()
-        if code == 2 and record.status == "queued":
-            output = outcomes.slurm_log(self._run, self._id)
-            self._fail(f"The job could not start: {outcomes.last_line(output)}")
+        output = outcomes.slurm_log(self._run, self._id)
+        if record.status == "queued" and (refusal := srun.refusal(code, output)):
+            self._fail(f"The job could not start: {refusal}")
             return 2
         job = scontrol.show(self._id)
         if self._may_retry() or self._cancelled(job):

@@ -40,6 +40,8 @@ class LauncherSettings:
     mail: str | None = setting(None, "SLURM: the address to tell when a job ends or fails.")
     setup: list[str] = setting([], "SLURM: shell lines to run before each attempt.")
     sbatch: dict[str, Any] = setting({}, "SLURM: other sbatch options, as `+launcher.sbatch.exclusive=true`.")
+    srun: Any = setting(None, "SLURM: options for srun, as `+launcher.srun.container-image=pytorch.sqsh`.")
+    python: Any = setting(None, "SLURM: the command that starts Python on a node. Null: this Python.")
     retries: int = setting(
         3, "SLURM: how often to start again after attempts in a row that saved no progress.", least=0
     )
