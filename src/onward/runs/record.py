@@ -17,6 +17,10 @@ class Ticket:
     pid: int
     pid_started: float
     slurm_job: str | None = None  # as scancel takes it: `12`, or `12_3` for a task of an array
+    cluster: str | None = None  # the job's, if sbatch was told to choose one
+    backlog: str | None = None  # of the sweep's launch, which holds the run while it has no job
+    retries: int = 0  # starts that followed a failure
+    excluded: list[str] = field(default_factory=list)  # the nodes that it failed on, and now avoids
 
 
 @dataclass
