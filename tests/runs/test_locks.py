@@ -1,10 +1,14 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from onward.runs import locks
+from onward.runs.directory import Run
+from support import assert_same
+from support.training import fit, pause_at, paused
 
 OPEN = "from pathlib import Path; from onward.runs import locks; lock = locks.Lock(Path(sys.argv[1]))\n"
 
@@ -77,3 +81,47 @@ def test_a_file_system_without_locks_costs_one_warning(lock, monkeypatch, logged
         assert lock.acquire()
         lock.release()
     assert len(logged_warnings) == 1 and "no locks" in logged_warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("holder", "own", "taken"),
+    [
+        (("7", "0"), ("7", "1"), True),
+        (("7", "1"), ("7", "1"), False),
+        (("7", "2"), ("7", "1"), False),
+        (("8", "0"), ("7", "1"), False),
+        (("", "0"), ("7", "1"), False),
+        (("7", "0"), ("", "0"), False),
+    ],
+)
+def test_only_a_later_start_of_the_same_job_takes_over_a_lock(python, lock, monkeypatch, holder, own, taken):
+    def enter(start):
+        monkeypatch.setenv("SLURM_JOB_ID", start[0])
+        monkeypatch.setenv("SLURM_RESTART_COUNT", start[1])
+
+    monkeypatch.setattr(locks, "_CONFIRM_SECONDS", 0.05)
+    enter(holder)
+    assert python(OPEN + "print(lock.acquire())", "lock").stdout.readline() == "True\n"
+    enter(own)
+    assert lock.is_held() != taken and lock.acquire() == taken
+    assert python(OPEN + "print(lock.acquire())", "lock").stdout.readline() == "False\n"
+
+
+@pytest.mark.parametrize("noted", [True, False], ids=["noted", "no_note"])
+def test_a_requeued_job_resumes_past_the_locks_of_its_dead_node(python, monkeypatch, noted):
+    """The node is played by a process that holds both locks for good, as an NFSv3 server would for it."""
+    monkeypatch.setattr(locks, "_CONFIRM_SECONDS", 0.05)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with paused():
+        fit("run", hooks=[pause_at(5)])
+    with Run("run").editing() as record:
+        record.status = record.attempts[-1].status = "running"
+        record.attempts[-1].host = "dead"
+    for path in (Path("run/.writer.lock"), Path("run/.record.lock")):
+        assert python(OPEN + "print(lock.acquire())", path).stdout.readline() == "True\n"
+        if not noted:
+            path.write_bytes(b"")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    fit("run", hooks=[pause_at(5)])
+    fit("unbroken", hooks=[pause_at()])
+    assert_same("run", "unbroken")

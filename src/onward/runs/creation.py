@@ -9,14 +9,14 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import files, journal, lifecycle, locks, status
+from onward.runs import disk, files, journal, lifecycle, locks, status
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run, default_root
 from onward.runs.record import Record
@@ -29,7 +29,7 @@ _made: set[Path] = set()
 
 def _make_folder(path: Path) -> None:
     _made.update(folder for folder in (path, *path.parents) if not folder.exists())
-    path.mkdir(parents=True, exist_ok=True)
+    disk.writing(path, lambda: path.mkdir(parents=True, exist_ok=True))
 
 
 @contextmanager
@@ -37,6 +37,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in disk.PASSING:  # no fault of the input
+            raise disk.explained(error, path) from error
+        if os.path.exists(path / "config.yaml"):  # it is too late to choose another folder
+            raise InputError(str(disk.explained(error, path))) from None
         raise InputError(
             f"{path} cannot be written: {error.strerror}. Set run.root or run.dir to a folder that can."
         ) from None
@@ -53,13 +57,13 @@ def claim(settings: RunSettings, kind: str = "run") -> Path:
     parent = root.absolute() / str(settings.name)
     with writing(parent):
         _make_folder(parent)
-        matches = (re.fullmatch(rf"{kind}_(\d+)", name) for name in os.listdir(parent))
+        matches = (re.fullmatch(rf"{kind}_(\d+)", name) for name in disk.names(parent))
         number = max((int(match[1]) for match in matches if match), default=-1)
         while True:
             number += 1
             path = parent / f"{kind}_{number}"
             with suppress(FileExistsError):  # another launch has just taken it
-                path.mkdir()
+                disk.writing(path, path.mkdir)
                 _made.add(path)
                 return path
 
@@ -72,10 +76,14 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
     run = Run(path)
     with writing(path):
         _make_folder(path)
-        if "forked_from" not in details:
+        forked = "forked_from" in details  # and so has checkpoints already
+        if not forked:
+            # Before the lock, which a finished run on a read-only disk could not give.
+            if run.exists():
+                return None
             _require_free(path, "run.json")
         with locks.exclusively(path / ".record.lock"):
-            if run.exists():
+            if "run.json" in disk.names(path):
                 return None
             files.write_atomically(path / "config.yaml", yaml_files.dump(config), durable=False)
             fields = {
@@ -101,7 +109,7 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
             if not marker.exists():
                 content = {"format_version": files.FORMAT_VERSION, "id": uuid.uuid4().hex, "name": name}
                 files.write_atomically(marker, files.to_json(content))
-    content = json.loads(marker.read_bytes())
+    content = json.loads(disk.read_bytes(marker))
     files.check_format(content, marker)
     return {"id": str(content["id"]), "name": f"{content['name']}/{path.name}"}
 
@@ -115,18 +123,20 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     with writing(path):
         _make_folder(path)
         _require_free(path, None)
-        (path / ".record.lock").touch()
+        disk.writing(path, (path / ".record.lock").touch)
         scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
         for earlier in (checkpoint, *scored):
-            shutil.copytree(earlier.path, target.checkpoints.path / earlier.path.name)
+            _make_folder(copy := target.checkpoints.path / earlier.path.name)
+            for name in disk.names(earlier.path):
+                _copy(earlier.path / name, copy / name)
         target.checkpoints.relink()
         if source.journal.exists():
-            shutil.copyfile(source.journal, target.journal)
+            _copy(source.journal, target.journal, shutil.copyfile)
         journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
     kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "code")
     run = create_run(
         path,
-        yaml_files.load(checkpoint.path / "config.yaml"),
+        disk.read_yaml(checkpoint.path / "config.yaml"),
         step=checkpoint.step,
         checkpoint_step=checkpoint.step,
         forked_from={"id": original.id, "step": checkpoint.step},
@@ -137,6 +147,13 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     with run.editing() as record:
         lifecycle.apply(record, "withdraw")
     return run
+
+
+def _copy(source: Path, target: Path, copy: Callable[[Path, Path], object] = shutil.copy2) -> None:
+    if source.is_dir():  # a hook's own, which it added after the save
+        shutil.copytree(source, target)
+    else:
+        disk.writing(target, lambda: copy(source, target))
 
 
 def discard(path: Path) -> None:
@@ -154,7 +171,7 @@ def discard(path: Path) -> None:
 
 def _require_free(path: Path, marker: str | None) -> None:
     """Refuse a folder that holds anything, unless `marker` shows that it is already what is wanted."""
-    names = set(os.listdir(path))
+    names = set(disk.names(path))
     if marker in names:
         return
     if marker and ".record.lock" in names:  # another launch is half-way, or was killed there

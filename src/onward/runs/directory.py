@@ -1,22 +1,28 @@
 """A run directory: where its parts are, and how its record and config are read and changed."""
 
-import json
+import errno
+import logging
 import os
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 from onward.errors import InputError
-from onward.runs import files, locks
+from onward.runs import disk, files, locks, rebuilding
 from onward.runs.checkpoints import Checkpoints
 from onward.runs.record import Record
 from onward.settings import fields, trees, yaml_files
 from onward.settings.schema import Settings
 
+log = logging.getLogger(__name__)
+
 _NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlartifacts"}
+_BLANK = b" \t\r\n\0"  # a crash can leave a file of zeros
+_warned: set[str] = set()
 
 
 class Run:
@@ -44,7 +50,9 @@ class Run:
                 f"Name one inside it, such as {inside[0]}." if inside else "`onward status` lists the runs."
             )
             raise InputError(f"{path} is not a run: it has no run.json. {cure}")
-        run.read()
+        if run._load()[1]:
+            with suppress(disk.DiskError), run.editing():  # a run that cannot be written is rebuilt each time
+                pass
         return run
 
     def __str__(self) -> str:
@@ -54,42 +62,81 @@ class Run:
 
     @property
     def writer_lock(self) -> locks.Lock:
-        return locks.Lock(self.path / ".writer.lock")
+        return locks.Lock(self.path / ".writer.lock", self._last_job_elsewhere)
+
+    def _last_job_elsewhere(self) -> str | None:
+        """The SLURM job of the newest attempt, if that was on another host."""
+        attempts = self.read().attempts
+        return attempts[-1].slurm_job if attempts and attempts[-1].host != socket.gethostname() else None
 
     def log_file(self, rank: int = 0) -> Path:
         return self.logs / f"rank_{rank}.log"
 
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        path = self.path / "run.json"
+        return disk.reading(path, path.is_file) or rebuilding.has_trained(self.path)
 
     def read(self) -> Record:
-        path = self.path / "run.json"
+        return self._load()[0]
+
+    def _raw(self) -> bytes | None:
         try:
-            content = json.loads(path.read_bytes())
-            files.check_format(content, path)
-            return Record.from_json(content)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{path} is damaged ({error}). Restore it, or start a run from a checkpoint with init.path."
-            ) from None
+            return disk.read_bytes(self.path / "run.json")
+        except FileNotFoundError:
+            return None
+
+    def _load(self) -> tuple[Record, bool]:
+        """The record, and whether it had to be rebuilt."""
+        path = self.path / "run.json"
+        raw = self._raw()
+        try:
+            return rebuilding.parse(raw or b"", path), False
+        except rebuilding.DAMAGE as error:
+            state = "gone" if raw is None else f"damaged ({error})" if raw.strip(_BLANK) else "empty"
+        if raw is None and not self.exists():
+            message = f"The run {self.path} has been deleted or moved. Resume a copy, or start it again."
+            raise disk.DiskError(errno.ENOENT, message)
+        if state != "empty" and not rebuilding.has_trained(self.path):
+            raise InputError(f"{path} is {state}. Restore it, or start the run again in another directory.")
+        record, source = rebuilding.rebuild(self.path, self.config())
+        if (warning := f"{path} is {state}, so it is rebuilt from {source}") not in _warned:
+            _warned.add(warning)
+            log.warning(warning)
+        return record, True
 
     def write(self, record: Record, *, durable: bool = True) -> None:
-        files.write_atomically(self.path / "run.json", files.to_json(asdict(record)), durable=durable)
+        path = self.path / "run.json"
+        text = files.to_json(asdict(record))
+        spare = rebuilding.Spare(self.path)
+        try:
+            files.write_atomically(path, text, durable=durable)
+        except disk.DiskError as error:
+            # The spare's space is kept for the last word, which says why the run has ended.
+            no_room = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (no_room and record.status not in ("queued", "running") and spare.spend(text, path)):
+                raise
+        else:
+            if record.attempts:
+                spare.keep(text)
 
     @contextmanager
     def editing(self) -> Iterator[Record]:
         """Change the record. The trainer, launcher and mirror all do, each in turn."""
-        with locks.exclusively(self.path / ".record.lock"):
-            record = self.read()
+        with locks.exclusively(self.path / ".record.lock", self._last_job_elsewhere):
+            record, rebuilt = self._load()
+            path = self.path / "run.json"
+            if rebuilt and (damaged := self._raw()) and damaged.strip(_BLANK):  # perhaps a person's edit
+                copy = path.with_name("damaged_run.json")
+                disk.writing(copy, lambda: copy.write_bytes(damaged))
             yield record
             self.write(record)
 
     def config(self) -> dict[str, Any]:
         """The stored config, in which `${oc.env:...}` is unresolved."""
         path = self.path / "config.yaml"
-        if not path.is_file():
+        if not disk.reading(path, path.is_file):
             raise InputError(f"{path} is missing. Copy it back from one of the run's checkpoints.")
-        return yaml_files.load(path)
+        return disk.read_yaml(path)
 
     def change_config(self, config: dict[str, Any]) -> trees.Diff:
         """Store another config in a queued run, and keep how it differs in the run's history."""
@@ -107,7 +154,7 @@ class Run:
     def launch_dir(self) -> Path:
         """Where relative paths start: the launch directory, or the current one if that is gone."""
         path = Path(self.read().launch_dir)
-        return path if path.is_dir() else Path.cwd()
+        return path if disk.reading(path, path.is_dir) else Path.cwd()
 
 
 def default_root() -> Path:
@@ -116,12 +163,26 @@ def default_root() -> Path:
 
 def find_runs(path: str | os.PathLike[str]) -> list[Run]:
     """Every run at or below `path`, with run_9 before run_10."""
-    found = []
-    for folder, subfolders, names in os.walk(os.path.expanduser(path)):
-        if "run.json" in names and ("config.yaml" in names or "checkpoints" in subfolders):
-            found.append(Run(folder))
-            subfolders.clear()
-        skipped = _NOT_SEARCHED | {"code"} if "sweep.json" in names else _NOT_SEARCHED
-        searched = [name for name in subfolders if name not in skipped and not name.startswith(".")]
-        subfolders[:] = sorted(searched, key=lambda name: (name.rstrip("0123456789"), len(name), name))
-    return found
+    folder = Path(os.path.expanduser(path))
+    try:
+        # Not `os.walk`, which passes over a folder in silence when the disk falters.
+        names, subfolders = disk.reading(folder, lambda: _listed(folder))
+    except OSError as error:
+        if error.errno in disk.PASSING:
+            raise
+        return []
+    if "run.json" in names and ("config.yaml" in names or "checkpoints" in names):
+        return [Run(folder)]
+    if {"config.yaml", "checkpoints"} <= names and rebuilding.has_trained(folder):
+        return [Run(folder)]
+    skipped = _NOT_SEARCHED | {"code"} if "sweep.json" in names else _NOT_SEARCHED
+    searched = [name for name in subfolders if name not in skipped and not name.startswith(".")]
+    searched.sort(key=lambda name: (name.rstrip("0123456789"), len(name), name))
+    return [run for name in searched for run in find_runs(folder / name)]
+
+
+def _listed(folder: Path) -> tuple[set[str], list[str]]:
+    """All names in `folder`, and those of them that are folders and not links."""
+    entries = list(os.scandir(folder))
+    folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return {entry.name for entry in entries}, folders

@@ -4,41 +4,60 @@ import hashlib
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError
+from onward.runs import disk
 
 FORMAT_VERSION = 1
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
+
+    def write() -> None:
         with temporary.open("w", encoding="utf-8") as file:
             file.write(text)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+    try:
+        disk.writing(path, write)
+    except BaseException:
+        with suppress(OSError):  # the first error is the one to tell
+            temporary.unlink()
+        raise
 
 
 def sync(path: Path) -> None:
-    """Put a file's content, or a folder's list of names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Put a file's content, or a folder's list of names, on the disk. If this fails, write the content again."""
+    descriptor = disk.writing(path, lambda: os.open(path, os.O_RDONLY))
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        error.filename = path
+        raise
     finally:
         os.close(descriptor)
 
 
 def sha256(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
+    done = 0
+
+    def read_on() -> None:
+        nonlocal done
+        with path.open("rb") as file:
+            file.seek(done)
+            while chunk := file.read(1 << 22):
+                digest.update(chunk)
+                done += len(chunk)
+
+    disk.reading(path, read_on)
     return digest.hexdigest()
 
 

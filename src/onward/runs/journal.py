@@ -1,25 +1,36 @@
 """`metrics.jsonl`: one line of strict JSON for each record, only ever appended to or cut back."""
 
+import io
 import json
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from onward.runs import disk
 from onward.runs.files import strict
 
 log = logging.getLogger(__name__)
+
+_MOST_UNSYNCED = 1 << 23  # bytes
 
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class Journal:
-    """The writing end. Each line reaches the system in one write, so a killed process loses none."""
+    """The writing end. Each line reaches the system in one write, so a killed process loses none.
+
+    It keeps what it has not synced. On a network disk, the error of one write may mean that earlier ones are lost.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("ab", buffering=0)
-        self.size = path.stat().st_size
+        self._path = path
+        self._file = disk.writing(path, lambda: path.open("ab", buffering=0))
+        self._unsynced = bytearray()
+        self.size = disk.reading(path, path.stat).st_size
 
     def append(self, record: dict[str, Any]) -> None:
         try:
@@ -27,53 +38,78 @@ class Journal:
         except ValueError:
             line = _encode(strict(record))
         data = (line + "\n").encode()
+        self._unsynced += data
         self.size += len(data)
-        while data:  # a disk that fills up takes part of a line, and raises on the rest
-            data = data[self._file.write(data) :]
+        try:
+            _write_all(self._file, data)
+            if len(self._unsynced) > _MOST_UNSYNCED:
+                os.fsync(self._file.fileno())
+                self._unsynced.clear()
+        except OSError:
+            disk.writing(self._path, self._write_again)
+
+    def _write_again(self) -> None:
+        self.close()
+        with self._path.open("r+b", buffering=0) as file:
+            file.seek(self.size - len(self._unsynced))
+            _write_all(file, bytes(self._unsynced))
+            os.fsync(file.fileno())
+        self._file = self._path.open("ab", buffering=0)
+        self._unsynced.clear()
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # each checkpoint has synced its lines, and a resume writes later ones again
+            self._file.close()
+
+
+def _write_all(file: io.FileIO, data: bytes) -> None:
+    while data:  # a disk that fills up takes part of a line, and raises on the rest
+        data = data[file.write(data) :]
+
+
+def _lines(path: Path, offset: int) -> Iterator[bytes]:
+    """The whole lines from `offset` on. The file is opened for each block, so that a fault costs only that block."""
+
+    def block() -> list[bytes]:
+        with path.open("rb") as file:
+            file.seek(offset)
+            # The first line that has no end may get one before the next is read.
+            return list(takewhile(lambda line: line.endswith(b"\n"), file.readlines(1 << 18)))
+
+    with suppress(FileNotFoundError):
+        while lines := disk.reading(path, block):
+            yield from lines
+            offset += sum(map(len, lines))
 
 
 def read(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
     """Each whole record from byte `offset` on, with the offset that follows it. Values are floats."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            if not line.endswith(b"\n"):
-                return
-            offset += len(line)
-            try:
-                record = json.loads(line)
-                record["metrics"] = {name: float(value) for name, value in record["metrics"].items()}
-            except (ValueError, KeyError, TypeError):
-                log.warning(f"{path} has a damaged line before byte {offset}; its values are left out.")
-                continue
-            yield record, offset
+    for line in _lines(path, offset):
+        offset += len(line)
+        try:
+            record = json.loads(line)
+            record["metrics"] = {name: float(value) for name, value in record["metrics"].items()}
+        except (ValueError, KeyError, TypeError):
+            log.warning(f"{path} has a damaged line before byte {offset}; its values are left out.")
+            continue
+        yield record, offset
 
 
 def last(path: Path, tail: int = 1 << 14) -> dict[str, Any]:
     """The newest `step`, and the newest value of each of the `metrics` in the journal's last few lines."""
     newest: dict[str, Any] = {"step": 0, "metrics": {}}
-    if path.exists():
-        with path.open("rb") as file:
-            if start := max(0, path.stat().st_size - tail):
-                file.seek(start)
-                start += len(file.readline())
-        for record, _ in read(path, start):
-            newest = {"step": record["step"], "metrics": {**newest["metrics"], **record["metrics"]}}
+    size = disk.reading(path, lambda: path.stat().st_size if path.exists() else 0)
+    if start := max(0, size - tail):
+        start += len(next(_lines(path, start), b""))
+    for record, _ in read(path, start):
+        newest = {"step": record["step"], "metrics": {**newest["metrics"], **record["metrics"]}}
     return newest
 
 
 def cut(path: Path, size: int, step: int) -> None:
     """Cut the journal back to the `size` that it had when the checkpoint of `step` was taken."""
-    path.touch()
-    with path.open("rb") as file:
-        file.seek(max(0, size - 1))
-        intact = size == 0 or file.read(1) == b"\n"
-    if not intact:
+    disk.writing(path, path.touch)
+    if size and next(_lines(path, size - 1), b"") != b"\n":
         log.warning(f"{path} is not as the checkpoint left it. The curves may have a gap before step {step}.")
         size = max((end for record, end in read(path) if record["step"] <= step), default=0)
-    os.truncate(path, size)
+    disk.writing(path, lambda: os.truncate(path, size))

@@ -3,45 +3,100 @@
 These are POSIX record locks: unlike `flock`, a forked loader worker does not inherit them, and they can be
 tested without being taken. A process loses one when it closes any descriptor of the file, so it
 remembers what it holds and never opens those files again.
+
+Under NFSv3 a lock outlives a node that dies. So a holder notes in the file which start of which SLURM job it
+belongs to, and a later start of that job puts a new file in its place: SLURM has ended the earlier one.
 """
 
 import errno
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from onward.runs import disk
+
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.01
+# Long enough for a new holder to replace the note of one that was killed.
+_CONFIRM_SECONDS = 1.0
 
 _held: set[tuple[int, str]] = set()
 _threads = threading.RLock()
 
 
 class Lock:
-    """The lock on one file, and its descriptor while this object holds it."""
+    """The lock on one file, and its descriptor while this object holds it.
 
-    def __init__(self, path: Path) -> None:
+    `last_job` gives the SLURM job to suspect of a holder that left no note.
+    """
+
+    def __init__(self, path: Path, last_job: Callable[[], str | None] | None = None) -> None:
         self._path = path
+        self._last_job = last_job
         self._key = os.getpid(), os.path.realpath(path)
         self._descriptor: int | None = None
 
     def acquire(self, *, wait: bool = False) -> bool:
         if self._key in _held:
             return False
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        if not _lockf(descriptor, os.F_LOCK if wait else os.F_TLOCK):
-            os.close(descriptor)
-            return False
-        self._descriptor = descriptor
-        _held.add(self._key)
+        since = time.monotonic()
+        # Polled, since a call that blocks would wait for ever on a dead node's file.
+        while not disk.writing(self._path, self._take):
+            if not self._is_abandoned():
+                if not wait:
+                    return False
+                since = time.monotonic()
+            elif time.monotonic() - since > _CONFIRM_SECONDS:
+                log.warning(f"{self._path} is still locked by an earlier start of this job. Taking it over.")
+                disk.writing(self._path, lambda: self._path.unlink(missing_ok=True))
+                since = time.monotonic()
+            time.sleep(_POLL_SECONDS)
         return True
+
+    def _take(self) -> bool:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            if _lockf(descriptor, os.F_TLOCK):
+                self._descriptor = descriptor
+        finally:
+            if self._descriptor != descriptor:
+                os.close(descriptor)
+        if self._descriptor is None:
+            return False
+        _held.add(self._key)
+        job, restarts = _own_start()
+        with suppress(OSError):  # on a full disk the lock must still work, to record why the run ends
+            os.ftruncate(descriptor, os.write(descriptor, f"{job} {restarts}".encode()))
+            if job:
+                os.fsync(descriptor)
+        return True
+
+    def _is_abandoned(self) -> bool:
+        """Whether the holder, which is another process, belongs to an earlier start of this SLURM job."""
+        job, restarts = _own_start()
+        if not job or not restarts:
+            return False
+        try:
+            note = disk.read_bytes(self._path).decode(errors="replace")
+        except FileNotFoundError:
+            return False
+        if not note:
+            return self._last_job is not None and self._last_job() == job
+        holder, _, start = note.partition(" ")
+        return holder == job and start.isdecimal() and int(start) < restarts
 
     def release(self) -> None:
         if self._descriptor is not None:
-            os.close(self._descriptor)
+            with suppress(OSError):  # a note means nothing without the lock
+                os.ftruncate(self._descriptor, 0)
+            with suppress(OSError):  # NFS reports here that the note was not written, and closes all the same
+                os.close(self._descriptor)
             self._descriptor = None
             _held.discard(self._key)
 
@@ -52,9 +107,10 @@ class Lock:
         self.release()
 
     def is_held(self) -> bool:
-        """Whether any process holds it, this one included."""
-        if self._key in _held:
-            return True
+        """Whether any process holds it, this one included. One that this job may take over is not held."""
+        return self._key in _held or (disk.reading(self._path, self._test) and not self._is_abandoned())
+
+    def _test(self) -> bool:
         try:
             descriptor = os.open(self._path, os.O_RDONLY)
         except FileNotFoundError:
@@ -66,10 +122,17 @@ class Lock:
 
 
 @contextmanager
-def exclusively(path: Path) -> Iterator[None]:
+def exclusively(path: Path, last_job: Callable[[], str | None] | None = None) -> Iterator[None]:
     """A short critical section, over threads and processes."""
-    with _threads, Lock(path):
+    with _threads, Lock(path, last_job):
         yield
+
+
+def _own_start() -> tuple[str, int]:
+    """This process's SLURM job, as scancel takes it, and how often that has been restarted."""
+    array = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+    job = "_".join(filter(None, array)) if all(array) else os.environ.get("SLURM_JOB_ID", "")
+    return job, int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
 def _lockf(descriptor: int, command: int) -> bool:

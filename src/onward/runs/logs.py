@@ -1,17 +1,67 @@
 """Each rank's log file."""
 
+import io
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from onward import capture, terminal
+from onward.runs import disk
 from onward.runs.directory import Run
 from onward.settings import trees
 
+log = logging.getLogger(__name__)
 
-class _LogFile(logging.FileHandler):
-    """One rank's open log file, in which each line starts with the time."""
+
+class _LogFile(logging.Handler):
+    """One rank's open log file, in which each line starts with the time. No run ends for the sake of its log."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._file = disk.writing(path, self._open)
+        self._failing = False
+
+    def _open(self) -> io.FileIO:
+        self._path.parent.mkdir(exist_ok=True)
+        return self._path.open("ab", buffering=0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            data = (self.format(record) + "\n").encode(errors="backslashreplace")
+        except Exception:  # a message that does not fit its arguments
+            self.handleError(record)
+            return
+
+        def write() -> None:
+            nonlocal data
+            if self._file.closed:
+                self._file = self._open()
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except OSError:
+                self._file.close()
+                raise
+
+        try:
+            # Waiting for the disk once is enough: there may be a line for each update.
+            if self._failing:
+                write()
+            else:
+                disk.writing(self._path, write)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                self._failing = True
+                log.warning(f"{self._path} is missing lines: {error.strerror}.", extra={"screen_only": True})
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        super().close()
 
     def format(self, record: logging.LogRecord) -> str:
         return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {terminal.line(record)}"
@@ -40,8 +90,7 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
         wanted = rank == 0 or record.levelno >= logging.ERROR
         return wanted and not hasattr(record, "file_only") and redact(record)
 
-    run.logs.mkdir(exist_ok=True)
-    file = _LogFile(run.log_file(rank), encoding="utf-8", errors="backslashreplace")
+    file = _LogFile(run.log_file(rank))
     file.addFilter(lambda record: not hasattr(record, "screen_only") and redact(record))
     screen.addFilter(shown)
     terminal.log.addHandler(file)
