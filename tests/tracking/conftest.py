@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.runs import creation, files, journal, status
+from onward.runs import creation, files, journal, status, stores
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.record import Attempt
 from onward.tracking import connection, server
@@ -24,6 +24,24 @@ from onward.tracking.progress import Progress
 from onward.tracking.syncing import Sync
 from onward_launchers.environment import reserved_port
 from support import wait_for
+
+_SCRIPT = """
+import json, sys
+import torch
+from onward import Data, Trainer
+
+torch.manual_seed(0)
+Trainer(
+    torch.nn.Linear(1, 1),
+    Data(torch.linspace(0, 1, 64).view(-1, 1)),
+    lambda model, batch: (model(batch) - batch).square().mean(),
+    duration=12,
+    batch_size=2,
+    log={"every": 1},
+    run={"dir": sys.argv[1]},
+    mlflow=json.loads(sys.argv[2]),
+).fit()
+"""
 
 
 class Trainee:
@@ -115,6 +133,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(stores, "warned_obstacles", set())
     return tmp_path
 
 
@@ -163,6 +182,13 @@ def said():
     yield lines
     log.removeHandler(handler)
     log.setLevel(level)
+
+
+@pytest.fixture
+def training_script(project):
+    """Trains for twelve updates in the run directory, and with the `mlflow` settings in JSON, that it is given."""
+    (project / "job.py").write_text(_SCRIPT)
+    return project / "job.py"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What is uploaded, and what is pruned."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,6 +56,30 @@ def test_a_checkpoint_pruned_during_its_upload_gives_way_to_the_next(trainee, st
     monkeypatch.setattr(LocalArtifactRepository, "log_artifact", upload_while_training)
     assert sync(job.run)
     assert checkpoints(store, job.run) == ["30/config.yaml", "30/model.safetensors"]
+
+
+@pytest.mark.parametrize(("code", "refused"), [(403, True), (429, False), (503, False)])
+@pytest.mark.parametrize("library", ["botocore", "requests"])
+def test_a_refusal_to_delete_is_accepted_and_an_outage_is_tried_again(
+    trainee, store, sync, said, monkeypatch, library, code, refused
+):
+    from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+    def delete(repository, path):
+        error = Exception("The bucket says no")
+        error.response = SimpleNamespace(status_code=code)
+        if library == "botocore":
+            error.response = {"Error": {"Code": "No"}, "ResponseMetadata": {"HTTPStatusCode": code}}
+        raise error
+
+    job = trainee().start()
+    assert sync(job.save(10).run)
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalArtifactRepository, "delete_artifacts", delete)
+        assert sync(job.save(20).end().run) == refused
+    assert ("so it stays" if refused else "The bucket says no") in said[-1]
+    assert sync(job.run)
+    assert {name[:2] for name in checkpoints(store, job.run)} == ({"10", "20"} if refused else {"20"})
 
 
 def test_media_config_and_logs_are_uploaded_and_follow_their_files(trainee, store, sync):

@@ -3,12 +3,15 @@
 import itertools
 import json
 import socket
+import subprocess
 import sys
 import time
 
 import pytest
 
 from onward.runs import mirror
+from onward.runs.directory import Run
+from support import curves
 
 pytestmark = pytest.mark.xdist_group("server")  # so that the server is started once
 
@@ -46,6 +49,23 @@ def test_a_server_stopped_and_restarted_mid_run_gets_every_point_once(
     assert remote.artifacts(job.run, "checkpoints") == [
         f"checkpoints/step_00000015/{name}" for name in ("config.yaml", "model.safetensors")
     ]
+
+
+@pytest.mark.slow
+def test_a_trained_runs_points_and_weights_all_go_through_the_server(training_script, proxy, remote, project):
+    settings = json.dumps({"uri": proxy.uri, "checkpoints": "full"})
+    done = subprocess.run([sys.executable, training_script, "run", settings], capture_output=True, text=True)
+    assert done.returncode == 0 and "onward sync" not in done.stdout + done.stderr
+    run = Run("run")
+    assert remote.of(run).info.status == "FINISHED"
+    assert remote.of(run).info.artifact_uri.startswith("mlflow-artifacts:/")
+    for name, curve in curves(run.path).items():
+        assert dict(remote.curve(run, name)) == curve
+    uploaded = {path.partition("/artifacts/checkpoints/")[2] for path, _ in proxy.requests}
+    for file in (run.path / "checkpoints/step_00000012").iterdir():
+        assert f"step_00000012/{file.name}" in uploaded
+        assert remote.artifact(run, f"checkpoints/step_00000012/{file.name}") == file.read_bytes()
+    assert {path.name for path in project.iterdir()} == {"job.py", "run"}
 
 
 def test_errors_and_lost_replies_make_no_duplicates(trainee, proxy, remote, sync):

@@ -25,7 +25,7 @@ from onward.runs import mirror, stores
             "sqlite:///",
             "sqlite:///:memory:",
         ),
-        *("sqlite:///.", "htp://me:password@host"),
+        *("sqlite:///.", "htp://me:password@host", "postgres://host/db", "databricks-uc", "/data/a://b"),
     ],
 )
 def test_a_uri_that_cannot_work_is_refused_with_one_that_can(uri):
@@ -37,6 +37,8 @@ def test_a_uri_that_cannot_work_is_refused_with_one_that_can(uri):
 def test_the_uris_that_mlflow_takes_are_accepted():
     accepted = ["sqlite:///a b.db", "https://u:p@host/mlflow", "http://[::1]:5000", "databricks"]
     accepted += ["databricks://profile", "postgresql+psycopg://u@host:5432/db", "postgresql:///db"]
+    accepted += ["arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/ours", "ours://team"]
+    accepted += ["azureml://region.invalid/mlflow/v1.0/subscriptions/0/resourceGroups/g/workspaces/w"]
     assert [stores.check_uri(uri) for uri in accepted] == [None] * len(accepted)
 
 
@@ -66,7 +68,7 @@ def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, mon
     ("kind", "settings", "live", "announced"),
     [
         ("ext4", {}, True, False),
-        ("nfs4", {}, False, True),
+        *((kind, {}, False, True) for kind in ("nfs4", "virtiofs", "9p", "fuse.daos", "fuse.juicefs")),
         ("lustre", {"live": True}, True, False),
         ("nfs4", {"uri": "http://host"}, True, False),
         ("ext4", {"live": False}, False, False),

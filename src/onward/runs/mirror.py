@@ -1,5 +1,6 @@
 """The side process that fills a run's MLflow store, as the trainer sees it. Imports no mlflow."""
 
+import errno
 import logging
 import os
 import re
@@ -7,6 +8,7 @@ import select
 import shlex
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -18,8 +20,8 @@ from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
-# Short of the ten seconds that are promised, to leave time for ending the process.
-PATIENCE_SECONDS = 9.0
+# Well short of the ten seconds that are promised: a loaded machine is slow to start and end a process.
+PATIENCE_SECONDS = 8.0
 # A mirror that is killed again and again, perhaps for its memory, must not cost the run a start each time.
 RESTARTS = 5
 
@@ -32,14 +34,25 @@ class Mirror:
         self._log = run.logs / "mirror.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._restarts = 0
+        self._disk_fault: OSError | None = None  # that kept it from starting
         self._start()
 
     def _start(self) -> None:
+        self._process = None
+        self._disk_fault = None
         try:
-            self._process = self._spawn() if stores.is_live(self._run) else None
+            if not stores.is_live(self._run):
+                return
+            if obstacle := stores.describe_obstacle(self._run):
+                stores.warn_of_obstacle(obstacle)
+                self._record_failure(obstacle)
+            else:
+                self._process = self._spawn()
         except (InputError, OSError) as error:
-            self._process = None
-            self._give_up(str(error))
+            if isinstance(error, OSError) and is_disk_fault(error):
+                self._disk_fault = error
+            else:
+                self._give_up(str(error))
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         self._run.logs.mkdir(exist_ok=True)
@@ -58,7 +71,9 @@ class Mirror:
             )
 
     def revive(self) -> None:
-        """Start another mirror if this one was killed. It carries on from what the store has."""
+        """Start a mirror if this one was killed, or could not start. It carries on from what the store has."""
+        if self._disk_fault:
+            return self._start()
         if self._process is None or (self._process.poll() or 0) >= 0 or self._restarts == RESTARTS:
             return
         with self._process as dead:
@@ -69,6 +84,13 @@ class Mirror:
     def finish(self) -> None:
         """Wait while the mirror makes progress. Call it once the attempt's last status is written."""
         self.revive()
+        for pause in (0.1, 0.2, 0.4, 0.8):
+            if self._disk_fault:
+                time.sleep(pause)
+                self._start()
+        if self._disk_fault:
+            self._give_up(str(self._disk_fault))
+            self._disk_fault = None
         process = self._process
         self._process = None
         if process is None:
@@ -85,7 +107,8 @@ class Mirror:
                         process.wait(0.5)
             finally:
                 process.kill()
-        with suppress(FileNotFoundError), self._log.open(encoding="utf-8", errors="replace") as file:
+        # The exit code says whether the store has everything, whatever the disk does now.
+        with suppress(OSError), self._log.open(encoding="utf-8", errors="replace") as file:
             file.seek(self._log_start)
             for level, text in re.findall(r"^\S+ (Warning|Error): (.*)", file.read(), re.MULTILINE):
                 if level == "Warning":
@@ -95,13 +118,24 @@ class Mirror:
         if process.returncode:
             self._give_up(cause)
         else:
-            failure_file(self._run).unlink(missing_ok=True)
+            with suppress(OSError):
+                failure_file(self._run).unlink(missing_ok=True)
 
     def _give_up(self, cause: str) -> None:
         _advise("this run", self._run, cause)
+        self._record_failure(cause)
+
+    def _record_failure(self, cause: str) -> None:
         with suppress(OSError):  # the cause may be this disk, and the log has just told of it
             failure_file(self._run).parent.mkdir(exist_ok=True)
             failure_file(self._run).write_text(cause, encoding="utf-8", errors="backslashreplace")
+
+
+def is_disk_fault(error: BaseException | None) -> bool:
+    """Whether a network disk's passing fault is behind `error`, which an HTTP client may have wrapped."""
+    while error is not None and not (isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO)):
+        error = error.__context__
+    return error is not None
 
 
 def _ends_in_time(heartbeats: IO[bytes]) -> bool:
@@ -115,7 +149,11 @@ def _ends_in_time(heartbeats: IO[bytes]) -> bool:
 
 def advise(runs: list[Run], sweep: Run) -> None:
     """Pass on what the runs of a sweep could say only in their logs."""
-    if causes := [file.read_text("utf-8") for file in map(failure_file, runs) if file.exists()]:
+    causes = []
+    for run in runs:
+        with suppress(OSError):  # mostly there is no such file, and advice must not fail a sweep
+            causes.append(failure_file(run).read_text("utf-8"))
+    if causes := [cause for cause in causes if cause not in stores.warned_obstacles]:
         _advise(f"{len(causes)} of these runs", sweep, causes[0])
 
 

@@ -19,6 +19,7 @@ sys.path[:] = [folder for folder in sys.path if not shadows_mlflow(folder)]
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+os.environ.setdefault("PGCONNECT_TIMEOUT", "15")
 os.environ.update(
     # MLflow's own retries take minutes, and would make a second run when a reply is lost.
     MLFLOW_HTTP_REQUEST_MAX_RETRIES="0",

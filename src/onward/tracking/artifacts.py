@@ -1,6 +1,5 @@
 """Uploads a run's config, logs, media and checkpoints, and removes the uploads that are out of date."""
 
-import json
 import logging
 import os
 import tempfile
@@ -13,9 +12,9 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from onward.runs import files, stores
+from onward.runs import stores
 from onward.runs.directory import Run
-from onward.tracking import names
+from onward.tracking import bookkeeping, names
 from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)
@@ -40,9 +39,7 @@ class Artifacts:
         self.target = target
         self._repository = get_artifact_repository(target.info.artifact_uri, tracking_uri=store.uri)
         self._ledger = run.path / ".mlflow" / f"{names.digest(target.info.run_id)}.json"
-        self._uploaded: dict[str, str] = {}
-        with suppress(FileNotFoundError, ValueError):  # without it, everything is uploaded again
-            self._uploaded = json.loads(self._ledger.read_bytes())
+        self._uploaded = bookkeeping.read_ledger(self._ledger)
         self._tags = dict(target.data.tags)
 
     def update(self, *, logs: bool) -> None:
@@ -74,7 +71,8 @@ class Artifacts:
 
     def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
         paths = [self._run.path / "config.yaml", *_walk(self._run.media)]
-        paths += sorted(self._run.logs.glob("rank_*.log")) if logs else []
+        if logs:
+            paths += [path for path in _walk(self._run.logs) if path.match("logs/rank_*.log")]
         for path in paths:
             with suppress(FileNotFoundError):  # media of steps that a resume has just cut off
                 stat = path.stat()
@@ -134,8 +132,7 @@ class Artifacts:
         self._uploaded[name] = source.stamp
 
     def _save_ledger(self) -> None:
-        self._ledger.parent.mkdir(exist_ok=True)
-        files.write_atomically(self._ledger, json.dumps(self._uploaded), durable=False)
+        bookkeeping.write_ledger(self._ledger, self._uploaded)
 
     def _prune(self, wanted: dict[str, Source]) -> None:
         needed = {name.rpartition("/")[0] for name in wanted}
@@ -157,14 +154,22 @@ class Artifacts:
 def _is_refusal(error: Exception) -> bool:
     """Whether the store answered, as opposed to being down."""
     response = getattr(error, "response", None)
-    if response is not None:
-        return bool(response.status_code < 500 or response.status_code == 501)
+    if isinstance(response, dict):  # botocore's
+        code = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        code = getattr(response, "status_code", None)
+    if isinstance(code, int):
+        return (code < 500 and code not in (408, 429)) or code == 501
     return isinstance(error, PermissionError | NotImplementedError) or any(
         words in str(error).lower() for words in ("not implemented", "denied", "forbidden")
     )
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for parent, subfolders, leaves in os.walk(folder):
+    def on_error(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+            raise error  # `os.walk` would take a folder that failed to be read for an empty one
+
+    for parent, subfolders, leaves in os.walk(folder, onerror=on_error):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(leaves) if not name.startswith("."))

@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
-from onward.runs import locks, stores
+from onward.runs import stores
 from onward.runs.directory import Run
-from onward.tracking import names
+from onward.tracking import bookkeeping, names
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:
@@ -24,24 +24,31 @@ _ANSWER_SECONDS = 15
 
 def connect(uri: str, progress: Progress) -> "Store":
     stores.check_uri(uri)
-    if uri.startswith("http"):
+    if missing := stores.describe_missing_library(uri):
+        raise InputError(missing)
+    if stores.scheme(uri) in ("http", "https"):
         _require_answer(uri)
-    if "onward.tracking.store" not in sys.modules:
-        # Python's own pace of collecting garbage takes a fifth of the import, and a third of `log_batch`.
-        gc.set_threshold(50_000)
-        with progress.working():
-            import_module("onward.tracking.store")
+    _load("store", progress)
+    if stores.scheme(uri) in stores.DATABASES:
+        _load("sqlite" if stores.sqlite_file(uri) else "database", progress)
     from onward.tracking.store import Store
 
     return Store(uri, progress)
 
 
-def lock(run: Run, uri: str) -> locks.Lock:
+def _load(module: str, progress: Progress) -> None:
+    if f"onward.tracking.{module}" not in sys.modules:
+        # Python's own pace of collecting garbage takes a fifth of the import, and a third of `log_batch`.
+        gc.set_threshold(50_000)
+        with progress.working():
+            import_module(f"onward.tracking.{module}")
+
+
+def lock(run: Run, uri: str) -> bookkeeping.Lock:
     """Held by the one process that mirrors `run` to the store at `uri`."""
     file = stores.sqlite_file(uri)
     address = str(file.resolve()) if file else stores.conceal(uri, {}).rstrip("/")
-    (run.path / ".mlflow").mkdir(exist_ok=True)
-    return locks.Lock(run.path / ".mlflow" / f"{names.digest(address)}.lock")
+    return bookkeeping.Lock(run.path / ".mlflow" / f"{names.digest(address)}.lock")
 
 
 def _require_answer(uri: str) -> None:

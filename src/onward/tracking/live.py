@@ -8,13 +8,13 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from onward.runs import mirror, status, stores
 from onward.runs.directory import Run
-from onward.tracking import connection
+from onward.tracking import bookkeeping, connection
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ _UPLOAD_RETRY_SECONDS = 30.0
 # Once the attempt is over, this many passes may fail: in all, and in a row without progress.
 _FINAL_TRIES = 20
 _FINAL_TRIES_WITHOUT_PROGRESS = 3
+# And this many for a fault of the disk, which may outlast those. The trainer's patience holds all the same.
+_FINAL_TRIES_ON_DISK = 100
 # A third of a core when the trainer wants all of it: enough for a point every 0.3 ms of the trainer's time.
 _NICENESS = 3
 
@@ -42,8 +44,9 @@ class LiveMirror:
     def __init__(self, run: Run, trainer_pid: int) -> None:
         self._run = run
         self._trainer_pid = trainer_pid
-        self._config = run.config()
-        self._uri = stores.tracking_uri(run)
+        self._config: dict[str, Any] = {}
+        self._uri = ""
+        self._lock: bookkeeping.Lock | None = None
         self._progress = Progress()
         self._uploader = ThreadPoolExecutor(1)  # so that a large file does not hold back points
         self._upload: Future[None] | None = None
@@ -57,12 +60,14 @@ class LiveMirror:
     def follow(self) -> bool:
         """Mirror until the attempt is over. True if the store then has everything."""
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
-        lock = connection.lock(self._run, self._uri)
-        while not lock.acquire():
-            time.sleep(0.1)
         failures = 0
+        disk_failures = 0
         stuck = 0
-        while failures < _FINAL_TRIES and stuck < _FINAL_TRIES_WITHOUT_PROGRESS:
+        while (
+            failures < _FINAL_TRIES
+            and disk_failures < _FINAL_TRIES_ON_DISK
+            and stuck < _FINAL_TRIES_WITHOUT_PROGRESS
+        ):
             over = self._is_over()
             started = time.monotonic()
             try:
@@ -71,8 +76,11 @@ class LiveMirror:
                 self._report(error)
                 self._mirroring = None
                 if over:
-                    failures += 1
-                    stuck = stuck + 1 if self._progress.idle_seconds() > time.monotonic() - started else 0
+                    if mirror.is_disk_fault(error):
+                        disk_failures += 1
+                    else:
+                        failures += 1
+                        stuck = stuck + 1 if self._progress.idle_seconds() > time.monotonic() - started else 0
                     self._progress.retrying = True
                     time.sleep(0.2)
                 self._is_over(wait=_RETRY_SECONDS)
@@ -110,6 +118,13 @@ class LiveMirror:
                 self._upload.result()
 
     def _connect(self) -> "tuple[Store, Replica]":
+        if self._lock is None:
+            self._config = self._run.config()
+            self._uri = stores.tracking_uri(self._run)
+            lock = connection.lock(self._run, self._uri)
+            while not lock.acquire():
+                time.sleep(0.1)
+            self._lock = lock
         store = connection.connect(self._uri, self._progress)
         from onward.tracking.replica import Replica
 

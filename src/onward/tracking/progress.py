@@ -1,5 +1,6 @@
 """What counts as the mirror's progress, which is what a command waits for before it exits."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ class Progress:
     """Owns the time when the mirror last got something done."""
 
     def __init__(self) -> None:
-        self._last = time.monotonic()
+        self._last = -math.inf  # having started is no progress
         self._working = False
         self.retrying = False
 

@@ -12,9 +12,11 @@ from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 
+from onward.errors import InputError
+from onward.runs import stores
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status
-from onward.tracking import description, names, points, sweeps
+from onward.tracking import bookkeeping, description, names, points, sweeps
 from onward.tracking.store import STATUSES, Store
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ class Replica:
         `record` and `status` were read before this call, so a final status is never ahead of the points.
         """
         config = self._run.config()
+        if misnamed := stores.describe_bad_experiment(self._store.uri, config):
+            raise InputError(misnamed)
         if self._target is None and not self._open(record, status, config):
             return None
         if Cursor.of(record, 0).attempt == self._cursor.attempt:
@@ -66,7 +70,7 @@ class Replica:
             self._supersede(record)
             self._adopt(self._create(record, config))
         if self._own and record.mlflow_run_id != self._id:
-            with self._run.editing() as current:
+            with bookkeeping.if_writable(), self._run.editing() as current:  # else its tag finds it
                 current.mlflow_run_id = self._id
         self._describe(record, config)
         if status == "running":

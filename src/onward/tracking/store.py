@@ -8,10 +8,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
-from sqlalchemy import NullPool, create_engine
+from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
+from onward.errors import InputError
 from onward.runs import stores
-from onward.tracking import names, sqlite
+from onward.tracking import names
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
 
@@ -41,13 +42,22 @@ class Store:
     def __init__(self, uri: str, progress: Progress) -> None:
         self.uri = uri
         self.progress = progress
-        self._file = stores.sqlite_file(uri)
-        if self._file:
-            self._client = sqlite.open_client(self._file, "".join(uri.partition("?")[1:]), progress)
+        self._artifact_location: str | None = None
+        # The SQL libraries are imported late, since mlflow-skinny comes without them.
+        if file := stores.sqlite_file(uri):
+            from onward.tracking import sqlite
+
+            self._client = sqlite.open_client(file, "".join(uri.partition("?")[1:]), progress)
+            self._artifact_location = sqlite.artifact_location(file)
+        elif stores.scheme(uri) in stores.DATABASES:
+            from onward.tracking import database
+
+            self._client = database.open_client(uri, progress)
         else:
-            if uri.startswith(stores.DATABASES):  # MLflow would try a dead one for minutes
-                create_engine(uri, poolclass=NullPool).connect().close()
-            self._client = MlflowClient(uri)
+            try:
+                self._client = MlflowClient(uri)
+            except UnsupportedModelRegistryStoreURIException:  # which it raises for tracking too
+                raise InputError(stores.describe_missing_plugin(uri)) from None
 
     def experiments(self, name: str) -> list[Experiment]:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
@@ -63,7 +73,7 @@ class Store:
         found = self.experiments(name)
         if found and found[-1].lifecycle_stage == "active":
             return str(found[-1].experiment_id)
-        artifacts = sqlite.artifact_location(self._file) if self._file else None
+        artifacts = self._artifact_location
         try:
             return self.write(self._client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
         except MlflowException:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from mlflow.entities import Run as MlflowRun
 
 from onward.errors import InputError
-from onward.runs import locks, status
+from onward.runs import status
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
-from onward.tracking import names
+from onward.tracking import bookkeeping, names
 from onward.tracking.store import STATUSES, Store
 
 # A sweep has the first of these that any of its runs has.
@@ -63,6 +63,7 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
                 return
 
 
-def _sweep_lock(run: Run) -> locks.Lock:
+def _sweep_lock(run: Run) -> bookkeeping.Lock:
     # Not `locks.exclusively`, which would also stop this process's other thread while a server is slow.
-    return locks.Lock((run.path.parent if _is_in_sweep_directory(run) else run.path) / ".mlflow.lock")
+    folder = run.path.parent if _is_in_sweep_directory(run) else run.path
+    return bookkeeping.Lock(folder / ".mlflow.lock")

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.errors import InputError, RunError
 from onward.runs import mirror, status, stores
 from onward.runs.directory import Run
-from onward.tracking import connection
+from onward.tracking import bookkeeping, connection
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ log = logging.getLogger(__name__)
 
 # How long to wait for the mirror of an attempt that has ended.
 _LOCK_WAIT_SECONDS = 60
+# When a run's disk fails: the tries in all, and the pauses for as long as the fault stays the same.
+_DISK_TRIES = 100
+_DISK_PAUSES = (0.0, 0.02, 0.1, 0.2, 0.5, 1.0, 2.0)
+
+T = TypeVar("T")
 
 
 class Sync:
@@ -30,47 +36,51 @@ class Sync:
         self._uri = uri
         self._synced: dict[Path, object] = {}
         self._reported: set[str] = set()
+        self._experiments: dict[Path, str] = {}
         self.failed = False
 
     def update(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
         """The runs that are up to date, by the URI of their store. The others are reported, once each."""
         self._stores: dict[str, Store | None] = {}
-        self._sweeps: dict[str, tuple[Run, Store, MlflowRun]] = {}
+        self._sweeps: dict[str, tuple[Run, dict[str, Any], Store, MlflowRun]] = {}
         self.failed = False
         done: dict[str, list[Run]] = {}
         queue = status.Queue()
         for run in runs:
             config: dict[str, Any] = {}
             try:
-                config = run.config()
-                uri = self._uri or stores.tracking_uri(run)
-                if self._mirror(run, uri, queue):
+                config = _despite_disk(run.config)
+                uri = self._uri or _despite_disk(partial(stores.tracking_uri, run))
+                if _despite_disk(partial(self._mirror, run, config, uri, queue)):
                     done.setdefault(uri, []).append(run)
             except Exception as error:  # one bad run must not stop the others
                 self._stores = {uri: store for uri, store in self._stores.items() if store is None}
                 self._report(f"{run} is not synced. {connection.explain(error, config)}")
-        for run, store, child in self._sweeps.values():
+        for run, config, store, child in self._sweeps.values():
             from onward.tracking import sweeps
 
             try:
-                sweeps.update(run, store, child)
+                _despite_disk(partial(sweeps.update, run, store, child))
             except Exception as error:
                 del self._synced[run.path]
-                self._report(f"The sweep of {run} is not synced. {connection.explain(error, run.config())}")
+                self._report(f"The sweep of {run} is not synced. {connection.explain(error, config)}")
         return done
 
     def page(self, run: Run, uri: str) -> str:
         """The end of the UI's address for the list that `run` is in, if it has reached the store yet."""
-        store = self._store(uri, run)
-        run_id = run.read().mlflow_run_id
-        found = store.get(run_id) if store and run_id else None
-        return f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning" if found else ""
+        experiment = self._experiments.get(run.path)
+        if experiment is None:  # its own mirror is at work
+            store = self._store(uri, run.config())
+            run_id = run.read().mlflow_run_id
+            found = store.get(run_id) if store and run_id else None
+            experiment = found.info.experiment_id if found else None
+        return f"#/experiments/{experiment}/runs?workflowType=machine_learning" if experiment else ""
 
-    def _mirror(self, run: Run, uri: str, queue: status.Queue) -> bool:
+    def _mirror(self, run: Run, config: dict[str, Any], uri: str, queue: status.Queue) -> bool:
         stamp = _stamp(run, queue)
         if self._synced.get(run.path) == stamp:
             return True
-        if (store := self._store(uri, run)) is None:
+        if (store := self._store(uri, config)) is None:
             return False
         from onward.tracking.artifacts import Artifacts
         from onward.tracking.replica import Replica
@@ -90,26 +100,28 @@ class Sync:
                 self._synced[run.path] = stamp
                 return False
             self._synced[run.path] = None
+            self._experiments[run.path] = target.info.experiment_id
             if parent := target.data.tags.get("mlflow.parentRunId"):
-                self._sweeps[parent] = run, store, target
+                self._sweeps[parent] = run, config, store, target
             Artifacts(run, store, target).update(logs=now != "running")
             if own:
-                mirror.failure_file(run).unlink(missing_ok=True)
+                with bookkeeping.if_writable():
+                    mirror.failure_file(run).unlink(missing_ok=True)
         finally:
             lock.release()
         self._synced[run.path] = stamp
         return True
 
-    def _store(self, uri: str, run: Run) -> "Store | None":
+    def _store(self, uri: str, config: dict[str, Any]) -> "Store | None":
         """None for a store that cannot be opened, which is tried once however many runs it has."""
         if uri not in self._stores:
             self._stores[uri] = None
             try:
                 self._stores[uri] = connection.connect(uri, Progress())
             except Exception as error:
-                cause = connection.explain(error, run.config())
+                cause = connection.explain(error, config)
                 if not isinstance(error, InputError | RunError):
-                    cause = f"{stores.conceal(uri, run.config())} cannot be opened. {cause}"
+                    cause = f"{stores.conceal(uri, config)} cannot be opened. {cause}"
                 self._report(
                     f"{cause.rstrip('.')}. Sync again once it works, or fill another store with --uri."
                 )
@@ -126,6 +138,21 @@ class Sync:
         if text not in self._reported:
             self._reported.add(text)
             log.error(text)
+
+
+def _despite_disk(call: Callable[[], T]) -> T:
+    fault = ""
+    repeats = 0
+    for _ in range(_DISK_TRIES - 1):
+        try:
+            return call()
+        except Exception as error:
+            repeats = repeats + 1 if str(error) == fault else 0
+            fault = str(error)
+            if not mirror.is_disk_fault(error) or repeats == len(_DISK_PAUSES):
+                raise
+        time.sleep(_DISK_PAUSES[repeats])
+    return call()
 
 
 def _stamp(run: Run, queue: status.Queue) -> object:
