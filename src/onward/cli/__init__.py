@@ -15,7 +15,7 @@ def main(argv: list[str] | None = None, *, command: str | None = None) -> NoRetu
         _leave_ascii()
     words = sys.argv[1:] if argv is None else argv
     arguments = parse([command, *words] if command else words)
-    if arguments.command in ("train", "resume", "drill"):
+    if arguments.command in ("train", "resume", "drill", "doctor"):
         signals.catch_until_exit()
     with (
         terminal.showing_user_logging() if arguments.command in ("train", "resume", "eval") else nullcontext()

@@ -82,6 +82,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     sample.add_argument("--seed", type=int, default=0, help="another seed gives another text (0)")
     command("drill", "interrupt your job and check that it resumes exactly", "overrides")
+    command("doctor", "check what a long run will depend on at this site", "overrides")
     return top, dict(commands.choices)
 
 
@@ -96,10 +97,10 @@ def parse(words: list[str]) -> Namespace:
         top.exit(0 if words else 2)
     name, *rest = words
     for flag in ("-sc", "--shell-completion"):
-        if flag in words and name in (flag, "train", "drill"):
+        if flag in words and name in (flag, "train", "drill", "doctor"):
             return Namespace(command="completion", words=words[words.index(flag) + 1 :])
     if name not in commands:
         top.exit(2, f"Error: {name} is not a command. {suggest(name, commands)}\n")
-    if name in ("train", "drill") and not {"-h", "--help"} & set(rest):
+    if name in ("train", "drill", "doctor") and not {"-h", "--help"} & set(rest):
         return Namespace(command=name, words=rest)  # Hydra's parser reads these
     return commands[name].parse_intermixed_args(rest)

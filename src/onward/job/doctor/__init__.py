@@ -1,0 +1,1 @@
+"""`onward doctor`: checks what a long run will depend on at this site."""
