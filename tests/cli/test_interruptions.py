@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -52,10 +53,13 @@ def test_a_killed_run_is_lost_and_can_be_moved_and_resumed_from_anywhere(project
         ["train", "experiment=tiny", "run.dir=run", "hooks.trouble.at.step7=wait"],
     ):
         assert "already running" in project.onward(*second, code=2).err
-    (worker,) = psutil.Process(started.pid).children()
+    children = psutil.Process(started.pid).children()
+    assert children
     os.kill(started.pid, signal.SIGKILL)
     wait_for(lambda: status(project, "run") == "lost")
-    worker.kill()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     shutil.move(project / "run", elsewhere / "run")
     project.train("unbroken")

@@ -7,16 +7,16 @@ from contextlib import redirect_stdout
 
 from onward.job import checks
 from onward.job.changing import Changer
-from onward.runs import files
+from onward.runs import disk, files
 from onward.runs.directory import Run
-from onward.settings import resolvers, trees, yaml_files
+from onward.settings import resolvers, trees
 
 
 def run(arguments: Namespace) -> int:
     source = Run.open(arguments.run)
     with redirect_stdout(sys.stderr):
         checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
-        trained = yaml_files.load(checkpoint.path / "config.yaml")
+        trained = disk.read_yaml(checkpoint.path / "config.yaml")
         config = Changer(source, arguments.overrides)(source, trained).config
         checks.settings_of(config)
         from onward.engine.trainer import evaluate_checkpoint

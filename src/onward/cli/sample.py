@@ -7,8 +7,9 @@ from dataclasses import replace
 from onward import terminal
 from onward.errors import InputError
 from onward.job import execution
+from onward.runs import disk
 from onward.runs.directory import Run
-from onward.settings import fields, resolvers, yaml_files
+from onward.settings import fields, resolvers
 from onward.settings.schema import Settings, settings_in
 
 
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
     from onward.job import building
     from onward.recipes import generation, tokenizers
 
-    config = resolvers.resolve(yaml_files.load(checkpoint.path / "config.yaml"))
+    config = resolvers.resolve(disk.read_yaml(checkpoint.path / "config.yaml"))
     settings = fields.fill(Settings, settings_in(config))
     tokenizer = tokenizers.from_json(tokenizer_of(checkpoint) or "")
     with closing(CheckpointReader(checkpoint)) as reader:

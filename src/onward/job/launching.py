@@ -8,7 +8,7 @@ from pathlib import Path
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
-from onward.runs import changes, creation, files, lifecycle, placement, status, stores
+from onward.runs import changes, creation, disk, files, lifecycle, placement, status, stores
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.settings import trees
@@ -114,7 +114,7 @@ class Claims:
 
     def reopen(self, run: Run, composed: Composed) -> Run:
         before = run.read()
-        config = (run.path / "config.yaml").read_text(encoding="utf-8")
+        config = disk.read_bytes(run.path / "config.yaml").decode()
         with creation.writing(run.path):
             status.enqueue(run, self._queue)
         self._changed.append((run, before, config))

@@ -7,9 +7,9 @@ from onward.errors import InputError
 from onward.job import checks, execution, launching
 from onward.job.changing import Changer
 from onward.job.composing import Composed
-from onward.runs import creation, status
+from onward.runs import creation, disk, status
 from onward.runs.directory import Run, find_runs
-from onward.settings import trees, yaml_files
+from onward.settings import trees
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def resume(run: Run, words: list[str]) -> int:
 
 def fork(source: Run, choice: str | None, path: Path, words: list[str]) -> int:
     checkpoint = source.checkpoints.choose(choice or "latest")
-    composed = Changer(source, words)(source, yaml_files.load(checkpoint.path / "config.yaml"))
+    composed = Changer(source, words)(source, disk.read_yaml(checkpoint.path / "config.yaml"))
 
     def claim(_: launching.Job, claims: launching.Claims) -> Run:
         run = creation.fork(source, checkpoint, path)

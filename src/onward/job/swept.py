@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from onward.errors import InputError
-from onward.runs import files
+from onward.runs import disk, files
 from onward.runs.record import Record
 from onward.settings import trees, yaml_files
 
@@ -23,14 +23,14 @@ Table = dict[str, dict[str, Any]]
 def store(sweep: Path, configs: Table, references: Sequence[Mapping[str, str]]) -> None:
     """Note the swept values in sweep.json, which spares `onward status` the reading of every config."""
     path = sweep / "sweep.json"
-    content = {**json.loads(path.read_bytes()), "swept": _varying(configs, references)}
+    content = {**json.loads(disk.read_bytes(path)), "swept": _varying(configs, references)}
     files.write_atomically(path, files.to_json(content))
 
 
 def read(folder: Path, records: dict[str, Record]) -> Table:
     """The values from the launch while they hold for just these runs, and else those in the configs."""
     try:
-        stored: Table = json.loads((folder / "sweep.json").read_bytes())["swept"]
+        stored: Table = json.loads(disk.read_bytes(folder / "sweep.json"))["swept"]
     except (OSError, ValueError, KeyError):  # not a sweep, or one of release 1
         stored = {}
     if stored.keys() == records.keys() and not any(each.config_history for each in records.values()):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import changes, creation, files, status, stores
+from onward.runs import changes, creation, disk, files, status, stores
 from onward.runs.directory import Run
 from onward.settings import choices, fields, trees
 from onward.settings.schema import OBJECT_KEYS, Settings
@@ -53,7 +53,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
 def _compare(run: Run, identity: Mapping[str, str], *, trains: bool) -> None:
     """Code may be mended before a run carries on, but a finished run is not the result of other code."""
     path = run.path / "script.json"
-    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    stored = json.loads(disk.read_bytes(path)) if path.exists() else {}
     differing = {key.partition("@")[0] for key in identity if stored.get(key, identity[key]) != identity[key]}
     # A script that does not seed its model has other starting weights each time.
     names = abridge(sorted(differing - {"starting weights"}))
