@@ -6,7 +6,6 @@ processes a Ctrl-C reaches, a rank hears of it once.
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -30,9 +29,7 @@ def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: 
     parent = psutil.Process(launcher)
     lifeline, _held = os.pipe()
     with environment.reserved_port() as port:
-        exported = environment.for_ranks(
-            {**_loopback(), **os.environ, **variables}, 1, ranks, "127.0.0.1", port
-        )
+        exported = environment.for_ranks({**os.environ, **variables}, 1, ranks, "127.0.0.1", port)
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for number in range(ranks):
@@ -42,12 +39,6 @@ def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: 
             for process in processes:
                 _signal_group(process, signal.SIGKILL)
                 process.wait()
-
-
-def _loopback() -> dict[str, str]:
-    """Left alone, gloo listens on the address of the host's name, and fails if that does not resolve."""
-    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
 
 
 def _start(run: Run, number: int, variables: dict[str, str], lifeline: int) -> "subprocess.Popen[bytes]":

@@ -44,6 +44,7 @@ def chained(error, **links):
         (dist.DistBackendError(NCCL + "\nCuda failure 'device-side assert triggered'"), False, None),
         (disk(errno.ENOENT), False, None),
         (ValueError("no label for 'ECC error'"), False, None),
+        (SystemExit(3), False, None),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -11,14 +11,15 @@ import psutil
 import torch
 
 from onward.engine.checkpoint.writer import CheckpointWriter, Contents, Saved
+from onward.engine.core import allocation
 from onward.engine.core.device import Device
 from onward.engine.core.progress import State
 from onward.engine.core.ranks import Ranks
 from onward.engine.metrics import console
 from onward.engine.metrics.timing import Stopwatch
-from onward.engine.watchdog import Watchdog
+from onward.engine.watchdog import watching
 from onward.errors import InputError
-from onward.runs import files, writer
+from onward.runs import disk, files, writer
 from onward.runs import record as records
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
@@ -64,29 +65,36 @@ class Attempt:
         self._warned_short_grace_period = False
         self._saver: CheckpointWriter | None = None
         self.stopwatch = Stopwatch()
+        self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
         self.checkpoint, self._config = ranks.on_first(self._take_over)
         self.saved_step = self.checkpoint.step if self.checkpoint else None
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
             defaults = fields.defaults(Settings)  # for settings that are newer than the checkpoint
-            earlier = yaml_files.load(self.checkpoint.path / "config.yaml")
+            earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
             now = yaml_files.parse(self._config, run.path)
             self.changes = trees.diff(trees.merge(defaults, earlier), trees.merge(defaults, now))
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
-        self.watchdog = Watchdog(run, ranks.rank, settings.watchdog)
-        cleanup.callback(self.watchdog.close)
+        self.watchdog.progressed()
+
+    def claim_device(self) -> Device:
+        earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
+        return allocation.claim_device(self._settings, self._ranks, earlier)
 
     def _take_over(self) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._release, self._writer)
-        return self._writer.starting_point(), yaml_files.read_text(self.run.path / "config.yaml")
+        config = self.run.path / "config.yaml"
+        return self._writer.starting_point(), disk.reading(config, lambda: yaml_files.read_text(config))
 
     def _release(self, held: writer.Writer) -> None:
+        self.watchdog.stop_heartbeat()
         if self.journal is not None:
             self.journal.close()
         held.release()
+        self.watchdog.disarm()
         if self._mirror is not None:
             self._mirror.finish()
 
@@ -95,16 +103,17 @@ class Attempt:
         self._counters = counters
         self._standing = standing
         self._time_before = counters.time
-        self._id = self._ranks.on_first(lambda: self._begin_writing(device.name))
+        self._id = self._ranks.on_first(lambda: self._begin_writing(device))
+        self.watchdog.began(self._id)
         self._saver = CheckpointWriter(device, self._ranks, self._commit)
         self.stopwatch.restart()
 
-    def _begin_writing(self, device: str) -> str:
+    def _begin_writing(self, device: Device) -> str:
         assert self._writer is not None
         ticket = self.run.read().ticket
         # A script may have been busy with other things since its process began.
         born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
-        details = {"ranks": self._ranks.size, "device": device}
+        details = {"ranks": self._ranks.size, "device": device.name, "precision": device.precision}
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
         )
@@ -201,8 +210,10 @@ class Attempt:
             )
 
     def end(self, outcome: records.Status, signal: int | None = None) -> None:
-        self.watchdog.close()
+        self.watchdog.progressed()
+        self.watchdog.stop_heartbeat()
         self._ranks.on_first(lambda: self._end_writing(outcome, signal))
+        self.watchdog.disarm()
 
     def _end_writing(self, outcome: records.Status, signal: int | None) -> None:
         assert self._writer is not None

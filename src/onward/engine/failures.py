@@ -7,7 +7,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from onward import signals
+from onward.engine.core.allocation import NodeError
 from onward.engine.core.device import is_out_of_memory
+from onward.engine.core.meeting import AbsentError
 from onward.engine.core.ranks import lost_a_peer
 from onward.errors import InputError, RunError
 from onward.runs import placement, writer
@@ -76,11 +79,12 @@ def _line_with(phrases: tuple[str, ...], error: BaseException) -> str | None:
 def _record(run: Run, rank: int, error: BaseException) -> bool:
     text = describe(error)
     host = placement.host()
-    node_fault = _line_with(_NODE_FAULTS, error)
+    node_fault = text if isinstance(error, NodeError) else _line_with(_NODE_FAULTS, error)
     fault = node_fault or _line_with(_DISK_FAULTS, error)
     if fault and "\n" in text:  # the last line is shown as the reason, and CUDA's is advice on debugging
         text += f"\nRank {rank} on {host} failed: {fault}"
-    return writer.record_failure(run, text, transient=bool(fault), bad_host=host if node_fault else None)
+    transient = bool(fault) or isinstance(error, AbsentError)
+    return writer.record_failure(run, text, transient=transient, bad_host=host if node_fault else None)
 
 
 def _explain(error: BaseException) -> BaseException:
@@ -107,9 +111,13 @@ def _explain(error: BaseException) -> BaseException:
 @contextmanager
 def recorded(run: Run, rank: int) -> Iterator[None]:
     """Mark the run failed on an exception, once, and keep the traceback in this rank's log."""
+    pid = os.getpid()
     try:
         yield
-    except Exception as raw:
+    except (Exception, SystemExit) as raw:
+        paused = isinstance(raw, SystemExit) and raw.code in [128 + number for number in signals.PAUSING]
+        if paused or os.getpid() != pid:  # by a signal handler of the user's, or in a fork of theirs
+            raise
         error = _explain(raw)
         ours = not isinstance(error, writer.BusyError | writer.DisownedError | PeerLostError)
         if ours and not hasattr(error, "onward_first"):
@@ -117,7 +125,9 @@ def recorded(run: Run, rank: int) -> Iterator[None]:
             try:
                 vars(error)["onward_first"] = _record(run, rank, error)
             except OSError as other:
-                log.warning(f"The failure could not be recorded in {run}: {other}")
+                already_said = (other.strerror or str(other)) in str(error) or not os.path.exists(run.path)
+                if not already_said:
+                    log.warning(f"The failure could not be recorded in {run}: {other}")
         if error is raw:
             raise
         raise error from raw

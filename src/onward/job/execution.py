@@ -61,7 +61,7 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished.")
         return 0
     load_torch(optimizers=True)
-    from onward.engine import attempt, failures, trainer
+    from onward.engine import attempt, failures, trainer, watchdog
     from onward.engine.core import ranks
     from onward.engine.metrics import console
     from onward.job import building
@@ -70,9 +70,12 @@ def execute(run: Run) -> int:
     with logs.logging_to(run, rank):
         try:
             with failures.recorded(run, rank):
-                attempt.reuse_threads(run, ranks.join().size)  # building the data may round differently too
-                built = building.build_trainer(resolvers.resolve(stored_config(run)), run)
-                number = trainer.fit_run(built, run)
+                config = resolvers.resolve(stored_config(run))
+                timeout = fields.fill(Settings, {"watchdog": config["watchdog"]}).watchdog
+                peers = ranks.join(ranks.patience(timeout))
+                with watchdog.watching(run, timeout):
+                    attempt.reuse_threads(run, peers.size)  # building the data may round differently too
+                    number = trainer.fit_run(building.build_trainer(config, run), run)
         except Exception as error:
             if sys.gettrace() is not None and not isinstance(error, InputError | RunError):
                 raise  # a debugger wants it

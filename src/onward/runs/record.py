@@ -35,6 +35,7 @@ class Attempt:
     slurm_job: str | None = None
     ranks: int = 1
     device: str = "cpu"
+    precision: str | None = None  # never `auto`
     start_step: int = 0
     step: int = 0
     status: Status = "running"  # stays `running` if it died without recording its end

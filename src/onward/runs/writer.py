@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from onward.errors import InputError, RunError
-from onward.runs import journal, lifecycle, status
+from onward.runs import disk, journal, lifecycle, status
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.runs.record import Attempt, Record, Status
@@ -69,7 +69,7 @@ class Writer:
             if self._curves_change(record):
                 record.rewrites.append(step)
         self._run.checkpoints.set_aside_after(step)
-        self._run.checkpoints.path.mkdir(exist_ok=True)
+        disk.make_folder(self._run.checkpoints.path)
         self._run.checkpoints.relink()
         journal.cut(self._run.journal, size, step)
         with self._run.editing() as record:
@@ -113,10 +113,18 @@ class Writer:
         self._lock.release()
 
 
-def record_failure(run: Run, error: str, *, transient: bool = False, bad_host: str | None = None) -> bool:
-    """Mark the run failed, from any rank. False if another rank's failure came first."""
+def record_failure(
+    run: Run,
+    error: str,
+    *,
+    transient: bool = False,
+    bad_host: str | None = None,
+    attempt_id: str | None = None,
+) -> bool:
+    """Mark the run failed, from any rank. False if another rank's failure came first, or `attempt_id` is outdated."""
     with run.editing() as record:
-        if not lifecycle.allows(record, "fail"):
+        outdated = attempt_id is not None and [each.id for each in record.attempts[-1:]] != [attempt_id]
+        if outdated or not lifecycle.allows(record, "fail"):
             return False
         if record.status != "running":
             record.attempts.append(new_attempt(record.step))

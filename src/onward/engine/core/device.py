@@ -30,7 +30,7 @@ class Device:
             raise InputError(f"device={self.kind}, but torch sees no such device here. Use device=auto.")
         self.torch = torch.device(self.kind)
         self.name = self.kind
-        self.precision = "fp32" if settings.precision == "auto" else settings.precision
+        self.precision: str = "fp32" if settings.precision == "auto" else settings.precision
         if self.kind == "mps" and self.precision == "fp64":
             raise InputError("MPS has no float64. Use device=cpu with precision=fp64.")
         if self.kind == "cuda":

@@ -2,24 +2,29 @@
 
 import atexit
 import os
-import socket
-import subprocess
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from onward.engine.core.meeting import AbsentError, Meeting
 from onward.errors import InputError, RunError
 from onward.runs import placement
+from onward.settings.spans import Span
 
 T = TypeVar("T")
 
 # The watchdog, which the user sets, decides when a wait is too long.
 _TIMEOUT = timedelta(days=7)
+JOIN_SECONDS = 180
+_SHORTEST_JOIN_SECONDS = 30
+
+_joined: "Ranks | None" = None
 
 
 class Ranks:
@@ -69,53 +74,65 @@ class Ranks:
         return outcome  # type: ignore[no-any-return]
 
 
-@cache
-def join() -> Ranks:
-    """Meet the other ranks, if this process was started as one of several."""
+def join(patience: float = JOIN_SECONDS) -> Ranks:
+    """Meet the other ranks, if this process was started as one of several. Only the first call waits."""
+    global _joined
+    _joined = _joined or _meet(patience)
+    return _joined
+
+
+def patience(watchdog: Span | None, *, script: bool = False) -> float:
+    """The seconds to wait for another rank. A script's may be busy with its data for long before it comes."""
+    seconds = max(_SHORTEST_JOIN_SECONDS, watchdog.amount) if watchdog else _TIMEOUT.total_seconds()
+    return seconds if script else min(seconds, JOIN_SECONDS)
+
+
+def _meet(patience: float) -> Ranks:
     place = placement.own()
     if dist.is_initialized():
-        return Ranks(dist.get_rank(), dist.get_world_size(), place.local)
+        place = placement.Place(dist.get_rank(), dist.get_world_size(), place.local)
+        if place.size > 1 and "MASTER_ADDR" in os.environ:
+            store = dist.distributed_c10d._get_default_store()
+            Meeting(place, patience).attend(store, os.environ["MASTER_ADDR"])
+        return Ranks(*place)
     if place.size == 1:
         return Ranks()
-    host, port = _meeting_point()
-    store = None
-    if socket.gethostbyname(host).startswith("127.") and "TORCHELASTIC_RUN_ID" not in os.environ:
-        # Left to itself, torch would listen on every interface.
-        if sys.platform == "linux":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        listener = _listen(host, port) if place.rank == 0 else None
-        store = dist.TCPStore(  # type: ignore[attr-defined]
-            host, port, place.size, place.rank == 0, timedelta(hours=1), master_listen_fd=listener
+    meeting = Meeting(place, patience)
+    store = meeting.open_store()
+    outcome: Future[Ranks] = Future()
+    # In a thread, since gloo would wait as long for a connection as it may for an exchange.
+    threading.Thread(target=_connect, args=(store, place, outcome), daemon=True).start()
+    if not wait([outcome], min(meeting.seconds, _TIMEOUT.total_seconds())).done:
+        raise AbsentError(
+            f"The ranks met, but could not connect within {meeting.seconds:g}s over the interface "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME')}. Open the firewall between them, or set GLOO_SOCKET_IFNAME."
         )
-    else:
-        os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    return outcome.result()
+
+
+def _connect(store: Any, place: placement.Place, outcome: "Future[Ranks]") -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT)
-    return Ranks(place.rank, place.size, place.local)
-
-
-def _listen(host: str, port: int) -> int:
     try:
-        return socket.create_server((host, port)).detach()
-    except OSError as error:
-        raise InputError(
-            f"The ranks cannot meet at {host}:{port}: {error.strerror}. Set MASTER_PORT to a free port."
-        ) from None
-
-
-def _meeting_point() -> tuple[str, int]:
-    host = os.environ.get("MASTER_ADDR")
-    port = os.environ.get("MASTER_PORT")
-    if not (host and port) and "SLURM_STEP_NODELIST" not in os.environ:
-        raise InputError(
-            "WORLD_SIZE is set without MASTER_ADDR and MASTER_PORT. Unset it, or start with torchrun."
+        dist.init_process_group(
+            backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT
         )
-    if not host:
-        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        host = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
-    if not port:  # below the ports that the system hands out
-        return host, 20000 + (int(os.environ["SLURM_JOB_ID"]) * 31 + int(os.environ["SLURM_STEP_ID"])) % 12000
-    return host, int(port)
+        atexit.register(_leave)
+        outcome.set_result(Ranks(*place))
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def _leave() -> None:
+    # After an uncaught exception, NCCL would wait for exchanges that will never complete.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def flight_records() -> dict[str, bytes]:
+    """This rank's last collectives and how far each has got, as JSON, for each backend that torch records."""
+    names = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+    native = torch._C._distributed_c10d if dist.is_initialized() else None
+    return {backend: getattr(native, name)() for backend, name in names.items() if hasattr(native, name)}
 
 
 def lost_a_peer(error: BaseException) -> bool:

@@ -1,13 +1,31 @@
 """Loader processes that outlive any pausing signal and never outlive the loop."""
 
+import ctypes
 import multiprocessing
+import os
+import signal
+import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from onward import signals
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(parent: int, worker: int) -> None:
+    """torch's own check is made only between two samples, and misses a parent that died just after the fork.
+
+    Linux sends the signal when the thread that made the worker ends, so that must be the loop's.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent and multiprocessing.get_start_method() != "forkserver":
+        os._exit(1)
 
 
 def _unchanged(item: Any) -> Any:
@@ -32,6 +50,7 @@ class Workers:
             num_workers=count,
             collate_fn=_unchanged,
             pin_memory=pin,
+            worker_init_fn=partial(_die_with, os.getpid()),
             generator=torch.Generator(),  # or it would draw from the global one
         )
         others = set(multiprocessing.active_children())
