@@ -3,18 +3,18 @@
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, RunError, abridge
-from onward.runs import files
+from onward.runs import disk, files
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         try:
-            content = json.loads((path / "manifest.json").read_bytes())
+            content = json.loads(disk.read_bytes(path / "manifest.json"))
             files.check_format(content, path / "manifest.json")
             if content.pop("sha256") != _digest(content):
                 raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum")
@@ -55,9 +55,10 @@ class Checkpoint:
         for name in self.files if names is None else names:
             path = self.path / name
             expected = self.files[name]
-            if not path.is_file():
+            if not disk.reading(path, path.is_file):
                 raise DamagedError(f"{self.path} is damaged: {name} is missing")
-            if path.stat().st_size != expected["bytes"] or files.sha256(path) != expected["sha256"]:
+            size = disk.reading(path, path.stat).st_size
+            if size != expected["bytes"] or files.sha256(path) != expected["sha256"]:
                 raise DamagedError(f"{self.path} is damaged: {name} does not match its checksum")
 
     def weight_files(self) -> list[str]:
@@ -73,7 +74,7 @@ class Checkpoints:
 
     def folders(self) -> list[Path]:
         """Every checkpoint folder, sound or not, oldest first."""
-        names = os.listdir(self.path) if self.path.is_dir() else []
+        names = disk.names(self.path)
         return [self.path / name for name in sorted(filter(_NAME.fullmatch, names), key=lambda n: int(n[5:]))]
 
     def all(self) -> list[Checkpoint]:
@@ -142,14 +143,14 @@ class Checkpoints:
         files.write_atomically(
             checkpoint.path / "manifest.json", files.to_json({**content, "sha256": _digest(content)})
         )
-        files.sync(checkpoint.path)
+        disk.writing(checkpoint.path, lambda: files.sync(checkpoint.path))
         target = self.path / f"step_{checkpoint.step:08d}"
         replaced = self.path / f".replaced_{target.name}"
-        if target.exists():
-            target.rename(replaced)
-        checkpoint.path.rename(target)
-        files.sync(self.path)
-        self._remove(self.path.glob(".replaced_*"))
+        if target.name in disk.names(self.path):
+            disk.rename(target, replaced)
+        disk.rename(checkpoint.path, target)
+        disk.writing(self.path, lambda: files.sync(self.path))
+        self._remove(self._named(".replaced_"))
         return target
 
     def prune(self, keep_last: int | None, keep_best: int, spared: Collection[int] = ()) -> None:
@@ -168,38 +169,35 @@ class Checkpoints:
             if link.is_dir() and not link.is_symlink():  # a copy that followed the link
                 self._remove([link])
             with self._tidying():
-                if choices:
-                    temporary = self.path / f".{name}"
-                    temporary.unlink(missing_ok=True)
-                    temporary.symlink_to(choices[0].path.name)
-                    temporary.replace(link)
-                else:
-                    link.unlink(missing_ok=True)
+                disk.writing(link, partial(_point, link, choices[0] if choices else None))
 
     def recover(self) -> None:
         """Clear up after a writer that died. Only the run's writer may call this."""
-        for folder in self.path.glob(".replaced_step_*"):
+        for folder in self._named(".replaced_step_"):
             if not (target := self.path / folder.name.removeprefix(".replaced_")).exists():
-                folder.rename(target)
-        self._remove([*self.path.glob(".replaced_*"), *self.path.glob(".writing_*")])
+                disk.rename(folder, target)
+        self._remove(self._named(".replaced_", ".writing_"))
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resume from `step` passed over, and keep them to look at."""
         for folder in self.folders():
             if int(folder.name[5:]) > step:
-                folder.rename(self.path / f"damaged_{folder.name}_{uuid.uuid4().hex[:6]}")
+                disk.rename(folder, self.path / f"damaged_{folder.name}_{uuid.uuid4().hex[:6]}")
+
+    def _named(self, *prefixes: str) -> list[Path]:
+        return [self.path / name for name in disk.names(self.path) if name.startswith(prefixes)]
 
     def _remove(self, folders: Iterable[Path]) -> None:
         """Delete these, and whatever could not be deleted before."""
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         for folder in list(folders):
             with self._tidying():
-                folder.rename(self.path / f".removing_{uuid.uuid4().hex}")
-        for folder in self.path.glob(".removing_*"):
+                disk.rename(folder, self.path / f".removing_{uuid.uuid4().hex}")
+        for folder in self._named(".removing_"):
             shutil.rmtree(folder, ignore_errors=True)  # goes on past a file that must stay
             with self._tidying():
                 if folder.exists():
-                    shutil.rmtree(folder)  # for the reason
+                    disk.writing(folder, partial(shutil.rmtree, folder))  # for the reason
 
     @contextmanager
     def _tidying(self) -> Iterator[None]:
@@ -209,7 +207,19 @@ class Checkpoints:
         except OSError as error:
             if self.path not in _warned:
                 _warned.add(self.path)
-                log.warning(f"{self.path} could not be tidied ({error}). That is tried again at each save.")
+                log.warning(
+                    f"{self.path} could not be tidied ({error.strerror or error}). That is tried again at each save."
+                )
+
+
+def _point(link: Path, checkpoint: Checkpoint | None) -> None:
+    if checkpoint is None:
+        link.unlink(missing_ok=True)
+        return
+    temporary = link.with_name(f".{link.name}")
+    temporary.unlink(missing_ok=True)
+    temporary.symlink_to(checkpoint.path.name)
+    temporary.replace(link)
 
 
 def _digest(content: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from onward.engine.checkpoint import codec, layout
 from onward.engine.core.mesh import is_shard, local, own_rows
+from onward.runs import disk
 from onward.runs.checkpoints import Checkpoint
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -52,7 +53,7 @@ class CheckpointReader:
         files = ExitStack()
         self.close = files.close
         self._open = cache(lambda name: files.enter_context(open_tensors(checkpoint.path / name)))
-        self._tree = cache(lambda rank: json.loads((checkpoint.path / layout.tree_file(rank)).read_bytes()))
+        self._tree = cache(lambda rank: json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank))))
 
     def _node(self, path: str, rank: int) -> Any:
         node = self._tree(rank)
@@ -140,4 +141,4 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
     if "tokenizer.json" not in checkpoint.files:
         return None
     checkpoint.verify(["tokenizer.json"])
-    return (checkpoint.path / "tokenizer.json").read_bytes().decode()
+    return disk.read_bytes(checkpoint.path / "tokenizer.json").decode()

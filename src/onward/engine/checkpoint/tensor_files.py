@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -72,5 +74,8 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str
             {"format": "pt", **(metadata or {})},
         )
     except SafetensorError as error:
+        # The library gives the system's error as text, and its number decides the cure.
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
         raise OSError(errno.EIO, str(error).rpartition("error: ")[2]) from None
     path.chmod(mode)

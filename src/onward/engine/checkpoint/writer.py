@@ -1,10 +1,12 @@
 """Saves a checkpoint: copies the state to reused buffers, then writes it while training goes on."""
 
+import errno
 import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from onward.engine.checkpoint import tensor_files
 from onward.engine.core.device import Device
 from onward.engine.core.ranks import Ranks
 from onward.errors import RunError
-from onward.runs import files
+from onward.runs import disk, files
 from onward.runs.checkpoints import Checkpoint
 
 
@@ -89,10 +91,9 @@ class CheckpointWriter:
         try:
             result = work()
         except OSError as error:
-            result = RunError(
-                f"The checkpoint of step {checkpoint.step} could not be saved: {error.strerror or error}. "
-                "The older ones are intact. Free some space or mend the permissions, then resume."
-            )
+            cause = disk.explained(error, Path(error.filename or checkpoint.path))
+            intact = "" if cause.errno == errno.ENOENT else ", but the older ones are intact"
+            result = RunError(f"The checkpoint of step {checkpoint.step} could not be saved{intact}. {cause}")
         except RunError as error:
             result = error
         results = self._ranks.gather(result, background=True)
@@ -103,15 +104,18 @@ class CheckpointWriter:
 
     @staticmethod
     def _write(contents: Contents, folder: Path) -> dict[str, dict[str, Any]]:
-        folder.mkdir(exist_ok=True)
-        for name, table in contents.tensors.items():
-            tensor_files.write(folder / name, table)
-        for name, text in contents.texts.items():
-            (folder / name).write_bytes(text.encode())
-        paths = [folder / name for name in [*contents.tensors, *contents.texts]]
-        for path in paths:
+        disk.make_folder(folder)
+
+        def write(path: Path) -> dict[str, Any]:
+            if path.name in contents.tensors:
+                tensor_files.write(path, contents.tensors[path.name])
+            else:
+                path.write_bytes(contents.texts[path.name].encode())
             files.sync(path)
-        return {path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in paths}
+            return {"bytes": path.stat().st_size, "sha256": files.sha256(path)}
+
+        paths = [folder / name for name in [*contents.tensors, *contents.texts]]
+        return {path.name: disk.writing(path, partial(write, path)) for path in paths}
 
     def ready(self) -> bool:
         return self._outcome is not None
