@@ -1,4 +1,4 @@
-"""`make soak`: signals and kills at random moments, against an unbroken run."""
+"""`make soak`: signals, kills and disk errors at random moments, against an unbroken run."""
 
 import argparse
 import json
@@ -22,9 +22,22 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import support
 from onward.runs import journal
+from support import disk_faults
 from support.commands import Project
 
 PAUSING = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
+# Each part is one run: its ranks, its share of the signals, and its own settings.
+PARTS = {
+    "one": (1, 0.76, []),
+    "ddp": (2, 0.14, []),
+    "fsdp": (3, 0.07, ["strategy=fsdp", "memory.blocks=blocks.*"]),
+    "supervised": (1, 0.03, ["launcher.ranks=2"]),  # one command, which starts a supervisor and two ranks
+}
+JOB = [
+    *["train", "experiment=tiny", "duration=100k", "hooks=[ema]", "hooks.end._target_=ending.End"],
+    *["model.batch_norm=true", "data={size:96,val:30}", "batch_size=12", "micro_batch_size=2", "workers=1"],
+    *["eval.every=11", "log.every=3", "checkpoint.every=7"],
+]
 # How far the run gets between signals depends on the machine, so its end is chosen after the last one.
 ENDING = """
 from pathlib import Path
@@ -36,136 +49,183 @@ class End:
 """
 
 
-def attempts(run):
-    return len(support.record(run)["attempts"]) if (run / "run.json").exists() else 0
-
-
-def strike(pid, number, chance):
-    """At the process alone, or at its whole group with the loader workers."""
-    with suppress(ProcessLookupError):
-        (os.killpg if chance.random() < 0.5 else os.kill)(pid, number)
-
-
-def mirrors_of(pid):
-    found = []
-    for child in psutil.Process(pid).children():
-        with suppress(psutil.NoSuchProcess):
-            found += [child] if "onward.tracking" in child.cmdline() else []
-    return found
-
-
-def kill_at_work(mirror, chance):
-    """Soon after it has opened the store. False if it was done before that."""
+def is_alive(process):
     with suppress(psutil.NoSuchProcess):
-        while not any(file.path.endswith("mlflow.db") for file in mirror.open_files()):
-            if mirror.status() == psutil.STATUS_ZOMBIE:
-                return False
-            time.sleep(0.01)
-        time.sleep(chance.uniform(0, 0.5))
-        if mirror.status() != psutil.STATUS_ZOMBIE:
-            mirror.kill()
-            return True
+        return process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def during_start_up(project, words, number, chance, tally):
-    command = [sys.executable, "-m", "onward", *words]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=project.path, start_new_session=True, **quiet) as process:
-        time.sleep(chance.uniform(0.3, 4))
-        strike(process.pid, number, chance)
-    return process.returncode
+def command_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
 
 
-def during_training(project, words, number, chance, tally):
-    run, before = project / "broken", attempts(project / "broken")
-    started = project.start(*words)
-    support.wait_for(lambda: attempts(run) > before or started.process.exitcode is not None)
-    time.sleep(chance.uniform(0, 0.6))
-    mirrors = mirrors_of(started.pid) if chance.random() < 0.3 else []
-    strike(started.pid, number, chance)
-    for mirror in mirrors:
-        tally["kills", "of the mirror too, with the store open"] += kill_at_work(mirror, chance)
-    result = started.wait(None)
-    assert result.code in (-signal.SIGKILL, 128 + number), result.text
-    return result.code
+def family(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).children(recursive=True)
+    return []
 
 
-def landed(run):
-    """Where the last signal fell, as far as the run directory shows."""
-    if list(run.glob("checkpoints/.writing_*")):
-        return "in a save"
-    latest = run / "checkpoints/latest/state.rank0.json"
-    if (
-        support.record(run)["status"] == "paused"
-        and "eval" in json.loads(latest.read_text())["loop"]["agenda"]["owed"]
-    ):
-        return "before or in an evaluation"
-    return "elsewhere in training"
+class Soak:
+    """Interrupts one run again and again, and counts where the blows fell."""
+
+    def __init__(self, project, part, chance):
+        self.project = project
+        self.part = part
+        self.ranks, _, words = PARTS[part]
+        self.words = [*JOB, *words]
+        self.chance = chance
+        self.run = project / "broken"
+        self.tally = Counter()
+
+    def start(self, *more, env=None):
+        if self.ranks == 1:
+            return [self.project.start(*self.words, *more, env=env)]
+        return self.project.start_ranks(self.ranks, *self.words, *more, env=env)
+
+    def has_begun(self, since):
+        attempts = support.record(self.run)["attempts"] if (self.run / "run.json").exists() else []
+        return any(each["started"] > since and "starting" in each["seconds"] for each in attempts[-1:])
+
+    def strike(self, pid, number):
+        """At the process alone, or at its whole group with the loader workers."""
+        with suppress(ProcessLookupError):
+            to_group = self.chance.random() < 0.5 and os.getpgid(pid) == pid
+            (os.killpg if to_group else os.kill)(pid, number)
+
+    def during_start_up(self, number):
+        command = [sys.executable, "-m", "onward", *self.words, "run.dir=broken", "mlflow.live=false"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, cwd=self.project.path, start_new_session=True, **quiet) as process:
+            time.sleep(self.chance.uniform(0.3, 4))
+            self.strike(process.pid, number)
+        # A signal may come before Python has read the first line of Onward.
+        assert process.returncode in (-number, 128 + number), (number, process.returncode)
+        return "in a new process's first 4 s"
+
+    def during_training(self, number):
+        live = self.chance.random() < 0.06
+        faulty = self.chance.random() < 0.3
+        since = time.time()
+        seed = self.chance.randrange(10**9)
+        env = disk_faults.environment(self.run, seed, 0.02, self.project / "faults") if faulty else None
+        started = self.start("run.dir=broken", f"mlflow.live={live}", env=env)
+        ended = lambda: any(each.process.exitcode is not None for each in started)  # noqa: E731
+        support.wait_for(lambda: self.has_begun(since) or ended(), 600)
+        time.sleep(self.chance.uniform(0, 0.5 * self.ranks))
+        others = [process for each in started for process in family(each.pid)]
+        mirrors = [each for each in others if "-m onward.tracking" in command_of(each)]
+        whom, pid = self.choose_victim(started, others)
+        self.strike(pid, number)
+        for mirror in mirrors:
+            self.tally["kills of the mirror too, with the store open"] += self.kill_at_work(mirror)
+        results = [each.wait(None, 600) for each in started]
+        support.wait_for(lambda: not any(map(is_alive, others)), 60)
+        self.tally["attempts with disk errors injected"] += faulty
+        self.tally[f"blows to {whom}"] += 1
+        return self.judge(results, number, faulty)
+
+    def choose_victim(self, started, others):
+        if self.part != "supervised":
+            return "a rank", self.chance.choice(started).pid
+        ranks = [
+            each for each in others if "hold_lifeline" in command_of(each) and os.getsid(each.pid) == each.pid
+        ]
+        if not ranks:  # a disk error has ended it
+            return "the launcher", started[0].pid
+        victims = {"the launcher": started[0].pid, "the supervisor": ranks[0].ppid()}
+        victims["a rank"] = self.chance.choice(ranks).pid
+        return self.chance.choice(list(victims.items()))
+
+    def kill_at_work(self, mirror):
+        """Soon after it has opened the store. False if it was done before that."""
+        with suppress(psutil.NoSuchProcess):
+            while not any(file.path.endswith("mlflow.db") for file in mirror.open_files()):
+                if not is_alive(mirror):
+                    return False
+                time.sleep(0.02)
+            time.sleep(self.chance.uniform(0, 0.5))
+            if is_alive(mirror):
+                mirror.kill()
+                return True
+        return False
+
+    def judge(self, results, number, faulty):
+        """Where the signal fell, as far as the run directory shows. The exit codes must fit it."""
+        codes = {each.code for each in results}
+        text = "\n".join(each.text for each in results)
+        record = support.record(self.run)
+        if faulty and 1 in codes and record["attempts"][-1]["transient"]:
+            return "after a disk error had ended the attempt"
+        if number == signal.SIGKILL:
+            assert codes <= {-number, 1}, text
+            return "in a save" if list(self.run.glob("checkpoints/.writing_*")) else "elsewhere"
+        assert (codes, record["status"]) == ({128 + number}, "paused"), text
+        state = json.loads((self.run / "checkpoints/latest/state.rank0.json").read_text())
+        return "before or in an evaluation" if "eval" in state["loop"]["agenda"]["owed"] else "elsewhere"
+
+    def interrupt(self, count):
+        for index in range(count):
+            number = self.chance.choice(PAUSING) if self.chance.random() < 0.5 else signal.SIGKILL
+            early = self.part == "one" and self.chance.random() < 0.05
+            where = self.during_start_up(number) if early else self.during_training(number)
+            self.tally[f"{'kills' if number == signal.SIGKILL else 'signals'} {where}"] += 1
+            print(f"{self.part} {index + 1}/{count}: {number.name} {where}", flush=True)
+
+    def compare(self):
+        updates = journal.last(self.run / "metrics.jsonl")["step"] + 20
+        (self.project / "end").write_text(str(updates))
+        for name in ("broken", "unbroken"):
+            for each in self.start(f"run.dir={name}", "mlflow.live=true"):
+                each.wait(seconds=3600)
+        support.assert_same(self.run, self.project / "unbroken")
+        ours = self.history("broken")
+        assert ours == self.history("unbroken")
+        assert ours == {name: sorted(curve.items()) for name, curve in support.curves(self.run).items()}
+        faults = self.project / "faults"
+        self.tally["disk errors injected"] = len(faults.read_text().splitlines()) if faults.exists() else 0
+        self.tally.update({"updates": updates, "MLflow points": sum(map(len, ours.values()))})
+
+    def history(self, run):
+        from mlflow import MlflowClient
+
+        client = MlflowClient(f"sqlite:///{self.project / 'mlflow.db'}")
+        found = client.get_run(support.record(self.project / run)["mlflow_run_id"])
+        assert found.info.status == "FINISHED" and len(client.search_runs([found.info.experiment_id])) == 2
+        return {
+            name: sorted(
+                (point.step, point.value) for point in client.get_metric_history(found.info.run_id, name)
+            )
+            for name in found.data.metrics
+            if not name.startswith(("speed/", "system/"))
+        }
 
 
-def history(project, run):
-    from mlflow import MlflowClient
-
-    client = MlflowClient(f"sqlite:///{project / 'mlflow.db'}")
-    found = client.get_run(support.record(project / run)["mlflow_run_id"])
-    assert found.info.status == "FINISHED" and len(client.search_runs([found.info.experiment_id])) == 2
-    names = [name for name in found.data.metrics if not name.startswith(("speed/", "system/"))]
-    return {
-        n: sorted((p.step, p.value) for p in client.get_metric_history(found.info.run_id, n)) for n in names
-    }
-
-
-def soak(project, count, chance):
-    (project / "ending.py").write_text(ENDING)
-    words = ["train", "experiment=tiny", "duration=10k", "mlflow.live=true", "hooks=[ema]", "workers=1"]
-    words += ["hooks.end._target_=ending.End", "model.batch_norm=true", "micro_batch_size=3"]
-    words += [
-        "data={size:99,val:30}",
-        "eval.every=11",
-        "log.every=3",
-        "checkpoint.every=7",
-        "run.dir=broken",
-    ]
-    tally, run = Counter(), project / "broken"
-    for index in range(count):
-        number, early = (
-            chance.choice(PAUSING) if chance.random() < 0.5 else signal.SIGKILL,
-            chance.random() < 0.15,
-        )
-        code = (during_start_up if early else during_training)(project, words, number, chance, tally)
-        assert code == (-number if number == signal.SIGKILL else 128 + number), (number, code)
-        tally[
-            "kills" if number == signal.SIGKILL else "signals", "in the first 4 s" if early else landed(run)
-        ] += 1
-        print(f"{index + 1}/{count}: {number.name}", flush=True)
-    (project / "end").write_text(str(updates := journal.last(run / "metrics.jsonl")["step"] + 50))
-    for name in ("broken", "unbroken"):
-        project.start(*words, f"run.dir={name}").wait(seconds=3600)
-    support.assert_same(run, project / "unbroken")
-    ours = history(project, "broken")
-    assert (
-        ours == history(project, "unbroken") == {n: sorted(v.items()) for n, v in support.curves(run).items()}
-    )
-    for (kind, where), times in sorted(tally.items()):
-        print(f"{times:4} {kind} {where}")
-    print(
-        f"The same weights, journal and MLflow history: {updates} updates, {sum(map(len, ours.values()))} points."
-    )
+def soak(part, count, seed):
+    folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
+    print(f"Working in {folder}, which is kept if the soak fails.")
+    shutil.copytree(support.PROJECT, folder / "project")
+    (folder / "project/ending.py").write_text(ENDING)
+    project = Project(folder / "project", folder)
+    try:
+        each = Soak(project, part, random.Random(f"{part} {seed}"))
+        each.interrupt(count)
+        each.compare()
+    finally:
+        project.close()
+    shutil.rmtree(folder)
+    print(f"{part}: the same weights, state, journal and MLflow history.")
+    for what, times in sorted(each.tally.items()):
+        print(f"{times:6} {what}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--signals", type=int, default=200)
+    parser.add_argument("--signals", type=int, default=1000, help="over all parts")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or jobs would inherit nohup's
-    folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
-    print(f"Working in {folder}, which is kept if the soak fails.")
-    shutil.copytree(support.PROJECT, folder / "project")
-    opened = Project(folder / "project", folder)
-    try:
-        soak(opened, arguments.signals, random.Random(arguments.seed))
-    finally:
-        opened.close()
-    shutil.rmtree(folder)
+    for name in arguments.only:
+        soak(name, max(1, round(arguments.signals * PARTS[name][1])), arguments.seed)
