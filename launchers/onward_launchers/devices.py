@@ -1,13 +1,23 @@
 """This machine's GPUs and CPUs, and their division among the runs of a queue."""
 
+import errno
+import hashlib
 import os
+import re
 import shutil
+import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
 from onward.errors import InputError
+
+ALL_TAKEN = (
+    "Waiting for GPUs that another launch holds. To share them, set launcher.runs_per_gpu=2; "
+    "to do without, device=cpu."
+)
 
 
 def wants_gpus(device: str) -> bool:
@@ -15,25 +25,68 @@ def wants_gpus(device: str) -> bool:
 
 
 def gpus() -> list[str]:
-    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return _installed()
-    # CUDA reads the list up to the first entry that names no device.
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them. ROCm reads that too."""
+    for variable in _variables():
+        if variable in os.environ:
+            return _names(os.environ[variable])
+    if "ROCR_VISIBLE_DEVICES" in os.environ and not shutil.which("nvidia-smi"):
+        # It hides GPUs at a lower level, and the others are numbered from 0.
+        return [str(index) for index in range(len(_names(os.environ["ROCR_VISIBLE_DEVICES"])))]
+    return _installed()
+
+
+def _variables() -> list[str]:
+    """Those that choose GPUs, the strongest first."""
+    hip = "HIP_VISIBLE_DEVICES" in os.environ and not shutil.which("nvidia-smi")
+    return ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if hip else ["CUDA_VISIBLE_DEVICES"]
+
+
+def showing(chosen: list[str]) -> dict[str, str]:
+    """The variables under which a process sees the `chosen` GPUs, in that order."""
+    return dict.fromkeys(_variables(), ",".join(chosen)) if chosen else {}
+
+
+def _names(visible: str) -> list[str]:
+    """The list is read up to the first entry that names no device."""
     names = (name.strip() for name in visible.split(","))
     return list(dict.fromkeys(takewhile(lambda n: n.isdigit() or n.startswith(("GPU-", "MIG-")), names)))
 
 
 @cache
 def _installed() -> list[str]:
-    if shutil.which("nvidia-smi") is None:
-        return []
+    for tool, option in (("nvidia-smi", "--list-gpus"), ("amd-smi", "list"), ("rocm-smi", "--showid")):
+        if shutil.which(tool) is None:
+            continue
+        try:
+            answer = subprocess.run([tool, option], capture_output=True, text=True, timeout=60)
+        except subprocess.TimeoutExpired:
+            raise InputError(f"{tool} does not answer. Name the GPUs in CUDA_VISIBLE_DEVICES.") from None
+        # Each fails where the driver has no GPU to drive. They write `GPU 0`, `GPU: 0` and `GPU[0]`.
+        if answer.returncode == 0 and (found := set(re.findall(r"(?m)^GPU[ :\[]+(\d+)", answer.stdout))):
+            return [str(index) for index in range(len(found))]
+    return []
+
+
+def _claim(gpu: str, slot: int) -> socket.socket | None:
+    """Hold one of a GPU's slots against every launch on this machine. None if another has it.
+
+    The claim is an abstract socket's name, on which nothing listens. Unlike a lock file, it needs no
+    folder that all users can write, and it too ends with its process.
+    """
+    holder = socket.socket(socket.AF_UNIX)
+    # A SLURM job and ROCm's filter each number the GPUs anew.
+    filtered = [] if shutil.which("nvidia-smi") else _names(os.environ.get("ROCR_VISIBLE_DEVICES", ""))
+    device = filtered[int(gpu)] if gpu.isdigit() and int(gpu) < len(filtered) else gpu
+    name = hashlib.sha256(f"{os.environ.get('SLURM_JOB_ID')} {device} {slot}".encode()).hexdigest()[:32]
     try:
-        answer = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60)
-    except subprocess.TimeoutExpired:
-        raise InputError("nvidia-smi does not answer. Name the GPUs in CUDA_VISIBLE_DEVICES.") from None
-    # It fails where the driver has no GPU to drive.
-    lines = answer.stdout.splitlines() if answer.returncode == 0 else []
-    return [str(index) for index in range(sum(line.startswith("GPU ") for line in lines))]
+        if sys.platform == "linux":
+            holder.bind(f"\0onward-gpu-{name}")
+    except OSError as error:
+        holder.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return None
+    return holder
 
 
 @dataclass(frozen=True)
@@ -50,7 +103,7 @@ class Pool:
     def __init__(
         self, needs: list[Need], gpus: list[str], cpus: int, runs_per_gpu: int, max_parallel: int | None
     ) -> None:
-        self._users = dict.fromkeys(gpus, 0)
+        self._claims: dict[str, dict[int, socket.socket]] = {gpu: {} for gpu in gpus}  # by slot
         self._runs_per_gpu = runs_per_gpu
         self._max_runs = max_parallel or len(needs)
         self._leased: list[Need] = []
@@ -66,19 +119,46 @@ class Pool:
 
     def lease(self, need: Need) -> list[str] | None:
         """The GPUs for a run that can start now, or None if it must wait."""
-        free = [gpu for gpu, users in self._users.items() if users < self._runs_per_gpu]
-        if len(self._leased) >= self._max_runs or len(free) < need.gpus:
+        if len(self._leased) >= self._max_runs:
             return None
         busy = sum(other.ranks for other in self._leased if not other.gpus)
         if not need.gpus and busy and self._cpu_slots is not None and busy + need.ranks > self._cpu_slots:
             return None
-        taken = sorted(free, key=self._users.__getitem__)[: need.gpus]
-        for gpu in taken:
-            self._users[gpu] += 1
+        taken: list[str] = []
+        for slot in range(self._runs_per_gpu):  # every GPU's first, so that they fill evenly
+            for gpu, claims in self._claims.items():
+                wanted = len(taken) < need.gpus and gpu not in taken and slot not in claims
+                if wanted and (holder := _claim(gpu, slot)):
+                    claims[slot] = holder
+                    taken.append(gpu)
         self._leased.append(need)
+        if len(taken) < need.gpus:
+            self.release(need, taken)
+            return None
         return taken
 
     def release(self, need: Need, gpus: list[str]) -> None:
         self._leased.remove(need)
         for gpu in gpus:
-            self._users[gpu] -= 1
+            self._claims[gpu].pop(max(self._claims[gpu])).close()
+
+    def close(self) -> None:
+        for claims in self._claims.values():
+            while claims:
+                claims.popitem()[1].close()
+
+
+_foreground: list[Pool] = []
+
+
+def lease_for_this_process(device: str, runs_per_gpu: int) -> bool:
+    """Put a free GPU first in this process's list, and hold it until exit. False if all are taken."""
+    if _foreground or not wants_gpus(device) or not (visible := gpus()):
+        return True
+    pool = Pool([Need(1, 1)], visible, 1, runs_per_gpu, None)
+    if (taken := pool.lease(Need(1, 1))) is None:
+        return False
+    _foreground.append(pool)
+    if taken != visible[:1]:  # the others stay in sight, for a user's code that places a model on one
+        os.environ.update(showing([*taken, *(gpu for gpu in visible if gpu not in taken)]))
+    return True

@@ -1,9 +1,15 @@
 """What commands call. Each launcher is imported on use, since a run in the foreground needs neither."""
 
+import logging
+import time
+
+from onward import signals
 from onward.errors import InputError
 from onward.runs.directory import Run
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import devices
+from onward_launchers import devices, outcomes
+
+log = logging.getLogger("onward.launchers")
 
 
 def check(settings: LauncherSettings, device: str = "auto") -> None:
@@ -25,6 +31,23 @@ def check(settings: LauncherSettings, device: str = "auto") -> None:
             f"launcher.ranks={settings.ranks} needs a GPU each, and {len(devices.gpus())} can be seen. "
             "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
+
+
+def try_for_gpu(settings: LauncherSettings, device: str) -> bool:
+    """Lease a GPU for a run in the foreground. Call it before torch has looked for any."""
+    return devices.lease_for_this_process(device, settings.runs_per_gpu)
+
+
+def wait_for_gpu(run: Run, settings: LauncherSettings, device: str) -> bool:
+    """False if the run was stopped while other launches held every GPU."""
+    if not try_for_gpu(settings, device):
+        log.info(devices.ALL_TAKEN)
+    while not try_for_gpu(settings, device):
+        if signals.pending() or run.stop_request.exists():
+            outcomes.withdraw([run])
+            return False
+        time.sleep(0.5)
+    return True
 
 
 def script(settings: LauncherSettings, count: int) -> str:

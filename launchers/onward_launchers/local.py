@@ -1,9 +1,11 @@
 """The queue of runs on this machine. Each run is a job of submitit's local executor."""
 
 import logging
+import math
 import os
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from onward_launchers.progress import Board
 log = logging.getLogger("onward.launchers")
 
 _POLL_SECONDS = 0.05
+_RETRY_SECONDS = 1  # another launch may have let go of a GPU
 
 
 @dataclass
@@ -38,7 +41,7 @@ def launch(runs: list[Run], settings: LauncherSettings) -> int:
         # submitit's pickles and logs say nothing that the run directory does not.
         with tempfile.TemporaryDirectory(prefix="onward-") as folder:
             queue = _Queue(runs, settings, Path(folder))
-            with Echo(runs[0]) if alone else Board(runs) as view:
+            with closing(queue.pool), Echo(runs[0]) if alone else Board(runs) as view:
                 while queue.advance():
                     view.update(queue.places())
                     time.sleep(_POLL_SECONDS)
@@ -66,7 +69,7 @@ class _Queue:
         self._pause = folder / "pause"
         self._waiting = {run: _need(run, settings) for run in runs}
         self._started: dict[Run, _Started] = {}
-        self._pool = devices.Pool(
+        self.pool = devices.Pool(
             list(self._waiting.values()),
             devices.gpus(),
             resolvers.cpu_count(),
@@ -74,6 +77,8 @@ class _Queue:
             settings.max_parallel,
         )
         self.codes: list[int] = []
+        self._tried = -math.inf
+        self._said_waiting = False
 
     def advance(self) -> bool:
         """Collect what has ended and start what fits. False once nothing is left to wait for."""
@@ -84,31 +89,43 @@ class _Queue:
             if not self._pause.exists():
                 files.write_atomically(self._pause, str(signals.pending()), durable=False)
                 log.info("Saving and pausing. A second Ctrl-C quits at once.")
-        elif ended or not self._started:
+            return bool(self._started)
+        if ended or time.monotonic() - self._tried > _RETRY_SECONDS:
             self._start_what_fits()
-        return bool(self._started)
+        return bool(self._started or self._waiting)
 
     def places(self) -> dict[Run, str]:
         return {run: f"GPU {','.join(job.gpus)}" if job.gpus else "" for run, job in self._started.items()}
 
     def _start_what_fits(self) -> None:
+        self._tried = time.monotonic()
+        unmet = set()
         for run, need in list(self._waiting.items()):
-            if (gpus := self._pool.lease(need)) is None:
+            if need in unmet or (gpus := self.pool.lease(need)) is None:
+                unmet.add(need)
                 continue
             del self._waiting[run]
             # While it waited, someone may have stopped it, and even resumed it elsewhere.
             if run.stop_request.exists() or not outcomes.holds_ticket(run.read()):
-                self._pool.release(need, gpus)
+                self.pool.release(need, gpus)
             else:
                 self._started[run] = _Started(need, gpus, self._submit(run, need.ranks, gpus))
+        if self._waiting and not self._started:
+            self._waiting = {
+                run: need for run, need in self._waiting.items() if not run.stop_request.exists()
+            }
+            if not self._said_waiting:
+                self._said_waiting = True
+                log.info(devices.ALL_TAKEN)
 
     def _submit(self, run: Run, ranks: int, gpus: list[str]) -> executors.LocalJob:
         run.logs.mkdir(exist_ok=True)
         variables = {
             # These two are changed on the way to the supervisor: below, and by the executor.
             "PYTHONPATH": os.environ.get("PYTHONPATH"),
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus) or os.environ.get("CUDA_VISIBLE_DEVICES"),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads),
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            **devices.showing(gpus),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self.pool.threads),
         }
         path = [*environment.frozen_path(run), *filter(None, [os.environ.get("PYTHONPATH")])]
         supervise = partial(local_job.supervise, run, ranks, variables, os.getpid(), self._pause)
@@ -117,7 +134,7 @@ class _Queue:
         )
 
     def _collect(self, run: Run, started: _Started) -> None:
-        self._pool.release(started.need, started.gpus)
+        self.pool.release(started.need, started.gpus)
         if (code := started.job.result()) is not None:
             self.codes.append(code)
             return

@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -11,6 +12,19 @@ from onward_launchers.devices import Need, Pool
 @pytest.fixture(autouse=True)
 def threads_are_ours_to_divide(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def gpus_are_ours_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_ID", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for kind in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", "")  # so that it is put back, whoever sets it
+        monkeypatch.delenv(f"{kind}_VISIBLE_DEVICES")
+    monkeypatch.setattr(devices, "_foreground", [])
+    devices._installed.cache_clear()
+    yield
+    devices._installed.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -73,3 +87,50 @@ def test_a_chosen_thread_count_lowers_the_runs_at_once(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
     pool = Pool([Need(1, 0)] * 5, [], 8, 1, None)
     assert sum(pool.lease(Need(1, 0)) is not None for _ in range(5)) == 2
+
+
+@pytest.mark.parametrize(
+    ("tool", "output"),
+    [
+        ("nvidia-smi", "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb Device 0\nGPU 1: A100 (UUID: GPU-b)"),
+        ("amd-smi", "GPU: 0\n    BDF: 0000:0c:00.0\n\nGPU: 1\n    BDF: 0000:22:00.0"),
+        (
+            "rocm-smi",
+            "=== ID ===\nGPU[0]\t: Device Name: a\nGPU[0]\t: Device ID: 1\nGPU[1]\t: Device Name: a",
+        ),
+    ],
+)
+def test_gpus_are_counted_by_their_makers_tool(tmp_path, tool, output):
+    (tmp_path / tool).write_text(f"#!/bin/sh\necho '{output}'\n")
+    (tmp_path / tool).chmod(0o755)
+    assert devices.gpus() == ["0", "1"]
+
+
+def test_amds_variables_are_read_and_narrowed(monkeypatch):
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,6,7")
+    assert devices.gpus() == ["0", "1", "2"]
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1,2")
+    assert devices.gpus() == ["1", "2"]
+    assert devices.showing(["2"]) == {"HIP_VISIBLE_DEVICES": "2", "CUDA_VISIBLE_DEVICES": "2"}
+
+
+def test_separate_launches_share_no_gpu_and_hold_none_while_they_wait():
+    one, two = Need(1, 1), Need(2, 2)
+    first, second = Pool([one], ["4", "5"], 8, 1, None), Pool([two, one], ["4", "5"], 8, 1, None)
+    assert first.lease(one) == ["4"]
+    assert second.lease(two) is None
+    assert second.lease(one) == ["5"]
+    second.release(one, ["5"])
+    first.release(one, ["4"])
+    assert second.lease(two) == ["4", "5"]
+
+
+def test_a_run_in_the_foreground_takes_a_gpu_that_is_free(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    other = Pool([Need(1, 1)] * 2, ["4", "5"], 8, 1, None)
+    assert [other.lease(Need(1, 1)) for _ in range(2)] == [["4"], ["5"]]
+    assert devices.lease_for_this_process("cpu", 1) and not devices.lease_for_this_process("auto", 1)
+    other.release(Need(1, 1), ["5"])
+    assert devices.lease_for_this_process("auto", 1)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,4"
+    assert other.lease(Need(1, 1)) is None

@@ -90,3 +90,23 @@ def test_two_ranks_survive_a_signal_to_one_a_killed_rank_and_a_killed_supervisor
 
     gated.onward("resume", "run")
     assert gated.result("run") == unbroken(2)
+
+
+@pytest.mark.slow
+def test_separate_launches_take_turns_on_a_gpu(gated):
+    def start(seed, *words):
+        gates = (f"seed={seed}", f"run.dir=out_{seed}", "hooks.gate.steps=[3]")
+        return gated.start(*TRAIN, *words, *gates, CUDA_VISIBLE_DEVICES="66")
+
+    first = start(0)
+    gated.at_gate(3, seed=0)
+    later = [start(1, "-m"), start(2)]
+    for process in later:
+        assert any("Waiting for GPUs" in line for line in process.stdout)
+    gated.onward("stop", "out_2")
+    gated.finish(later[1], 143)
+    assert gated.statuses("out_1") == {"run_0": "queued"}
+    first.kill()
+    assert gated.at_gate(3, seed=1)["env"]["CUDA_VISIBLE_DEVICES"] == "66"
+    gated.open_gate(3, seed=1)
+    gated.finish(later[0])
