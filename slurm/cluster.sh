@@ -5,14 +5,15 @@
 #   slurm/cluster.sh up /tmp/cluster && source /tmp/cluster/env
 #   slurm/cluster.sh down /tmp/cluster
 #
+# `away` stops the controller alone, and `back` starts it again, with whatever slurm.conf says by then.
 # It has two nodes with four CPUs and two pretend GPUs each, and no accounting. Jobs in the partition `high`
 # preempt those in `low` (the default) at once, and those in `grace` after ten seconds.
 # PORTS names three free ports, and EXTRA holds further lines for slurm.conf.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin
 
-if [[ $# != 2 || ! $1 =~ ^(up|down)$ ]]; then
-  echo "Usage: $0 up|down FOLDER" >&2
+if [[ $# != 2 || ! $1 =~ ^(up|down|away|back)$ ]]; then
+  echo "Usage: $0 up|down|away|back FOLDER" >&2
   exit 2
 fi
 mkdir -p "$2"
@@ -24,6 +25,7 @@ nodes=(127.0.0.1 127.0.0.2)
 start() {
   local name=$1
   shift
+  : >"$home/$name.out"
   setsid "$@" </dev/null >"$home/$name.out" 2>&1 &
   echo $! >"$home/$name.started"
 }
@@ -48,7 +50,18 @@ down() {
     scancel --user="$(id -un)" || true
     await queue_is_empty || true
   fi
-  for name in "${nodes[@]}" controller munge; do
+  stop "${nodes[@]}" controller munge
+}
+
+away() { stop controller; }
+
+back() {
+  start controller slurmctld -D
+  await grep -q 'Running as primary' "$home/controller.out"
+}
+
+stop() {
+  for name; do
     [[ -f $home/$name.started ]] || continue
     pid=$(<"$home/$name.started")
     if is_ours "$pid"; then
@@ -127,8 +140,7 @@ up() {
   start munge munged --foreground --force --origin=127.0.0.1 --socket="$home/munge.socket" \
     --key-file="$home/munge.key" --pid-file="$home/munge.pid" --seed-file="$home/munge.seed"
   await munge --no-input --socket="$home/munge.socket"
-  start controller slurmctld -D
-  await grep -q 'Running as primary' "$home/controller.out"
+  back
   for node in "${nodes[@]}"; do
     start "$node" slurmd -D -N "$node"
   done

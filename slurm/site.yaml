@@ -36,5 +36,11 @@ sbatch: {}
 #  exclusive: true
 #  exclude: node[03-04]
 
+# For a container: options for srun (Pyxis), and the command that starts Python (Apptainer). Null: this Python.
+srun: null
+#  container-image: /shared/images/pytorch.sqsh
+#  container-mounts: /shared:/shared
+python: null  # apptainer exec --nv /shared/images/pytorch.sif python3
+
 # False where the login node cannot see the data, or has too little memory to build the model.
 check_data: true

@@ -1,6 +1,7 @@
 """The adapter to submitit. No other file imports it, or relies on its private parts."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
@@ -47,6 +48,12 @@ class _SlurmExecutor(submitit.SlurmExecutor):
     def __init__(self, folder: str, parameters: dict[str, Any]) -> None:
         super().__init__(folder)
         self.parameters.update(parameters, stderr_to_stdout=True, use_srun=False, job_name=None, wckey=None)
+        self.cluster: str | None = None
+
+    def _get_job_id_from_submission_command(self, string: bytes | str) -> str:  # type: ignore[override]
+        if named := re.search(r"job \d+ on cluster (\S+)", os.fsdecode(string)):
+            self.cluster = named[1]
+        return super()._get_job_id_from_submission_command(string)
 
     @classmethod
     def affinity(cls) -> int:
@@ -57,13 +64,16 @@ def batch_script(command: str, parameters: dict[str, Any]) -> str:
     return _SlurmExecutor(os.devnull, parameters)._make_submission_file_text(command, "")
 
 
-def sbatch(command: str, parameters: dict[str, Any], variables: Mapping[str, str], folder: Path) -> str:
-    """Submit the batch script from `folder`, and return its job's id."""
+def sbatch(
+    command: str, parameters: dict[str, Any], variables: Mapping[str, str], folder: Path
+) -> tuple[str, str | None]:
+    """Submit the batch script from `folder`. Returns its job's id, and its cluster if sbatch names one."""
     # submitit prints the error that it raises.
     with TemporaryDirectory(prefix="onward-") as scratch, redirect_stderr(StringIO()):
         try:
             with _starting(variables, folder):
-                return _SlurmExecutor(scratch, parameters)._submit_command(command).job_id
+                executor = _SlurmExecutor(scratch, parameters)
+                return executor._submit_command(command).job_id, executor.cluster
         except (FailedJobError, FailedSubmissionError) as error:
             raise RefusedError(str(error)) from error
 

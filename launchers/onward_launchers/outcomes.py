@@ -10,6 +10,8 @@ from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import trees
 
+MOST_EXCLUDED = 8  # nodes that one run avoids at a time
+
 
 def holds_ticket(record: Record, job: str | None = None) -> bool:
     """Whether the SLURM `job`, or without one this process, is still the one that launches the run."""

@@ -6,14 +6,16 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from onward import signals
 from onward.errors import InputError
 from onward.settings import fields
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import executors, rank, srun
+from onward_launchers import executors, rank, scontrol, srun
 
 log = logging.getLogger("onward.launchers")
 
@@ -32,11 +34,16 @@ _RESERVED = {
     "wait": "launcher.wait",
     "test-only": "launcher.dry_run",
     "wrap": "launcher.setup",
-    "clusters": "the SLURM_CLUSTERS variable",
 }
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
-_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
+_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", *_GPU_LISTS)
+_SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey", "clusters")
+_LOGIN_PATIENCE = 120  # seconds, for a controller that is away
+
+
+class RefusedError(InputError):
+    """sbatch has answered, and will not take the job."""
 
 
 def check(settings: LauncherSettings) -> None:
@@ -121,75 +128,139 @@ def _memory(size: str) -> str:
     return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
 
 
-def _parameters(settings: LauncherSettings, name: str, count: int) -> dict[str, Any]:
-    return {
-        "nodes": settings.nodes,
-        "time": settings.time_minutes,
-        "signal_delay_s": settings.warning_seconds,
-        "map_count": count if count > 1 else None,
-        "array_parallelism": settings.max_parallel or count,
-        "additional_parameters": _options(settings, name),
-    }
+@dataclass(frozen=True)
+class Script:
+    """All that the batch script holds, but for its runs."""
+
+    settings: LauncherSettings
+    name: str
+    launch_dir: Path
+    python_path: list[str]
+    submitter: int  # the process that queued the runs
+    backlog: Path | None = None
+
+    def parameters(self, count: int, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """`changes` are sbatch's options, of which None removes one, and an array's `throttle`."""
+        options = {**_options(self.settings, self.name), **changes}
+        return {
+            "nodes": self.settings.nodes,
+            "time": self.settings.time_minutes,
+            "signal_delay_s": self.settings.warning_seconds,
+            "map_count": count if count > 1 else None,
+            "array_parallelism": options.pop("throttle", self.settings.max_parallel or count),
+            "additional_parameters": {key: value for key, value in options.items() if value is not None},
+        }
+
+    def command(self, runs: list[str]) -> str:
+        settings = self.settings
+        supervisor = rank.python("from onward_launchers.slurm_job import main; main()", self.python_path)
+        arguments = f'"$onward_run" {settings.ranks} {settings.retries} {self.submitter}'
+        moved_on = []
+        if self.backlog:
+            arguments += ' "$onward_backlog"'
+            moved_on = [
+                f"onward_backlog={shlex.quote(str(self.backlog))}",
+                '[[ -f $onward_backlog/job_$onward_job ]] && onward_run=$(<"$onward_backlog/job_$onward_job")',
+            ]
+        setup = [
+            f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
+            for n, line in enumerate(settings.setup, 1)
+        ]
+        defaults = fields.defaults(LauncherSettings)
+        chosen = {key: value for key, value in asdict(settings).items() if value != defaults[key]}
+        lines = [
+            "onward_runs=(",
+            *(f"  {shlex.quote(run)}" for run in runs),
+            ")",
+            "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
+            "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
+            *moved_on,
+            'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
+            f"cd {shlex.quote(str(self.launch_dir))} || exit 1",
+            "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
+            *setup,
+            # As arguments, the settings would show in `ps`, with any secret that they hold.
+            f"onward_settings={shlex.quote(json.dumps(chosen, ensure_ascii=False))}",
+            f'exec {shlex.join(supervisor)} {arguments} <<<"$onward_settings $onward_environment"',
+        ]
+        return "\n".join(lines)
+
+    def submit(
+        self,
+        runs: list[str],
+        changes: Mapping[str, Any],
+        variables: Mapping[str, str],
+        patience: float | None,
+    ) -> tuple[list[str], str | None]:
+        """Queue one job, or an array of them. Returns each run's job id, and their cluster.
+
+        A try that timed out may have queued a job too. Only one of the two will hold the run's ticket.
+        """
+        command = self.command(runs)
+        exported = _variables(self.settings, variables)
+        for _ in scontrol.backoff(patience or _LOGIN_PATIENCE):
+            try:
+                job, cluster = executors.sbatch(
+                    command, self.parameters(len(runs), changes), exported, self.launch_dir
+                )
+                return [job] if len(runs) == 1 else [f"{job}_{index}" for index in range(len(runs))], cluster
+            except executors.RefusedError as error:
+                lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
+                reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
+            if "requeu" in reason.lower() and "requeue" not in changes:
+                changes = {**changes, "requeue": None}
+            elif not scontrol.is_away(reason):
+                cure = "Correct the launcher's settings; launcher.dry_run=true shows the script."
+                if is_full(reason):
+                    cure = "Launch again when one of your jobs has ended."
+                raise RefusedError(f"sbatch refused the job: {reason}. {cure}")
+            elif signals.pending() and not patience:
+                break
+            else:
+                log.warning("SLURM's controller does not answer. Trying again.")
+        raise InputError(
+            f"sbatch could not submit the job: {reason}. Try again when `scontrol ping` succeeds."
+        )
 
 
-def _command(settings: LauncherSettings, runs: list[str], launch_dir: str, python_path: list[str]) -> str:
-    supervisor = rank.python("from onward_launchers.slurm_job import main; main()", python_path)
-    arguments = f'"$onward_run" {settings.ranks} {settings.retries} {os.getpid()}'
-    setup = [
-        f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
-        for n, line in enumerate(settings.setup, 1)
+def is_full(reason: str) -> bool:
+    """Whether sbatch refused a job for the number of jobs in the queue, and not for what it asks for."""
+    if named := re.findall(
+        r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+", reason
+    ):  # then the text that follows is vague
+        return any("Submit" in name for name in named)
+    return bool(re.search(r"(?i)submit ?(job|limit)|too many|temporarily|job ?count", reason))
+
+
+def could_run(settings: LauncherSettings, variables: Mapping[str, str], excluded: list[str]) -> bool:
+    """Whether the cluster has what the job asks for, outside the `excluded` nodes."""
+    options = {**_options(settings, "onward"), "nodes": settings.nodes, "exclude": ",".join(excluded)}
+    options["time"] = settings.time_minutes
+    words = [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for key, value in options.items()
+        if value is not None and key not in ("requeue", "hold", "begin", "dependency")
     ]
-    defaults = fields.defaults(LauncherSettings)
-    chosen = {key: value for key, value in asdict(settings).items() if value != defaults[key]}
-    lines = [
-        "onward_runs=(",
-        *(f"  {shlex.quote(run)}" for run in runs),
-        ")",
-        "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
-        "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
-        'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
-        f"cd {shlex.quote(launch_dir)} || exit 1",
-        "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
-        *setup,
-        # As arguments, the settings would show in `ps`, with any secret that they hold.
-        f"onward_settings={shlex.quote(json.dumps(chosen, ensure_ascii=False))}",
-        f'exec {shlex.join(supervisor)} {arguments} <<<"$onward_settings $onward_environment"',
-    ]
-    return "\n".join(lines)
+    answer = scontrol.ask(
+        "sbatch", "--test-only", *words, "--wrap=true", variables=_variables(settings, variables)
+    )
+    return answer.returncode == 0 or is_full(answer.stderr)
 
 
 def preview(settings: LauncherSettings, count: int) -> str:
     runs = [f"SWEEP_DIR/run_{index}" for index in range(count)] if count > 1 else ["RUN_DIR"]
-    command = _command(settings, runs, os.getcwd(), ["FROZEN_CODE"])
-    return executors.batch_script(command, _parameters(settings, "RUN_NAME", count))
+    backlog = Path("SWEEP_DIR/.backlog/LAUNCH") if count > 1 else None
+    script = Script(settings, "RUN_NAME", Path.cwd(), ["FROZEN_CODE"], os.getpid(), backlog)
+    return executors.batch_script(script.command(runs), script.parameters(count, {}))
 
 
-def submit(
-    settings: LauncherSettings, name: str, runs: list[str], launch_dir: Path, python_path: list[str]
-) -> list[str]:
-    """Queue one job, or an array of them. Returns each run's job id."""
-    command = _command(settings, runs, str(launch_dir), python_path)
-    try:
-        job = executors.sbatch(
-            command, _parameters(settings, name, len(runs)), _variables(settings), launch_dir
-        )
-    except executors.RefusedError as error:
-        lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
-        reason = "; ".join(filter(None, lines)).rstrip(".")
-        raise InputError(
-            f"sbatch refused the job: {reason}. "
-            "Correct the launcher's settings; launcher.dry_run=true shows the script."
-        ) from None
-    return [job] if len(runs) == 1 else [f"{job}_{index}" for index in range(len(runs))]
-
-
-def _variables(settings: LauncherSettings) -> dict[str, str]:
+def _variables(settings: LauncherSettings, variables: Mapping[str, str]) -> dict[str, str]:
     """The launching environment, less what describes a job that we are in or would overrule the script."""
     options = _options(settings, "onward")
     kept = {*_SITE_VARIABLES, *(f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options)}
-    dropped = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_", *(_OF_A_JOB if "SLURM_JOB_ID" in os.environ else ()))
+    dropped = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_", *(_OF_A_JOB if "SLURM_JOB_ID" in variables else ()))
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in variables.items()
         if name in kept or not (name.startswith(dropped) or name in rank.VARIABLES)
     }

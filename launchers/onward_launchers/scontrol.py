@@ -5,46 +5,100 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Iterator, Mapping
 
 from onward import signals
 
 log = logging.getLogger("onward.launchers")
 
-_TRIES = 3
+# How long to wait for a controller that is away. Meanwhile it gives a job's nodes to nobody else.
+JOB_PATIENCE = 6 * 3600
+_BRIEF_PATIENCE = 3
+_LONGEST_PAUSE = 30
+_DEFAULT_ARRAY_SIZE = 1001
 
 
-def _call(*command: str) -> str | None:
-    """The command's output, or None if it failed."""
-    # These variables filter what scancel acts on.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
-    for _ in range(_TRIES):
+def backoff(seconds: float) -> Iterator[None]:
+    """Yields at once, and then after ever longer pauses until `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    pause = 1
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        yield
+
+
+def is_away(message: str) -> bool:
+    """Whether a command failed for want of a controller to answer it."""
+    phrases = "timed out|Unable to contact|Zero Bytes|standby mode|Connection re(fused|set)|Communication \\w+ failure"
+    return bool(re.search(phrases, message))
+
+
+def ask(
+    *command: str, patience: float = _BRIEF_PATIENCE, variables: Mapping[str, str] = os.environ
+) -> "subprocess.CompletedProcess[str]":
+    # These variables filter what a command acts on, or change the form of its answer.
+    hidden = ("SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT")
+    kept = {name: value for name, value in variables.items() if not name.startswith(hidden)}
+    for tries, _ in enumerate(backoff(patience)):
+        if tries == 1 and patience > _BRIEF_PATIENCE:
+            log.warning("SLURM's controller does not answer. Waiting for it.")
         # A job that is being ended gets SIGTERM in every process, this helper included.
         with signals.blocked():
-            answer = subprocess.run(command, capture_output=True, text=True, errors="replace", env=variables)
-        if answer.returncode == 0:
-            return answer.stdout
-        if not re.search("timed out|Unable to contact|temporarily", answer.stderr):
+            answer = subprocess.run(command, capture_output=True, text=True, errors="replace", env=kept)
+        if answer.returncode == 0 or not (is_away(answer.stderr) or "temporarily" in answer.stderr):
             break
-        time.sleep(1)
+    return answer
+
+
+def _call(*command: str, patience: float = _BRIEF_PATIENCE, cluster: str | None = None) -> str | None:
+    """The command's output, or None if it failed."""
+    variables = {**os.environ, "SLURM_CLUSTERS": cluster} if cluster else os.environ
+    answer = ask(*command, patience=patience, variables=variables)
+    if answer.returncode == 0:
+        return answer.stdout
     if "Invalid job id" not in answer.stderr:  # SLURM forgets a job minutes after its end
         log.warning(f"`{' '.join(command)}` failed: {answer.stderr.strip()}")
     return None
 
 
-def show(job: str) -> dict[str, str]:
+def show(job: str, *, patience: float = _BRIEF_PATIENCE, cluster: str | None = None) -> dict[str, str]:
     """The job's fields, such as JobState, Reason, Restarts and ExitCode. Empty if SLURM does not know it."""
-    pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", _call("scontrol", "show", "job", job) or "")
+    text = _call("scontrol", "show", "job", job, patience=patience, cluster=cluster)
+    pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", text or "")
     return dict(reversed(pairs))  # free text, such as a comment, comes after the fields that it could mimic
 
 
-def first_node(nodes: str) -> str:
-    return (_call("scontrol", "show", "hostnames", nodes) or nodes).split()[0]
+def largest_array() -> int:
+    """The most tasks that the site lets an array have."""
+    limits = re.findall(
+        r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", ask("scontrol", "show", "config").stdout
+    )
+    return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))
+
+
+def hostnames(nodes: str) -> list[str]:
+    """The names in a list such as `node[01-04]`."""
+    return [] if nodes in ("", "(null)") else (_call("scontrol", "show", "hostnames", nodes) or nodes).split()
+
+
+def nodes_of(partitions: str) -> set[str]:
+    return set(
+        (_call("sinfo", "--noheader", "--Node", f"--partition={partitions}", "--format=%N") or "").split()
+    )
 
 
 def requeue(job: str, *, even_if_ended: bool = False) -> bool:
     """Without `Incomplete`, a requeue would bring back a job that a person has just cancelled."""
-    return _call("scontrol", "requeue", *([] if even_if_ended else ["Incomplete"]), job) is not None
+    words = [job] if even_if_ended else ["Incomplete", job]
+    return _call("scontrol", "requeue", *words, patience=JOB_PATIENCE) is not None
 
 
-def cancel(jobs: list[str], *, only_pending: bool = False) -> None:
-    _call("scancel", "--quiet", *(["--state=PENDING"] if only_pending else []), *jobs)
+def exclude(job: str, nodes: list[str]) -> None:
+    """For a job that has been requeued. It cannot start again before this script ends, so it needs no hold."""
+    _call("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(nodes)}", patience=JOB_PATIENCE)
+
+
+def cancel(jobs: list[str], *, only_pending: bool = False, cluster: str | None = None) -> None:
+    _call("scancel", "--quiet", *(["--state=PENDING"] if only_pending else []), *jobs, cluster=cluster)

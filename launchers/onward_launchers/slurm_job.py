@@ -1,4 +1,4 @@
-"""What the batch script runs: one attempt under srun, and then the decision whether to requeue."""
+"""What the batch script runs: one attempt under srun, and then the decision whether to try again."""
 
 import base64
 import json
@@ -9,16 +9,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from onward import signals, terminal
 from onward.runs import files, lifecycle, status
+from onward.runs.backlog import Backlog
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import fields, resolvers
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import environment, outcomes, scontrol, srun
+from onward_launchers.comeback import Comeback
+from onward_launchers.handover import Handover
 
 log = logging.getLogger("onward.launchers")
 
@@ -27,12 +30,36 @@ _STOPPED = 128 + signal.SIGTERM
 
 
 def main() -> NoReturn:
-    run = Run(sys.argv[1])
-    submitter = int(sys.argv[4])
+    path, _, _, submitter, *backlog = sys.argv[1:]
     with signals.caught():
-        code = terminal.exit_code(lambda: _Job(run, _read_input(run)[0], submitter).supervise())
+        code = terminal.exit_code(lambda: _serve(Run(path), int(submitter), *map(Path, backlog)))
         sys.stdout.flush()
         os._exit(code)  # with the handlers in place, so that a late signal cannot replace the code
+
+
+def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
+    """Train the job's run, and then any of its sweep for which SLURM has no other room."""
+    settings, variables = _read_input(run)
+    os.environ.pop("SLURM_CLUSTERS", None)  # the job is on one of them by now
+    job = str(status.own_slurm_job())
+    handover = Handover(Backlog(backlog), job, settings, variables) if backlog else None
+    while True:
+        comeback = Comeback(run, job, settings, variables, handover)
+        code = _Start(run, job, settings, submitter, comeback).supervise()
+        if comeback.job == job:
+            return code
+        if comeback.job or comeback.left_to_others:
+            return 0
+        cancelled = signals.pending() and comeback.is_cancelled()
+        if not handover or cancelled or not (following := handover.next_run(run)):
+            if code == _STOPPED and run.stop_request.exists():
+                scontrol.cancel([job])  # so that SLURM shows it as neither COMPLETED nor FAILED
+            return code
+        run = following
+        sys.stdout.flush()
+        with outcomes.slurm_log(run, job).open("ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
 
 
 def _read_input(run: Run) -> tuple[LauncherSettings, dict[str, str]]:
@@ -46,33 +73,33 @@ def _read_input(run: Run) -> tuple[LauncherSettings, dict[str, str]]:
     return LauncherSettings(**{**fields.defaults(LauncherSettings), **chosen}), variables
 
 
-class _Job:
-    """One start of a SLURM job: its srun, its count of retries, and whether it has been requeued."""
+class _Start:
+    """One start of a run in a SLURM job: its srun, and its count of retries."""
 
-    def __init__(self, run: Run, settings: LauncherSettings, submitter: int) -> None:
+    def __init__(
+        self, run: Run, job: str, settings: LauncherSettings, submitter: int, comeback: Comeback
+    ) -> None:
         self._run = run
+        self._id = job
         self._settings = settings
-        self._ranks = settings.ranks
-        self._retries = settings.retries
         self._submitter = submitter
-        self._id = str(status.own_slurm_job())
-        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._comeback = comeback
         self._starts = run.path / ".starts.json"
-        self._requeued = False
+        self._launch = ""  # the count goes by launch, which may take several jobs
 
     def supervise(self) -> int:
         if not self._claim():
             return 0
         if self._run.stop_request.exists():
-            return self._cancel()
+            return self._withdraw()
         # SLURM requeues by itself when it preempts or loses a node.
-        if self._stalled_starts() > self._retries:
+        if self._stalled_starts() > self._settings.retries:
             return self._fail_out_of_retries()
-        checkpoint = self._run.read().checkpoint_step or 0
-        note = {"job": self._id, "checkpoint_step": checkpoint, "count": self._stalled_starts() + 1}
-        files.write_atomically(self._starts, files.to_json(note))
+        self._count_start()
         nodes = os.environ["SLURM_JOB_NODELIST"]
-        log.info(f"SLURM job {self._id} starts on {nodes} (restart {self._restarts}).")
+        log.info(
+            f"SLURM job {self._id} starts on {nodes} (restart {os.environ.get('SLURM_RESTART_COUNT', 0)})."
+        )
         return self._handle_exit(self._attempt())
 
     def _claim(self) -> bool:
@@ -81,29 +108,49 @@ class _Job:
             ticket = record.ticket
             # A job can start before its submitter has written the job's id down.
             early = ticket is not None and not ticket.slurm_job and ticket.pid == self._submitter
-            if not early and not outcomes.holds_ticket(record, self._id):
+            if ticket is None or not (early or outcomes.holds_ticket(record, self._id)):
                 log.info(f"The run has been launched again since job {self._id}, which leaves it alone.")
                 return False
+            self._launch = f"{ticket.pid}_{ticket.pid_started}"
             if unfinished := lifecycle.allows(record, "requeue"):
                 self._mark_queued(record)
+                ticket.slurm_job = self._id
             return unfinished
 
-    def _mark_queued(self, record: Record) -> None:
+    @staticmethod
+    def _mark_queued(record: Record) -> None:
         assert record.ticket
-        since = record.ticket.time
         if record.status != "queued":
-            since = max(since, record.attempts[-1].heartbeat) if record.attempts else time.time()
+            since = max(record.ticket.time, record.attempts[-1].heartbeat) if record.attempts else time.time()
+            record.ticket.time = since
         lifecycle.apply(record, "requeue")
-        record.ticket = replace(record.ticket, slurm_job=self._id, time=since)
+
+    def _last_start(self) -> dict[str, Any]:
+        """The record cannot tell of it, since a start that dies while building the model leaves no attempt."""
+        note = json.loads(self._starts.read_bytes()) if self._starts.exists() else {}
+        return note if note.get("launch") == self._launch else {}
 
     def _stalled_starts(self) -> int:
-        """How often this job has started since the run last saved progress.
-
-        The record cannot tell, since a start that dies while building the model leaves no attempt in it.
-        """
-        note = json.loads(self._starts.read_bytes()) if self._starts.exists() else {}
+        """How often this launch has started the run since it last saved progress."""
+        note = self._last_start()
         checkpoint = self._run.read().checkpoint_step or 0
-        return note["count"] if note.get("job") == self._id and checkpoint <= note["checkpoint_step"] else 0
+        return note["count"] if note and checkpoint <= note["checkpoint_step"] else 0
+
+    def _count_start(self) -> None:
+        last = self._last_start()
+        count = self._stalled_starts() + 1
+        with self._run.editing() as record:
+            if last and record.ticket:
+                record.ticket.retries += all(
+                    each.status != "paused" for each in record.attempts[last["attempts"] :]
+                )
+        note = {
+            "launch": self._launch,
+            "checkpoint_step": record.checkpoint_step or 0,
+            "attempts": len(record.attempts),
+            "count": count,
+        }
+        files.write_atomically(self._starts, files.to_json(note))
 
     def _attempt(self) -> int:
         with environment.reserved_port() as port:
@@ -116,76 +163,75 @@ class _Job:
                 if signals.pending() and not signalled:
                     signalled = True
                     step.send_signal(signal.SIGUSR2)  # srun passes this on, but kills the ranks on SIGTERM
-                    # Past the limit, SIGKILL may come before the save ends. SLURM waits for either.
-                    if self._timed_out(scontrol.show(self._id)) and self._may_retry():
-                        self._requeued = scontrol.requeue(self._id, even_if_ended=True)
+                    if self._may_retry():
+                        self._comeback.if_evicted()
                 # Once the run is saved, waiting for MLflow must not cost it its requeue.
                 if not requeue_tried and self._run.read().status == "paused" and self._may_retry():
                     requeue_tried = True
-                    self._requeue()
+                    if self._comeback.requeue():
+                        self._note_comeback()
 
     def _handle_exit(self, code: int) -> int:
         record = self._run.read()
         if record.status == "finished":
             return 0
-        if record.status == "failed" and not record.attempts[-1].transient:
+        failure = record.attempts[-1] if record.status == "failed" else None
+        if failure and not failure.transient:
             return 2 if code == 2 else 1
         if self._run.stop_request.exists():
-            return self._cancel()
-        output = outcomes.slurm_log(self._run, self._id)
-        if record.status == "queued" and (refusal := srun.refusal(code, output)):
+            return self._withdraw()
+        if record.status == "queued" and (refusal := srun.refusal(code, self._output())):
             self._fail(f"The job could not start: {refusal}")
             return 2
-        job = scontrol.show(self._id)
-        if self._may_retry() or self._cancelled(job):
-            if not self._requeue():
-                outcomes.withdraw([self._run], self._id)
-            return _STOPPED
-        return self._fail_out_of_retries()
+        if not self._may_retry():
+            return self._withdraw() if self._comeback.is_cancelled() else self._fail_out_of_retries()
+        if failure and failure.bad_host:
+            self._comeback.avoid(failure.bad_host)
+        if not self._comeback.arrange():
+            return self._withdraw()
+        self._note_comeback()
+        return _STOPPED
 
     def _may_retry(self) -> bool:
-        return not self._run.stop_request.exists() and self._stalled_starts() <= self._retries
+        record = self._run.read()
+        over = record.status == "finished" or (
+            record.status == "failed" and not record.attempts[-1].transient
+        )
+        return (
+            not over
+            and not self._run.stop_request.exists()
+            and self._stalled_starts() <= self._settings.retries
+        )
 
-    def _timed_out(self, job: dict[str, str]) -> bool:
-        return job.get("Reason") == "TimeLimit" and not self._restarted(job)
+    def _note_comeback(self) -> None:
+        job = self._comeback.job
+        with self._run.editing() as record:
+            unmarked = lifecycle.allows(record, "requeue") and record.status != "queued"
+            if job and unmarked and outcomes.holds_ticket(record, job):
+                self._mark_queued(record)
+                how = "requeued" if job == self._id else "queued"
+                log.info(f"Job {job} is {how}, to carry on from step {record.checkpoint_step or 0}.")
 
-    def _restarted(self, job: dict[str, str]) -> bool:
-        return int(job.get("Restarts", 0)) > self._restarts
+    def _output(self) -> Path:
+        return outcomes.slurm_log(self._run, self._id)
 
-    def _cancelled(self, job: dict[str, str]) -> bool:
-        return job.get("JobState") == "COMPLETING" and not self._restarted(job) and not self._timed_out(job)
-
-    def _requeue(self) -> bool:
-        """Requeue the job, unless SLURM has done so or a person has cancelled it."""
-        if not self._requeued:
-            job = scontrol.show(self._id)
-            if self._cancelled(job):
-                return False
-            if not self._restarted(job):
-                scontrol.requeue(self._id, even_if_ended=self._timed_out(job))
-                job = scontrol.show(self._id)
-            self._requeued = self._restarted(job)
-        if self._requeued:
-            with self._run.editing() as record:
-                unmarked = lifecycle.allows(record, "requeue") and record.status != "queued"
-                if unmarked and outcomes.holds_ticket(record, self._id):
-                    self._mark_queued(record)
-                    step = record.checkpoint_step or 0
-                    log.info(f"Job {self._id} is requeued, to carry on from step {step}.")
-        return self._requeued
-
-    def _cancel(self) -> int:
+    def _withdraw(self) -> int:
         outcomes.withdraw([self._run], self._id)
-        scontrol.cancel([self._id])  # so that SLURM shows it as neither COMPLETED nor FAILED
         return _STOPPED
 
     def _fail_out_of_retries(self) -> int:
+        record = self._run.read()
+        cure = "If memory or time ran out, resume with more launcher.memory or launcher.time."
+        if record.status == "failed":
+            cure = f"The last one failed with: {outcomes.cause(record)}"
+        elif record.status == "queued":
+            cure = f"The last line was: {outcomes.last_line(self._output()).rstrip('.')}. {cure}"
         self._fail(
-            f"{self._stalled_starts()} attempts in a row saved no progress (launcher.retries={self._retries}). "
-            "If memory or time ran out, resume with more launcher.memory or launcher.time."
+            f"{self._stalled_starts()} attempts in a row saved no progress "
+            f"(launcher.retries={self._settings.retries}). {cure}"
         )
         return 1
 
     def _fail(self, error: str) -> None:
         log.error(error)
-        outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._ranks)
+        outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._settings.ranks)

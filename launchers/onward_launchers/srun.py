@@ -89,7 +89,7 @@ def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.ranks)
-    leader = scontrol.first_node(os.environ["SLURM_JOB_NODELIST"]) if nodes > 1 else "127.0.0.1"
+    leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
     variables = environment.for_ranks(inherited, nodes, settings.ranks, leader, port)
     own = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,6 +67,14 @@ class Project:
 
     def onward(self, *words, code=0, **variables):
         return self.finish(self.start(*words, **variables), code)
+
+    def wrap(self, command, script):
+        """Put a shell `script` in front of a command, which it finds in `$real`. Jobs inherit the PATH."""
+        path = self.path.parent / "bin" / command
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/bash\nreal={shutil.which(command)}\n{script}\n")
+        path.chmod(0o755)
+        self.env["PATH"] = f"{path.parent}{os.pathsep}{self.env['PATH']}"
 
     def run(self, name):
         return Run(self.path / name)
@@ -173,6 +181,24 @@ class Cluster:
         """Take a whole node for a moment, from the partition that comes before the others."""
         options = ["--partition=high", "--exclusive", f"--nodelist={node}", "--output=/dev/null"]
         return self.call("sbatch", "--parsable", *options, "--wrap=true").strip()
+
+    def controller(self, command):
+        """`away` or `back`."""
+        subprocess.run([self.script, command, self.home], check=True)
+
+    @contextmanager
+    def configured(self, line):
+        before = self.conf.read_text()
+        try:
+            self._restart_with(f"{before}{line}\n")
+            yield
+        finally:
+            self._restart_with(before)
+
+    def _restart_with(self, text):
+        self.controller("away")
+        self.conf.write_text(text)
+        self.controller("back")
 
     def clear(self):
         self.call("scancel", "--me")

@@ -4,10 +4,11 @@ import subprocess
 import pytest
 
 from onward.errors import InputError
+from onward.runs import creation
 from onward.settings import yaml_files
 from onward.settings.fields import fill
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import launch
+from onward_launchers import launch, sbatch
 
 
 def settings(**values):
@@ -151,3 +152,49 @@ def test_the_site_profile_holds_only_settings(request):
     profile = yaml_files.load(request.config.rootpath / "slurm/site.yaml")
     script = launch.script(settings(**{**profile, "gpus": profile["ranks"]}), 1)
     assert {"--gres=gpu:1", "--time=240"} <= directives(script)
+
+
+@pytest.mark.parametrize(
+    ("values", "idle"),
+    [
+        ({"gpus": 8}, 7),
+        ({"gpus": "a100:4", "ranks": 4}, 0),
+        ({"sbatch": {"gres": "gpu:a100:4,lscratch:9"}, "ranks": 2}, 2),
+        ({"sbatch": {"gpus": 8}, "nodes": 2}, 3),
+        ({"sbatch": {"gpus-per-task": 1}, "ranks": 4}, 0),
+    ],
+)
+def test_gpus_that_would_stand_idle_are_warned_of(monkeypatch, values, idle):
+    warnings = []
+    monkeypatch.setattr(sbatch.log, "warning", warnings.append)
+    launch.check(settings(kind="slurm", dry_run=True, **values))
+    assert [f"so {idle} will stand idle" in text for text in warnings] == [True] * bool(idle)
+
+
+def test_gpus_per_task_leaves_the_ranks_in_sight_of_each_other():
+    script = launch.script(settings(kind="slurm", sbatch={"gpus-per-task": 1}), 1)
+    assert "--gpu-bind=none" in directives(script)
+
+
+@pytest.mark.parametrize(
+    ("reason", "full"),
+    [
+        ("AssocMaxSubmitJobLimit; Job violates accounting/QOS policy (job submit limit, user's size)", True),
+        ("QOSMaxWallDurationPerJobLimit; Job violates accounting/QOS policy (job submit limit)", False),
+        ("invalid partition specified: nowhere", False),
+    ],
+)
+def test_a_full_queue_is_told_from_a_job_that_asks_too_much(reason, full):
+    assert sbatch.is_full(reason) == full
+
+
+def test_a_job_is_followed_to_the_cluster_that_sbatch_chose(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text(
+        '#!/bin/sh\necho "Submitted batch job 7 on cluster ${SBATCH_CLUSTERS#*,}"\n'
+    )
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SBATCH_CLUSTERS", "cpu,gpu")
+    run = creation.create_run(tmp_path / "run", {"run": {"name": "toy"}})
+    assert launch.launch([run], settings(kind="slurm")) == 0
+    assert (run.read().ticket.slurm_job, run.read().ticket.cluster) == ("7", "gpu")

@@ -1,3 +1,4 @@
+import os
 import socket
 import time
 
@@ -36,7 +37,8 @@ def squeue(tmp_path):
         ("paused", 0, "PENDING", "queued"),
         ("paused", 0, None, "paused"),
         ("queued", 0, "PENDING", "queued"),
-        ("queued", 0, None, "lost"),
+        ("queued", 0, "FAILED", "lost"),
+        ("queued", 0, "CANCELLED", "paused"),
         ("running", 0, "RUNNING", "running"),
         ("running", 0, "PENDING", "queued"),
         ("running", 0, None, "lost"),
@@ -47,6 +49,55 @@ def test_the_queue_corrects_the_stored_status(run, squeue, stored, silence, in_s
     squeue(f"echo 7_1 {in_slurm}" if in_slurm else "echo 7_10 RUNNING")
     put(run, stored, silence=silence, job="7_1")
     assert status.read(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (None, "paused"),
+        ("SLURM job 7 starts on a\nJob 7 is requeued, to carry on from step 3.\n", "paused"),
+        ("Error: line 1 of launcher.setup failed.\n", "lost"),
+        ("Job 7 is requeued, to carry on from step 3.\nSLURM job 7 starts on a\n", "lost"),
+    ],
+)
+def test_once_slurm_has_forgotten_a_job_its_log_tells_whether_it_was_waiting(run, squeue, output, expected):
+    squeue("true")
+    put(run, "queued", job="7")
+    if output:
+        run.logs.mkdir(exist_ok=True)
+        (run.logs / "slurm_7.out").write_text(output)
+    assert status.read(run) == expected
+
+
+def test_squeue_is_asked_for_one_users_jobs_on_the_runs_cluster(run, squeue):
+    squeue(f'case "$*" in *"--user={os.getuid()} "*--clusters=gpu) echo CLUSTER: gpu; echo 7 PENDING;; esac')
+    put(run, "queued", job="7")
+    with run.editing() as record:
+        record.ticket.cluster = "gpu"
+    assert status.read(run) == "queued"
+
+
+def test_a_follower_asks_ever_less_often(squeue, tmp_path, monkeypatch):
+    squeue("echo 7 PENDING")
+    now = 0
+    monkeypatch.setattr(time, "time", lambda: now)
+    queue = status.Queue()
+    asked = []
+    for now in range(130):
+        asked += [now] * queue.refresh()
+        assert queue.state("7") == "PENDING"
+    assert asked == [1, 3, 7, 15, 31, 63, 95, 127]
+    assert len((tmp_path / "calls").read_text()) == 9
+
+
+def test_a_job_that_is_newer_than_the_answer_is_not_taken_for_gone(run, squeue):
+    squeue("true")
+    queue = status.Queue()
+    put(run, "queued", job="7")
+    assert queue.state("6") == "GONE"
+    with run.editing() as record:
+        record.ticket.time = time.time()
+    assert status.read(run, queue=queue) == "queued"
 
 
 def test_a_queue_that_does_not_answer_is_asked_once_and_loses_no_run(run, squeue, tmp_path, logged_warnings):

@@ -59,14 +59,28 @@ class _Row:
         """Why the run is not going on, if that needs saying."""
         if self.status == "failed":
             return outcomes.cause(self.record)
-        if self.status != "lost":
+        withdrawn = (self.status, self.record.status) == ("paused", "queued")
+        if self.status != "lost" and not withdrawn:
             return None
         if self.job and not outcomes.slurm_log(self.run, self.job).exists():
             return (
                 f"SLURM job {self.job} left no log. It was cancelled while it waited, or its node cannot see "
                 "this folder: run.root must be one that all nodes share."
             )
+        if withdrawn:
+            return None if self.job else "The jobs that were to launch it have ended. Resume it."
         return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
+
+    def setbacks(self) -> str | None:
+        """The retries and excluded nodes of the newest launch, with their caps."""
+        ticket = self.record.ticket
+        if ticket is None or not (ticket.retries or ticket.excluded):
+            return None
+        cap = self.run.config().get("launcher", {}).get("retries", "launcher.retries")
+        text = f"retries: {ticket.retries} (at most {cap} in a row without progress)"
+        if ticket.excluded:
+            text += f"; excluded nodes: {', '.join(ticket.excluded)} (at most {outcomes.MOST_EXCLUDED})"
+        return text
 
 
 def run(arguments: Namespace) -> int:
@@ -89,10 +103,9 @@ def show(runs: list[Run]) -> None:
     for folder, rows in _groups(runs).items():
         counts = ", ".join(f"{count} {word}" for word, count in Counter(row.status for row in rows).items())
         notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
+        notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
         if len(notes) > _MOST_NOTES:
-            notes[_MOST_NOTES:] = [
-                f"{len(notes) - _MOST_NOTES} more have failed or are lost; --json has them all."
-            ]
+            notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes; --json has them all."]
         tables.append("\n".join([f"{Run(folder)}: {counts}", *_table(rows), *notes]))
     log.info("\n\n".join(tables))
 
@@ -103,7 +116,7 @@ def show_sweep(runs: list[Run]) -> None:
         return
     sweep = Run(runs[0].path.parent)
     if all(run.read().status == "queued" for run in runs):
-        log.info(f"Follow them with: onward status {sweep}")
+        log.info(f"Follow them with: onward status {shlex.quote(str(sweep))}")
     else:
         show(runs)
         mirror.advise(runs, sweep)
@@ -200,5 +213,7 @@ def _as_json(row: _Row) -> dict[str, Any]:
         "seconds": row.seconds(),
         "error": row.note(),
         "slurm_job": row.job,
+        "retries": record.ticket.retries if record.ticket else 0,
+        "excluded_nodes": record.ticket.excluded if record.ticket else [],
         "mlflow_run_id": record.mlflow_run_id,
     }

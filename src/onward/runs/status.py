@@ -2,16 +2,19 @@
 
 import logging
 import os
+import pwd
 import shutil
 import socket
 import subprocess
 import time
-from functools import cached_property
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from onward.errors import InputError
 from onward.runs import lifecycle
+from onward.runs.backlog import Backlog
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status, Ticket
 
@@ -20,6 +23,10 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 5
 # On another host, a run is lost after this long without a heartbeat.
 SILENCE_SECONDS = 60
+# One controller serves a whole site, so a process that follows the queue asks ever less often.
+_LONGEST_QUEUE_SECONDS = 32
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+_ENDED |= {"PREEMPTED", "REVOKED", "TIMEOUT"}
 
 
 def own_slurm_job() -> str | None:
@@ -40,21 +47,95 @@ def own_ticket() -> Ticket:
 
 
 class Queue:
-    """SLURM's queue, asked at most once however many runs are looked up in it."""
+    """SLURM's queue, asked once for each cluster and user, however many runs are looked up in it."""
 
-    @cached_property
-    def _jobs(self) -> dict[str, str] | None:
-        return _ask_slurm()
+    def __init__(self) -> None:
+        self._listings: dict[tuple[str | None, int], dict[str, str] | None] = {}
+        self._backlogs: dict[Path, bool] = {}
+        self._since = time.time()
+        self._interval = 1
 
-    def state(self, job: str) -> str | None:
-        """SLURM's state for the job, `GONE` if it has left the queue, or None if SLURM cannot be asked."""
-        return None if self._jobs is None else self._jobs.get(job, "GONE")
+    def refresh(self) -> bool:
+        """For a process that follows the queue: forget the answers if they are due, each time after longer."""
+        if abs(time.time() - self._since) < self._interval:
+            return False
+        self._listings.clear()
+        self._backlogs.clear()
+        self._since = time.time()
+        self._interval = min(2 * self._interval, _LONGEST_QUEUE_SECONDS)
+        return True
+
+    def expect_change(self) -> None:
+        self._interval = 1
+
+    def _listed(self, job: str, cluster: str | None, run: Run | None) -> str | None:
+        """SLURM lists a job for some minutes after its end. From then on it is `FORGOTTEN`."""
+        key = cluster, os.getuid() if run is None else _owner(run)
+        if key not in self._listings:
+            if not self._listings:
+                self._since = time.time()
+            self._listings[key] = _ask_slurm(*key)
+        jobs = self._listings[key]
+        return None if jobs is None else jobs.get(job, "FORGOTTEN")
+
+    def state(
+        self, job: str, cluster: str | None = None, run: Run | None = None, submitted: float = 0
+    ) -> str | None:
+        """SLURM's state for the job, `GONE` if it has left the queue, or None if that is not known."""
+        listed = self._listed(job, cluster, run)
+        if listed == "FORGOTTEN":
+            return None if submitted > self._since else "GONE"
+        return "GONE" if listed in _ENDED else listed
+
+    def state_of(self, run: Run, ticket: Ticket) -> str | None:
+        return self.state(ticket.slurm_job, ticket.cluster, run, ticket.time) if ticket.slurm_job else None
+
+    def was_cancelled(self, run: Run, ticket: Ticket) -> bool:
+        """Whether the job of a queued run was taken out of the queue, as opposed to failing at its start."""
+        listed = self._listed(str(ticket.slurm_job), ticket.cluster, run)
+        if listed != "FORGOTTEN":
+            return listed == "CANCELLED"
+        # A job that never started has no log, and one that waited to start again said so last.
+        output = run.logs / f"slurm_{ticket.slurm_job}.out"
+        return (
+            not output.exists()
+            or b"to carry on from step" in output.read_bytes().rpartition(b" starts on ")[2]
+        )
+
+    def will_launch(self, run: Run, ticket: Ticket) -> bool:
+        """Whether a run that waits in a backlog has a job left to launch it."""
+        if ticket.backlog is None:
+            return False
+        backlog = Backlog.beside(run, ticket.backlog)
+        if backlog.path not in self._backlogs:
+            jobs = backlog.read().jobs
+            states = (self.state(name, job.cluster, run, job.time) for name, job in jobs.items())
+            self._backlogs[backlog.path] = any(state != "GONE" for state in states)
+        return self._backlogs[backlog.path]
 
 
-def _ask_slurm() -> dict[str, str] | None:
+def _owner(run: Run) -> int:
+    """Whoever wrote the record last, who may be a colleague."""
+    with suppress(KeyError, OSError):
+        return pwd.getpwuid((run.path / "run.json").stat().st_uid).pw_uid
+    return os.getuid()
+
+
+def _ask_slurm(cluster: str | None, owner: int) -> dict[str, str] | None:
     if shutil.which("squeue") is None:
         return None
-    command = ["squeue", "--noheader", "--array", "--all", "--format=%i %T"]
+    users = ",".join(map(str, {os.getuid(), owner}))  # some mounts give every file one owner
+    command = [
+        "squeue",
+        "--noheader",
+        "--array",
+        "--all",
+        "--states=all",
+        f"--user={users}",
+        "--format=%i %T",
+    ]
+    if cluster:
+        command.append(f"--clusters={cluster}")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         answer = subprocess.run(
@@ -74,12 +155,12 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     if record.status == "running" and run.writer_lock.is_held():
         return "running"
     ticket = record.ticket
-    job = (queue or Queue()).state(ticket.slurm_job) if ticket and ticket.slurm_job else None
+    queue = queue or Queue()
+    job = queue.state_of(run, ticket) if ticket else None
     if record.status == "paused":
         return "queued" if job == "PENDING" and not run.stop_request.exists() else "paused"
     if record.status == "queued":
-        alive = ticket is not None and (job != "GONE" if ticket.slurm_job else _is_alive(ticket))
-        return "queued" if alive else "lost"
+        return _read_queued(run, ticket, queue) if ticket else "lost"
     attempt = record.attempts[-1]
     recent = time.time() - attempt.heartbeat < SILENCE_SECONDS
     if attempt.host != socket.gethostname() and recent and job in (None, "RUNNING", "COMPLETING"):
@@ -89,6 +170,16 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     # It may have ended in good order between the reading of its record and the test of its lock.
     again = run.read()
     return "lost" if again == record else read(run, again, queue)
+
+
+def _read_queued(run: Run, ticket: Ticket, queue: Queue) -> Status:
+    if ticket.slurm_job:
+        if queue.state_of(run, ticket) != "GONE":
+            return "queued"
+        return "paused" if queue.was_cancelled(run, ticket) else "lost"
+    if ticket.backlog:
+        return "queued" if queue.will_launch(run, ticket) else "paused"
+    return "queued" if _is_alive(ticket) else "lost"
 
 
 def _is_alive(ticket: Ticket) -> bool:

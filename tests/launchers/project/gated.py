@@ -49,5 +49,8 @@ class Gate(Hook):
             while gate.exists() and not signals.pending():
                 time.sleep(0.02)
             time.sleep(self.linger)
+        fault = Path(f"gates/fault_{os.environ.get('SLURMD_NODENAME')}")
+        if step == 5 and fault.exists():
+            raise RuntimeError(fault.read_text())
         if step == 5 and [self.tag, self.rank] == self.failing and VERSION != "fixed":
             raise ZeroDivisionError("the user's own [bug]")

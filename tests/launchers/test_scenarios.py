@@ -1,4 +1,4 @@
-"""The slow SLURM scenarios of docs/slurm.md. `pytest` runs them only when given this file."""
+"""The slow SLURM scenarios of docs/slurm.md."""
 
 import subprocess
 
@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm")
-pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
 
 
 def submit(gated, *words):
@@ -147,9 +147,13 @@ def test_progress_resets_the_cap_and_mlflow_follows(gated, slurm, unbroken):
 
 @pytest.mark.parametrize(
     ("option", "visible"),
-    [("launcher.gpus=2", ["0,1", "0,1"]), ("+launcher.sbatch.gpus-per-task=1", ["0", "1"])],
+    [
+        ("launcher.gpus=2", ["0,1", "0,1"]),
+        ("+launcher.sbatch.gpus-per-task=1", ["0,1", "0,1"]),
+        ("+launcher.sbatch={gpus-per-task:1,gpu-bind:'per_task:1'}", ["0", "1"]),
+    ],
 )
-def test_gpus_may_be_bound_per_node_or_per_task(gated, slurm, unbroken, option, visible):
+def test_ranks_see_each_others_gpus_unless_bound_on_purpose(gated, slurm, unbroken, option, visible):
     gated.onward(*SUBMIT, "run.dir=out", "hooks.gate.steps=[7]", "launcher.ranks=2", "device=cpu", option)
     found = [gated.at_gate(7, rank=rank)["env"] for rank in range(2)]
     assert [(env["LOCAL_RANK"], env["CUDA_VISIBLE_DEVICES"]) for env in found] == list(
