@@ -1,6 +1,5 @@
 """The side process that fills a run's MLflow store, as the trainer sees it. Imports no mlflow."""
 
-import errno
 import logging
 import os
 import re
@@ -15,7 +14,7 @@ from typing import IO
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import stores
+from onward.runs import disk, stores
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
@@ -133,7 +132,7 @@ class Mirror:
 
 def is_disk_fault(error: BaseException | None) -> bool:
     """Whether a network disk's passing fault is behind `error`, which an HTTP client may have wrapped."""
-    while error is not None and not (isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO)):
+    while error is not None and not (isinstance(error, OSError) and error.errno in disk.PASSING):
         error = error.__context__
     return error is not None
 

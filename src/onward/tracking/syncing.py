@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.errors import InputError, RunError
-from onward.runs import mirror, status, stores
+from onward.runs import disk, mirror, status, stores
 from onward.runs.directory import Run
 from onward.tracking import bookkeeping, connection
 from onward.tracking.progress import Progress
@@ -146,6 +146,8 @@ def _despite_disk(call: Callable[[], T]) -> T:
     for _ in range(_DISK_TRIES - 1):
         try:
             return call()
+        except disk.DiskError:  # it has had its tries
+            raise
         except Exception as error:
             repeats = repeats + 1 if str(error) == fault else 0
             fault = str(error)
