@@ -1,0 +1,66 @@
+"""All that differs between the releases of torch that Onward supports, 2.8 and later."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.errors import InputError
+
+
+def is_muon(target: object) -> bool:
+    """torch has it from 2.9 on."""
+    return isinstance(target, type) and issubclass(target, getattr(torch.optim, "Muon", ()))
+
+
+def without_buffer_sync() -> dict[str, Any]:
+    """DDP's argument for leaving each rank its own buffers."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
+def allow_uneven_use(root: Any) -> bool:
+    """Let FSDP's ranks use different parameters. False if this torch cannot."""
+    if able := hasattr(root, "set_reduce_scatter_unused_params"):
+        root.set_reduce_scatter_unused_params(True)
+    return able
+
+
+def forget_forward_pass(root: Any, *, with_gradients: bool) -> None:
+    """Tell FSDP that no backward pass follows. Only one with gradients has left anything to forget."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+    elif with_gradients:
+        raise InputError(
+            f"FSDP in torch {torch.__version__} cannot skip a batch whose loss is None or has no gradient. "
+            "Return a loss for every batch, use strategy=ddp, or install torch 2.13."
+        )
+
+
+@contextmanager
+def compiling_deterministically(wanted: bool) -> Iterator[None]:
+    """Without Inductor's mode for this, a compiled reduction on a GPU is chosen by timing it."""
+    from torch._inductor import config
+
+    with config.patch({"deterministic": wanted} if hasattr(config, "deterministic") else {}):
+        yield
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Inside, float32 matrix products may use TF32. From 2.9 on, torch keeps that choice by backend too."""
+    backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
+    chosen = {each: each.fp32_precision for each in backends if hasattr(each, "fp32_precision")}
+    for backend in chosen:  # torch refuses to tell the whole while a backend's choice contradicts it
+        backend.fp32_precision = "ieee"
+    whole = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(whole)
+        for backend, precision in chosen.items():
+            backend.fp32_precision = precision
