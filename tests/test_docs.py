@@ -58,7 +58,7 @@ def test_the_config_examples_train(project):
     short = ["duration=10", "log.every=1", "eval.batches=1", "mlflow.live=false"]
     project.onward("train", "experiment=mine", "data=mine", "task=mine", "run.dir=wide", *short)
     assert weights(project / "wide")["stem.weight"].shape == (256, 6)
-    (project / "conf/experiment/parts.yaml").write_text(blocks("docs/your-own.md", "yaml")[0])
+    (project / "conf/experiment/parts.yaml").write_text(blocks("docs/optimizers.md", "yaml")[0])
     project.onward("train", "experiment=parts", "model.tied=false", "batch_size=2", "run.dir=parts", *short)
     assert [rate > 0 for rate in curves(project / "parts")["lr/body"].values()] == [
         False,
@@ -66,5 +66,5 @@ def test_the_config_examples_train(project):
         False,
         False,
     ]
-    project.train("other", *shlex.split(blocks("docs/your-own.md", "bash")[0])[2:])
+    project.train("other", *shlex.split(blocks("docs/optimizers.md", "bash")[0])[2:])
     assert max(curves(project / "other")["lr/default"].values()) == pytest.approx(0.01, rel=0.1)

@@ -81,6 +81,8 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
             raise
         if hasattr(error.obj, "__path__"):  # `resolve_name` hides a submodule's own failure to import
             _raise_import_failure(f"{error.obj.__name__}.{error.name}", shown)
+        if target == "torch.optim.Muon":
+            raise InputError(f"{key}=muon needs torch 2.9 or later. Upgrade it, or choose adamw.") from None
         names = [name for name in dir(error.obj) if not name.startswith("_")]
         raise InputError(f"{shown} does not exist. {suggest(str(error.name), names)}") from None
     except ValueError as error:

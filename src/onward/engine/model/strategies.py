@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from onward.engine.core import seeds
+from onward.engine.core import compat, seeds
 from onward.engine.core.device import Device
 from onward.engine.core.loss import Loss, TaskOutput
 from onward.engine.core.mesh import Mesh, is_shard
@@ -177,7 +177,7 @@ class DDP(Strategy):
         # Looking for unused parameters also keeps DDP from reordering its buckets after an attempt's
         # first update, which on three ranks or more would change the rounding of a resumed run.
         self._wrapped = DistributedDataParallel(
-            self._joint, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False
+            self._joint, find_unused_parameters=True, init_sync=False, **compat.without_buffer_sync()
         )
 
 
@@ -187,9 +187,17 @@ class FSDP(Strategy):
     def __init__(self, *arguments: Any) -> None:
         self._watched: set[int] = set()
         self._used: set[int] = set()
+        self._names: dict[int, str] = {}  # of the gathered parameters
+        self._reached: list[str] = []  # by the last loss, where the ranks' must be the same
         super().__init__(*arguments)
         self._root = cast(Any, self._joint)
-        self._root.set_reduce_scatter_unused_params(True)
+        self._may_differ = compat.allow_uneven_use(self._root)
+
+    def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
+        output, loss = super().__call__(batch)
+        if not self._may_differ:
+            self._reached = sorted(self._names.get(id(each), "") for each in _leaves(loss))
+        return output, loss
 
     def _distribute(self, unit: nn.Module) -> None:
         from torch.distributed.fsdp import fully_shard
@@ -219,6 +227,7 @@ class FSDP(Strategy):
             for name, key in shards.items():
                 if key not in self._watched and (gathered := unit.get_parameter(name)).requires_grad:
                     self._watched.add(key)
+                    self._names[id(gathered)] = f"{len(self._watched)}.{name}"
                     gathered.register_hook(partial(self._note_use, key))
 
         unit.register_forward_pre_hook(torch.compiler.disable(watch))
@@ -228,12 +237,19 @@ class FSDP(Strategy):
 
     def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
         """The backward pass is a collective, so all ranks make it or none does."""
-        able, skips = zip(*self._mesh.ranks.gather((has_gradient, skipped)), strict=True)
+        own = has_gradient, skipped, self._reached
+        able, skips, reached = zip(*self._mesh.ranks.gather(own), strict=True)
         if all(able):
+            if any(each != reached[0] for each in reached):
+                raise InputError(
+                    f"FSDP in torch {torch.__version__} needs every rank to use the same parameters, and these "
+                    "did not. Use strategy=ddp, or install torch 2.13."
+                )
             return True
         if any(able) and not any(skips):
             raise RunError("Under FSDP, every rank's loss needs a gradient. For an empty one, sum no items.")
-        self.abandon()
+        compat.forget_forward_pass(self._root, with_gradients=True)
+        self._root.reshard()
         return False
 
     def unused(self) -> list[int]:
@@ -243,7 +259,7 @@ class FSDP(Strategy):
         return unused
 
     def abandon(self) -> None:
-        self._root.reset_iter_state()
+        compat.forget_forward_pass(self._root, with_gradients=False)
         self._root.reshard()
 
     @contextmanager
@@ -253,6 +269,17 @@ class FSDP(Strategy):
             yield
         finally:
             self.abandon()
+
+
+def _leaves(loss: torch.Tensor | None) -> list[torch.Tensor]:
+    """The tensors that a backward pass from `loss` would give a gradient."""
+    waiting = [None if loss is None else loss.grad_fn]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 def place(model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> Strategy:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from onward.engine.core import compat
 from onward.engine.core.tensors import plain_key
 from onward.engine.optim import fusing, groups
 from onward.errors import InputError, abridge
@@ -20,7 +21,7 @@ Named = Mapping[str, nn.Parameter]
 
 
 def _is_muon(choice: Choice) -> bool:
-    return isinstance(choice.target, type) and issubclass(choice.target, torch.optim.Muon)
+    return compat.is_muon(choice.target)
 
 
 def _first_parameter(choice: Choice) -> str:
