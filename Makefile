@@ -30,7 +30,7 @@ test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-slurm: .venv/installed
-	ONWARD_REQUIRE_SLURM=1 $(BIN)/pytest tests/launchers/scenarios.py $(ARGS)
+	ONWARD_REQUIRE_SLURM=1 $(BIN)/pytest -m slurm $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python tests/benchmarks/soak.py $(ARGS)

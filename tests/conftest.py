@@ -1,14 +1,22 @@
 import os
 import shutil
+from importlib.metadata import version
 
 os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
 for name in ("ONWARD_RUNS", "MLFLOW_TRACKING_URI", "RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
+from packaging.version import Version  # noqa: E402
 
 import support  # noqa: E402
 from support.commands import Project  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs_torch"):
+        if Version(version("torch")) < Version(mark.args[0]):
+            pytest.skip(f"needs torch {mark.args[0]}")
 
 
 @pytest.fixture(autouse=True)

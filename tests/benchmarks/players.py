@@ -74,7 +74,8 @@ class Player:
 
     def mirror_seconds(self):
         """The CPU time of its mirror so far, once that has caught up."""
-        (mirror,), last = self.process.children(), -1
+        (mirror,) = [child for child in self.process.children() if "onward.tracking" in child.cmdline()]
+        last = -1
         while (now := sum(mirror.cpu_times()[:2])) - last > 0.05:
             last = now
             time.sleep(1.5)

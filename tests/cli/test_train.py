@@ -71,7 +71,20 @@ def test_a_secret_from_the_environment_reaches_the_code_and_no_file(project):
 
 @pytest.mark.parametrize(
     "command",
-    ["train", "resume", "status", "stop", "logs", "sync", "ui", "eval", "export", "sample", "drill"],
+    [
+        "train",
+        "resume",
+        "status",
+        "stop",
+        "logs",
+        "sync",
+        "ui",
+        "eval",
+        "export",
+        "sample",
+        "drill",
+        "doctor",
+    ],
 )
 def test_help_fits_a_screen_and_loads_nothing_heavy(command):
     done = subprocess.run(

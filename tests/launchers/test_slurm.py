@@ -16,7 +16,13 @@ def steps(record):
 
 @pytest.mark.timeout(600)
 def test_a_run_on_two_nodes_comes_back_from_each_interruption_to_the_same_bits(gated, slurm, unbroken):
-    words = ("launcher.nodes=2", "launcher.gpus=1", "run.dir=run", "hooks.gate.steps=[3,6,13,18]")
+    words = (
+        "launcher.nodes=2",
+        "launcher.gpus=1",
+        "device=cpu",
+        "run.dir=run",
+        "hooks.gate.steps=[3,6,13,18]",
+    )
     output = gated.onward(*SUBMIT, *words)
     job = gated.run("run").read().ticket.slurm_job
     assert f"job {job}" in output

@@ -9,6 +9,7 @@ from onward.cli.arguments import flags_by_command
 from onward.errors import InputError
 
 _SHELLS = ("bash", "zsh", "fish")
+_COMPOSING = ("train", "drill", "doctor")
 
 
 def run(arguments: Namespace) -> int:
@@ -25,9 +26,9 @@ def run(arguments: Namespace) -> int:
     if not before or word.startswith("-"):
         choices = commands.get(before[0], []) if before else commands
         print("\n".join(choice for choice in choices if choice.startswith(word)))
-    elif before[0] in ("train", "drill") or (before[0] in ("resume", "eval") and len(before) > 1):
+    elif before[0] in _COMPOSING or (before[0] in ("resume", "eval") and len(before) > 1):
         with suppress(InputError):  # a mistake earlier in the line is told of when the command runs
-            _ask_hydra(arguments.words[0], before[1:] if before[0] in ("train", "drill") else [], word)
+            _ask_hydra(arguments.words[0], before[1:] if before[0] in _COMPOSING else [], word)
     return 0  # the shell offers files where nothing else is
 
 

@@ -15,7 +15,6 @@ from onward_launchers.logs import Tail
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_QUEUE_SECONDS = 5
 _STAMP = re.compile(r"^(\d{4}-\d\d-\d\d[ T][\d:.,+-]+Z? )+")
 
 
@@ -35,14 +34,15 @@ def run(arguments: Namespace) -> int:
 
 def _follow(run: Run, reader: "_Reader") -> None:
     queue = status.Queue()
-    asked = time.monotonic()
+    before = run.read().status
     while True:
-        if time.monotonic() - asked > _QUEUE_SECONDS:
-            queue = status.Queue()
-            asked = time.monotonic()
         record = run.read()
-        job = record.ticket.slurm_job if record.ticket and record.status != "finished" else None
-        in_queue = job is not None and queue.state(job) not in (None, "GONE")
+        if record.status != before:
+            queue.expect_change()
+        before = record.status
+        queue.refresh()
+        ticket = record.ticket if record.status != "finished" else None
+        in_queue = ticket is not None and queue.state_of(run, ticket) not in (None, "GONE")
         active = status.read(run, record, queue) in ("queued", "running") or run.writer_lock.is_held()
         if not active and not in_queue:
             return

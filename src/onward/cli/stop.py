@@ -35,8 +35,11 @@ def run(arguments: Namespace) -> int:
             ) from None
     left = active
     deadline = time.monotonic() + _WAIT_SECONDS
-    while (left := _withdraw(left)) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS * (5 if any(_job(each, queue) for each in left) else 1))
+    queue = status.Queue()
+    while (left := _withdraw(left, queue)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        while any(_job(each, queue) for each in left) and not queue.refresh() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
     for each in active:
         record = each.read()
         if each in left and record.status in ("queued", "running"):
@@ -56,6 +59,11 @@ def _job(run: Run, queue: status.Queue) -> str | None:
     return job if job and queue.state(job) == "PENDING" else None
 
 
+def _cluster(run: Run) -> str | None:
+    ticket = run.read().ticket
+    return ticket.cluster if ticket else None
+
+
 def _is_active(run: Run, queue: status.Queue) -> bool:
     try:
         now = status.read(run, queue=queue)
@@ -64,17 +72,21 @@ def _is_active(run: Run, queue: status.Queue) -> bool:
         log.warning(error)
         return False
     # A paused or failed run whose job is still in the queue may be about to be requeued.
-    in_queue = now != "finished" and job is not None and queue.state(job) not in (None, "GONE")
+    in_queue = (
+        now != "finished" and job is not None and queue.state(job, _cluster(run), run) not in (None, "GONE")
+    )
     return now in ("running", "queued") or in_queue
 
 
-def _withdraw(runs: list[Run]) -> list[Run]:
+def _withdraw(runs: list[Run], queue: status.Queue) -> list[Run]:
     """Take out of their queues the runs that have not started. Returns those still to wait for."""
-    queue = status.Queue()
     jobs = {each: _job(each, queue) for each in runs}
-    states = {each: queue.state(job) if job else None for each, job in jobs.items()}
-    if pending := [str(jobs[each]) for each in runs if states[each] == "PENDING"]:
-        scontrol.cancel(pending, only_pending=True)
+    states = {each: queue.state(job, _cluster(each)) if job else None for each, job in jobs.items()}
+    pending = {str(jobs[each]): _cluster(each) for each in runs if states[each] == "PENDING"}
+    for cluster in set(pending.values()):
+        scontrol.cancel(
+            [job for job in pending if pending[job] == cluster], only_pending=True, cluster=cluster
+        )
     left = []
     for each in runs:
         if states[each] in (None, "GONE", "PENDING"):

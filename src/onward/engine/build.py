@@ -70,6 +70,7 @@ class Engine:
         checkpoint: Checkpoint | None,
         changes: Collection[str],
         cleanup: ExitStack,
+        device: Device | None = None,
     ) -> None:
         """`changes` are the config's keys that differ from those of `checkpoint`."""
         self._job = job
@@ -77,7 +78,7 @@ class Engine:
         self._changes = changes
         settings = job.settings
         self.mesh = mesh = Mesh(ranks.join(), settings.strategy)
-        self.device = device = Device(settings, mesh.ranks.local)
+        self.device = device = device or Device(settings, mesh.ranks.local)
         cleanup.enter_context(device.kernels())
         cleanup.enter_context(seeds.preserved(device.torch))
 

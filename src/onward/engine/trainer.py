@@ -14,6 +14,7 @@ from onward.engine import failures, identity
 from onward.engine.attempt import Attempt
 from onward.engine.build import Engine
 from onward.engine.core import ranks
+from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import name_hooks
 from onward.engine.core.progress import State
 from onward.engine.data.dataset import Data
@@ -74,7 +75,8 @@ class Trainer:
         job = self._identity or identity.of_job(self.model, self.data, self.task, self.hooks, self._given)
         self._identity = job
         with signals.caught():
-            run = ranks.join().on_first(lambda: script.open_run(self._given, self.settings, self.model, job))
+            peers = ranks.join(ranks.patience(self.settings.watchdog, script=True))
+            run = peers.on_first(lambda: script.open_run(self._given, self.settings, self.model, job))
             if number := fit_run(self, run):
                 raise SystemExit(128 + number)
         return self.state
@@ -175,13 +177,18 @@ def engine_of(trainer: Trainer) -> Engine:
 
 
 def _build(
-    trainer: Trainer, run: Run, checkpoint: Checkpoint | None, changes: Collection[str], cleanup: ExitStack
+    trainer: Trainer,
+    run: Run,
+    checkpoint: Checkpoint | None,
+    changes: Collection[str],
+    cleanup: ExitStack,
+    device: Device | None = None,
 ) -> Engine:
     trainer.state = State()
     trainer.rank = ranks.join().rank
     trainer.world_size = ranks.join().size
     trainer._run = run
-    trainer._engine = Engine(trainer, Hook, checkpoint, changes, cleanup)
+    trainer._engine = Engine(trainer, Hook, checkpoint, changes, cleanup, device)
     return trainer._engine
 
 
@@ -200,7 +207,9 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         try:
             with failures.recorded(run, peers.rank):
                 attempt = Attempt(run, trainer.settings, peers, cleanup)
-                engine = _build(trainer, run, attempt.checkpoint, attempt.changes, cleanup)
+                engine = _build(
+                    trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
+                )
                 loop = engine.start(attempt, trainer._given)
                 cleanup.callback(_log_totals, trainer.state)
                 loop.run()

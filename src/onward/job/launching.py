@@ -1,10 +1,12 @@
 """From configs to running jobs: check all, make or reopen their directories, freeze the code, start."""
 
 import logging
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from onward import signals
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
@@ -41,6 +43,8 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
         }.values():
             launch.check(launcher, device)
+            if in_foreground(launcher, sweep):
+                launch.try_for_gpu(launcher, device)
     # A run says this too, but these say it where nobody is looking.
     unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
     for doubt in filter(None, {describe_doubtful_mode(job.settings.eval) for job in unattended}):
@@ -152,7 +156,8 @@ class Claims:
 
 def _is_under_way(run: Run) -> bool:
     record = run.read()
-    submitted = record.status == "queued" and bool(record.ticket and record.ticket.slurm_job)
+    ticket = record.ticket
+    submitted = record.status == "queued" and bool(ticket and (ticket.slurm_job or ticket.backlog))
     advanced = any(each.step > each.start_step for each in record.attempts)
     return submitted or advanced or record.status == "running"
 
@@ -167,6 +172,9 @@ def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -
         snapshot.freeze(runs, home, modules, required=not foreground)
         stores.announce(runs[0])
     if foreground:
+        settings = jobs[0].settings
+        if placement.own().size == 1 and not launch.wait_for_gpu(runs[0], settings.launcher, settings.device):
+            return 128 + (signals.pending() or signal.SIGTERM)
         return execution.execute(runs[0])
     codes = [
         launch.launch([job.run for job in group if job.run], group[0].settings.launcher, wait=wait)
@@ -192,16 +200,16 @@ def launch_one(composed: Composed, source: Run | None, claim: Callable[[Job, Cla
     claims = Claims()
 
     def work() -> int:
-        job.run = _on_first_rank(lambda: claim(job, claims))
+        job.run = _on_first_rank(lambda: claim(job, claims), job.settings)
         return start([job], job.run.path, sweep=False) if job.run else 0
 
     return claims.undo_if_refused(work)
 
 
-def _on_first_rank(work: Callable[[], Run | None]) -> Run | None:
+def _on_first_rank(work: Callable[[], Run | None], settings: Settings) -> Run | None:
     """Under torchrun or srun every rank runs the command, and rank 0 alone claims the directory."""
     if placement.own().size == 1:
         return work()
     from onward.engine.core import ranks
 
-    return ranks.join().on_first(work)
+    return ranks.join(ranks.patience(settings.watchdog)).on_first(work)

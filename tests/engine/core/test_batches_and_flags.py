@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from onward import Data
-from onward.engine.core.device import tf32
+from onward.engine.core.compat import tf32
 from onward.engine.core.tensors import map_tensors
 from support.training import Calls, fit
 
@@ -87,6 +87,9 @@ def test_a_batch_that_needs_no_change_is_not_rebuilt():
     assert seen_by_the_task(batch, "fp32") is batch
 
 
+BY_BACKEND = torch.__version__ >= "2.9"
+
+
 def flags():
     backends = torch.backends
     return (
@@ -94,8 +97,7 @@ def flags():
         torch.utils.deterministic.fill_uninitialized_memory,
         backends.cudnn.benchmark,
         backends.cuda.cudnn_sdp_enabled(),
-        backends.cuda.matmul.fp32_precision,
-        backends.mkldnn.matmul.fp32_precision,
+        [each.matmul.fp32_precision for each in (backends.cuda, backends.mkldnn) if BY_BACKEND],
         torch.get_num_threads(),
         {name: value for name, value in os.environ.items() if not name.startswith("TORCHINDUCTOR")},
     )
@@ -104,14 +106,16 @@ def flags():
 @pytest.fixture
 def _flags_put_back():
     yield
-    torch.backends.cuda.matmul.fp32_precision = "none"
+    if BY_BACKEND:
+        torch.backends.cuda.matmul.fp32_precision = "none"
     torch.backends.cudnn.benchmark = False
 
 
 @pytest.mark.usefixtures("_flags_put_back")
 @pytest.mark.parametrize(("deterministic", "matmul"), [(True, "none"), (False, "tf32")])
 def test_fit_leaves_torchs_flags_as_it_found_them(deterministic, matmul):
-    torch.backends.cuda.matmul.fp32_precision = matmul
+    if BY_BACKEND:
+        torch.backends.cuda.matmul.fp32_precision = matmul
     torch.backends.cudnn.benchmark = deterministic
     torch.utils.deterministic.fill_uninitialized_memory = True
     before = flags()

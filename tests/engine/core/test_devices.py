@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from onward.engine.core.device import demand_determinism
 from support import assert_same, curves, record
 
 cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -56,15 +55,3 @@ def test_cuda_follows_the_cpu(project, precision, tolerance):
     assert curves(project / "cuda")["train/loss"] == pytest.approx(
         curves(project / "cpu")["train/loss"], rel=tolerance
     )
-
-
-def test_only_attentions_backward_runs_in_strict_mode():
-    modes, x = [], torch.randn(1, 1, 4, 8, requires_grad=True)
-    attended = torch.nn.functional.scaled_dot_product_attention(x * 2, x, x)
-    loss = attended.sum()
-    assert demand_determinism(loss, "ScaledDotProduct")
-    attended.grad_fn.register_prehook(lambda _: modes.append(torch.get_deterministic_debug_mode()))
-    x.register_hook(lambda _: modes.append(torch.get_deterministic_debug_mode()))
-    loss.backward()
-    torch.set_deterministic_debug_mode("default")
-    assert modes == [2, 1] and not demand_determinism(x.sum(), "ScaledDotProduct")

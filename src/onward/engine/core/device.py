@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from onward.engine.core import seeds
+from onward.engine.core import attention, compat, seeds
 from onward.engine.core.tensors import is_flat, map_tensors, with_precision
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -44,7 +44,6 @@ class Device:
                 self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         self._deterministic = settings.deterministic
         self._compiled = settings.compile
-        self._may_attend = self.kind == "cuda" and settings.deterministic
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
@@ -60,9 +59,7 @@ class Device:
             undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("warn" if wanted else "default")
             if self._compiled:
-                from torch._inductor import config
-
-                change(config, "deterministic", wanted)
+                undo.enter_context(compat.compiling_deterministically(wanted))
             change(torch.utils.deterministic, "fill_uninitialized_memory", False)
             change(backends.cudnn, "benchmark", not wanted)
             if wanted:  # cuDNN's attention has no deterministic backward
@@ -74,14 +71,11 @@ class Device:
                 if _CUBLAS not in os.environ:  # cuBLAS is not deterministic without it
                     undo.callback(os.environ.pop, _CUBLAS, None)
                     os.environ[_CUBLAS] = ":4096:8"
+                if wanted:
+                    undo.enter_context(attention.strictly(attention.CUDA_OPERATORS))
                 if self.precision in _AUTOCAST:
-                    undo.enter_context(tf32())
+                    undo.enter_context(compat.tf32())
             yield
-
-    def make_attention_deterministic(self, loss: torch.Tensor) -> None:
-        """CUDA's fused attention takes its deterministic backward only while lacking one is an error."""
-        if self._may_attend:
-            self._may_attend = demand_determinism(loss, "ScaledDotProduct")
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision in _AUTOCAST:
@@ -168,39 +162,6 @@ class Device:
                     if line.startswith("VmHWM"):
                         return int(line.split()[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@contextmanager
-def tf32() -> Iterator[None]:
-    """Inside, float32 matrix products may use TF32. torch keeps that choice both as a whole and by backend."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    chosen = [backend.fp32_precision for backend in backends]
-    for backend in backends:  # torch refuses to tell the whole while a backend's choice contradicts it
-        backend.fp32_precision = "ieee"
-    whole = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(whole)
-        for backend, precision in zip(backends, chosen, strict=True):
-            backend.fp32_precision = precision
-
-
-def demand_determinism(loss: torch.Tensor, prefix: str) -> bool:
-    """Run the backward nodes whose names have `prefix` in torch's strict mode. False if there are none."""
-    waiting = [loss.grad_fn]
-    seen = set()
-    found = False
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if node.name().startswith(prefix):
-                found = True
-                node.register_prehook(lambda *_: torch.set_deterministic_debug_mode("error"))
-                node.register_hook(lambda *_: torch.set_deterministic_debug_mode("warn"))
-    return found
 
 
 def is_out_of_memory(error: BaseException) -> bool:

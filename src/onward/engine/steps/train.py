@@ -291,7 +291,6 @@ class TrainStep:
     def _backward(self, output: TaskOutput, loss: torch.Tensor | None, weight: float) -> None:
         has_gradient = loss is not None and loss.requires_grad
         if self.strategy.may_differentiate(has_gradient, output is None) and loss is not None:
-            self.device.make_attention_deterministic(loss)
             # In half precision, the product with the scale would overflow.
             wide = loss.float() if loss.element_size() < 4 else loss
             (wide if weight == 1 else wide * weight).backward()
