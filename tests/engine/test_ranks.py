@@ -75,7 +75,7 @@ def test_a_batch_is_split_again_only_for_more_ranks_than_it_feeds(project):
     assert "split again" in project.ranks(2, "more", *words)[0].text
 
 
-@pytest.mark.parametrize("strategy", [[], FSDP])
+@pytest.mark.parametrize("strategy", [[], pytest.param(FSDP, marks=pytest.mark.needs_torch("2.13"))])
 def test_ranks_drop_a_batch_together_and_may_use_different_parts(project, strategy):
     add(
         project,

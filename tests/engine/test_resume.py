@@ -82,7 +82,7 @@ def broken(run, stops, make):
     "choice",
     [
         {},
-        {"optimizer": "muon", "precision": "fp16"},
+        pytest.param({"optimizer": "muon", "precision": "fp16"}, marks=pytest.mark.needs_torch("2.9")),
         {"scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1), "precision": "bf16"},
         {"optimizer": torch.optim.NAdam, "scheduler": "plateau", "precision": "fp64"},
         {"optimizer": MixedTypes},

@@ -13,6 +13,7 @@ from onward import Data, InputError
 from support import ROOT, assert_same, curves, weights
 from support.training import fit, pause_at, paused
 
+pytestmark = pytest.mark.slow
 datasets = pytest.importorskip("datasets")
 geometric = pytest.importorskip("torch_geometric")
 
@@ -213,7 +214,6 @@ def job(project, model, data, task):
     return [f"data._target_=jobs.{data}", f"task._target_=jobs.{task}"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["shuffled", "plain", "by_node", "by_shard"])
 def test_two_ranks_read_each_row_of_a_stream_once_through_a_pause(project, how):
     words = [*job(project, "linear", "stream_data", "noting_task"), f"+data.how={how}", "duration=1ep"]
@@ -224,7 +224,6 @@ def test_two_ranks_read_each_row_of_a_stream_once_through_a_pause(project, how):
     assert sorted(rows) == list(range(48)) and "same" not in first.err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [

@@ -188,8 +188,10 @@ def test_a_wrapper_starts_from_the_loaded_weights_and_resumes():
     assert_resumes(optimizer=chosen, scheduler="cosine")
 
 
-@pytest.mark.parametrize("base", [AdamW, torch.optim.Muon])
-def test_a_subclass_is_treated_as_its_base(base):
+@pytest.mark.parametrize("name", ["AdamW", pytest.param("Muon", marks=pytest.mark.needs_torch("2.9"))])
+def test_a_subclass_is_treated_as_its_base(name):
+    base = getattr(torch.optim, name)
+
     class Mine(base):
         def __init__(self, params, **arguments):
             super().__init__(params, **arguments)

@@ -90,6 +90,7 @@ def test_any_torch_optimizer_and_scheduler_behave_as_by_hand(optimizer, schedule
     assert_close("run", reference)
 
 
+@pytest.mark.needs_torch("2.9")
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5))
     reference, tokens = copy.deepcopy(model), torch.arange(5)
