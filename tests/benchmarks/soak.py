@@ -156,7 +156,7 @@ class Soak:
         codes = {each.code for each in results}
         text = "\n".join(each.text for each in results)
         record = support.record(self.run)
-        if faulty and 1 in codes and record["attempts"][-1]["transient"]:
+        if faulty and 1 in codes and any(each["transient"] for each in record["attempts"][-1:]):
             return "after a disk error had ended the attempt"
         if number == signal.SIGKILL:
             assert codes <= {-number, 1}, text
