@@ -54,6 +54,12 @@ def test_a_job_that_would_wait_for_ever_is_not_waited_for(gated, slurm):
     assert found["job"][0] == "FAILED" and "will not start: Partition" in found["job"][1]
 
 
+def test_a_site_that_forbids_requeueing_is_a_warning(gated, slurm):
+    gated.wrap("sbatch", 'exec "$real" --no-requeue "$@"')
+    word, text = lines(gated.onward(*DOCTOR))["job"]
+    assert word == "warning" and "and resumed. The site refused to requeue it" in text
+
+
 def test_ctrl_c_twice_cancels_the_job_and_leaves_nothing(gated, slurm):
     process = gated.start(*DOCTOR)
     gated.until(lambda: list(gated.path.glob("runs/.doctor-*/run/.starts.json")))

@@ -15,6 +15,7 @@ from onward.job.composing import Composed
 from onward.job.doctor.finding import Finding
 from onward.runs import disk, status
 from onward.runs.directory import Run
+from onward.runs.record import Ticket
 from onward.settings import fields, trees
 from onward.settings.schema import Settings
 from onward_launchers import outcomes, scontrol, slurm
@@ -86,29 +87,35 @@ class Trial:
             terminal.log.setLevel(level)
 
     def _job(self) -> str | None:
-        ticket = self._run.read().ticket if self._run.exists() else None
+        ticket = self._run.read().ticket
         return ticket.slurm_job if ticket else None
+
+    def _in_queue(self) -> Ticket | None:
+        """The run's ticket while its job lasts. A job that cannot be requeued submits another before it ends."""
+        ticket = self._run.read().ticket if self._run.exists() else None
+        if ticket is None or ticket.slurm_job is None:
+            return None
+        with signals.blocked():
+            if status.Queue().state_of(self._run, ticket) != "GONE":
+                return ticket
+        return None if self._job() == ticket.slurm_job else self._in_queue()
 
     def _wait(self) -> None:
         began = time.monotonic()
-        while not signals.pending() and (job := self._job()):
-            if self._has_ended(job) and self._job() == job:  # else it has submitted its successor
-                self._quietly(lambda: slurm.record_job_exit(self._run, str(job)))
-                return
-            about = scontrol.show(job)
+        while ticket := self._in_queue():
+            job = str(ticket.slurm_job)
+            about = scontrol.show(job, cluster=ticket.cluster)
             if about.get("JobState") == "PENDING" and _HOPELESS.fullmatch(about.get("Reason", "")):
                 raise RunError(
                     f"Job {job} will not start: {about['Reason']}. Ask for another partition or fewer resources."
                 )
             # The controller serves a whole site, so it is asked less often the longer the wait.
             until = time.monotonic() + min(_LONGEST_POLL_SECONDS, 1 + (time.monotonic() - began) / 20)
-            while time.monotonic() < until and not signals.pending():
+            while time.monotonic() < until:
+                if signals.pending():
+                    return
                 time.sleep(0.1)
-
-    @staticmethod
-    def _has_ended(job: str) -> bool:
-        with signals.blocked():
-            return status.Queue().state(job) == "GONE"
+        self._quietly(lambda: slurm.record_job_exit(self._run, self._job()))
 
     def _from_nodes(self) -> Iterator[Finding]:
         notes = [json.loads(disk.read_bytes(path)) for path in sorted(self._run.path.glob("witness_*.json"))]
@@ -155,9 +162,10 @@ class Trial:
     def _cancel(self) -> None:
         """A job that is still ending would write to the folder again."""
         deadline = time.monotonic() + _CANCEL_SECONDS
-        while (job := self._job()) and not (self._has_ended(job) and self._job() == job):
-            self._run.stop_request.touch()
-            scontrol.cancel([job])
+        while ticket := self._in_queue():
+            job = str(ticket.slurm_job)
+            disk.writing(self._run.path, self._run.stop_request.touch)
+            scontrol.cancel([job], cluster=ticket.cluster)
             if time.monotonic() > deadline:
                 log.warning(f"SLURM job {job} has not ended. If it stays in the queue, run `scancel {job}`.")
                 return
