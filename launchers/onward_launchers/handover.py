@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import files, lifecycle
+from onward.runs import disk, files, lifecycle
 from onward.runs.backlog import Backlog, Contents
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers
@@ -67,7 +67,7 @@ class Handover:
     def _take(self, name: str, ended: Run, cluster: str | None) -> Run:
         run = self.backlog.run(name)
         log.info(f"Job {self._id} goes on with {run}.")
-        run.logs.mkdir(exist_ok=True)
+        disk.make_folder(run.logs)
         files.write_atomically(self.backlog.pointer(self._id), str(run.path))
         with run.editing() as record:
             if record.ticket and record.ticket.backlog == self.backlog.path.name:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import files
+from onward.runs import disk, files
 from onward.runs.directory import Run
 from onward.settings import resolvers
 from onward.settings.launcher import LauncherSettings
@@ -119,7 +119,7 @@ class _Queue:
                 log.info(devices.ALL_TAKEN)
 
     def _submit(self, run: Run, ranks: int, gpus: list[str]) -> executors.LocalJob:
-        run.logs.mkdir(exist_ok=True)
+        disk.make_folder(run.logs)
         variables = {
             # These two are changed on the way to the supervisor: below, and by the executor.
             "PYTHONPATH": os.environ.get("PYTHONPATH"),

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from onward import terminal
+from onward.runs import disk
 from onward.runs.directory import Run
 from onward_launchers import outcomes
 
@@ -19,12 +20,15 @@ class Tail:
         self._offset = path.stat().st_size if from_end and path.exists() else 0
         self._unfinished = b""
 
+    def _gained(self) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            return file.read()
+
     def read(self, *, last: bool = False) -> list[str]:
         """With `last`, a line that has no end yet is given too."""
         try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                data = file.read()
+            data = disk.reading(self._path, self._gained)
         except FileNotFoundError:
             return []
         self._offset += len(data)

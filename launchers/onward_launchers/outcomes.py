@@ -5,7 +5,7 @@ import signal
 import socket
 from pathlib import Path
 
-from onward.runs import lifecycle, writer
+from onward.runs import disk, lifecycle, writer
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import trees
@@ -53,9 +53,13 @@ def slurm_log(run: Run, job: str) -> Path:
 
 def last_line(output: Path) -> str:
     """The last line that a process printed, for a failure that came before it could record one."""
-    with output.open("rb") as file:
-        file.seek(max(0, output.stat().st_size - 4096))
-        lines = file.read().decode(errors="replace").splitlines()
+
+    def read_end() -> bytes:
+        with output.open("rb") as file:
+            file.seek(max(0, output.stat().st_size - 4096))
+            return file.read()
+
+    lines = disk.reading(output, read_end).decode(errors="replace").splitlines()
     said = [line for line in lines if line.strip() and not line.startswith(("srun:", "slurmstepd"))]
     return said[-1].removeprefix("Error: ") if said else "nothing"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from onward import signals, terminal
-from onward.runs import files, lifecycle, status
+from onward.runs import disk, files, lifecycle, status
 from onward.runs.backlog import Backlog
 from onward.runs.directory import Run
 from onward.runs.record import Record
@@ -127,7 +127,11 @@ class _Start:
 
     def _last_start(self) -> dict[str, Any]:
         """The record cannot tell of it, since a start that dies while building the model leaves no attempt."""
-        note = json.loads(self._starts.read_bytes()) if self._starts.exists() else {}
+        note = (
+            json.loads(disk.read_bytes(self._starts))
+            if disk.reading(self._starts, self._starts.exists)
+            else {}
+        )
         return note if note.get("launch") == self._launch else {}
 
     def _stalled_starts(self) -> int:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
+from onward.runs import disk
 from onward.runs.directory import Run
 from onward_launchers.sources import Selection, TooLargeError, is_code
 
@@ -32,9 +33,10 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
     source = runs[0].launch_dir().resolve()
     try:
         snapshot = _Snapshot(source, modules)
-        folder = snapshot.write(home.absolute() / "code")
+        folder = disk.writing(home, lambda: snapshot.write(home.absolute() / "code"))
     except (InputError, OSError) as error:
-        problem = str(error) if isinstance(error, InputError) else f"The code cannot be frozen: {error}."
+        cause = f"The code cannot be frozen: {str(error).rstrip('.')}."
+        problem = str(error) if isinstance(error, InputError) else cause
         if required:
             raise InputError(problem) from None
         log.warning(f"{problem} This run goes on without a copy of its code.")

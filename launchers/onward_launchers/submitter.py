@@ -9,7 +9,7 @@ from typing import Any
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import status
+from onward.runs import disk, status
 from onward.runs.backlog import Backlog, Contents, Job
 from onward.runs.directory import Run
 from onward.settings.launcher import LauncherSettings
@@ -46,7 +46,7 @@ class Submitter:
     ) -> list[str]:
         """One job, or one array. `replacing` is the job that has the run until now."""
         for run in runs:
-            run.logs.mkdir(exist_ok=True)
+            disk.make_folder(run.logs)
         options = {**_SPENT, **options} if self._in_job else options
         patience = scontrol.JOB_PATIENCE if self._in_job else None
         jobs, cluster = self._script.submit(

@@ -14,7 +14,7 @@ from typing import Any
 
 from onward.errors import InputError, abridge
 from onward.job import swept
-from onward.runs import files, mirror, status
+from onward.runs import disk, files, mirror, status
 from onward.runs.directory import Run, default_root, find_runs
 from onward.runs.record import Record, Status
 from onward.terminal import printable
@@ -62,6 +62,8 @@ class _Row:
         withdrawn = (self.status, self.record.status) == ("paused", "queued")
         if self.status != "lost" and not withdrawn:
             return None
+        if self.status == "lost" and (obstacle := disk.obstacle(self.run.path)):
+            return obstacle
         if self.job and not outcomes.slurm_log(self.run, self.job).exists():
             return (
                 f"SLURM job {self.job} left no log. It was cancelled while it waited, or its node cannot see "

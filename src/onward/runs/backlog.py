@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from onward import signals
-from onward.runs import files, locks
+from onward.runs import disk, files, locks
 from onward.runs.directory import Run
 
 
@@ -47,15 +47,16 @@ class Backlog:
         return self.path / f"job_{job}"
 
     def read(self) -> Contents:
-        if not self._file.exists():
+        if not disk.reading(self._file, self._file.exists):
             return Contents()
-        content = json.loads(self._file.read_bytes())
+        content = json.loads(disk.read_bytes(self._file))
         return Contents(content["waiting"], {name: Job(**job) for name, job in content["jobs"].items()})
 
     @contextmanager
     def editing(self) -> Iterator[Contents]:
         """What was changed is kept after an error too, since jobs may have been submitted by then."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(self.path.parent)
+        disk.make_folder(self.path)
         lock = locks.Lock(self.path / "lock")
         with signals.blocked():  # a signal would end the wait for the lock with an error
             lock.acquire(wait=True)

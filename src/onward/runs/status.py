@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from onward.errors import InputError
-from onward.runs import lifecycle
+from onward.runs import disk, lifecycle
 from onward.runs.backlog import Backlog
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status, Ticket
@@ -99,7 +99,7 @@ class Queue:
         output = run.logs / f"slurm_{ticket.slurm_job}.out"
         return (
             not output.exists()
-            or b"to carry on from step" in output.read_bytes().rpartition(b" starts on ")[2]
+            or b"to carry on from step" in disk.read_bytes(output).rpartition(b" starts on ")[2]
         )
 
     def will_launch(self, run: Run, ticket: Ticket) -> bool:
