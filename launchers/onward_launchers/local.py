@@ -138,7 +138,7 @@ class _Queue:
         if (code := started.job.result()) is not None:
             self.codes.append(code)
             return
-        with local_job.output_file(run, 0).open("a") as output:
-            output.write(started.job.output())
+        with disk.writing(run.logs, lambda: local_job.output_file(run, 0).open("ab")) as output:
+            output.write(started.job.output().encode())
         error = "The process that watched over the ranks died, and they with it."
         outcomes.record_crash(run, error, ranks=started.need.ranks)

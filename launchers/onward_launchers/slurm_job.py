@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -57,7 +58,7 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
             return code
         run = following
         sys.stdout.flush()
-        with outcomes.slurm_log(run, job).open("ab") as output:
+        with disk.writing(run.logs, partial(outcomes.slurm_log(run, job).open, "ab")) as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
 
