@@ -85,10 +85,11 @@ class Project:
     def train(self, run, *words, code=0, env=None):
         return self.onward("train", "experiment=tiny", f"run.dir={run}", *words, code=code, env=env)
 
-    def start_ranks(self, count, *words):
+    def start_ranks(self, count, *words, env=None):
         """As torchrun would."""
         port = self._ports.enter_context(reserved_port())
         shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        shared.update(env or {})
         return [
             self.start(*words, env={**shared, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)
         ]
