@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -162,3 +164,29 @@ def test_the_hang_of_an_outdated_attempt_does_not_fail_the_run():
     fit("run")
     assert not writer.record_failure(Run("run"), "a hang", attempt_id="an earlier one")
     assert record("run")["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_a_launched_run_that_is_killed_for_its_hang_keeps_the_reason(hangs):
+    start(hangs, hook("deadlock", ",rank:1"), "watchdog=15s", "launcher.ranks=2").wait(1)
+    assert "rank 1 is stuck at hangs.py:" in reason(hangs)
+
+
+DEBUGGED = """
+import mine, onward
+class Look(onward.Hook):
+    def before_fit(self, trainer):
+        breakpoint()
+given = dict(duration=2, batch_size=4, watchdog="6s", run={"dir": "run"}, mlflow={"live": False}, device="cpu")
+onward.Trainer(mine.Net(), mine.data(), mine.task, [Look()], **given).fit()
+"""
+
+
+@pytest.mark.slow
+def test_to_sit_at_a_debuggers_prompt_is_no_hang(project):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", "-c", DEBUGGED], **pipes) as script:
+        next(line for line in script.stdout if line.startswith("> "))
+        time.sleep(9)
+        script.communicate("continue\n", timeout=60)
+    assert script.returncode == 0 and record("run")["status"] == "finished"

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from onward import signals
 from onward.engine.core import ranks
@@ -45,6 +46,11 @@ def watching(run: Run, timeout: Span | None) -> Iterator["Watchdog"]:
         yield _active[run.path]
 
 
+def _scratch_file() -> IO[bytes]:
+    """In memory where that can be, since a node's /tmp may be full."""
+    return open(os.memfd_create("onward"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
 class Watchdog:
     """Owns the sentinel, the thread, and the time at which this rank last made progress."""
 
@@ -57,7 +63,7 @@ class Watchdog:
         self._beating = threading.Lock()
         self.heartbeat: Callable[[], None] | None = None
         self.error: Exception | None = None  # for the loop to raise
-        self._files = [cleanup.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(2)]  # noqa: SIM115
+        self._files = [cleanup.enter_context(_scratch_file()).fileno() for _ in range(2)]
         memory, dumps = self._files
         self._shared = sentinel.Shared.in_file(memory)
         self._shared.timeout = timeout.amount if timeout else math.inf

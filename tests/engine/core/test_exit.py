@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from onward_launchers.environment import for_ranks, reserved_port
+
 SCRIPT = """
 import atexit, os, pathlib, sys, time, torch.distributed as dist
 from onward.engine.core import ranks
@@ -45,3 +47,28 @@ def test_no_thread_of_our_groups_outlives_python_whether_or_not_the_script_destr
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0], outputs
     assert all("at exit: 0" in output and "Traceback" not in output for output in outputs), outputs
+
+
+OWN_OR_NOT = """
+import atexit, sys, torch.distributed as dist
+from onward.engine.core import ranks
+
+atexit.register(lambda: print("left open:", dist.is_initialized()))
+if sys.argv[1] == "own":
+    dist.init_process_group("gloo")
+assert ranks.join().gather(dist.get_rank()) == [0, 1]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["onwards", "own"])
+def test_the_default_group_is_destroyed_unless_the_script_made_it(group):
+    with reserved_port() as port:
+        variables = for_ranks({**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, 1, 2, "127.0.0.1", port)
+        command = [sys.executable, "-c", OWN_OR_NOT, group]
+        ranks = [
+            subprocess.Popen(command, env={**variables, "RANK": n}, stdout=subprocess.PIPE) for n in "01"
+        ]
+        outputs = [rank.communicate(timeout=200)[0].decode() for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert outputs == [f"left open: {group == 'own'}\n"] * 2
