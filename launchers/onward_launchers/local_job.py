@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from onward import signals
+from onward.runs import disk
 from onward.runs.directory import Run
 from onward_launchers import environment, outcomes, rank
 
@@ -42,7 +43,8 @@ def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: 
 
 
 def _start(run: Run, number: int, variables: dict[str, str], lifeline: int) -> "subprocess.Popen[bytes]":
-    with output_file(run, number).open("ab") as output, signals.blocked():
+    path = output_file(run, number)
+    with disk.writing(path, lambda: path.open("ab")) as output, signals.blocked():
         return subprocess.Popen(
             rank.command(f"hold_lifeline({lifeline})", environment.frozen_path(run), str(run.path)),
             cwd=run.launch_dir(),

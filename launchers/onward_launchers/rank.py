@@ -1,5 +1,6 @@
 """The first moments of a rank's process, before the job takes over. Imports little, to be there quickly."""
 
+import errno
 import json
 import os
 import signal
@@ -41,6 +42,14 @@ def hold_lifeline(descriptor: int) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
+def _is_missing(path: str) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno not in (errno.ESTALE, errno.EIO)  # those may pass, and the job retries them
+    return False
+
+
 def enter_slurm_task() -> None:
     """Return in a child, which becomes the rank. This process stays behind to report its end to srun.
 
@@ -51,7 +60,7 @@ def enter_slurm_task() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     number = os.environ["SLURM_PROCID"]
     os.environ.update(RANK=number, LOCAL_RANK=os.environ["SLURM_LOCALID"])
-    if not os.path.isfile(os.path.join(sys.argv[1], "run.json")):
+    if _is_missing(os.path.join(sys.argv[1], "run.json")):
         node = os.environ.get("SLURMD_NODENAME")
         print(f"Error: node {node} cannot see {sys.argv[1]}. Set run.root to a folder that all nodes share.")
         sys.exit(2)

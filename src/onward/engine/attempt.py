@@ -231,4 +231,5 @@ class Attempt:
             self.collect_save(None if self._ranks.size == 1 else 4)
             self.heartbeat()
         except Exception as other:  # the first failure is the one to raise
-            log.warning(f"After the failure: {other}")
+            if str(other) not in str(error):
+                log.warning(f"After the failure: {other}")
