@@ -140,6 +140,51 @@ def test_an_optimizer_that_only_asks_for_its_gradients_costs_no_second_pass():
     assert sum(passes) == 9 and losses == pytest.approx(list(curves("run")["train/loss"].values()))
 
 
+@pytest.mark.parametrize(
+    ("change", "through_torch"),
+    [
+        (lambda each: each.grad.sign_(), True),
+        (lambda each: each.grad.sign_(), False),
+        (lambda each: setattr(each, "grad", each.grad.sign()), True),
+        (lambda each: each.mul_(0.9), True),
+    ],
+    ids=["gradient", "gradient, for another base", "new gradient", "weights"],
+)
+def test_what_a_subclass_does_before_it_passes_the_closure_on_is_kept(change, through_torch):
+    class Base(SGD):
+        def step(self, closure=None):
+            if closure is not None:
+                closure()
+            super().step()
+
+    class Changing(SGD if through_torch else Base):
+        def step(self, closure=None):
+            with torch.no_grad():
+                for each in (each for group in self.param_groups for each in group["params"]):
+                    change(each)
+            return super().step(closure)
+
+    reference = network()
+    optimizer = Changing(reference.parameters(), 1e-2)
+    for batch in batches(9):
+        reference.zero_grad()
+        loss(reference, batch).backward()
+        optimizer.step()
+    assert_trains_as(reference, network(), optimizer=Changing)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_closure_brings_back_gradients_that_the_optimizer_cleared(set_to_none):
+    class Clearing(SGD):
+        def step(self, closure=None):
+            self.zero_grad(set_to_none)
+            return super().step(closure)
+
+    reference = network()
+    plain_loop(reference, SGD(reference.parameters(), 1e-2))
+    assert_trains_as(reference, network(), optimizer=Clearing)
+
+
 def test_a_closure_leaves_the_gradients_of_other_components_alone():
     reference = network()
     first = SAM(reference[0].parameters(), SGD, lr=1e-2)

@@ -118,6 +118,66 @@ def test_a_metric_that_a_hook_logs_later_is_accepted():
     assert record("run")["best"]["value"] == 2
 
 
+def test_a_hooks_metric_that_extends_a_name_is_no_misspelling():
+    score = Calls(after_step=lambda trainer: trainer.due(5) and trainer.log({"val/error_5": 2}))
+    fit("run", hooks=[score], eval={"every": 5, "metric": "val/error_5"})
+    assert record("run")["best"]["value"] == 2
+
+
+class Recall:
+    """Like many of its kind, it has no value until it has met a positive."""
+
+    def reset(self):
+        self.positives = 0
+
+    def update(self, index):
+        self.positives += int((index > 17).sum())
+
+    def compute(self):
+        return 1 / self.positives
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_a_metric_that_needs_the_whole_set_is_accepted():
+    recall = Recall()
+
+    def task(model, batch):
+        loss = mine.task(model, batch)
+        return Loss(loss.total, loss.count, {"recall": (recall, batch["index"])})
+
+    fit("run", data=mine.data(size=8, val=20), task=task, eval={"metric": "val/recall", "mode": "max"})
+    assert record("run")["best"]["value"] == 0.5
+    with pytest.raises(ZeroDivisionError):
+        fit("never", data=mine.data(size=8, val=12), task=task, **LATE)
+    assert record("never")["step"] == 1
+
+
+def test_the_fork_neither_moves_nor_writes_the_files_that_are_open():
+    torch.arange(4096.0).numpy().tofile("rows")
+    seen = []
+
+    class Rows:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            rows.seek(1024 * index)
+            return index, torch.frombuffer(bytearray(rows.read(1024)), dtype=torch.float32)
+
+    def task(model, batch):
+        index, values = batch
+        seen.append(values[:, -1].tolist() == (256 * index + 255).tolist())
+        print(model.training, file=notes, flush=not model.training)
+        return model(values).mean()
+
+    with open("rows", "rb", buffering=5000) as rows, open("notes", "w") as notes:
+        data = Data(Rows(), torch.utils.data.Subset(Rows(), range(8, 16)), order=range(16))
+        data.train.fingerprint = data.val.fingerprint = "rows"
+        fit("run", torch.nn.Linear(256, 1), data, task, duration=4, eval={"every": 4})
+    assert seen == [True] * 6
+    assert Path("notes").read_text().split() == ["True"] * 4 + ["False"] * 2
+
+
 class FailsOnce(Hook):
     def __init__(self, place):
         self.place = place

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 # Each part's attributes, by the part's name.
 Attributes = dict[str, dict[str, Any]]
 
+# What metrics raise when they have seen too few samples, or only one class.
+TOO_FEW_SAMPLES = (ValueError, RuntimeError, ArithmeticError, LookupError, AssertionError)
+
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SEQUENCES = (list, tuple, set, deque)
 
@@ -85,7 +88,7 @@ class IntervalObjects:
             return metric_objects.compute(f"train/{name}", self._metrics[name])
         except InputError:
             raise
-        except (ValueError, RuntimeError) as error:  # many need more samples than a short interval has
+        except TOO_FEW_SAMPLES as error:
             if warn and name not in self._warned:
                 self._warned.add(name)
                 log.warning(

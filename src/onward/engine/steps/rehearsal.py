@@ -1,15 +1,19 @@
 """A short evaluation after the first update, so that a mistake in evaluating shows at once and not hours later."""
 
 import copy
+import fcntl
 import io
 import logging
 import multiprocessing
 import os
+import re
 import signal
+import stat
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -19,6 +23,7 @@ from torch import nn
 from onward import signals
 from onward.engine.core.stateful import Stateful, is_stateful
 from onward.engine.steps.evaluate import EvalStep
+from onward.engine.steps.whole_set import WholeSetMetrics
 from onward.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -64,15 +69,24 @@ class Rehearsal:
         """Whether no hook is there to log the metric, or none that is likely to and it looks misspelt."""
         if self._may_be_among(names) or "after_eval" in self.users_events:
             return False
-        return not self.users_events or bool(get_close_matches(self.metric, names, cutoff=0.85))
+        # `val/accuracy_ema` is a metric of its own, and no misspelling of `val/accuracy`.
+        others = [name for name in names if not re.match(rf"{re.escape(name)}[\W\d_]", self.metric)]
+        return not self.users_events or bool(get_close_matches(self.metric, others, cutoff=0.85))
 
     def _metric_names(self) -> list[str]:
         """Empty after a signal."""
         short = replace(self.eval_step, max_batches=min(_BATCHES, self.eval_step.max_batches or _BATCHES))
-        names = list(short.evaluate(lambda *_: None) or ())
-        if names and self._is_mistaken(names):  # a later batch may give it
-            names = list(self.eval_step.evaluate(lambda *_: None) or ())
-        return names
+        try:
+            names = list(short.evaluate(lambda *_: None) or ())
+        except Exception as error:
+            # A metric object may need more samples, or both classes. All ranks have fed theirs the same.
+            frames = traceback.walk_tb(error.__traceback__)
+            if not any(frame.f_code is WholeSetMetrics.compute.__code__ for frame, _ in frames):
+                raise
+        else:
+            if not (names and self._is_mistaken(names)):  # else a later batch may give it
+                return names
+        return list(self.eval_step.evaluate(lambda *_: None) or ())
 
     def _without_workers(self) -> list[str]:
         self.eval_step.batching.workers = 0  # they could outlive a fork that is killed
@@ -103,6 +117,26 @@ def _undone(statefuls: list[Stateful], owners: list[object]) -> Iterator[None]:
         each.load_state_dict(state)
 
 
+def _detach_descriptors(keep: int) -> None:
+    """A fork shares each open file's position with its parent, whose buffered reads would then go astray.
+
+    So files are opened again. What is only written, and pipes and sockets, are cut off from the parent's.
+    """
+    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {keep}:
+        with suppress(FileNotFoundError):  # the listing's own, which is closed by now
+            kind = os.stat(path := f"/proc/self/fd/{number}").st_mode
+            flags = fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            if flags & os.O_WRONLY or stat.S_ISFIFO(kind) or stat.S_ISSOCK(kind):
+                own = os.open(os.devnull, os.O_RDWR)
+            elif stat.S_ISREG(kind):
+                own = os.open(path, flags)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            else:
+                continue
+            os.dup2(own, number)
+            os.close(own)
+
+
 def _in_a_fork(function: Callable[[], list[str]]) -> list[str] | None:
     """What `function` returns, with none of its effects on memory. None if it fails; empty if it takes too long."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -112,6 +146,7 @@ def _in_a_fork(function: Callable[[], list[str]]) -> list[str] | None:
                 torch.set_num_threads(1)  # OpenMP's threads are not in the fork
                 logging.disable()
                 sys.stdout = sys.stderr = io.StringIO()
+                _detach_descriptors(keep=sender.fileno())
                 sender.send(function())
             finally:
                 os._exit(0)
