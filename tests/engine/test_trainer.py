@@ -1,6 +1,8 @@
 """`Trainer` in a script or notebook."""
 
 import random
+from argparse import Namespace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 from onward import Data, InputError
 from onward.hooks.ema import EMA
@@ -80,6 +82,18 @@ class Scaled:
         return scaled(model, batch, self.factor)
 
 
+def by_name(name):
+    return lambda model, batch: getattr(model(batch["x"]), name)().mean()
+
+
+def by_key(config):
+    return lambda model, batch: scaled(model, batch, config["factor"])
+
+
+def by_attribute(arguments):
+    return lambda model, batch: sum(scaled(model, batch, each) for each in arguments.factors)
+
+
 def fold(number):
     points = mine.Points(12)
     return Data(
@@ -95,6 +109,12 @@ JOBS = {
     "task, partial": lambda n: {"task": partial(scaled, factor=n + 1)},
     "task, closure": lambda n: {"task": closing_over(n + 1)},
     "task, object": lambda n: {"task": Scaled(n + 1)},
+    "task, text": lambda n: {"task": by_name(["abs", "square"][n])},
+    "task, dict": lambda n: {"task": by_key({"factor": n + 1, "began": random.random()})},
+    "task, arguments": lambda n: {"task": by_attribute(Namespace(factors=(1, n), began=random.random()))},
+    "val_collate": lambda n: {
+        "data": replace(mine.data(), val_collate=lambda samples: default_collate(samples[: n + 1]))
+    },
     "set of hooks": lambda n: {"hooks": [EMA()] * n},
     "hook EMA": lambda n: {"hooks": [EMA(decay=0.5 + n / 10)]},
     "scheduler": lambda n: {"scheduler": partial(LambdaLR, lr_lambda=lambda step: 0.5**n)},
@@ -114,6 +134,20 @@ def test_a_finished_run_is_the_result_of_its_own_job_alone(part):
     again = fit("run", duration=2, **JOBS[part](0))
     torch.testing.assert_close(again.model.state_dict(), weights("run"), rtol=0, atol=0)
     assert again.fit().step == 2
+
+
+def test_a_notebooks_other_variables_make_no_other_job():
+    notebook = {"calls": 0, "counts": {"calls": 0}, "history": []}
+    cell = """def task(model, batch):
+        global calls
+        calls += 1
+        counts["calls"] += 1
+        history.append(calls)
+        return model(batch["x"]).square().mean()"""
+    exec(cell, notebook)
+    fit("run", task=notebook["task"], duration=2)
+    notebook["mean"] = 0.5
+    assert fit("run", task=notebook["task"], duration=2).state.step == 2
 
 
 def test_a_finished_run_that_began_with_other_weights_says_so(caplog):

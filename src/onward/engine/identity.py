@@ -1,14 +1,17 @@
 """Tells one script's job from another. No config describes its model, task and hooks, so their code does."""
 
 import contextlib
+import dataclasses
+import dis
 import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Mapping
-from functools import partial
-from types import CodeType
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,6 +21,7 @@ from onward.engine.data.dataset import Data
 from onward.settings import options, trees
 
 _DEPTH = 3
+_MOST_ITEMS = 64
 
 
 def of_job(
@@ -25,6 +29,7 @@ def of_job(
 ) -> dict[str, str]:
     """A digest of each part, by the name that a message gives it."""
     functions = {"task": task, "collate": data.collate, "order": data.order}
+    functions["val_collate"] = data.val_collate
     functions.update({f"hook {name}": hook for name, hook in hooks.items()})
     functions.update({key: value for key, value in trees.flatten(given).items() if callable(value)})
     weights = [each for each in model.parameters() if not (each.is_meta or nn.parameter.is_lazy(each))]
@@ -63,23 +68,67 @@ def _described(value: Any, depth: int = 0) -> Any:
 
 
 def _argument(value: Any, depth: int) -> Any:
-    return value if isinstance(value, str) and "/" not in value else _described(value, depth + 1)
+    if isinstance(value, str):  # a path or a device says where the job runs, and not what it is
+        return None if re.search(r"/|^(cpu|cuda|mps)\b", value) else value
+    if type(value) is tuple and len(value) <= _MOST_ITEMS and depth <= _DEPTH:
+        return [_argument(each, depth + 1) for each in value]
+    return _described(value, depth + 1)
 
 
 def _function(function: Any, depth: int) -> Any:
     if function.__module__ is not None and function.__module__.startswith(("torch.", "onward.")):
         return function.__qualname__  # an upgrade makes no other job
-    outer = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    names = _names(function.__code__)
+    outer = {name: function.__globals__.get(name) for name in names.variables}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             outer[name] = cell.cell_contents
     used = {
-        name: _described(each, depth + 1)
-        for name, each in outer.items()
-        if isinstance(each, int | float) or callable(each)
+        name: _argument(each, depth)
+        for variable, value in outer.items()
+        if variable not in names.assigned
+        for name, each in _read_of(variable, value, names)
+        if isinstance(each, int | float | str | tuple) or callable(each)
     }
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return _code(function.__code__), used, [_argument(each, depth) for each in defaults]
+
+
+class _Names(NamedTuple):
+    """What a function and those inside it mention."""
+
+    variables: list[str]  # the global ones
+    words: set[str]  # attributes and constant texts, by which it may read a setting
+    assigned: set[str]  # variables that it changes itself, such as counters
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> _Names:
+    steps = list(_instructions(code))
+    assigned = {each.argval for each in steps if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    texts = {each.argval for each in steps if each.opname == "LOAD_CONST" and isinstance(each.argval, str)}
+    if any(each.opname == "STORE_SUBSCR" for each in steps):
+        texts = set()  # any of them may be the key of a counter
+    attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    attributes -= {each.argval for each in steps if each.opname == "STORE_ATTR"}
+    variables = sorted({each.argval for each in steps if each.opname == "LOAD_GLOBAL"})
+    return _Names(variables, texts | attributes, assigned)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _instructions(each)
+
+
+def _read_of(name: str, value: Any, names: _Names) -> list[tuple[str, Any]]:
+    """The variable, or for a dict or namespace of settings, those that the function mentions."""
+    is_namespace = isinstance(value, Namespace | SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    held = getattr(value, "__dict__", {}) if is_namespace and not callable(value) else value
+    if not isinstance(held, dict):
+        return [(name, value)]
+    return [(f"{name}.{key}", held[key]) for key in sorted(names.words) if key in held]
 
 
 def _code(code: CodeType) -> Any:
