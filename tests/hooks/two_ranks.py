@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.func import functional_call
+from torch.nn.functional import softplus
 
 from onward import Data, Hook, Trainer
 from onward.hooks.early_stopping import EarlyStopping
@@ -38,6 +40,22 @@ class Pause(Hook):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Alternating(gan.Adversarial):
+    """One network gets a gradient in each update. A task that yields cannot be sharded."""
+
+    def before_step(self, trainer):
+        self.generator_turn = trainer.state.step % 2 == 1
+
+    def __call__(self, model, real):
+        if self.generator_turn:
+            fake = model(len(real))
+            fixed = {name: weight.detach() for name, weight in model.discriminator.named_parameters()}
+            return softplus(-functional_call(model.discriminator, fixed, fake)).mean()
+        with torch.no_grad():
+            fake = model(len(real))
+        return (softplus(-model.discriminator(real)) + softplus(model.discriminator(fake))).mean()
+
+
 def language():
     data = text("fox.txt", context=8)
     model = GPT(data.info["vocab_size"], 8, 2, 2, 8, dropout=0.1)
@@ -62,7 +80,7 @@ def vision():
 
 def adversarial():
     components = {name: {"match": f"{name}.*"} for name in ("generator", "discriminator")}
-    return gan.GAN(2, 8), gan.ring(16), gan.Adversarial(), [], {"components": components}
+    return gan.GAN(2, 8), gan.ring(16), Alternating(), [], {"components": components}
 
 
 def fit(recipe, strategy, name, pause=None):

@@ -56,7 +56,10 @@ def train(project, *overrides):
 
 def test_the_gan_example_learns_the_ring(project):
     shutil.copytree(CHECKOUT / "docs/examples/gan", project.path, dirs_exist_ok=True)
-    last = train(project, "experiment=gan", "duration=1500")
+    last = train(project, "experiment=gan", "duration=750")
+    assert last["train/loss"] == pytest.approx(
+        last["train/discriminator_loss"] + last["train/generator_loss"]
+    )
     assert last["lr/discriminator"] == pytest.approx(5 * last["lr/generator"])
     picture = np.asarray(Image.open(max((project / "out/media/points").iterdir())), float)
     x, y = np.meshgrid(*[np.linspace(-3, 3, 96)] * 2)

@@ -1,11 +1,10 @@
-"""A GAN that learns a ring of points: two networks, two optimizers, alternating updates.
+"""A GAN that learns a ring of points: two networks, two optimizers, a step of each on every batch.
 
 From this folder: onward train experiment=gan
 """
 
 import torch
 from torch import nn
-from torch.func import functional_call
 from torch.nn import functional as F
 
 from onward import Data, Hook, Loss
@@ -35,27 +34,15 @@ class GAN(nn.Module):
 
 
 class Adversarial(Hook):
-    """The networks take turns. The one that gets no gradient is neither stepped nor decayed."""
-
-    def before_step(self, trainer):
-        # The turn follows from the step, so there is nothing to checkpoint.
-        self.generator_turn = trainer.state.step % 2 == 1
+    """Each yield names the component to step, and its loss. Only that component gets the gradient."""
 
     def __call__(self, model, real):
-        if self.generator_turn:
-            fake = model(len(real))
-            # The gradient passes through the discriminator without reaching its weights.
-            fixed = {name: weight.detach() for name, weight in model.discriminator.named_parameters()}
-            total = F.softplus(-functional_call(model.discriminator, fixed, fake)).sum()
-            return Loss(
-                total,
-                len(real),
-                {"generator": (total, len(real)), "radius": (fake.norm(dim=1).sum(), len(real))},
-            )
-        with torch.no_grad():
-            fake = model(len(real))
-        total = (F.softplus(-model.discriminator(real)) + F.softplus(model.discriminator(fake))).sum()
-        return Loss(total, len(real), {"discriminator": (total, len(real))})
+        fake = model(len(real))
+        on_real = F.softplus(-model.discriminator(real)).mean()
+        on_fake = F.softplus(model.discriminator(fake.detach())).mean()
+        yield "discriminator", on_real + on_fake
+        fooled = F.softplus(-model.discriminator(fake)).mean()  # the discriminator has stepped by now
+        yield "generator", Loss.mean(fooled, len(real), {"radius": fake.norm(dim=1).mean()})
 
     def after_step(self, trainer):
         if trainer.due("25%"):

@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: adam
   - override /scheduler: linear
 
-duration: 3000
+duration: 1500
 batch_size: 128
 optimizer: {betas: [0.5, 0.99]}
 log: {every: 100}
