@@ -212,7 +212,11 @@ class Component:
             self.frozen = (own or {}).get("frozen", not self.lr_used and not self.inside_window())
         if own and unchanged:
             self.schedule.load_state_dict(own["rate"])
-            return
+        else:
+            self.seek(own)
+
+    def seek(self, own: Mapping[str, Any] | None) -> None:
+        """Bring a changed schedule to where the run stands. `own` is this component's saved state."""
         done = own["rate"]["done"] if own else 0
         if self._follows_run or (own is None and self._first is not None):
             done = max(0, self._progress.state.step - (self._first or 0))
