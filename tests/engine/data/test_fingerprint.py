@@ -98,6 +98,17 @@ def test_an_occasional_augmentation_from_an_own_generator_is_no_change(chance):
         resume(lambda: dataset(seed), lambda: dataset(-1 - seed))  # noqa: B023
 
 
+@pytest.mark.parametrize("name", ["pid", "num_workers", "world_size", "n_cpus", "created_at"])
+def test_a_number_that_describes_the_process_or_is_new_is_no_change(name):
+    def dataset(**numbers):
+        fold = Fold(0)
+        vars(fold).update(numbers)
+        return fold
+
+    resume(lambda: dataset(**{name: 1}), lambda: dataset(**{name: 2}))
+    resume(dataset, lambda: dataset(classes=2))
+
+
 def test_another_processors_rounding_is_no_change():
     x = torch.randn(12, 1000)
     resume(

@@ -23,6 +23,8 @@ _PIECE_BYTES = 1 << 14
 _MOST_ROWS = 20_000
 _MOST_PARTS = 64
 _DEPTH = 6
+# Words in the name of a number that may differ between attempts on the same data.
+_OF_THE_PROCESS = {"pid", "workers", "threads", "cpus", "gpus", "world", "device", "created", "timestamp"}
 
 
 class Fingerprint:
@@ -64,15 +66,16 @@ class Fingerprint:
         ]
         if not has_epochs and _holds_only_tables(dataset):
             # Reading it would tell nothing new, except for a number, such as a fold, that chooses among its rows.
-            attributes = [each for each in attributes if type(each[2]) is int]
-            key = f"numbers of {name}"
-            if attributes:
-                self.now[key] = " ".join(f"{attribute}={value}" for _, attribute, value in attributes)
+            for part, attribute, value in attributes:
+                if type(value) is int and _OF_THE_PROCESS.isdisjoint(attribute.lower().split("_")):
+                    key = f"{name}.{attribute}"
+                    self._attributes.setdefault(key, []).append((part, attribute, value))
+                    self.now[key] = " ".join(str(each) for _, _, each in self._attributes[key])
         else:
             key = f"samples of {name}"
             self._samplings[key] = Sampling(dataset)
             self._samples[key] = json.dumps(list(self._samplings[key].digests.items()))
-        self._attributes[key] = attributes
+            self._attributes[key] = attributes
 
     def state_dict(self) -> dict[str, str]:
         """Without what has changed during this attempt: a log or cache that the dataset writes, or a hook's doing."""
