@@ -14,8 +14,8 @@ import pytest
 
 from onward.errors import RunError
 from onward.runs import disk, journal
-from onward.runs.directory import find_runs
-from support import assert_same, disk_faults, record, saved_steps, wait_for
+from onward.runs.directory import Run, find_runs
+from support import assert_same, curves, disk_faults, record, saved_steps, wait_for
 from support.training import Calls, fit, net, pause_at, paused
 
 SETTINGS = {"duration": 12, "checkpoint": {"every": 3, "keep_last": 1}, "eval": {"every": 4}}
@@ -182,6 +182,21 @@ def test_a_full_disk_is_named_in_the_status_and_the_run_resumes(project):
 
 
 @pytest.mark.slow
+def test_a_read_only_disk_is_named_and_its_runs_can_still_be_read(project):
+    with mounted(project / "small", "mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs") as small:
+        started = start_waiting(project, small / "run")
+        started.process.kill()
+        started.wait(None)
+        (small / "run/run.json").unlink()
+        wait_for(lambda: system("mount", "-o", "remount,ro", small).returncode == 0)
+        status, error = status_of(project, small / "run")
+        assert status == "lost" and "read-only" in error
+        (line,) = project.onward("resume", small / "run", code=2).err.splitlines()[1:]
+        assert "Read-only file system" in line and "copy the run" in line
+        project.onward("export", small / "run", "weights.safetensors")
+
+
+@pytest.mark.slow
 def test_a_run_pauses_resumes_and_prunes_where_open_files_cannot_be_deleted(tmp_path):
     (tmp_path / "served").mkdir()
     with mounted(tmp_path / "mounted", "bindfs", "--no-allow-other", tmp_path / "served") as folder:
@@ -195,3 +210,26 @@ def test_a_run_pauses_resumes_and_prunes_where_open_files_cannot_be_deleted(tmp_
         assert not [path for path in (folder / "run").rglob(".*") if path.name.startswith((".fuse", ".rem"))]
         assert saved_steps(folder / "run") == saved_steps("unbroken")
         assert_same(folder / "run", "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_two_ranks_and_the_mirror_outlast_faults(project, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("PATH", _SEARCH)
+    words = ["launcher.ranks=2", "mlflow.live=true"]
+    project.train("unbroken", *words)
+    for seed in range(20):
+        faults = disk_faults.environment(project / "run", seed, 0.03, project / "tally")
+        result = project.train("run", *words, env=faults, code=None)
+        assert "Traceback" not in result.text, result.text
+        if result.code == 0:
+            break
+        assert record(project / "run")["attempts"][-1]["transient"], result.text
+    assert len((project / "tally").read_text().splitlines()) > 20
+    assert_same(project / "run", project / "unbroken")
+    project.onward("sync", "run")
+    history = MlflowClient(f"sqlite:///{project / 'mlflow.db'}").get_metric_history
+    points = history(Run(project / "run").read().mlflow_run_id, "train/loss")
+    assert sorted((p.step, p.value) for p in points) == sorted(curves(project / "run")["train/loss"].items())
