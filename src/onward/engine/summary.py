@@ -3,14 +3,14 @@
 import logging
 import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from onward.engine.core.device import Device
 from onward.engine.core.progress import Progress
-from onward.engine.optim.components import Components
+from onward.engine.optim.components import Component, Components
 from onward.errors import abridge
 from onward.runs.directory import Run
 from onward.settings import trees
@@ -83,9 +83,15 @@ def _evaluations_before_the_end(progress: Progress, settings: Settings) -> int |
     return min(math.ceil(round(intervals, 9)), total or sys.maxsize) - 1 + settings.eval.at_start
 
 
-def describe_rates(components: Components, changes: Collection[str], step: int) -> None:
+def may_move_rates(changes: Collection[str]) -> bool:
+    return bool(
+        {"duration", "lr", "scheduler", "components", "batch_size"} & set(map(trees.section, changes))
+    )
+
+
+def describe_rates(components: Iterable[Component], changes: Collection[str], step: int) -> None:
     """A changed schedule holds as if from the run's start, so the rate may jump."""
-    if not {"duration", "lr", "scheduler", "components", "batch_size"} & set(map(trees.section, changes)):
+    if not may_move_rates(changes):
         return
     for each in components:
         if step and (rate := each.next_rate()) + each.lr_used:

@@ -1,14 +1,19 @@
 """Overrides for runs that exist."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from onward.job import execution
 from onward.job.composing import Composed, Composer
 from onward.job.rebasing import rebased
+from onward.runs import disk
+from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.settings import fields, trees
 from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Changer:
@@ -28,3 +33,21 @@ class Changer:
         if self._composer is None:
             return stored
         return self._composer.change(stored, self._composer.parse(self._words))
+
+
+def show_rates(checkpoint: Checkpoint, composed: Composed, settings: Settings) -> None:
+    """What the job will say of its rates as it starts, for one that starts elsewhere or not at all."""
+    from onward.engine import summary
+    from onward.engine.optim import preview
+
+    earlier = trees.merge(fields.defaults(Settings), disk.read_yaml(checkpoint.path / "config.yaml"))
+    changed = trees.diff(earlier, composed.config)
+    if not summary.may_move_rates(changed):
+        return
+    sections = set(map(trees.section, changed))
+    other_epochs = sections & {"data", "drop_last"} or (settings.drop_last and "batch_size" in sections)
+    components = None if other_epochs else preview.stand_ins(checkpoint, settings)
+    if components is None:
+        log.info("The rate may jump. That depends on the model or the data, so the job's log will show it.")
+    else:
+        summary.describe_rates(components, changed, checkpoint.step)

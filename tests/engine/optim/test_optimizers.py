@@ -185,6 +185,19 @@ def test_a_closure_brings_back_gradients_that_the_optimizer_cleared(set_to_none)
     assert_trains_as(reference, network(), optimizer=Clearing)
 
 
+def test_a_factory_of_model_params_gets_parameters():
+    reference = network()
+    plain_loop(reference, SGD(reference.parameters(), 1e-2))
+    factories = [
+        lambda model_params, lr: SGD(model_params, lr),
+        lambda optimizer_groups, lr: SGD(optimizer_groups, lr),
+    ]
+    for index, factory in enumerate(factories):
+        model = network()
+        fit(str(index), model, data(), loss, **{**AS_GIVEN, "optimizer": factory})
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
 def test_a_closure_leaves_the_gradients_of_other_components_alone():
     reference = network()
     first = SAM(reference[0].parameters(), SGD, lr=1e-2)

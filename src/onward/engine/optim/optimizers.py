@@ -28,8 +28,15 @@ def _first_parameter(choice: Choice) -> str:
     return next(iter(options.parameters(choice.target)), "")
 
 
+def _names_parameters(name: str) -> bool:
+    """As `model_params` and `optimizer_groups` do, but not timm's `model_or_params`."""
+    return name.endswith(("params", "parameters", "groups", "weights")) and "_or_" not in name
+
+
 def takes_model(choice: Choice) -> bool:
     name = _first_parameter(choice)
+    if _names_parameters(name):
+        return False
     annotation = options.parameters(choice.target)[name].annotation if name else None
     is_module = isinstance(annotation, type) and issubclass(annotation, nn.Module)
     return is_module or name.partition("_")[0] in ("model", "module", "net", "network")
@@ -38,7 +45,7 @@ def takes_model(choice: Choice) -> bool:
 def _wrapped(choice: Choice) -> Choice | None:
     """For a wrapper whose first argument is an optimizer, the choice of that one."""
     name = _first_parameter(choice)
-    if name not in choice.given and "optimizer" not in name:
+    if name not in choice.given and ("optimizer" not in name or _names_parameters(name)):
         return None
     if name not in choice.given:
         raise InputError(
