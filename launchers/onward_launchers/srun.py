@@ -92,6 +92,10 @@ def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[
     leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
     variables = environment.for_ranks(inherited, nodes, settings.ranks, leader, port)
+    if variables.get("SLURM_GPU_BIND") == "none":
+        # An unbound step is not told its GPUs at all. One that asks for none by the task gets the job's.
+        for name in ("GPU_BIND", "GPUS_PER_TASK", "TRES_BIND", "TRES_PER_TASK"):
+            variables.pop(f"SLURM_{name}", None)
     own = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
     if cpus:  # some releases do not pass the job's --cpus-per-task on to its steps
         own.append(f"--cpus-per-task={cpus}")
