@@ -38,7 +38,7 @@ class Changer:
 def show_rates(checkpoint: Checkpoint, composed: Composed, settings: Settings) -> None:
     """What the job will say of its rates as it starts, for one that starts elsewhere or not at all."""
     from onward.engine import summary
-    from onward.engine.optim import preview
+    from onward.job import preview
 
     earlier = trees.merge(fields.defaults(Settings), disk.read_yaml(checkpoint.path / "config.yaml"))
     changed = trees.diff(earlier, composed.config)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from onward.engine.optim import preview
+from onward.job import preview
 from onward.runs.directory import Run
 from onward.settings import fields
 from onward.settings.schema import Settings
