@@ -1,10 +1,13 @@
 """The user's own calls of MLflow's functions."""
 
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from onward import InputError
+from onward.engine.metrics import mlflow_calls
 from support import curves
 from support.training import Calls, fit, pause_at, paused
 
@@ -69,3 +72,16 @@ def test_mlflow_may_be_imported_late(project):
     result = project.train("run", "hooks.own._target_=own.Own", "duration=2")
     assert "log_param is left out" in result.err
     assert curves("run")["mine"] == {1: 2, 2: 4} and not (project / "mlflow.db").exists()
+
+
+def test_an_object_that_pretends_to_be_a_module_is_passed_over(monkeypatch):
+    class Pretender:
+        __slots__ = ()
+        __class__ = ModuleType
+
+    monkeypatch.setitem(sys.modules, "pretender", Pretender())
+    fluent = ModuleType("fluent")
+    fluent.log_metric = original = lambda key, value: None
+    monkeypatch.setitem(sys.modules, "fluent", fluent)
+    mlflow_calls._wrap(fluent)
+    assert fluent.log_metric.__wrapped__ is original

@@ -144,8 +144,9 @@ def _wrap(fluent: ModuleType) -> None:
     ]
     wrappers = {name: _wrapper(fluent, name, getattr(fluent, name)) for name in names}
     for module in list(sys.modules.values()):
-        # Asked directly, since any attribute of a lazy module loads it.
-        space = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+        if not issubclass(type(module), ModuleType):  # `isinstance` believes cffi's libraries, which pretend
+            continue
+        space = object.__getattribute__(module, "__dict__")  # any attribute of a lazy module would load it
         space.update({name: new for name, new in wrappers.items() if space.get(name) is new.__wrapped__})
 
 
