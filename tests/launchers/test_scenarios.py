@@ -6,7 +6,13 @@ import psutil
 import pytest
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm")
-pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
+# A group of their own, so that two workers share the slow tests, each with its own cluster.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.slurm,
+    pytest.mark.xdist_group("scenarios"),
+    pytest.mark.timeout(900),
+]
 
 
 def submit(gated, *words):

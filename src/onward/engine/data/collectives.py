@@ -3,6 +3,7 @@
 Given tensors of different sizes, gloo aborts the process and NCCL hangs or mixes them up. Neither can be caught.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -26,11 +27,13 @@ def checked_exchanges(micro: MicroBatch, ranks: Ranks) -> AbstractContextManager
 @contextmanager
 def _checked(advice: str, ranks: Ranks) -> Iterator[None]:
     busy = False
+    task_thread = threading.get_ident()  # a save in the background has exchanges of its own
 
     def wrap(method: Callable[..., Any], place: int) -> Callable[..., Any]:
         def call(group: Any, *arguments: Any, **named: Any) -> Any:
             nonlocal busy
-            if not busy and group.size() == ranks.size and len(arguments) > place:
+            checked = not busy and threading.get_ident() == task_thread
+            if checked and group.size() == ranks.size and len(arguments) > place:
                 given = arguments[place]
                 busy = True  # the comparison is an exchange too
                 sizes = ranks.gather((given[0] if isinstance(given, list) else given).numel())

@@ -96,12 +96,16 @@ class Rehearsal:
         task = self.eval_step.task
         model = self.eval_step.model
         owners = [*model.modules(), *(task.modules() if isinstance(task, nn.Module) else [task])]
+        flags = [(each, each.requires_grad) for each in model.parameters()]
         with _undone([self.recorder, *filter(is_stateful, [task])], owners):
             try:
                 return self._metric_names()
             except Exception:
                 log.error("A trial evaluation failed. If it only came too early, set eval.check=false.")
                 raise
+            finally:
+                for parameter, flag in flags:
+                    parameter.requires_grad_(flag)
 
 
 @contextmanager
