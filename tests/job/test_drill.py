@@ -47,6 +47,7 @@ def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, c
     (project / "faults.py").write_text(FAULTS)
     assert verdict in project.onward("drill", "experiment=tiny", *words, code=code).out
     assert {path.name for path in project.path.iterdir()} - {"__pycache__"} == {
+        "adversaries.py",
         "conf",
         "mine.py",
         "faults.py",
