@@ -17,7 +17,7 @@ log = logging.getLogger("onward")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN = logging.Formatter()  # the message, and any traceback
 # Libraries that report their own workings at INFO, such as each request for a pretrained model.
-_TALKATIVE = ("alembic", "botocore", "httpx", "matplotlib", "numexpr", "torch")
+_TALKATIVE = ("alembic", "botocore", "httpx", "httpx2", "matplotlib", "numexpr", "torch")
 
 
 def printable(text: str) -> str:

@@ -73,6 +73,7 @@ def test_a_scripts_output_arrives_and_its_logging_stays_as_it_was(monkeypatch, c
     def after_step(trainer):
         logging.getLogger("script").info("MY_INFO")
         logging.getLogger("httpx").info("HTTP Request")
+        logging.getLogger("httpx2").info("HTTP Request")
         print("10%\r50%\r100% done")
         try:
             raise KeyError("MY_CAUSE")
