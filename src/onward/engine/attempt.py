@@ -25,7 +25,7 @@ from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.runs.journal import Journal
 from onward.runs.mirror import Mirror
-from onward.settings import fields, trees, yaml_files
+from onward.settings import trees, yaml_files
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -71,10 +71,9 @@ class Attempt:
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
-            defaults = fields.defaults(Settings)  # for settings that are newer than the checkpoint
             earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
             now = yaml_files.parse(self._config, run.path)
-            self.changes = trees.diff(trees.merge(defaults, earlier), trees.merge(defaults, now))
+            self.changes = trees.diff(trees.with_defaults(earlier), trees.with_defaults(now))
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
         self.watchdog.progressed()

@@ -10,7 +10,7 @@ from onward.job.rebasing import rebased
 from onward.runs import disk
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
-from onward.settings import fields, trees
+from onward.settings import trees
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,7 @@ class Changer:
         self._words = [rebased(word, typed_in, first.config()) for word in words]
 
     def __call__(self, run: Run, config: dict[str, Any] | None = None) -> Composed:
-        stored = Composed(
-            trees.merge(fields.defaults(Settings), config or run.config()), run.read().references
-        )
+        stored = Composed(trees.with_defaults(config or run.config()), run.read().references)
         if self._composer is None:
             return stored
         return self._composer.change(stored, self._composer.parse(self._words))
@@ -40,7 +38,7 @@ def show_rates(checkpoint: Checkpoint, composed: Composed, settings: Settings) -
     from onward.engine import summary
     from onward.job import preview
 
-    earlier = trees.merge(fields.defaults(Settings), disk.read_yaml(checkpoint.path / "config.yaml"))
+    earlier = trees.with_defaults(disk.read_yaml(checkpoint.path / "config.yaml"))
     changed = trees.diff(earlier, composed.config)
     if not summary.may_move_rates(changed):
         return

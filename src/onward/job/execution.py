@@ -45,7 +45,7 @@ def load_torch(*, optimizers: bool) -> None:
 
 def stored_config(run: Run) -> dict[str, Any]:
     """The run's config, with the defaults of any setting that is newer than the run."""
-    return trees.merge(fields.defaults(Settings), run.config())
+    return trees.with_defaults(run.config())
 
 
 def require_buildable(run: Run) -> None:

@@ -102,9 +102,7 @@ class Claims:
         config = {**config, "run": stored["run"]}
         differences = trees.diff(stored, config)
         refused = trees.keys_affecting_training(differences)
-        record = run.read()
-        has_nothing = record.status == "failed" and record.checkpoint_step is None
-        if refused and not has_nothing:
+        if refused and not run.read().failed_before_saving():
             changes.show(differences)
             raise InputError(
                 f"{run} was started with another {abridge(refused)}. To change the run, use "

@@ -15,8 +15,7 @@ from onward.errors import InputError
 from onward.runs import disk, files, locks, rebuilding
 from onward.runs.checkpoints import Checkpoints
 from onward.runs.record import Record
-from onward.settings import fields, trees, yaml_files
-from onward.settings.schema import Settings
+from onward.settings import trees, yaml_files
 
 log = logging.getLogger(__name__)
 
@@ -140,8 +139,7 @@ class Run:
 
     def change_config(self, config: dict[str, Any]) -> trees.Diff:
         """Store another config in a queued run, and keep how it differs in the run's history."""
-        defaults = fields.defaults(Settings)  # for settings that are newer than the run
-        changes = trees.diff(trees.merge(defaults, self.config()), trees.merge(defaults, config))
+        changes = trees.diff(trees.with_defaults(self.config()), trees.with_defaults(config))
         if changes:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}

@@ -81,6 +81,10 @@ class Record:
     # Each step from which an attempt went on with a config that changes the curves.
     rewrites: list[int] = field(default_factory=list)
 
+    def failed_before_saving(self) -> bool:
+        """Such a run has nothing that other settings could spoil."""
+        return self.status == "failed" and self.checkpoint_step is None
+
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
         record = cls(**_known(cls, content))

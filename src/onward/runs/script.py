@@ -9,7 +9,7 @@ from typing import Any
 from onward.errors import InputError, abridge
 from onward.runs import changes, creation, disk, files, status, stores
 from onward.runs.directory import Run
-from onward.settings import choices, fields, trees
+from onward.settings import choices, trees
 from onward.settings.schema import OBJECT_KEYS, Settings
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def open_run(given: Mapping[str, Any], settings: Settings, model: object, identity: Mapping[str, str]) -> Run:
     """`identity` has a digest for each of the script's objects."""
-    config = trees.merge(fields.defaults(Settings), trees.plain(given))
+    config = trees.with_defaults(trees.plain(given))
     for group in ("optimizer", "scheduler"):
         config[group] = trees.plain(choices.of_run(group, settings))
     name = settings.run.name or type(model).__name__.lower()
@@ -31,12 +31,10 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
     run = Run.open(path)
     stored = run.config()
     config = {**{key: stored[key] for key in OBJECT_KEYS if key in stored}, **config, "run": stored["run"]}
-    differences = trees.diff(trees.merge(fields.defaults(Settings), stored), config)
+    differences = trees.diff(trees.with_defaults(stored), config)
     # A script has no `onward resume`, so it may change the one setting that cannot be a mistake to change.
     refused = [key for key in trees.keys_affecting_training(differences) if key != "duration"]
-    record = run.read()
-    has_nothing = record.status == "failed" and record.checkpoint_step is None
-    if refused and not has_nothing:
+    if refused and not run.read().failed_before_saving():
         changes.show(differences)
         raise InputError(
             f"{run} was started with another {abridge(refused)}. Put that back to resume it, "

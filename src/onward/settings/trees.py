@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from onward.errors import InputError
-from onward.settings.schema import FREE_KEYS
+from onward.settings import fields
+from onward.settings.schema import FREE_KEYS, Settings
 from onward.settings.spans import Span, parse_span
 
 ABSENT = "<absent>"
@@ -106,6 +107,11 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if nested else value
     return merged
+
+
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` with the default of each setting that it lacks, such as one that is newer than a run."""
+    return merge(fields.defaults(Settings), config)
 
 
 def escape(node: Any) -> Any:
