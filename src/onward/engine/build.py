@@ -29,7 +29,7 @@ from onward.engine.metrics import console, mlflow_calls
 from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
-from onward.engine.model import strategies
+from onward.engine.model import placement
 from onward.engine.model.buffers import Buffers
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.state import ModelState, TaskState, check_filled
@@ -94,7 +94,7 @@ class Engine:
             self.checkpoints.restore(checkpoint)
 
         called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
-        self.strategy = strategies.place(job.model, called, settings, device, mesh)
+        self.strategy = placement.place(job.model, called, settings, device, mesh)
         self._buffers = [Buffers(job.model), Buffers(job.task)]
         parts = partition(job.model, settings)
         self._freezing = Freezing(job.model, parts)

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -59,6 +59,15 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._groups[background])
         return values
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """As `gather`, for equally many numbers from each rank: one collective, and no pickle."""
+        if self.size == 1:
+            return [list(numbers)]
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(rows, own, group=self._groups[0])
+        return [row.tolist() for row in rows]
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0. Every rank gets its result, or its refusal."""
