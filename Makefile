@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= 2.8.0
+RESULTS ?= results
+# A GPU machine that was brought .whl needs no network: it uses its own torch.
+GPU_VENV := $(if $(wildcard .venv/installed),.venv,$(if $(wildcard .whl),.venv/offline,.venv))
+GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: train test test-slow test-oldest test-differential test-timm lint test-gpu test-slurm soak bench
+.PHONY: train test test-slow test-oldest test-differential test-timm lint test-gpu test-slurm soak bench bench-gpu wheels
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
@@ -26,8 +30,20 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-gpu: .venv/installed
-	$(BIN)/pytest -m gpu $(ARGS)
+test-gpu: $(GPU_VENV)/installed
+	$(GPU_VENV)/bin/python -m pytest tests/gpu -m gpu -n auto --maxprocesses 10 \
+		--junitxml $(RESULTS)/test-gpu.xml $(ARGS)
+
+bench-gpu: $(GPU_VENV)/installed
+	$(GPU_VENV)/bin/python tests/benchmarks/gpu.py --out $(RESULTS)/bench-gpu.json $(ARGS)
+
+# Hydra's parser has no wheel on PyPI, so one is built first.
+wheels: .venv/installed
+	rm -rf .whl
+	$(BIN)/pip wheel --quiet --wheel-dir .whl 'antlr4-python3-runtime==4.9.*'
+	$(BIN)/pip download --quiet --dest .whl --find-links .whl --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--constraint constraints.txt --requirement tests/gpu/wheels.txt
 
 test-slurm: .venv/installed
 	ONWARD_REQUIRE_SLURM=1 $(BIN)/pytest -m slurm $(ARGS)
@@ -39,11 +55,21 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python tests/benchmarks/bench.py $(ARGS)
 
+# Lets the environment in the making see the packages of the Python named, behind its own.
+inherit = $(1) -c 'import site; print(*(f"import site; site.addsitedir({each!r})\n" for each in site.getsitepackages()), sep="")' \
+	> "$$(echo $(@D)/lib/python*/site-packages)/rest.pth"
+
+.venv/offline/installed:
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(call inherit,$(PYTHON))
+	$(@D)/bin/python -m pip install --quiet --no-index --find-links .whl --requirement tests/gpu/wheels.txt
+	$(@D)/bin/python -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .
+	touch $@
+
 # Another torch, in front of the packages of .venv.
 .venv/torch-%/installed: | .venv/installed
 	$(BIN)/python -m venv $(@D)
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(echo $(@D)/lib/python*/site-packages)/rest.pth"
+	$(call inherit,$(BIN)/python)
 	$(@D)/bin/pip install --quiet --no-compile torch==$*
 	touch $@
 

@@ -85,13 +85,14 @@ class Project:
     def train(self, run, *words, code=0, env=None):
         return self.onward("train", "experiment=tiny", f"run.dir={run}", *words, code=code, env=env)
 
-    def start_ranks(self, count, *words, env=None):
+    def start_ranks(self, count, *words, env=None, env_of=lambda rank: {}):
         """As torchrun would."""
         port = self._ports.enter_context(reserved_port())
         shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         shared.update(env or {})
         return [
-            self.start(*words, env={**shared, "RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)
+            self.start(*words, env={**shared, **env_of(r), "RANK": str(r), "LOCAL_RANK": str(r)})
+            for r in range(count)
         ]
 
     def ranks(self, count, run, *words, code=0):

@@ -38,7 +38,8 @@ def claim_device(settings: Settings, ranks: Ranks, earlier: Sequence[Attempt]) -
     if settings.precision == "auto":
         device.precision = kept_precision(device.kind, device.precision, earlier)
     gpu = str(torch.cuda.get_device_properties(device.torch).uuid) if device.kind == "cuda" else None
-    seats = ranks.gather(Seat(socket.gethostname(), gpu, device.precision))
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+    seats = ranks.gather(Seat(host, gpu, device.precision))
     device.precision = agree(seats, nccl=ranks.size > 1 and "nccl" in dist.get_backend_config())
     return device
 
