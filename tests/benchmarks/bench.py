@@ -4,15 +4,16 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+import updates
 import workloads
 from players import HERE, ONWARD, Player, peer, project, table, training
-from workloads import BATCH
 
 from onward.runs import journal
 from onward_launchers.environment import reserved_port
@@ -20,36 +21,6 @@ from onward_launchers.environment import reserved_port
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(variable, None)
-
-
-def updates(scratch, options, name, turn, intervals):
-    commands = {"plain loop": peer("plain", name), "tuned loop": peer("tuned", name)}
-    for every in intervals:
-        commands[f"Onward, log every {every}"] = training(name, BATCH[name], f"log.every={every}")
-    for kind in () if options.no_peers else ("lightning", "accelerate"):
-        for every in (1, 50)[: len(intervals)]:
-            commands[f"{kind.title()}, log every {every}"] = peer(kind, name, every)
-    players = {label: Player(command, project(scratch)) for label, command in commands.items()}
-    for player in players.values():
-        player.play(turn // 2)
-    mirrors = {label: player.mirror_seconds() for label, player in players.items() if "Onward" in label}
-    rounds = [[player.play(turn) for player in players.values()] for _ in range(options.rounds)]
-    table(f"Time per update, {name.upper()}", dict(zip(players, zip(*rounds, strict=True), strict=True)))
-    for label, before in mirrors.items():
-        each = (players[label].mirror_seconds() - before) / (turn * options.rounds)
-        print(
-            f"  The mirror of {label}: {before:.1f} CPU s to start, then {each * 1000:.3f} CPU ms per update"
-        )
-    for player in players.values():
-        player.kill()
-
-
-def mlp(scratch, options):
-    updates(scratch, options, "mlp", 200, (1, 10))
-
-
-def gpt(scratch, options):
-    updates(scratch, options, "gpt", 10, (1,))
 
 
 def checkpoint(scratch, options):
@@ -205,17 +176,34 @@ def recipes(scratch, options):
         print("  fashion_mnist is not measured: dataset-fashion-mnist is not installed.")
 
 
+# Each takes a scratch folder and the command line's options, and prints its own table.
+SECTIONS = [
+    updates.mlp,
+    updates.gpt,
+    updates.ddp_mlp,
+    updates.ddp_gpt,
+    updates.fsdp_gpt,
+    updates.loader,
+    updates.counts,
+    checkpoint,
+    start,
+    flat,
+    many,
+    shakespeare,
+    memory,
+    recipes,
+]
+
 if __name__ == "__main__":
-    sections = {
-        each.__name__: each
-        for each in (mlp, gpt, checkpoint, start, flat, many, shakespeare, memory, recipes)
-    }
+    sections = {each.__name__: each for each in SECTIONS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true", help="leave out Lightning and Accelerate")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     chosen = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which leaves no contender behind
+        signal.signal(number, signal.default_int_handler)
     torch.set_num_threads(1)
     print(f"torch {torch.__version__} on {workloads.DEVICE}, {os.cpu_count()} cores")
     for section in chosen.only:
