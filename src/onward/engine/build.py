@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ from onward.engine import summary
 from onward.engine.attempt import Attempt
 from onward.engine.checkpoint import init_weights
 from onward.engine.checkpoint.manager import CheckpointManager, Entry, Scope
-from onward.engine.core import ranks, seeds
+from onward.engine.core import garbage, ranks, seeds
 from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.mesh import Mesh
@@ -81,6 +82,8 @@ class Engine:
         self.device = device = device or Device(settings, mesh.ranks.local)
         cleanup.enter_context(device.kernels())
         cleanup.enter_context(seeds.preserved(device.torch))
+        if mesh.ranks.size > 1:
+            cleanup.enter_context(garbage.collected_by_hand())
 
         data = job.data
         batching = Batching(settings, mesh, pin=device.kind == "cuda")
@@ -268,6 +271,10 @@ class Engine:
         )
 
     def _loop(self, attempt: Attempt, texts: dict[str, str]) -> Loop:
+        events = self.hooks.users_events()
+        # A hook may change the dataset for the very next batch, unless workers read ahead anyway.
+        hooked = events - {"before_fit", "after_fit", "on_pause", "before_epoch", "after_epoch"}
+        reads_ahead = self.device.runs_behind and (self._job.settings.workers or not hooked)
         train_step = TrainStep(
             strategy=self.strategy,
             buffers=self._buffers,
@@ -279,7 +286,9 @@ class Engine:
             settings=self._job.settings,
             device=self.device,
             mesh=self.mesh,
+            has_news=partial(self.loop_state.has_news, attempt),
             takes_turns=turns.takes_turns(self._job.task),
+            watched=bool(events),
         )
         return Loop(
             state=self.loop_state,
@@ -299,6 +308,7 @@ class Engine:
             attempt=attempt,
             settings=self._job.settings,
             ranks=self.mesh.ranks,
+            read_ahead=partial(self.loader.read_ahead, self.device.put) if reads_ahead else None,
         )
 
 

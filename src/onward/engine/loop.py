@@ -1,15 +1,17 @@
 """The training loop."""
 
+import gc
 import logging
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from onward import signals
 from onward.engine.attempt import Attempt, Standing
 from onward.engine.checkpoint.manager import CheckpointManager
+from onward.engine.core import garbage
 from onward.engine.core.batch import Batch, StepResult
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.progress import Progress
@@ -28,6 +30,9 @@ from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
+# After an update that took longer, another collective costs nothing, and a signal should not wait for the next.
+_LONG_UPDATE_SECONDS = 0.25
+
 
 class LoopState:
     """Owns where the loop stands between two updates, so that a pause may fall anywhere among these."""
@@ -40,6 +45,10 @@ class LoopState:
         # The states of progress, this and the loader before the first of those drops.
         self.before_drops: tuple[Any, Any, Any] | None = None
         self.batch: Batch | None = None  # for hooks, during an update
+
+    def has_news(self, attempt: Attempt) -> bool:
+        """Whether this rank has something for all to agree on."""
+        return bool(signals.pending()) or self.stop_reason is not None or attempt.save_is_ready()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -78,14 +87,17 @@ class Loop:
     attempt: Attempt
     settings: Settings
     ranks: Ranks
+    read_ahead: Callable[[], None] | None  # called while the device works
     signal: int = 0  # the one that pauses the run, once all ranks know of it
+    stop_agreed: bool = False
     updates: int = 0  # in this attempt
 
     def run(self) -> None:
         self.run_pending()
+        hooked = self.hooks.wanted("after_step") or self.hooks.wanted("on_log")
         while not (self.signal or self._finished()):
             batch = self._next_batch()
-            result = self.train_step.forward_backward(batch)
+            result = self.train_step.forward_backward(batch, self.read_ahead)
             if not result.fault:
                 result = self._before_update(batch, result)
             if result.fault:
@@ -95,7 +107,12 @@ class Loop:
                 self.progress.advance(batch, result.items)
                 self._log(batch, result)
                 self._note_what_is_due(batch)
-            self.run_pending()
+            # The ranks spoke during the update. They need to again only if something may have happened.
+            quiet = not (hooked or self.train_step.news or result.seconds > _LONG_UPDATE_SECONDS)
+            if quiet and self.ranks.size > 1 and not self.state.pending_actions:
+                self._tell_watchdog()
+            else:
+                self.run_pending()
         if not self.signal:
             self._log_and_evaluate_last()
         self._save(wait=True)
@@ -121,7 +138,8 @@ class Loop:
 
     def _finished(self) -> bool:
         ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
-        return ended or self.state.stop_reason is not None
+        stopped = self.state.stop_reason is not None and (self.stop_agreed or self.ranks.size == 1)
+        return ended or stopped
 
     def _call(self, event: str, *arguments: Any) -> None:
         self.hooks.call(event, *arguments)
@@ -174,6 +192,8 @@ class Loop:
             self.state.pending_actions.append("epoch")
         if any(map(due, saving.every)) or due(saving.keep_every):
             self.state.pending_actions.append("save")
+        if self.ranks.size > 1 and due(garbage.EVERY):
+            gc.collect()
         self.updates += 1
         if self.updates == 1:
             if self.rehearsal and "eval" not in self.state.pending_actions and not self._finished():
@@ -214,17 +234,22 @@ class Loop:
                 f"{cap}. Step {counters.step} is saved. Lower lr or mend the data, then resume."
             )
 
-    def _agree(self) -> None:
-        """All ranks learn of any one's signal or stop, and of a save that all have completed."""
+    def _tell_watchdog(self) -> None:
         watchdog = self.attempt.watchdog
         watchdog.progressed()
         if watchdog.error is not None:
             raise watchdog.error
+
+    def _agree(self) -> None:
+        """All ranks learn of any one's signal or stop, and of a save that all have completed."""
+        self._tell_watchdog()
         saved = True
-        own = signals.pending(), self.state.stop_reason, self.attempt.save_is_ready()
-        for number, reason, ready in self.ranks.gather(own):
-            self.signal = self.signal or number
-            saved = saved and ready
+        own = signals.pending(), self.state.stop_reason is not None, self.attempt.save_is_ready()
+        for number, stops, ready in self.ranks.gather_numbers(own):
+            self.signal = self.signal or int(number)
+            self.stop_agreed = self.stop_agreed or bool(stops)
+            saved = saved and bool(ready)
+        for reason in self.ranks.gather(self.state.stop_reason) if self.stop_agreed else ():
             if reason is not None:
                 self.state.stop_reason = reason
         if saved:

@@ -1,5 +1,6 @@
 """A batch, and what came of training on it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from onward.engine.core.loss import Feed, Sums
@@ -16,6 +17,11 @@ class MicroBatch(NamedTuple):
     seed: int  # for its forward pass
     real: bool  # False for a stand-in, which keeps this rank in step with the others and counts for nothing
     uneven: str | None = None  # why the other ranks' are of another size, and how to avoid that
+
+
+def with_first_moved(micros: list[MicroBatch], put: Callable[[Any], Any]) -> list[MicroBatch]:
+    """Only the first, since micro-batches are there to save the device's memory."""
+    return [micros[0]._replace(data=put(micros[0].data)), *micros[1:]]
 
 
 class Batch(NamedTuple):

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from onward.engine.core import attention, compat, seeds
+from onward.engine.core.ranks import Ranks
 from onward.engine.core.tensors import is_flat, map_tensors, with_precision
 from onward.errors import InputError
 from onward.settings.schema import Settings
@@ -44,6 +46,11 @@ class Device:
                 self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         self._deterministic = settings.deterministic
         self._compiled = settings.compile
+
+    @property
+    def runs_behind(self) -> bool:
+        """Whether the host only queues the device's work, and is free meanwhile."""
+        return self.kind != "cpu"
 
     @contextmanager
     def kernels(self) -> Iterator[None]:
@@ -136,6 +143,22 @@ class Device:
         return [
             next(fetched) if there else float(value) for value, there in zip(values, on_device, strict=True)
         ]
+
+    def gather_floats(self, values: Sequence[Any], ranks: Ranks) -> list[list[float]]:
+        """Every rank's `floats`. Between GPUs the exchange is queued too, so the host waits only once."""
+        if self.kind != "cuda" or ranks.size == 1:
+            return ranks.gather_numbers(self.floats(values))
+        on_host = [0.0 if getattr(value, "is_cuda", False) else float(value) for value in values]
+        rows = torch.zeros((ranks.size, len(values)), dtype=torch.float64, device=self.torch)
+        own = rows[ranks.rank]
+        own.copy_(
+            torch.tensor(on_host, dtype=torch.float64, device="cpu", pin_memory=True), non_blocking=True
+        )
+        for index, value in enumerate(values):
+            if getattr(value, "is_cuda", False):
+                own[index] = value.reshape(())
+        dist.all_reduce(rows)
+        return rows.tolist()
 
     def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor | float:
         """The 2-norm over all of `tensors`, left on the device."""

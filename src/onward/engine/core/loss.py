@@ -115,11 +115,15 @@ def sum_terms(device: Device, found: list[Term], *others: Any) -> tuple[Sums, li
     sums: Sums = {}
     for index, term in enumerate(found):
         total, count = numbers[len(others) + 2 * index : len(others) + 2 * index + 2]
-        pair = sums.setdefault(term.name, [0.0, 0.0])
-        if count:  # the total of nothing may well be 0 * NaN
-            pair[0] += total * term.factor
-            pair[1] += count
+        add_term(sums, term.name, total * term.factor, count)
     return sums, numbers[: len(others)]
+
+
+def add_term(sums: Sums, name: str, total: float, count: float) -> None:
+    pair = sums.setdefault(name, [0.0, 0.0])
+    if count:  # the total of nothing may well be 0 * NaN
+        pair[0] += total
+        pair[1] += count
 
 
 def add_sums(into: Sums, parts: Iterable[Sums]) -> Sums:

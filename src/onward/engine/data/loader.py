@@ -1,10 +1,10 @@
 """Batches of a map-style dataset, cut into micro-batches and dealt out to the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from onward.engine.core import seeds
-from onward.engine.core.batch import Batch, MicroBatch
+from onward.engine.core.batch import Batch, MicroBatch, with_first_moved
 from onward.engine.core.ranks import Ranks
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split, is_stream
@@ -82,6 +82,11 @@ class MapLoader:
         if batch.last:  # each epoch has new workers, which see what hooks have done to the dataset
             self.close()
         return batch
+
+    def read_ahead(self, put: Callable[[Any], Any]) -> None:
+        """Load the epoch's next batch, if it has one, and send it on its way to the device."""
+        if self._workers is not None:
+            self._workers.read_ahead(lambda batch: batch._replace(micros=with_first_moved(batch.micros, put)))
 
     def _keys(self, epoch: int, offset: int) -> Iterator[tuple[int, int, Indices, bool]]:
         size = self._batching.batch_size

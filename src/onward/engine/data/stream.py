@@ -2,17 +2,19 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from onward.engine.core import seeds
-from onward.engine.core.batch import Batch, MicroBatch
+from onward.engine.core.batch import Batch, MicroBatch, with_first_moved
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.stateful import is_stateful
+from onward.engine.core.tensors import map_tensors
 from onward.engine.data import hf_streams
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split
@@ -145,11 +147,15 @@ class StreamLoader:
             self._cursor = {**self._cursor, "turn": (piece.worker + 1) % len(marks), "marks": marks}
         micros = piece.micros if piece else []
         news = ((self._batching.data_rank, piece.worker), piece.watched) if piece and piece.watched else None
-        own = [micro.size for micro in micros], bool(self._ahead), news
-        shares, more, all_news = zip(*self._ranks.gather(own), strict=True)
-        if self._repeats is not None and any(all_news):
-            self._watched = True
-            self._repeats.add(filter(None, all_news))
+        own = sum(micro.size for micro in micros), bool(self._ahead), bool(news)
+        counts, more, watching = zip(*self._ranks.gather_numbers(own), strict=True)
+        size = self._batching.micro_batch_size
+        shares = [[min(size, count - start) for start in range(0, count, size)] for count in map(int, counts)]
+        if any(watching):
+            all_news = self._ranks.gather(news)
+            if self._repeats is not None:
+                self._watched = True
+                self._repeats.add(filter(None, all_news))
         if not any(shares):
             raise InputError(
                 f"The {self._split.name} stream gave no batch in epoch {epoch + 1}. "
@@ -158,7 +164,8 @@ class StreamLoader:
         stand_in = micros[0] if micros else None
         lender = next(rank for rank, sizes in enumerate(shares) if sizes)
         if not all(shares):
-            stand_in = self._ranks.gather(stand_in if self._ranks.rank == lender else None)[lender]
+            lent = map_tensors(stand_in, torch.Tensor.cpu) if self._ranks.rank == lender else None
+            stand_in = self._ranks.gather(lent)[lender]
         assert stand_in is not None
         micros += [stand_in._replace(real=False)] * (max(map(len, shares)) - len(micros))
         if any(sizes != shares[0] for sizes in shares):
@@ -170,6 +177,12 @@ class StreamLoader:
                 micros[index] = micro._replace(uneven=self._batching.describe_uneven(row, cure))
         origin = f"batch {offset + 1} of the stream's epoch {epoch + 1}"
         return Batch(micros, sum(map(sum, shares)), 1, not any(more), origin)
+
+    def read_ahead(self, put: Callable[[Any], Any]) -> None:
+        """Send the next batch on its way to the device, and read the one after it."""
+        if self._workers is not None and self._ahead is not None:
+            self._ahead = self._ahead._replace(micros=with_first_moved(self._ahead.micros, put))
+            self._workers.read_ahead()
 
     def rewind(self) -> None:
         """Put a stream with state back to where it stood before it was read."""

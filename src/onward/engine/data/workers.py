@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ class Workers:
         self, dataset: Any, count: int, *, keys: Iterable[Any] | None = None, pin: bool = False
     ) -> None:
         self._items: Iterator[Any]
+        self._ahead: Future[Any] | None = None
         self._processes: list[multiprocessing.process.BaseProcess] = []
         if count == 0:
             self._items = iter(dataset) if keys is None else map(dataset.__getitem__, keys)
@@ -62,11 +64,23 @@ class Workers:
         return self
 
     def __next__(self) -> Any:
-        return next(self._items)
+        ahead = self._ahead
+        self._ahead = None
+        return next(self._items) if ahead is None else ahead.result()
+
+    def read_ahead(self, prepare: Callable[[Any], Any] = _unchanged) -> None:
+        """Make the next item now. An error waits until it is asked for, since the run may end first."""
+        if self._ahead is None:
+            self._ahead = Future()
+            try:
+                self._ahead.set_result(prepare(next(self._items)))
+            except Exception as error:
+                self._ahead.set_exception(error)
 
     def close(self) -> None:
         # Dropping the iterator asks the workers to leave. Its last resort is TERM, which they block.
         self._items = iter(())
+        self._ahead = None
         for process in self._processes:
             if process.is_alive():
                 process.kill()

@@ -32,7 +32,6 @@ class _Joint(nn.Module):
     def __init__(self, model: nn.Module, task: Task, *, compiled: bool) -> None:
         super().__init__()
         self.model = model
-        self.anchor: nn.Parameter | None = None
         self.result: TaskOutput = None
 
         def call(batch: Any) -> TaskOutput:
@@ -41,9 +40,9 @@ class _Joint(nn.Module):
         # With dynamic shapes, the kernel would depend on which shapes this attempt happened to see first.
         self._call = torch.compile(call, dynamic=False) if compiled else call
 
-    def forward(self, fetch: Callable[[], Any]) -> torch.Tensor | None:
+    def forward(self, fetch: Callable[[], Any] | None) -> torch.Tensor | None:
         # The batch comes in a closure, because the wrappers would rebuild its containers.
-        result = self._call(fetch())
+        result = self._call(fetch()) if fetch else None
         loss = result.total if isinstance(result, Loss) else result
         if result is not None and not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             given = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
@@ -51,14 +50,13 @@ class _Joint(nn.Module):
                 f"The task's loss is {given}. Return a scalar tensor, onward.Loss(total, count) or None."
             )
         vars(self)["result"] = result
-        if self.anchor is None or not torch.is_grad_enabled():
-            return loss
-        # DDP waits for every rank's backward pass, also that of a rank that has no loss.
-        return self.anchor * 0 if loss is None else loss + self.anchor * 0
+        return loss
 
 
 class Strategy:
     """Owns where the model lives and how the task is called. This one is for a single rank."""
+
+    gradients_may_overlap = True  # in memory, as autograd may leave them
 
     def __init__(self, model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> None:
         self._device = device
@@ -122,8 +120,8 @@ class Strategy:
     def _distribute(self, unit: nn.Module) -> None:
         """For each block and then for the whole, once it is on the device."""
 
-    def rewrap(self) -> None:
-        """When what is trainable has changed."""
+    def rewrap(self, *, gradients_kept: bool) -> None:
+        """When what is trainable has changed. `gradients_kept`: something may hold one past the next pass."""
         if not self._warned_of_halves and (warning := precision.describe_trained_halves(self._joint.model)):
             self._warned_of_halves = True
             log.warning(warning)
@@ -142,6 +140,9 @@ class Strategy:
     def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
         """Whether to make this micro-batch's backward pass. `skipped`: the task returned None."""
         return has_gradient
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
 
     def unused(self) -> list[int]:
         """The indices of the parameters that have a gradient though this rank's update has not used them."""

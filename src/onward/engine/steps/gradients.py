@@ -6,45 +6,49 @@ import torch
 from torch import nn
 
 from onward.engine.core.device import Device
-from onward.engine.core.loss import Sums, Term, sum_terms
-from onward.engine.core.mesh import local
+from onward.engine.core.mesh import Mesh, local
 from onward.engine.core.tensors import separate_gradients
+from onward.engine.model.strategies import Strategy
 
 
 class Gradients:
     """Owns the `grad` of each parameter, from the start of an update until its optimizer steps."""
 
-    def __init__(self, parameters: list[nn.Parameter], device: Device, *, sharded: bool) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], strategy: Strategy, device: Device, mesh: Mesh
+    ) -> None:
         self.parameters = parameters
+        self._strategy = strategy
         self._device = device
-        self._sharded = sharded
+        self._sharded = mesh.sharded
 
     def _local(self) -> list[torch.Tensor]:
         """As tensors that can be changed in place."""
-        found = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        found = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
         return [local(each) for each in found] if self._sharded else found
+
+    def _dense(self) -> list[torch.Tensor]:
+        return [each if each.layout is torch.strided else _values(each) for each in self._local()]
 
     def clear(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def measure(self, terms: list[Term]) -> tuple[Sums, float]:
-        """The sums of `terms` and the norm of this rank's gradients, for one wait on the device."""
-        gradients = [each if each.layout is torch.strided else _values(each) for each in self._local()]
-        sums, (norm,) = sum_terms(self._device, terms, self._device.norm(gradients))
-        if math.isinf(norm):  # perhaps only the squares overflowed
-            peaks = [(each, float(each.abs().max())) for each in gradients if each.numel()]
-            norm = math.hypot(
-                *(peak * float((each.abs() / peak).float().norm()) for each, peak in peaks if peak)
-            )
-        return sums, norm
+    def norm(self) -> torch.Tensor | float:
+        """Left on the device."""
+        return self._device.norm(self._dense())
+
+    def careful_norm(self) -> float:
+        """For where `norm` is infinite, perhaps only because the squares overflowed."""
+        peaks = [(each, float(each.abs().max())) for each in self._dense() if each.numel()]
+        return math.hypot(*(peak * float((each.abs() / peak).float().norm()) for each, peak in peaks if peak))
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
-            if not self._sharded:
+            if self._strategy.gradients_may_overlap and not self._sharded:
                 separate_gradients(self.parameters)
-            for gradient in self._local():
-                gradient.mul_(factor)
+            if gradients := self._local():
+                torch._foreach_mul_(gradients, factor)
 
     def clamp(self, largest: float) -> None:
         for parameter in self.parameters:

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count as counting
 from typing import Any
@@ -24,6 +25,7 @@ from onward.engine.model.strategies import Strategy
 from onward.engine.optim import fusing, optimizers
 from onward.engine.optim.components import Components
 from onward.engine.steps.closure import Closure
+from onward.engine.steps.exchange import Exchange, Report
 from onward.engine.steps.gradients import Gradients
 from onward.engine.steps.loss_scale import LossScale
 from onward.engine.steps.turns import Turns, total_loss
@@ -31,6 +33,10 @@ from onward.errors import InputError, RunError, suggest
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
+
+
+def _code(name: str | None) -> int:
+    return zlib.crc32(repr(name).encode())
 
 
 @dataclass(kw_only=True)
@@ -47,10 +53,14 @@ class TrainStep:
     settings: Settings
     device: Device
     mesh: Mesh
+    has_news: Callable[[], bool]  # on this rank, for the loop to agree on
     takes_turns: bool = False  # the task yields
+    watched: bool = False  # by a hook of the user's
 
     def __post_init__(self) -> None:
-        self._gradients = Gradients(self.strategy.parameters, self.device, sharded=self.mesh.sharded)
+        self._gradients = Gradients(self.strategy.parameters, self.strategy, self.device, self.mesh)
+        self._exchange = Exchange(self.device, self.mesh.ranks, len(self.strategy.parameters))
+        self.news = False  # whether any rank had some, when they last spoke in this update
         self._first = True
         # An optimizer of the user's may draw random numbers, which must be the same on every rank.
         self._seeded = any(
@@ -59,7 +69,7 @@ class TrainStep:
         searching = [each for each in self.components.optimizers if optimizers.searches(each)]
         exempt = {id(each) for optimizer in searching for each in optimizers.parameters_of(optimizer)}
         clipped = [each for each in self.strategy.parameters if id(each) not in exempt]
-        self._clipped = Gradients(clipped, self.device, sharded=self.mesh.sharded)
+        self._clipped = Gradients(clipped, self.strategy, self.device, self.mesh)
         if searching and (self.settings.clip_norm or self.settings.clip_value):
             name = type(searching[0]).__name__
             log.info(f"{name} compares losses with their gradients, so its gradients are not clipped.")
@@ -76,24 +86,30 @@ class TrainStep:
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
-            self.strategy.rewrap()
+            closures = any(map(optimizers.takes_closure, self.components.optimizers))
+            self.strategy.rewrap(gradients_kept=self.watched or self._seeded or self.takes_turns or closures)
         self.strategy.keep_layouts()
         return True
 
-    def forward_backward(self, batch: Batch) -> StepResult:
-        """Fill the gradients with those of the batch's mean loss. No weight changes."""
+    def forward_backward(self, batch: Batch, meanwhile: Callable[[], None] | None = None) -> StepResult:
+        """Fill the gradients with those of the batch's mean loss. No weight changes.
+
+        `meanwhile` is called while the device is still at work.
+        """
         self._buffers_before = self._snapshot()
         self.transfer_seconds = 0.0
         self._changed_by_hook = False
         self._turns = []
         self._turn = 0
-        return self._differentiate(batch)
+        return self._differentiate(batch, meanwhile)
 
     def measure_again(self, result: StepResult) -> StepResult:
         """A hook may have changed the gradients. One that only looked must not even change the rounding."""
         for optimizer in self.components.optimizers:
             fusing.align_gradients(optimizer)
-        norm = self.mesh.total_norm(self.mesh.ranks.gather(self._gradients.measure([])[1]))
+        rows = self.device.gather_floats([self._gradients.norm(), self.has_news()], self.mesh.ranks)
+        self.news = any(news for _, news in rows)
+        norm = self._total_norm([own for own, _ in rows])
         if math.isclose(norm, result.grad_norm, rel_tol=1e-13 if self.device.precision == "fp64" else 1e-5):
             return result
         self._changed_by_hook = True
@@ -166,26 +182,30 @@ class TrainStep:
     def _snapshot(self) -> list[Snapshot]:
         return [buffers.snapshot() for buffers in self.buffers]
 
-    def _differentiate(self, batch: Batch) -> StepResult:
+    def _total_norm(self, norms: Sequence[float]) -> float:
+        if math.inf in norms:
+            norms = [own for (own,) in self.mesh.ranks.gather_numbers([self._gradients.careful_norm()])]
+        return self.mesh.total_norm(norms)
+
+    def _differentiate(self, batch: Batch, meanwhile: Callable[[], None] | None = None) -> StepResult:
         parameters = self._gradients.parameters
         self._gradients.clear()
         terms, skipped, guess = self._accumulate(batch)
         if self.takes_turns:
             self._keep_own_gradients()
-        own = (
-            *self._gradients.measure(terms),
-            skipped,
-            self.strategy.unused(),
-            self.clock(),
-            bool(self._feeds),
-        )
-        parts, norms, skips, unused, clocks, fed = zip(*self.mesh.ranks.gather(own), strict=True)
-        for index in set(unused[0]).intersection(*unused[1:]):
+        own_norm = self._gradients.norm()
+        if meanwhile is not None:
+            meanwhile()
+        news = self.mesh.ranks.size > 1 and self.has_news()
+        own = Report(own_norm, self.clock(), skipped, bool(self._feeds), news)
+        reports, sums, unused = self._exchange(own, terms, self.strategy.unused())
+        norms, clocks, skips, fed, all_news = zip(*reports, strict=True)
+        self.news = any(all_news)
+        for index in unused:
             parameters[index].grad = None
-        sums = parts[0] if len(parts) == 1 else add_sums({}, parts)
         count = sums["loss"][1] if "loss" in sums else 0.0
         factor = guess / (count * self.scale.value) if count > 0 else 1.0
-        norm = self.mesh.total_norm(norms) * factor
+        norm = self._total_norm(norms) * factor
         fault = None
         if any(skips):
             fault = "a task that returned None"
@@ -268,7 +288,8 @@ class TrainStep:
         with checked_exchanges(micro, self.mesh.ranks):
             made = self.strategy(turns)
         self._component = self._turns[0].component
-        if set(self.mesh.ranks.gather(turns.component)) != {self._component}:
+        codes = self.mesh.ranks.gather_numbers([_code(turns.component)])
+        if any(code != _code(self._component) for (code,) in codes):
             raise InputError(
                 "The task yields other components for some micro-batches or ranks than for others. "
                 "Let their order depend on the step alone."
@@ -286,14 +307,15 @@ class TrainStep:
         if output is not None:
             sums, _ = sum_terms(self.device, terms_of(output, micro.size))
             _, count = sums["loss"]
-        return self.mesh.ranks.gather(batch.samples * count / micro.size if count > 0 else batch.samples)[0]
+        own = batch.samples * count / micro.size if count > 0 else batch.samples
+        return self.mesh.ranks.gather_numbers([own])[0][0]
 
     def _backward(self, output: TaskOutput, loss: torch.Tensor | None, weight: float) -> None:
         has_gradient = loss is not None and loss.requires_grad
         if self.strategy.may_differentiate(has_gradient, output is None) and loss is not None:
             # In half precision, the product with the scale would overflow.
             wide = loss.float() if loss.element_size() < 4 else loss
-            (wide if weight == 1 else wide * weight).backward()
+            self.strategy.backward(wide if weight == 1 else wide * weight)
 
     def _clip(self, norm: float) -> None:
         if self.settings.clip_norm is not None:

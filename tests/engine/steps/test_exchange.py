@@ -1,0 +1,84 @@
+"""What an update on several ranks costs in messages, and that nothing is lost for it."""
+
+import json
+
+import pytest
+
+from support import assert_same, curves, record
+
+COUNTED = ["task._target_=counting.Counting", "data={size:120,val:0}", "checkpoint.every=100", "hooks=[]"]
+
+
+@pytest.mark.parametrize(
+    ("words", "collectives"),
+    [
+        ([], 2),
+        (["+hooks.looking._target_=counting.Looking"], 3),
+        (["data.kind=stateful", "batch_size=32"], 3),
+    ],
+    ids=["plain", "hook", "stream"],
+)
+def test_an_update_takes_few_collectives_and_no_pickle(project, words, collectives):
+    project.ranks(2, "run", *COUNTED, "data.size=400", *words)
+    for rank in range(2):
+        counts = json.loads((project / f"counts_{rank}.json").read_text())
+        assert (counts["collectives"], counts["pickled"]) == (collectives, 0)
+
+
+def test_one_ranks_new_metric_signal_and_stop_reach_all_without_any_hook(project):
+    (project / "more.py").write_text(
+        """
+import os, signal, mine, onward
+
+class Task(onward.Hook):
+    def before_fit(self, trainer):
+        self.trainer = trainer
+
+    def __call__(self, model, batch):
+        loss = mine.task(model, batch)
+        step, rank = self.trainer.state.step, self.trainer.rank
+        if rank == 1 and step >= 2:
+            loss.metrics[f"late_{step // 4}"] = (3.0 * step, 2)
+        if rank == 1 and step == 2 and self.trainer.run_dir.name == "broken" and mine.once("signal"):
+            os.kill(os.getpid(), signal.SIGTERM)
+        if rank == 1 and step == 6:
+            self.trainer.stop("enough")
+        return loss
+"""
+    )
+    words = ["task._target_=more.Task", "hooks=[]", "data={size:120,val:0}", "log.every=1"]
+    project.ranks(2, "unbroken", *words)
+    project.ranks(2, "broken", *words, code=143)
+    assert record(project / "broken")["step"] == 3
+    project.ranks(2, "broken", *words)
+    assert_same(project / "broken", project / "unbroken")
+    assert (record(project / "broken")["step"], record(project / "broken")["stop_reason"]) == (7, "enough")
+    assert curves(project / "broken")["train/late_0"] == {3: 3.0, 4: 4.5}
+    assert curves(project / "broken")["train/late_1"] == {5: 6.0, 6: 7.5, 7: 9.0}
+
+
+def test_ddp_leaves_kept_gradients_alone_and_calls_no_hook_of_an_idle_parameter(project):
+    (project / "more.py").write_text(
+        """
+import torch, mine, onward
+
+class Keeping(onward.Hook):
+    kept = None
+
+    def before_fit(self, trainer):
+        trainer.model.spare.weight.register_hook(lambda gradient: 1 / 0)
+        trainer.model.head.weight.register_hook(lambda gradient: gradient * 2)
+
+    def after_step(self, trainer):
+        assert trainer.model.spare.weight.grad is None
+        now = trainer.model.head.weight.grad
+        if self.kept is not None:
+            trainer.log({"change": (now - self.kept).norm()})
+        self.kept = now
+"""
+    )
+    words = ["+hooks.keeping._target_=more.Keeping", "precision=fp64", "micro_batch_size=1", "duration=3"]
+    project.train("one", *words)
+    project.ranks(3, "three", *words)
+    assert_same(project / "three", project / "one", 1e-9)
+    assert min(curves(project / "three")["change"].values()) > 0.1

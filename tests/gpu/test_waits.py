@@ -1,0 +1,21 @@
+import json
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [
+        (1, "precision=fp32"),
+        (1, "precision=fp16 micro_batch_size=2 workers=1 hooks=[ema]"),
+        (2, "precision=bf16"),
+        (2, "precision=bf16 strategy=fsdp memory.blocks=blocks.*"),
+    ],
+)
+def test_the_host_waits_for_the_device_once_in_an_update(project, launch, device, ranks, words):
+    counted = ["task._target_=counting.Counting", "data={size:120,val:0}", "checkpoint.every=100"]
+    launch(ranks, "run", *counted, "log.every=1", f"device={device}", *words.split())
+    counts = json.loads((project / "counts_0.json").read_text())
+    assert (counts["waits"], counts["pickled"]) == (device == "cuda", 0)
