@@ -55,7 +55,7 @@ def test_it_changes_no_bit_even_through_a_pause(accelerated, kind, workers):
     fit("plain", data=mine.data(kind=kind), **settings)
     accelerated()
     steps = iter(range(1, 100))
-    with register_optimizer_step_pre_hook(lambda *_: next(steps) in (2, 5) and interrupt()):
+    with register_optimizer_step_pre_hook(lambda *_: interrupt() if next(steps) in (2, 5) else None):
         for _ in range(2):
             with paused():
                 fit("ahead", data=mine.data(kind=kind), **settings)
