@@ -14,7 +14,7 @@ COUNTED = ["task._target_=counting.Counting", "data={size:120,val:0}", "checkpoi
     [
         ([], 2),
         (["+hooks.looking._target_=counting.Looking"], 3),
-        (["data.kind=stateful", "batch_size=32"], 3),
+        (["data.kind=stateful", "data.val=4", "eval.every=100", "batch_size=32"], 3),
     ],
     ids=["plain", "hook", "stream"],
 )

@@ -1,7 +1,7 @@
 """A replica of the model on every rank."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
@@ -28,6 +28,9 @@ class _Visit(torch.autograd.Function):
         return gradient, *[None] * (len(context.needs_input_grad) - 1)
 
 
+_visit: Callable[..., torch.Tensor] = _Visit.apply
+
+
 class DDP(Strategy):
     """Every rank holds a replica, and gradients are exchanged once per update.
 
@@ -38,7 +41,7 @@ class DDP(Strategy):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._exchanged: dict[int, nn.Parameter] = {}  # by index
-        self._sparse: list[nn.Parameter] = []
+        self._sparse: list[torch.Tensor] = []
         self._watches: list[tuple[Any, Any]] = []  # autograd's nodes, which must be kept, and our hooks
         self._used: set[int] = set()
         self._idle: list[nn.Parameter] = []  # in the last call, of those that have hooks
@@ -81,7 +84,7 @@ class DDP(Strategy):
         self._wrapped(None)
         self._fill_sparse()
         with _hooks_suspended(parameters):
-            reduce(_Visit.apply, parameters, self._zero()).backward()
+            reduce(_visit, parameters, self._zero()).backward()
         for parameter in parameters:
             parameter.grad = None
 
@@ -114,7 +117,7 @@ class DDP(Strategy):
             self._idle = [each for each in self._idle if id(each) not in reached]
         for each in frozen:
             each.requires_grad_(True)
-        loss = _Visit.apply(self._zero() if loss is None else loss, *parameters)
+        loss = _visit(self._zero() if loss is None else loss, *parameters)
         for each in frozen:
             each.requires_grad_(False)
         return output, loss
