@@ -28,6 +28,7 @@ from onward.engine.data.splits import make_splits
 from onward.engine.loop import Loop, LoopState
 from onward.engine.metrics import console, mlflow_calls
 from onward.engine.metrics.best import BestScores
+from onward.engine.metrics.flops import FlopMeter
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.model import placement
@@ -124,7 +125,10 @@ class Engine:
         perplexity = getattr(job.task, "perplexity", False) is True
         self.console = console.Console(show_perplexity=perplexity, attended=mesh.ranks.rank == 0)
         cleanup.callback(self.console.close)
-        self._logger = MetricLogger(self.progress, self.components.rates, self.recorder, self.console, device)
+        self._flops = FlopMeter(device, mesh.ranks, lambda: tuple(self._freezing.flags))
+        self._logger = MetricLogger(
+            self.progress, self.components.rates, self.recorder, self.console, device, self._flops
+        )
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
         entries.update(self._entries())
@@ -283,6 +287,7 @@ class Engine:
             scale=self._scale,
             counters=self._job.state,
             clock=attempt.stopwatch.elapsed,
+            counting_flops=self._flops.watching,
             settings=self._job.settings,
             device=self.device,
             mesh=self.mesh,

@@ -4,37 +4,28 @@ Its kernels take their deterministic path only in torch's strict mode, where any
 one is an error. So they alone run in that mode. The dispatcher arranges it, since compiled code calls it too.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+from onward.engine.core import operators
 
 CUDA_OPERATORS = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",
 )
-# Every call passes this key just before its kernel, and attention has no use of its own for it.
-_KEY = torch.DispatchKey.BackendSelect
 
 
-@contextmanager
-def strictly(operators: Sequence[str]) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        for name in operators:
-            kernel = partial(_call_strictly, getattr(torch.ops.aten, name).default)
-            library.impl(name, kernel, _KEY.name, with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+def strictly(names: Sequence[str]) -> AbstractContextManager[None]:
+    return operators.wrapped(names, _call_strictly)
 
 
-def _call_strictly(operator: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+def _call_strictly(name: str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("error" if mode else "default")  # the user may have turned it off
     try:
-        return operator.redispatch(keys.remove(_KEY), *arguments, **options)
+        return run()
     finally:
         torch.set_deterministic_debug_mode(mode)

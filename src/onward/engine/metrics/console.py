@@ -61,14 +61,20 @@ class Console:
         parts = [self._loss("loss", metrics["train/loss"]), f"grad norm {metrics['train/grad_norm']:.3g}"]
         rates = {name: value for name, value in metrics.items() if name.startswith("lr/")}
         parts += [f"{name if len(rates) > 1 else 'lr'} {value:.2e}" for name, value in rates.items()]
+        if "train/tokens" in metrics:
+            parts.append(f"{metrics['train/tokens']:,.0f} tokens")
         if "speed/step_time" in metrics:
             parts += [
                 f"step time {seconds(metrics['speed/step_time'])} (data {seconds(metrics['speed/data_time'])})",
                 f"peak memory {metrics['system/peak_memory_mb']:.0f} MB",
                 f"{rate(metrics['speed/samples_per_second'])} samples/s "
                 f"(overall {rate(metrics['speed/samples_per_second_overall'])})",
-                f"ETA {seconds(eta) if math.isfinite(eta) else '?'}",
             ]
+            if "speed/tokens_per_second" in metrics:
+                parts.append(f"{rate(metrics['speed/tokens_per_second'])} tokens/s")
+            if "speed/mfu" in metrics:
+                parts.append(f"MFU {metrics['speed/mfu']:.1%}")
+            parts.append(f"ETA {seconds(eta) if math.isfinite(eta) else '?'}")
         self._detail = " | ".join(parts)
         log.info(
             f"step {step}/{count(total)} | {self._detail}",

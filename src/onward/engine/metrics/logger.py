@@ -11,6 +11,7 @@ from onward.engine.core.device import Device
 from onward.engine.core.loss import Sums, add_sums, means
 from onward.engine.core.progress import Progress
 from onward.engine.metrics.console import Console
+from onward.engine.metrics.flops import FlopMeter
 from onward.engine.metrics.interval_objects import IntervalObjects
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.metrics.timing import Speed
@@ -18,6 +19,8 @@ from onward.engine.metrics.timing import Speed
 # When every step of a very fast loop is logged, its speed and console line would cost more than the rest.
 _DETAILS_AT_ONCE = 200
 _DETAILS_PER_SECOND = 4
+# Under these names, the value of a task or hook that logs its own stands.
+_GIVING_WAY = ("train/tokens", "speed/tokens_per_second", "speed/mfu")
 
 
 class MetricLogger:
@@ -30,12 +33,14 @@ class MetricLogger:
         recorder: Recorder,
         console: Console,
         device: Device,
+        flops: FlopMeter,
     ) -> None:
         self._progress = progress
         self._rates = rates
         self._recorder = recorder
         self._console = console
         self._device = device
+        self._flops = flops
         self.speed = Speed()
         self.timings: dict[str, float] = {}  # go out with the next record
         self._interval: Sums = {}
@@ -43,12 +48,15 @@ class MetricLogger:
         self._epoch: Sums = {}
         self._epoch_began = 0.0
         self._grad_norm = 0.0
+        self._has_tokens = False  # the loss has counted something other than samples
         self._credit_spent_until = 0.0
 
     def add(self, result: StepResult) -> None:
         add_sums(self._interval, [result.sums])
         add_sums(self._epoch, [{"loss": result.sums["loss"]}])
         self._grad_norm = result.grad_norm
+        self.speed.tokens += result.items
+        self._flops.add()
         if result.feeds is not None:
             self._objects.update(result.feeds)
 
@@ -66,8 +74,12 @@ class MetricLogger:
         self._interval = {}
         if state.dropped:
             metrics["train/dropped_batches"] = float(state.dropped)
+        if self._has_tokens or state.tokens != state.samples:
+            self._has_tokens = True
+            metrics.setdefault("train/tokens", float(state.tokens))
         if self._may_detail() or last:
-            if speeds := self.speed.close_interval():
+            at_peak = self._flops.close_interval()
+            if speeds := self.speed.close_interval(with_tokens=self._has_tokens, seconds_at_peak=at_peak):
                 metrics.update(speeds, **self.timings)
                 metrics["speed/samples_per_second_overall"] = state.samples / state.time
                 metrics["system/peak_memory_mb"] = self._device.peak_memory() / 2**20
@@ -76,6 +88,9 @@ class MetricLogger:
             self._console.training(
                 state.step, total, metrics, max(0, total - state.step) * (self.speed.step_time or 0)
             )
+        if self._has_tokens or "speed/mfu" in metrics:
+            for name in self._recorder.current().keys() & _GIVING_WAY:
+                metrics.pop(name, None)
         self._recorder.add(metrics)
 
     def _may_detail(self) -> bool:
@@ -100,6 +115,7 @@ class MetricLogger:
             "began": self._epoch_began,
             "norm": self._grad_norm,
             "objects": self._objects.state_dict(),
+            "has_tokens": self._has_tokens,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -107,4 +123,5 @@ class MetricLogger:
         self._epoch = state["epoch"]
         self._epoch_began = state["began"]
         self._grad_norm = state["norm"]
+        self._has_tokens = state.get("has_tokens", False)
         self._objects.load_state_dict(state.get("objects", {}))

@@ -38,6 +38,9 @@ class Speed:
     def __init__(self) -> None:
         self.samples_per_second: float | None = None
         self.step_time: float | None = None
+        self.tokens = 0.0
+        self._tokens_per_second: float | None = None
+        self._mfu: float | None = None
         self._steps = self._samples = 0
         self._seconds = self._data = self._transfer = 0.0
 
@@ -48,7 +51,7 @@ class Speed:
         self._data += data
         self._transfer += transfer
 
-    def close_interval(self) -> dict[str, float]:
+    def close_interval(self, *, with_tokens: bool = False, seconds_at_peak: float = 0.0) -> dict[str, float]:
         if not self._steps or self._seconds <= 0:
             return {}
         self.samples_per_second = _smooth(self._samples / self._seconds, self.samples_per_second)
@@ -60,8 +63,14 @@ class Speed:
             "speed/steps_per_second": self._steps / self._seconds,
             "speed/samples_per_second": self.samples_per_second,
         }
+        if with_tokens:
+            self._tokens_per_second = _smooth(self.tokens / self._seconds, self._tokens_per_second)
+            metrics["speed/tokens_per_second"] = self._tokens_per_second
+        if seconds_at_peak:
+            self._mfu = _smooth(seconds_at_peak / self._seconds, self._mfu)
+            metrics["speed/mfu"] = self._mfu
         self._steps = self._samples = 0
-        self._seconds = self._data = self._transfer = 0.0
+        self.tokens = self._seconds = self._data = self._transfer = 0.0
         return metrics
 
 

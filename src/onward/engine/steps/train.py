@@ -5,6 +5,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count as counting
 from typing import Any
@@ -50,6 +51,7 @@ class TrainStep:
     scale: LossScale
     counters: State
     clock: Callable[[], float]  # seconds of training since the last update
+    counting_flops: Callable[[Batch], AbstractContextManager[None]]
     settings: Settings
     device: Device
     mesh: Mesh
@@ -190,7 +192,8 @@ class TrainStep:
     def _differentiate(self, batch: Batch, meanwhile: Callable[[], None] | None = None) -> StepResult:
         parameters = self._gradients.parameters
         self._gradients.clear()
-        terms, skipped, guess = self._accumulate(batch)
+        with self.counting_flops(batch):
+            terms, skipped, guess = self._accumulate(batch)
         if self.takes_turns:
             self._keep_own_gradients()
         own_norm = self._gradients.norm()
