@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from onward.engine.checkpoint.staging import Staging
 from onward.engine.checkpoint.writer import CheckpointWriter, Contents, Saved
 from onward.engine.core import allocation
 from onward.engine.core.device import Device
@@ -104,7 +105,10 @@ class Attempt:
         self._time_before = counters.time
         self._id = self._ranks.on_first(lambda: self._begin_writing(device))
         self.watchdog.began(self._id)
-        self._saver = CheckpointWriter(device, self._ranks, self._commit)
+        self._pins = device.kind == "cuda"
+        self._staging = Staging(device)
+        self._cleanup.callback(self._staging.close)
+        self._saver = CheckpointWriter(self._staging, self._ranks, self._commit)
         self.stopwatch.restart()
 
     def _begin_writing(self, device: Device) -> str:
@@ -144,6 +148,12 @@ class Attempt:
         self.heartbeat()
         if self._mirror is not None:
             self._mirror.revive()
+
+    def prepare_to_save(self, encode: Callable[[], Contents]) -> None:
+        """At the start, and after the first update, which makes the optimizers' state. A CPU pins nothing."""
+        if self._pins:
+            with self.stopwatch.setting_aside("saving"):
+                self._staging.reserve(encode().tensors)
 
     def save(
         self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool

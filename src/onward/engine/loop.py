@@ -93,6 +93,7 @@ class Loop:
     updates: int = 0  # in this attempt
 
     def run(self) -> None:
+        self.attempt.prepare_to_save(self.checkpoints.encode)
         self.run_pending()
         hooked = self.hooks.wanted("after_step") or self.hooks.wanted("on_log")
         while not (self.signal or self._finished()):
@@ -200,6 +201,7 @@ class Loop:
                 with self.attempt.stopwatch.setting_aside("evaluating"):
                     self.rehearsal.run()
             self.attempt.start_mirror()
+            self.attempt.prepare_to_save(self.checkpoints.encode)
         elif self.updates == 2:
             self.attempt.check_grace_period(0)
 

@@ -4,7 +4,7 @@ import errno
 import shutil
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onward.engine.checkpoint import tensor_files
-from onward.engine.core.device import Device
+from onward.engine.checkpoint.staging import Staging
 from onward.engine.core.ranks import Ranks
 from onward.errors import RunError
 from onward.runs import disk, files
@@ -36,41 +36,22 @@ class Saved(NamedTuple):
 
 
 class CheckpointWriter:
-    """Owns the save in flight, and the buffers that hold its copy of the state."""
+    """Owns the save in flight."""
 
-    def __init__(self, device: Device, ranks: Ranks, commit: Callable[[Checkpoint], Path]) -> None:
-        self._device = device
+    def __init__(self, staging: Staging, ranks: Ranks, commit: Callable[[Checkpoint], Path]) -> None:
+        self._staging = staging
         self._ranks = ranks
         self._commit = commit
-        self._buffers: dict[tuple[str, str], torch.Tensor] = {}
         self._thread: threading.Thread | None = None
         self._outcome: Saved | BaseException | None = None
 
     def start(self, contents: Contents, checkpoint: Checkpoint, since: float) -> None:
         """Returns as soon as the state may change again. The last save must have been collected."""
-        spare = self._buffers
-        self._buffers = {}
-        staged = {name: self._stage(name, table, spare) for name, table in contents.tensors.items()}
-        self._device.synchronize()
+        staged = self._staging.copy(contents.tensors)
         arguments = Contents(staged, contents.texts), checkpoint, since, time.perf_counter() - since
         # A daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(target=self._finish, args=arguments, name="onward-save", daemon=True)
         self._thread.start()
-
-    def _stage(
-        self, name: str, table: Mapping[str, torch.Tensor], spare: dict[tuple[str, str], torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        staged = {}
-        copies = {}
-        for key, tensor in table.items():
-            memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            if memory not in copies:  # tied weights are copied once
-                buffer = spare.pop((name, key), None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = self._device.host_buffer(tensor)
-                copies[memory] = self._buffers[name, key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-            staged[key] = copies[memory]
-        return staged
 
     def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
         try:

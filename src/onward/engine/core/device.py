@@ -166,9 +166,6 @@ class Device:
             return math.hypot(*[torch.linalg.vector_norm(tensor).item() for tensor in tensors])
         return torch.nn.utils.get_total_norm(tensors)
 
-    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
-
     def synchronize(self) -> None:
         if self.kind != "cpu":
             torch.accelerator.synchronize()
