@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from onward.engine.checkpoint import verifying
 from onward.engine.checkpoint.staging import Staging
 from onward.engine.checkpoint.writer import CheckpointWriter, Contents, Saved
 from onward.engine.core import allocation
@@ -22,7 +23,7 @@ from onward.engine.watchdog import watching
 from onward.errors import InputError
 from onward.runs import disk, files, writer
 from onward.runs import record as records
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import Checkpoint, Verifier
 from onward.runs.directory import Run
 from onward.runs.journal import Journal
 from onward.runs.mirror import Mirror
@@ -67,7 +68,7 @@ class Attempt:
         self._saver: CheckpointWriter | None = None
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
-        self.checkpoint, self._config = ranks.on_first(self._take_over)
+        self.checkpoint, self._config = verifying.together(ranks, self._take_over)
         self.saved_step = self.checkpoint.step if self.checkpoint else None
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
@@ -83,11 +84,12 @@ class Attempt:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
         return allocation.claim_device(self._settings, self._ranks, earlier)
 
-    def _take_over(self) -> tuple[Checkpoint | None, str]:
+    def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._release, self._writer)
         config = self.run.path / "config.yaml"
-        return self._writer.starting_point(), disk.reading(config, lambda: yaml_files.read_text(config))
+        checkpoint = self._writer.starting_point(verify)
+        return checkpoint, disk.reading(config, lambda: yaml_files.read_text(config))
 
     def _release(self, held: writer.Writer) -> None:
         self.watchdog.stop_heartbeat()

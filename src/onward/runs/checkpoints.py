@@ -6,12 +6,13 @@ import logging
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onward.errors import InputError, RunError, abridge
 from onward.runs import disk, files
@@ -26,6 +27,26 @@ class DamagedError(RunError):
     """A checkpoint's files are not the ones that were written."""
 
 
+class Part(NamedTuple):
+    """Bytes of a checkpoint's file, and their checksum."""
+
+    name: str
+    start: int
+    size: int
+    sha256: str
+
+
+def file_entry(path: Path, part_bytes: int | None = None) -> dict[str, Any]:
+    """What a manifest says of a file. With checksums of its parts too, several ranks can share its check."""
+    size = path.stat().st_size
+    if part_bytes is None or size <= part_bytes:
+        return {"bytes": size, "sha256": files.sha256(path)}
+    with ThreadPoolExecutor(1) as beside:  # so that the save takes no longer
+        whole = beside.submit(files.sha256, path)
+        parts = [files.sha256(path, start, part_bytes) for start in range(0, size, part_bytes)]
+    return {"bytes": size, "sha256": whole.result(), "part_bytes": part_bytes, "part_sha256": parts}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint's folder, and what its manifest says."""
@@ -38,7 +59,7 @@ class Checkpoint:
     mode: str
     score: float | None  # the finite value of `metric` at this step, if it was evaluated
     keep: bool  # exempt from pruning
-    files: dict[str, dict[str, Any]]  # name -> bytes, sha256
+    files: dict[str, dict[str, Any]]  # name -> its `file_entry`
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -53,17 +74,31 @@ class Checkpoint:
 
     def verify(self, names: list[str] | None = None) -> None:
         for name in self.files if names is None else names:
-            path = self.path / name
-            expected = self.files[name]
-            if not disk.reading(path, path.is_file):
-                raise DamagedError(f"{self.path} is damaged: {name} is missing")
-            size = disk.reading(path, path.stat).st_size
-            if size != expected["bytes"] or files.sha256(path) != expected["sha256"]:
-                raise DamagedError(f"{self.path} is damaged: {name} does not match its checksum")
+            self.verify_part(Part(name, 0, self.files[name]["bytes"], self.files[name]["sha256"]))
+
+    def parts(self) -> list[Part]:
+        """All of its bytes, in the smallest pieces that have a checksum."""
+        found = []
+        for name, entry in self.files.items():
+            size = entry.get("part_bytes", entry["bytes"])
+            for index, digest in enumerate(entry.get("part_sha256", [entry["sha256"]])):
+                found.append(Part(name, index * size, min(size, entry["bytes"] - index * size), digest))
+        return found
+
+    def verify_part(self, part: Part) -> None:
+        path = self.path / part.name
+        if not disk.reading(path, path.is_file):
+            raise DamagedError(f"{self.path} is damaged: {part.name} is missing")
+        same_size = disk.reading(path, path.stat).st_size == self.files[part.name]["bytes"]
+        if not same_size or files.sha256(path, part.start, part.size) != part.sha256:
+            raise DamagedError(f"{self.path} is damaged: {part.name} does not match its checksum")
 
     def weight_files(self) -> list[str]:
         """The model's weights: one file, or one for each rank under FSDP."""
         return [name for name in self.files if name.startswith("model.")]
+
+
+Verifier = Callable[[Checkpoint], None]  # raises DamagedError
 
 
 class Checkpoints:
@@ -94,13 +129,13 @@ class Checkpoints:
         scored = [each for each in found if each.score is not None and (each.metric, each.mode) == rule]
         return sorted(scored, key=lambda each: (each.score or 0.0) * (1 if each.mode == "min" else -1))
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, verify: Verifier = Checkpoint.verify) -> Checkpoint | None:
         """The newest that verifies, with a warning for each newer one. None if there are none at all."""
         folders = self.folders()
         for folder in reversed(folders):
             try:
                 checkpoint = Checkpoint.read(folder)
-                checkpoint.verify()
+                verify(checkpoint)
                 return checkpoint
             except DamagedError as error:
                 log.warning(f"{error}. Trying the checkpoint before it.")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,15 +46,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def sha256(path: Path) -> str:
+def sha256(path: Path, start: int = 0, size: int = sys.maxsize) -> str:
     digest = hashlib.sha256()
     done = 0
 
     def read_on() -> None:
         nonlocal done
         with path.open("rb") as file:
-            file.seek(done)
-            while chunk := file.read(1 << 22):
+            file.seek(start + done)
+            while chunk := file.read(min(size - done, 1 << 22)):
                 digest.update(chunk)
                 done += len(chunk)
 

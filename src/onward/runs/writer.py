@@ -10,7 +10,7 @@ from typing import Any
 
 from onward.errors import InputError, RunError
 from onward.runs import disk, journal, lifecycle, status
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import Checkpoint, Verifier
 from onward.runs.directory import Run
 from onward.runs.record import Attempt, Record, Status
 from onward.settings import trees
@@ -51,10 +51,10 @@ class Writer:
             self.release()
             raise BusyError(f"{run} has just finished in another process, so there is nothing left to train.")
 
-    def starting_point(self) -> Checkpoint | None:
+    def starting_point(self, verify: Verifier = Checkpoint.verify) -> Checkpoint | None:
         """The checkpoint to carry on from, or None for a run that never saved."""
         self._run.checkpoints.recover()
-        checkpoint = self._run.checkpoints.latest()
+        checkpoint = self._run.checkpoints.latest(verify)
         if checkpoint is None and (saved := self._run.read().checkpoint_step) is not None:
             raise RunError(
                 f"{self._run} saved step {saved}, but its checkpoints are gone. "

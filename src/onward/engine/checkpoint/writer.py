@@ -17,7 +17,10 @@ from onward.engine.checkpoint.staging import Staging
 from onward.engine.core.ranks import Ranks
 from onward.errors import RunError
 from onward.runs import disk, files
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import Checkpoint, file_entry
+
+_PARTS_A_SHARE = 16
+_SMALLEST_PART = 1 << 12  # bytes
 
 
 class Contents(NamedTuple):
@@ -55,7 +58,8 @@ class CheckpointWriter:
 
     def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
         try:
-            written = self._together(lambda: self._write(contents, checkpoint.path), checkpoint)
+            part_bytes = self._part_bytes(contents)
+            written = self._together(lambda: self._write(contents, checkpoint.path, part_bytes), checkpoint)
             whole = replace(
                 checkpoint, files={name: entry for part in written for name, entry in part.items()}
             )
@@ -66,6 +70,14 @@ class CheckpointWriter:
         except BaseException as error:  # `collect` raises it in the loop
             shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room
             self._outcome = error
+
+    def _part_bytes(self, contents: Contents) -> int | None:
+        """None unless this rank writes more than its share, which on resume the others can help to verify."""
+        own = sum(tensor.nbytes for table in contents.tensors.values() for tensor in table.values())
+        share = sum(self._ranks.gather(own, background=True)) // self._ranks.size
+        return (
+            max(_SMALLEST_PART, share // _PARTS_A_SHARE) if own > share * (1 + 1 / _PARTS_A_SHARE) else None
+        )
 
     def _together(self, work: Callable[[], Any], checkpoint: Checkpoint) -> list[Any]:
         """Every rank's result. A failure on one is a failure on all."""
@@ -84,7 +96,7 @@ class CheckpointWriter:
         return results
 
     @staticmethod
-    def _write(contents: Contents, folder: Path) -> dict[str, dict[str, Any]]:
+    def _write(contents: Contents, folder: Path, part_bytes: int | None) -> dict[str, dict[str, Any]]:
         disk.make_folder(folder)
 
         def write(path: Path) -> dict[str, Any]:
@@ -93,7 +105,7 @@ class CheckpointWriter:
             else:
                 path.write_bytes(contents.texts[path.name].encode())
             files.sync(path)
-            return {"bytes": path.stat().st_size, "sha256": files.sha256(path)}
+            return file_entry(path, part_bytes)
 
         paths = [folder / name for name in [*contents.tensors, *contents.texts]]
         return {path.name: disk.writing(path, partial(write, path)) for path in paths}
