@@ -8,10 +8,11 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from onward import signals, terminal
 from onward.runs import disk, files, lifecycle, status
@@ -26,7 +27,10 @@ from onward_launchers.handover import Handover
 
 log = logging.getLogger("onward.launchers")
 
+T = TypeVar("T")
+
 _POLL_SECONDS = 0.5
+_OUTAGE_SECONDS = 600
 _STOPPED = 128 + signal.SIGTERM
 
 
@@ -63,6 +67,18 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
             os.dup2(output.fileno(), 2)
 
 
+def _outlasting(work: Callable[[], T]) -> T:
+    """Repeat `work` while the run's disk is away. A job that ended for that would never come back."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in disk.PASSING or signals.pending() or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
+
+
 def _read_input(run: Run) -> tuple[LauncherSettings, dict[str, str]]:
     """What the batch script passes on: the settings, and its environment from before `launcher.setup`."""
     text = os.fsdecode(sys.stdin.buffer.read())
@@ -89,6 +105,19 @@ class _Start:
         self._launch = ""  # the count goes by launch, which may take several jobs
 
     def supervise(self) -> int:
+        if (code := _outlasting(self._begin)) is not None:
+            return code
+        ended = self._attempt()
+        try:
+            return _outlasting(lambda: self._handle_exit(ended))
+        except OSError as error:
+            # The next start counts this one, or ends the job if it has no disk either.
+            if error.errno in disk.PASSING and self._comeback.requeue():
+                return _STOPPED
+            raise
+
+    def _begin(self) -> int | None:
+        """The job's exit code, if there is to be no attempt."""
         if not self._claim():
             return 0
         if self._run.stop_request.exists():
@@ -101,7 +130,7 @@ class _Start:
         log.info(
             f"SLURM job {self._id} starts on {nodes} (restart {os.environ.get('SLURM_RESTART_COUNT', 0)})."
         )
-        return self._handle_exit(self._attempt())
+        return None
 
     def _claim(self) -> bool:
         """False if there is nothing for this job to do: the run is over, or has been resumed elsewhere."""
@@ -165,16 +194,20 @@ class _Start:
             while True:
                 with suppress(subprocess.TimeoutExpired):
                     return step.wait(_POLL_SECONDS)
-                if signals.pending() and not signalled:
-                    signalled = True
-                    step.send_signal(signal.SIGUSR2)  # srun passes this on, but kills the ranks on SIGTERM
-                    if self._may_retry():
-                        self._comeback.if_evicted()
-                # Once the run is saved, waiting for MLflow must not cost it its requeue.
-                if not requeue_tried and self._run.read().status == "paused" and self._may_retry():
-                    requeue_tried = True
-                    if self._comeback.requeue():
-                        self._note_comeback()
+                try:
+                    if signals.pending() and not signalled:
+                        signalled = True
+                        step.send_signal(signal.SIGUSR2)  # srun passes this on; SIGTERM would kill the ranks
+                        if self._may_retry():
+                            self._comeback.if_evicted()
+                    # Once the run is saved, waiting for MLflow must not cost it its requeue.
+                    if not requeue_tried and self._run.read().status == "paused" and self._may_retry():
+                        requeue_tried = True
+                        if self._comeback.requeue():
+                            self._note_comeback()
+                except OSError as error:
+                    if error.errno not in disk.PASSING:  # else the ranks may well outlast it
+                        raise
 
     def _handle_exit(self, code: int) -> int:
         record = self._run.read()

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import time
 
+import psutil
 import pytest
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm", "launcher.check_data=false", "run.dir=out")
@@ -78,6 +80,34 @@ def test_a_device_assert_is_the_users_bug_and_is_not_retried(gated, slurm):
         (gated.path / f"gates/fault_{node}").write_text("CUDA error: device-side assert triggered")
     gated.onward(*SUBMIT, "launcher.wait=true", code=1)
     assert [slurm.field(job_of(gated), name) for name in ("Restarts", "ExcNodeList")] == ["0", "(null)"]
+
+
+# While the file `outage` exists, no Python can open a file of the run, other than its frozen code.
+OUTAGE = """
+import errno, os, sys
+
+def strike(event, arguments):
+    if event == "open" and "/out/" in (path := str(arguments[0])) and "/code/" not in path:
+        if os.path.exists(os.environ["GATED_PROJECT"] + "/gates/outage"):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), path)
+
+sys.addaudithook(strike)
+"""
+
+
+def test_a_job_outlasts_a_disk_that_is_away_for_longer_than_its_ranks_wait(gated, slurm, unbroken, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(OUTAGE)
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), gated.env.get("PYTHONPATH")]))
+    gated.onward(*SUBMIT, "hooks.gate.steps=[3]", "checkpoint.every=2", PYTHONPATH=path)
+    pid = gated.at_gate(3)["pid"]
+    (gated.path / "gates/outage").touch()
+    gated.open_gate(3)
+    gated.until(lambda: not psutil.pid_exists(pid))
+    time.sleep(8)  # longer than a file is tried
+    (gated.path / "gates/outage").unlink()
+    assert slurm.ends(job_of(gated)) == "COMPLETED"
+    assert gated.result("out") == unbroken()
 
 
 def test_a_sweep_larger_than_an_array_runs_whole(gated, slurm, unbroken):
