@@ -14,6 +14,7 @@ from support.training import Calls, fit
 
 ADVICE = "\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
 NCCL = "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.3\nncclSystemError: System call"
+GLOO = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:534]"
 
 
 def disk(number):
@@ -38,6 +39,12 @@ def chained(error, **links):
         (dist.DistBackendError(NCCL), True, "node7"),
         (disk(errno.EIO), True, None),
         (disk(errno.ESTALE), True, None),
+        (OSError(errno.ESTALE, "in a library's own words"), True, None),
+        (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed. "), True, None),
+        (RuntimeError("DataLoader worker (pid 7) exited unexpectedly with exit code 3."), False, None),
+        (RuntimeError(f"{GLOO} Read error [192.0.2.2]:5: No route to host"), True, None),
+        (RuntimeError(f"{GLOO} op.preamble.length <= op.nbytes. 8 vs 4"), False, None),
+        (RuntimeError("The label server: Connection timed out"), False, None),
         (chained(KeyError("shard 3"), __cause__=disk(errno.EIO)), True, None),
         (chained(KeyError("a bug in a handler"), __context__=disk(errno.EIO)), False, None),
         (RuntimeError("CUDA error: device-side assert triggered" + ADVICE), False, None),
@@ -62,13 +69,17 @@ def test_only_the_machines_faults_are_transient(monkeypatch, error, transient, b
 
 
 class Stale(mine.Points):
+    error = None
+
     def __getitem__(self, index):
         if torch.utils.data.get_worker_info():
-            raise disk(errno.ESTALE)
+            raise self.error
         return super().__getitem__(index)
 
 
-def test_a_loader_workers_disk_error_is_transient():
+@pytest.mark.parametrize("error", [disk(errno.ESTALE), OSError(errno.EIO, "Stale, in other words")])
+def test_a_loader_workers_disk_error_is_transient(monkeypatch, error):
+    monkeypatch.setattr(Stale, "error", error)
     with pytest.raises(OSError, match="Stale"):
         fit("run", data=Data(Stale(8)), workers=1)
     assert record("run")["attempts"][0]["transient"]

@@ -1,8 +1,8 @@
 """What becomes of an exception on any rank."""
 
-import errno
 import logging
 import os
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from onward.engine.core.device import is_out_of_memory
 from onward.engine.core.meeting import AbsentError
 from onward.engine.core.ranks import lost_a_peer
 from onward.errors import InputError, RunError
-from onward.runs import placement, writer
+from onward.runs import disk, placement, writer
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
 # CUDA and NCCL give no codes to Python, so their faults are known by their words.
 _NODE_FAULTS = (
-    "ecc error",
+    r"\becc error",
     "uncorrectable nvlink error",
     "over nvlink or a hardware error",
     "busy or unavailable",
@@ -33,7 +33,13 @@ _NODE_FAULTS = (
     "ncclsystemerror",
     "unhandled system error",
 )
-_DISK_FAULTS = tuple(os.strerror(number).lower() for number in (errno.EIO, errno.ESTALE))
+# Another attempt may get past these, and they are no one node's fault.
+_PASSING_FAULTS = (
+    *(os.strerror(number) for number in disk.PASSING),
+    *(rf"\[errno {number}\]" for number in disk.PASSING),
+    r"gloo/transport/.*(timed out|no route to host|unreachable|connection refused)",
+    r"dataloader worker .* is killed by signal: (killed|bus error)",  # for memory, or a mapped file
+)
 
 
 class PeerLostError(RunError):
@@ -73,14 +79,14 @@ def _line_with(phrases: tuple[str, ...], error: BaseException) -> str | None:
             lines += [line for line in str(cause).splitlines() if not line.startswith("  ")]
     if any("device-side assert" in line for line in lines):  # a bug, whatever else it has broken
         return None
-    return next((line for line in lines if any(phrase in line.lower() for phrase in phrases)), None)
+    return next((line for line in lines if re.search("|".join(phrases), line, re.IGNORECASE)), None)
 
 
 def _record(run: Run, rank: int, error: BaseException) -> bool:
     text = describe(error)
     host = placement.host()
     node_fault = text if isinstance(error, NodeError) else _line_with(_NODE_FAULTS, error)
-    fault = node_fault or _line_with(_DISK_FAULTS, error)
+    fault = node_fault or _line_with(_PASSING_FAULTS, error)
     if fault and "\n" in text:  # the last line is shown as the reason, and CUDA's is advice on debugging
         text += f"\nRank {rank} on {host} failed: {fault}"
     transient = bool(fault) or isinstance(error, AbsentError)

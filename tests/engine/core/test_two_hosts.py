@@ -15,6 +15,16 @@ pytestmark = pytest.mark.slow
 
 ADDRESSES = {"alpha": "192.0.2.1", "beta": "192.0.2.2"}
 TRAIN = ["-m", "onward", "train", "experiment=tiny"]
+RESTARTED = """
+import os, time
+from onward.engine.core import ranks
+
+restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+time.sleep(3 * int(restarts) * (os.environ["RANK"] == "0"))
+print(f"met {ranks.join().gather(restarts)}", flush=True)
+time.sleep(1)
+os._exit(restarts == "0")
+"""
 
 
 class Hosts:
@@ -116,6 +126,33 @@ def test_a_run_that_is_paused_and_then_loses_its_link_ends_with_the_same_bits(pr
     outputs(hosts.ranks(layout, words), 0)
     project.ranks(2, "unbroken")
     assert_same(project / "run", project / "unbroken")
+
+
+def test_a_link_that_the_system_gives_up_before_the_watchdog_does_is_not_the_users_bug(project, hosts):
+    for name in ADDRESSES:  # by default after a quarter of an hour, which is half of the watchdog's time
+        hosts.run(name, "echo 3 > /proc/sys/net/ipv4/tcp_retries2")
+    ranks = hosts.ranks(
+        ["alpha", "beta"], [*TRAIN, "run.dir=run", "hooks.trouble.at={step6:wait}", "watchdog=40s"]
+    )
+    wait_for((project / ".run_6_wait").exists)
+    hosts.run("beta", "ip link set wire down")
+    (project / "go").touch()
+    outputs(ranks, 1)
+    attempt = record(project / "run")["attempts"][0]
+    assert "gloo/transport" in attempt["error"] and attempt["transient"] and not attempt["bad_host"]
+
+
+def test_ranks_that_torchrun_restarts_do_not_meet_the_dead_ones(project, hosts):
+    (project / "meet.py").write_text(RESTARTED)
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-port=29500",
+        "--max-restarts=1",
+    ]
+    (text,) = outputs([hosts.python("alpha", [*torchrun, "meet.py"])], 0)
+    assert text.count("met ['1', '1']") == 2
 
 
 def test_torchrun_needs_no_interface_either(project, hosts):

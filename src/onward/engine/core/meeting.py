@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -35,6 +36,7 @@ class Meeting:
         self._place = place
         self._began = time.monotonic()
         self._warned = False
+        self._announce: Callable[[], None] = lambda: None
         given = os.environ.get(PATIENCE_VARIABLE)
         try:
             self.seconds = float(given or seconds)
@@ -53,7 +55,7 @@ class Meeting:
         if not serves and not self._wait(lambda: _answers(host, port), lambda: f"rank 0 at {host}:{port}"):
             raise self._absence(f"Rank 0 did not answer at {host}:{port}")
         try:
-            store = dist.TCPStore(  # type: ignore[attr-defined]
+            store: Any = dist.TCPStore(  # type: ignore[attr-defined]
                 _LOOPBACK if serves else host,
                 port,
                 is_master=serves,
@@ -61,10 +63,35 @@ class Meeting:
                 wait_for_workers=False,
                 master_listen_fd=listener,
             )
+            if torchruns:
+                store = self._unused_part(store)
             self.attend(store, _LOOPBACK if serves else host)
         except dist.DistError as error:
             raise AbsentError(f"Rank 0 left {host}:{port} before all ranks had met. See its log.") from error
         return store
+
+    def _unused_part(self, store: Any) -> Any:
+        """torchrun's store outlives the ranks that it restarts, with their addresses. Its count of restarts
+        differs between hosts.
+
+        So rank 0 names a new part, with the number of ranks that have ever asked for one. A name whose
+        number includes this rank is not that of an earlier rank 0.
+        """
+        if self._place.rank == 0:
+            name = f"onward {uuid.uuid4().hex}"
+            self._announce = lambda: store.set("onward part", f"{store.add('onward asked', 0)} {name}")
+        else:
+            number = store.add("onward asked", 1)
+
+            def answered() -> bool:
+                return bool(
+                    store.check(["onward part"]) and int(store.get("onward part").split()[0]) >= number
+                )
+
+            if not self._wait(answered, lambda: "rank 0"):
+                raise self._absence(f"Rank 0 of {self._place.size} did not arrive")
+            name = store.get("onward part").decode().partition(" ")[2]
+        return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
 
     def attend(self, store: Any, leader: str) -> None:
         """Wait for every rank, and tell gloo the interface that leads to them.
@@ -98,6 +125,7 @@ class Meeting:
 
     def _wait(self, done: Callable[[], bool], awaited: Callable[[], str]) -> bool:
         while not done():
+            self._announce()
             waited = time.monotonic() - self._began
             if waited > self.seconds:
                 return False
