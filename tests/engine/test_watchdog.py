@@ -17,7 +17,7 @@ from support import record, wait_for
 from support.training import fit
 
 HANGS = """
-import ctypes, os, pathlib, re, subprocess, time, torch, mine
+import ctypes, multiprocessing, os, pathlib, re, subprocess, threading, time, torch, mine
 from onward import Data, Hook
 
 def hang(kind):
@@ -47,6 +47,26 @@ class Stuck(mine.Points):
         if torch.utils.data.get_worker_info() and index == 5:
             hang("deadlock")
         return super().__getitem__(index)
+
+class Untidy(Hook):
+    def __init__(self, ending, thread=False):
+        self.ending, self.thread = ending, thread
+
+    def after_step(self, trainer):
+        if trainer.state.step == 3:
+            subprocess.Popen(["sleep", "600"], env={})
+            os.system("sleep 600 &")
+            pathlib.Path("apart").write_text(str(subprocess.Popen(["sleep", "60"], start_new_session=True).pid))
+            self.pool = multiprocessing.Pool(1)
+            if self.thread:
+                threading.Thread(target=hang, args=["sleep"]).start()
+        if trainer.state.step == 4 and self.ending == "raise":
+            raise ZeroDivisionError
+
+class Orphaning(Hook):
+    def after_step(self, trainer):
+        os.system("sleep 600 &")
+        os.kill(os.getpid(), 9)
 
 def stuck_worker():
     return Data(Stuck(22))
@@ -141,6 +161,35 @@ def test_a_killed_trainer_takes_the_users_subprocess_along(hangs):
     time.sleep(8)  # the sentinel looks for new children now and then, and shows nothing of it
     os.kill(started.pid, signal.SIGKILL)
     assert_all_end(started)
+
+
+def test_a_killed_trainer_takes_along_a_new_process_whose_parent_has_ended(hangs):
+    started = start(hangs, "+hooks.orphan={_target_:hangs.Orphaning}")
+    started.wait(-signal.SIGKILL)
+    assert_all_end(started)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "code"), [("finish", 0), ("raise", 1), ("raise,thread:true", 1)])
+def test_a_command_that_ends_leaves_only_what_was_set_apart(hangs, how, code):
+    """A whole interpreter, since a forked process skips Python's shutdown."""
+    words = [
+        "experiment=tiny",
+        "run.dir=run",
+        "watchdog=10s",
+        f"+hooks.it={{_target_:hangs.Untidy,ending:{how}}}",
+    ]
+    with (hangs / "said").open("w") as said:
+        started = subprocess.Popen(
+            [sys.executable, "-m", "onward", "train", *words], stderr=said, start_new_session=True
+        )
+    try:
+        assert started.wait(90) == code
+    finally:
+        assert_all_end(started)
+    os.kill(int((hangs / "apart").read_text()), signal.SIGKILL)  # it is still there
+    text = (hangs / "said").read_text()
+    assert "left running: sleep" in text and (" in hang\n" in text) == ("thread" in how)
 
 
 @pytest.mark.slow

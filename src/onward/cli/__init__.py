@@ -1,5 +1,6 @@
 """The `onward` command. Arguments are read here; each command's module is imported only when it runs."""
 
+import atexit
 import os
 import sys
 from contextlib import nullcontext
@@ -17,6 +18,10 @@ def main(argv: list[str] | None = None, *, command: str | None = None) -> NoRetu
     arguments = parse([command, *words] if command else words)
     if arguments.command in ("train", "resume", "drill", "doctor"):
         signals.catch_until_exit()
+    if arguments.command in ("train", "resume"):
+        from onward.runs import leftovers
+
+        atexit.register(leftovers.end)  # now, to run last: libraries end their own processes in good order
     with (
         terminal.showing_user_logging() if arguments.command in ("train", "resume", "eval") else nullcontext()
     ):

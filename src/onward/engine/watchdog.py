@@ -13,14 +13,17 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from onward import signals
 from onward.engine.core import ranks
-from onward.runs import sentinel, status
+from onward.runs import leftovers, sentinel, status
 from onward.runs.directory import Run
 from onward.settings.spans import Span
 
@@ -77,7 +80,11 @@ class Watchdog:
         faulthandler.register(sentinel.DUMP_SIGNAL, dumps, chain=True)  # forked workers inherit this
         cleanup.callback(faulthandler.unregister, sentinel.DUMP_SIGNAL)
         self._look_for_stop()
+        mark = os.environ[leftovers.MARK] = uuid.uuid4().hex
+        cleanup.callback(os.environ.pop, leftovers.MARK, None)
         self._sentinel = self._start_sentinel()
+        born = psutil.Process(self._sentinel.pid).create_time()
+        leftovers.newest = leftovers.Family(self._pid, mark, born, timeout.amount if timeout else None)
         self._thread = threading.Thread(target=self._keep_watch, name="onward-watch", daemon=True)
         self._thread.start()
         cleanup.callback(self._close)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, RunError
-from onward.runs import logs, mirror, placement
+from onward.runs import leftovers, logs, mirror, placement
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers, trees
 from onward.settings.schema import Settings
@@ -95,8 +95,10 @@ def concluded(code: int) -> int:
     """The exit code of a process that has trained. A rank that failed exits here and now."""
     if code in (1, 2) and placement.own().size > 1:
         # Tearing down a process group can wait for a rank that will never answer.
+        leftovers.end()
         logging.shutdown()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(code)
+    leftovers.limit_exit(code)
     return code

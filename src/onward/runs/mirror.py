@@ -14,7 +14,7 @@ from typing import IO
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import disk, stores
+from onward.runs import disk, leftovers, stores
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
@@ -56,13 +56,14 @@ class Mirror:
     def _spawn(self) -> "subprocess.Popen[bytes]":
         self._run.logs.mkdir(exist_ok=True)
         arguments = [str(self._run.path), str(os.getpid()), os.getcwd()]
+        hidden = ("PYTHONSAFEPATH", leftovers.MARK)  # it is to outlive a trainer that is killed
         with self._log.open("ab") as errors, signals.blocked():
             self._log_start = errors.tell()
             return subprocess.Popen(
                 [sys.executable, "-m", "onward.tracking", *arguments],
                 # `-m` searches its working directory first: make that this Onward's home, not the user's.
                 cwd=Path(__file__).parents[2],
-                env={name: value for name, value in os.environ.items() if name != "PYTHONSAFEPATH"},
+                env={name: value for name, value in os.environ.items() if name not in hidden},
                 stdin=subprocess.PIPE,  # a byte says that the attempt is over
                 stdout=subprocess.PIPE,  # a byte for each bit of progress
                 stderr=errors,

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-from onward.runs import placement, stacks
+from onward.runs import leftovers, placement, stacks
 
 # Asks for a dump of the stacks. A process that has no handler for it ignores it.
 DUMP_SIGNAL = signal.SIGURG
@@ -54,9 +54,10 @@ class Sentinel:
     def __init__(self, run_dir: str, timeout: str, pid: int, memory: int, dumps: int) -> None:
         self._run_dir = run_dir
         self._timeout = timeout
-        self._rank = psutil.Process(pid)
+        self._pid = pid
         self._shared = Shared.in_file(memory)
         self._shared.born = self._shared.born or psutil.Process().create_time()
+        self._family = leftovers.Family(pid, os.environ.get(leftovers.MARK, ""), self._shared.born, None)
         self._dumps = dumps
         self._children: set[psutil.Process] = set()
         self._next_search = 0.0
@@ -65,13 +66,14 @@ class Sentinel:
     def watch(self) -> None:
         try:
             with suppress(psutil.NoSuchProcess):
+                self._rank = psutil.Process(self._pid)
                 self._watch()
         finally:
             self._kill_children()
             self._wait_for_writers()  # the rank may have held the record's lock
 
     def _rank_lives(self) -> bool:
-        return os.getppid() == self._rank.pid
+        return os.getppid() == self._pid
 
     def _watch(self) -> None:
         since = 0.0
@@ -91,26 +93,15 @@ class Sentinel:
 
     def _find_children(self) -> None:
         start = time.process_time()
-        found = set(filter(psutil.Process.is_running, self._children))
-        for child in self._rank.children(recursive=True):
-            with suppress(psutil.Error):
-                if child.pid != os.getpid() and child.create_time() >= self._shared.born:
-                    found.add(child)
-        self._children = found
+        self._children = {
+            *filter(psutil.Process.is_running, self._children),
+            *self._rank.children(recursive=True),
+        }
         # The search reads the whole process table, and gets half a percent of a core.
         self._next_search = time.monotonic() + 200 * (time.process_time() - start)
 
-    def _own_children(self) -> list[psutil.Process]:
-        """One that has left the process group, as the mirror does, is meant to see the rank's end."""
-        own = []
-        for child in self._children:
-            with suppress(ProcessLookupError):
-                if child.is_running() and os.getpgid(child.pid) == os.getpgrp():
-                    own.append(child)
-        return sorted(own, key=lambda child: child.pid)
-
     def _kill_children(self) -> None:
-        for child in self._own_children():
+        for child in self._family.members(self._children):
             with suppress(psutil.Error):
                 child.kill()
 
@@ -149,7 +140,7 @@ class Sentinel:
         rank = self._shared.rank
         parts = [stacks.show(f"another thread of rank {rank}", stack) for stack in threads]
         children = []
-        for child in self._own_children():
+        for child in self._family.members(self._children):
             # A fork's main thread is the one that made it.
             if stack := self._dump(child, 0.3).get(self._shared.thread):
                 children.append(stack)
@@ -186,6 +177,5 @@ class Sentinel:
 
 
 if __name__ == "__main__":
-    with suppress(psutil.NoSuchProcess):
-        Sentinel(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])).watch()
+    Sentinel(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])).watch()
     os._exit(0)  # a writer that is still stuck may hold the lock of standard error
