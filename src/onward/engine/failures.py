@@ -99,7 +99,7 @@ def _explain(error: BaseException) -> BaseException:
             f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size, "
             "or set memory.recompute=true, precision=bf16, or strategy=fsdp with more ranks."
         )
-    if "mixed torch.Tensor and DTensor" in str(error):
+    if "mixed torch.Tensor and DTensor" in str(error) and not isinstance(error, InputError | RunError):
         return RunError(
             "Under FSDP, a part of a sharded block was called on its own. Call the block, or name the parts "
             f"in memory.blocks, or use strategy=ddp.\n{describe(error)}"

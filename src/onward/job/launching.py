@@ -16,7 +16,7 @@ from onward.runs.record import Record
 from onward.settings import trees
 from onward.settings.direction import describe_doubtful_mode
 from onward.settings.launcher import LauncherSettings
-from onward.settings.schema import Settings
+from onward.settings.schema import Settings, check_shard_ranks
 from onward_launchers import launch, snapshot
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,10 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             launch.check(launcher, device)
             if in_foreground(launcher, sweep):
                 launch.try_for_gpu(launcher, device)
+        for settings in (job.settings for job in jobs):
+            nodes = settings.launcher.nodes if settings.launcher.kind == "slurm" else 1
+            if settings.strategy == "hsdp" and settings.memory.shard_ranks:
+                check_shard_ranks(settings.memory.shard_ranks, nodes * settings.launcher.ranks)
     # A run says this too, but these say it where nobody is looking.
     unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
     for doubt in filter(None, {describe_doubtful_mode(job.settings.eval) for job in unattended}):

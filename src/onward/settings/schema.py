@@ -94,6 +94,21 @@ class MemorySettings:
     )
     recompute: bool = setting(False, "Recompute each block's activations in the backward pass.")
     meta_init: bool = setting(False, "Build the model on the meta device, then fill it one block at a time.")
+    shard_ranks: int | None = setting(
+        None,
+        "Under `hsdp`, the ranks that one replica is sharded over. Null: those of a node.",
+        positive=True,
+    )
+
+
+def check_shard_ranks(shard_ranks: int, ranks: int) -> None:
+    """A single rank uses no strategy, so any value suits it."""
+    if ranks > 1 and ranks % shard_ranks:
+        *some, last = [str(each) for each in range(1, ranks + 1) if not ranks % each]
+        raise InputError(
+            f"strategy=hsdp cannot split {ranks} ranks into groups of {shard_ranks}. "
+            f"Set memory.shard_ranks to {', '.join(some)} or {last}, or change the number of ranks."
+        )
 
 
 @dataclass(frozen=True)
@@ -149,7 +164,9 @@ class Settings:
     compile: bool = setting(False, "Run the task and model through `torch.compile`.")
     deterministic: bool = setting(True, "Use deterministic kernels. An operation without one warns.")
     workers: int = setting(0, "Loader processes for each rank.", least=0)
-    strategy: Literal["ddp", "fsdp"] = setting("ddp", "`ddp` or `fsdp`, used with more than one rank.")
+    strategy: Literal["ddp", "fsdp", "hsdp"] = setting(
+        "ddp", "`ddp`, `fsdp` or `hsdp`, used with more than one rank."
+    )
     non_finite_retries: int | None = setting(
         10, "Batches in a row that may be dropped before the run fails. Null: no cap.", least=0
     )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.engine.core.mesh import is_shard, local
+from onward.engine.core.mesh import is_shard, is_split_by_rows, local
 from onward.errors import InputError
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -23,10 +23,16 @@ _FACTORIES: dict[str, type] = {
 class Encoder:
     """Collects `tensors` as it encodes. What JSON lacks becomes an object whose `$` names its kind."""
 
-    def __init__(self, *, share: bool = True) -> None:
+    def __init__(self, *, share: bool = True, rows: bool = True) -> None:
+        """Without `rows`, shards are only referred to, since another replica's rank stores the same ones."""
         self.tensors: dict[str, torch.Tensor] = {}
         self._share = share
+        self._rows = rows
         self._seen: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
+
+    def forget(self) -> None:
+        """What is encoded from now on refers to no earlier tensor."""
+        self._seen = {}
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
@@ -109,17 +115,20 @@ class Encoder:
             key += "'"
         node: dict[str, Any] = {"$": "tensor", "key": key, "on_device": not tensor.is_cpu}
         self._seen[id(tensor)] = tensor, node
-        if is_shard(tensor) and not tensor.placements[0].is_shard(0):
+        if is_shard(tensor) and not is_split_by_rows(tensor):
             tensor = tensor.full_tensor()
         if is_shard(tensor):
             node["sharded"] = True
+            if tensor.device_mesh.ndim > 1:
+                node["shards"] = tensor.device_mesh.shape[-1]
         elif _is_permuted(tensor):  # kernels round differently on another layout
             node["strides"] = list(tensor.stride())
         tensor = local(tensor)
         if tensor.is_complex():
             node["complex"] = True
             tensor = torch.view_as_real(tensor.resolve_conj())
-        self.tensors[key] = tensor
+        if self._rows or "sharded" not in node:
+            self.tensors[key] = tensor
         return node
 
 

@@ -55,11 +55,13 @@ class CheckpointManager:
             Scope.PER_RANK: True,
         }
         weights = Encoder(share=False)
-        rest = Encoder()
+        rest = Encoder(rows=self._mesh.in_first_replica)
         tree: dict[str, Any] = {"holders": {}}
         for name, entry in self.entries.items():
             paths = {key: path for key, path in layout.paths(name).items() if writes[entry.scope_of(key)]}
             state: Any = entry.stateful.state_dict() if paths else None
+            if entry.scope is Scope.PER_RANK and self._mesh.sharded and self._mesh.replicas > 1:
+                rest.forget()  # or a shard might have another key in the first replica than in the others
             for key, path in paths.items():
                 value = state if key is None else state[key]
                 *parents, last = layout.split(path)

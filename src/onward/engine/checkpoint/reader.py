@@ -112,7 +112,8 @@ class CheckpointReader:
 
     def _tensor(self, names: list[str], rank: int, node: dict[str, Any], like: Any) -> torch.Tensor:
         key = node["key"]
-        files = [self._open(name) for name in (names if node.get("sharded") else [names[rank]])]
+        holders = names[: node.get("shards")] if node.get("sharded") else [names[rank]]
+        files = [self._open(name) for name in holders]
         shapes = [file.get_slice(key).get_shape() for file in files]
         whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
         if is_shard(like) and (whole[:-1] if node.get("complex") else whole) == list(like.shape):

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 
 from onward.engine.core.ranks import Ranks
+from onward.settings.schema import check_shard_ranks
 
 
 class Mesh:
-    """Owns the ranks' roles: they form `replicas` copies of the model, each split over `shards` ranks."""
+    """Owns the ranks' roles: they form `replicas` copies of the model, each split over `shards` ranks in a row."""
 
-    def __init__(self, ranks: Ranks, strategy: str) -> None:
+    def __init__(self, ranks: Ranks, strategy: str, shard_ranks: int | None = None) -> None:
         self.ranks = ranks
         self.shards = ranks.size if strategy == "fsdp" else 1
+        if strategy == "hsdp" and ranks.size > 1:
+            self.shards = shard_ranks or max(ranks.gather(ranks.local)) + 1
+            check_shard_ranks(self.shards, ranks.size)
         self.replicas = ranks.size // self.shards
         self.sharded = self.shards > 1
         # Every rank trains on samples of its own, whether it holds a replica or a shard.
@@ -27,7 +31,10 @@ class Mesh:
     def _device_mesh(self, device_kind: str) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
-        return init_device_mesh(device_kind, (self.shards,), mesh_dim_names=("shard",))
+        if self.replicas == 1:
+            return init_device_mesh(device_kind, (self.shards,), mesh_dim_names=("shard",))
+        shape = self.replicas, self.shards
+        return init_device_mesh(device_kind, shape, mesh_dim_names=("replica", "shard"))
 
     def total_norm(self, norms: Sequence[float]) -> float:
         """The norm of a tensor from that of each rank's part. Replicas are equal, so one counts."""
@@ -41,13 +48,20 @@ def is_shard(tensor: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """The part of a tensor that this rank holds, sharing its memory."""
-    return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()  # type: ignore[no-any-return]
+    # Any method of a DTensor, even `detach`, goes through a dispatcher that costs tens of microseconds.
+    return getattr(tensor, "_local_tensor", tensor).detach()  # type: ignore[no-any-return]
+
+
+def is_split_by_rows(shard: Any) -> bool:
+    """As a parameter is. What is computed from one may be laid out in any other way."""
+    *across, within = shard.placements
+    return within.is_shard(0) and all(each.is_replicate() for each in across)
 
 
 def own_rows(like: Any) -> tuple[int, int]:
     """The rows of a sharded tensor that this rank holds."""
-    each = math.ceil(like.shape[0] / like.device_mesh.size())
-    start = min(like.shape[0], each * like.device_mesh.get_local_rank())
+    each = math.ceil(like.shape[0] / like.device_mesh.shape[-1])
+    start = min(like.shape[0], each * like.device_mesh.get_coordinate()[-1])
     return start, min(like.shape[0], start + each)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from onward.engine.core.mesh import is_shard
 from onward.engine.core.progress import Progress
 from onward.engine.core.tensors import plain_key
 from onward.engine.model import structure
 from onward.engine.model.freezing import Freezing
-from onward.engine.optim import optimizers
+from onward.engine.optim import optimizers, sharding
 from onward.engine.optim.averaging import Averaging, with_modes
 from onward.engine.optim.partition import check_windows
 from onward.engine.optim.schedule import Schedule
@@ -85,7 +86,8 @@ class Component:
         lr = settings.lr if self._follows_run and settings.lr else peak
         self._share = peak / lr if lr else 1.0
         self._build = partial(optimizers.build, optimizer, named, model, lr)
-        self.optimizers = self._build()
+        shards = [each for each in self.parameters if is_shard(each)]
+        self.optimizers = sharding.checked(self._build, optimizer, shards[0], lr) if shards else self._build()
         self._closures = [optimizers.takes_closure(each) for each in self.optimizers]
         self._searches = [optimizers.searches(each) for each in self.optimizers]
         self._own_groups = optimizers.takes_model(optimizer)

@@ -37,7 +37,7 @@ class Closure:
         return [each._version for each in self._parameters], norms
 
     def _on_any_rank(self, found: bool) -> bool:
-        return any(self._mesh.ranks.gather(found)) if self._mesh.sharded else found
+        return [1] in self._mesh.ranks.gather_numbers([found]) if self._mesh.sharded else found
 
     def _weights_moved(self) -> bool:
         versions, norms = self._marks()
