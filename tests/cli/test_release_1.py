@@ -30,3 +30,21 @@ def test_a_paused_run_with_ema_batch_norm_and_two_components_resumes_to_the_unbr
     found = curves(strategy)
     for name, expected in yaml.safe_load((unbroken / "curves.yaml").read_text()).items():
         assert found[name] == pytest.approx(expected, rel=0, abs=1e-9), name
+
+
+def test_a_run_under_fsdp_in_bf16_resumes_and_says_once_that_its_rounding_changes(project):
+    fixture = FIXTURE.with_name("release_1_bf16")
+    shutil.copytree(fixture, project.path, symlinks=True, dirs_exist_ok=True)
+    texts = [
+        "".join(rank.wait(code).text for rank in project.start_ranks(2, "resume", "fsdp"))
+        for code in (143, 0)
+    ]
+    assert [text.count("differ from release 1's") for text in texts] == [1, 0]
+    assert ["up to step 3" in (each["note"] or "") for each in record("fsdp")["attempts"]] == [
+        False,
+        True,
+        False,
+    ]
+    expected = yaml.safe_load((fixture / "unbroken_losses.yaml").read_text())
+    assert curves("fsdp")["train/loss"] == pytest.approx(expected, rel=0.02)
+    assert curves("fsdp")["train/loss"] != expected

@@ -66,6 +66,7 @@ class Attempt:
         self.journal: Journal | None = None
         self._warned_short_grace_period = False
         self._saver: CheckpointWriter | None = None
+        self._note_of_change: str | None = None
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
         self.checkpoint, self._config = verifying.together(ranks, self._take_over)
@@ -100,6 +101,17 @@ class Attempt:
         if self._mirror is not None:
             self._mirror.finish()
 
+    def note_rounded_weights(self) -> None:
+        """Release 1, whose attempts record no precision, gathered FSDP's weights in float32."""
+        if self._writer is None or self.checkpoint is None or len(self.checkpoint.weight_files()) == 1:
+            return
+        if "precision" not in self.changes and not any(each.precision for each in self.run.read().attempts):
+            self._note_of_change = (
+                f"FSDP gathered this run's weights in float32 up to step {self.checkpoint.step}, and now gathers "
+                "them in half precision. From here on its numbers differ from release 1's by rounding."
+            )
+            log.warning(self._note_of_change)
+
     def begin(self, counters: State, standing: Callable[[], Standing], device: Device) -> None:
         """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""
         self._counters = counters
@@ -125,6 +137,9 @@ class Attempt:
         self.journal = Journal(self.run.journal)
         with self._writer.editing() as (record, own):
             record.threads = torch.get_num_threads()
+            if self._note_of_change:
+                own.note = self._note_of_change
+                record.rewrites.append(own.start_step)
             self._note(record, own)
         self.watchdog.heartbeat = self._keep_alive
         if len(record.attempts) > 1:

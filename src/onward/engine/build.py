@@ -79,7 +79,7 @@ class Engine:
         self._checkpoint = checkpoint
         self._changes = changes
         settings = job.settings
-        self.mesh = mesh = Mesh(ranks.join(), settings.strategy)
+        self.mesh = mesh = Mesh(ranks.join(), settings.strategy, settings.memory.shard_ranks)
         self.device = device = device or Device(settings, mesh.ranks.local)
         cleanup.enter_context(device.kernels())
         cleanup.enter_context(seeds.preserved(device.torch))
@@ -235,6 +235,8 @@ class Engine:
                 {"loader": Entry(job.data.train, Scope.PER_RANK)}, self.mesh, self.device.torch
             ).encode()
         loop = self._loop(attempt, texts)
+        if self.strategy.rounds_weights:
+            attempt.note_rounded_weights()
         attempt.begin(job.state, loop.standing, self.device)
         self.recorder.journal = attempt.journal
         return loop

@@ -43,6 +43,7 @@ class Attempt:
     error: str | None = None  # the first failure on any rank
     transient: bool = False  # the failure was a hang or the machine's, so another attempt may get past it
     bad_host: str | None = None  # the node whose fault the failure was
+    note: str | None = None  # why its numbers differ from those that the earlier attempts would have led to
     # Seconds spent `queued`, `starting`, `training`, `evaluating` and `saving`, and the part of
     # `training` that a later attempt has `redone`.
     seconds: dict[str, float] = field(default_factory=dict)

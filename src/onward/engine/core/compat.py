@@ -29,6 +29,18 @@ def allow_uneven_use(root: Any) -> bool:
     return able
 
 
+def make_root(root: Any) -> None:
+    """FSDP takes the first unit that is called for the root, which would be a block if a hook called the model."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def reduce_in_float32(unit: Any) -> None:
+    """FSDP notes the gradients' type at the first call, and has none for a unit that is frozen just then."""
+    state = unit._get_fsdp_state()
+    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+        group._orig_dtype = group._reduce_dtype = torch.float32
+
+
 def forget_forward_pass(root: Any, *, with_gradients: bool) -> None:
     """Tell FSDP that no backward pass follows. Only one with gradients has left anything to forget."""
     if hasattr(root, "reset_iter_state"):

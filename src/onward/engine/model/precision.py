@@ -13,7 +13,8 @@ from onward.errors import abridge
 
 log = logging.getLogger(__name__)
 
-_HALVES = (torch.bfloat16, torch.float16)
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALVES = tuple(HALVES.values())
 
 
 def to_float64(module: nn.Module) -> None:
@@ -25,15 +26,14 @@ def to_float64(module: nn.Module) -> None:
 
 def widen_trained(model: nn.Module) -> None:
     """Under autocast: float32 for the weights that train and their layers' buffers. Frozen ones stay small."""
-    if not (halves := [each for each in model.parameters() if each.requires_grad and each.dtype in _HALVES]):
-        return
-    log.info(f"{len(halves)} trained weight(s) came as {halves[0].dtype}, and are now float32.")
-    for tensor in [*halves, *_trained_buffers(model, False)]:
-        if tensor.dtype in _HALVES:
-            _cast(tensor, torch.float32)
+    if halves := [each for each in model.parameters() if each.requires_grad and each.dtype in _HALVES]:
+        log.info(f"{len(halves)} trained weight(s) came as {halves[0].dtype}, and are now float32.")
+        for tensor in [*halves, *_trained_buffers(model, False)]:
+            if tensor.dtype in _HALVES:
+                _cast(tensor, torch.float32)
     for module in model.modules():
         if isinstance(module, nn.LayerNorm | nn.GroupNorm | _NormBase) and _half_type(module):
-            module.register_forward_pre_hook(_match_input)
+            module.register_forward_pre_hook(_match_input if halves else _match_input_on_cpu)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -62,6 +62,11 @@ def _match_input(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | 
     """A frozen norm in half precision refuses the float32 that a trained layer may now hand it."""
     dtype = _half_type(norm)
     return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs else None
+
+
+def _match_input_on_cpu(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Where nothing was widened, CUDA's autocast is left to do as it would."""
+    return _match_input(norm, inputs) if inputs and inputs[0].is_cpu else None
 
 
 def describe_trained_halves(model: nn.Module) -> str | None:

@@ -57,6 +57,7 @@ class Strategy:
     """Owns where the model lives and how the task is called. This one is for a single rank."""
 
     gradients_may_overlap = True  # in memory, as autograd may leave them
+    rounds_weights = False  # it gathers some in half precision
 
     def __init__(self, model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> None:
         self._device = device

@@ -21,6 +21,8 @@ class Gradients:
         self._strategy = strategy
         self._device = device
         self._sharded = mesh.sharded
+        # Beside shards, every rank holds the scalars. The norm counts those of rank 0.
+        self._counts_scalars = not mesh.sharded or mesh.ranks.rank == 0
 
     def _local(self) -> list[torch.Tensor]:
         """As tensors that can be changed in place."""
@@ -28,7 +30,8 @@ class Gradients:
         return [local(each) for each in found] if self._sharded else found
 
     def _dense(self) -> list[torch.Tensor]:
-        return [each if each.layout is torch.strided else _values(each) for each in self._local()]
+        found = [each if each.layout is torch.strided else _values(each) for each in self._local()]
+        return found if self._counts_scalars else [each for each in found if each.ndim]
 
     def clear(self) -> None:
         for parameter in self.parameters:
