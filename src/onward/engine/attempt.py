@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from onward.engine.checkpoint import verifying
+from onward.engine.checkpoint.compile_cache import CompileCache
 from onward.engine.checkpoint.staging import Staging
 from onward.engine.checkpoint.writer import CheckpointWriter, Contents, Saved
 from onward.engine.core import allocation
@@ -83,7 +84,10 @@ class Attempt:
 
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
-        return allocation.claim_device(self._settings, self._ranks, earlier)
+        device = allocation.claim_device(self._settings, self._ranks, earlier)
+        self._compiled = CompileCache(self.run.compile_cache, device.name, self._ranks, self._cleanup)
+        self._compiled.restore()
+        return device
 
     def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
@@ -168,9 +172,10 @@ class Attempt:
 
     def prepare_to_save(self, encode: Callable[[], Contents]) -> None:
         """At the start, and after the first update, which makes the optimizers' state. A CPU pins nothing."""
-        if self._pins:
-            with self.stopwatch.setting_aside("saving"):
+        with self.stopwatch.setting_aside("saving"):
+            if self._pins:
                 self._staging.reserve(encode().tensors)
+            self._compiled.keep()
 
     def save(
         self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool
@@ -194,6 +199,7 @@ class Attempt:
         )
         self.saved_step = checkpoint.step
         self._saver.start(contents, checkpoint, since)
+        self._compiled.keep()
 
     def _commit(self, checkpoint: Checkpoint) -> Path:
         assert self._writer is not None

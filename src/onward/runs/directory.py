@@ -35,6 +35,7 @@ class Run:
         self.journal = self.path / "metrics.jsonl"
         self.logs = self.path / "logs"
         self.media = self.path / "media"
+        self.compile_cache = self.path / "compile_cache"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         # While this file exists, the run pauses and nothing starts it again but a person.
         self.stop_request = self.path / ".stop"
