@@ -9,7 +9,7 @@ constraint: null  # node features, as in "a100|h100"
 
 # One run's resources. Give each rank a GPU, and a CPU for itself and for each loader worker.
 nodes: 1
-ranks: 1
+ranks: 1  # or auto, with a number for gpus
 gpus: ${launcher.ranks}  # per node; with a type, a100:${launcher.ranks}
 cpus: 4  # per rank
 memory: 32G  # per node

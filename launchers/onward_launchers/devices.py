@@ -13,6 +13,7 @@ from functools import cache
 from itertools import takewhile
 
 from onward.errors import InputError
+from onward.settings.launcher import LauncherSettings
 
 ALL_TAKEN = (
     "Waiting for GPUs that another launch holds. To share them, set launcher.runs_per_gpu=2; "
@@ -22,6 +23,13 @@ ALL_TAKEN = (
 
 def wants_gpus(device: str) -> bool:
     return device.lower() in ("auto", "cuda")
+
+
+def ranks(settings: LauncherSettings, device: str) -> int:
+    """Of a run on this machine."""
+    if settings.ranks != "auto":
+        return settings.ranks
+    return max(1, len(gpus())) if wants_gpus(device) else 1
 
 
 def gpus() -> list[str]:

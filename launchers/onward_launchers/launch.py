@@ -26,11 +26,19 @@ def check(settings: LauncherSettings, device: str = "auto") -> None:
         )
     if settings.dry_run:
         raise InputError("launcher.dry_run prints a batch script, so it needs launcher=slurm.")
-    if settings.ranks > 1 and devices.wants_gpus(device) and 0 < len(devices.gpus()) < settings.ranks:
+    ranks = devices.ranks(settings, device)
+    if ranks > 1 and devices.wants_gpus(device) and 0 < len(devices.gpus()) < ranks:
         raise InputError(
             f"launcher.ranks={settings.ranks} needs a GPU each, and {len(devices.gpus())} can be seen. "
             "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
+
+
+def world_size(settings: LauncherSettings, device: str) -> int:
+    """The ranks of a run that is launched from here, over all its nodes."""
+    if settings.kind == "slurm":
+        return settings.nodes * settings.tasks_per_node
+    return devices.ranks(settings, device)
 
 
 def try_for_gpu(settings: LauncherSettings, device: str) -> bool:

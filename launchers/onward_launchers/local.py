@@ -14,7 +14,7 @@ from onward import signals
 from onward.errors import InputError
 from onward.runs import disk, files
 from onward.runs.directory import Run
-from onward.settings import resolvers
+from onward.settings import fields, resolvers
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import devices, environment, executors, local_job, outcomes
 from onward_launchers.logs import Echo
@@ -53,8 +53,9 @@ def launch(runs: list[Run], settings: LauncherSettings) -> int:
 
 def _need(run: Run, settings: LauncherSettings) -> devices.Need:
     config = run.config()
-    ranks = int(float((resolvers.resolve(config, "launcher") or {}).get("ranks", settings.ranks)))
+    asked = (resolvers.resolve(config, "launcher") or {}).get("ranks", settings.ranks)
     device = resolvers.resolve(config, "device") or "auto"
+    ranks = devices.ranks(fields.fill(LauncherSettings, {"ranks": asked}), device)
     available = len(devices.gpus()) if devices.wants_gpus(device) else 0
     if 0 < available < ranks:
         raise InputError(f"{run} has {ranks} ranks, and {available} GPUs can be seen. Lower launcher.ranks.")

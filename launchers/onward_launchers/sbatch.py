@@ -56,14 +56,16 @@ def check(settings: LauncherSettings) -> None:
         )
     if warning > _LONGEST_WARNING:
         raise InputError(f"launcher.warning={settings.warning} is over SLURM's limit. Keep it under 18h.")
-    if 0 < _gpu_count(settings) < settings.ranks:
+    ranks = settings.tasks_per_node
+    if 0 < _gpu_count(settings) < ranks:
         raise InputError(
             f"launcher.ranks={settings.ranks} needs a GPU for each rank, but launcher.gpus={settings.gpus}. "
             "Make the counts equal."
         )
-    if (gpus := _gpus_per_node(_options(settings, "onward"), settings)) > settings.ranks:
+    _options(settings, "onward")
+    if (gpus := settings.gpus_per_node) > ranks:
         log.warning(
-            f"Each node has {gpus} GPUs for launcher.ranks={settings.ranks}, so {gpus - settings.ranks} will "
+            f"Each node has {gpus} GPUs for launcher.ranks={ranks}, so {gpus - ranks} will "
             f"stand idle. Set launcher.ranks={gpus}, or ask for fewer GPUs."
         )
     srun.options(settings)
@@ -76,19 +78,10 @@ def _gpu_count(settings: LauncherSettings) -> int:
     return int((settings.gpus or "0").rpartition(":")[2])
 
 
-def _gpus_per_node(options: dict[str, Any], settings: LauncherSettings) -> int:
-    """However they were asked for."""
-    counts = [int(count) for count in re.findall(r"gpu(?::[^,:]+)?:(\d+)\b", str(options.get("gres")))]
-    for key, share in (("gpus_per_node", 1), ("gpus_per_task", settings.ranks), ("gpus", 1 / settings.nodes)):
-        if count := re.search(r"(?:^|:)(\d+)$", str(options.get(key))):
-            counts.append(round(int(count[1]) * share))
-    return max(counts, default=0)
-
-
 def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
     options: dict[str, Any] = {
         "job_name": re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
-        "ntasks_per_node": settings.ranks,
+        "ntasks_per_node": settings.tasks_per_node,
         "cpus_per_task": settings.cpus,
         "gres": f"gpu:{settings.gpus}" if _gpu_count(settings) else None,
         "mem": settings.memory and _memory(settings.memory),
@@ -154,7 +147,7 @@ class Script:
     def command(self, runs: list[str]) -> str:
         settings = self.settings
         supervisor = rank.python("from onward_launchers.slurm_job import main; main()", self.python_path)
-        arguments = f'"$onward_run" {settings.ranks} {settings.retries} {self.submitter}'
+        arguments = f'"$onward_run" {settings.tasks_per_node} {settings.retries} {self.submitter}'
         moved_on = []
         if self.backlog:
             arguments += ' "$onward_backlog"'

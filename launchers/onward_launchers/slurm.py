@@ -37,7 +37,7 @@ def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool) -> int:
     if len(placed) < len(runs) and signals.pending():
         return 128 + signals.pending()
     if settings.gpus is None and not any(key.startswith(("gpu", "gres")) for key in settings.sbatch):
-        log.info(f"No GPUs were asked for. launcher.gpus={settings.ranks} would give each rank one.")
+        log.info(f"No GPUs were asked for. launcher.gpus={settings.tasks_per_node} would give each rank one.")
     home = Run(os.path.commonpath([run.path for run in runs]))
     _warn_if_not_shared(home.path)
     where = shlex.quote(str(home))

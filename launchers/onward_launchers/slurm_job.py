@@ -272,4 +272,4 @@ class _Start:
 
     def _fail(self, error: str) -> None:
         log.error(error)
-        outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._settings.ranks)
+        outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._settings.tasks_per_node)

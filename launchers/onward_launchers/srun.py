@@ -88,10 +88,10 @@ def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[
     """Start the run's ranks, from inside its job. They meet at `port` on the first node."""
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-    threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.ranks)
+    threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.tasks_per_node)
     leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
-    variables = environment.for_ranks(inherited, nodes, settings.ranks, leader, port)
+    variables = environment.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
     if variables.get("SLURM_GPU_BIND") == "none":
         # An unbound step is not told its GPUs at all. One that asks for none by the task gets the job's.
         for name in ("GPU_BIND", "GPUS_PER_TASK", "TRES_BIND", "TRES_PER_TASK"):

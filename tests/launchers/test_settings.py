@@ -8,7 +8,7 @@ from onward.runs import creation
 from onward.settings import yaml_files
 from onward.settings.fields import fill
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import launch, sbatch
+from onward_launchers import devices, launch, sbatch
 
 
 def settings(**values):
@@ -198,3 +198,37 @@ def test_a_job_is_followed_to_the_cluster_that_sbatch_chose(tmp_path, monkeypatc
     run = creation.create_run(tmp_path / "run", {"run": {"name": "toy"}})
     assert launch.launch([run], settings(kind="slurm")) == 0
     assert (run.read().ticket.slurm_job, run.read().ticket.cluster) == ("7", "gpu")
+
+
+@pytest.mark.parametrize(
+    ("values", "ranks"),
+    [
+        ({}, 1),
+        ({"gpus": 0}, 1),
+        ({"gpus": "a100:4", "nodes": 2}, 4),
+        ({"sbatch": {"gres": "gpu:a100:2,gpu:h100:1,lscratch:9"}}, 3),
+        ({"sbatch": {"gpus_per_node": "h100:8"}}, 8),
+        ({"sbatch": {"gpus": 6}, "nodes": 3}, 2),
+        ({"sbatch": {"gpus-per-task": 1}, "gpus": 4}, 4),
+    ],
+)
+def test_automatic_ranks_follow_the_gpus_of_a_node(monkeypatch, values, ranks):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")  # the login node's
+    monkeypatch.setattr(sbatch.log, "warning", pytest.fail)
+    chosen = settings(kind="slurm", dry_run=True, ranks="Auto", **values)
+    launch.check(chosen)
+    assert f"--ntasks-per-node={ranks}" in directives(launch.script(chosen, 1))
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "ranks"), [("4,5,6", "auto", 3), ("4,5,6", "cpu", 1), ("", "auto", 1)]
+)
+def test_automatic_ranks_follow_the_gpus_of_this_machine(monkeypatch, visible, device, ranks):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert devices.ranks(settings(ranks="auto"), device) == ranks
+
+
+@pytest.mark.parametrize("values", [{"ranks": None}, {"ranks": 0}, {"ranks": "all"}, {"gpus": "a100:auto"}])
+def test_ranks_are_a_count_or_auto(values):
+    with pytest.raises(InputError, match=f"launcher.{next(iter(values))}"):
+        settings(**values)

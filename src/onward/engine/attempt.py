@@ -78,6 +78,11 @@ class Attempt:
             earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
             now = yaml_files.parse(self._config, run.path)
             self.changes = trees.diff(trees.with_defaults(earlier), trees.with_defaults(now))
+            if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
+                log.warning(
+                    f"The run has trained on {self.checkpoint.ranks} rank(s), and launcher.ranks=auto now gives "
+                    f"{ranks.size}, which changes the rounding. For the same bits, give it as many as before."
+                )
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
         self.watchdog.progressed()

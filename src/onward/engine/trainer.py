@@ -67,7 +67,11 @@ class Trainer:
         """Train to the end, resuming `run.dir` if it holds a run. Signal N saves and raises SystemExit(128 + N)."""
         terminal.attach()
         launcher = self.settings.launcher
-        if launcher.kind != "local" or launcher.ranks not in (1, self.world_size):
+        wanted = launcher.ranks
+        if wanted == "auto":
+            alone_on_gpus = self.world_size == 1 and self.settings.device != "cpu"
+            wanted = max(1, torch.cuda.device_count()) if alone_on_gpus else self.world_size
+        if launcher.kind != "local" or wanted not in (1, self.world_size):
             raise InputError(
                 "A script is not launched by Onward. Start it with torchrun or srun, or use `onward train`."
             )

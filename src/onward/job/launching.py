@@ -43,12 +43,13 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
         }.values():
             launch.check(launcher, device)
-            if in_foreground(launcher, sweep):
+            if in_foreground(launcher, device, sweep):
                 launch.try_for_gpu(launcher, device)
         for settings in (job.settings for job in jobs):
-            nodes = settings.launcher.nodes if settings.launcher.kind == "slurm" else 1
             if settings.strategy == "hsdp" and settings.memory.shard_ranks:
-                check_shard_ranks(settings.memory.shard_ranks, nodes * settings.launcher.ranks)
+                check_shard_ranks(
+                    settings.memory.shard_ranks, launch.world_size(settings.launcher, settings.device)
+                )
     # A run says this too, but these say it where nobody is looking.
     unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
     for doubt in filter(None, {describe_doubtful_mode(job.settings.eval) for job in unattended}):
@@ -56,13 +57,16 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
     execution.load_torch(optimizers=False)
     checker = checks.Checker()
     for job in jobs:
-        build = not in_foreground(job.settings.launcher, sweep) and job.settings.launcher.check_data
+        launcher = job.settings.launcher
+        build = not in_foreground(launcher, job.settings.device, sweep) and launcher.check_data
         checker.check(job.composed.config, job.settings, job.run, build=build)
     return jobs
 
 
-def in_foreground(launcher: LauncherSettings, sweep: bool) -> bool:
-    return placement.own().size > 1 or (launcher.kind == "local" and launcher.ranks == 1 and not sweep)
+def in_foreground(launcher: LauncherSettings, device: str, sweep: bool) -> bool:
+    if placement.own().size > 1:
+        return True
+    return launcher.kind == "local" and not sweep and launch.world_size(launcher, device) == 1
 
 
 def print_scripts(jobs: Sequence[Job]) -> bool:
@@ -168,7 +172,7 @@ def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -
     runs = [job.run for job in jobs if job.run is not None]
     if not runs:
         return 0
-    foreground = in_foreground(jobs[0].settings.launcher, sweep)
+    foreground = in_foreground(jobs[0].settings.launcher, jobs[0].settings.device, sweep)
     if placement.own().rank == 0:
         modules = checks.target_modules([job.composed.config for job in jobs])
         snapshot.freeze(runs, home, modules, required=not foreground)

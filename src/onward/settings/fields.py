@@ -96,7 +96,10 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     if hint is Any:
         return value
     if origin in (Union, types.UnionType):
-        return None if value is None else _convert(value, arguments[0], key)
+        words = get_args(arguments[1])  # of a Literal, as in `int | Literal["auto"]`
+        if str(value).lower() in words or (value is None and not words):
+            return value and value.lower()
+        return _convert(value, arguments[0], key)
     if _is_section(hint):
         return fill(hint, {} if value is None else value, f"{key}.")
     if origin is list:

@@ -19,7 +19,9 @@ class LauncherSettings:
     """Where a run executes, and the resources that it asks for."""
 
     kind: Literal["local", "slurm"] = setting("local", "Set by `launcher=local` or `launcher=slurm`.")
-    ranks: int = setting(1, "Processes per node, one per GPU where there are GPUs.", positive=True)
+    ranks: int | Literal["auto"] = setting(
+        1, "Processes per node. `auto`: one for each GPU, or one without GPUs.", positive=True
+    )
     max_parallel: int | None = setting(None, "Runs of a sweep at once.", positive=True)
     runs_per_gpu: int = setting(1, "Local: runs of a sweep that may share a GPU.", positive=True)
     check_data: bool = setting(True, "Build the data and model before queueing. False: only the nodes can.")
@@ -52,10 +54,33 @@ class LauncherSettings:
         for key in ("time", "warning"):
             if getattr(self, key) is not None:
                 _seconds(getattr(self, key), key)
+        if self.gpus is not None and self.gpus.lower().endswith(
+            "auto"
+        ):  # a site profile's may follow `ranks`
+            raise InputError(
+                f"launcher.gpus={self.gpus} is no count. Set one, as in 4, for ranks=auto to follow."
+            )
         if self.gpus is not None and not re.fullmatch(r"([\w.-]+:)?\d+", self.gpus):
             raise InputError(f"launcher.gpus={self.gpus} must be a count per node, as in 4 or a100:4.")
         if self.memory is not None and not re.fullmatch(r"0|\d+(\.\d+)?\s*[KMGT](I?B)?", self.memory.upper()):
             raise InputError(f"launcher.memory={self.memory} must be a size with a unit, as in 64G or 500M.")
+
+    @property
+    def tasks_per_node(self) -> int:
+        """The ranks on each node of a SLURM job."""
+        return max(1, self.gpus_per_node) if self.ranks == "auto" else self.ranks
+
+    @property
+    def gpus_per_node(self) -> int:
+        """Of a SLURM job, however they were asked for."""
+        options = {key.lstrip("-").replace("_", "-"): value for key, value in self.sbatch.items()}
+        gres = options.get("gres", f"gpu:{self.gpus or 0}")
+        counts = [sum(int(each) for each in re.findall(r"gpu(?::[^,:]+)?:(\d+)\b", str(gres)))]
+        tasks = 0 if self.ranks == "auto" else self.ranks
+        for key, share in (("gpus-per-node", 1), ("gpus-per-task", tasks), ("gpus", 1 / self.nodes)):
+            if count := re.search(r"(?:^|:)(\d+)$", str(options.get(key))):
+                counts.append(math.floor(int(count[1]) * share + 1e-9))
+        return max(counts)
 
     @property
     def time_minutes(self) -> int | None:

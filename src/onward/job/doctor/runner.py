@@ -95,9 +95,14 @@ class _Doctor:
         self._scratch = scratch
 
     def _launcher(self) -> list[Finding]:
-        """Has a line only if it fails."""
-        launch.check(self._settings.launcher, self._settings.device)
-        return []
+        """Has a line only if it fails, or has chosen the ranks."""
+        launcher = self._settings.launcher
+        launch.check(launcher, self._settings.device)
+        if launcher.ranks != "auto":
+            return []
+        count = launch.world_size(launcher, self._settings.device)
+        where = f"on {launcher.nodes} node(s)" if self._on_slurm else "here"
+        return [Finding("ok", "launcher", f"launcher.ranks=auto starts {count} rank(s) {where}.")]
 
     def _limits(self) -> Iterator[Finding]:
         self._site = limits.Site(self._settings.launcher)

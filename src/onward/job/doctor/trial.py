@@ -41,7 +41,7 @@ class Trial:
         self, scratch: Path, config: dict[str, Any], settings: Settings, most_minutes: float
     ) -> None:
         self._run = Run(scratch / "run")
-        self._ranks = settings.launcher.nodes * settings.launcher.ranks
+        self._ranks = settings.launcher.nodes * settings.launcher.tasks_per_node
         self._wants_gpus = settings.device != "cpu" and settings.launcher.gpus not in (None, "0")
         minutes = int(min(_MINUTES, most_minutes))  # a short job starts sooner
         own = {"time": str(minutes), "warning": "10s", "retries": 1, "mail": None, "check_data": False}
