@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import compiling
 import torch
 import updates
 import workloads
@@ -187,6 +188,7 @@ SECTIONS = [
     updates.counts,
     checkpoint,
     start,
+    compiling.compiled_restart,
     flat,
     many,
     shakespeare,
