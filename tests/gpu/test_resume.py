@@ -34,6 +34,7 @@ def interrupted(project, launch, ranks, words):
         (3, "precision=fp16 batch_size=6 micro_batch_size=1"),
         (2, f"precision=fp32 {FSDP}"),
         (2, f"precision=bf16 {FSDP} hooks=[trouble,ema]"),
+        (4, "precision=bf16 strategy=hsdp memory.shard_ranks=2 memory.blocks=blocks.*"),
     ],
 )
 def test_an_interrupted_gpt_ends_with_the_same_bits(project, launch, gpt, device, ranks, words):
