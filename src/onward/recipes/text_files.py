@@ -1,15 +1,17 @@
-"""Reads text, JSON Lines and Parquet a piece at a time, and gives the same text however an editor saved it."""
+"""Reads text, JSON Lines, Parquet and Arrow a piece at a time, and gives the same text however an editor saved it."""
 
 import bz2
 import gzip
 import json
 import lzma
 import re
+import shutil
+import tempfile
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from io import TextIOWrapper
+from contextlib import ExitStack, contextmanager
+from io import BufferedReader, FileIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,13 +24,25 @@ from onward.recipes.paths import find_files, unreadable
 PIECE = 1 << 18  # characters read at a time
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-COMPRESSIONS = (".gz", ".bz2", ".xz")
-PACKED = (".parquet", *(kind + ending for kind in (".txt", *JSON_LINES) for ending in COMPRESSIONS))
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+PACKED = (".parquet", *(kind + ending for kind in (".txt", *JSON_LINES) for ending in (".gz", ".bz2", ".xz")))
+BREAKS = {"paragraph": r"\n[ \t]*\n", "line": r"\n", "file": r"\A(?!)"}  # the last matches nowhere
+
+Record = tuple[dict[str, Any], str]  # and its place, as in "Line 3 of a.jsonl"
+
+
+def _open_zstd(raw: Any) -> Any:
+    import pyarrow  # type: ignore[import-untyped]
+
+    return BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"), 1 << 16)
+
+
 # By a file's first bytes: browsers unpack a download and keep its name.
 UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # pzstd begins with a frame to skip
 }
 OTHER_ARCHIVES = rb"(?s)PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar(\x00|  \x00)"
 
@@ -36,7 +50,16 @@ OTHER_ARCHIVES = rb"(?s)PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar(\x00|
 class TextFiles:
     """The files that the setting `key` names. `encoding` is for those without a byte-order mark."""
 
-    def __init__(self, key: str, path: object, encoding: str | None, field: str) -> None:
+    def __init__(
+        self,
+        key: str,
+        path: object,
+        encoding: str | None,
+        field: str,
+        *,
+        files: list[Path] | None = None,
+        field_key: str = "data.field",
+    ) -> None:
         try:
             "a".encode("utf-8" if encoding is None else str(encoding))
         except LookupError:
@@ -46,23 +69,41 @@ class TextFiles:
         self.name = f"{key}={path}"
         self.encoding = encoding
         self.field = str(field)
-        self.files = find_files(key, path, (".txt", ".jsonl", ".ndjson"), PACKED)
+        self._field_cure = f"{field_key} to the one that holds the text."
+        self._field_key = field_key
+        self.files = files or find_files(key, path, (".txt", ".jsonl", ".ndjson"), PACKED)
 
     def text(self) -> Iterator[str]:
         """All the files end to end, in pieces. A record is followed by a newline."""
         for file in self.files:
-            if _has_records(file):
-                yield from _join_into_pieces(record + "\n" for record in self._records(file))
+            if has_records(file):
+                yield from _join_into_pieces(record + "\n" for record in self._texts(file))
             else:
                 yield from self._pieces(file)
 
     def documents(self) -> Iterator[str]:
         """Each record of JSON Lines or Parquet, and each paragraph of plain text."""
         for file in self.files:
-            if _has_records(file):
-                yield from filter(str.strip, self._records(file))
-            else:
-                yield from filter(None, map(str.strip, _paragraphs(self._pieces(file))))
+            yield from self.documents_in(file)
+
+    def documents_in(self, file: Path, unit: str = "paragraph") -> Iterator[str]:
+        """`unit` says what a document of plain text is: a key of `BREAKS`."""
+        if has_records(file):
+            return filter(str.strip, self._texts(file))
+        return filter(None, map(str.strip, _split(self._pieces(file), BREAKS[unit])))
+
+    def records_in(self, file: Path, column: str | None = None) -> Iterator[Record]:
+        """Each row of a table, whole or with `column` alone, or else each line as a JSON object."""
+        if _is_table(file):
+            yield from self._rows(file, column)
+            return
+        name = str(file)
+        with self._open(file) as stream:
+            for index, line in enumerate(stream, 1):
+                _refuse_nul(line, file, stream)
+                if line := line.strip().strip("\ufeff\x1a"):
+                    place = f"Line {index} of {name}"
+                    yield _parse(line, place), place
 
     @contextmanager
     def _open(self, file: Path) -> Iterator[TextIO]:
@@ -96,84 +137,118 @@ class TextFiles:
                 yield _clean(piece[:cut])
             yield _clean(held.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z.
 
-    def _records(self, file: Path) -> Iterator[str]:
-        if _is_parquet(file):
-            yield from self._rows(file)
-            return
+    def _texts(self, file: Path) -> Iterator[str]:
+        for record, place in self.records_in(file, self.field):
+            if self.field not in record:
+                raise InputError(
+                    f"{place} has no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. "
+                    f"Set {self._field_cure}"
+                )
+            yield self._text(record[self.field], place)
+
+    def _rows(self, file: Path, column: str | None) -> Iterator[Record]:
+        import pyarrow
+
         name = str(file)
-        with self._open(file) as stream:
-            for index, line in enumerate(stream, 1):
-                _refuse_nul(line, file, stream)
-                if line := line.strip().strip("\ufeff\x1a"):
-                    yield self._field(line, f"Line {index} of {name}")
-
-    def _rows(self, file: Path) -> Iterator[str]:
-        import pyarrow  # type: ignore[import-untyped]
-        from pyarrow import parquet
-
+        kind = "Arrow" if _suffix(file) == ".arrow" else "Parquet"
         try:
-            with parquet.ParquetFile(file) as table:
-                if self.field not in (columns := table.schema_arrow.names):
+            with (_arrow if kind == "Arrow" else _parquet)(file, column) as (columns, batches):
+                if column is not None and column not in columns:
                     raise InputError(
-                        f"{file} has no column {self.field!r}, only {abridge(map(repr, columns)) or 'none'}. "
-                        "Set data.field to the one that holds the text."
+                        f"{file} has no column {column!r}, only {abridge(map(repr, columns)) or 'none'}. "
+                        f"Set {self._field_cure}"
                     )
-                batches = table.iter_batches(1024, columns=[self.field])
-                values = (value for batch in batches for value in batch.column(0).to_pylist())
-                for index, value in enumerate(values, 1):
-                    yield self._text(value, f"Row {index} of {file}")
+                rows = (row for batch in batches for row in batch.to_pylist())
+                for index, row in enumerate(rows, 1):
+                    yield row, f"Row {index} of {name}"
         except (OSError, UnicodeError, pyarrow.ArrowException) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise InputError(
-                f"Cannot read {file} as Parquet ({reason}). Download or write it again."
+                f"Cannot read {file} as {kind} ({reason}). Download or write it again."
             ) from None
-
-    def _field(self, line: str, place: str) -> str:
-        try:
-            record = DECODER.decode(line)
-        except (ValueError, RecursionError) as error:
-            if line.startswith("["):
-                raise InputError(
-                    f"{place} begins a JSON array. Write one object on each line, as jq -c '.[]' does."
-                ) from None
-            reason = getattr(error, "msg", "too large").removesuffix(" at")
-            raise InputError(
-                f"{place} is not JSON ({reason}). Write one whole object on each line."
-            ) from None
-        if not isinstance(record, dict):
-            raise InputError(f'{place} is not an object. Write one on each line, as in {{"text": "..."}}.')
-        if self.field not in record:
-            raise InputError(
-                f"{place} has no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. "
-                "Set data.field to the one that holds the text."
-            )
-        return self._text(record[self.field], place)
 
     def _text(self, text: object, place: str) -> str:
         if isinstance(text, list) and text and isinstance(text[0], dict):
             raise InputError(
                 f"{place} has a conversation in {self.field!r}, not a string. Write each as one string, as "
-                "tokenizer.apply_chat_template(messages, tokenize=False) does, and set data.field to that."
+                f"tokenizer.apply_chat_template(messages, tokenize=False) does, and set {self._field_key} to that."
             )
         if not isinstance(text, str):
             shown = json.dumps(text) if isinstance(text, int | float | None) else f"a {type(text).__name__}"
             raise InputError(
-                f"{place} has {shown} in {self.field!r}, not a string. "
-                "Mend it, or set data.field to the one that holds the text."
+                f"{place} has {shown} in {self.field!r}, not a string. Mend it, or set {self._field_cure}"
             )
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
         return _clean(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _has_records(file: Path) -> bool:
-    name = file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
-    return name.suffix.lower() in JSON_LINES or _is_parquet(file)
+def _parse(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        if line.startswith("["):
+            raise InputError(
+                f"{place} begins a JSON array. Write one object on each line, as jq -c '.[]' does."
+            ) from None
+        reason = getattr(error, "msg", "too large").removesuffix(" at")
+        raise InputError(f"{place} is not JSON ({reason}). Write one whole object on each line.") from None
+    if not isinstance(record, dict):
+        raise InputError(f'{place} is not an object. Write one on each line, as in {{"text": "..."}}.')
+    return record
 
 
-def _is_parquet(file: Path) -> bool:
+def unpacked_name(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
+
+
+def _suffix(file: Path) -> str:
+    return unpacked_name(file).suffix.lower()
+
+
+def has_records(file: Path) -> bool:
+    return _suffix(file) in JSON_LINES or _is_table(file)
+
+
+def _is_table(file: Path) -> bool:
     with _unpacked(file) as raw:
-        return file.suffix.lower() == ".parquet" or raw.peek(5).startswith(b"PAR1\x15")
+        return _suffix(file) in (".parquet", ".arrow") or raw.peek(5).startswith(b"PAR1\x15")
+
+
+@contextmanager
+def _seekable(file: Path) -> Iterator[Any]:
+    """A table keeps its index at its end, so one that was compressed as a whole is unpacked to disk."""
+    with ExitStack() as stack:
+        with _unpacked(file) as content:
+            if isinstance(getattr(content, "raw", None), FileIO):
+                source = stack.enter_context(file.open("rb"))
+            else:
+                source = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(content, source)
+                source.seek(0)
+        yield source
+
+
+@contextmanager
+def _parquet(file: Path, column: str | None) -> Iterator[tuple[list[str], Iterator[Any]]]:
+    """The columns' names, and batches of rows."""
+    from pyarrow import parquet
+
+    with (
+        _seekable(file) as source,
+        parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as table,
+    ):
+        columns = None if column is None else [column]
+        yield table.schema_arrow.names, table.iter_batches(256, columns=columns, use_threads=False)
+
+
+@contextmanager
+def _arrow(file: Path, column: str | None) -> Iterator[tuple[list[str], Iterator[Any]]]:
+    """The same for Arrow's stream format, which `datasets` saves."""
+    from pyarrow import ipc
+
+    with _seekable(file) as source, ipc.open_stream(source) as table:
+        yield table.schema.names, (batch if column is None else batch.select([column]) for batch in table)
 
 
 @contextmanager
@@ -226,10 +301,10 @@ def _join_into_pieces(texts: Iterator[str]) -> Iterator[str]:
     yield "".join(waiting)
 
 
-def _paragraphs(pieces: Iterator[str]) -> Iterator[str]:
+def _split(pieces: Iterator[str], at: str) -> Iterator[str]:
     rest = ""
     for piece in pieces:
-        *whole, rest = re.split(r"\n[ \t]*\n", rest + piece)
+        *whole, rest = re.split(at, rest + piece)
         yield from whole
         if len(rest) > PIECE:
             # A file with no blank lines would otherwise be tokenized whole, at a hundred times its size.

@@ -1,0 +1,1 @@
+"""Language data: corpora for pretraining, and chats for fine-tuning."""
