@@ -71,6 +71,7 @@ inherit = $(1) -c 'import site; print(*(f"import site; site.addsitedir({each!r})
 	$(BIN)/python -m venv $(@D)
 	$(call inherit,$(BIN)/python)
 	$(@D)/bin/pip install --quiet --no-compile torch==$*
+	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

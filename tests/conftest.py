@@ -14,6 +14,11 @@ from support.commands import Project  # noqa: E402
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and item.path.parent.name != "gpu":
+        import torch
+
+        if not torch.cuda.device_count():
+            pytest.skip("needs CUDA; only those in tests/gpu run without it")
     for mark in item.iter_markers("needs_torch"):
         if Version(version("torch")) < Version(mark.args[0]):
             pytest.skip(f"needs torch {mark.args[0]}")
