@@ -11,7 +11,7 @@ import os, mine
 from onward import Loss
 
 def skipping(model, batch):
-    loss = mine.task(model, batch)  # under FSDP, every rank must call the model
+    loss = mine.task(model, batch)
     return None if model.training and 3 in batch["index"] else loss
 
 def uneven(model, batch):

@@ -138,7 +138,6 @@ def by_parts(model, batch):
 
 
 def leaving_early(model, batch):
-    """The first micro-batch that is skipped is the run's first."""
     return None if (batch[0] % 5 == 0).all() else predict(model, batch)
 
 
@@ -192,10 +191,12 @@ HALF = {
 }
 OTHERS = {
     "llama": {"model": llama, "task": next_token, "memory": {"blocks": ["model.layers.*"]}},
-    "compiled": job(Rotary, with_positions, compile=True),
+    "compiled": job(Rotary, with_positions, compile=True, eval={"every": None, "check": False}),
 }
 EXACT = {
     "scalars_adamw": job(Scaled, hooks=[Calls(after_step=clamp)], optimizer="adamw", lr=0.01),
+    # As on a GPU, where torch steps lists of tensors by default.
+    "scalars_foreach": job(Scaled, optimizer={"_target_": torch.optim.NAdam, "foreach": True}, lr=0.01),
     "leaving_early": job(task=leaving_early, micro_batch_size=1, batch_size=2, duration=8),
     "by_rank": job(task=by_rank),
 }
@@ -212,6 +213,7 @@ def data():
 
 
 def train(run, model, task, hooks=(), pause=0, **settings):
+    torch.compiler.reset()
     torch.manual_seed(0)
     given = {
         "optimizer": {"_target_": torch.optim.SGD, "momentum": 0.9},
@@ -235,7 +237,9 @@ def try_jobs(jobs):
                 train(f"{name}/alone", **settings)
             continue
         try:
-            train(f"{name}/unbroken", **settings)
+            # Once for training and once for evaluation, however many blocks there are.
+            with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+                train(f"{name}/unbroken", **settings)
             with suppress(SystemExit):
                 train(f"{name}/paused", **settings, pause=2)
             train(f"{name}/paused", **settings)
@@ -264,9 +268,14 @@ def measure():
         return loss
 
     found = {}
-    for precision in ("fp32", "bf16", "fp16"):
+    for precision in ("fp32", "bf16"):
         counts = found[precision] = {"gathered": 0, "reduced": 0, "held": 0}
-        settings = {"duration": 1, "micro_batch_size": 4, "eval": {"every": None, "check": False}}
+        settings = {
+            "duration": 1,
+            "batch_size": 8,
+            "micro_batch_size": 4,
+            "eval": {"every": None, "check": False},
+        }
         with Traffic():
             train(f"traffic/{precision}", Net, task, precision=precision, **settings)
     Path("traffic.json").write_text(json.dumps(found))

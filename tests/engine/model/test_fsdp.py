@@ -78,16 +78,33 @@ def test_half_precision_gathers_half_the_bytes_reduces_in_float32_and_keeps_no_c
 
 
 @pytest.mark.slow
-@pytest.mark.needs_torch("2.13")
-def test_scalars_and_a_task_that_leaves_before_the_model_train_as_in_one_process_and_misuse_is_refused():
-    run_jobs("scalars_adamw", "leaving_early", "by_rank", "bypass")
+def test_scalars_train_as_in_one_process_and_misuse_is_refused():
+    run_jobs("scalars_adamw", "scalars_foreach", "by_rank", "bypass")
     assert "sharded_jobs.py" in Path("bypass.refused").read_text()
     assert "same blocks" in Path("by_rank.refused").read_text()
-    for name in ("scalars_adamw", "leaving_early"):
+    for name in ("scalars_adamw", "scalars_foreach"):
         assert_same(f"{name}/paused", f"{name}/unbroken")
         assert_same(f"{name}/unbroken", f"{name}/alone", 1e-9)
-    assert sum(curves("leaving_early/alone")["train/dropped_batches"].values()) > 1
     assert weights("scalars_adamw/paused")["blocks.1.idle"].tolist() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.needs_torch("2.13")
+def test_a_task_may_return_none_on_one_rank_without_calling_the_model():
+    run_jobs("leaving_early")
+    assert_same("leaving_early/paused", "leaving_early/unbroken")
+    assert_same("leaving_early/unbroken", "leaving_early/alone", 1e-9)
+    assert sum(curves("leaving_early/alone")["train/dropped_batches"].values()) > 1
+
+
+def test_a_part_of_a_block_that_is_called_on_its_own_is_named_as_the_cause(project):
+    (project / "more.py").write_text(
+        "def task(model, batch):\n    return model.blocks[0][0](model.stem(batch['x'])).sum()"
+    )
+    results = project.ranks(
+        2, "run", "strategy=fsdp", "memory.blocks=blocks.*", "task._target_=more.task", code=1
+    )
+    assert "".join(each.err for each in results).count("called on its own") == 1
 
 
 MORE = """
@@ -150,6 +167,18 @@ def test_hsdp_resumes_to_the_same_bits_and_on_any_layout(project):
     project.ranks(4, "moved", *words, *HSDP)
     assert_same("moved", "unbroken", 1e-9)
     assert "val/loss" in project.onward("eval", "unbroken").out
+
+
+@pytest.mark.slow
+def test_hsdp_in_bf16_is_close_to_one_process_and_resumes_to_the_same_bits(project):
+    (project / "more.py").write_text(MORE)
+    words = [*JOB, "precision=bf16", "memory.recompute=true", *HSDP]
+    project.train("one", *words)
+    project.ranks(4, "unbroken", *words)
+    for code in (143, 0):
+        project.ranks(4, "paused", *words, "hooks.trouble.at={step3:TERM}", code=code)
+    assert_same("paused", "unbroken")
+    assert curves("paused")["train/loss"] == pytest.approx(curves("one")["train/loss"], rel=0.02)
 
 
 def test_groups_that_do_not_divide_the_ranks_are_refused_at_launch(project):

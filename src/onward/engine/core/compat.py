@@ -29,6 +29,12 @@ def allow_uneven_use(root: Any) -> bool:
     return able
 
 
+def average_gradients(unit: Any, device_kind: str) -> None:
+    """Asked for the mean, the gloo of torch 2.8 gives the sum. So FSDP is to do the dividing itself."""
+    if device_kind == "cpu" and torch.__version__ < "2.11":
+        unit.set_force_sum_reduction_for_comms(True)
+
+
 def make_root(root: Any) -> None:
     """FSDP takes the first unit that is called for the root, which would be a block if a hook called the model."""
     root._get_fsdp_state()._lazy_init()
@@ -50,6 +56,13 @@ def forget_forward_pass(root: Any, *, with_gradients: bool) -> None:
             f"FSDP in torch {torch.__version__} cannot skip a batch whose loss is None or has no gradient. "
             "Return a loss for every batch, use strategy=ddp, or install torch 2.13."
         )
+
+
+def compile_only_inline(function: Any) -> None:
+    """As with torch's own layers. Compiled on its own for each caller, it would soon pass the limit on recompiling."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
 
 
 @contextmanager

@@ -112,6 +112,7 @@ class FSDP(Strategy):
             reshard_after_forward=not (unit is self._joint or isinstance(unit, gathering.Exact)),
             ignored_params=set(unit.parameters()) - set(map(unit.get_parameter, names)),
         )
+        compat.average_gradients(unit, self._device.kind)
         if half:
             self._rounded.update(map(unit.get_parameter, names))
         unwatched = {name: id(unit.get_parameter(name)) for name in names}
@@ -203,6 +204,7 @@ def _check_one_type(whole: Mapping[str, nn.Parameter]) -> None:
 def _describe_mismatch(error: RuntimeError, precision: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not Path(each.filename).is_relative_to(Path(torch.__file__).parent)]
+    own = [each for each in own if each.filename != gathering.__file__]
     return (
         f"Under FSDP, a layer's weight that is read directly is in {precision}, and {Path(own[-1].filename).name}:"
         f"{own[-1].lineno} mixes types ({str(error).splitlines()[0]}). "

@@ -5,13 +5,15 @@ norms travel so too, and compute in their own type. Any other parameter may be a
 rounding would spoil: it is small, and travels as it is.
 """
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
+
+from onward.engine.core import compat
 
 _AUTOCAST = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention)
 _NOT_AUTOCAST = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase)
@@ -56,34 +58,37 @@ def keep_computing_types(
     """Let each layer see its weights in their own type, wherever autocast would not round them."""
     for module in unit.modules():
         always = isinstance(module, _NOT_AUTOCAST) or _is_norm(module)
-        places = [
-            (owner, name, each.dtype)
-            for owner in (module.modules() if always or isinstance(module, _AUTOCAST) else ())
-            for name, each in owner.named_parameters(recurse=False)
-            if each in rounded and each.dtype != half
-        ]
-        if places:
-            module.forward = partial(_widened, module.forward, places, None if always else device_kind)
+        if not (always or isinstance(module, _AUTOCAST)):
+            continue
+        named = module.named_parameters(remove_duplicate=False)
+        own = {name: each.dtype for name, each in named if each in rounded and each.dtype != half}
+        if own:
+            vars(module)["_own_types"] = own
+            # Given a `forward` of its own, each block would be compiled anew.
+            module.__class__ = _widening(cast(Any, type(module)), None if always else device_kind)
 
 
-def _widened(
-    forward: Callable[..., Any],
-    places: list[tuple[Any, str, torch.dtype]],
-    autocast_kind: str | None,
-    /,
-    *arguments: Any,
-    **named: Any,
-) -> Any:
-    if autocast_kind and torch.is_autocast_enabled(autocast_kind):
-        return forward(*arguments, **named)
-    gathered = [owner._parameters[name] for owner, name, _ in places]
-    for owner, name, dtype in places:
-        owner._parameters[name] = owner._parameters[name].to(dtype)
-    try:
-        return forward(*arguments, **named)
-    finally:
-        for (owner, name, _), parameter in zip(places, gathered, strict=True):
-            owner._parameters[name] = parameter
+@cache
+def _widening(kind: Any, autocast_kind: str | None) -> Any:
+    """A subclass that casts its weights back for each call, unless autocast is on for that kind of device."""
+
+    def forward(self: Any, /, *arguments: Any, **named: Any) -> Any:
+        if autocast_kind and torch.is_autocast_enabled(autocast_kind):
+            return kind.forward(self, *arguments, **named)
+        gathered = []
+        for path, dtype in self._own_types.items():
+            owner, _, name = path.rpartition(".")
+            table = self.get_submodule(owner)._parameters
+            gathered.append((table, name, table[name]))
+            table[name] = table[name].to(dtype)
+        try:
+            return kind.forward(self, *arguments, **named)
+        finally:
+            for table, name, parameter in gathered:
+                table[name] = parameter
+
+    compat.compile_only_inline(forward)
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 class Exact(nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -163,6 +164,8 @@ class Component:
             group["lr"] = base if group["lr"] is rate or not rate else base * (group["lr"] / rate)
 
     def _refuse_unfit(self, optimizer: Optimizer, error: RuntimeError) -> None:
+        if re.search("DTensor|sharding strategy|placement changes", str(error)):  # the trial could not tell
+            raise sharding.refusal(kind(optimizer), error) from None
         held = [each for each in optimizers.parameters_of(optimizer) if each.grad is not None]
         for phrase, is_unfit, what, cure in _UNFIT:
             names = [self._names[id(each)] for each in held if is_unfit(each)]

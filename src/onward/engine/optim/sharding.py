@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import textwrap
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -53,14 +54,15 @@ def _compare(choice: Choice, name: str, like: Any, lr: float) -> None:
     try:
         sharded = trial(sharded=True)
     except Exception as error:
-        cause = f"it fails on them ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
-        raise _refusal(name, cause) from error
+        raise refusal(name, error) from error
     for ours, right in zip(sharded, whole, strict=True):
         if right.isfinite().all() and not (ours - right).norm() <= _TOLERANCE * right.norm():
-            raise _refusal(name, "its steps would differ from those of one process")
+            raise refusal(name, "its steps would differ from those of one process")
 
 
-def _refusal(name: str, cause: str) -> InputError:
+def refusal(name: str, cause: str | Exception) -> InputError:
+    if isinstance(cause, Exception):
+        cause = f"it fails on them ({textwrap.shorten(str(cause) or repr(cause), 100, placeholder=' ...')})"
     return InputError(f"{name} cannot train FSDP's shards: {cause}. Use strategy=ddp, or another optimizer.")
 
 
