@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from onward import tokenizer_json
 from onward.engine import summary
 from onward.engine.attempt import Attempt
 from onward.engine.checkpoint import init_weights
@@ -211,13 +212,13 @@ class Engine:
         """Bring all to where the run stands, and refuse whatever can be refused before the run is touched."""
         job = self._job
         settings = job.settings
-        tokenizer: Any = job.data.info.get("tokenizer")
-        texts = {"tokenizer.json": tokenizer.to_json()} if hasattr(tokenizer, "to_json") else {}
+        tokenizer = tokenizer_json.dumps(job.data.info.get("tokenizer"))
+        texts = {} if tokenizer is None else {"tokenizer.json": tokenizer}
         self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
         summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
         summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
         if self._checkpoint is None:
-            self._initialise(texts.get("tokenizer.json"))
+            self._initialise(tokenizer)
         else:
             self._resume()
         summary.describe_rates(self.components, self._changes, job.state.step)

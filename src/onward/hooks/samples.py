@@ -2,7 +2,8 @@
 
 from onward import Hook, InputError, Trainer
 from onward.recipes.checks import number, whole
-from onward.recipes.generation import generate
+from onward.recipes.generation import show
+from onward.recipes.tokenizers import from_info
 
 
 class Samples(Hook):
@@ -25,20 +26,20 @@ class Samples(Hook):
     def before_fit(self, trainer: Trainer) -> None:
         if (tokenizer := trainer.data.info.get("tokenizer")) is None:
             raise InputError("The samples hook needs data with a tokenizer, such as data=text. Leave it out.")
-        tokenizer.encode(self.prompt)  # A prompt that it cannot read is refused now, not hours in.
+        self._tokenizer = from_info(tokenizer)
+        self._tokenizer.encode(self.prompt)  # A prompt that it cannot read is refused now, not hours in.
 
     def after_step(self, trainer: Trainer) -> None:
         if not trainer.due(self.every):
             return
-        info = trainer.data.info
         with trainer.evaluating():
-            text = generate(
+            text = show(
                 trainer.model,
-                info["tokenizer"],
+                self._tokenizer,
+                trainer.data.info,
                 self.prompt,
                 tokens=self.tokens,
                 temperature=self.temperature,
                 top_k=self.top_k,
-                context=info.get("context"),
             )
         trainer.log({"sample": text})

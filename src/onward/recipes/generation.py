@@ -1,6 +1,7 @@
 """Sampling text from a language model."""
 
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from onward import InputError
 from onward.errors import RunError
 from onward.recipes.checks import number, whole
-from onward.recipes.tokenizers import Tokenizer
+from onward.recipes.lm.template import Template
+from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
 
 
 def logits_of(output: Any) -> Tensor:
@@ -58,13 +60,63 @@ def generate(
 
     The model sees the last `context` tokens; by default, as many as it says that it takes.
     """
+    tokenizer = from_info(tokenizer)
+    ids = list(tokenizer.encode(prompt))
+    if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [tokenizer.end]:
+        ids.pop()  # this tokenizer closes every text, but the prompt is to go on
+    start = ids or [getattr(tokenizer, "start", 0)]
+    return tokenizer.decode(ids + _draw(model, tokenizer, start, tokens, temperature, top_k, context))
+
+
+@torch.no_grad()
+def reply(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    messages: list[dict[str, Any]],
+    *,
+    tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    context: int | None = None,
+) -> str:
+    """The assistant's next turn, under the tokenizer's chat template."""
+    template = Template(from_info(tokenizer))
+    ids = template.prompt(messages)
+    drawn = _draw(model, template.tokenizer, ids, tokens, temperature, top_k, context, template.stops())
+    return template.tokenizer.decode(drawn)
+
+
+def is_chat(tokenizer: Any) -> bool:
+    """Whether `data=chat` made it."""
+    return getattr(tokenizer, "chat", False)
+
+
+def show(model: nn.Module, tokenizer: Any, info: Mapping[str, Any], prompt: str = "", **options: Any) -> str:
+    """A sample for the log. After chats it is a reply, by default to a question from the data."""
+    if not is_chat(tokenizer):
+        return generate(model, tokenizer, prompt, context=info.get("context"), **options)
+    messages = [{"role": "user", "content": prompt}] if prompt or "example" not in info else info["example"]
+    answer = reply(model, tokenizer, messages, context=info.get("context"), **options)
+    turns = [*messages[-1:], {"role": "assistant", "content": answer}]
+    return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in turns)
+
+
+def _draw(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    tokens: int,
+    temperature: float,
+    top_k: int | None,
+    context: int | None,
+    stops: Collection[int] = (),
+) -> list[int]:
+    """The ids that follow `prompt`, without the one that ends them."""
     tokens = whole("tokens", tokens, least=0)
     temperature = number("temperature", temperature)
     top_k = None if top_k is None else whole("top_k", top_k)
     context = context or context_of(model)
-    ids = list(tokenizer.encode(prompt))
-    first = 0 if ids else 1
-    ids = ids or [getattr(tokenizer, "start", 0)]
+    ids = list(prompt)
     device = next(model.parameters()).device
     caches = hasattr(model, "prepare_inputs_for_generation")  # a Hugging Face model
     cache: dict[str, Any] = {}
@@ -79,7 +131,7 @@ def generate(
             output = model(torch.tensor([window], device=device))
         # A model's vocabulary may be padded beyond the tokenizer's.
         token = sample_token(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
-        if token == getattr(tokenizer, "end", None):
+        if token == getattr(tokenizer, "end", None) or token in stops:
             break
         ids.append(token)
-    return tokenizer.decode(ids[first:])
+    return ids[len(prompt) :]

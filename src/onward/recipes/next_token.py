@@ -1,6 +1,9 @@
 """`task=next_token`: the loss of a language model."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +13,31 @@ from torch.nn import functional as F
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes.checks import pair, whole
-from onward.recipes.generation import context_of, generate, logits_of
+from onward.recipes.generation import context_of, logits_of, show
+from onward.recipes.lm import packs
+from onward.recipes.lm.chunked import ChunkedHead, find_head
+from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
 
 log = logging.getLogger(__name__)
 
 
 class NextToken(Hook):
-    """Cross-entropy summed over the targets that are not -100. At the end it shows a sample."""
+    """Cross-entropy summed over the targets that are not -100. At the end it shows a sample.
+
+    A batch is `(inputs, targets)`. If `info["packed"]` is true, it is `(inputs, targets, positions)`, where each
+    document's positions count from 0, and no document sees another.
+    """
 
     perplexity = True
 
-    def __init__(self, sample_tokens: int = 300) -> None:
+    def __init__(self, sample_tokens: int = 300, chunk: int | None = None) -> None:
         self.sample_tokens = whole("task.sample_tokens", sample_tokens, least=0)
+        self.chunk = None if chunk is None else whole("task.chunk", chunk, least=0)
         self._vocab_size = 0
+        self._model: nn.Module | None = None  # the one that was examined
+        self._takes_packs = False
+        self._head: ChunkedHead | None = None
 
     def before_fit(self, trainer: Trainer) -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
@@ -39,23 +53,60 @@ class NextToken(Hook):
                 f"The data has a context of {info['context']} tokens, but the model takes {limit} at most. "
                 "Lower data.context, or raise the model's."
             )
+        # Chunks round differently, so they are the default only for data that says how it is packed.
+        chunked = "packed" in info if self.chunk is None else self.chunk > 0
+        self._examine(model, bool(info.get("packed")), chunked, trainer.evaluating)
+
+    def _examine(self, model: nn.Module, packed: bool, chunked: bool, evaluating: Callable[[], Any]) -> None:
+        """Try out whether the model can take packed rows, and whether its head can be applied in chunks."""
+        self._model = model
+        self._takes_packs = False
+        self._head = None
+        if not packed and not chunked:
+            return
+        with evaluating():
+            self._takes_packs = packed and packs.keeps_apart(model)
+            self._head = find_head(model, self.chunk) if chunked else None
+        if packed and not self._takes_packs:
+            log.info("The model does not keep packed documents apart, so each is given a row of its own.")
+        if chunked and self._head is None:
+            log.info("The model's head cannot be applied in chunks, so the logits of a batch are held whole.")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
+        positions = None
+        if isinstance(batch, tuple | list) and len(batch) == 3:
+            *batch, positions = batch
         inputs, targets = pair("next_token", batch)
+        if self._model is not model and (positions is not None or self.chunk):  # outside a trainer
+            self._examine(model, positions is not None, self.chunk != 0, partial(in_eval_mode, model))
+        if positions is not None:
+            check_positions(positions, targets)
+            if not self._takes_packs:
+                inputs, targets = packs.unpack(inputs, targets, positions)
+            elif packs.wants_one_row(model):
+                inputs, targets, positions = (each.reshape(1, -1) for each in (inputs, targets, positions))
+
+        def forward() -> Tensor:
+            if positions is not None and self._takes_packs:
+                return packs.packed_logits(model, inputs, positions)
+            return logits_of(model(inputs))
+
+        head = self._head if self._model is model else None
         try:
-            logits = logits_of(model(inputs))
+            output = head.hidden(forward) if head else forward()
         except IndexError:
             refuse_short_tables(model, inputs)
             raise
-        if logits.shape[:-1] != targets.shape:
+        size = head.size if head else output.size(-1)
+        if output.shape[:-1] != targets.shape:
             raise InputError(
-                f"The model gave logits of shape {tuple(logits.shape)} for targets of shape "
+                f"The model gave logits of shape {(*output.shape[:-1], size)} for targets of shape "
                 f"{tuple(targets.shape)}. task=next_token needs (batch, position, vocabulary)."
             )
-        if (size := logits.size(-1)) < self._vocab_size:
+        if size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
         try:
-            total = F.cross_entropy(logits.reshape(-1, size), targets.reshape(-1), reduction="sum")
+            total = head.loss(output, targets) if head else cross_entropy(output, targets)
         except IndexError:
             if targets.max() >= size:
                 raise small_vocabulary(size, int(targets.max()) + 1) from None
@@ -64,18 +115,45 @@ class NextToken(Hook):
 
     def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info
-        tokenizer: Any = info.get("tokenizer")
-        if not self.sample_tokens or not hasattr(tokenizer, "decode"):
+        if not self.sample_tokens or not hasattr(info.get("tokenizer"), "decode"):
             return
+        tokenizer = from_info(info["tokenizer"])
         try:
             with trainer.evaluating():
-                sample = generate(
-                    trainer.model, tokenizer, tokens=self.sample_tokens, context=info.get("context")
-                )
+                sample = show(trainer.model, tokenizer, info, tokens=self.sample_tokens)
         except RunError as error:
             log.warning("No sample. %s", error)
         else:
             log.info("A sample from the model:\n\n%s\n", sample.strip("\n"))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    if logits.element_size() < 4 and not torch.is_autocast_enabled(logits.device.type):
+        logits = logits.float()  # a sum in half precision has three digits at most
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), targets.reshape(-1), reduction="sum")
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # its copies of the weights have no gradient
+        for module, training in modes.items():
+            module.training = training
+
+
+def check_positions(positions: Any, targets: Tensor) -> None:
+    """A mask in their place would pass for positions. Values are read only where that needs no waiting."""
+    fits = isinstance(positions, Tensor) and positions.shape == targets.shape and positions.ndim == 2
+    if not fits or (positions.is_cpu and not torch.compiler.is_compiling() and positions[:, 0].any()):
+        raise InputError(
+            "task=next_token needs batches of (inputs, targets), or of (inputs, targets, positions) in which "
+            "each document counts from 0. Change the dataset, or write a task for it."
+        )
 
 
 def small_vocabulary(size: int, needed: int) -> InputError:

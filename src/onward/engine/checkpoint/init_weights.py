@@ -19,6 +19,7 @@ from onward.engine.model.state import load_weights
 from onward.errors import InputError
 from onward.runs.checkpoints import Checkpoint, DamagedError
 from onward.runs.directory import Run
+from onward.tokenizer_json import same_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None)
         raise InputError(
             f"Nothing in init.path={path} fits the model ({report.problems()}). Name its own weights."
         )
-    other_vocabulary = None not in (source.tokenizer, tokenizer) and source.tokenizer != tokenizer
+    other_vocabulary = source.tokenizer and tokenizer and not same_vocabulary(source.tokenizer, tokenizer)
     if other_vocabulary and not report.reshaped:
         raise InputError(
             f"init.path={path} was trained with another vocabulary, so its embeddings would stand for the wrong "

@@ -53,6 +53,7 @@ class HookRunner:
         if len(averaging) > 1:
             raise InputError(f"{' and '.join(averaging)} both supply eval_weights. Keep one of them.")
         self.eval_weights_hook = averaging[0] if averaging else None
+        self._unprepared = set(self._methods["before_fit"])
 
     def wanted(self, event: str) -> bool:
         return bool(self._methods[event])
@@ -70,6 +71,8 @@ class HookRunner:
         for name, method in self._methods[event].items():
             if name in skip:
                 continue
+            if self._unprepared and event == "before_fit":
+                self._unprepared.discard(name)
             self._device.seed(seeds.derive(self._seed, name, event, position=self._trainer.state.step))
             method(self._trainer, *arguments)
 
@@ -77,9 +80,9 @@ class HookRunner:
         return {name: hook for name, hook in self.hooks_and_task.items() if is_stateful(hook)}
 
     def eval_weights(self) -> dict[str, Any]:
-        """The weights to evaluate with, under the model's plain keys."""
+        """The weights to evaluate with, under the model's plain keys. A hook has none until its `before_fit`."""
         name = self.eval_weights_hook
-        given = self.hooks_and_task[name].eval_weights() if name else None
+        given = self.hooks_and_task[name].eval_weights() if name and name not in self._unprepared else None
         return {plain_key(key): value for key, value in (given or {}).items()}
 
 

@@ -1,0 +1,210 @@
+"""Cross-entropy a few positions at a time, so that the logits of a whole batch never exist at once.
+
+The model runs as always, but its head is handed one position. The head is then applied here, chunk by chunk.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from onward.recipes.generation import logits_of
+from onward.recipes.lm.packs import is_transformers
+from onward.recipes.windows import PADDING
+
+# Logits in a chunk. A GPU needs larger products to be busy.
+CPU_LOGITS = 1 << 22
+GPU_LOGITS = 1 << 27
+FEWEST_ROWS = 128
+# The settings by which models of transformers change what their head returns.
+SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier")
+CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+class Tail(NamedTuple):
+    """What a model does to its head's output."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits = self(logits)
+        return F.cross_entropy(logits.to(at_least_float32(logits.dtype)), targets, reduction="sum")
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Tap:
+    """A hook that holds the head's input while it is open. It stays on, or each call would compile anew."""
+
+    def __init__(self) -> None:
+        self.open = False
+        self.hidden: Any = None
+
+    def __call__(self, head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
+        if not self.open:
+            return None
+        self.hidden = inputs[0]
+        return (inputs[0][:1, :1].detach(),)
+
+
+class ChunkedHead:
+    """Owns a model's head, with what is known to follow it."""
+
+    def __init__(self, head: nn.Module, tail: Tail, size: int, rows: int | None) -> None:
+        self.head = head
+        self.tail = tail
+        self.size = size
+        self.rows = rows
+        taps = [hook for hook in head._forward_pre_hooks.values() if isinstance(hook, Tap)]
+        self.tap = taps[0] if taps else Tap()
+        if not taps:
+            head.register_forward_pre_hook(self.tap, prepend=True)
+        # How many targets count differs with each batch, and the compiler would unroll the chunks.
+        self.loss: Callable[[Tensor, Tensor], Tensor] = torch.compiler.disable(self._loss)
+
+    def hidden(self, forward: Callable[[], Tensor]) -> Tensor:
+        """What `forward` hands to the head."""
+        self.tap.open = True
+        try:
+            forward()
+        finally:
+            self.tap.open = False
+        hidden: Tensor = self.tap.hidden
+        self.tap.hidden = None
+        return hidden
+
+    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        scored = targets != PADDING
+        hidden = hidden[scored]
+        targets = targets[scored]
+        rows = self.rows or max(FEWEST_ROWS, (CPU_LOGITS if hidden.is_cpu else GPU_LOGITS) // self.size)
+        kind = hidden.device.type
+        autocast = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(kind) if autocast else hidden.dtype
+        # In fp16, gradients that were taken before the loss is scaled would vanish.
+        if torch.is_grad_enabled() and dtype != torch.float16 and _is_plain(self.head):
+            total: Tensor = _Linear.apply(
+                hidden.to(dtype), self.head.weight, self.head.bias, targets, self.tail, rows
+            )
+            return total
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+        if not torch.is_grad_enabled():
+            return torch.stack([self._chunk_loss(*chunk) for chunk in chunks]).sum()
+        return torch.stack(
+            [checkpoint(self._chunk_loss, *each, use_reentrant=False) for each in chunks]
+        ).sum()
+
+    def _chunk_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self.tail.loss(self.head(hidden[None])[0], targets)
+
+
+def _is_plain(head: nn.Module) -> bool:
+    hooks = len(head._forward_pre_hooks) + len(head._forward_hooks) + len(head._backward_hooks)
+    return type(head) is nn.Linear and hooks == 1 and "forward" not in vars(head)
+
+
+class _Linear(torch.autograd.Function):
+    """The loss behind a linear head. Each chunk's gradients are taken at once, so no product is made twice."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, tail: Tail, rows: int
+    ) -> Tensor:
+        exact = at_least_float32(weight.dtype)
+        of_hidden, of_weight, of_bias = (
+            torch.zeros_like(each, dtype=exact) if needed else None
+            for each, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
+        )
+        weight = weight.to(hidden.dtype)
+        total = hidden.new_zeros((), dtype=exact)
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            logits = F.linear(hidden[chunk], weight, bias).requires_grad_()
+            with torch.enable_grad():
+                loss = tail.loss(logits, targets[chunk])
+            (gradient,) = torch.autograd.grad(loss, logits)
+            total += loss
+            if of_hidden is not None:
+                of_hidden[chunk] = gradient @ weight
+            if of_weight is not None and gradient.dtype == exact:
+                torch.addmm(of_weight, gradient.T, hidden[chunk], out=of_weight)
+            elif of_weight is not None:
+                of_weight += gradient.T @ hidden[chunk]
+            if of_bias is not None:
+                of_bias += gradient.sum(0, dtype=exact)
+            del logits, loss, gradient  # before the next chunk's are made
+        context.save_for_backward(of_hidden, of_weight, of_bias)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if each is None else each * factor for each in context.saved_tensors), None, None, None
+
+
+def find_head(model: Any, rows: int | None) -> ChunkedHead | None:
+    """None unless a trial shows that the logits follow from the head's output in a way that is known here."""
+    if is_transformers(model):
+        head = model.get_output_embeddings()
+    else:
+        head = getattr(model, "lm_head", None) or getattr(model, "head", None)
+    # Other kinds of head may mix positions. peft's adapters hold the layer that they adapt.
+    if not isinstance(getattr(head, "base_layer", head), nn.Linear):
+        return None
+    modes = {module: module.training for module in model.modules()}
+    try:
+        found = {_try_head(model.train(training), head) for training in (True, False)}
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    tail = found.pop()
+    return None if found or tail is None else ChunkedHead(head, tail, head.out_features, rows)
+
+
+def _try_head(model: Any, head: nn.Module) -> Tail | None:
+    """Replace the head's output by known numbers, and see what the model makes of them."""
+    inputs = torch.tensor([[0, 1], [1, 0]], device=next(model.parameters()).device)
+    calls: list[tuple[Any, Tensor]] = []
+
+    def replace(_: nn.Module, given: tuple[Any, ...], output: Tensor) -> Tensor:
+        ramp = torch.linspace(-200, 200, output.numel(), device=output.device).view(output.shape)
+        calls.append((given, ramp))
+        torch.set_grad_enabled(True)  # so that a weight that is used from here on shows in the logits
+        return ramp
+
+    with torch.no_grad(), head.register_forward_hook(replace):
+        logits = logits_of(model(inputs))
+    if len(calls) != 1:
+        return None
+    given, ramp = calls[0]
+    sharded = any(hasattr(each, "placements") for each in head.parameters())  # as a block of its own
+    fits = len(given) == 1 and given[0].shape[:-1] == inputs.shape and logits.shape == ramp.shape
+    if sharded or not fits or logits.requires_grad or ramp._version:
+        return None
+    if logits is ramp:
+        return Tail()
+    return next((tail for tail in _tails(model) if torch.allclose(tail(ramp), logits.float(), 1e-5)), None)
+
+
+def _tails(model: Any) -> list[Tail]:
+    """Only the library's own models are known to do the same throughout a run."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not type(inner).__module__.startswith("transformers."):
+        return []
+    config = inner.config.get_text_config()
+    scales = [value for name in SCALES if (value := getattr(config, name, None))]
+    caps = [value for name in CAPS if (value := getattr(config, name, None))]
+    return [Tail(*each) for each in product([1.0, *scales, *(1 / each for each in scales)], [None, *caps])]

@@ -1,0 +1,198 @@
+"""A model's own chat template, and which tokens of a rendered conversation the assistant writes.
+
+Few templates mark the replies themselves, and many render a turn differently once another follows it. So the
+replies are found by rendering the conversation again with a marker in place of a reply.
+"""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from onward import InputError
+from onward.recipes.checks import hf_extra
+from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, as_transformers
+
+Message = dict[str, Any]
+# Digits survive any filter on the content, and templates have no such text of their own.
+MARKER = "@7305719{}9175037@"
+MARKERS = re.compile(MARKER.format(r"\d+"))
+# Fields of a reply that a template renders besides its content.
+EXTRAS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+NO_TEMPLATE = (
+    "The tokenizer has no chat template. Use the model's instruction-tuned version, or set data.template "
+    "to a .jinja file or to a model that has one."
+)
+
+
+class TemplateError(InputError):
+    """The template does not take a conversation. The reader adds where that is."""
+
+
+class Reply(NamedTuple):
+    """Characters of a rendered conversation. `closing` is where its end-of-turn token begins."""
+
+    start: int
+    closing: int
+    stop: int
+
+
+class Template:
+    """Owns a tokenizer's chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, loaded: Any = None) -> None:
+        """`loaded` is `as_transformers(tokenizer)`, if that is at hand."""
+        if not isinstance(tokenizer, Pretrained | Slow):
+            raise InputError(NO_TEMPLATE)
+        self.tokenizer = tokenizer
+        self._loaded = as_transformers(tokenizer) if loaded is None else loaded
+        if not self._loaded.chat_template:
+            raise InputError(NO_TEMPLATE)
+        self._errors = hf_extra("jinja2").TemplateError, TypeError, ValueError, LookupError
+        added = [
+            token.content for token in self._loaded.added_tokens_decoder.values() if token.content.strip()
+        ]
+        self._special = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+
+    def render(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = False) -> str:
+        try:
+            text = self._loaded.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, **options
+            )
+        except self._errors as error:
+            raise TemplateError(f"The chat template refuses it: {str(error).rstrip('.')}.") from None
+        return unicodedata.normalize("NFC", text)
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """The ids up to where the assistant's next reply begins."""
+        return self.tokenizer.encode(self.render(messages, {}, prompt=True), add_special_tokens=False)
+
+    def ending(self) -> str:
+        """What ends a plain reply."""
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+        text, (reply,) = self.replies(messages, {})
+        return text[reply.closing : reply.stop]
+
+    def stops(self) -> list[int]:
+        """The ids at which a reply is over."""
+        if self.tokenizer.stops:
+            return list(self.tokenizer.stops)
+        ids = self.tokenizer.encode(self.ending(), add_special_tokens=False)
+        return ids if len(ids) == 1 else []
+
+    def replies(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[str, list[Reply]]:
+        """The conversation as text, and where each of the assistant's turns is."""
+        text = self.render(messages, options)
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if not turns:
+            return text, []
+        spans = self._by_contents(text, messages, turns, options)
+        spans = spans or [self._by_prefixes(text, messages, turn, options) for turn in turns]
+        replies = []
+        for start, stop, limit in spans:
+            if limit == len(text) and not text[stop:].strip():
+                text += self._opening_of_next_turn(options)
+                limit = len(text)
+            if found := self._special.search(text, stop, limit):
+                # Further on, it would belong to the next turn's heading.
+                found = found if len(text[stop : found.start()].split()) < 2 else None
+            if found:
+                replies.append(Reply(start, *found.span()))
+                continue
+            # Without a token for the purpose, the turn ends as it does at the end of a conversation.
+            closing = self._after_reply(options, followed=False)
+            closing = shared_start(closing.rstrip() or closing, text[stop:limit])
+            if not closing:
+                raise TemplateError(
+                    "The chat template puts nothing after a reply, so the model could not learn to stop. "
+                    "Set data.template to one that writes {{ eos_token }} there."
+                )
+            replies.append(Reply(start, stop, stop + len(closing)))
+        return text, replies
+
+    def _by_contents(
+        self, text: str, messages: list[Message], turns: list[int], options: Mapping[str, Any]
+    ) -> list[tuple[int, int, int]] | None:
+        """The start and stop of each reply, and the start of the next, if each is its content and no more."""
+        if any(messages[turn].get(name) for turn in turns for name in EXTRAS):
+            return None
+        marked = [_marked(each, index) if index in turns else each for index, each in enumerate(messages)]
+        between = MARKERS.split(self.render(marked, options))
+        if len(between) != len(turns) + 1 or not text.startswith(between[0]):
+            return None
+        spans = []
+        start = len(between[0])
+        for turn, following in zip(turns, between[1:], strict=True):
+            content = unicodedata.normalize("NFC", text_of(messages[turn]))
+            forms = content, content.strip(), content.lstrip("\n"), content.lstrip(), content.rstrip()
+            form = next((each for each in forms if text.startswith(each + following, start)), None)
+            if form is None:
+                return None
+            spans.append((start, start + len(form), start + len(form) + len(following)))
+            start = spans[-1][2]
+        return spans if start == len(text) else None
+
+    def _by_prefixes(
+        self, text: str, messages: list[Message], turn: int, options: Mapping[str, Any]
+    ) -> tuple[int, int, int]:
+        """For a reply with reasoning or calls of tools, or one whose content the template rewrites."""
+        marked = [*messages[:turn], _marked(messages[turn], turn), *messages[turn + 1 :]]
+        parts = MARKERS.split(self.render(marked, options))
+        start = len(shared_start(parts[0], text))
+        if turn:
+            # If the turn begins unlike a plain one, all that follows the generation prompt is the model's.
+            prompt = self.render(messages[:turn], options, prompt=True)
+            start = len(prompt) if start < len(parts[0]) and text.startswith(prompt) else start
+        while cut := next(
+            (each for each in self._special.finditer(text) if each.start() < start < each.end()), None
+        ):
+            start = cut.start()
+        # Up to the reply's own end, the text is that of the conversation that ends with it.
+        ending = self._after_reply(options, followed=False)
+        alone = self.render(messages[: turn + 1], options)
+        before = self.render(messages[:turn], options) if turn else ""
+        if len(parts) == 2 and start >= len(shared_start(before, parts[0])) - len(ending):
+            if text.endswith(parts[1]) and len(text) - len(parts[1]) >= start:
+                return start, len(text) - len(parts[1]), len(text)
+            # A call of a tool may end in another token than a reply does, and change what follows.
+            if text.startswith(alone.rstrip()) and (last := [*self._special.finditer(alone, start)][-1:]):
+                return start, last[0].start(), len(text)
+            token = self._special.search(ending)
+            if token and (stop := text.find(token.group(), start)) >= 0:
+                return start, stop, len(text)
+        raise TemplateError(
+            f"The chat template does not show where the reply in message {turn + 1} is. "
+            "Write that message as plain content, or set data.template to another template."
+        )
+
+    def _after_reply(self, options: Mapping[str, Any], followed: bool) -> str:
+        """What the template writes between a reply and the next question, or the end."""
+        roles = ["user", "assistant", "user"][: 2 + followed]
+        messages = [{"role": role, "content": MARKER.format(0)} for role in roles]
+        parts = MARKERS.split(self.render(messages, options))
+        return parts[2] if len(parts) > 2 else ""
+
+    def _opening_of_next_turn(self, options: Mapping[str, Any]) -> str:
+        """Some templates close no turn. Their models stop by writing the token that opens the user's."""
+        if self._after_reply(options, followed=False).strip():
+            return ""
+        found = self._special.match(self._after_reply(options, followed=True).lstrip())
+        return found.group() if found else ""
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _marked(message: Message, index: int) -> Message:
+    marker = MARKER.format(index)
+    content = [{"type": "text", "text": marker}] if isinstance(message.get("content"), list) else marker
+    return {**{name: value for name, value in message.items() if name not in EXTRAS}, "content": content}
+
+
+def shared_start(one: str, other: str) -> str:
+    return "".join(
+        pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    )
