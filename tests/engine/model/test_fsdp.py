@@ -97,6 +97,7 @@ def test_a_task_may_return_none_on_one_rank_without_calling_the_model():
     assert sum(curves("leaving_early/alone")["train/dropped_batches"].values()) > 1
 
 
+@pytest.mark.slow
 def test_a_part_of_a_block_that_is_called_on_its_own_is_named_as_the_cause(project):
     (project / "more.py").write_text(
         "def task(model, batch):\n    return model.blocks[0][0](model.stem(batch['x'])).sum()"
