@@ -1,10 +1,13 @@
 """What an older torch cannot do is refused in a line. `make test-oldest` runs these where they bite."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from onward import InputError
-from support.training import fit
+from support import weights
+from support.training import Calls, fit, net
 
 TASKS = """
 import os, mine
@@ -38,3 +41,14 @@ def test_older_fsdp_refuses_what_it_would_get_wrong(project, task, words):
     job = ["strategy=fsdp", "memory.blocks=blocks.*", f"task._target_=more.{task}"]
     text = "".join(each.text for each in project.ranks(2, "run", *job, code=2))
     assert words in text and "install torch 2.13" in text and "Traceback" not in text
+
+
+@pytest.mark.slow
+def test_a_compiled_run_trains_a_layer_once_it_is_unfrozen(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    for run, compiled in {"plain": False, "compiled": True}.items():
+        model = net(dropout=0)
+        model.stem.requires_grad_(False)
+        hook = Calls(after_step=lambda trainer: trainer.model.stem.requires_grad_(trainer.state.step > 2))
+        fit(run, model, hooks=[hook], compile=compiled, duration=5, batch_size=2)
+    torch.testing.assert_close(weights("compiled"), weights("plain"))

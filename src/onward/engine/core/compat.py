@@ -75,6 +75,16 @@ def compiling_deterministically(wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
+def compiling_for_what_is_frozen() -> Iterator[None]:
+    """An older compiler keeps its graph when `requires_grad` changes, so an unfrozen layer would never train."""
+    from torch._dynamo import config
+
+    is_blind = torch.__version__ < "2.13"
+    with config.patch({"skip_tensor_guards_with_matching_dict_tags": False} if is_blind else {}):
+        yield
+
+
+@contextmanager
 def tf32() -> Iterator[None]:
     """Inside, float32 matrix products may use TF32. From 2.9 on, torch keeps that choice by backend too."""
     backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]

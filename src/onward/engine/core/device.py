@@ -67,6 +67,7 @@ class Device:
             torch.set_deterministic_debug_mode("warn" if wanted else "default")
             if self._compiled:
                 undo.enter_context(compat.compiling_deterministically(wanted))
+                undo.enter_context(compat.compiling_for_what_is_frozen())
             change(torch.utils.deterministic, "fill_uninitialized_memory", False)
             change(backends.cudnn, "benchmark", not wanted)
             if wanted:  # cuDNN's attention has no deterministic backward
