@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import compiling
+import corpora
 import torch
 import updates
 import workloads
@@ -194,6 +195,9 @@ SECTIONS = [
     shakespeare,
     memory,
     recipes,
+    corpora.corpus_rate,
+    corpora.corpus_size,
+    corpora.corpus_delivery,
 ]
 
 if __name__ == "__main__":
@@ -203,6 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true", help="leave out Lightning and Accelerate")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
+    parser.add_argument("--megabytes", type=int, default=100, help="of text, for the corpus sections")
     chosen = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which leaves no contender behind
         signal.signal(number, signal.default_int_handler)

@@ -217,6 +217,7 @@ class Engine:
         self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
         summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
         summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
+        summary.describe_repeats(job.data.train, self.progress, self.loader.epoch_length, settings)
         if self._checkpoint is None:
             self._initialise(tokenizer)
         else:

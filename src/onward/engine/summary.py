@@ -46,6 +46,19 @@ def describe_length(
         )
 
 
+def describe_repeats(dataset: Any, progress: Progress, length: int | None, settings: Settings) -> None:
+    """What a dataset, such as a mixture, has to say of a run of this length."""
+    if not length or not hasattr(type(dataset), "describe_repeats"):
+        return
+    span = settings.duration
+    samples = span.amount if span.unit == "samples" else None
+    if steps := progress.exact_updates(span):
+        epochs, rest = divmod(steps, math.ceil(length / settings.batch_size))
+        samples = epochs * length + rest * settings.batch_size
+    for line in dataset.describe_repeats(samples, span.amount if span.unit == "tokens" else None):
+        log.info(line)
+
+
 def warn_of_idle_settings(
     progress: Progress,
     components: Components,

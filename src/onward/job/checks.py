@@ -68,7 +68,7 @@ class Checker:
                 schedule.check(scheduler)
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
-        from onward.job import building, trial
+        from onward.job import building, preparing, trial
 
         matches = {name: component.match for name, component in settings.components.items()}
         built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
@@ -76,7 +76,8 @@ class Checker:
             return
         try:
             if self._data[0] != (wanted := repr([config["data"], config["init"]])):
-                data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
+                with preparing.checking_only():
+                    data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
                 self._data = wanted, data.info
             task = building.build_task(config, settings.seed)
             hooks = building.build_hooks(config, settings.seed)

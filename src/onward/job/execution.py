@@ -57,14 +57,14 @@ def require_buildable(run: Run) -> None:
 
 def execute(run: Run) -> int:
     """Train until the run finishes, pauses or fails, and return the exit code."""
-    if run.read().status == "finished":
+    if (status := run.read().status) == "finished":
         log.info(f"{run} has already finished.")
         return 0
     load_torch(optimizers=True)
     from onward.engine import attempt, failures, trainer, watchdog
     from onward.engine.core import ranks
     from onward.engine.metrics import console
-    from onward.job import building
+    from onward.job import building, preparing
 
     rank = placement.own().rank
     with logs.logging_to(run, rank):
@@ -73,9 +73,14 @@ def execute(run: Run) -> int:
                 config = resolvers.resolve(stored_config(run))
                 timeout = fields.fill(Settings, {"watchdog": config["watchdog"]}).watchdog
                 peers = ranks.join(ranks.patience(timeout))
-                with watchdog.watching(run, timeout):
+                with watchdog.watching(run, timeout) as watch:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
-                    number = trainer.fit_run(building.build_trainer(config, run), run)
+                    with preparing.pausable(run, watch.progressed, queued=status == "queued"):
+                        built = building.build_trainer(config, run)
+                    number = trainer.fit_run(built, run)
+        except preparing.Paused as pause:
+            log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")
+            return 128 + pause.number
         except Exception as error:
             if sys.gettrace() is not None and not isinstance(error, InputError | RunError):
                 raise  # a debugger wants it

@@ -23,6 +23,12 @@ def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
+def document_mask(positions: Tensor) -> Tensor:
+    """Which keys each query sees, as (batch, 1, query, key): those of its own document, up to itself."""
+    documents = (positions == 0).cumsum(1)[:, None]
+    return (documents[..., None] == documents[..., None, :]).tril()
+
+
 class Attention(nn.Module):
     """Causal self-attention and its two projections."""
 
@@ -34,7 +40,7 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias)
         self.out = nn.Linear(width, width, bias)
 
-    def forward(self, x: Tensor, angles: Angles | None) -> Tensor:
+    def forward(self, x: Tensor, angles: Angles | None, mask: Tensor | None = None) -> Tensor:
         qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, dim=2)
         size = v.size(-1)
         if self.qk_norm:
@@ -46,8 +52,9 @@ class Attention(nn.Module):
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
+            attn_mask=mask,
             dropout_p=self.dropout if self.training else 0.0,
-            is_causal=True,
+            is_causal=mask is None,
         )
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return result
@@ -87,14 +94,17 @@ class Block(nn.Module):
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, x: Tensor, angles: Angles | None) -> Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x), angles), self.dropout, self.training)
+    def forward(self, x: Tensor, angles: Angles | None, mask: Tensor | None = None) -> Tensor:
+        x = x + F.dropout(self.attention(self.attention_norm(x), angles, mask), self.dropout, self.training)
         update: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
         return x + F.dropout(update, self.dropout, self.training)
 
 
 class GPT(nn.Module):
-    """Maps token ids (batch, position) to logits (batch, position, vocabulary)."""
+    """Maps token ids (batch, position) to logits (batch, position, vocabulary).
+
+    With `position_ids`, each 0 among them begins a document that sees nothing before it.
+    """
 
     def __init__(
         self,
@@ -158,7 +168,7 @@ class GPT(nn.Module):
             if layer is not None:
                 nn.init.normal_(layer.weight, std=self.std)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
         if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32):
             raise InputError(
                 f"model=gpt reads int64 token ids of shape (batch, position), but got {tokens.dtype} "
@@ -173,14 +183,21 @@ class GPT(nn.Module):
         angles = None
         if self.bigrams is not None:
             # Attention takes many updates to learn to look one token back. A table of pairs starts there.
-            pairs = F.pad(tokens + 1, (1, -1)).long() * self.vocab_size + tokens
+            previous = F.pad(tokens + 1, (1, -1)).long()
+            if position_ids is not None:
+                previous = previous * (position_ids > 0)
+            pairs = previous * self.vocab_size + tokens
             x = x + self.bigrams(pairs % self.bigrams.num_embeddings)
         if self.positions is None:
+            # Only distances count, so a document may begin at any angle.
             angles = rotary_angles(length, self.head_size, x)
         else:
-            x = x + self.positions(torch.arange(length, device=x.device))
+            x = x + self.positions(
+                torch.arange(length, device=x.device) if position_ids is None else position_ids
+            )
         x = self.dropout(x)
+        mask = None if position_ids is None else document_mask(position_ids)
         for block in self.blocks:
-            x = block(x, angles)
+            x = block(x, angles, mask)
         logits: Tensor = self.head(self.norm(x))
         return logits

@@ -48,7 +48,10 @@ OTHER_ARCHIVES = rb"(?s)PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar(\x00|
 
 
 class TextFiles:
-    """The files that the setting `key` names. `encoding` is for those without a byte-order mark."""
+    """The files that the setting `key` names, or else `files`. `encoding` is for those without a byte-order mark.
+
+    `section` is where the config has `encoding` and `field`.
+    """
 
     def __init__(
         self,
@@ -56,21 +59,20 @@ class TextFiles:
         path: object,
         encoding: str | None,
         field: str,
-        *,
         files: list[Path] | None = None,
-        field_key: str = "data.field",
+        section: str = "data",
     ) -> None:
         try:
             "a".encode("utf-8" if encoding is None else str(encoding))
         except LookupError:
             raise InputError(
-                f"data.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
+                f"{section}.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
             ) from None
         self.name = f"{key}={path}"
         self.encoding = encoding
         self.field = str(field)
-        self._field_cure = f"{field_key} to the one that holds the text."
-        self._field_key = field_key
+        self._field_cure = f"{section}.field to the one that holds the text."
+        self._section = section
         self.files = files or find_files(key, path, (".txt", ".jsonl", ".ndjson"), PACKED)
 
     def text(self) -> Iterator[str]:
@@ -100,7 +102,7 @@ class TextFiles:
         name = str(file)
         with self._open(file) as stream:
             for index, line in enumerate(stream, 1):
-                _refuse_nul(line, file, stream)
+                _refuse_nul(line, file, stream, self._section)
                 if line := line.strip().strip("\ufeff\x1a"):
                     place = f"Line {index} of {name}"
                     yield _parse(line, place), place
@@ -120,14 +122,14 @@ class TextFiles:
                 ) from None
             raise InputError(
                 f"{file} is not {encoding} text. If it is text, name its encoding, "
-                "as in data.encoding=cp1252, or save it as UTF-8."
+                f"as in {self._section}.encoding=cp1252, or save it as UTF-8."
             ) from None
 
     def _pieces(self, file: Path) -> Iterator[str]:
         with self._open(file) as stream:
             held = ""
             while piece := stream.read(PIECE):
-                _refuse_nul(piece, file, stream)
+                _refuse_nul(piece, file, stream, self._section)
                 piece = held + piece
                 # The last letter waits for the next piece, which may begin with its accent.
                 cut = len(piece) - 1
@@ -171,7 +173,7 @@ class TextFiles:
         if isinstance(text, list) and text and isinstance(text[0], dict):
             raise InputError(
                 f"{place} has a conversation in {self.field!r}, not a string. Write each as one string, as "
-                f"tokenizer.apply_chat_template(messages, tokenize=False) does, and set {self._field_key} to that."
+                f"tokenizer.apply_chat_template(messages, tokenize=False) does, and set {self._section}.field to that."
             )
         if not isinstance(text, str):
             shown = json.dumps(text) if isinstance(text, int | float | None) else f"a {type(text).__name__}"
@@ -221,7 +223,7 @@ def _seekable(file: Path) -> Iterator[Any]:
     with ExitStack() as stack:
         with _unpacked(file) as content:
             if isinstance(getattr(content, "raw", None), FileIO):
-                source = stack.enter_context(file.open("rb"))
+                source: Any = stack.enter_context(file.open("rb"))
             else:
                 source = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(content, source)
@@ -270,12 +272,12 @@ def _unpacked(file: Path) -> Iterator[Any]:
         raise InputError(f"{file} is compressed, but is cut short or damaged. Download it again.") from None
 
 
-def _refuse_nul(text: str, file: Path, stream: TextIO) -> None:
+def _refuse_nul(text: str, file: Path, stream: TextIO, section: str) -> None:
     # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
     if "\0" in text:
         raise InputError(
             f"{file} has NUL bytes, so it is not {stream.encoding} text. If it is UTF-16, "
-            "set data.encoding=utf-16-le; otherwise unpack or clean it."
+            f"set {section}.encoding=utf-16-le; otherwise unpack or clean it."
         )
 
 

@@ -105,6 +105,11 @@ def is_stream(dataset: object) -> bool:
     )
 
 
+def shuffles_itself(dataset: object) -> bool:
+    """Asked of the class, since a wrapper's `__getattr__` would hand back a copy without the wrapper."""
+    return hasattr(type(dataset), "shuffled_copy")
+
+
 def validation_sets(data: Data) -> dict[str, Any]:
     """Each validation set, under the prefix of its metrics."""
     if isinstance(data.val, Mapping):

@@ -7,7 +7,7 @@ from onward.engine.core import seeds
 from onward.engine.core.batch import Batch, MicroBatch, with_first_moved
 from onward.engine.core.ranks import Ranks
 from onward.engine.data.batching import Batching
-from onward.engine.data.dataset import Split, is_stream
+from onward.engine.data.dataset import Split, is_stream, shuffles_itself
 from onward.engine.data.fetching import Fetching
 from onward.engine.data.order import Indices, Order
 from onward.engine.data.samplers import SamplerOrder
@@ -121,6 +121,9 @@ def open_loader(split: Split, batching: Batching, ranks: Ranks, **order: Any) ->
     """`order` are the arguments of a map-style dataset's `Order`."""
     if is_stream(split.dataset):
         return StreamLoader(split, batching, ranks)
+    if order.get("shuffle", True) and order.get("arrange") is None and shuffles_itself(split.dataset):
+        split.dataset = split.dataset.shuffled_copy(seeds.derive(batching.seed, "order"))
+        order["shuffle"] = False
     if order.get("arrange") is not None and not callable(order["arrange"]):
         order["arrange"] = SamplerOrder(order["arrange"], batching, ranks)
     return MapLoader(split, batching, Order(len(split.dataset), batching.seed, **order))

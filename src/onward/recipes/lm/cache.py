@@ -1,0 +1,143 @@
+"""Work that is done once and kept on disk: it survives a kill, and many processes may ask for it at once."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+from numpy.typing import NDArray
+
+from onward import InputError
+from onward.recipes.lm.preparing import Bar, keep_alive
+
+log = logging.getLogger(__name__)
+
+State = dict[str, Any]
+
+FORMAT = 1  # raise it when the same sources and settings would give other bytes
+COMMIT_SECONDS = 1.0
+ABANDONED_SECONDS = 300.0  # under NFSv3, a lock outlives a node that dies
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([FORMAT, *parts]).encode()).hexdigest()[:32]
+
+
+class Entry:
+    """Owns one folder of the cache: files that only grow, and a `state.json` that says how far they are sound.
+
+    The folder's name decides every byte in it, and no file is ever cut. So two writers at once, as where locks
+    do not work, only waste time.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self) -> State:
+        """The last state that was committed, unless its files have since been deleted or cut."""
+        try:
+            state: State = json.loads((self.folder / "state.json").read_bytes())
+            whole = all((self.folder / name).stat().st_size >= size for name, size in state["sizes"].items())
+        except (FileNotFoundError, ValueError):
+            whole = False
+        return state if whole else {"sizes": {}, "fraction": 0.0, "done": False}
+
+    def complete(self, label: str, fill: Callable[["Writer"], None]) -> State:
+        """The final state. Unless another process gets there, `fill` carries the work on from the last commit."""
+        try:
+            if (state := self.read())["done"]:
+                return state
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with closing(Bar(label)) as bar, self._turn(label, bar), ExitStack() as cleanup:
+                if not (state := self.read())["done"]:
+                    writer = Writer(self.folder, state, bar, cleanup)
+                    fill(writer)
+                    state["done"] = True
+                    writer.commit()
+                return state
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the token cache in {self.folder.parent}: {error.strerror or error}. "
+                "Set data.cache to a folder that can be written and has room."
+            ) from error
+
+    @contextmanager
+    def _turn(self, label: str, bar: Bar) -> Iterator[None]:
+        """Wait for the lock, for as long as its holder shows signs of life."""
+        lock = filelock.FileLock(self.folder / "lock")
+        seen = None
+        since = time.monotonic()
+        while not self._acquire(lock) and not (state := self.read())["done"]:
+            if seen is None:
+                log.info(f"{label}: another process is at it, so this one waits.")
+            if seen != (seen := self.folder.stat().st_mtime_ns):
+                since = time.monotonic()
+            elif time.monotonic() - since > ABANDONED_SECONDS:
+                log.warning(
+                    f"Whoever has locked {self.folder} makes no progress, so this process carries on."
+                )
+                break
+            bar.show(state["fraction"])
+            keep_alive.get()()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @staticmethod
+    def _acquire(lock: filelock.BaseFileLock) -> bool:
+        try:
+            lock.acquire(timeout=COMMIT_SECONDS)
+        except filelock.Timeout:
+            return False
+        except (NotImplementedError, OSError) as error:
+            log.warning(f"Cannot lock {lock.lock_file} ({error}). Runs that start together may repeat work.")
+        return True
+
+
+class Writer:
+    """Owns an entry's open files. Its user notes in `state` where to carry on, and then calls `progressed`."""
+
+    def __init__(self, folder: Path, state: State, bar: Bar, cleanup: ExitStack) -> None:
+        self.state = state
+        self._folder = folder
+        self._bar = bar
+        self._cleanup = cleanup
+        self._files: dict[str, Any] = {}
+        self._committed = time.monotonic()
+
+    def append(self, name: str, array: NDArray[Any]) -> None:
+        if name not in self._files:
+            descriptor = os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._files[name] = self._cleanup.enter_context(os.fdopen(descriptor, "wb"))
+            self._files[name].seek(self.state["sizes"].setdefault(name, 0))
+        self.state["sizes"][name] += self._files[name].write(array.tobytes())
+
+    def progressed(self, fraction: Callable[[], float]) -> None:
+        if time.monotonic() - self._committed >= COMMIT_SECONDS:
+            self.state["fraction"] = fraction()
+            self.commit()
+            self._bar.show(self.state["fraction"])
+            keep_alive.get()()
+
+    def commit(self) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        scratch = self._folder / f"{uuid.uuid4().hex}.tmp"
+        try:
+            with scratch.open("w") as note:
+                json.dump(self.state, note)
+                note.flush()
+                os.fsync(note.fileno())
+            scratch.replace(self._folder / "state.json")
+        finally:
+            scratch.unlink(missing_ok=True)
+        self._committed = time.monotonic()
