@@ -93,6 +93,7 @@ def test_frozen_weights_need_no_gradient(known_peak, quick_compiler, compiled):
     model.blocks.requires_grad_(False)
     fit_gpt("through", model, memory={"recompute": True}, compile=compiled)
     assert counted("through") == PER_TOKEN - 2 * LAYERS * 12 * WIDTH**2
+    model = gpt(tied=False)
     model.requires_grad_(False).head.requires_grad_(True)
     fit_gpt("head", model, compile=compiled)
     assert counted("head") == PER_TOKEN / 3 + 2 * VOCABULARY * WIDTH
