@@ -24,7 +24,7 @@ from onward.engine.watchdog import watching
 from onward.errors import InputError
 from onward.runs import disk, files, writer
 from onward.runs import record as records
-from onward.runs.checkpoints import Checkpoint, Verifier
+from onward.runs.checkpoints import Checkpoint, DamagedError, Verifier
 from onward.runs.directory import Run
 from onward.runs.journal import Journal
 from onward.runs.mirror import Mirror
@@ -56,8 +56,17 @@ class Standing(NamedTuple):
 class Attempt:
     """Owns the watchdog and the save in flight, and on rank 0 the run's lock, record, journal and mirror."""
 
-    def __init__(self, run: Run, settings: Settings, ranks: Ranks, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        run: Run,
+        settings: Settings,
+        ranks: Ranks,
+        cleanup: ExitStack,
+        mend: Callable[[Checkpoint], bool],
+    ) -> None:
+        """`mend` is offered each damaged checkpoint, and says whether it is worth another look."""
         self.run = run
+        self._mend = mend
         self._settings = settings
         self._ranks = ranks
         self._cleanup = cleanup
@@ -95,10 +104,18 @@ class Attempt:
         return device
 
     def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
+        def verify_or_mend(checkpoint: Checkpoint) -> None:
+            try:
+                verify(checkpoint)
+            except DamagedError:
+                if not self._mend(checkpoint):
+                    raise
+                verify(checkpoint)
+
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._release, self._writer)
         config = self.run.path / "config.yaml"
-        checkpoint = self._writer.starting_point(verify)
+        checkpoint = self._writer.starting_point(verify_or_mend)
         return checkpoint, disk.reading(config, lambda: yaml_files.read_text(config))
 
     def _release(self, held: writer.Writer) -> None:
@@ -112,7 +129,7 @@ class Attempt:
 
     def note_rounded_weights(self) -> None:
         """Release 1, whose attempts record no precision, gathered FSDP's weights in float32."""
-        if self._writer is None or self.checkpoint is None or len(self.checkpoint.weight_files()) == 1:
+        if self._writer is None or self.checkpoint is None or "model.safetensors" in self.checkpoint.files:
             return
         if "precision" not in self.changes and not any(each.precision for each in self.run.read().attempts):
             self._note_of_change = (
@@ -131,7 +148,7 @@ class Attempt:
         self._pins = device.kind == "cuda"
         self._staging = Staging(device)
         self._cleanup.callback(self._staging.close)
-        self._saver = CheckpointWriter(self._staging, self._ranks, self._commit)
+        self._saver = CheckpointWriter(self._staging, self._ranks, self._commit, self.checkpoint)
         self.stopwatch.restart()
 
     def _begin_writing(self, device: Device) -> str:

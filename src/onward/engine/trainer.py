@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onward import signals, terminal
 from onward.engine import failures, identity
 from onward.engine.attempt import Attempt
 from onward.engine.build import Engine
+from onward.engine.checkpoint import mending
 from onward.engine.core import ranks
 from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import name_hooks
@@ -210,7 +212,8 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
-                attempt = Attempt(run, trainer.settings, peers, cleanup)
+                mend = partial(mending.mend, model=trainer.model, init_path=trainer.settings.init.path)
+                attempt = Attempt(run, trainer.settings, peers, cleanup, mend)
                 engine = _build(
                     trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
                 )

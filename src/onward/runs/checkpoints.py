@@ -3,13 +3,14 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from onward.runs import disk, files
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"step_(\d+)")
+_FROZEN = re.compile(r"frozen\.([\w.]+)\.([0-9a-f]{16})\.safetensors")
+FROZEN_FOLDER = "frozen"  # beside the checkpoints, where a store has no links
 _warned: set[Path] = set()
 
 
@@ -47,6 +50,43 @@ def file_entry(path: Path, part_bytes: int | None = None) -> dict[str, Any]:
     return {"bytes": size, "sha256": whole.result(), "part_bytes": part_bytes, "part_sha256": parts}
 
 
+def frozen_name(table: str, sha256: str) -> str:
+    """Of a file that holds frozen tensors of the file `table`. The same name means the same bytes."""
+    return f"frozen.{table.removesuffix('.safetensors')}.{sha256[:16]}.safetensors"
+
+
+def frozen_origin(name: str) -> str | None:
+    """The table that a frozen file serves. None for any other file."""
+    match = _FROZEN.fullmatch(name)
+    return f"{match[1]}.safetensors" if match else None
+
+
+def frozen_file(folder: Path, name: str) -> Path:
+    """For a checkpoint that may have no manifest: the file, checked against its own name."""
+    path = _locate(folder, name)
+    if not path.is_file():
+        raise _missing(folder, name)
+    if frozen_name(frozen_origin(name) or "", files.sha256(path)) != name:
+        raise DamagedError(f"{folder} is damaged: {name} does not match its checksum")
+    return path
+
+
+def _locate(folder: Path, name: str) -> Path:
+    path = folder / name
+    beside = folder.parent / FROZEN_FOLDER / name
+    return beside if frozen_origin(name) and not os.path.exists(path) and os.path.exists(beside) else path
+
+
+def _missing(folder: Path, name: str) -> DamagedError:
+    hint = f" (from MLflow, fetch checkpoints/{FROZEN_FOLDER} too)" if frozen_origin(name) else ""
+    return DamagedError(f"{folder} is damaged: {name} is missing{hint}")
+
+
+def _format_of(names: Iterable[str]) -> int:
+    """2 only where tensors are stored apart, which an older Onward must refuse rather than miss."""
+    return 2 if any(name.endswith(".index.json") for name in names) else files.FORMAT_VERSION
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint's folder, and what its manifest says."""
@@ -65,12 +105,15 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         try:
             content = json.loads(disk.read_bytes(path / "manifest.json"))
-            files.check_format(content, path / "manifest.json")
+            files.check_format(content, path / "manifest.json", _format_of(_listed(content)))
             if content.pop("sha256") != _digest(content):
                 raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum")
             return cls(path, **{item.name: content[item.name] for item in fields(cls)[1:]})
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise DamagedError(f"{path} is damaged: manifest.json is missing or unreadable") from error
+
+    def file(self, name: str) -> Path:
+        return _locate(self.path, name)
 
     def verify(self, names: list[str] | None = None) -> None:
         for name in self.files if names is None else names:
@@ -86,16 +129,16 @@ class Checkpoint:
         return found
 
     def verify_part(self, part: Part) -> None:
-        path = self.path / part.name
+        path = self.file(part.name)
         if not disk.reading(path, path.is_file):
-            raise DamagedError(f"{self.path} is damaged: {part.name} is missing")
+            raise _missing(self.path, part.name)
         same_size = disk.reading(path, path.stat).st_size == self.files[part.name]["bytes"]
         if not same_size or files.sha256(path, part.start, part.size) != part.sha256:
             raise DamagedError(f"{self.path} is damaged: {part.name} does not match its checksum")
 
     def weight_files(self) -> list[str]:
-        """The model's weights: one file, or one for each rank under FSDP."""
-        return [name for name in self.files if name.startswith("model.")]
+        """The model's weights: one file, or one for each rank under FSDP, with any index and frozen files."""
+        return [name for name in self.files if (frozen_origin(name) or name).startswith("model.")]
 
 
 Verifier = Callable[[Checkpoint], None]  # raises DamagedError
@@ -173,7 +216,7 @@ class Checkpoints:
 
     def commit(self, checkpoint: Checkpoint) -> Path:
         """Write the manifest into the staged folder, whose files are synced, and give it its final name."""
-        content = {"format_version": files.FORMAT_VERSION, **asdict(checkpoint)}
+        content = {"format_version": _format_of(checkpoint.files), **asdict(checkpoint)}
         del content["path"]
         files.write_atomically(
             checkpoint.path / "manifest.json", files.to_json({**content, "sha256": _digest(content)})
@@ -186,7 +229,24 @@ class Checkpoints:
         disk.rename(checkpoint.path, target)
         disk.writing(self.path, lambda: files.sync(self.path))
         self._remove(self._named(".replaced_"))
+        self.share(replace(checkpoint, path=target), filter(frozen_origin, checkpoint.files))
         return target
+
+    def share(self, sound: Checkpoint, names: Iterable[str]) -> None:
+        """Link these frozen files of `sound` into the checkpoints that have a copy, which may be a damaged one."""
+        names = list(names)
+        temporary = self.path / ".linking"
+        for other in self.all() if names else ():
+            for name in names:
+                source = sound.path / name
+                target = other.path / name
+                same = name in other.files and other.files[name]["sha256"] == sound.files[name]["sha256"]
+                with suppress(OSError):  # there are no hard links here, and each keeps its own
+                    if same and not (target.exists() and target.samefile(source)):
+                        temporary.unlink(missing_ok=True)
+                        os.link(source, temporary)
+                        temporary.replace(target)
+                        temporary.unlink(missing_ok=True)  # it stays if the two were one file after all
 
     def prune(self, keep_last: int | None, keep_best: int, spared: Collection[int] = ()) -> None:
         """`spared` are further steps to keep."""
@@ -245,6 +305,12 @@ class Checkpoints:
                 log.warning(
                     f"{self.path} could not be tidied ({error.strerror or error}). That is tried again at each save."
                 )
+
+
+def _listed(content: Any) -> Iterable[str]:
+    """The files that a manifest names, whatever its format."""
+    found = content.get("files") if isinstance(content, dict) else None
+    return found if isinstance(found, dict) else ()
 
 
 def _point(link: Path, checkpoint: Checkpoint | None) -> None:

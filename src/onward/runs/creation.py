@@ -17,7 +17,7 @@ from typing import Any
 
 from onward.errors import InputError, abridge
 from onward.runs import disk, files, journal, lifecycle, locks, status
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import Checkpoint, frozen_origin
 from onward.runs.directory import Run, default_root
 from onward.runs.record import Record
 from onward.settings import trees, yaml_files
@@ -125,10 +125,16 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
         _require_free(path, None)
         disk.writing(path, (path / ".record.lock").touch)
         scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
+        frozen: dict[str, Path] = {}  # copied once, so that the two runs share no file
         for earlier in (checkpoint, *scored):
             _make_folder(copy := target.checkpoints.path / earlier.path.name)
-            for name in disk.names(earlier.path):
-                _copy(earlier.path / name, copy / name)
+            for name in {*disk.names(earlier.path), *filter(frozen_origin, earlier.files)}:
+                if name in frozen:
+                    files.link_or_copy(frozen[name], copy / name)
+                elif not frozen_origin(name):
+                    _copy(earlier.path / name, copy / name)
+                elif earlier.file(name).exists():
+                    _copy(earlier.file(name), frozen.setdefault(name, copy / name))
         target.checkpoints.relink()
         if source.journal.exists():
             _copy(source.journal, target.journal, shutil.copyfile)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -46,6 +47,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """A second name for a file that never changes, or a copy where the file system has no hard links."""
+
+    def once() -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            target.unlink(missing_ok=True)  # NFS may link and lose its answer
+            shutil.copyfile(source, target)
+        sync(target)
+
+    disk.writing(target, once)
+
+
 def sha256(path: Path, start: int = 0, size: int = sys.maxsize) -> str:
     digest = hashlib.sha256()
     done = 0
@@ -75,10 +90,10 @@ def to_json(value: Any) -> str:
     return json.dumps(strict(value), indent=1, allow_nan=False) + "\n"
 
 
-def check_format(content: dict[str, Any], path: Path) -> None:
+def check_format(content: dict[str, Any], path: Path, newest: int = FORMAT_VERSION) -> None:
     version = content["format_version"]
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise InputError(
-            f"{path} has format version {version}, newer than this Onward's {FORMAT_VERSION}. "
+            f"{path} has format version {version}, newer than this Onward's {newest}. "
             "Upgrade Onward to open it."
         )

@@ -13,6 +13,7 @@ from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from onward.runs import stores
+from onward.runs.checkpoints import FROZEN_FOLDER, frozen_origin
 from onward.runs.directory import Run
 from onward.tracking import bookkeeping, names
 from onward.tracking.store import Store
@@ -100,9 +101,10 @@ class Artifacts:
             else:
                 self._warn_of_size(size)
                 return {}, {"onward.checkpoints": "too large to upload"}
-            if all((checkpoint.path / name).is_file() for name in stamps):  # else pruned or damaged
+            if all(checkpoint.file(name).is_file() for name in stamps):  # else pruned or damaged
                 for name, stamp in stamps.items():
-                    sources[f"{folder}/{name}"] = Source(checkpoint.path / name, stamp)
+                    home = f"checkpoints/{FROZEN_FOLDER}" if frozen_origin(name) else folder  # sent once
+                    sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp)
                 tags[f"onward.{role}_checkpoint"] = folder
         return sources, tags
 

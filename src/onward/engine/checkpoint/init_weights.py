@@ -5,6 +5,8 @@ import pickle
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +15,12 @@ from safetensors import SafetensorError
 from torch import nn
 
 from onward.engine.checkpoint import layout
-from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, open_tensors, tokenizer_of
+from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, tokenizer_of
+from onward.engine.checkpoint.tables import Table
 from onward.engine.model import structure
 from onward.engine.model.state import load_weights
 from onward.errors import InputError
-from onward.runs.checkpoints import Checkpoint, DamagedError
+from onward.runs.checkpoints import Checkpoint, DamagedError, frozen_file
 from onward.runs.directory import Run
 from onward.tokenizer_json import same_vocabulary
 
@@ -56,22 +59,29 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
             checkpoint = Checkpoint.read(path.resolve())
             checkpoint.verify()
             return of_checkpoint(checkpoint)
+        if (path / "config.yaml").exists() and (path / layout.model_file(0, False)).exists():
+            path /= layout.model_file(0, False)  # the weights of a checkpoint, as MLflow keeps them
         if path.is_dir():
             raise InputError(
                 f"init.path={given} is neither a run nor a checkpoint. Name one, or a weights file."
             )
         if path.suffix.lower() == ".safetensors":
-            file = files.enter_context(open_tensors(path))
+            index = path.with_name(layout.index_file(path.name))
+            table = Table(
+                path, index if index.exists() else None, partial(frozen_file, path.resolve().parent)
+            )
+            file = files.enter_context(closing(table))
+            keys = file.names()
+            for key in keys:  # opens every file now, while a fault can be told in a line
+                file.shape(key)
             beside = path.with_name("tokenizer.json")
             in_checkpoint = path.with_name("manifest.json").exists() and beside.exists()
-            tokenizer = (
-                beside.read_bytes().decode() if in_checkpoint else (file.metadata() or {}).get("tokenizer")
-            )
-            return Source(LazyWeights(file.keys(), file.get_tensor), tokenizer, _unscored_around(path))
+            tokenizer = beside.read_bytes().decode() if in_checkpoint else file.metadata().get("tokenizer")
+            return Source(LazyWeights(keys, file.tensor), tokenizer, _unscored_around(path))
         content = torch.load(path, map_location="cpu", weights_only=True)
     except DamagedError as error:
         raise InputError(f"init.path: {error}. Name another checkpoint.") from None
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError):
+    except (SafetensorError, pickle.UnpicklingError, JSONDecodeError, RuntimeError, EOFError, LookupError):
         raise InputError(
             f"init.path={given} is damaged, or holds more than weights, and Onward runs no pickled code. "
             "Save the model's state_dict() alone, as .safetensors or .pt."

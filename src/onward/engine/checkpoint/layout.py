@@ -50,3 +50,8 @@ def state_file(rank: int) -> str:
 
 def model_file(rank: int, sharded: bool) -> str:
     return f"model.rank{rank}.safetensors" if sharded else "model.safetensors"
+
+
+def index_file(table: str) -> str:
+    """It says where those tensors of `table` are that the file itself leaves out. Only in format 2."""
+    return f"{table.rpartition('.')[0]}.index.json"

@@ -11,6 +11,7 @@ import torch
 
 from onward.engine.checkpoint import layout, tensor_files
 from onward.engine.checkpoint.codec import Encoder
+from onward.engine.checkpoint.frozen import frozen_keys
 from onward.engine.checkpoint.reader import CheckpointReader
 from onward.engine.checkpoint.writer import Contents
 from onward.engine.core.mesh import Mesh
@@ -57,6 +58,7 @@ class CheckpointManager:
         weights = Encoder(share=False)
         rest = Encoder(rows=self._mesh.in_first_replica)
         tree: dict[str, Any] = {"holders": {}}
+        frozen: set[str] = set()
         for name, entry in self.entries.items():
             paths = {key: path for key, path in layout.paths(name).items() if writes[entry.scope_of(key)]}
             state: Any = entry.stateful.state_dict() if paths else None
@@ -70,6 +72,7 @@ class CheckpointManager:
                     node = node.setdefault(parent, {})
                 if path == layout.WEIGHTS:
                     node[last] = {each: weights.encode(value[each], each) for each in value}
+                    frozen = frozen_keys(value)
                 elif path != layout.DTYPES:
                     node[last] = rest.encode(value, path)
         tensors = {layout.state_file(rank): rest.tensors}
@@ -77,7 +80,7 @@ class CheckpointManager:
             tensors[layout.model_file(rank, self._mesh.sharded)] = weights.tensors
         for table in tensors.values():
             tensor_files.check(table)
-        return Contents(tensors, {layout.tree_file(rank): json.dumps(tree, allow_nan=False)})
+        return Contents(tensors, {layout.tree_file(rank): json.dumps(tree, allow_nan=False)}, frozen)
 
     def restore(self, checkpoint: Checkpoint, names: Collection[str] | None = None) -> None:
         """Restore the objects named, or all, at any update boundary. No file stays open. Every rank must call."""

@@ -2,25 +2,17 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from onward.engine.checkpoint import codec, layout
+from onward.engine.checkpoint.tables import Table
 from onward.engine.core.mesh import is_shard, local, own_rows
 from onward.runs import disk
 from onward.runs.checkpoints import Checkpoint
-
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-def open_tensors(path: Path) -> Any:
-    """Not mapped: on NFS, a folder cannot be pruned while a mapping of one of its files lives."""
-    return safe_open(path, "pt", backend="pread")
 
 
 class LazyWeights(Mapping[str, Any]):
@@ -52,7 +44,7 @@ class CheckpointReader:
         self._device = device
         files = ExitStack()
         self.close = files.close
-        self._open = cache(lambda name: files.enter_context(open_tensors(checkpoint.path / name)))
+        self._open = cache(lambda name: files.enter_context(closing(_table(checkpoint, name))))
         self._tree = cache(lambda rank: json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank))))
 
     def _node(self, path: str, rank: int) -> Any:
@@ -103,39 +95,46 @@ class CheckpointReader:
         stored = {
             key: node["parts"][-1] if node.get("$") == "sparse" else node for key, node in nodes.items()
         }
-        codes = {
-            key: file.get_slice(node["key"]).get_dtype()
-            for key, node in stored.items()
-            if node.get("$") == "tensor"
+        types = {
+            key: file.float_type(node["key"]) for key, node in stored.items() if node.get("$") == "tensor"
         }
-        return {key: _FLOATS[code] for key, code in codes.items() if code in _FLOATS}
+        return {key: dtype for key, dtype in types.items() if dtype is not None}
 
     def _tensor(self, names: list[str], rank: int, node: dict[str, Any], like: Any) -> torch.Tensor:
         key = node["key"]
         holders = names[: node.get("shards")] if node.get("sharded") else [names[rank]]
         files = [self._open(name) for name in holders]
-        shapes = [file.get_slice(key).get_shape() for file in files]
+        shapes = [file.shape(key) for file in files]
         whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
         if is_shard(like) and (whole[:-1] if node.get("complex") else whole) == list(like.shape):
             start, stop = own_rows(like)
             pieces = []
             for file, (rows, *_) in zip(files, shapes, strict=True):
                 if max(0, start) < min(stop, rows):
-                    pieces.append(file.get_slice(key)[max(0, start) : min(stop, rows)])
+                    pieces.append(file.rows(key, max(0, start), min(stop, rows)))
                 start -= rows
                 stop -= rows
-            own = torch.cat(pieces) if pieces else files[0].get_tensor(key)[:0]
+            own = torch.cat(pieces) if pieces else files[0].tensor(key)[:0]
             own = torch.view_as_complex(own) if node.get("complex") else own
             shard = torch.empty_like(like.detach(), dtype=own.dtype)
             local(shard).copy_(own)
             return shard
-        pieces = [file.get_tensor(key) for file in files]
+        pieces = [file.tensor(key) for file in files]
         tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()  # in memory that torch aligned
         if node.get("complex"):
             tensor = torch.view_as_complex(tensor)
         if "strides" in node:
             tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
         return tensor.to(self._device) if node["on_device"] else tensor
+
+
+def _table(checkpoint: Checkpoint, name: str) -> Table:
+    index = layout.index_file(name)
+    return Table(
+        checkpoint.path / name,
+        checkpoint.path / index if index in checkpoint.files else None,
+        checkpoint.file,
+    )
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> str | None:

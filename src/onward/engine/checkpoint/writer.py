@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from onward.engine.checkpoint import tensor_files
+from onward.engine.checkpoint.frozen import FrozenFiles, Tensors
 from onward.engine.checkpoint.staging import Staging
 from onward.engine.core.ranks import Ranks
 from onward.errors import RunError
@@ -28,6 +28,7 @@ class Contents(NamedTuple):
 
     tensors: dict[str, dict[str, torch.Tensor]]  # file name -> key -> tensor
     texts: dict[str, str]
+    frozen: set[str]  # the keys of the weights that an earlier checkpoint may hold already
 
 
 class Saved(NamedTuple):
@@ -39,9 +40,16 @@ class Saved(NamedTuple):
 
 
 class CheckpointWriter:
-    """Owns the save in flight."""
+    """Owns the save in flight, and knows the one before it, whose frozen files it may use."""
 
-    def __init__(self, staging: Staging, ranks: Ranks, commit: Callable[[Checkpoint], Path]) -> None:
+    def __init__(
+        self,
+        staging: Staging,
+        ranks: Ranks,
+        commit: Callable[[Checkpoint], Path],
+        previous: Checkpoint | None,
+    ) -> None:
+        self._previous = previous
         self._staging = staging
         self._ranks = ranks
         self._commit = commit
@@ -51,7 +59,7 @@ class CheckpointWriter:
     def start(self, contents: Contents, checkpoint: Checkpoint, since: float) -> None:
         """Returns as soon as the state may change again. The last save must have been collected."""
         staged = self._staging.copy(contents.tensors)
-        arguments = Contents(staged, contents.texts), checkpoint, since, time.perf_counter() - since
+        arguments = contents._replace(tensors=staged), checkpoint, since, time.perf_counter() - since
         # A daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(target=self._finish, args=arguments, name="onward-save", daemon=True)
         self._thread.start()
@@ -66,6 +74,7 @@ class CheckpointWriter:
             path, *_ = self._together(
                 lambda: self._commit(whole) if self._ranks.rank == 0 else None, checkpoint
             )
+            self._previous = replace(whole, path=path)
             self._outcome = Saved(path, blocked, time.perf_counter() - since)
         except BaseException as error:  # `collect` raises it in the loop
             shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room
@@ -95,20 +104,24 @@ class CheckpointWriter:
                 raise each
         return results
 
-    @staticmethod
-    def _write(contents: Contents, folder: Path, part_bytes: int | None) -> dict[str, dict[str, Any]]:
+    def _write(self, contents: Contents, folder: Path, part_bytes: int | None) -> dict[str, dict[str, Any]]:
         disk.make_folder(folder)
 
-        def write(path: Path) -> dict[str, Any]:
-            if path.name in contents.tensors:
-                tensor_files.write(path, contents.tensors[path.name])
-            else:
-                path.write_bytes(contents.texts[path.name].encode())
-            files.sync(path)
-            return file_entry(path, part_bytes)
+        def write(path: Path, content: Tensors | str) -> dict[str, Any]:
+            def once() -> dict[str, Any]:
+                if isinstance(content, str):
+                    path.write_bytes(content.encode())
+                else:
+                    tensor_files.write(path, content)
+                files.sync(path)
+                return file_entry(path, part_bytes)
 
-        paths = [folder / name for name in [*contents.tensors, *contents.texts]]
-        return {path.name: disk.writing(path, partial(write, path)) for path in paths}
+            return disk.writing(path, once)
+
+        frozen = FrozenFiles(folder, self._previous, write)
+        tables = frozen.set_apart(contents.tensors, contents.frozen) if contents.frozen else contents.tensors
+        rest: dict[str, Tensors | str] = {**tables, **frozen.indexes, **contents.texts}
+        return frozen.entries | {name: write(folder / name, content) for name, content in rest.items()}
 
     def ready(self) -> bool:
         return self._outcome is not None
