@@ -72,9 +72,10 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     command("eval", "evaluate a checkpoint", "run", "overrides", "checkpoint").add_argument(
         "--json", action="store_true", help="print JSON"
     )
-    export = command("export", "write a checkpoint's weights to one file", "run", "checkpoint")
-    export.add_argument("out", metavar="OUT.safetensors", help="the file to write")
-    export.add_argument("--ema", action="store_true", help="the averaged weights")
+    export = command("export", "write a Hugging Face folder, or one file of weights", "run", "checkpoint")
+    export.add_argument("out", metavar="OUT", help="a new folder, or a file that ends in .safetensors")
+    export.add_argument("--adapter", action="store_true", help="peft's folder, with the adapter not merged")
+    export.add_argument("--ema", action="store_true", help="the averaged weights, which a folder always has")
     sample = command("sample", "generate text from a language-model run", "run", "checkpoint")
     sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     sample.add_argument("--tokens", type=int, default=500, metavar="N", help="how many to generate (500)")

@@ -6,29 +6,69 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
-from onward.errors import InputError
-from onward.runs import files
+from onward.errors import InputError, abridge
+from onward.runs import disk, files
+from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
+
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".onnx", ".npz", ".h5", ".pkl", ".safetensor")
 
 
 def run(arguments: Namespace) -> int:
     source = Run.open(arguments.run)
     target = Path(arguments.out).expanduser()
-    if target.suffix.lower() != ".safetensors" or target.is_dir():
-        raise InputError(f"{target} cannot be the export, which is one file. Name it like model.safetensors.")
+    one_file = target.suffix.lower() == ".safetensors"
+    if target.suffix.lower() in _OTHER_FORMATS or (one_file and target.is_dir()):
+        raise InputError(
+            f"{target} cannot be the export. Name a file like model.safetensors, or a new folder."
+        )
+    if one_file and arguments.adapter:
+        raise InputError(f"--adapter writes peft's folder, and {target} is a file. Name a new folder.")
     if (target.resolve().parent / "manifest.json").exists():
-        raise InputError(f"{target} is inside a checkpoint, which must not change. Name a file elsewhere.")
+        raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
+    if not one_file:
+        _require_free(target, source)
     checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
+    from onward.engine.checkpoint.reader import CheckpointReader
+
+    with closing(CheckpointReader(checkpoint)) as reader:
+        if arguments.ema and not reader.has_average():
+            raise InputError(f"{source} has no averaged weights. Leave out --ema, or train with hooks=[ema].")
+    if one_file:
+        _write_file(checkpoint, target, ema=arguments.ema)
+        return 0
+    from onward.job.export import folder
+
+    written = folder.export(source, checkpoint, target.resolve(), adapter=arguments.adapter)
+    log.info(f"Wrote {written} from step {checkpoint.step} to {target}.")
+    return 0
+
+
+def _require_free(target: Path, source: Run) -> None:
+    place = target.resolve()
+    if place.is_relative_to(source.checkpoints.path.resolve()):
+        raise InputError(
+            f"{target} is among the checkpoints, which must not change. Name a folder elsewhere."
+        )
+    if os.path.isfile(place):
+        raise InputError(f"{target} is a file. Name a new or empty folder, or a file like model.safetensors.")
+    if names := sorted(disk.names(place)):
+        raise InputError(f"{target} holds other files ({abridge(names, 3)}). Name a new or empty folder.")
+    if place == Path.cwd() or os.path.ismount(place):
+        raise InputError(
+            f"{target} is in use, so the export cannot take its place. Name a new folder inside it."
+        )
+
+
+def _write_file(checkpoint: Checkpoint, target: Path, *, ema: bool) -> None:
     from onward.engine.checkpoint import tensor_files
     from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
 
     with closing(CheckpointReader(checkpoint)) as reader:
         has_average = reader.has_average()
-        if arguments.ema and not has_average:
-            raise InputError(f"{source} has no averaged weights. Leave out --ema, or train with hooks=[ema].")
-        tensors = tensor_files.storable(reader.scored_weights() if arguments.ema else reader.weights())
+        tensors = tensor_files.storable(reader.scored_weights() if ema else reader.weights())
     tokenizer = tokenizer_of(checkpoint)
     temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
@@ -42,8 +82,7 @@ def run(arguments: Namespace) -> int:
     except OSError as error:
         raise InputError(f"{target} cannot be written: {error.strerror}. Name another place.") from None
     log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} to {target}.")
-    if has_average and not arguments.ema:
+    if has_average and not ema:
         log.warning(
             "These are the trained weights. The run's scores are those of the averaged ones: add --ema."
         )
-    return 0

@@ -13,7 +13,7 @@ from torch import nn
 from onward import tokenizer_json
 from onward.engine import summary
 from onward.engine.attempt import Attempt
-from onward.engine.checkpoint import init_weights
+from onward.engine.checkpoint import huggingface, init_weights
 from onward.engine.checkpoint.manager import CheckpointManager, Entry, Scope
 from onward.engine.core import garbage, ranks, seeds
 from onward.engine.core.device import Device
@@ -222,6 +222,8 @@ class Engine:
             self._initialise(tokenizer)
         else:
             self._resume()
+        if described := huggingface.describe(job.model):  # now that hooks have had their say
+            texts[huggingface.FILE] = described
         summary.describe_rates(self.components, self._changes, job.state.step)
         validated = bool(self.eval_step.splits)
         summary.warn_of_idle_settings(

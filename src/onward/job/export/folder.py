@@ -1,0 +1,214 @@
+"""Writes the folder of `onward export RUN DIR`, which appears whole or not at all."""
+
+import json
+import logging
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from onward.engine.checkpoint import huggingface
+from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
+from onward.errors import InputError, abridge
+from onward.job import building, execution
+from onward.job.export.model import ONE_FILE, SavedModel
+from onward.recipes import tokenizers
+from onward.recipes.checks import hf_extra
+from onward.runs import disk, files
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Run
+from onward.settings import fields, resolvers
+from onward.settings.schema import Settings, settings_in
+from onward.tokenizer_json import dumps, same_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def export(run: Run, checkpoint: Checkpoint, target: Path, *, adapter: bool) -> str:
+    """Returns what was written, in words. `target` is absolute, and is not there yet or is empty."""
+    execution.enter(run)
+    config = disk.read_yaml(checkpoint.path / "config.yaml")
+    with closing(CheckpointReader(checkpoint)) as reader:
+        about = _description(run, checkpoint, config, reader)
+        if adapter and not about["adapters"]:
+            raise InputError(
+                f"{run} has no adapter, since it trained the model's own weights. Leave out --adapter."
+            )
+        hf_extra("transformers").logging.disable_progress_bar()
+        saved = SavedModel(about, reader.scored_weights(), reader.state("model", "ties"))
+        weights = "averaged weights" if reader.has_average() else "weights"
+    # The launch directory may have moved, and the base with it.
+    name = about["given_name"]
+    name = (
+        os.path.abspath(name) if os.path.exists(name) and not os.path.exists(about["name"]) else about["name"]
+    )
+    with _appearing(target) as folder:
+        stops = _write_tokenizer(folder, checkpoint, config, name)
+        if adapter:
+            _write_adapter(folder, saved, name)
+            return f"the adapter's {weights}, for the base {name},"
+        dtype = str(saved.dtype()).removeprefix("torch.")
+        _write_model(folder, saved, stops)
+        return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
+
+
+def _description(
+    run: Run, checkpoint: Checkpoint, config: dict[str, Any], reader: CheckpointReader
+) -> dict[str, Any]:
+    text = None
+    if huggingface.FILE in checkpoint.files:
+        text = disk.read_bytes(checkpoint.path / huggingface.FILE).decode()
+    elif "model" in config:  # release 1 kept no description
+        config = resolvers.resolve(config)
+        info = {**reader.state("info"), "tokenizer": _tokenizer(checkpoint)}
+        seed = fields.fill(Settings, settings_in(config)).seed
+        text = huggingface.describe(building.build_model(config, seed, info))
+    if text is None:
+        raise InputError(f"A folder is for one Hugging Face model, and {run} does not record one. {ONE_FILE}")
+    return dict(json.loads(text))
+
+
+def _tokenizer(checkpoint: Checkpoint) -> Any:
+    """None also for a user's own format, which only their code can read."""
+    try:
+        return tokenizers.from_json(tokenizer_of(checkpoint) or "")
+    except InputError:
+        return None
+
+
+def _write_tokenizer(folder: Path, checkpoint: Checkpoint, config: dict[str, Any], base: str) -> list[int]:
+    """Returns the ids at which the run's own generation stops."""
+    text = tokenizer_of(checkpoint)
+    saved = _tokenizer(checkpoint)
+    if text is not None and not hasattr(saved, "save_pretrained"):
+        log.warning("The run's tokenizer is not one of Hugging Face's, so the folder has none.")
+        return []
+    chosen = saved
+    if not getattr(
+        saved, "files", None
+    ):  # release 1 kept the vocabulary alone, and some data has no tokenizer
+        named = config["data"].get("tokenizer") if isinstance(config.get("data"), Mapping) else None
+        for found in filter(None, map(_published_tokenizer, [named, base])):
+            if text is None or same_vocabulary(text, dumps(found) or ""):
+                chosen = found
+                break
+    if chosen is None:
+        log.warning(
+            'The run kept no tokenizer, so the folder has none. Put yours in Data(info={"tokenizer": ...}).'
+        )
+        return []
+    if text is None:
+        log.info(f"The run kept no tokenizer, so the folder has that of {chosen.name_or_path}.")
+    chosen.save_pretrained(folder)
+    return [] if saved is None else [each for each in (*saved.stops, saved.end) if each is not None]
+
+
+def _published_tokenizer(name: object) -> Any:
+    if not isinstance(name, str) or not name:
+        return None
+    try:
+        found = hf_extra("transformers").AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=False
+        )
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        log.debug(f"{name} has no tokenizer: {error}")
+        return None
+    return (
+        found if len(found) > len(found.all_special_ids) else None
+    )  # else made up for a folder that has none
+
+
+def _write_model(folder: Path, saved: SavedModel, stops: list[int]) -> None:
+    dtype = saved.dtype()
+    model = saved.merged()
+    model.save_pretrained(folder)
+    model.config.dtype = dtype  # the library takes that of the first weight
+    model.config.save_pretrained(folder)
+    if (generation := saved.about["generation"]) is not None:
+        generation = {
+            key: value for key, value in generation.items() if key not in ("use_cache", "_from_model_config")
+        }
+        ends = generation.get("eos_token_id")
+        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+        if set(stops) - set(ends):
+            generation["eos_token_id"] = list(dict.fromkeys([*stops, *ends]))
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _write_adapter(folder: Path, saved: SavedModel, base: str) -> None:
+    if not base:
+        raise InputError(
+            "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
+        )
+    for name in saved.about["adapters"]:
+        saved.model.peft_config[name] = saved.adapter_config(name)
+        saved.model.peft_config[name].base_model_name_or_path = base
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a base that cannot be found, which the check below reports
+        saved.model.save_pretrained(str(folder))
+        changed = _unlike_the_run(folder, saved, base)
+    if changed:
+        raise InputError(
+            f"The run's {abridge(changed, 3)} is not what {base} has, so the adapter alone would be another "
+            "model. Leave out --adapter."
+        )
+
+
+def _unlike_the_run(folder: Path, saved: SavedModel, name: str) -> list[str]:
+    """The weights that differ once the adapter is put on its base: a hook or `init.path` may have changed any."""
+    try:
+        base = type(saved.base).from_pretrained(name, dtype=saved.held_dtype)
+    except (OSError, ValueError) as error:
+        if os.path.exists(name):
+            raise InputError(f"{name} has no weights to put an adapter on. Leave out --adapter.") from None
+        cause = str(error).strip().partition("\n")[0]
+        log.warning(f"The adapter was not checked against its base, {name}, which cannot be loaded: {cause}")
+        return []
+    size = getattr(saved.base.config, "vocab_size", None)
+    if getattr(base.config, "vocab_size", None) != size:
+        base.resize_token_embeddings(size, mean_resizing=False)
+        log.warning(f"Before you load the adapter, call resize_token_embeddings({size}) on its base.")
+    active = saved.about["active"][0]
+    place = folder if active == "default" else folder / active  # as peft lays them out
+    loaded = hf_extra("peft").PeftModel.from_pretrained(base, str(place), active, torch_device="cpu")
+    theirs = dict(loaded.named_parameters())
+    ours = dict(saved.model.named_parameters(remove_duplicate=False))
+    return [
+        key.removeprefix("base_model.model.")
+        for key, weight in theirs.items()
+        if key in ours and not _close(weight.detach(), ours[key])
+    ]
+
+
+def _close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    """Not exact, since an adapter such as PiSSA computes its base again when it is loaded."""
+    ours = ours.detach().to(theirs.dtype)
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-6, equal_nan=True)
+
+
+@contextmanager
+def _appearing(target: Path) -> Iterator[Path]:
+    """A hidden folder that takes the name `target` once it is complete. Renaming never replaces any file."""
+    folder = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+        mode = folder.stat().st_mode & 0o666
+        for path in folder.rglob("*"):
+            if path.is_file():
+                path.chmod(mode)  # safetensors leaves a file that only its owner may read
+            files.sync(path)
+        files.sync(folder)
+        disk.rename(folder, target)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{target} cannot be written: {cause}. Name another place.") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,149 @@
+"""A checkpoint's Hugging Face model, built again around the weights that were scored."""
+
+import copy
+import logging
+import pkgutil
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.errors import InputError, abridge
+from onward.recipes.checks import hf_extra
+
+log = logging.getLogger(__name__)
+
+ONE_FILE = "Export its weights as one file instead: onward export RUN model.safetensors"
+_WRAPPED = "base_model.model."  # what peft puts before a model's keys
+
+
+class SavedModel:
+    """Owns the model, with any adapters, as `engine.checkpoint.huggingface` described it."""
+
+    def __init__(self, about: Mapping[str, Any], weights: Mapping[str, Any], ties: list[list[str]]) -> None:
+        self.about = about
+        prefix = about["prefix"]
+        if outside := [key for key in weights if not key.startswith(prefix)]:
+            raise InputError(
+                f"The model has weights outside its Hugging Face part ({abridge(outside, 3)}), "
+                f"which a folder would lose. {ONE_FILE}"
+            )
+        added = _WRAPPED if about["adapters"] and not about["wrapped"] else ""
+        names = {added + key.removeprefix(prefix): key for key in weights}
+        self.model = self._fitting_model(names)
+        first = {key: group[0] for group in ties for key in group}
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        read = {}
+        for name, key in names.items():
+            if (key := first.get(key, key)) not in read:
+                read[key] = nn.Parameter(weights[key], False) if name in parameters else weights[key]
+        state = {name: read[first.get(key, key)] for name, key in names.items()}
+        expected = self.model.state_dict()
+        if reshaped := [name for name in parameters if state[name].shape != expected[name].shape]:
+            raise InputError(f"The shape of {abridge(reshaped, 3)} is not what the config says. {ONE_FILE}")
+        self.model.load_state_dict(state, assign=True)
+        self.model.eval()
+        self.base = self.model.get_base_model() if about["adapters"] else self.model
+        self.held_dtype: torch.dtype = max(self.base.parameters(), key=torch.numel).dtype
+
+    def _fitting_model(self, keys: Mapping[str, str]) -> Any:
+        """Of the library's class if that has these keys, since anybody can load it. Else of the user's own."""
+        own, *_ = classes = self.about["classes"]
+        stock = [each for each in classes if each.startswith("transformers.models.")]
+        stock = [each for each in stock[:1] if not each.endswith("PreTrainedModel")]
+        problem = f"its class {own.partition(':')[2]} is defined in a script or a function"
+        importable = not own.startswith("__main__:") and "<" not in own
+        for name in dict.fromkeys([*stock, *[own] * importable]):
+            try:
+                model = self._empty_model(pkgutil.resolve_name(name))
+            except (ImportError, AttributeError, TypeError) as error:
+                problem = f"{name} cannot be built from its config ({error})"
+                continue
+            if odd := model.state_dict().keys() ^ keys.keys():
+                problem = f"{name.partition(':')[2]} and the checkpoint differ in {abridge(sorted(odd), 3)}"
+                continue
+            if not own.startswith("transformers."):
+                log.warning(
+                    f"The folder has no code, so load it with {own} if that changes what is computed."
+                )
+            return model
+        raise InputError(f"from_pretrained could not load this model: {problem}. {ONE_FILE}")
+
+    def _empty_model(self, kind: Any) -> Any:
+        config = kind.config_class.from_dict(copy.deepcopy(self.about["config"]))
+        config.name_or_path = ""  # nothing is to be fetched
+        with torch.device("meta"):
+            model = kind(config)
+        if not self.about["adapters"]:
+            return model
+        peft = hf_extra("peft")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # advice on the settings, which training has given
+            for index, name in enumerate(self.about["adapters"]):
+                settings = self.adapter_config(name)
+                if hasattr(settings, "init_lora_weights"):
+                    settings.init_lora_weights = True  # some ways of starting compute with the base's values
+                if index:
+                    model.add_adapter(name, settings)
+                else:
+                    model = peft.get_peft_model(model, settings, name)
+        if len(self.about["adapters"]) > 1:
+            model.base_model.set_adapter(self.about["active"])
+        return model
+
+    def adapter_config(self, name: str) -> Any:
+        return hf_extra("peft").PeftConfig.from_peft_type(**copy.deepcopy(self.about["adapters"][name]))
+
+    def dtype(self) -> torch.dtype:
+        """That of the base: as the run held it if that was half precision, or else as it was published."""
+        published = getattr(torch, str(self.about["published"]["dtype"]), None)
+        usable = isinstance(published, torch.dtype) and published.is_floating_point and published.itemsize > 1
+        return published if usable and self.held_dtype.itemsize > 2 else self.held_dtype  # type: ignore[return-value]
+
+    def merged(self) -> Any:
+        """The plain model, in the base's type. It uses up this object."""
+        dtype = self.dtype()
+        model = self.base
+        tied = getattr(model.config, "tie_word_embeddings", False)
+        if self.about["adapters"]:
+            self._merge(dtype)
+        if tied and (head := model.get_output_embeddings()) is not None:
+            embeddings = model.get_input_embeddings().weight
+            # An adapter on only one of the two has parted them.
+            model.config.tie_word_embeddings = torch.equal(head.weight, embeddings)
+            if model.config.tie_word_embeddings:
+                head.weight = embeddings
+            else:
+                model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, weight in model.named_parameters():
+            if weight.is_floating_point() and not any(part in name for part in exact):
+                weight.data = weight.data.to(dtype)
+            if weight.is_floating_point() and not weight.isfinite().all():
+                log.warning(f"{name} is not finite in {dtype}. An earlier --checkpoint may be sound.")
+        if hasattr(model.config, "use_cache"):
+            model.config.use_cache = True  # training turns it off
+        return model
+
+    def _merge(self, dtype: torch.dtype) -> None:
+        tuner = hf_extra("peft").tuners.tuners_utils.BaseTunerLayer
+        try:
+            if self.model.active_peft_config.is_prompt_learning:
+                raise NotImplementedError
+            for layer in [each for each in self.base.modules() if isinstance(each, tuner)]:
+                # In memory of its own, since it may be tied; and rounded once, a layer at a time.
+                inner = layer.get_base_layer()
+                own = dict(inner.named_parameters(recurse=False))
+                for name, weight in own.items():
+                    wide = torch.promote_types(weight.dtype, torch.float32)
+                    setattr(inner, name, nn.Parameter(weight.to(wide, copy=True), False))
+                layer.merge()
+                for name in own:
+                    getattr(inner, name).data = getattr(inner, name).data.to(dtype)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that they are merged already
+                self.model.merge_and_unload()
+        except NotImplementedError:
+            raise InputError("peft cannot merge this kind of adapter into its base. Add --adapter.") from None
