@@ -208,12 +208,9 @@ class Nudge(onward.Hook):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "words"),
-    [
-        (2, ["strategy=fsdp"]),
-        pytest.param(4, ["strategy=hsdp", "memory.shard_ranks=2"], marks=pytest.mark.slow),
-    ],
+    ("ranks", "words"), [(2, ["strategy=fsdp"]), (4, ["strategy=hsdp", "memory.shard_ranks=2"])]
 )
 def test_shards_are_shared_mended_and_joined(project, ranks, words):
     (project / "more.py").write_text(SHARDED)
