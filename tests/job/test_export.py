@@ -131,6 +131,16 @@ def test_it_has_the_type_of_the_base_and_the_run_s_own_template(settings):
     assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
 
 
+def test_a_merge_is_rounded_once_and_says_when_that_undoes_the_adapter(caplog):
+    Auto.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("half")
+    model = causal_lm("half", lora_rank=2)
+    fit("run", model, Data(IDS), loss_of, duration=2, lr=1e-4)
+    exported("run", "out")
+    assert "--adapter loses nothing" in caplog.text
+    expected = model.merge_and_unload().bfloat16().state_dict()
+    torch.testing.assert_close(Auto.from_pretrained("out").state_dict(), expected, rtol=0, atol=0)
+
+
 def test_an_adapter_is_refused_when_the_base_has_changed_under_it():
     def nudge(trainer):
         trainer.model.transformer.ln_f.weight.data.add_(0.1)

@@ -102,7 +102,7 @@ class FrozenFiles:
 
     def _store(self, table: str, tensors: Tensors) -> dict[str, Place]:
         wanted = {key: tensor for key, tensor in tensors.items() if tensor.numel()}
-        settled = {}  # unchanged, in a file that is given up
+        settled: dict[str, torch.Tensor] = {}  # unchanged, in a file that is given up
         homes = {}
         earlier = self._previous.files if self._previous else {}
         for name in sorted(name for name in earlier if frozen_origin(name) == table):
@@ -158,4 +158,5 @@ def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Not `torch.equal`, for which the two zeros are the same and a NaN is not itself."""
     if (one.dtype, one.shape) != (other.dtype, other.shape) or not one.numel():
         return False
-    return np.array_equal(*(each.reshape(-1).view(torch.uint8).numpy() for each in (one, other)))
+    first, second = (each.reshape(-1).view(torch.uint8).numpy() for each in (one, other))
+    return np.array_equal(first, second)

@@ -16,6 +16,7 @@ from onward.recipes.checks import hf_extra
 log = logging.getLogger(__name__)
 
 ONE_FILE = "Export its weights as one file instead: onward export RUN model.safetensors"
+_NOTICEABLE = 0.02  # of what an adapter has learnt
 _WRAPPED = "base_model.model."  # what peft puts before a model's keys
 
 
@@ -129,6 +130,8 @@ class SavedModel:
 
     def _merge(self, dtype: torch.dtype) -> None:
         tuner = hf_extra("peft").tuners.tuners_utils.BaseTunerLayer
+        learnt = 0.0  # the squared size of the adapter's change
+        lost = 0.0  # how much of that the rounding takes back
         try:
             if self.model.active_peft_config.is_prompt_learning:
                 raise NotImplementedError
@@ -140,10 +143,19 @@ class SavedModel:
                     wide = torch.promote_types(weight.dtype, torch.float32)
                     setattr(inner, name, nn.Parameter(weight.to(wide, copy=True), False))
                 layer.merge()
-                for name in own:
-                    getattr(inner, name).data = getattr(inner, name).data.to(dtype)
+                for name, before in own.items():
+                    weight = getattr(inner, name)
+                    change = weight.data - before
+                    learnt += float(change.square().sum())
+                    lost += float(((weight.data - weight.data.to(dtype)) * change).sum())
+                    weight.data = weight.data.to(dtype)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that they are merged already
                 self.model.merge_and_unload()
         except NotImplementedError:
             raise InputError("peft cannot merge this kind of adapter into its base. Add --adapter.") from None
+        if lost > learnt * _NOTICEABLE:
+            log.warning(
+                f"Rounding to {str(dtype).removeprefix('torch.')} undoes {lost / learnt:.0%} of the adapter's small "
+                "change, so the merged model may score worse than the run. --adapter loses nothing."
+            )
