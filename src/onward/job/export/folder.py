@@ -143,7 +143,7 @@ def _write_model(folder: Path, saved: SavedModel, stops: list[int]) -> None:
 
 
 def _write_adapter(folder: Path, saved: SavedModel, base: str) -> None:
-    if not base:
+    if not base or os.path.isfile(base):  # a config.json
         raise InputError(
             "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
         )
