@@ -1,7 +1,7 @@
 """The commands and their flags."""
 
 import re
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
 from typing import NoReturn
 
 from onward.errors import suggest
@@ -77,7 +77,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     export.add_argument("--adapter", action="store_true", help="peft's folder, with the adapter not merged")
     export.add_argument("--ema", action="store_true", help="the averaged weights, which a folder always has")
     sample = command("sample", "generate text from a language-model run", "run", "checkpoint")
-    sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue, or to reply to")
+    sample.add_argument(
+        "--chat",
+        action=BooleanOptionalAction,
+        help="reply under the chat template (if trained on chats)",
+    )
+    sample.add_argument("--system", metavar="TEXT", help="a system turn before the prompt; implies --chat")
     sample.add_argument("--tokens", type=int, default=500, metavar="N", help="how many to generate (500)")
     sample.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (0.8)")
     sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")

@@ -63,7 +63,8 @@ def pretrained_tokenizer(key: str, name: object) -> Pretrained:
             f"{key} is not set. Give a Hugging Face model's name or folder, or a tokenizer.json."
         )
     path = Path(name).expanduser()
-    if path.is_file() and path.name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+    described = path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()
+    if path.is_file() and (described or path.name in ("config.json", "tokenizer_config.json")):
         path = path.parent
     has_settings = (path / "tokenizer_config.json").is_file()
     if not has_settings and not (path / "config.json").is_file() and (path / "tokenizer.json").is_file():

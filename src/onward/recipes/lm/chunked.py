@@ -57,7 +57,7 @@ class Tap:
         if not self.open:
             return None
         self.hidden = inputs[0]
-        return (inputs[0][:1, :1].detach(),)
+        return (inputs[0][:1, :1].detach().clone(memory_format=torch.contiguous_format),)
 
 
 class ChunkedHead:

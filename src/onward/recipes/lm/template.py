@@ -137,34 +137,46 @@ class Template:
         self, text: str, messages: list[Message], turn: int, options: Mapping[str, Any]
     ) -> tuple[int, int, int]:
         """For a reply with reasoning or calls of tools, or one whose content the template rewrites."""
-        marked = [*messages[:turn], _marked(messages[turn], turn), *messages[turn + 1 :]]
-        parts = MARKERS.split(self.render(marked, options))
+        earlier = messages[:turn]
+        later = messages[turn + 1 :]
+        uncalled = {name: value for name, value in messages[turn].items() if name != "tool_calls"}
+        if messages[turn].get("tool_calls") and text == self.render([*earlier, uncalled, *later], options):
+            raise TemplateError(
+                f"The chat template leaves out the tool_calls of message {turn + 1}. "
+                "Write them into its content, or set data.template to a template that has tools."
+            )
+        parts = MARKERS.split(self.render([*earlier, _marked(messages[turn], turn), *later], options))
         start = len(shared_start(parts[0], text))
-        if turn:
-            # If the turn begins unlike a plain one, all that follows the generation prompt is the model's.
-            prompt = self.render(messages[:turn], options, prompt=True)
-            start = len(prompt) if start < len(parts[0]) and text.startswith(prompt) else start
-        while cut := next(
-            (each for each in self._special.finditer(text) if each.start() < start < each.end()), None
-        ):
-            start = cut.start()
-        # Up to the reply's own end, the text is that of the conversation that ends with it.
+        if start < len(parts[0]) and turn:
+            # The turn begins unlike a plain one, so all that follows the generation prompt is the model's.
+            prompt = self.render(earlier, options, prompt=True)
+            start = len(prompt) if text.startswith(prompt) else start
+        start = min([start, *(each.start() for each in self._special.finditer(text) if each.end() > start)])
+
         ending = self._after_reply(options, followed=False)
         alone = self.render(messages[: turn + 1], options)
-        before = self.render(messages[:turn], options) if turn else ""
-        if len(parts) == 2 and start >= len(shared_start(before, parts[0])) - len(ending):
-            if text.endswith(parts[1]) and len(text) - len(parts[1]) >= start:
-                return start, len(text) - len(parts[1]), len(text)
-            # A call of a tool may end in another token than a reply does, and change what follows.
-            if text.startswith(alone.rstrip()) and (last := [*self._special.finditer(alone, start)][-1:]):
-                return start, last[0].start(), len(text)
-            token = self._special.search(ending)
-            if token and (stop := text.find(token.group(), start)) >= 0:
-                return start, stop, len(text)
-        raise TemplateError(
-            f"The chat template does not show where the reply in message {turn + 1} is. "
-            "Write that message as plain content, or set data.template to another template."
+        stop = -1
+        if text.endswith(parts[-1]):
+            stop = len(text) - len(parts[-1])
+        elif text.startswith(alone.rstrip()):  # a call of a tool may end in another token than a reply does
+            stop = max((each.start() for each in self._special.finditer(alone, start)), default=-1)
+        elif token := self._special.search(ending):
+            stop = text.find(token.group(), start)
+
+        # The reply must lie between the contents of its neighbours.
+        before = (
+            self.render([*earlier[:-1], _marked(earlier[-1], 0), *messages[turn:]], options) if turn else ""
         )
+        after = (
+            self.render([*messages[: turn + 1], _marked(later[0], 0), *later[1:]], options) if later else text
+        )
+        least = len(text) - len(shared_start(before[::-1], text[::-1])) if turn and before != text else 0
+        if len(parts) != 2 or not least <= start <= stop <= len(shared_start(after, text)):
+            raise TemplateError(
+                f"The chat template does not show where the reply in message {turn + 1} is. "
+                "Write that message as plain content, or set data.template to another template."
+            )
+        return start, stop, len(text)
 
     def _after_reply(self, options: Mapping[str, Any], followed: bool) -> str:
         """What the template writes between a reply and the next question, or the end."""

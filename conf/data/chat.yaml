@@ -1,0 +1,10 @@
+# Conversations under the model's chat template, with the loss on the replies. Needs the hf extra.
+_target_: onward.recipes.lm.chat.chat
+path: ???                                   # records with messages, or with prompt and completion
+tokenizer: ${oc.select:model.name,null}     # a name on the Hub, a folder or a tokenizer.json
+template: null                              # a .jinja file, or a model that has one; null: the tokenizer's own
+context: 1024                               # a longer conversation is truncated, and reported
+pack: true                                  # fill each sample with several conversations, which never see each other
+val_fraction: 0.1                           # of the conversations; 0: no validation
+val_path: null                              # validate on these files instead
+encoding: null                              # of files without a byte-order mark; null: UTF-8
