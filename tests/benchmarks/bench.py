@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import chatting
 import compiling
 import corpora
 import torch
@@ -198,6 +199,9 @@ SECTIONS = [
     corpora.corpus_rate,
     corpora.corpus_size,
     corpora.corpus_delivery,
+    chatting.chat,
+    chatting.chat_against_trl,
+    chatting.chunked_loss,
 ]
 
 if __name__ == "__main__":
