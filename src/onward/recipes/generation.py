@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from onward import InputError
 from onward.errors import RunError
+from onward.recipes.chat_template import Template
 from onward.recipes.checks import number, whole
-from onward.recipes.lm.template import Template
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
 
 

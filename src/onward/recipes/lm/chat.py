@@ -16,12 +16,12 @@ from torch import Tensor
 
 from onward import Data, InputError
 from onward.errors import abridge
+from onward.recipes.chat_template import EXTRAS, Message, Reply, Template, TemplateError
 from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.conversations import Conversation, conversation
 from onward.recipes.lm.packing import best_fit
 from onward.recipes.lm.records import TRAINING, VALIDATION, records
-from onward.recipes.lm.template import EXTRAS, Message, Reply, Template, TemplateError
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
 
@@ -213,7 +213,7 @@ def hold_out(chats: list[Chat], fraction: float) -> tuple[list[Chat], list[Chat]
     hashes = [zlib.crc32(chat.ids.astype("<i4").tobytes()) for chat in chats]
     ranked = sorted(hashes)
     limit = ranked[min(max(1, round(fraction * len(chats))), len(chats) - 1)]
-    limit = limit if limit > ranked[0] else next((each for each in ranked if each > limit), None)
+    limit = limit if limit > ranked[0] else next((each for each in ranked if each > limit), 0)
     count = max(1, int(fraction * len(chats)))
     # Where all are copies of one, the last are held out.
     held = [each < limit if limit else index >= len(chats) - count for index, each in enumerate(hashes)]

@@ -96,7 +96,7 @@ class ChunkedHead:
         dtype = torch.get_autocast_dtype(kind) if autocast else hidden.dtype
         # In fp16, gradients that were taken before the loss is scaled would vanish.
         if torch.is_grad_enabled() and dtype != torch.float16 and _is_plain(self.head):
-            total: Tensor = _Linear.apply(
+            total: Tensor = _Linear.apply(  # type: ignore[no-untyped-call]
                 hidden.to(dtype), self.head.weight, self.head.bias, targets, self.tail, rows
             )
             return total

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from onward import InputError
 from onward.errors import abridge
-from onward.recipes.lm.template import EXTRAS, Message
+from onward.recipes.chat_template import EXTRAS, Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 FORMS = 'Give "messages", a list of {"role": ..., "content": ...}, or else "prompt" and "completion".'
