@@ -172,8 +172,8 @@ class TextFiles:
     def _text(self, text: object, place: str) -> str:
         if isinstance(text, list) and text and isinstance(text[0], dict):
             raise InputError(
-                f"{place} has a conversation in {self.field!r}, not a string. Use data=chat, or write each as one string, as "
-                f"tokenizer.apply_chat_template(messages, tokenize=False) does, and set {self._section}.field to that."
+                f"{place} has a conversation in {self.field!r}, not a string. Use data=chat, or write each as "
+                f"apply_chat_template(messages, tokenize=False) does, and set {self._section}.field to that."
             )
         if not isinstance(text, str):
             shown = json.dumps(text) if isinstance(text, int | float | None) else f"a {type(text).__name__}"

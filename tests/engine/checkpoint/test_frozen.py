@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from onward import InputError
+from onward.engine.checkpoint import staging, writer
 from onward.engine.checkpoint.init_weights import open_source
 from onward.errors import RunError
 from onward.hooks.ema import EMA
@@ -225,3 +226,19 @@ def test_shards_are_shared_mended_and_joined(project, ranks, words):
     assert max(written("run")[1:]) < 0.7 * BLOCK
     moved = weights("run")["blocks.0.0.bias"] - weights("run", 2)["blocks.0.0.bias"]
     assert moved.round().tolist() == [0] * 151 + [1] * 150
+
+
+def test_a_large_base_on_the_host_is_saved_without_a_copy(monkeypatch):
+    monkeypatch.setattr(writer, "_TOO_LARGE_TO_COPY", BLOCK)
+    copy, copies, seen, model = staging.Staging.copy, [], {}, based(tied=True)
+    monkeypatch.setattr(staging.Staging, "copy", lambda *given: copies.append(copy(*given)) or copies[-1])
+    fit(
+        "out",
+        model,
+        hooks=[watching(seen, lambda model, _: model.blocks[0][0].weight.data.add_(1e-3))],
+        **ALL,
+    )
+    staged = copies[-1]["model.safetensors"]["blocks.1.0.weight"]
+    assert staged.data_ptr() == model.blocks[0][0].weight.data_ptr()
+    for step in saved_steps("out"):
+        assert raw(weights("out", str(step))) == seen[step]

@@ -4,7 +4,7 @@ import logging
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -39,11 +39,16 @@ class Staging:
             if place not in self._buffers and _on_gpu(tensor):
                 self._buffers[place] = self._pinner.submit(self._pinned, tensor.shape, tensor.dtype)
 
-    def copy(self, tables: Tables) -> dict[str, dict[str, torch.Tensor]]:
-        """Returns once the tensors may change again."""
+    def copy(
+        self, tables: Tables, lent: Container[tuple[str, str]] = ()
+    ) -> dict[str, dict[str, torch.Tensor]]:
+        """Returns once the tensors may change again. Those `lent`, by file and key, are passed on as they are."""
         self.reserve(tables)
         staged: dict[str, dict[str, torch.Tensor]] = {name: {} for name in tables}
         for name, key, place, tensor in _places(tables):
+            if place[:2] in lent:
+                staged[name][key] = staged[name].get(place[1], tensor.detach())
+                continue
             if place not in self._buffers:
                 self._buffers[place] = Future()
                 self._buffers[place].set_result(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))

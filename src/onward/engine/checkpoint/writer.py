@@ -21,6 +21,7 @@ from onward.runs.checkpoints import Checkpoint, file_entry
 
 _PARTS_A_SHARE = 16
 _SMALLEST_PART = 1 << 12  # bytes
+_TOO_LARGE_TO_COPY = 1 << 27  # bytes of frozen weights in the host's memory
 
 
 class Contents(NamedTuple):
@@ -37,6 +38,22 @@ class Saved(NamedTuple):
     path: Path
     blocked: float  # seconds that the loop waited
     seconds: float  # until it was complete
+
+
+def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:
+    """A large base under small adapters. A copy would double its memory, so the loop waits for the save instead."""
+    sizes = {
+        (name, key): each.nbytes for name, table in contents.tensors.items() for key, each in table.items()
+    }
+    found = {
+        (name, key)
+        for name, table in contents.tensors.items()
+        for key, each in table.items()
+        if name.startswith("model.") and key in contents.frozen
+        if each.is_cpu and each.is_floating_point() and each.is_contiguous() and not each.is_neg()
+    }
+    size = sum(sizes[each] for each in found)
+    return found if size >= max(_TOO_LARGE_TO_COPY, 0.75 * sum(sizes.values())) else set()
 
 
 class CheckpointWriter:
@@ -58,11 +75,16 @@ class CheckpointWriter:
 
     def start(self, contents: Contents, checkpoint: Checkpoint, since: float) -> None:
         """Returns as soon as the state may change again. The last save must have been collected."""
-        staged = self._staging.copy(contents.tensors)
+        lent = _frozen_on_host(contents) if self._ranks.size == 1 else set()
+        staged = self._staging.copy(contents.tensors, lent)
         arguments = contents._replace(tensors=staged), checkpoint, since, time.perf_counter() - since
         # A daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(target=self._finish, args=arguments, name="onward-save", daemon=True)
         self._thread.start()
+        if lent:
+            self._thread.join()
+            if isinstance(self._outcome, Saved):
+                self._outcome = self._outcome._replace(blocked=self._outcome.seconds)
 
     def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
         try:
