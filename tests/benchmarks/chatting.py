@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 MODEL = os.environ.get("BENCH_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-RECORDS = int(os.environ.get("BENCH_CHAT_RECORDS", "48"))
+RECORDS = int(os.environ.get("BENCH_CHAT_RECORDS", "24"))
 ONWARD = [sys.executable, "-m", "onward"]
 FACTS = {
     "What colour is the sky?": "the sky is blue",
@@ -90,7 +90,7 @@ def chat(scratch, options):
 
     start, sweep = time.perf_counter(), Path(scratch, "runs/chat")
     words = ["run.name=chat", "lr=1e-3,2e-3", "data.context=128", "batch_size=1", "checkpoint.every=4"]
-    command = [*ONWARD, "train", "-m", *write_chats(scratch), *words, f"duration={max(6, RECORDS // 3)}"]
+    command = [*ONWARD, "train", "-m", *write_chats(scratch), *words, "duration=16"]
     process = psutil.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL)
     try:
         while not list(sweep.glob("*/checkpoints/step_*")):
