@@ -88,7 +88,7 @@ def chat(scratch, options):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    start, sweep = time.perf_counter(), Path(scratch, "runs/chat")
+    start, sweep = time.perf_counter(), Path(scratch, "runs/chat/sweep_0")
     words = ["run.name=chat", "lr=1e-3,2e-3", "data.context=128", "batch_size=1", "checkpoint.every=4"]
     command = [*ONWARD, "train", "-m", *write_chats(scratch), *words, "duration=16"]
     process = psutil.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL)
