@@ -49,6 +49,7 @@ def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, c
     assert {path.name for path in project.path.iterdir()} - {"__pycache__"} == {
         "adversaries.py",
         "conf",
+        "counting.py",
         "mine.py",
         "faults.py",
     }

@@ -28,7 +28,7 @@ atexit.register(count)  # the first registered is the last to run
 earlier = set(pathlib.Path("/proc/self/task").iterdir())
 ranks.join().gather(0)
 ranks.join().gather(0, background=True)
-ours = workers() - earlier
+ours = (workers() or set(pathlib.Path("/proc/self/task").iterdir())) - earlier  # torch 2.8 names none
 assert ours
 if rank == 0:
     dist.destroy_process_group()

@@ -13,10 +13,11 @@ COUNTED = ["task._target_=counting.Counting", "data={size:120,val:0}", "checkpoi
     ("words", "collectives"),
     [
         ([], 2),
+        (["model._target_=counting.all_used"], 1),
         (["+hooks.looking._target_=counting.Looking"], 3),
         (["data.kind=stateful", "data.val=4", "eval.every=100", "batch_size=32"], 3),
     ],
-    ids=["plain", "hook", "stream"],
+    ids=["unused", "all used", "hook", "stream"],
 )
 def test_an_update_takes_few_collectives_and_no_pickle(project, words, collectives):
     project.ranks(2, "run", *COUNTED, "data.size=400", *words)
@@ -55,6 +56,29 @@ class Task(onward.Hook):
     assert (record(project / "broken")["step"], record(project / "broken")["stop_reason"]) == (7, "enough")
     assert curves(project / "broken")["train/late_0"] == {3: 3.0, 4: 4.5}
     assert curves(project / "broken")["train/late_1"] == {5: 6.0, 6: 7.5, 7: 9.0}
+
+
+def test_a_parameter_that_is_used_now_and_then_trains_as_on_one_rank(project):
+    """The message goes with the gradients, and is sent again if one of them is zero."""
+    (project / "more.py").write_text(
+        """
+import mine, onward
+
+class Task(onward.Hook):
+    def before_fit(self, trainer):
+        self.state = trainer.state
+
+    def __call__(self, model, batch):
+        loss = mine.task(model, batch)
+        if self.state.step % 4 < 3 and batch["index"][0] % 2:
+            loss.total = loss.total + model.spare(batch["x"][:, :2]).square().sum() * (self.state.step != 5)
+        return loss
+"""
+    )
+    words = ["task._target_=more.Task", "precision=fp64", "micro_batch_size=1", "optimizer.weight_decay=0.1"]
+    project.train("one", *words)
+    project.ranks(3, "three", *words)
+    assert_same(project / "three", project / "one", 1e-9)
 
 
 def test_ddp_leaves_kept_gradients_alone_and_calls_no_hook_of_an_idle_parameter(project):

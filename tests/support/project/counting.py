@@ -57,6 +57,12 @@ class Counting:
         Path(f"counts_{os.environ.get('RANK', 0)}.json").write_text(json.dumps(counts))
 
 
+def all_used(**arguments):
+    model = mine.Net(**arguments)
+    del model.spare
+    return model
+
+
 class Looking(Hook):
     def after_step(self, trainer):
         pass

@@ -1,6 +1,8 @@
 """All that differs between the releases of torch that Onward supports, 2.8 and later."""
 
 import inspect
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,23 @@ from onward.errors import InputError
 def is_muon(target: object) -> bool:
     """torch has it from 2.9 on."""
     return isinstance(target, type) and issubclass(target, getattr(torch.optim, "Muon", ()))
+
+
+@contextmanager
+def quiet_gloo() -> Iterator[None]:
+    """Before torch 2.10, gloo announces each new group on every rank's standard output."""
+    if torch.__version__ >= "2.10":
+        yield
+        return
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def without_buffer_sync() -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """All that differs between the CPU, CUDA and MPS."""
 
-import math
 import os
 import resource
 import sys
@@ -160,12 +159,6 @@ class Device:
                 own[index] = value.reshape(())
         dist.all_reduce(rows)
         return rows.tolist()
-
-    def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor | float:
-        """The 2-norm over all of `tensors`, left on the device."""
-        if self.kind == "cpu":  # there is no batched kernel to gain by, and grouping for one takes time
-            return math.hypot(*[torch.linalg.vector_norm(tensor).item() for tensor in tensors])
-        return torch.nn.utils.get_total_norm(tensors)
 
     def synchronize(self) -> None:
         if self.kind != "cpu":

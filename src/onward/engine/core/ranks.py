@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from onward.engine.core import compat
 from onward.engine.core.meeting import AbsentError, Meeting
 from onward.errors import InputError, RunError
 from onward.runs import placement
@@ -35,9 +36,10 @@ class Ranks:
         self.size = size
         self.local = local
         # Plain values travel over gloo, so they never wait for a GPU. A group serves one thread.
-        self._groups = (
-            [dist.new_group(backend="gloo", timeout=_TIMEOUT) for _ in range(2)] if size > 1 else []
-        )
+        self._groups: list[Any] = []
+        for _ in range(2 if size > 1 else 0):
+            with compat.quiet_gloo():
+                self._groups.append(dist.new_group(backend="gloo", timeout=_TIMEOUT))
         if self._groups:
             atexit.register(self._close)
 
@@ -122,9 +124,10 @@ def _meet(patience: float) -> Ranks:
 def _connect(store: Any, place: placement.Place, outcome: "Future[Ranks]") -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     try:
-        dist.init_process_group(
-            backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT
-        )
+        with compat.quiet_gloo():
+            dist.init_process_group(
+                backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT
+            )
         atexit.register(_leave)
         outcome.set_result(Ranks(*place))
     except BaseException as error:

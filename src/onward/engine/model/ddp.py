@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onward.engine.core import compat
 from onward.engine.core.loss import TaskOutput
+from onward.engine.model.carrier import Carrier
 from onward.engine.model.strategies import Strategy, leaves
 
 
@@ -46,6 +47,11 @@ class DDP(Strategy):
         self._used: set[int] = set()
         self._idle: list[nn.Parameter] = []  # in the last call, of those that have hooks
         self._last = True
+        self._carrying: list[nn.Parameter] = []
+        if self._device.kind == "cpu" and self.parameters:
+            self.carrier = Carrier(self._mesh.ranks, self.parameters[0])
+            self._joint.carrier = self.carrier.parameter
+            self._carrying.append(self.carrier.parameter)
 
     def rewrap(self, *, gradients_kept: bool) -> None:
         """DDP exchanges the gradients of what was trainable when it was made, so it is made again."""
@@ -80,7 +86,7 @@ class DDP(Strategy):
 
         The order decides the rounding of a sum over three ranks or more, and of a GPU's norm of a bucket's view.
         """
-        parameters = list(self._exchanged.values())
+        parameters = [*self._carrying, *self._exchanged.values()]
         self._wrapped(None)
         self._fill_sparse()
         with _hooks_suspended(parameters):
@@ -117,7 +123,7 @@ class DDP(Strategy):
             self._idle = [each for each in self._idle if id(each) not in reached]
         for each in frozen:
             each.requires_grad_(True)
-        loss = _visit(self._zero() if loss is None else loss, *parameters)
+        loss = _visit(self._zero() if loss is None else loss, *self._carrying, *parameters)
         for each in frozen:
             each.requires_grad_(False)
         return output, loss

@@ -18,6 +18,7 @@ from onward.engine.core.mesh import Mesh, is_shard
 from onward.engine.core.tensors import is_writable, separate_gradients
 from onward.engine.model import precision, structure
 from onward.engine.model.buffers import Buffers
+from onward.engine.model.carrier import Carrier
 from onward.errors import InputError, abridge
 from onward.settings.schema import Settings
 
@@ -56,6 +57,7 @@ class _Joint(nn.Module):
 class Strategy:
     """Owns where the model lives and how the task is called. This one is for a single rank."""
 
+    carrier: Carrier | None = None
     gradients_may_overlap = True  # in memory, as autograd may leave them
     rounds_weights = False  # it gathers some in half precision
 

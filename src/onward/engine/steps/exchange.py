@@ -1,11 +1,14 @@
-"""What the ranks tell each other after a backward pass: in one collective, for one wait on the device."""
+"""What the ranks tell each other after a backward pass: in one collective at most, for one wait on the device."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
+
 from onward.engine.core.device import Device
 from onward.engine.core.loss import Sums, Term, add_sums, add_term, sum_terms
 from onward.engine.core.ranks import Ranks
+from onward.engine.model.carrier import ROOM, Carrier
 
 _BITS = 48  # of a set of indices, in one float64
 _TERM = 4  # numbers for each term: its name's index, total, count and factor
@@ -22,30 +25,48 @@ class Report(NamedTuple):
 
 
 class Exchange:
-    """Owns the layout of the message, which grows when a rank has a new metric or more terms."""
+    """Owns the layout of the message, which grows when a rank has a new metric or more terms.
 
-    def __init__(self, device: Device, ranks: Ranks, parameters: int) -> None:
+    Between CPUs a collective takes as long as a small model's update, so there the message goes with the gradients.
+    That leaves out the norm, which like replicas compute alike, and the unused parameters, of which there are none
+    if no gradient is zero.
+    """
+
+    def __init__(self, device: Device, ranks: Ranks, parameters: int, carrier: Carrier | None) -> None:
         self._device = device
         self._ranks = ranks
+        self._carrier = carrier
+        kernels = ranks.gather((torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()))
+        self.early = carrier is not None and len(set(kernels)) == 1  # whether to call `send_early`
         self._words = -(-parameters // _BITS)
         self._names: dict[str, int] = {}
         self._room = 0  # in terms
 
+    def send_early(self, report: Report, terms: list[Term]) -> None:
+        message = self._pack(report, terms, ())
+        if self._carrier is not None and len(message) <= ROOM:
+            self._carrier.load(self._device.floats(message))
+
     def __call__(
-        self, report: Report, terms: list[Term], unused: Collection[int]
+        self, report: Report, terms: list[Term], unused: Collection[int], *, none_is_zero: bool
     ) -> tuple[list[Report], Sums, Collection[int]]:
         """Every rank's report, the sums of all their terms, and the indices that all have in `unused`."""
         if self._ranks.size == 1:
             sums, (norm,) = sum_terms(self._device, terms, report.norm)
             return [Report(norm, *report[1:])], sums, unused
-        rows = self._device.gather_floats(self._pack(report, terms, unused), self._ranks)
+        rows = self._carrier.unload() if self._carrier else []
+        if rows and none_is_zero:
+            for row in rows:
+                row[1] = report.norm
+        else:
+            rows = self._device.gather_floats(self._pack(report, terms, unused), self._ranks)
         if all(row[0] >= 0 for row in rows):
             return self._unpack(rows)
         for names in self._ranks.gather([term.name for term in terms]):
             self._room = max(self._room, len(names))
             for name in names:
                 self._names.setdefault(name, len(self._names))
-        return self(report, terms, unused)
+        return self(report, terms, unused, none_is_zero=none_is_zero)
 
     def _pack(self, report: Report, terms: list[Term], unused: Collection[int]) -> list[Any]:
         """The number of terms, or -1 if they do not fit; the report; the unused; the terms."""

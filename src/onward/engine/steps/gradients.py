@@ -23,6 +23,7 @@ class Gradients:
         self._sharded = mesh.sharded
         # Beside shards, every rank holds the scalars. The norm counts those of rank 0.
         self._counts_scalars = not mesh.sharded or mesh.ranks.rank == 0
+        self.none_is_zero = False  # known to be so, at the last `norm`
 
     def _local(self) -> list[torch.Tensor]:
         """As tensors that can be changed in place."""
@@ -39,7 +40,12 @@ class Gradients:
 
     def norm(self) -> torch.Tensor | float:
         """Left on the device."""
-        return self._device.norm(self._dense())
+        if self._device.kind != "cpu":
+            return torch.nn.utils.get_total_norm(self._dense())
+        # There is no batched kernel to gain by, and grouping for one takes time.
+        norms = [torch.linalg.vector_norm(each).item() for each in self._dense()]
+        self.none_is_zero = all(norms)
+        return math.hypot(*norms)
 
     def careful_norm(self) -> float:
         """For where `norm` is infinite, perhaps only because the squares overflowed."""

@@ -61,7 +61,9 @@ class TrainStep:
 
     def __post_init__(self) -> None:
         self._gradients = Gradients(self.strategy.parameters, self.strategy, self.device, self.mesh)
-        self._exchange = Exchange(self.device, self.mesh.ranks, len(self.strategy.parameters))
+        self._exchange = Exchange(
+            self.device, self.mesh.ranks, len(self.strategy.parameters), self.strategy.carrier
+        )
         self.news = False  # whether any rank had some, when they last spoke in this update
         self._first = True
         # An optimizer of the user's may draw random numbers, which must be the same on every rank.
@@ -199,9 +201,12 @@ class TrainStep:
         own_norm = self._gradients.norm()
         if meanwhile is not None:
             meanwhile()
-        news = self.mesh.ranks.size > 1 and self.has_news()
-        own = Report(own_norm, self.clock(), skipped, bool(self._feeds), news)
-        reports, sums, unused = self._exchange(own, terms, self.strategy.unused())
+        reports, sums, unused = self._exchange(
+            self._report(own_norm, skipped),
+            terms,
+            self.strategy.unused(),
+            none_is_zero=self._gradients.none_is_zero,
+        )
         norms, clocks, skips, fed, all_news = zip(*reports, strict=True)
         self.news = any(all_news)
         for index in unused:
@@ -231,6 +236,10 @@ class TrainStep:
             sums, count, norm, clocks[0], fault, self._feeds if any(fed) or self.takes_turns else None
         )
 
+    def _report(self, norm: Any, skipped: bool) -> Report:
+        news = self.mesh.ranks.size > 1 and self.has_news()
+        return Report(norm, self.clock(), skipped, bool(self._feeds), news)
+
     def _keep_own_gradients(self) -> None:
         """A turn's loss may pass through other components, which it does not train."""
         for component in self.components:
@@ -251,19 +260,22 @@ class TrainStep:
         self.freezing.before_task()
         for index, micro in enumerate(batch.micros):
             before = [] if micro.real else self._snapshot()
-            with self.strategy.accumulating(index == len(batch.micros) - 1):
+            last = index == len(batch.micros) - 1
+            with self.strategy.accumulating(last):
                 output, loss = self._next_turn(index, micro) if self.takes_turns else self._forward(micro)
                 guess = guess or self._first_guess(batch, micro, output)
+                if micro.real:
+                    skipped = skipped or output is None
+                    terms += [] if output is None else terms_of(output, micro.size)
+                    self._feeds += feeds_of(output)
+                if last and self._exchange.early:
+                    self._exchange.send_early(self._report(0.0, skipped), terms)
                 size = 1 if isinstance(output, Loss) else micro.size
                 # DDP and FSDP average over the ranks, where a sum is wanted.
                 self._backward(
                     output, loss, micro.real * size * self.mesh.data_size * self.scale.value / guess
                 )
             roll_back(*before)
-            if micro.real:
-                skipped = skipped or output is None
-                terms += [] if output is None else terms_of(output, micro.size)
-                self._feeds += feeds_of(output)
         if (unfrozen := self.freezing.after_task()) and self.mesh.data_size > 1:
             raise RunError(
                 f"The task unfroze {unfrozen[0]}, too late for the ranks to exchange its gradient. "
