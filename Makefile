@@ -31,7 +31,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-gpu: $(GPU_VENV)/installed
-	$(GPU_VENV)/bin/python -m pytest tests/gpu tests/engine -m gpu -n auto --maxprocesses 10 \
+	$(GPU_VENV)/bin/python -m pytest tests/gpu tests/engine tests/recipes -m gpu -n auto --maxprocesses 10 \
 		--junitxml $(RESULTS)/test-gpu.xml $(ARGS)
 
 bench-gpu: $(GPU_VENV)/installed
