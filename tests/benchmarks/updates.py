@@ -1,5 +1,7 @@
 """The sections of `make bench` that measure an update: on one rank, on two, and behind a slow loader."""
 
+import os
+
 from players import Player, peer, project, table, training
 from workloads import BATCH, DELAY_FILE, SHORT_EPOCH
 
@@ -69,12 +71,19 @@ def fsdp_gpt(scratch, options):
 
 
 def loader(scratch, options):
+    for epoch in (1000, SHORT_EPOCH):
+        os.environ["BENCH_EPOCH"] = str(epoch)
+        print(f"\nIn epochs of {epoch} updates")
+        behind_a_loader(scratch, options)
+
+
+def behind_a_loader(scratch, options):
     names = ("gpt_alone", "gpt_slow")
     commands = {"Onward": [training(names[0], BATCH["gpt"]), training(names[1], BATCH["gpt"], "workers=1")]}
     commands["plain loop"] = [peer("plain", name) for name in names]
     for kind in peers(options):
         commands[kind.title()] = [peer(kind, name, 50) for name in names]
-    # Two turns in three cross an epoch's end, so the median is one that does.
+    # Two turns in three cross a short epoch's end, so the median is one that does.
     turn = SHORT_EPOCH * 2 // 3
     pairs = {}
     for label, pair in commands.items():

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 BATCH = {"mlp": 32, "gpt": 12, "gpt_alone": 12, "gpt_slow": 12, "large": 1}  # over all ranks
-SHORT_EPOCH = 30  # updates, of gpt_alone and gpt_slow
+SHORT_EPOCH = 30  # updates, of gpt_alone and gpt_slow, unless BENCH_EPOCH gives another number
 DELAY_FILE = "delay.txt"  # the seconds that a batch of gpt_slow takes to load
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -118,7 +118,8 @@ class Slow(TensorDataset):
 def dataset(name):
     if name in ("gpt_alone", "gpt_slow"):
         kind = Slow if name == "gpt_slow" else TensorDataset
-        return kind(*torch.randint(65, (2, SHORT_EPOCH * BATCH[name], 64)))
+        updates = int(os.environ.get("BENCH_EPOCH", SHORT_EPOCH))
+        return kind(*torch.randint(65, (2, updates * BATCH[name], 64)))
     if name == "gpt":
         return TensorDataset(*torch.randint(65, (2, 4800, 64)))
     return TensorDataset(torch.randn(32_000, 64), torch.randint(10, (32_000,)))
