@@ -1,5 +1,6 @@
 """Every shipped preset, shrunk, trains the same bits through each launcher as in the foreground."""
 
+import json
 import struct
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 from support import ROOT, assert_same, record
+from support.chats import save_chat_model, turns, write_chats
 from support.pretrained import TEXTS, save_tiny_gpt2
 
 PRESETS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
@@ -27,6 +29,21 @@ def documents():
     return ["data.path=notes.txt", "data.context=16", f"model.name={name}", "task.sample_tokens=2"]
 
 
+def corpus():
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    Path("notes.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in TEXTS))
+    source = ["data.sources.notes.path=notes.jsonl", f"data.tokenizer={save_tiny_gpt2('tiny')}"]
+    small = ["data.context=8", "model={layers:1,heads:2,width:8}", "task.sample_tokens=2"]
+    return [*source, *small, "data.cache=cache", "data.val_fraction=0.3"]
+
+
+def chat():
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    write_chats(Path("chats.jsonl"), [turns(f"q{n}", "yes") for n in range(40)])
+    name = save_chat_model(Path("tiny"))
+    return ["data.path=chats.jsonl", "data.context=32", f"model.name={name}", "task.sample_tokens=2"]
+
+
 def idx():
     Path("digits").mkdir()
     pixels = np.random.default_rng(0).bytes(12 * 8 * 8)
@@ -41,7 +58,7 @@ def train(preset):
     """The command for the preset, on small files of the kind of data that it chooses."""
     defaults = yaml.safe_load((ROOT / f"conf/experiment/{preset}.yaml").read_text())["defaults"]
     kind = next(entry["override /data"] for entry in defaults if "override /data" in entry)
-    shrink = {"text": text, "documents": documents, "idx": idx}[kind]
+    shrink = {"text": text, "documents": documents, "idx": idx, "corpus": corpus, "chat": chat}[kind]
     return ["train", f"experiment={preset}", *SHORT, *shrink()]
 
 

@@ -16,6 +16,7 @@ from onward.engine.checkpoint import tensor_files
 from onward.engine.checkpoint.manager import CheckpointManager, Entry
 from onward.engine.core import ranks
 from onward.engine.core.mesh import Mesh
+from onward.runs.checkpoints import Checkpoint
 
 Pair = namedtuple("Pair", "first second")
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32]
@@ -96,7 +97,7 @@ def through_files(state):
             tensor_files.write(Path(folder, name), {key: each.contiguous() for key, each in table.items()})
         for name, text in contents.texts.items():
             Path(folder, name).write_text(text)
-        manager.restore(SimpleNamespace(path=Path(folder), ranks=1, files={}))
+        manager.restore(Checkpoint(Path(folder), 0, 1, 0, "val/loss", "min", None, False, {}))
     return loaded[0]
 
 
