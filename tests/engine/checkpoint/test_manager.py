@@ -36,6 +36,7 @@ def rewind(at=None, to=4, names=None):
         run_pending(loop)
         if loop.progress.state.step == at and not loop.signal:
             at = None
+            loop.attempt.collect_save()  # it is written in the background
             loop.checkpoints.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
             run_pending(loop)
 

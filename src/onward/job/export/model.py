@@ -146,7 +146,7 @@ class SavedModel:
                 for name, before in own.items():
                     weight = getattr(inner, name)
                     change = weight.data - before
-                    learnt += float(change.square().sum())
+                    learnt += float(change.detach().square().sum())
                     lost += float(((weight.data - weight.data.to(dtype)) * change).sum())
                     weight.data = weight.data.to(dtype)
             with warnings.catch_warnings():
