@@ -1,14 +1,16 @@
 """What an ending job does for the rest of its sweep. No process waits for room in SLURM's queue."""
 
 import logging
+import socket
 import time
 from collections.abc import Mapping
 
 from onward import signals
 from onward.errors import InputError
-from onward.runs import disk, files, lifecycle
-from onward.runs.backlog import Backlog, Contents
+from onward.runs import disk, files, lifecycle, rungs
+from onward.runs.backlog import Backlog, Contents, Job
 from onward.runs.directory import Run
+from onward.runs.record import Ticket
 from onward.settings import fields, resolvers
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import outcomes, scontrol, submitter
@@ -29,6 +31,32 @@ class Handover:
         self._id = job
         self._settings = settings
         self._variables = variables
+
+    def take_on(self, survivors: list[Run]) -> None:
+        """Make the survivors of a rung wait in this backlog, as if they were part of its launch."""
+        pid, _, started = self.backlog.path.name.partition("_")
+        with self.backlog.editing() as contents:
+            for run in survivors:
+                with run.editing() as record:
+                    if record.status == "paused" and rungs.is_promoted(record):
+                        lifecycle.apply(record, "queue")
+                        cluster = record.ticket.cluster if record.ticket else None
+                        record.ticket = Ticket(time.time(), socket.gethostname(), int(pid), float(started))
+                        record.ticket.cluster = cluster
+                        record.ticket.backlog = self.backlog.path.name
+                # Also one that an earlier start of this job had come this far with.
+                if submitter.is_waiting(run, self.backlog):
+                    batch = submitter.Submitter(
+                        self._settings_of(run), run, self._variables, in_job=True
+                    ).batch
+                    if run.path.name not in (waiting := contents.waiting.setdefault(batch, [])):
+                        waiting.append(run.path.name)
+                    assert record.ticket
+                    contents.jobs.setdefault(self._id, Job(batch, record.ticket.cluster, time.time()))
+
+    def _settings_of(self, run: Run) -> LauncherSettings:
+        settings = fields.fill(LauncherSettings, resolvers.resolve(run.config(), "launcher"))
+        return settings if settings.kind == "slurm" else self._settings
 
     def next_run(self, ended: Run) -> Run | None:
         """Submit waiting runs. If none fits, as this job still counts, returns one for it to train itself."""
@@ -55,9 +83,7 @@ class Handover:
         before = len(contents.jobs)
         try:
             for first in submitter.first_waiting(self.backlog, waiting, 1):
-                settings = self._settings
-                if batch != own:
-                    settings = fields.fill(LauncherSettings, resolvers.resolve(first.config(), "launcher"))
+                settings = self._settings if batch == own else self._settings_of(first)
                 submitter.Submitter(settings, first, self._variables, in_job=True).fill(waiting, contents)
         except InputError as error:
             log.info(f"{len(waiting)} runs of the sweep go on waiting: {error}")
@@ -74,7 +100,7 @@ class Handover:
                 record.ticket.slurm_job = self._id
                 record.ticket.cluster = cluster
         with ended.editing() as record:  # or stopping that run would cancel this one's job
-            if record.ticket and outcomes.holds_ticket(record, self._id):
+            if record.ticket and outcomes.holds_ticket(record, self._id) and ended.path != run.path:
                 record.ticket.slurm_job = None
                 record.ticket.backlog = None
         return run

@@ -24,8 +24,6 @@ def check(settings: LauncherSettings, device: str = "auto") -> None:
             f"launcher.nodes={settings.nodes} needs a cluster. Add launcher=slurm, "
             "or use launcher.ranks for several processes here."
         )
-    if settings.dry_run:
-        raise InputError("launcher.dry_run prints a batch script, so it needs launcher=slurm.")
     ranks = devices.ranks(settings, device)
     if ranks > 1 and devices.wants_gpus(device) and 0 < len(devices.gpus()) < ranks:
         raise InputError(

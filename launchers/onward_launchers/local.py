@@ -142,4 +142,4 @@ class _Queue:
         with disk.writing(run.logs, lambda: local_job.output_file(run, 0).open("ab")) as output:
             output.write(started.job.output().encode())
         error = "The process that watched over the ranks died, and they with it."
-        outcomes.record_crash(run, error, ranks=started.need.ranks)
+        outcomes.record_crash(run, error, ranks=started.need.ranks, transient=True)

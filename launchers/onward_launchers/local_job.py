@@ -104,7 +104,7 @@ def _fail(run: Run, processes: "list[subprocess.Popen[bytes]]", broken: dict[int
         process.kill()
         process.wait()
     if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
-        outcomes.record_crash(run, error, ranks=len(processes))
+        outcomes.record_crash(run, error, ranks=len(processes), transient=code < 0)
     # The MLflow mirror outlives a killed rank 0 for long enough to report its end.
     while _signal_group(processes[0], 0) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -29,7 +29,9 @@ def withdraw(runs: list[Run], job: str | None = None) -> None:
                 lifecycle.apply(record, "withdraw")
 
 
-def record_crash(run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1) -> None:
+def record_crash(
+    run: Run, error: str, *, slurm_job: str | None = None, ranks: int = 1, transient: bool = False
+) -> None:
     """Record a failure that the job had no chance to. If it did record one, that came first and stays."""
     with run.editing() as record:
         if lifecycle.allows(record, "crash"):
@@ -38,6 +40,14 @@ def record_crash(run: Run, error: str, *, slurm_job: str | None = None, ranks: i
                 record.attempts.append(writer.new_attempt(step, pid=0, slurm_job=slurm_job, ranks=ranks))
             lifecycle.apply(record, "crash")
             record.attempts[-1].error = trees.redact(error, run.config())
+            record.attempts[-1].transient = transient
+
+
+def give_up(run: Run) -> None:
+    """Note that no further attempt will be made to get past the run's failure."""
+    with run.editing() as record:
+        if record.status == "failed":
+            record.attempts[-1].transient = False
 
 
 def cause(record: Record) -> str:
@@ -70,7 +80,7 @@ def signal_name(number: int) -> str:
 
 def exit_code(records: list[Record], interrupt: int = 0) -> int:
     """`interrupt` is the signal that the launcher itself got."""
-    unfinished = [record for record in records if record.status not in ("finished", "failed")]
+    unfinished = [record for record in records if record.status not in ("finished", "pruned", "failed")]
     if unfinished and interrupt:
         return 128 + interrupt
     if any(record.status == "failed" for record in records):

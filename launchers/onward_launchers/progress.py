@@ -22,7 +22,7 @@ log = logging.getLogger("onward.launchers")
 
 _REFRESH_SECONDS = 0.5
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "paused": "yellow"}
-_ORDER = ("running", "starting", "failed", "paused", "queued", "finished")
+_ORDER = ("running", "starting", "failed", "paused", "queued", "waiting", "finished", "pruned")
 
 
 class Board:
@@ -69,7 +69,7 @@ class Board:
         record = self._records[run]
         on_slurm = record.ticket is not None and record.ticket.slurm_job is not None
         starting = record.status == "queued" and run in self._places and not on_slurm
-        return "starting" if starting else record.status
+        return "starting" if starting else "waiting" if record.waits_at_rung() else record.status
 
     def _render(self, most: int) -> Group:
         statuses = {run: self._status(run) for run in self._records}
@@ -101,4 +101,4 @@ def _describe_status(record: Record, place: str) -> str:
         return f"running ({place})" if place else "running"
     if record.status == "failed":
         return f"failed at step {record.step}: {outcomes.cause(record)}"
-    return f"{record.status} at step {record.step}"
+    return f"{'waits at a rung,' if record.waits_at_rung() else record.status} at step {record.step}"

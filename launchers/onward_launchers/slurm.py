@@ -101,13 +101,17 @@ def _wait(runs: list[Run]) -> bool:
         while left and not signals.pending():
             records = {run: run.read() for run in left}
             board.update({run: f"job {job}" if (job := _job(each)) else "" for run, each in records.items()})
-            over = all(record.status in ("finished", "failed", "paused") for record in records.values())
+            over = all(
+                record.status in ("finished", "pruned", "failed", "paused") for record in records.values()
+            )
             if over and not was_over:
                 queue.expect_change()
             was_over = over
             if queue.refresh():
                 with signals.blocked():
                     left = [run for run in left if _goes_on(run, records[run], queue)]
+                    # The last job of a rung submits the survivors before it ends.
+                    left = left or [run for run in runs if _goes_on(run, run.read(), queue)]
             time.sleep(_POLL_SECONDS * (1 + len(left) / 100) if left else 0)
     return not left
 
@@ -131,7 +135,7 @@ def _goes_on(run: Run, record: Record, queue: status.Queue) -> bool:
 def record_job_exit(run: Run, job: str | None, queue: status.Queue | None = None) -> int:
     """Explain a job that left the queue without recording how it ended. Returns its exit code."""
     record = run.read()
-    if record.status in ("finished", "paused") or not outcomes.holds_ticket(record, job):
+    if record.status in ("finished", "pruned", "paused") or not outcomes.holds_ticket(record, job):
         return 0
     if job is None or status.read(run, record, queue) == "paused":
         outcomes.withdraw([run], job)
@@ -144,5 +148,5 @@ def record_job_exit(run: Run, job: str | None, queue: status.Queue | None = None
             state = fields.get("JobState", "gone")
             error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
         log.error(error)
-        outcomes.record_crash(run, error, slurm_job=job)
+        outcomes.record_crash(run, error, slurm_job=job, transient=True)
     return int(fields.get("ExitCode", "1").partition(":")[0])

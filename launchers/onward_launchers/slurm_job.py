@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from onward import signals, terminal
-from onward.runs import disk, files, lifecycle, status
+from onward.runs import disk, files, lifecycle, mirror, rungs, status
 from onward.runs.backlog import Backlog
 from onward.runs.directory import Run
 from onward.runs.record import Record
+from onward.runs.sweep import Sweep
 from onward.settings import fields, resolvers
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import environment, outcomes, scontrol, srun
@@ -56,7 +57,7 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
         if comeback.job or comeback.left_to_others:
             return 0
         cancelled = signals.pending() and comeback.is_cancelled()
-        if not handover or cancelled or not (following := handover.next_run(run)):
+        if not handover or cancelled or not (following := _hand_over(run, handover)):
             if code == _STOPPED and run.stop_request.exists():
                 scontrol.cancel([job])  # so that SLURM shows it as neither COMPLETED nor FAILED
             return code
@@ -65,6 +66,20 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
         with disk.writing(run.logs, partial(outcomes.slurm_log(run, job).open, "ab")) as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
+
+
+def _hand_over(ended: Run, handover: Handover) -> Run | None:
+    """Decide the rung that waited only for this run, and launch what waits. Returns a run to train here."""
+    sweep = Sweep(ended.path.parent)
+    pruned = False
+    if not ended.stop_request.exists():
+        survivors, pruned = _outlasting(lambda: rungs.advance(sweep))
+        if survivors:
+            handover.take_on(survivors)
+    following = handover.next_run(ended)
+    if not signals.pending() and (pruned or not sweep.is_at_work()):
+        mirror.close_sweep(sweep.path)
+    return following
 
 
 def _outlasting(work: Callable[[], T]) -> T:
@@ -103,6 +118,7 @@ class _Start:
         self._comeback = comeback
         self._starts = run.path / ".starts.json"
         self._launch = ""  # the count goes by launch, which may take several jobs
+        self._rungs_passed = 0
 
     def supervise(self) -> int:
         if (code := _outlasting(self._begin)) is not None:
@@ -142,7 +158,8 @@ class _Start:
                 log.info(f"The run has been launched again since job {self._id}, which leaves it alone.")
                 return False
             self._launch = f"{ticket.pid}_{ticket.pid_started}"
-            if unfinished := lifecycle.allows(record, "requeue"):
+            self._rungs_passed = record.trial.passed if record.trial else 0
+            if unfinished := lifecycle.allows(record, "requeue") and not record.waits_at_rung():
                 self._mark_queued(record)
                 ticket.slurm_job = self._id
             return unfinished
@@ -211,7 +228,7 @@ class _Start:
 
     def _handle_exit(self, code: int) -> int:
         record = self._run.read()
-        if record.status == "finished":
+        if record.status == "finished" or self._has_reached_rung(record):
             return 0
         failure = record.attempts[-1] if record.status == "failed" else None
         if failure and not failure.transient:
@@ -232,20 +249,22 @@ class _Start:
 
     def _may_retry(self) -> bool:
         record = self._run.read()
-        over = record.status == "finished" or (
-            record.status == "failed" and not record.attempts[-1].transient
-        )
+        over = record.status == "finished" or record.failed_for_good() or self._has_reached_rung(record)
         return (
             not over
             and not self._run.stop_request.exists()
             and self._stalled_starts() <= self._settings.retries
         )
 
+    def _has_reached_rung(self, record: Record) -> bool:
+        """In this start. Another job may have decided the rung since, and queued the run anew."""
+        return record.trial is not None and len(record.trial.arrivals) > self._rungs_passed
+
     def _note_comeback(self) -> None:
         job = self._comeback.job
         with self._run.editing() as record:
             unmarked = lifecycle.allows(record, "requeue") and record.status != "queued"
-            if job and unmarked and outcomes.holds_ticket(record, job):
+            if job and unmarked and not record.waits_at_rung() and outcomes.holds_ticket(record, job):
                 self._mark_queued(record)
                 how = "requeued" if job == self._id else "queued"
                 log.info(f"Job {job} is {how}, to carry on from step {record.checkpoint_step or 0}.")
@@ -273,3 +292,4 @@ class _Start:
     def _fail(self, error: str) -> None:
         log.error(error)
         outcomes.record_crash(self._run, error, slurm_job=self._id, ranks=self._settings.tasks_per_node)
+        outcomes.give_up(self._run)

@@ -103,14 +103,14 @@ def first_waiting(backlog: Backlog, waiting: list[str], count: int) -> list[Run]
     """The first `count` runs. Those that have been stopped, deleted or launched anew leave the list."""
     runs: list[Run] = []
     while len(runs) < min(count, len(waiting)):
-        if _is_waiting(run := backlog.run(waiting[len(runs)]), backlog):
+        if is_waiting(run := backlog.run(waiting[len(runs)]), backlog):
             runs.append(run)
         else:
             del waiting[len(runs)]
     return runs
 
 
-def _is_waiting(run: Run, backlog: Backlog) -> bool:
+def is_waiting(run: Run, backlog: Backlog) -> bool:
     if not run.exists() or run.stop_request.exists():
         return False
     try:

@@ -67,6 +67,29 @@ def test_a_sweeper_of_the_users_gets_each_runs_best_metric(project):
     assert varying(project) == {"run_0": {"lr": 0.1}, "run_1": {"lr": 0.05}}
 
 
+def test_a_sweeper_that_is_interrupted_never_looks_complete(project):
+    (project / "hydra_plugins").mkdir()
+    (project / "hydra_plugins/asking.py").write_text(
+        textwrap.dedent("""
+        from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+
+        class Asking(BasicSweeper):
+            def sweep(self, arguments):
+                for n in range(3):
+                    self.launcher.launch([[*arguments, f"seed={n}"]], n)
+        """)
+    )
+    forked = {"FORKED_RUNS": "0"}
+    (project / ".run_0_2_TERM").touch()
+    words = ["-m", "hydra.sweeper._target_=hydra_plugins.asking.Asking", "hooks.trouble.at.step2=TERM"]
+    assert "not complete" in project.train("sweep", *words, code=143, env=forked).out
+    assert "not complete" in project.onward("resume", "sweep", code=1, env=forked).out
+    assert [record(run.path)["status"] for run in find_runs(project / "sweep")] == ["finished"] * 2
+    assert "not complete" in project.onward("status", "sweep").out
+    (project / ".run_2_2_TERM").touch()
+    assert "not complete" not in project.train("sweep", *words, env=forked).out
+
+
 def test_a_sweep_tells_once_that_mlflow_is_behind_until_a_sync(project):
     words = ["-m", "lr=1e-2,2e-2", "mlflow.live=true", "mlflow.uri=${oc.env:STORE}"]
     with socket.socket() as dead:

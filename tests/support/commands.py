@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward_launchers.environment import reserved_port
-from support import disk_faults
+from support import disk_faults, forking
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "hydra", "psutil"])
@@ -32,6 +32,7 @@ def _main(folder, words, environment, logs):
 
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     disk_faults.install()
+    forking.install()
     main(words)
 
 

@@ -11,6 +11,7 @@ examples:
   onward train lr=3e-4 duration=3ep           settings are key=value
   onward train model=mine data=mine           ./conf/model/mine.yaml, ...
   onward train -m lr=1e-3,3e-4 launcher=slurm a sweep, on a cluster
+  onward train -m 'lr=tag(log,interval(1e-4,1e-1))' search.trials=27 search.rungs=[11%,33%]
 
 groups: model data task optimizer scheduler launcher hooks experiment
 Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
@@ -53,12 +54,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     train = command("train", "start a run or a sweep", "overrides", epilog=_TRAIN)
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     resume = command(
-        "resume", "carry on a run, or a sweep's unfinished runs", "path", "overrides", "checkpoint"
+        "resume", "carry on a run, or complete or grow a sweep", "path", "overrides", "checkpoint"
     )
     resume.add_argument("--fork", metavar="DIR", help="branch into DIR, and leave the original alone")
-    command("status", "list every run below PATH", "path?").add_argument(
-        "--json", action="store_true", help="print JSON"
-    )
+    status = command("status", "list every run below PATH", "path?")
+    status.add_argument("--json", action="store_true", help="print JSON")
+    status.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+    status.add_argument("--groups", action="store_true", help="a row for each setting, over its repeats")
     command("stop", "save and stop; resume later", "path")
     command("logs", "print a run's log", "run").add_argument(
         "-f", "--follow", action="store_true", help="keep printing until the run ends"

@@ -41,7 +41,7 @@ def _follow(run: Run, reader: "_Reader") -> None:
             queue.expect_change()
         before = record.status
         queue.refresh()
-        ticket = record.ticket if record.status != "finished" else None
+        ticket = record.ticket if record.status not in ("finished", "pruned") else None
         in_queue = ticket is not None and queue.state_of(run, ticket) not in (None, "GONE")
         active = status.read(run, record, queue) in ("queued", "running") or run.writer_lock.is_held()
         if not active and not in_queue:

@@ -5,7 +5,9 @@ from argparse import Namespace
 from onward.cli.status import show_sweep
 from onward.errors import InputError
 from onward.job import execution, resuming
+from onward.job.search import resuming as sweep_resuming
 from onward.runs.directory import Run
+from onward.runs.sweep import Sweep
 
 
 def run(arguments: Namespace) -> int:
@@ -17,9 +19,12 @@ def run(arguments: Namespace) -> int:
         raise InputError(
             "Going back to a checkpoint would discard what follows it. Add --fork DIR to branch."
         )
-    elif (path / "sweep.json").exists():
-        code, runs = resuming.resume_sweep(path, arguments.overrides)
+    elif Sweep(path).exists():
+        code, runs = sweep_resuming.resume(Sweep(path), arguments.overrides)
+        show_sweep(runs)
+    elif resuming.is_in_a_search(trial := Run.open(arguments.path)):
+        code, runs = sweep_resuming.resume(Sweep(path.parent), arguments.overrides, only=trial)
         show_sweep(runs)
     else:
-        code = resuming.resume(Run.open(arguments.path), arguments.overrides)
+        code = resuming.resume(trial, arguments.overrides)
     return execution.concluded(code)

@@ -73,7 +73,9 @@ def _is_active(run: Run, queue: status.Queue) -> bool:
         return False
     # A paused or failed run whose job is still in the queue may be about to be requeued.
     in_queue = (
-        now != "finished" and job is not None and queue.state(job, _cluster(run), run) not in (None, "GONE")
+        now not in ("finished", "pruned")
+        and job is not None
+        and queue.state(job, _cluster(run), run) not in (None, "GONE")
     )
     return now in ("running", "queued") or in_queue
 

@@ -6,11 +6,13 @@ from argparse import Namespace
 
 from onward.cli.hydra_flags import answer_flags, read_flags
 from onward.cli.status import show_sweep
+from onward.errors import InputError
 from onward.job import execution, launching, sweeping
 
 log = logging.getLogger(__name__)
 
 _UNUSED = ("hydra.run.", "hydra.sweep.", "hydra.job.chdir", "hydra.job.env_", "hydra.output_subdir")
+_SEARCHING = ("search.trials", "search.rungs")
 
 
 def run(arguments: Namespace) -> int:
@@ -31,5 +33,7 @@ def run(arguments: Namespace) -> int:
         code, runs = sweeping.sweep(composer, flags.overrides)
         show_sweep(runs)
     else:
+        if typed := [each.input_line for each in fixed if each.key_or_group in _SEARCHING and each.value()]:
+            raise InputError(f"{typed[0]} compares the runs of a sweep. Add -m, or leave it out.")
         code = launching.train(composer.compose(composer.parse(flags.overrides)))
     return execution.concluded(code)

@@ -30,6 +30,7 @@ from onward.runs.journal import Journal
 from onward.runs.mirror import Mirror
 from onward.settings import trees, yaml_files
 from onward.settings.schema import Settings
+from onward.settings.spans import Span
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Standing(NamedTuple):
 
     total_steps: int | None
     best: dict[str, Any] | None
+    last: float | None
     stop_reason: str | None
 
 
@@ -81,6 +83,7 @@ class Attempt:
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
         self.checkpoint, self._config = verifying.together(ranks, self._take_over)
         self.saved_step = self.checkpoint.step if self.checkpoint else None
+        self.trial = ranks.on_first(lambda: run.read().trial)
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
@@ -95,6 +98,16 @@ class Attempt:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
         self.watchdog.progressed()
+
+    def next_rung(self) -> Span | None:
+        """Where a search makes this attempt stop."""
+        ahead = self.trial.rungs[self.trial.passed :] if self.trial else []
+        return Span(*ahead[0]) if ahead else None
+
+    def logged_at_rung(self) -> dict[str, Any]:
+        """If the attempt starts at a rung that it has passed, what was logged there after the checkpoint."""
+        passed = self.trial.arrivals[: self.trial.passed] if self.trial else []
+        return next((each.metrics for each in passed if each.step == self.saved_step and each.metrics), {})
 
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
@@ -178,7 +191,7 @@ class Attempt:
             self._mirror = Mirror(self.run)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        record.total_steps, record.best, record.stop_reason = self._standing()
+        record.total_steps, record.best, record.last, record.stop_reason = self._standing()
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 
@@ -264,16 +277,26 @@ class Attempt:
             )
 
     def end(self, outcome: records.Status, signal: int | None = None) -> None:
+        self._end(lambda held: held.end(outcome, signal))
+
+    def end_at_rung(self, score: float | None, metrics: dict[str, float]) -> None:
+        def arrive(held: writer.Writer) -> None:
+            files.sync(self.run.journal)
+            held.arrive(self._counters.step, score, metrics, self._standing().best)
+
+        self._end(arrive)
+
+    def _end(self, record_end: Callable[[writer.Writer], None]) -> None:
         self.watchdog.progressed()
         self.watchdog.stop_heartbeat()
-        self._ranks.on_first(lambda: self._end_writing(outcome, signal))
+        self._ranks.on_first(lambda: self._end_writing(record_end))
         self.watchdog.disarm()
 
-    def _end_writing(self, outcome: records.Status, signal: int | None) -> None:
+    def _end_writing(self, record_end: Callable[[writer.Writer], None]) -> None:
         assert self._writer is not None
         self.start_mirror()
         self.heartbeat()
-        self._writer.end(outcome, signal)
+        record_end(self._writer)
 
     def abort(self, error: BaseException) -> None:
         """After a failure, keep what can be kept: the save in flight, and the account of the time."""

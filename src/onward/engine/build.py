@@ -47,7 +47,7 @@ from onward.engine.steps.train import TrainStep
 from onward.errors import InputError
 from onward.runs.checkpoints import Checkpoint
 from onward.settings import trees
-from onward.settings.schema import Settings
+from onward.settings.schema import NO_VALIDATION, Settings
 
 log = logging.getLogger(__name__)
 
@@ -229,6 +229,8 @@ class Engine:
         summary.warn_of_idle_settings(
             self.progress, self.components, job.hooks, settings, validated=validated
         )
+        if attempt.next_rung() and not validated:
+            raise InputError(NO_VALIDATION)
         self.recorder.skip_repeated_opening()
         if unregistered := self.components.describe_unregistered_parameters():
             raise InputError(unregistered)
@@ -243,6 +245,8 @@ class Engine:
             attempt.note_rounded_weights()
         attempt.begin(job.state, loop.standing, self.device)
         self.recorder.journal = attempt.journal
+        if logged := attempt.logged_at_rung():
+            self.recorder.restate(logged)
         return loop
 
     def _initialise(self, tokenizer: str | None) -> None:
@@ -319,6 +323,7 @@ class Engine:
             attempt=attempt,
             settings=self._job.settings,
             ranks=self.mesh.ranks,
+            rung=attempt.next_rung(),
             read_ahead=partial(self.loader.read_ahead, self.device.put) if reads_ahead else None,
         )
 

@@ -27,6 +27,7 @@ from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
 from onward.errors import RunError, suggest
 from onward.settings.schema import Settings
+from onward.settings.spans import Span
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class Loop:
     settings: Settings
     ranks: Ranks
     read_ahead: Callable[[], None] | None  # called while the device works
+    rung: Span | None  # where a search has the run wait
     signal: int = 0  # the one that pauses the run, once all ranks know of it
     stop_agreed: bool = False
     updates: int = 0  # in this attempt
@@ -96,7 +98,7 @@ class Loop:
         self.attempt.prepare_to_save(self.checkpoints.encode)
         self.run_pending()
         hooked = self.hooks.wanted("after_step") or self.hooks.wanted("on_log")
-        while not (self.signal or self._finished()):
+        while not (self.signal or self._finished() or self._at_rung()):
             batch = self._next_batch()
             result = self.train_step.forward_backward(batch, self.read_ahead)
             if not result.fault:
@@ -114,10 +116,14 @@ class Loop:
                 self._tell_watchdog()
             else:
                 self.run_pending()
-        if not self.signal:
+        at_rung = self._at_rung()
+        if not (self.signal or at_rung):
             self._log_and_evaluate_last()
         self._save(wait=True)
-        self._end()
+        if at_rung and not self.signal:
+            self._end_at_rung()
+        else:
+            self._end()
 
     def run_pending(self) -> None:
         """Do what the last batch has made due, unless a signal comes first."""
@@ -128,19 +134,22 @@ class Loop:
                 self._evaluate()
             elif pending.pop(0) == "epoch":
                 self._end_epoch()
-            elif not self._finished():
+            elif not (self._finished() or self._at_rung()):
                 self._save()
             self._agree()
 
     def standing(self) -> Standing:
         total = self.progress.updates(self.progress.duration)
         steps = int(total) if total < float("inf") else None
-        return Standing(steps, self.best.best(), self.state.stop_reason)
+        return Standing(steps, self.best.best(), self.best.last(), self.state.stop_reason)
 
     def _finished(self) -> bool:
         ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
         stopped = self.state.stop_reason is not None and (self.stop_agreed or self.ranks.size == 1)
         return ended or stopped
+
+    def _at_rung(self) -> bool:
+        return self.rung is not None and self.progress.reached(self.rung) and not self._finished()
 
     def _call(self, event: str, *arguments: Any) -> None:
         self.hooks.call(event, *arguments)
@@ -259,10 +268,19 @@ class Loop:
             self._agree()  # `after_save` may have asked to stop
 
     def _evaluate(self) -> None:
-        step = self.progress.state.step
-        name = self.settings.eval.metric
         pending = self.state.pending_actions
         self._save_if_a_failure_could_not()
+        if (score := self._score()) is None:
+            return
+        pending.remove("eval")
+        self.components.observe(score)
+        if self.best.add(self.progress.state.step, score) and "save" not in pending:
+            pending.append("save")
+
+    def _score(self) -> float | None:
+        """Evaluate, and record the metrics. Returns `eval.metric`, or None if a signal came."""
+        step = self.progress.state.step
+        name = self.settings.eval.metric
         start = time.perf_counter()
         try:
             with self.attempt.stopwatch.setting_aside("evaluating"):
@@ -272,17 +290,14 @@ class Loop:
                 self._save(wait=True)
             raise
         if metrics is None:
-            return
+            return None
         self.console.evaluated(step, metrics, time.perf_counter() - start)
         self.recorder.add(metrics)
         self._call("after_eval", dict(metrics))
         known = self.ranks.gather(self.recorder.current())[0]
         if name not in known:
             self._fail(f"eval.metric={name} is not among the metrics at step {step}. {suggest(name, known)}")
-        pending.remove("eval")
-        self.components.observe(known[name])
-        if self.best.add(step, known[name]) and "save" not in pending:
-            pending.append("save")
+        return known[name]
 
     def _save_if_a_failure_could_not(self) -> None:
         """The first evaluation runs untried code. A rank cannot save alone, nor after a hook has stopped half-way."""
@@ -328,6 +343,23 @@ class Loop:
         if self.eval_step.splits and self.best.evaluated_step != self.progress.state.step:
             self.state.pending_actions.append("eval")
             self.run_pending()
+
+    def _end_at_rung(self) -> None:
+        """The checkpoint is older than this evaluation, so the hooks, task and schedule will not remember it."""
+        step = self.progress.state.step
+        logged = self.recorder.current()
+        if self.best.evaluated_step != step:
+            score = self._score()
+            self.state.stop_reason = None
+            if score is None:
+                self._agree()
+                return self._end()
+            self.best.add(step, score)
+        metrics = {name: value for name, value in self.recorder.current().items() if name not in logged}
+        self.console.close()
+        self._call("on_pause", 0)
+        log.info(f"Paused at step {step}, to be compared with the other runs of the search.")
+        self.attempt.end_at_rung(self.best.at(step), metrics)
 
     def _end(self) -> None:
         step = self.progress.state.step

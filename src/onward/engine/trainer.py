@@ -77,6 +77,8 @@ class Trainer:
             raise InputError(
                 "A script is not launched by Onward. Start it with torchrun or srun, or use `onward train`."
             )
+        if self.settings.search.is_asked_for:
+            raise InputError("A script trains one run, so it cannot search. Use `onward train -m`.")
         # Of the job as it came, since a second call finds the model trained.
         job = self._identity or identity.of_job(self.model, self.data, self.task, self.hooks, self._given)
         self._identity = job
@@ -170,7 +172,7 @@ class Hook:
         """For each record of the journal: `step`, `time` and `metrics`."""
 
     def on_pause(self, trainer: Trainer, signal: int) -> None:
-        """After a signal's checkpoint is complete, before the process exits."""
+        """After a pause's checkpoint is complete, before the process exits. At a search's rung, `signal` is 0."""
 
     def after_fit(self, trainer: Trainer) -> None:
         """When the run has finished and its last checkpoint is complete."""

@@ -19,18 +19,22 @@ log = logging.getLogger(__name__)
 class Changer:
     """Owns the typed overrides for stored configs. Making one enters the folder that the run was launched from."""
 
-    def __init__(self, first: Run, words: list[str]) -> None:
+    def __init__(self, first: Run, words: list[str], *, sweeping: bool = False) -> None:
+        """With `sweeping`, a word may have several values. Such a word changes no run."""
         execution.require_buildable(first)
         typed_in = Path.cwd()
         execution.enter(first)
         self._composer = Composer() if words else None
-        self._words = [rebased(word, typed_in, first.config()) for word in words]
+        self.words = [rebased(word, typed_in, first.config()) for word in words]
+        given = self._composer.parse(self.words, sweeping=sweeping) if self._composer else []
+        self._overrides = [each for each in given if not each.is_sweep_override()]
+        self.is_sweeping = len(self._overrides) < len(given)
 
     def __call__(self, run: Run, config: dict[str, Any] | None = None) -> Composed:
         stored = Composed(trees.with_defaults(config or run.config()), run.read().references)
         if self._composer is None:
             return stored
-        return self._composer.change(stored, self._composer.parse(self._words))
+        return self._composer.change(stored, self._overrides)
 
 
 def show_rates(checkpoint: Checkpoint, composed: Composed, settings: Settings) -> None:

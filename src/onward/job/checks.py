@@ -1,14 +1,14 @@
 """Refuses a config before anything is made or queued."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from onward.errors import InputError, suggest
 from onward.job import sources
 from onward.runs import changes
 from onward.runs.directory import Run
 from onward.settings import choices, fields, resolvers, trees
-from onward.settings.schema import OBJECT_KEYS, Settings, settings_in
+from onward.settings.schema import OBJECT_KEYS, SearchSettings, Settings, settings_in
 
 
 def settings_of(config: Mapping[str, Any]) -> Settings:
@@ -25,9 +25,21 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def search_settings(config: Mapping[str, Any]) -> SearchSettings:
+    return fields.fill(SearchSettings, resolvers.resolve(config, "search"), "search.")
+
+
 def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     flat = (item for config in configs for item in trees.flatten(config, lists=True).items())
     return sorted({str(value).partition(".")[0] for key, value in flat if key.endswith("._target_")})
+
+
+class DataFacts(NamedTuple):
+    """What building the data has shown."""
+
+    info: Mapping[str, Any]
+    length: int | None  # of an epoch, in samples
+    validated: bool
 
 
 class Checker:
@@ -35,14 +47,16 @@ class Checker:
 
     def __init__(self) -> None:
         self._passed: set[str] = set()
-        self._data: tuple[str, Any] = "", None
+        self._data: dict[str, DataFacts] = {}
 
     def _is_new(self, *parts: object) -> bool:
         known = len(self._passed)
         self._passed.add(repr(parts))
         return len(self._passed) > known
 
-    def check(self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool) -> None:
+    def check(
+        self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool
+    ) -> DataFacts | None:
         config = resolvers.resolve(stored)
         try:
             self._check_targets(config, settings)
@@ -50,6 +64,7 @@ class Checker:
                 self._try_building(config, settings, run)
         except InputError as error:
             raise InputError(trees.redact(str(error), stored)) from None
+        return self._data.get(_data_key(config))
 
     def _check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
         from onward.engine.optim import optimizers, schedule
@@ -68,17 +83,15 @@ class Checker:
                 schedule.check(scheduler)
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
-        from onward.job import building, preparing, trial
+        from onward.job import building, trial
 
         matches = {name: component.match for name, component in settings.components.items()}
         built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
         if not self._is_new(built, matches, settings.eval.metric, settings.memory.meta_init):
             return
         try:
-            if self._data[0] != (wanted := repr([config["data"], config["init"]])):
-                with preparing.checking_only():
-                    data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
-                self._data = wanted, data.info
+            if _data_key(config) not in self._data:
+                self._data[_data_key(config)] = _try_data(config, settings, run)
             task = building.build_task(config, settings.seed)
             hooks = building.build_hooks(config, settings.seed)
             building.check_metric(settings.eval.metric, task, hooks)
@@ -87,4 +100,20 @@ class Checker:
         except Exception as error:
             trial.warn(f"{type(error).__name__}: {error}")
         else:
-            trial.check_model(config, settings, self._data[1])
+            trial.check_model(config, settings, self._data[_data_key(config)].info)
+
+
+def _data_key(config: Mapping[str, Any]) -> str:
+    return repr([config["data"], config["init"]])
+
+
+def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
+    from onward.engine.data import dataset
+    from onward.job import building, preparing
+
+    with preparing.checking_only():
+        data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
+    if data.train is preparing.NOT_PREPARED:
+        return DataFacts(data.info, None, True)
+    counted = data.order is None and not dataset.is_stream(data.train)
+    return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))

@@ -35,6 +35,7 @@ class Composer:
     """Owns Hydra, and what it has composed for each choice of groups."""
 
     def __init__(self, folders: Sequence[str] = (), primary: str | None = None) -> None:
+        self.folders = folders
         self.hydra = HydraAdapter(sources.search_path(folders), primary or sources.PRIMARY)
         self._loader = self.hydra.loader
         self.reader = OverrideParser(self._loader)

@@ -6,13 +6,16 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
 from onward.runs import leftovers, logs, mirror, placement
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers, trees
 from onward.settings.schema import Settings
+
+if TYPE_CHECKING:  # a rank's process does without Hydra
+    from onward.job.composing import Composed
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,12 @@ def stored_config(run: Run) -> dict[str, Any]:
     return trees.with_defaults(run.config())
 
 
+def has_more_to_do(run: Run, composed: "Composed", extending: set[str]) -> bool:
+    """`extending` are the sections in which a change can give a finished run more to do."""
+    changed = {trees.section(key) for key in trees.diff(stored_config(run), composed.config)}
+    return run.read().status != "finished" or bool(changed & extending)
+
+
 def require_buildable(run: Run) -> None:
     if "model" not in run.config():
         raise InputError(
@@ -57,8 +66,8 @@ def require_buildable(run: Run) -> None:
 
 def execute(run: Run) -> int:
     """Train until the run finishes, pauses or fails, and return the exit code."""
-    if (status := run.read().status) == "finished":
-        log.info(f"{run} has already finished.")
+    if (status := run.read().status) in ("finished", "pruned"):
+        log.info(f"{run} has already finished." if status == "finished" else f"{run} has been pruned.")
         return 0
     load_torch(optimizers=True)
     from onward.engine import attempt, failures, trainer, watchdog

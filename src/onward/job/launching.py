@@ -10,9 +10,10 @@ from onward import signals
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
-from onward.runs import changes, creation, disk, files, lifecycle, placement, status, stores
+from onward.runs import changes, creation, disk, files, lifecycle, placement, rungs, status, stores
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
+from onward.runs.sweep import Sweep
 from onward.settings import trees
 from onward.settings.direction import describe_doubtful_mode
 from onward.settings.launcher import LauncherSettings
@@ -29,6 +30,7 @@ class Job:
     composed: Composed
     settings: Settings
     run: Run | None = None
+    data: checks.DataFacts | None = None
 
 
 def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: bool) -> list[Job]:
@@ -43,6 +45,10 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
             repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
         }.values():
             launch.check(launcher, device)
+            if launcher.dry_run and launcher.kind == "local" and not sweep:
+                raise InputError(
+                    "launcher.dry_run shows a sweep or a batch script. Add -m, or launcher=slurm."
+                )
             if in_foreground(launcher, device, sweep):
                 launch.try_for_gpu(launcher, device)
         for settings in (job.settings for job in jobs):
@@ -59,7 +65,7 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
     for job in jobs:
         launcher = job.settings.launcher
         build = not in_foreground(launcher, job.settings.device, sweep) and launcher.check_data
-        checker.check(job.composed.config, job.settings, job.run, build=build)
+        job.data = checker.check(job.composed.config, job.settings, job.run, build=build)
     return jobs
 
 
@@ -73,7 +79,7 @@ def print_scripts(jobs: Sequence[Job]) -> bool:
     """True if this is a dry run, which ends here."""
     if not any(job.settings.launcher.dry_run for job in jobs):
         return False
-    for group in _by_launcher(jobs):
+    for group in _by_launcher([job for job in jobs if job.settings.launcher.kind == "slurm"]):
         print(trees.redact(launch.script(group[0].settings.launcher, len(group)), group[0].composed.config))
     return True
 
@@ -92,13 +98,17 @@ class Claims:
     def __init__(self) -> None:
         self._made: list[Path] = []
         self._changed: list[tuple[Run, Record, str]] = []
+        self._files: dict[Path, str] = {}
         self._queue = status.Queue()
+
+    def remember(self, file: Path) -> None:
+        self._files.setdefault(file, disk.read_bytes(file).decode())
 
     def made(self, path: Path) -> None:
         self._made.append(path)
 
     def open(self, job: Job, path: Path, **details: object) -> bool:
-        """Make `path` this job's run, or reopen the run that is there. False if that has finished."""
+        """Make `path` this job's run, or reopen the run that is there. False if that is not to be launched."""
         config, references = job.composed
         if run := creation.create_run(path, config, references=references, **details):
             job.run = run
@@ -116,18 +126,26 @@ class Claims:
                 f"{run} was started with another {abridge(refused)}. To change the run, use "
                 f"`onward resume {run} {refused[0]}=...`; for a new one, name another run.dir."
             )
-        if run.read().status == "finished":
+        record = run.read()
+        if record.status == "finished":
             log.info(f"{run} has already finished.")
+            return False
+        sweep = Sweep(run.path.parent)
+        if record.trial and (record.waits_at_rung() or rungs.is_given_up(sweep, run.path.name, record)):
+            log.info(f"{run} has stopped at a rung of its search.")
             return False
         self.reopen(run, Composed(config, references))
         return True
 
     def reopen(self, run: Run, composed: Composed) -> Run:
         before = run.read()
-        config = disk.read_bytes(run.path / "config.yaml").decode()
         with creation.writing(run.path):
             status.enqueue(run, self._queue)
-        self._changed.append((run, before, config))
+        return self.change(run, composed, before)
+
+    def change(self, run: Run, composed: Composed, before: Record | None = None) -> Run:
+        """Give a run that is not training another config. `before` is its record from before this launch."""
+        self._changed.append((run, before or run.read(), disk.read_bytes(run.path / "config.yaml").decode()))
         if trees.diff(execution.stored_config(run), composed.config):
             changes.show(run.change_config(composed.config))
         with run.editing() as record:
@@ -147,6 +165,9 @@ class Claims:
 
     def undo(self) -> None:
         """Only what has not trained is touched."""
+        if not any(_is_under_way(run) for path in self._made for run in find_runs(path)):
+            for file, text in self._files.items():
+                files.write_atomically(file, text)
         for path in reversed(self._made):
             if not any(map(_is_under_way, find_runs(path))):
                 creation.discard(path)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate, islice, product
 from math import prod
@@ -87,34 +87,51 @@ class OverrideParser:
             f"{match[2]} is not a valid key. Use letters, digits and _, with dots between levels."
         )
 
-    def grid(self, words: Sequence[str]) -> list[list[Override]]:
-        """Every combination of the swept values.
+    def choices(self, override: Override) -> list[Override]:
+        """One override for each value."""
+        if not override.is_sweep_override():
+            return [override]
+        if not override.is_discrete_sweep():
+            raise InputError(
+                f"{override.input_line} is continuous. List its values, or add search.trials=N to draw N of them. "
+                "A key in search.repeats is never drawn."
+            )
+        values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+        count_runs([len(values)])  # before they are parsed
+        return [self.parse(f"{override.get_key_element()}={value}") for value in values]
 
-        A later word for a key replaces an earlier one, but dicts with other keys are merged, as without -m.
-        """
-        axes: dict[tuple[str, frozenset[str]], list[Override]] = {}
+    def first_choice(self, override: Override) -> Override:
+        if override.is_range_sweep() or override.is_interval_sweep():
+            return self.parse(f"{override.get_key_element()}={override.value().start}")  # type: ignore[union-attr]
+        return self.choices(override)[0]
+
+    def grid(self, words: Sequence[str]) -> list[list[Override]]:
+        """Every combination of the swept values."""
+        choices = [self.choices(axis) for axis in self.axes(words)]
+        count_runs(map(len, choices))
+        return [list(combination) for combination in product(*choices)]
+
+    def axes(self, words: Sequence[str]) -> list[Override]:
+        """A later word for a key replaces an earlier one, but dicts with other keys are merged, as without -m."""
+        axes: dict[tuple[str, frozenset[str]], Override] = {}
         for override in (self.parse(word, True) for word in words):
             key = override.get_key_element()
-            if not override.is_sweep_override():
-                choices = [override]
-            elif override.is_discrete_sweep():
-                values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
-                if len(values) > MAX_RUNS:  # too many to be worth parsing
-                    raise InputError(_TOO_MANY)
-                choices = [self.parse(f"{key}={value}") for value in values]
-            else:
-                raise InputError(
-                    f"{override.input_line} is continuous. List its values, or choose a hydra/sweeper."
-                )
+            choices = (
+                [] if override.is_range_sweep() or override.is_interval_sweep() else self.choices(override)
+            )
             merged = frozenset(
                 name for each in choices if _merges(each.value()) for name in trees.flatten(each.value())
             )
             if not merged:
                 axes = {slot: each for slot, each in axes.items() if slot[0] != key or not slot[1]}
-            axes[key, merged] = choices
-        if not 0 < (count := prod(map(len, axes.values()))) <= MAX_RUNS:
-            raise InputError(_TOO_MANY if count else "The sweep has no runs. Change its values.")
-        return [list(combination) for combination in product(*axes.values())]
+            axes[key, merged] = override
+        return list(axes.values())
+
+
+def count_runs(sizes: Iterable[int]) -> None:
+    """Refuse a sweep whose axes have these sizes, if it is empty or too large."""
+    if not 0 < (count := prod(sizes)) <= MAX_RUNS:
+        raise InputError(_TOO_MANY if count else "The sweep has no runs. Change its values.")
 
 
 def apply_overrides(config: dict[str, Any], overrides: Sequence[Override], afresh: Sequence[str]) -> None:

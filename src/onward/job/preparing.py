@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from onward import signals
+from onward.recipes.lm.preparing import NOT_PREPARED as NOT_PREPARED
 from onward.recipes.lm.preparing import check_only, keep_alive
 from onward.runs import lifecycle
 from onward.runs.directory import Run

@@ -33,6 +33,8 @@ def rebased(word: str, typed_in: Path, config: Mapping[str, Any]) -> str:
 
     if is_path(value):
         return f"{head}={typed_in / value}"
+    if "," in value and all(map(is_path, swept := value.split(","))):
+        return f"{head}={','.join(quoted(str(typed_in / each)) for each in swept)}"
     items = [item.strip() for item in value[1:-1].split(",")] if value[:1] + value[-1:] == "[]" else []
     if any(map(is_path, items)):
         return (

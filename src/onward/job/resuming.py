@@ -1,4 +1,4 @@
-"""Launches runs that exist: one run, a fork of it, or the unfinished runs of a sweep."""
+"""Launches runs that exist: one run, or a fork of it."""
 
 import logging
 import sys
@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from onward.errors import InputError
 from onward.job import changing, checks, execution, launching
 from onward.job.changing import Changer
 from onward.job.composing import Composed
-from onward.runs import changes, creation, disk, status
+from onward.runs import changes, creation, disk, mirror, rungs
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Run, find_runs
+from onward.runs.directory import Run
+from onward.runs.sweep import Sweep
 from onward.settings import trees
 
 log = logging.getLogger(__name__)
@@ -21,18 +21,33 @@ log = logging.getLogger(__name__)
 _EXTENDING = {"duration", "components", "hooks"}
 
 
-def _has_more_to_do(run: Run, composed: Composed, extending: set[str]) -> bool:
-    changed = {trees.section(key) for key in trees.diff(execution.stored_config(run), composed.config)}
-    return run.read().status != "finished" or bool(changed & extending)
+def is_in_a_search(run: Run) -> bool:
+    """Whether a rung has yet to decide on the run."""
+    record = run.read()
+    sweep = Sweep(run.path.parent)
+    if record.trial is None or record.trial.passed == len(record.trial.rungs) or not sweep.plan().rungs:
+        return False
+    return not rungs.is_given_up(sweep, run.path.name, record)
 
 
 def resume(run: Run, words: list[str]) -> int:
     composed = Changer(run, words)(run)
-    if not _has_more_to_do(run, composed, _EXTENDING):
+    if not execution.has_more_to_do(run, composed, _EXTENDING):
         checks.settings_of(composed.config)
         log.info(f"{run} has already finished, and stays as it is. A longer duration= would extend it.")
         return 0
-    return _launch(composed, run, None, lambda claims: claims.reopen(run, composed))
+
+    def claim(claims: launching.Claims) -> Run:
+        claims.reopen(run, composed)
+        with run.editing() as record:
+            if record.trial:
+                record.trial.leave()
+        return run
+
+    code = _launch(composed, run, None, claim)
+    if code == 0 and (sweep := Sweep(run.path.parent)).figure.exists() and not sweep.is_at_work():
+        mirror.close_sweep(sweep.path)
+    return code
 
 
 def _launch(
@@ -75,32 +90,3 @@ def fork(source: Run, choice: str | None, path: Path, words: list[str]) -> int:
         return claims.reopen(run, composed)
 
     return _launch(composed, source, checkpoint, claim)
-
-
-def resume_sweep(path: Path, words: list[str]) -> tuple[int, list[Run]]:
-    """Returns the exit code, and all of the sweep's runs if any was launched."""
-    runs = find_runs(path)
-    if not runs:
-        raise InputError(f"{path} holds no runs. Start the sweep again with `onward train -m`.")
-    queue = status.Queue()
-    change = Changer(runs[0], words)
-    wanted = {}
-    for run in runs:
-        if (now := status.read(run, queue=queue)) in ("running", "queued"):
-            log.info(f"{run} is {now}, and is left alone.")
-        elif _has_more_to_do(run, composed := change(run), {"duration"}):
-            wanted[run] = composed
-    if not wanted:
-        log.info(f"No run in {Run(path)} is left to resume.")
-        return 0, []
-    jobs = launching.check(list(wanted.values()), list(wanted), sweep=True)
-    if launching.print_scripts(jobs):
-        return 0, []
-    claims = launching.Claims()
-
-    def work() -> int:
-        for run, composed in wanted.items():
-            claims.reopen(run, composed)
-        return launching.start(jobs, path, sweep=True)
-
-    return claims.undo_if_refused(work), runs

@@ -1,8 +1,10 @@
-"""Launches a sweep: a grid of our own, or the batches that a Hydra sweeper asks for."""
+"""Launches a sweep: a grid or a search of our own, or the batches that a Hydra sweeper asks for."""
 
+import logging
 import math
+import signal
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import asdict, replace
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -10,57 +12,106 @@ from omegaconf import DictConfig
 
 from onward import signals
 from onward.errors import InputError
-from onward.job import checks, launching, overrides, swept
+from onward.job import checks, launching, overrides
 from onward.job.composing import Composed, Composer
-from onward.runs import creation
+from onward.job.search import budget, rounds
+from onward.job.search.space import Space, trial_of
+from onward.runs import creation, mirror, status, swept
 from onward.runs.directory import Run
+from onward.runs.record import Trial
+from onward.runs.sweep import Plan, Sweep
 from onward.settings import trees
 from onward.settings.schema import RunSettings
 
+log = logging.getLogger(__name__)
 
-class _Sweep:
+
+class _Launch:
     """Owns a sweep's directory and its runs, which are added a batch at a time."""
 
-    def __init__(self, composer: Composer, *, wait: bool) -> None:
+    def __init__(self, composer: Composer) -> None:
         self._composer = composer
-        self._wait = wait
         self._configs: list[Composed] = []
         self.claims = launching.Claims()
-        self.path: Path | None = None
+        self.sweep: Sweep | None = None
         self.runs: list[Run] = []
         self.code = 0
 
-    def claim(self, settings: RunSettings) -> Path:
-        if self.path is None:
-            self.path = creation.claim(settings, "sweep")
-            self._is_new = not (self.path / "sweep.json").exists()
-            self._identity = creation.open_sweep(self.path, str(settings.name))
+    def claim(self, settings: RunSettings, plan: Plan) -> Sweep:
+        if self.sweep is None:
+            sweep = self.sweep = Sweep(creation.claim(settings, "sweep"))
+            self._is_new = not sweep.exists()
+            self._identity = creation.open_sweep(sweep.path, str(settings.name))
             if self._is_new:
-                self.claims.made(self.path)
-        return self.path
+                self.claims.made(sweep.path)
+            else:
+                _require_same_rungs(sweep, plan)
+                self.claims.remember(sweep.file)
+            sweep.store(plan)
+        return self.sweep
 
-    def train(self, batch: Sequence[Sequence[Override]]) -> list[launching.Job]:
-        first = len(self.runs)
-        configs = [self._composer.compose(each, number) for number, each in enumerate(batch, first)]
-        jobs = launching.check(configs, [None] * len(configs), sweep=True)
-        if len({(job.settings.run.dir, job.settings.run.root) for job in jobs}) > 1:
-            raise InputError("Under -m, run.dir and run.root place the whole sweep. Give each one value.")
+    def train_all(self, space: Space) -> None:
+        """A grid or a search of Onward's own."""
+        jobs = _check(space.configs)
+        budget.check_rungs(jobs)
+        plan = space.plan()
+        names = [f"run_{number}" for number in range(len(jobs))]
+        settings: dict[str, str] = {}
+        trials = [
+            trial_of(job.settings, settings.setdefault(space.identity(flat, plan), name))
+            for job, flat, name in zip(jobs, space.flat, names, strict=True)
+        ]
+        if any(job.settings.launcher.dry_run for job in jobs):
+            budget.show(jobs, names, space.points, space.swept_keys, len(settings))
+            launching.print_scripts(jobs)
+            return
+        sweep = self.claim(jobs[0].settings.run, plan)
+        if plan.is_search:
+            log.info(budget.describe_cost(jobs, len(settings)))
+        self.code = rounds.start(sweep, self._open(jobs, trials))
+
+    def train_batch(self, batch: Sequence[Sequence[Override]], *, wait: bool) -> list[launching.Job]:
+        """What a sweeper of Hydra's asks for."""
+        assert self.sweep
+        jobs = _check(
+            [self._composer.compose(each, number) for number, each in enumerate(batch, len(self.runs))]
+        )
         if launching.print_scripts(jobs):
             return []
-        path = self.claim(jobs[0].settings.run)
-        places = [path / f"run_{number}" for number in range(first, first + len(jobs))]
+        unfinished = self._open(jobs, [None] * len(jobs))
+        self.code = max(self.code, launching.start(unfinished, self.sweep.path, sweep=True, wait=wait))
+        return jobs
+
+    def _open(self, jobs: list[launching.Job], trials: Sequence[Trial | None]) -> list[launching.Job]:
+        """Returns those to launch."""
+        assert self.sweep
+        places = [self.sweep.path / f"run_{len(self.runs) + index}" for index in range(len(jobs))]
         unfinished = [
             job
-            for job, place in zip(jobs, places, strict=True)
-            if self.claims.open(job, place, sweep=self._identity)
+            for job, place, trial in zip(jobs, places, trials, strict=True)
+            if self.claims.open(job, place, sweep=self._identity, trial=trial)
         ]
         self.runs += map(Run, places)
-        self._configs += configs
+        self._configs += [job.composed for job in jobs]
         if self._is_new:  # in one that is launched again, a refusal may yet put the earlier configs back
             flat = {f"run_{number}": trees.flatten(each.config) for number, each in enumerate(self._configs)}
-            swept.store(path, flat, [each.references for each in self._configs])
-        self.code = max(self.code, launching.start(unfinished, path, sweep=True, wait=self._wait))
-        return jobs
+            swept.store(self.sweep.path, flat, [each.references for each in self._configs])
+        return unfinished
+
+
+def _check(configs: Sequence[Composed]) -> list[launching.Job]:
+    jobs = launching.check(configs, [None] * len(configs), sweep=True)
+    if len({(job.settings.run.dir, job.settings.run.root) for job in jobs}) > 1:
+        raise InputError("Under -m, run.dir and run.root place the whole sweep. Give each one value.")
+    return jobs
+
+
+def _require_same_rungs(sweep: Sweep, plan: Plan) -> None:
+    before = sweep.plan()
+    if before.rungs != plan.rungs or (plan.rungs and before.reduction != plan.reduction):
+        raise InputError(
+            f"{sweep} was started with other search.rungs or search.reduction. Name another run.dir."
+        )
 
 
 class _Stopped(Exception):
@@ -72,31 +123,46 @@ def sweep(composer: Composer, words: list[str]) -> tuple[int, list[Run]]:
     given = composer.parse(words, sweeping=True)
     hydra = composer.base([each for each in given if not each.is_sweep_override()])[0].hydra
     grid = hydra.sweeper._target_.endswith(".basic_sweeper.BasicSweeper")
-    state = _Sweep(composer, wait=not grid)
+    state = _Launch(composer)
 
     def work() -> int:
+        listed = [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()] if grid else []
         if grid and not hydra.callbacks:  # Hydra would compose every run twice, at a tenth of a second each
-            listed = [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()]
-            state.train(composer.reader.grid([*listed, *words]))
+            state.train_all(Space(composer, [*listed, *words]))
         else:
-            _ask_sweeper(composer, given, state)
+            sweeper = None if grid else hydra.sweeper._target_.rpartition(".")[2]
+            _ask_sweeper(composer, given, state, Plan(words=[*listed, *words], sweeper=sweeper))
         return state.code
 
     code = state.claims.undo_if_refused(work)
     return code, [run for run in state.runs if run.exists()]
 
 
-def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> None:
+def _ask_sweeper(composer: Composer, given: list[Override], state: _Launch, plan: Plan) -> None:
     fixed = [each for each in given if not each.is_sweep_override()]
     own = [each for each in fixed if each.is_hydra_override()]
     settings = checks.settings_of(composer.compose(fixed).config)
+    if settings.search.is_asked_for:
+        raise InputError(
+            "search.trials and search.rungs choose and launch the runs without Hydra. "
+            f"Leave them out, or else {'hydra/sweeper' if plan.sweeper else 'hydra.callbacks'}."
+        )
     _refuse_repeated_dicts(given)
     direction = _direction(composer.base(fixed)[0].hydra.sweeper, own, settings.eval.mode)
-    path = state.claim(settings.run)
+    plan = replace(
+        plan, folders=list(composer.folders), primary=composer.hydra.primary, repeated=settings.search.repeats
+    )
+    sweep = state.claim(
+        settings.run, replace(plan, driver=asdict(status.own_ticket()) if plan.sweeper else None)
+    )
 
     def train(batch: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
-        jobs = state.train([[*own, *composer.parse(words)] for words in batch])
-        if not jobs or signals.pending():
+        jobs = state.train_batch([[*own, *composer.parse(words)] for words in batch], wait=bool(plan.sweeper))
+        # A run that was stopped has no score, and the sweeper must not be told that it was a bad one.
+        stopped = plan.sweeper and any(
+            job.run and job.run.read().status not in ("finished", "failed") for job in jobs
+        )
+        if not jobs or stopped or signals.pending():
             raise _Stopped
         return [(str(job.run.path), _objective(job.run, job.settings.eval.mode)) for job in jobs if job.run]
 
@@ -104,7 +170,7 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
         *map(composer.for_hydra, given),
         *direction,
         "hydra.launcher._target_=hydra_plugins.onward_launcher.OnwardLauncher",
-        f"hydra.sweep.dir={overrides.quoted(str(path))}",
+        f"hydra.sweep.dir={overrides.quoted(str(sweep.path))}",
         "hydra.mode=MULTIRUN",
     ]
     try:
@@ -112,8 +178,14 @@ def _ask_sweeper(composer: Composer, given: list[Override], state: _Sweep) -> No
     except _Stopped:
         if not state.runs:  # a dry run
             state.claims.undo()
+        else:
+            state.code = 128 + (signals.pending() or signal.SIGTERM)
     except HydraException as error:
         raise InputError(f"The sweeper refuses the sweep: {' '.join(str(error).split())}") from None
+    else:
+        sweep.store(plan)
+        if not sweep.is_at_work():
+            mirror.close_sweep(sweep.path)
 
 
 def _refuse_repeated_dicts(given: list[Override]) -> None:

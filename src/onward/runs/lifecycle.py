@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 from onward.errors import RunError
 from onward.runs.record import Record, Status
 
-Event = Literal["queue", "requeue", "withdraw", "start", "pause", "finish", "fail", "crash", "undo"]
+Event = Literal["queue", "requeue", "withdraw", "start", "pause", "finish", "prune", "fail", "crash", "undo"]
 
 
 class TransitionError(RunError):
@@ -36,6 +36,8 @@ TRANSITIONS: dict[Event, Transition] = {
     "start": Transition(_UNFINISHED, "running"),
     "pause": Transition(_UNFINISHED, "paused", ends_attempt=True),
     "finish": Transition(_UNFINISHED, "finished", ends_attempt=True),
+    # It waited at a rung of a search, and is not among those that go on.
+    "prune": Transition(("paused",), "pruned"),
     # A rank reports an error, which may come after the last update. The first failure stands.
     "fail": Transition(("queued", "running", "paused", "finished"), "failed", ends_attempt=True),
     # A launcher finds that the job died without reporting anything.

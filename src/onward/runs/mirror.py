@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 8.0
 # A mirror that is killed again and again, perhaps for its memory, must not cost the run a start each time.
 RESTARTS = 5
+_CLOSING_SECONDS = 120  # and one more for each run
+# `-m` searches its working directory first: that is to be this Onward's home, not the user's.
+_HOME = Path(__file__).parents[2]
 
 
 class Mirror:
@@ -61,8 +64,7 @@ class Mirror:
             self._log_start = errors.tell()
             return subprocess.Popen(
                 [sys.executable, "-m", "onward.tracking", *arguments],
-                # `-m` searches its working directory first: make that this Onward's home, not the user's.
-                cwd=Path(__file__).parents[2],
+                cwd=_HOME,
                 env={name: value for name, value in os.environ.items() if name not in hidden},
                 stdin=subprocess.PIPE,  # a byte says that the attempt is over
                 stdout=subprocess.PIPE,  # a byte for each bit of progress
@@ -145,6 +147,27 @@ def _ends_in_time(heartbeats: IO[bytes]) -> bool:
         if not heartbeats.read(1 << 16):
             return True
     return False
+
+
+def close_sweep(path: Path) -> None:
+    """Draw a sweep's figure, and tell MLflow what has changed with no attempt to mirror it.
+
+    In a process of its own, which can be ended if the store does not answer.
+    """
+    command = [sys.executable, "-m", "onward.tracking.closing", str(path), os.getcwd()]
+    seconds = _CLOSING_SECONDS + len(disk.names(path))
+    try:
+        done = subprocess.run(
+            command, cwd=_HOME, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return _advise("this sweep", Run(path), "The store did not answer.")
+    lines = done.stderr.decode(errors="replace").splitlines()
+    for line in lines:
+        if line.startswith("Warning: "):
+            log.warning(line.removeprefix("Warning: "))
+    if done.returncode and not signals.pending():
+        _advise("this sweep", Run(path), lines[-1].removeprefix("Error: ") if lines else "")
 
 
 def advise(runs: list[Run], sweep: Run) -> None:

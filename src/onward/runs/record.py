@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from onward.runs.files import FORMAT_VERSION
 
-Status = Literal["queued", "running", "paused", "finished", "failed", "lost"]
+Status = Literal["queued", "running", "paused", "finished", "pruned", "failed", "lost"]
 
 
 @dataclass
@@ -50,6 +50,33 @@ class Attempt:
 
 
 @dataclass
+class Arrival:
+    """A trial's evaluation at a rung."""
+
+    step: int
+    score: float | None  # None if it is not finite
+    attempts: int  # how many the run had made by then
+    metrics: dict[str, Any]  # what the journal got after the rung's checkpoint was taken
+
+
+@dataclass
+class Trial:
+    """A run's place in a search that prunes."""
+
+    setting: str  # shared by the runs that are repeats of each other
+    rungs: list[list[Any]]  # each an amount and its unit
+    arrivals: list[Arrival] = field(default_factory=list)
+    passed: int = 0  # rungs that no longer stop it
+
+    def waits(self) -> bool:
+        """Whether it stands at a rung that it has not been let past."""
+        return len(self.arrivals) > self.passed
+
+    def leave(self) -> None:
+        self.passed = len(self.rungs)
+
+
+@dataclass
 class Record:
     """All of `run.json`: the run's identity, status, progress and attempts."""
 
@@ -64,6 +91,7 @@ class Record:
     total_steps: int | None = None
     checkpoint_step: int | None = None  # of the newest checkpoint that was completed
     best: dict[str, Any] | None = None  # metric, mode, value, step
+    last: float | str | None = None  # the newest value of that metric; text if it is not finite
     stop_reason: str | None = None
     data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
     threads: int | None = None
@@ -72,6 +100,7 @@ class Record:
     git_commit: str | None = None
     code: dict[str, Any] | None = None  # what the launcher froze
     sweep: dict[str, str] | None = None  # id, name
+    trial: Trial | None = None
     forked_from: dict[str, Any] | None = None  # id, step
     mlflow_uri: str | None = None  # the default at launch, used while `mlflow.uri` is null
     mlflow_run_id: str | None = None
@@ -86,11 +115,21 @@ class Record:
         """Such a run has nothing that other settings could spoil."""
         return self.status == "failed" and self.checkpoint_step is None
 
+    def waits_at_rung(self) -> bool:
+        return self.status == "paused" and self.trial is not None and self.trial.waits()
+
+    def failed_for_good(self) -> bool:
+        """Whether it has failed in a way that no launcher will try to get past."""
+        return self.status == "failed" and not (self.attempts and self.attempts[-1].transient)
+
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
         record = cls(**_known(cls, content))
         record.attempts = [Attempt(**_known(Attempt, attempt)) for attempt in content.get("attempts", [])]
         record.ticket = Ticket(**_known(Ticket, content["ticket"])) if content.get("ticket") else None
+        if trial := content.get("trial"):
+            record.trial = Trial(**_known(Trial, trial))
+            record.trial.arrivals = [Arrival(**_known(Arrival, each)) for each in trial["arrivals"]]
         return record
 
 

@@ -150,7 +150,7 @@ def _ask_slurm(cluster: str | None, owner: int) -> dict[str, str] | None:
 def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> Status:
     """The stored status, corrected by what the lock, the heartbeat and SLURM's queue show."""
     record = record or run.read()
-    if record.status in ("finished", "failed"):
+    if record.status in ("finished", "pruned", "failed"):
         return record.status
     if record.status == "running" and run.writer_lock.is_held():
         return "running"
@@ -158,7 +158,8 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     queue = queue or Queue()
     job = queue.state_of(run, ticket) if ticket else None
     if record.status == "paused":
-        return "queued" if job == "PENDING" and not run.stop_request.exists() else "paused"
+        comes_back = job == "PENDING" and not run.stop_request.exists() and not record.waits_at_rung()
+        return "queued" if comes_back else "paused"
     if record.status == "queued":
         return _read_queued(run, ticket, queue) if ticket else "lost"
     attempt = record.attempts[-1]
@@ -179,10 +180,11 @@ def _read_queued(run: Run, ticket: Ticket, queue: Queue) -> Status:
         return "paused" if queue.was_cancelled(run, ticket) else "lost"
     if ticket.backlog:
         return "queued" if queue.will_launch(run, ticket) else "paused"
-    return "queued" if _is_alive(ticket) else "lost"
+    return "queued" if is_alive(ticket) else "lost"
 
 
-def _is_alive(ticket: Ticket) -> bool:
+def is_alive(ticket: Ticket) -> bool:
+    """Whether the ticket's process lives, as far as this host can tell."""
     if ticket.host != socket.gethostname():
         return True
     try:

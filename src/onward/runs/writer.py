@@ -12,7 +12,7 @@ from onward.errors import InputError, RunError
 from onward.runs import disk, journal, lifecycle, status
 from onward.runs.checkpoints import Checkpoint, Verifier
 from onward.runs.directory import Run
-from onward.runs.record import Attempt, Record, Status
+from onward.runs.record import Arrival, Attempt, Record, Status
 from onward.settings import trees
 
 _ENDINGS: dict[Status, lifecycle.Event] = {"paused": "pause", "finished": "finish"}
@@ -108,6 +108,21 @@ class Writer:
         with self.editing() as (record, attempt):
             lifecycle.apply(record, _ENDINGS[outcome])
             attempt.signal = signal
+            if outcome == "finished" and record.trial:
+                record.trial.leave()
+
+    def arrive(
+        self, step: int, score: float | None, metrics: dict[str, float], best: dict[str, Any] | None
+    ) -> None:
+        """Pause at the run's next rung. `best` counts the rung's score in."""
+        with self.editing() as (record, _):
+            assert record.trial
+            lifecycle.apply(record, "pause")
+            record.trial.arrivals[record.trial.passed :] = [
+                Arrival(step, score, len(record.attempts), metrics)
+            ]
+            record.best = best
+            record.last = "NaN" if score is None else score
 
     def release(self) -> None:
         self._lock.release()

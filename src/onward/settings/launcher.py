@@ -48,7 +48,9 @@ class LauncherSettings:
         3, "SLURM: how often to start again after attempts in a row that saved no progress.", least=0
     )
     wait: bool = setting(False, "SLURM: wait for the runs, and exit with their code.")
-    dry_run: bool = setting(False, "SLURM: print the batch script and queue nothing.")
+    dry_run: bool = setting(
+        False, "List a sweep's runs and cost, print SLURM's batch script, and launch nothing."
+    )
 
     def __post_init__(self) -> None:
         for key in ("time", "warning"):

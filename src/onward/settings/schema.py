@@ -21,10 +21,15 @@ FREE_KEYS = (
     "mlflow",
     "watchdog",
     "memory",
+    "search",
     "eval.check",
 )
 # The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
 OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
+NO_VALIDATION = (
+    "search.rungs compares runs by eval.metric, but the data has no validation set. "
+    "Give Data a val, or leave out search.rungs."
+)
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,6 +117,33 @@ def check_shard_ranks(shard_ranks: int, ranks: int) -> None:
 
 
 @dataclass(frozen=True)
+class SearchSettings:
+    """Which settings a sweep tries, and which of them it gives up early."""
+
+    trials: int | None = setting(
+        None, "Draw this many settings from the swept values. Null: the whole grid.", positive=True
+    )
+    seed: int = setting(0, "The seed of the draw.", least=0)
+    rungs: list[Span] = setting(
+        [], "Spans at which all runs are compared, and only the best go on.", positive=True
+    )
+    reduction: float = setting(3, "One setting in this many goes on from a rung.")
+    repeats: list[str] = setting(
+        ["seed"], "Keys whose values are repeats of one setting, ranked by their mean."
+    )
+
+    def __post_init__(self) -> None:
+        if self.reduction <= 1:
+            raise InputError(
+                f"search.reduction={self.reduction:g} would prune nothing. Set it above 1, as in 3."
+            )
+
+    @property
+    def is_asked_for(self) -> bool:
+        return self.trials is not None or bool(self.rungs)
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """Where the run directory is."""
 
@@ -183,6 +215,7 @@ class Settings:
     eval: EvalSettings = setting({}, "Evaluation.")
     checkpoint: CheckpointSettings = setting({}, "Checkpoints.")
     memory: MemorySettings = setting({}, "Large models.")
+    search: SearchSettings = setting({}, "Random trials and pruning, in a sweep.")
     run: RunSettings = setting({}, "The run directory.")
     mlflow: MlflowSettings = setting({}, "Tracking.")
     launcher: LauncherSettings = setting({}, "Where the run executes.")

@@ -185,12 +185,13 @@ class Replica:
 
     def _set_status(self, record: Record, status: Status) -> None:
         ended = description.ended(record)
-        over = status not in ("running", "queued")
-        wanted = STATUSES[status], int(ended * 1000) if over else self._status[1]
+        word = "waiting" if status == "paused" and record.waits_at_rung() else status
+        over = word not in ("running", "queued", "waiting")
+        wanted = STATUSES[word], int(ended * 1000) if over else self._status[1]
         if wanted != self._status:
-            self._store.set_status(self._id, STATUSES[status], ended)
+            self._store.set_status(self._id, STATUSES[word], ended)
             self._status = wanted
-        self._set_tags({"onward.status": status})
+        self._set_tags({"onward.status": word})
 
     def _set_tags(self, tags: dict[str, str]) -> None:
         self._store.set_tags(self._id, {key: tag for key, tag in tags.items() if self._tags.get(key) != tag})

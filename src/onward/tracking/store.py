@@ -23,6 +23,8 @@ STATUSES = {
     "queued": "SCHEDULED",
     "running": "RUNNING",
     "finished": "FINISHED",
+    "waiting": "SCHEDULED",  # at a rung
+    "pruned": "FINISHED",
     "failed": "FAILED",
     "paused": "KILLED",
     "lost": "KILLED",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from onward.errors import InputError, RunError
 from onward.runs import disk, mirror, status, stores
 from onward.runs.directory import Run
+from onward.runs.sweep import Sweep
 from onward.tracking import bookkeeping, connection
 from onward.tracking.progress import Progress
 
@@ -57,9 +58,11 @@ class Sync:
                 self._stores = {uri: store for uri, store in self._stores.items() if store is None}
                 self._report(f"{run} is not synced. {connection.explain(error, config)}")
         for run, config, store, child in self._sweeps.values():
-            from onward.tracking import sweeps
+            from onward.tracking import figure, sweeps
 
             try:
+                if (sweep := Sweep(run.path.parent)).exists() and not sweep.is_at_work():
+                    figure.renew(sweep)
                 _despite_disk(partial(sweeps.update, run, store, child))
             except Exception as error:
                 del self._synced[run.path]

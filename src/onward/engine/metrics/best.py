@@ -22,11 +22,13 @@ class BestScores:
         self._leaders: list[tuple[float, int]] = []
         self.evaluated_step: int | None = None
         self._latest: float | None = None
+        self._diverged = False  # the newest value was not finite
 
     def add(self, step: int, value: float) -> bool:
         """Whether this step's checkpoint is one to keep."""
         self.evaluated_step = step
         self._latest = value if math.isfinite(value) else None
+        self._diverged = self._latest is None
         if self._latest is not None:
             ranked = sorted(
                 [*self._leaders, (value, step)], key=lambda pair: pair[0], reverse=self._rule[1] == "max"
@@ -36,6 +38,11 @@ class BestScores:
 
     def at(self, step: int) -> float | None:
         return self._latest if step == self.evaluated_step else None
+
+    def last(self) -> float | None:
+        if self.evaluated_step is None or (self._latest is None and not self._diverged):
+            return None
+        return math.nan if self._latest is None else self._latest
 
     def best(self) -> dict[str, Any] | None:
         if not self._leaders:
@@ -55,3 +62,4 @@ class BestScores:
         comparable = state["rule"] == self._rule
         self._leaders = state["leaders"] if comparable else []
         self._latest = state["latest"] if comparable else None
+        self._diverged = comparable and self._latest is None

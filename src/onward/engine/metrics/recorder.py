@@ -81,6 +81,14 @@ class Recorder:
                     self._hooks.call("on_log", record)
                     self._flushing = False
 
+    def restate(self, metrics: Mapping[str, float]) -> None:
+        """Record again what a resume has cut from the journal at this step. Hooks are not told."""
+        self.add({})
+        if missing := {name: float(value) for name, value in metrics.items() if name not in self._written}:
+            self._written.update(missing)
+            if self.journal is not None:
+                self.journal.append({"step": self._step, "time": time.time(), "metrics": missing})
+
     def skip_repeated_opening(self) -> None:
         """What `before_fit` logged at the first start is not recorded again at each resume."""
         if (opening := self._opening) is None:

@@ -10,7 +10,7 @@ from onward import Data, InputError
 from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.cache import digest
-from onward.recipes.lm.preparing import check_only
+from onward.recipes.lm.preparing import NOT_PREPARED, check_only
 from onward.recipes.lm.rows import Packs, Rows, open_packs
 from onward.recipes.lm.sources import Texts, read_sources
 from onward.recipes.lm.tokenizing import Tokens
@@ -60,7 +60,7 @@ def corpus(
 
     if check_only.get():
         check_all()
-        return Data(range(1), info=info)
+        return Data(NOT_PREPARED, info=info)
 
     rows = Rows(loaded, context, separate)
     vocabulary = digest(loaded.backend.to_str(), loaded.start, loaded.end)

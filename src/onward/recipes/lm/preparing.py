@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # Set by the check before a launch, which runs on the login node and never trains on what it gets.
 check_only = ContextVar("check_only", default=False)
+NOT_PREPARED = range(1)  # what that check gets in place of a dataset
 # Set by a job, to hear that the work goes on. It raises to pause the work.
 keep_alive: ContextVar[Callable[[], None]] = ContextVar("keep_alive", default=lambda: None)
 

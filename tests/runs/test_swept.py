@@ -2,8 +2,7 @@
 
 import pytest
 
-from onward.job import swept
-from onward.runs import creation
+from onward.runs import creation, swept
 from onward.runs.directory import Run
 from onward.settings import trees
 

@@ -1,6 +1,5 @@
 """Which settings differ between the runs of one folder, and each run's values of them."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,8 +9,8 @@ from typing import Any
 import yaml
 
 from onward.errors import InputError
-from onward.runs import disk, files
 from onward.runs.record import Record
+from onward.runs.sweep import Sweep
 from onward.settings import trees, yaml_files
 
 log = logging.getLogger(__name__)
@@ -22,17 +21,17 @@ Table = dict[str, dict[str, Any]]
 
 def store(sweep: Path, configs: Table, references: Sequence[Mapping[str, str]]) -> None:
     """Note the swept values in sweep.json, which spares `onward status` the reading of every config."""
-    path = sweep / "sweep.json"
-    content = {**json.loads(disk.read_bytes(path)), "swept": _varying(configs, references)}
-    files.write_atomically(path, files.to_json(content))
+    Sweep(sweep).update(swept=_varying(configs, references))
+
+
+def renew(sweep: Path, records: dict[str, Record]) -> None:
+    """After runs were added."""
+    Sweep(sweep).update(swept=read(sweep, records))
 
 
 def read(folder: Path, records: dict[str, Record]) -> Table:
     """The values from the launch while they hold for just these runs, and else those in the configs."""
-    try:
-        stored: Table = json.loads(disk.read_bytes(folder / "sweep.json"))["swept"]
-    except (OSError, ValueError, KeyError):  # not a sweep, or one of release 1
-        stored = {}
+    stored: Table = Sweep(folder).read().get("swept", {})  # a sweep of release 1 has none
     if stored.keys() == records.keys() and not any(each.config_history for each in records.values()):
         return stored
     configs = {name: _flat_config(folder / name / "config.yaml") for name in records}
@@ -44,7 +43,7 @@ def _varying(configs: Table, references: Sequence[Mapping[str, str]]) -> Table:
     keys = []
     for key in dict.fromkeys(key for config in readable for key in config):
         # A key that only follows another says nothing new, and each run has a directory of its own.
-        implied = key == "run.dir" or all(key in each for each in references)
+        implied = key in ("run.dir", "search.trials") or all(key in each for each in references)
         if not implied and len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1:
             keys.append(key)
     return {name: {key: config.get(key) for key in keys} for name, config in configs.items()}

@@ -1,0 +1,147 @@
+"""The runs below a path, joined with SLURM's queue and ranked within each folder."""
+
+import logging
+import shlex
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.errors import InputError, abridge
+from onward.runs import disk, ranking, rungs, status
+from onward.runs.directory import Run
+from onward.runs.record import Record, Status
+from onward.runs.sweep import Plan, Sweep
+from onward_launchers import outcomes
+
+log = logging.getLogger(__name__)
+
+PHASES = ("queued", "starting", "training", "evaluating", "saving", "redone")
+
+
+@dataclass
+class Row(ranking.Entry):
+    """What is shown of one run."""
+
+    status: Status
+
+    @property
+    def word(self) -> str:
+        return "waiting" if self.record.waits_at_rung() else self.status
+
+    @property
+    def job(self) -> str | None:
+        return self.record.ticket.slurm_job if self.record.ticket else None
+
+    def seconds(self) -> dict[str, float]:
+        spent = {
+            phase: sum(each.seconds.get(phase, 0.0) for each in self.record.attempts) for phase in PHASES
+        }
+        if self.status == self.record.status == "queued" and self.record.ticket:
+            spent["queued"] += max(0.0, time.time() - self.record.ticket.time)
+        return spent
+
+    def note(self) -> str | None:
+        """Why the run is not going on, if that needs saying."""
+        if self.status == "failed":
+            return outcomes.cause(self.record)
+        withdrawn = (self.status, self.record.status) == ("paused", "queued")
+        if self.status != "lost" and not withdrawn:
+            return None
+        if self.status == "lost" and (obstacle := disk.obstacle(self.run.path)):
+            return obstacle
+        if self.job and not outcomes.slurm_log(self.run, self.job).exists():
+            return (
+                f"SLURM job {self.job} left no log. It was cancelled while it waited, or its node cannot see "
+                "this folder: run.root must be one that all nodes share."
+            )
+        if withdrawn:
+            return None if self.job else "The jobs that were to launch it have ended. Resume it."
+        return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
+
+    def setbacks(self) -> str | None:
+        """The retries and excluded nodes of the newest launch, with their caps."""
+        ticket = self.record.ticket
+        if ticket is None or not (ticket.retries or ticket.excluded):
+            return None
+        cap = self.run.config().get("launcher", {}).get("retries", "launcher.retries")
+        text = f"retries: {ticket.retries} (at most {cap} in a row without progress)"
+        if ticket.excluded:
+            text += f"; excluded nodes: {', '.join(ticket.excluded)} (at most {outcomes.MOST_EXCLUDED})"
+        return text
+
+
+@dataclass
+class Folder:
+    """A sweep or another folder, and its runs, best first."""
+
+    sweep: Sweep
+    plan: Plan
+    rows: list[Row]
+
+    def groups(self) -> list[ranking.Group]:
+        return ranking.group(list(self.rows), self.plan)
+
+    def describe_search(self) -> list[str]:
+        """A line for each rung, or one for a sweeper that has not finished."""
+        if self.plan.was_cut_short():
+            return [
+                f"This search is not complete: {self.plan.sweeper} was interrupted, and only its own process "
+                "chooses more runs. Start it again, or use search.trials, which needs no such process."
+            ]
+        if not self.plan.rungs:
+            return []
+        rows = self.rows if len(self.rows) > 1 else self._all_rows()
+        words = {row.run.path.name: row.word for row in rows}
+        records = {row.run.path.name: row.record for row in rows}
+        standing = rungs.standing(records, rungs.read_verdicts(self.sweep, len(self.plan.rungs)))
+        lines = [_describe_rung(*pair, words) for pair in zip(self.plan.rungs, standing, strict=True)]
+        stuck = {"lost", "paused"} & set(words.values()) or any(
+            words[name] == "failed" for rung in standing for name in rung.awaited
+        )
+        if stuck or ("waiting" in words.values() and not {"running", "queued"} & set(words.values())):
+            lines.append(f"`onward resume {shlex.quote(str(self.sweep))}` completes the search.")
+        return lines
+
+    def _all_rows(self) -> list[Row]:
+        return folders([self.sweep.run(name) for name in self.sweep.records()])[0].rows
+
+
+def _describe_rung(span: str, rung: rungs.Rung, words: dict[str, str]) -> str:
+    parts = []
+    if rung.verdicts:
+        parts.append(
+            f"{sum(each.goes_on for each in rung.verdicts.values())} of {len(rung.verdicts)} went on"
+        )
+    if rung.arrived or rung.awaited:
+        more = " more" if rung.verdicts else ""
+        parts.append(f"{len(rung.arrived)} of {len(rung.arrived) + len(rung.awaited)}{more} have arrived")
+    if rung.awaited:
+        # First those that will not come by themselves.
+        names = sorted(rung.awaited, key=lambda name: (words[name] in ("running", "queued"), len(name), name))
+        parts.append(f"waits for {abridge(f'{name} ({words[name]})' for name in names)}")
+    return f"Rung {span}: {'; '.join(parts) or 'not reached yet'}."
+
+
+def folders(runs: list[Run]) -> list[Folder]:
+    records: dict[Path, dict[str, Record]] = defaultdict(dict)
+    problems = []
+    for run in runs:
+        try:
+            record = run.read()
+        except InputError as error:
+            problems.append(error)
+        else:
+            records[run.path.parent][run.path.name] = record
+    if problems and not records:
+        raise problems[0]
+    for problem in problems:
+        log.warning(problem)
+    queue = status.Queue()
+    found = []
+    for path, own in records.items():
+        plan = Sweep(path).plan()
+        entries = ranking.rank(path, own, plan)
+        rows = [Row(**vars(each), status=status.read(each.run, each.record, queue)) for each in entries]
+        found.append(Folder(Sweep(path), plan, rows))
+    return found

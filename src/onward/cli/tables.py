@@ -1,0 +1,114 @@
+"""A folder of runs as tables of plain text: a table library takes seconds over a thousand rows."""
+
+import shutil
+import sys
+from collections import Counter
+from typing import Any
+
+from onward.cli.listing import PHASES, Folder, Row
+from onward.errors import abridge
+from onward.runs.ranking import Group
+from onward.runs.record import Record
+from onward.terminal import printable
+
+_MOST_KEYS = 6
+_MOST_NOTES = 10
+_WIDEST_VALUE = 28
+_MUCH = 0.05  # of the best score
+
+Column = tuple[str, list[str]]
+
+
+def render(folder: Folder, *, only_groups: bool = False) -> str:
+    rows = folder.rows
+    counts = ", ".join(f"{count} {word}" for word, count in Counter(row.word for row in rows).items())
+    lines = [f"{folder.sweep}: {counts}"]
+    groups = folder.groups()
+    has_repeats = any(map(folder.plan.is_repeated, rows[0].varying)) and len(groups) < len(rows)
+    if only_groups:
+        lines += _group_table(groups)
+    elif has_repeats and any(group.scores for group in groups):
+        lines += [*_group_table(groups), "", *_run_table(rows)]
+    else:
+        lines += _run_table(rows)
+    notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
+    notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes; --json has them all."]
+    return "\n".join([*lines, *notes, *folder.describe_search()])
+
+
+def _group_table(groups: list[Group]) -> list[str]:
+    metrics = (each.record.best["metric"] for group in groups for each in group.entries if each.record.best)
+    counts = [(len(group.scores), len(group.entries)) for group in groups]
+    keys = list(groups[0].settings)[:_MOST_KEYS]
+    return _aligned(
+        [
+            *((key, [_value(group.settings[key]) for group in groups]) for key in keys),
+            (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
+            ("deviation", ["" if group.deviation is None else f"{group.deviation:.2g}" for group in groups]),
+            ("runs", [str(all_) if scored == all_ else f"{scored} of {all_}" for scored, all_ in counts]),
+        ]
+    )
+
+
+def _run_table(rows: list[Row]) -> list[str]:
+    columns: list[Column] = [
+        ("run", [row.run.path.name for row in rows]),
+        ("status", [row.word for row in rows]),
+        ("step", [_step(row.record) for row in rows]),
+    ]
+    bests = [row.record.best for row in rows]
+    for metric in dict.fromkeys(best["metric"] for best in bests if best):
+        values = [_score(float(best["value"])) if best and best["metric"] == metric else "" for best in bests]
+        columns.append((f"best {metric}", values))
+    if any(lasts := [_score(row.last) if _has_moved_away(row) else "" for row in rows]):
+        columns.append(("last", lasts))
+    keys = list(rows[0].varying)
+    columns += [(key, [_value(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
+    if any(row.job for row in rows):
+        columns.append(("job", [row.job or "" for row in rows]))
+    spent = [row.seconds() for row in rows]
+    times = [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in PHASES]
+    lines = _aligned(columns + times)
+    if sys.stdout.isatty() and max(map(len, lines)) > shutil.get_terminal_size().columns:
+        lines = [*_aligned(columns), "", *_aligned(columns[:1] + times)]
+    return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
+
+
+def _has_moved_away(row: Row) -> bool:
+    """Whether the newest score is far from the best, or is no number."""
+    if row.last is None:
+        return False
+    return row.score is None or not abs(row.last - row.score) <= _MUCH * abs(row.score)
+
+
+def _score(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def _aligned(columns: list[Column]) -> list[str]:
+    padded: list[list[str]] = []
+    for title, cells in columns:
+        texts = [printable(text).replace("\n", "\\n") for text in (title, *cells)]
+        width = max(map(len, texts))
+        padded.append([text.rjust(width) if title in PHASES else text.ljust(width) for text in texts])
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _step(record: Record) -> str:
+    return f"{record.step}/{record.total_steps}" if record.total_steps else str(record.step)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) <= _WIDEST_VALUE else "..." + text[3 - _WIDEST_VALUE :]
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f}{unit}"
+    return f"{seconds:.1f}s" if seconds else "-"

@@ -1,0 +1,44 @@
+"""A local launcher that forks its runs, and so spares each the seconds of importing torch.
+
+FORKED_RUNS turns it on, and is the seed of the order in which they run. KILL_AT_WRITE=N kills the launching process
+before its Nth write of a file between two rounds. No figure is drawn.
+"""
+
+import itertools
+import os
+import random
+import signal
+import sys
+
+
+def install():
+    if "FORKED_RUNS" not in os.environ:
+        return
+    from onward import terminal
+    from onward.job import execution
+    from onward.runs import files, mirror
+    from onward_launchers import launch, outcomes
+
+    chance = random.Random(os.environ["FORKED_RUNS"])
+    writes = itertools.count(1)
+    write_atomically = files.write_atomically
+
+    def write_or_die(*arguments, **options):
+        if next(writes) == int(os.environ.get("KILL_AT_WRITE", 0)):
+            os.kill(os.getpid(), signal.SIGKILL)
+        write_atomically(*arguments, **options)
+
+    def fork_each(runs, settings, wait=False):
+        files.write_atomically = write_atomically
+        for run in chance.sample(runs, len(runs)):
+            sys.stdout.flush()
+            if not (child := os.fork()):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                os._exit(terminal.exit_code(lambda run=run: execution.execute(run)))
+            if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) < 0:
+                outcomes.record_crash(run, "It was killed.", transient=True)
+        files.write_atomically = write_or_die
+        return outcomes.exit_code([run.read() for run in runs])
+
+    launch.launch = fork_each
+    mirror.close_sweep = lambda path: None

@@ -1,0 +1,30 @@
+"""The directories of a search with one rung, made without training."""
+
+from onward.runs import creation, journal, swept, writer
+from onward.runs.record import Trial
+from onward.runs.sweep import Plan, Sweep
+
+
+def waiting_sweep(path, count, mode="min", values=lambda number: {"lr": 0.001 * (1 + number)}):
+    path.mkdir()
+    identity = creation.open_sweep(path, "search")
+    sweep = Sweep(path)
+    sweep.store(Plan(is_search=True, rungs=["10"], mode=mode))
+    table = {f"run_{number}": values(number) for number in range(count)}
+    for name, config in table.items():
+        trial = Trial(name, [[10, "updates"]])
+        creation.create_run(path / name, {**config, "run": {"name": "search"}}, sweep=identity, trial=trial)
+    swept.store(path, table, [{}])
+    return sweep
+
+
+def arrive(run, score):
+    held = writer.Writer(run)
+    held.begin(None, trained=0, starting=0)
+    lines = journal.Journal(run.journal)
+    metrics = {"train/loss": score or float("nan"), "val/loss": score or float("nan")}
+    lines.append({"step": 10, "time": 0, "metrics": metrics})
+    lines.close()
+    best = None if score is None else {"metric": "val/loss", "mode": "min", "value": score, "step": 10}
+    held.arrive(10, score, {}, best)
+    held.release()
