@@ -45,7 +45,9 @@ class LauncherSettings:
     srun: Any = setting(None, "SLURM: options for srun, as `+launcher.srun.container-image=pytorch.sqsh`.")
     python: Any = setting(None, "SLURM: the command that starts Python on a node. Null: this Python.")
     retries: int = setting(
-        3, "SLURM: how often to start again after attempts in a row that saved no progress.", least=0
+        3,
+        "On SLURM or in a local search: how often to start again after attempts in a row that saved no progress.",
+        least=0,
     )
     wait: bool = setting(False, "SLURM: wait for the runs, and exit with their code.")
     dry_run: bool = setting(
