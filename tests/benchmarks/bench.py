@@ -13,6 +13,7 @@ from pathlib import Path
 import chatting
 import compiling
 import corpora
+import searching
 import torch
 import updates
 import workloads
@@ -202,6 +203,8 @@ SECTIONS = [
     chatting.chat,
     chatting.chat_against_trl,
     chatting.chunked_loss,
+    searching.search,
+    searching.rung,
 ]
 
 if __name__ == "__main__":
@@ -212,6 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("--no-peers", action="store_true", help="leave out Lightning and Accelerate")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--megabytes", type=int, default=100, help="of text, for the corpus sections")
+    parser.add_argument("--search-updates", type=int, default=1000, help="in each run of the search section")
     chosen = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which leaves no contender behind
         signal.signal(number, signal.default_int_handler)
