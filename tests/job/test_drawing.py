@@ -19,7 +19,13 @@ def draw(*words, **search):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_equal_part_of_a_range_gets_its_share(seed):
-    words = ["a=tag(log,interval(1e-4,1))", "b=interval(-1,1)", "c=x,y", "d=range(0,40,10)", "e=int(interval(1,4))"]
+    words = [
+        "a=tag(log,interval(1e-4,1))",
+        "b=interval(-1,1)",
+        "c=x,y",
+        "d=range(0,40,10)",
+        "e=int(interval(1,4))",
+    ]
     runs = draw(*words, "f=range(1000000)", "g=tag(log,int(interval(1,255)))", trials=16, seed=seed)
     assert sorted(int((math.log10(run["a"]) + 4) * 4) for run in runs) == list(range(16))
     assert sorted(int((run["b"] + 1) * 8) for run in runs) == list(range(16))

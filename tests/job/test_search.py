@@ -99,7 +99,9 @@ def test_survivors_are_those_that_the_whole_curves_predict_in_any_order_and_thro
     result = search("calm", *SEARCH)
     assert ends(project / "calm") == expected
     assert "Rung 3: 3 of 6 went on." in result.out and "2 finished, 4 pruned" in result.out
-    spent = sum(each["step"] - each["start_step"] for run in records(project / "calm") for each in run["attempts"])
+    spent = sum(
+        each["step"] - each["start_step"] for run in records(project / "calm") for each in run["attempts"]
+    )
     assert spent == 6 * 3 + 3 * 4 + 2 * 5 and f"That is {spent} updates" in result.out
 
     search("rough", *SEARCH, "hooks.trouble.at={step2:KILL,step6:KILL,step7:TERM}", code=143, FORKED_RUNS="1")
@@ -155,7 +157,13 @@ def test_trials_that_fail_die_or_diverge_rank_last_and_hold_nothing_up(project, 
 
 
 def test_a_search_whose_trials_all_fail_decides_nothing(project, search):
-    words = ["-m", "lr=1e-4,3e-2", "search.rungs=[3]", "hooks.ruin._target_=more.Ruin", "hooks.ruin.how=raise"]
+    words = [
+        "-m",
+        "lr=1e-4,3e-2",
+        "search.rungs=[3]",
+        "hooks.ruin._target_=more.Ruin",
+        "hooks.ruin.how=raise",
+    ]
     search("sweep", *words, code=1)
     resume(project, "sweep", "hooks.ruin.how=null")
     assert ends(project / "sweep") == [("pruned", 3), ("finished", 12)]
@@ -205,7 +213,12 @@ def test_repeats_are_ranked_and_pruned_together_by_their_mean(project, search):
     ]
     assert project.onward("status", "sweep").out.splitlines()[1].split()[:2] == ["lr", "mean"]
     resume(project, "sweep", "seed=0,1,2")
-    assert [each["status"] for each in records(project / "sweep")] == [*statuses, "pruned", "finished", "pruned"]
+    assert [each["status"] for each in records(project / "sweep")] == [
+        *statuses,
+        "pruned",
+        "finished",
+        "pruned",
+    ]
 
 
 def test_a_grid_grows_by_what_it_lacks_as_if_it_had_been_launched_so(project, search):
@@ -233,7 +246,9 @@ def test_a_grid_grows_by_what_it_lacks_as_if_it_had_been_launched_so(project, se
 def test_a_sweep_that_stored_no_plan_grows_by_its_command(project, search):
     search("sweep", "-m", "lr=1e-3,3e-3", "duration=1")
     content = json.loads((project / "sweep/sweep.json").read_text())
-    (project / "sweep/sweep.json").write_text(json.dumps({key: content[key] for key in ("format_version", "id", "name")}))
+    (project / "sweep/sweep.json").write_text(
+        json.dumps({key: content[key] for key in ("format_version", "id", "name")})
+    )
     resume(project, "sweep", "lr=1e-3,1e-2")
     assert sorted(row["varying"]["lr"] for row in rows(project, "sweep")) == [1e-3, 3e-3, 1e-2]
 
@@ -282,10 +297,21 @@ def test_a_search_needs_a_sweep(project, search):
 
 
 def test_a_dry_run_lists_the_runs_and_their_cost(project, search):
-    words = ["-m", "lr=tag(log,interval(1e-4,1e-1))", "search.trials=27", "search.rungs=[11%,33%]", "duration=250ep"]
+    words = [
+        "-m",
+        "lr=tag(log,interval(1e-4,1e-1))",
+        "search.trials=27",
+        "search.rungs=[11%,33%]",
+        "duration=250ep",
+    ]
     *listed, cost = search("sweep", *words, "launcher.dry_run=true").out.splitlines()
-    assert len(listed) == 27 and listed[26].startswith("run_26  lr=") and listed[0].endswith("(1,000 updates)")
-    assert "27 to update 110, 9 to update 330, 3 to update 1,000. That is 6,960 updates, or 7.0 full runs" in cost
+    assert (
+        len(listed) == 27 and listed[26].startswith("run_26  lr=") and listed[0].endswith("(1,000 updates)")
+    )
+    assert (
+        "27 to update 110, 9 to update 330, 3 to update 1,000. That is 6,960 updates, or 7.0 full runs"
+        in cost
+    )
     on_slurm = search("sweep", *words, "launcher.dry_run=true", "launcher=slurm")
     assert on_slurm.out.startswith("#!/bin/bash") and cost in on_slurm.err
     assert not (project / "sweep").exists()
@@ -293,7 +319,9 @@ def test_a_dry_run_lists_the_runs_and_their_cost(project, search):
 
 def test_csv_keeps_text_as_text_and_the_table_shows_a_last_score_far_from_the_best(project, search):
     search("sweep", "-m", "vars.note='=1+1','a,\"é\"\nb',-3", "duration=10", "eval.every=5")
-    table = list(csv.DictReader(io.StringIO(project.onward("status", "sweep", "--csv").out.removeprefix("\ufeff"))))
+    table = list(
+        csv.DictReader(io.StringIO(project.onward("status", "sweep", "--csv").out.removeprefix("\ufeff")))
+    )
     assert [row["vars.note"] for row in table] == ["'=1+1", 'a,"é"\nb', "-3"]
     assert float(table[0]["best"]) == record(project / "sweep/run_0")["best"]["value"]
     assert " last " not in project.onward("status", "sweep").out

@@ -52,6 +52,11 @@ def test_mlflow_shows_no_pruned_or_waiting_run_as_failed_and_has_the_figure(proj
         "sweep/run_0": ("FINISHED", "finished"),
         "sweep/run_1": ("FINISHED", "pruned"),
     }
-    assert [each.step for each in client.get_metric_history(runs["sweep/run_0"].info.run_id, "val/loss")] == [3, 5, 10, 12]
+    assert [each.step for each in client.get_metric_history(runs["sweep/run_0"].info.run_id, "val/loss")] == [
+        3,
+        5,
+        10,
+        12,
+    ]
     uploaded = Path(runs["sweep"].info.artifact_uri.removeprefix("file://"), "sweep.png")
     assert uploaded.read_bytes() == (project / "sweep/sweep.png").read_bytes()
