@@ -5,8 +5,10 @@ import io
 import json
 import shutil
 import statistics
+from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 
 from support import assert_equal, curves, record, training_state, weights
 
@@ -28,7 +30,7 @@ class Ruin(onward.Hook):
             os.kill(os.getpid(), 9)
         if self.how == "stop":
             trainer.stop()
-        if self.how == "nan" and trainer.state.step == 3:
+        if self.how == "spoil" and trainer.state.step == 3:
             trainer.model.head.bias.data.fill_(float("nan"))
 
 class Meddling(onward.Hook):
@@ -119,9 +121,9 @@ def test_survivors_are_those_that_the_whole_curves_predict_in_any_order_and_thro
 def test_a_rung_leaves_no_trace_in_hooks_or_a_schedule_and_ranks_by_a_hooks_metric(project, search):
     words = ["hooks.own._target_=more.Meddling", "eval.metric=own/score", "eval.mode=max"]
     words += ["scheduler=plateau", "scheduler.patience=0"]
-    search("sweep", "-m", "lr=1e-4,3e-2", "search.rungs=[3,5]", *words)
+    search("sweep", "-m", "lr=1e-4,3e-3", "search.rungs=[3,5]", *words)
     assert ends(project / "sweep") == [("pruned", 3), ("finished", 12)]
-    project.train("alone", "lr=3e-2", *words)
+    project.train("alone", "lr=3e-3", *words)
     assert_same_training(project / "sweep/run_1", project / "alone")
     assert record(project / "sweep/run_1")["best"] == record(project / "alone")["best"]
     with_rung = curves(project / "sweep/run_1")["own/score"]
@@ -129,7 +131,7 @@ def test_a_rung_leaves_no_trace_in_hooks_or_a_schedule_and_ranks_by_a_hooks_metr
 
 
 def test_a_kill_at_each_write_of_a_decision_changes_nothing(project, search):
-    words = ["-m", "lr=1e-4,3e-2,1e-3", "search.rungs=[2]", "duration=3"]
+    words = ["-m", "lr=1e-4,3e-3,1e-3", "search.rungs=[2]", "duration=3"]
     search("calm", *words)
     assert ends(project / "calm") == [("pruned", 2), ("finished", 3), ("pruned", 2)]
     for write in range(1, 20):
@@ -145,7 +147,11 @@ def test_a_kill_at_each_write_of_a_decision_changes_nothing(project, search):
 
 
 def test_trials_that_fail_die_or_diverge_rank_last_and_hold_nothing_up(project, search):
-    words = ["hooks.ruin._target_=more.Ruin", "hooks.ruin.how=raise,die,nan,null,stop", "launcher.retries=1"]
+    words = [
+        "hooks.ruin._target_=more.Ruin",
+        "hooks.ruin.how=raise,die,spoil,null,stop",
+        "launcher.retries=1",
+    ]
     search("sweep", "-m", *words, "search.rungs=[3]", "search.reduction=1.1", code=1)
     statuses = ["failed", "failed", "pruned", "finished", "finished"]
     assert [each["status"] for each in records(project / "sweep")] == statuses
@@ -159,7 +165,7 @@ def test_trials_that_fail_die_or_diverge_rank_last_and_hold_nothing_up(project, 
 def test_a_search_whose_trials_all_fail_decides_nothing(project, search):
     words = [
         "-m",
-        "lr=1e-4,3e-2",
+        "lr=1e-4,3e-3",
         "search.rungs=[3]",
         "hooks.ruin._target_=more.Ruin",
         "hooks.ruin.how=raise",
@@ -175,7 +181,7 @@ def test_ties_go_to_the_earlier_run(project, search):
 
 
 def test_a_pruned_run_is_left_by_its_sweep_and_taken_to_the_end_by_name(project, search):
-    words = ["-m", "lr=1e-4,3e-2", "search.rungs=[25%,50%]"]
+    words = ["-m", "lr=1e-4,3e-3", "search.rungs=[25%,50%]"]
     search("sweep", *words)
     search("sweep", *words)
     resume(project, "sweep", "log.every=2")
@@ -189,7 +195,7 @@ def test_a_pruned_run_is_left_by_its_sweep_and_taken_to_the_end_by_name(project,
 
 def test_resuming_the_trial_that_a_rung_waits_for_completes_the_search(project, search):
     (project / ".run_0_2_TERM").touch()
-    search("sweep", "-m", "lr=3e-2,1e-4", "search.rungs=[3]", "hooks.trouble.at.step2=TERM", code=143)
+    search("sweep", "-m", "lr=3e-3,1e-4", "search.rungs=[3]", "hooks.trouble.at.step2=TERM", code=143)
     assert "waits for run_1 (paused)" in project.onward("status", "sweep/run_0").out
     assert "waits at a rung" in resume(project, "sweep/run_0").out
     resume(project, "sweep/run_1")
@@ -329,3 +335,32 @@ def test_csv_keeps_text_as_text_and_the_table_shows_a_last_score_far_from_the_be
     resume(project, "sweep/run_0", "duration=15", "lr=1", "scheduler=constant")
     last = curves(project / "sweep/run_0")["val/loss"][15]
     assert f" {last:.5g} " in project.onward("status", "sweep").out
+
+
+def test_mlflow_shows_no_pruned_or_waiting_run_as_failed_and_has_the_figure(project):
+    words = ["-m", "lr=3e-3,1e-4", "search.rungs=[3]", "hooks.trouble.at.step2=TERM"]
+    (project / ".run_0_2_TERM").touch()
+    project.train("sweep", *words, code=143, env=FORKED)
+    client = MlflowClient(f"sqlite:///{project.path}/mlflow.db")
+
+    def synced():
+        project.onward("sync", "sweep")
+        runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+        return {run.info.run_name: run for run in runs}
+
+    assert synced()["sweep/run_0"].info.status == "SCHEDULED"
+    project.onward("resume", "sweep", env=FORKED)
+    runs = synced()
+    assert {name: (run.info.status, run.data.tags["onward.status"]) for name, run in runs.items()} == {
+        "sweep": ("FINISHED", "finished"),
+        "sweep/run_0": ("FINISHED", "finished"),
+        "sweep/run_1": ("FINISHED", "pruned"),
+    }
+    assert [each.step for each in client.get_metric_history(runs["sweep/run_0"].info.run_id, "val/loss")] == [
+        3,
+        5,
+        10,
+        12,
+    ]
+    uploaded = Path(runs["sweep"].info.artifact_uri.removeprefix("file://"), "sweep.png")
+    assert uploaded.read_bytes() == (project / "sweep/sweep.png").read_bytes()

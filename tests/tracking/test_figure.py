@@ -1,8 +1,4 @@
-"""A sweep's figure, and a search as MLflow shows it."""
-
-from pathlib import Path
-
-from mlflow import MlflowClient
+"""A sweep's figure."""
 
 from onward.runs import ranking, rungs
 from onward.tracking import figure
@@ -31,32 +27,3 @@ def test_pruned_runs_are_fainter_and_one_that_blew_up_flattens_nothing(tmp_path)
     assert curves.get_ylim()[1] < 10 and by_rate.get_xscale() == "log"
     assert (0.01, 1.0) in [tuple(line.get_xydata()[0]) for line in by_rate.lines]
     assert by_note.get_xlabel() == "note"
-
-
-def test_mlflow_shows_no_pruned_or_waiting_run_as_failed_and_has_the_figure(project):
-    words = ["-m", "lr=3e-2,1e-4", "search.rungs=[3]", "hooks.trouble.at.step2=TERM"]
-    (project / ".run_0_2_TERM").touch()
-    project.train("sweep", *words, code=143, env={"FORKED_RUNS": "0"})
-    client = MlflowClient(f"sqlite:///{project.path}/mlflow.db")
-
-    def synced():
-        project.onward("sync", "sweep")
-        runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
-        return {run.info.run_name: run for run in runs}
-
-    assert synced()["sweep/run_0"].info.status == "SCHEDULED"
-    project.onward("resume", "sweep", env={"FORKED_RUNS": "0"})
-    runs = synced()
-    assert {name: (run.info.status, run.data.tags["onward.status"]) for name, run in runs.items()} == {
-        "sweep": ("FINISHED", "finished"),
-        "sweep/run_0": ("FINISHED", "finished"),
-        "sweep/run_1": ("FINISHED", "pruned"),
-    }
-    assert [each.step for each in client.get_metric_history(runs["sweep/run_0"].info.run_id, "val/loss")] == [
-        3,
-        5,
-        10,
-        12,
-    ]
-    uploaded = Path(runs["sweep"].info.artifact_uri.removeprefix("file://"), "sweep.png")
-    assert uploaded.read_bytes() == (project / "sweep/sweep.png").read_bytes()

@@ -63,7 +63,7 @@ def _sequence(pickers: list[Picker], search: SearchSettings) -> Iterator[list[Ov
 
 def _picker(parser: OverrideParser, axis: Override) -> Picker:
     sweep = axis.value()
-    tags = getattr(sweep, "tags", set())
+    tags: set[str] = getattr(sweep, "tags", set())
     if tags - {"log"}:
         raise InputError(f"{axis.input_line} has the tag {min(tags - {'log'})}. The only tag is log.")
     if isinstance(sweep, RangeSweep):
