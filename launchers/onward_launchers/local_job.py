@@ -29,6 +29,18 @@ def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: 
     """Returns rank 0's exit code. `pause` is the file in which the launcher names a signal to pass on."""
     parent = psutil.Process(launcher)
     lifeline, _held = os.pipe()
+    while True:
+        shrinks = len(run.read().shrinks)
+        code = _attempt(run, ranks, variables, lifeline, parent, pause)
+        if code != 1 or not outcomes.requeue_if_shrunk(run, shrinks):
+            return code
+        if number := _pausing_signal(pause):
+            return 128 + number
+
+
+def _attempt(
+    run: Run, ranks: int, variables: dict[str, str | None], lifeline: int, parent: psutil.Process, pause: Path
+) -> int:
     with environment.reserved_port() as port:
         exported = environment.for_ranks({**os.environ, **variables}, 1, ranks, "127.0.0.1", port)
         processes: list[subprocess.Popen[bytes]] = []

@@ -50,6 +50,19 @@ def give_up(run: Run) -> None:
             record.attempts[-1].transient = False
 
 
+def requeue_if_shrunk(run: Run, shrinks_before: int) -> bool:
+    """Whether the attempt has ended only to halve its micro-batches, so that another is to follow at once."""
+    if len(run.read().shrinks) <= shrinks_before or run.stop_request.exists():
+        return False
+    with run.editing() as record:
+        attempt = record.attempts[-1]
+        if wanted := record.status == "failed" and attempt.transient and not attempt.bad_host:
+            lifecycle.apply(record, "requeue")
+            if record.ticket:
+                record.ticket.time = attempt.heartbeat
+    return wanted
+
+
 def cause(record: Record) -> str:
     """The last line of the newest attempt's error."""
     error = record.attempts[-1].error if record.attempts else None

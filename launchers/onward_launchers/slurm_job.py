@@ -123,7 +123,11 @@ class _Start:
     def supervise(self) -> int:
         if (code := _outlasting(self._begin)) is not None:
             return code
-        ended = self._attempt()
+        while True:
+            shrinks = len(_outlasting(self._run.read).shrinks)
+            ended = self._attempt()
+            if signals.pending() or not _outlasting(partial(outcomes.requeue_if_shrunk, self._run, shrinks)):
+                break
         try:
             return _outlasting(lambda: self._handle_exit(ended))
         except OSError as error:

@@ -6,9 +6,10 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import disk, ranking, rungs, status
+from onward.runs import disk, events, ranking, rungs, status
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status
 from onward.runs.sweep import Plan, Sweep
@@ -58,6 +59,9 @@ class Row(ranking.Entry):
         if withdrawn:
             return None if self.job else "The jobs that were to launch it have ended. Resume it."
         return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
+
+    def events(self) -> list[dict[str, Any]]:
+        return events.read(self.run.events)
 
     def setbacks(self) -> str | None:
         """The retries and excluded nodes of the newest launch, with their caps."""

@@ -86,6 +86,7 @@ def _run_cells(folders: list[Folder]) -> list[dict[str, Any]]:
             **row.varying,
             "training_seconds": round(row.seconds()["training"], 1),
             "error": row.note(),
+            "warning": row.record.warning,
             "dir": str(row.run.path),
         }
         for folder in folders
@@ -108,6 +109,8 @@ def _as_json(row: Row) -> dict[str, Any]:
         "attempts": len(record.attempts),
         "seconds": row.seconds(),
         "error": row.note(),
+        "warning": record.warning,
+        "events": row.events(),
         "slurm_job": row.job,
         "retries": record.ticket.retries if record.ticket else 0,
         "excluded_nodes": record.ticket.excluded if record.ticket else [],

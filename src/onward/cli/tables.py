@@ -7,12 +7,14 @@ from typing import Any
 
 from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
+from onward.runs import events
 from onward.runs.ranking import Group
 from onward.runs.record import Record
 from onward.terminal import printable
 
 _MOST_KEYS = 6
 _MOST_NOTES = 10
+_MOST_EVENTS = 50
 _WIDEST_VALUE = 28
 _MUCH = 0.05  # of the best score
 
@@ -33,8 +35,12 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
         lines += _run_table(rows)
     notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
+    notes += [f"{row.run.path.name}: {row.record.warning}" for row in rows if row.record.warning]
+    notes += [f"{row.run.path.name}: {note}" for row in rows if (note := events.summarise(row.record.events))]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes; --json has them all."]
+    if len(rows) == 1:
+        notes += events.describe(rows[0].events(), _MOST_EVENTS)
     return "\n".join([*lines, *notes, *folder.describe_search()])
 
 

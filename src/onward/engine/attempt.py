@@ -53,6 +53,8 @@ class Standing(NamedTuple):
     best: dict[str, Any] | None
     last: float | None
     stop_reason: str | None
+    warning: str | None
+    events: dict[str, int]
 
 
 class Attempt:
@@ -78,6 +80,7 @@ class Attempt:
         self.journal: Journal | None = None
         self._warned_short_grace_period = False
         self._saver: CheckpointWriter | None = None
+        self._anchors: list[int] = []  # that the checkpoint in flight counts on
         self._note_of_change: str | None = None
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
@@ -108,6 +111,12 @@ class Attempt:
         """If the attempt starts at a rung that it has passed, what was logged there after the checkpoint."""
         passed = self.trial.arrivals[: self.trial.passed] if self.trial else []
         return next((each.metrics for each in passed if each.step == self.saved_step and each.metrics), {})
+
+    def saved_steps(self) -> list[int]:
+        return self._ranks.on_first(lambda: [each.step for each in self.run.checkpoints.all()])
+
+    def verified(self, step: int) -> Checkpoint:
+        return self._ranks.on_first(lambda: self.run.checkpoints.choose(str(step)))
 
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
@@ -191,7 +200,7 @@ class Attempt:
             self._mirror = Mirror(self.run)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        record.total_steps, record.best, record.last, record.stop_reason = self._standing()
+        vars(record).update(self._standing()._asdict())
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 
@@ -213,7 +222,7 @@ class Attempt:
             self._compiled.keep()
 
     def save(
-        self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool
+        self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool, anchors: list[int]
     ) -> None:
         """Start a checkpoint, with `texts` as further files. The last one must have been collected."""
         assert self._saver is not None
@@ -233,6 +242,7 @@ class Attempt:
             files={},
         )
         self.saved_step = checkpoint.step
+        self._anchors = anchors
         self._saver.start(contents, checkpoint, since)
         self._compiled.keep()
 
@@ -246,7 +256,7 @@ class Attempt:
         # A run that is extended keeps the checkpoint that it had finished with.
         ends = [each.step for each in record.attempts if each.status == "finished"]
         saving = self._settings.checkpoint
-        self.run.checkpoints.prune(saving.keep_last, saving.keep_best, ends)
+        self.run.checkpoints.prune(saving.keep_last, saving.keep_best, [*ends, *self._anchors])
         return path
 
     def save_is_ready(self) -> bool:

@@ -39,6 +39,8 @@ from onward.engine.model.state import ModelState, TaskState, check_filled
 from onward.engine.optim.averaging import AveragedModelState
 from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
+from onward.engine.recovery.memory import MicroBatchSizes
+from onward.engine.recovery.policy import SpikePolicy
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.loss_scale import LossScale
@@ -46,10 +48,15 @@ from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
 from onward.errors import InputError
 from onward.runs.checkpoints import Checkpoint
+from onward.runs.events import EventLog
 from onward.settings import trees
 from onward.settings.schema import NO_VALIDATION, Settings
 
 log = logging.getLogger(__name__)
+
+# After a change in these, earlier losses are no measure, or earlier state may not fit.
+_NEW_LOSS = ("model", "task", "data", "batch_size")
+_NEW_STATE = (*_NEW_LOSS, "hooks", "components", "optimizer", "precision")
 
 
 class Job(Protocol):
@@ -107,6 +114,13 @@ class Engine:
         self.components = Components(job.model, parts, self._freezing, settings, self.progress)
         self._scale = LossScale(device.precision == "fp16")
         self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
+        self._events = EventLog()
+        self.spikes = SpikePolicy(
+            settings.spikes, job.state, self.components, self._events, loss_should_fall=not turns.takes_turns(job.task)
+        )
+        self.sizes = MicroBatchSizes(
+            batching, self.progress, mesh.ranks, self._events, auto=settings.micro_batch_size == "auto"
+        )
         self.eval_step = EvalStep(
             splits=validation,
             batching=batching,
@@ -119,6 +133,7 @@ class Engine:
             averaging=self.components.averaging,
             device=device,
             ranks=mesh.ranks,
+            fitted=self.sizes.evaluate,
         )
 
         self.recorder = Recorder(job.state, self.hooks)
@@ -128,7 +143,7 @@ class Engine:
         cleanup.callback(self.console.close)
         self._flops = FlopMeter(device, mesh.ranks, lambda: tuple(self._freezing.flags))
         self._logger = MetricLogger(
-            self.progress, self.components.rates, self.recorder, self.console, device, self._flops
+            self.progress, self.components.rates, self.recorder, self.console, device, self._flops, self.spikes.counts
         )
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
@@ -164,6 +179,12 @@ class Engine:
             "logger": Entry(self._logger),
             "best": Entry(self._best),
             "loop": Entry(self.loop_state),
+            "spike_policy": Entry(self.spikes, optional=True),
+            "spike_window": Entry(self.spikes.detector, optional=True),
+            "loss_level": Entry(self.spikes.level, optional=True),
+            "anchors": Entry(self.spikes.anchors, optional=True),
+            "micro_batch_sizes": Entry(self.sizes, optional=True),
+            "events": Entry(self._events, optional=True),
             **hooks,
             "loader": Entry(self.loader, Scope.PER_RANK),
             "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
@@ -180,7 +201,22 @@ class Engine:
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
         self.components.averaging.finish()
-        self._restore({"model", "freezing", *self.hooks.hooks_and_task})
+        self._restore({"model", "freezing", "micro_batch_sizes", *self.hooks.hooks_and_task})
+
+    def _roll_back(self, attempt: Attempt, step: int) -> None:
+        """Weights, optimizers, hooks and task as they were at `step`. Counters, data and schedule go on."""
+        checkpoint = attempt.verified(step)
+        names = {"model", "loss_scale", "spike_window", "loss_level", *self.hooks.hooks_and_task}
+        self.checkpoints.restore(checkpoint, names)
+        optimizers = SimpleNamespace(
+            state_dict=self.components.state_dict,
+            state_layout=self.components.state_layout,
+            load_state_dict=self.components.roll_back,
+        )
+        entries = {"components": Entry(optimizers, Scope.SHARDED)}
+        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
+        for component in self.components if step == 0 else ():
+            component.begin()
 
     def _restore(self, names: set[str]) -> float:
         """Restore `names`, with `before_fit` in between. Returns the seconds that loading took before that call.
@@ -245,6 +281,9 @@ class Engine:
             attempt.note_rounded_weights()
         attempt.begin(job.state, loop.standing, self.device)
         self.recorder.journal = attempt.journal
+        self.sizes.attach(attempt.run)
+        if attempt.journal:
+            self._events.open(attempt.run.events)
         if logged := attempt.logged_at_rung():
             self.recorder.restate(logged)
         return loop
@@ -263,6 +302,10 @@ class Engine:
 
     def _resume(self) -> None:
         skipped = {"progress", "batching", *(["fingerprint"] if self._changed("data") else [])}
+        if any(map(self._changed, _NEW_LOSS)):
+            skipped |= {"spike_window", "loss_level"}
+        if any(map(self._changed, _NEW_STATE)):
+            skipped.add("anchors")
         seconds = self._restore(self.checkpoints.entries.keys() - skipped)
         self._logger.timings["speed/load_time"] = seconds
         log.info(
@@ -275,10 +318,11 @@ class Engine:
         tried = self._best.evaluated_step is not None and not trees.keys_affecting_training(self._changes)
         if tried or not (settings.eval.check and self.eval_step.splits) or settings.eval.at_start:
             return None
+        alone_on_cpu = self.device.kind == "cpu" and self.mesh.ranks.size == 1
         return Rehearsal(
             eval_step=self.eval_step,
             metric=settings.eval.metric,
-            may_fork=self.device.kind == "cpu" and self.mesh.ranks.size == 1 and not settings.compile,
+            may_fork=alone_on_cpu and not (settings.compile or self.sizes.auto),
             users_events=self.hooks.users_events(),
             logged=self.recorder.current,
             recorder=self.recorder,
@@ -323,6 +367,10 @@ class Engine:
             attempt=attempt,
             settings=self._job.settings,
             ranks=self.mesh.ranks,
+            spikes=self.spikes,
+            restore_anchor=partial(self._roll_back, attempt),
+            sizes=self.sizes,
+            events=self._events,
             rung=attempt.next_rung(),
             read_ahead=partial(self.loader.read_ahead, self.device.put) if reads_ahead else None,
         )

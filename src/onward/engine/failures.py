@@ -12,6 +12,7 @@ from onward.engine.core.allocation import NodeError
 from onward.engine.core.device import is_out_of_memory
 from onward.engine.core.meeting import AbsentError
 from onward.engine.core.ranks import lost_a_peer
+from onward.engine.recovery.memory import OTHER_CURES, ShrunkError
 from onward.errors import InputError, RunError
 from onward.runs import disk, placement, writer
 from onward.runs.directory import Run
@@ -89,15 +90,15 @@ def _record(run: Run, rank: int, error: BaseException) -> bool:
     fault = node_fault or _line_with(_PASSING_FAULTS, error)
     if fault and "\n" in text:  # the last line is shown as the reason, and CUDA's is advice on debugging
         text += f"\nRank {rank} on {host} failed: {fault}"
-    transient = bool(fault) or isinstance(error, AbsentError)
+    transient = bool(fault) or isinstance(error, AbsentError | ShrunkError)
     return writer.record_failure(run, text, transient=transient, bad_host=host if node_fault else None)
 
 
 def _explain(error: BaseException) -> BaseException:
     if is_out_of_memory(error):
         return RunError(
-            f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size, "
-            "or set memory.recompute=true, precision=bf16, or strategy=fsdp with more ranks."
+            f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size "
+            f"or set it to auto, or try {OTHER_CURES}."
         )
     if "mixed torch.Tensor and DTensor" in str(error) and not isinstance(error, InputError | RunError):
         return RunError(

@@ -12,20 +12,26 @@ from onward import signals
 from onward.engine.attempt import Attempt, Standing
 from onward.engine.checkpoint.manager import CheckpointManager
 from onward.engine.core import garbage
-from onward.engine.core.batch import Batch, StepResult
+from onward.engine.core.batch import NON_FINITE, Batch, StepResult
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.progress import Progress
 from onward.engine.core.ranks import Ranks
+from onward.engine.core.stateful import is_stateful
 from onward.engine.data.loader import Loader
 from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.console import Console
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.optim.components import Components
+from onward.engine.recovery import advice
+from onward.engine.recovery.memory import MicroBatchSizes, copy_state, release_memory
+from onward.engine.recovery.policy import SPIKE, SpikePolicy
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.rehearsal import Rehearsal
-from onward.engine.steps.train import TrainStep
+from onward.engine.steps.train import NonFiniteError, TrainStep
 from onward.errors import RunError, suggest
+from onward.runs import events
+from onward.runs.events import EventLog
 from onward.settings.schema import Settings
 from onward.settings.spans import Span
 
@@ -46,6 +52,10 @@ class LoopState:
         # The states of progress, this and the loader before the first of those drops.
         self.before_drops: tuple[Any, Any, Any] | None = None
         self.batch: Batch | None = None  # for hooks, during an update
+
+    def end_drops(self) -> None:
+        self.drops = 0
+        self.before_drops = None
 
     def has_news(self, attempt: Attempt) -> bool:
         """Whether this rank has something for all to agree on."""
@@ -89,6 +99,11 @@ class Loop:
     settings: Settings
     ranks: Ranks
     read_ahead: Callable[[], None] | None  # called while the device works
+    spikes: SpikePolicy
+    restore_anchor: Callable[[int], None]
+    sizes: MicroBatchSizes
+    events: EventLog
+    warning: str | None = None  # of the finished run
     rung: Span | None  # where a search has the run wait
     signal: int = 0  # the one that pauses the run, once all ranks know of it
     stop_agreed: bool = False
@@ -96,17 +111,22 @@ class Loop:
 
     def run(self) -> None:
         self.attempt.prepare_to_save(self.checkpoints.encode)
+        if self.spikes.begin(self.attempt.saved_steps()):
+            self.state.pending_actions.append("save")
+        self._fail_if_out_of_rollbacks()
         self.run_pending()
         hooked = self.hooks.wanted("after_step") or self.hooks.wanted("on_log")
         while not (self.signal or self._finished() or self._at_rung()):
-            batch = self._next_batch()
-            result = self.train_step.forward_backward(batch, self.read_ahead)
+            self._before_step()
+            batch, result = self._forward_backward()
+            if not result.fault:
+                result = self.spikes.judge(batch, result)
             if not result.fault:
                 result = self._before_update(batch, result)
             if result.fault:
                 self._drop(batch, result)
             else:
-                self.train_step.apply(batch, result)
+                self._apply(batch, result)
                 self.progress.advance(batch, result.items)
                 self._log(batch, result)
                 self._note_what_is_due(batch)
@@ -119,7 +139,10 @@ class Loop:
         at_rung = self._at_rung()
         if not (self.signal or at_rung):
             self._log_and_evaluate_last()
-        self._save(wait=True)
+        if self.signal and self.attempt.saved_step == self.progress.state.step and self.spikes.has_left_step():
+            self._collect_save()  # a resume drops the same batches again
+        else:
+            self._save(wait=True)
         if at_rung and not self.signal:
             self._end_at_rung()
         else:
@@ -141,7 +164,7 @@ class Loop:
     def standing(self) -> Standing:
         total = self.progress.updates(self.progress.duration)
         steps = int(total) if total < float("inf") else None
-        return Standing(steps, self.best.best(), self.best.last(), self.state.stop_reason)
+        return Standing(steps, self.best.best(), self.best.last(), self.state.stop_reason, self.warning, dict(self.events.counts))
 
     def _finished(self) -> bool:
         ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
@@ -155,7 +178,7 @@ class Loop:
         self.hooks.call(event, *arguments)
         self.recorder.flush()
 
-    def _next_batch(self) -> Batch:
+    def _before_step(self) -> None:
         counters = self.progress.state
         if not self.state.epoch_open:
             self.state.epoch_open = True
@@ -164,10 +187,46 @@ class Loop:
         if not self.train_step.prepare():
             self._fail(f"Nothing is trainable after step {counters.step}. Close the gap between components.")
         self._cursor = self.loader.state_dict()
+
+    def _next_batch(self) -> Batch:
+        if self.sizes.follow():
+            self.loader.load_state_dict(self._cursor)
         start = time.perf_counter()
-        batch = self.loader.next(counters.epoch, self.progress.offset)
+        batch = self.loader.next(self.progress.state.epoch, self.progress.offset)
         self._data_seconds = time.perf_counter() - start
         return batch
+
+    def _forward_backward(self) -> tuple[Batch, StepResult]:
+        """Under `micro_batch_size=auto`, again in smaller micro-batches for as long as memory runs out."""
+        task: Any = self.eval_step.task
+        may_redo = self.sizes.auto and self.ranks.size == 1
+        task_state = copy_state(task) if may_redo and is_stateful(task) else None
+        while True:
+            batch = self._next_batch()
+            try:
+                result = self.train_step.forward_backward(batch, self.read_ahead)
+                break
+            except Exception as error:
+                self.sizes.shrink("training", error)
+            self.train_step.abandon()
+            if task_state is not None:
+                task.load_state_dict(task_state)
+                task_state = copy_state(task)
+            release_memory()
+        return batch, result
+
+    def _apply(self, batch: Batch, result: StepResult) -> None:
+        try:
+            self.train_step.apply(batch, result)
+        except NonFiniteError as error:
+            self._collect_save()
+            raise RunError(f"{error} {self._advise()}") from None
+        except Exception as error:
+            if self.train_step.applies_with_forward_passes():
+                self.sizes.shrink("training", error, can_redo=False)
+            raise
+        if self.sizes.auto:
+            self.sizes.announce("training")
 
     def _before_update(self, batch: Batch, result: StepResult) -> StepResult:
         self.state.batch = batch
@@ -194,13 +253,12 @@ class Loop:
     def _note_what_is_due(self, batch: Batch) -> None:
         due = self.progress.due
         saving = self.settings.checkpoint
-        self.state.drops = 0
-        self.state.before_drops = None
+        self.state.end_drops()
         if self.eval_step.splits and due(self.settings.eval.every):
             self.state.pending_actions.append("eval")
         if batch.last:
             self.state.pending_actions.append("epoch")
-        if any(map(due, saving.every)) or due(saving.keep_every):
+        if self.spikes.after_update() or any(map(due, saving.every)) or due(saving.keep_every):
             self.state.pending_actions.append("save")
         if self.ranks.size > 1 and due(garbage.EVERY):
             gc.collect()
@@ -217,6 +275,7 @@ class Loop:
     def _drop(self, batch: Batch, result: StepResult) -> None:
         state = self.state
         state.batch = None
+        fault = result.fault or ""
         counters = self.progress.state
         state.before_drops = state.before_drops or (
             self.progress.state_dict(),
@@ -226,24 +285,58 @@ class Loop:
         self.progress.skip(batch)
         if batch.last:
             state.pending_actions.append("epoch")
-        if self.train_step.discard(result):
+        scale_to_blame = self.train_step.discard(result)
+        self.spikes.note_drop(batch, fault, counts=not scale_to_blame)
+        counters.dropped += fault != SPIKE
+        if fault == SPIKE:
+            state.end_drops()
+        elif scale_to_blame:
             scale = self.train_step.scale.value
-            log.info(f"Dropped {batch.describe()} for {result.fault}. The fp16 loss scale is now {scale:g}.")
-            return
-        drops = state.drops = state.drops + 1
-        log.warning(
-            f"Dropped the batch for update {counters.step + 1} for {result.fault}: {batch.describe()}."
-        )
+            log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
+        else:
+            state.drops += 1
+            log.warning(f"Dropped the batch for update {counters.step + 1} for {fault}: {batch.describe()}.")
         cap = self.settings.non_finite_retries
-        if cap is not None and drops > cap:
-            progress, own, cursor = state.before_drops
-            self.progress.load_state_dict(progress)
-            state.load_state_dict(own)
-            self.loader.load_state_dict(cursor)
-            self._fail(
-                f"{drops} batches in a row were dropped, the last for {result.fault}, and non_finite_retries is "
-                f"{cap}. Step {counters.step} is saved. Lower lr or mend the data, then resume."
-            )
+        past_cap = cap is not None and state.drops > cap
+        if trouble := self.spikes.lasting_trouble(state.drops if past_cap and fault == NON_FINITE else 0):
+            self._roll_back(trouble)
+        elif past_cap:
+            self._fail_for_drops(fault)
+
+    def _roll_back(self, trouble: str) -> None:
+        self._collect_save()
+        with self.attempt.stopwatch.setting_aside("saving"):
+            self.spikes.roll_back(trouble, self.restore_anchor)
+        self.state.end_drops()
+        self._fail_if_out_of_rollbacks()
+
+    def _fail_if_out_of_rollbacks(self) -> None:
+        if limit := self.spikes.describe_limit():
+            self._fail(f"{limit} {advice.after_last_rollback(self.attempt.run, self.settings)}")
+
+    def _fail_for_drops(self, fault: str) -> None:
+        """The run is saved from before those batches, so that it trains on them once they are mended."""
+        drops = self.state.drops
+        assert self.state.before_drops is not None
+        progress, own, cursor = self.state.before_drops
+        self.progress.load_state_dict(progress)
+        self.state.load_state_dict(own)
+        self.loader.load_state_dict(cursor)
+        self._collect_save()
+        cure = "Mend the data or the task, then resume."
+        if fault == NON_FINITE:
+            cure = f"If the data is at fault, mend it and resume. If not, its weights are ruined. {self._advise()}"
+        self._fail(
+            f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is "
+            f"{self.settings.non_finite_retries}. Step {self.progress.state.step} is saved. {cure}"
+        )
+
+    def _advise(self) -> str:
+        warmup = max(component.schedule.warmup() for component in self.components)
+        sound_step = self.spikes.level.sound_step
+        if sound_step is not None:  # the loss may have been sound in an update that then went wrong
+            sound_step = min(sound_step, self.progress.state.step - 1)
+        return advice.after_divergence(self.attempt.run, self.settings, sound_step, warmup)
 
     def _tell_watchdog(self) -> None:
         watchdog = self.attempt.watchdog
@@ -291,6 +384,7 @@ class Loop:
             raise
         if metrics is None:
             return None
+        self.sizes.announce("evaluation")
         self.console.evaluated(step, metrics, time.perf_counter() - start)
         self.recorder.add(metrics)
         self._call("after_eval", dict(metrics))
@@ -321,10 +415,11 @@ class Loop:
         self.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
             log.warning(unregistered)
-        score = self.best.at(self.progress.state.step)
+        # The evaluation at this step was of other weights.
+        score = None if self.spikes.just_rolled_back() else self.best.at(self.progress.state.step)
         keep = self.progress.due(self.settings.checkpoint.keep_every)
         with self.attempt.stopwatch.setting_aside("saving"):
-            self.attempt.save(self.checkpoints.encode, self.texts, score=score, keep=keep)
+            self.attempt.save(self.checkpoints.encode, self.texts, score=score, keep=keep, anchors=self.spikes.anchors.steps())
         if wait:
             self._collect_save(announce=announce)
 
@@ -340,6 +435,7 @@ class Loop:
         """Where the intervals have not just done so."""
         self.logger.end_interval(last=True)
         self.recorder.flush()
+        self.recorder.restate(self.spikes.counts())  # the last batches may have been skipped
         if self.eval_step.splits and self.best.evaluated_step != self.progress.state.step:
             self.state.pending_actions.append("eval")
             self.run_pending()
@@ -378,6 +474,11 @@ class Loop:
         if reason is None and not self.progress.reached(self.progress.duration):
             reason = "every component has reached its limit"
         log.info(f"Finished at step {step}" + (f": {reason}." if reason else "."))
+        if summary := events.summarise(self.events.counts):
+            log.info(f"On the way: {summary}. `onward status {self.attempt.run}` lists them.")
+        self.warning = self.spikes.describe_ending()
+        if self.warning:
+            log.warning(self.warning)
         self.attempt.end("finished")
 
     def _fail(self, message: str) -> None:

@@ -138,6 +138,8 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
         target.checkpoints.relink()
         if source.journal.exists():
             _copy(source.journal, target.journal, shutil.copyfile)
+        if source.events.exists():  # its first attempt cuts it back
+            _copy(source.events, target.events, shutil.copyfile)
         journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
     kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "code")
     run = create_run(

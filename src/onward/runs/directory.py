@@ -33,6 +33,7 @@ class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.journal = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
         self.logs = self.path / "logs"
         self.media = self.path / "media"
         self.compile_cache = self.path / "compile_cache"

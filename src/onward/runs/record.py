@@ -6,6 +6,7 @@ from typing import Any, Literal
 from onward.runs.files import FORMAT_VERSION
 
 Status = Literal["queued", "running", "paused", "finished", "pruned", "failed", "lost"]
+Phase = Literal["training", "evaluation"]
 
 
 @dataclass
@@ -77,6 +78,16 @@ class Trial:
 
 
 @dataclass
+class Shrink:
+    """A halving of the micro-batch size, under `micro_batch_size=auto`."""
+
+    phase: Phase
+    step: int
+    place: list[int]  # the epoch and the offset in it, since several batches may be tried at one step
+    size: int  # from there on
+
+
+@dataclass
 class Record:
     """All of `run.json`: the run's identity, status, progress and attempts."""
 
@@ -93,6 +104,9 @@ class Record:
     best: dict[str, Any] | None = None  # metric, mode, value, step
     last: float | str | None = None  # the newest value of that metric; text if it is not finite
     stop_reason: str | None = None
+    warning: str | None = None  # of a finished run whose loss has ended far too high
+    events: dict[str, int] = field(default_factory=dict)  # how many of each kind `events.jsonl` has
+    shrinks: list[Shrink] = field(default_factory=list)
     data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
     threads: int | None = None
     ticket: Ticket | None = None
@@ -127,6 +141,7 @@ class Record:
         record = cls(**_known(cls, content))
         record.attempts = [Attempt(**_known(Attempt, attempt)) for attempt in content.get("attempts", [])]
         record.ticket = Ticket(**_known(Ticket, content["ticket"])) if content.get("ticket") else None
+        record.shrinks = [Shrink(**_known(Shrink, each)) for each in content.get("shrinks", [])]
         if trial := content.get("trial"):
             record.trial = Trial(**_known(Trial, trial))
             record.trial.arrivals = [Arrival(**_known(Arrival, each)) for each in trial["arrivals"]]

@@ -97,7 +97,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
         return value
     if origin in (Union, types.UnionType):
         words = get_args(arguments[1])  # of a Literal, as in `int | Literal["auto"]`
-        if str(value).lower() in words or (value is None and not words):
+        if str(value).lower() in words or (value is None and types.NoneType in arguments):
             return value and value.lower()
         return _convert(value, arguments[0], key)
     if _is_section(hint):

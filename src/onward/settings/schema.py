@@ -144,6 +144,27 @@ class SearchSettings:
 
 
 @dataclass(frozen=True)
+class SpikeSettings:
+    """What counts as a spike in the loss, and what is done about one."""
+
+    action: Literal["warn", "skip", "rollback"] = setting(
+        "warn", "`warn`, `skip` the batch, or `rollback`: skip, and go back when that does not help."
+    )
+    sigma: float = setting(
+        6, "A spike is a loss or gradient norm this many deviations above the window's mean.", positive=True
+    )
+    window: int = setting(128, "Updates that the mean and deviation are taken over.", least=4)
+    rollbacks: int = setting(3, "How often to go back before the run fails.", least=0)
+    lr_factor: float = setting(1.0, "Each rollback multiplies the learning rate by this.", positive=True)
+
+    def __post_init__(self) -> None:
+        if self.lr_factor > 1:
+            raise InputError(
+                f"spikes.lr_factor={self.lr_factor:g} would raise the rate after a rollback. Use 1 or less, as in 0.5."
+            )
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """Where the run directory is."""
 
@@ -180,8 +201,10 @@ class Settings:
     seed: int = setting(0, "The one seed.", least=0)
     duration: Span = setting(1000, "The run ends here, or when every component has stopped.", positive=True)
     batch_size: int = setting(32, "Samples per update, over all ranks.", positive=True)
-    micro_batch_size: int | None = setting(
-        None, "Samples per forward pass. Null: the batch split evenly over the ranks.", positive=True
+    micro_batch_size: int | Literal["auto"] | None = setting(
+        None,
+        "Samples per forward pass. Null: the batch split evenly over the ranks. `auto`: halved until it fits.",
+        positive=True,
     )
     drop_last: bool = setting(False, "Leave out each epoch's short last batch.")
     clip_norm: float | None = setting(1.0, "Clip the gradient's norm to this. Null: off.", positive=True)
@@ -215,6 +238,7 @@ class Settings:
     eval: EvalSettings = setting({}, "Evaluation.")
     checkpoint: CheckpointSettings = setting({}, "Checkpoints.")
     memory: MemorySettings = setting({}, "Large models.")
+    spikes: SpikeSettings = setting({}, "Loss spikes and divergence.")
     search: SearchSettings = setting({}, "Random trials and pruning, in a sweep.")
     run: RunSettings = setting({}, "The run directory.")
     mlflow: MlflowSettings = setting({}, "Tracking.")

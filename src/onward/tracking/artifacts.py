@@ -71,7 +71,7 @@ class Artifacts:
         self._tags.update(changed)
 
     def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
-        paths = [self._run.path / "config.yaml", *_walk(self._run.media)]
+        paths = [self._run.path / "config.yaml", self._run.events, *_walk(self._run.media)]
         if logs:
             paths += [path for path in _walk(self._run.logs) if path.match("logs/rank_*.log")]
         for path in paths:

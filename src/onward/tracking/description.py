@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from onward.runs import stores
+from onward.runs import events, stores
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import trees
 from onward.tracking import names
+
+# Tags that a later attempt may make untrue.
+PASSING_TAGS = ("onward.warning", "onward.events")
+_MOST_EVENTS = 10
 
 
 def experiment(record: Record, config: dict[str, Any]) -> str:
@@ -45,6 +49,8 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         "onward.host": process and process.host,
         "onward.slurm_job": process and process.slurm_job,
         "onward.device": attempt and attempt.device,
+        "onward.warning": record.warning,
+        "onward.events": _events(run, record),
         "onward.forked_from": record.forked_from and "{id} at step {step}".format(**record.forked_from),
     }
     return {
@@ -52,6 +58,12 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         for name, value in found.items()
         if value is not None
     }
+
+
+def _events(run: Run, record: Record) -> str | None:
+    if not record.events:
+        return None
+    return " ".join([f"{events.summarise(record.events)}.", *events.describe(events.read(run.events), _MOST_EVENTS)])
 
 
 def ended(record: Record) -> float:

@@ -160,7 +160,8 @@ class Replica:
                 cursor.step = 0
             self._cursor = cursor
             self._offset = None
-        self._set_tags({**description.tags(self._run, record, config), **cursor.tag()})
+        cleared = dict.fromkeys(self._tags.keys() & description.PASSING_TAGS, "none")
+        self._set_tags({**cleared, **description.tags(self._run, record, config), **cursor.tag()})
 
     def _send_points(self, record: Record) -> bool:
         """Send what the journal holds now. False if another attempt has taken it over meanwhile."""

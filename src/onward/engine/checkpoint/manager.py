@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     stateful: Any
     scope: Scope = Scope.REPLICATED
     per_rank_keys: Collection[str] = ()  # of its state, whatever the scope of the rest
+    optional: bool = False  # an earlier release's checkpoint lacks it
 
     def scope_of(self, key: str | None) -> Scope:
         return Scope.PER_RANK if key in self.per_rank_keys else self.scope
@@ -103,6 +104,7 @@ class CheckpointManager:
             if reader.has(path, rank):
                 state[key] = reader.read(path, like if key is None or like is None else like.get(key), rank)
             elif not state:
-                log.warning(f"The checkpoint has no state for {name}, so it starts afresh.")
+                if not entry.optional:
+                    log.warning(f"The checkpoint has no state for {name}, so it starts afresh.")
                 return
         entry.stateful.load_state_dict(state.get(None, state))

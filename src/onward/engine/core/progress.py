@@ -83,7 +83,6 @@ class Progress:
         self._made = self._now = self._after
 
     def skip(self, batch: Batch) -> None:
-        self.state.dropped += 1
         self.offset += batch.stride
         self.epoch_over = batch.last
         self._now = self._marks()

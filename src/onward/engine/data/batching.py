@@ -22,9 +22,10 @@ class Batching:
         self.pin = pin
         self.data_rank = mesh.data_rank
         self.data_size = mesh.data_size
-        self._derived = settings.micro_batch_size is None
+        given = settings.micro_batch_size
+        self._derived = not isinstance(given, int)
         self._even = math.ceil(self.batch_size / self.data_size)
-        self.micro_batch_size = settings.micro_batch_size or self._even
+        self.micro_batch_size = given if isinstance(given, int) else self._even
 
     def describe_uneven(self, sizes: Sequence[int], cure: str) -> str | None:
         """For `MicroBatch.uneven`, given the size of each rank's micro-batch. `cure` avoids a short batch."""

@@ -34,7 +34,9 @@ class MetricLogger:
         console: Console,
         device: Device,
         flops: FlopMeter,
+        recoveries: Callable[[], dict[str, float]],
     ) -> None:
+        self._recoveries = recoveries
         self._progress = progress
         self._rates = rates
         self._recorder = recorder
@@ -70,6 +72,7 @@ class MetricLogger:
             **self._objects.close_interval(),
             "train/grad_norm": self._grad_norm,
             **self._rates(),
+            **self._recoveries(),
         }
         self._interval = {}
         if state.dropped:

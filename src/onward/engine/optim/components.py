@@ -19,7 +19,7 @@ from onward.engine.optim import optimizers, sharding
 from onward.engine.optim.averaging import Averaging, with_modes
 from onward.engine.optim.partition import check_windows
 from onward.engine.optim.schedule import Schedule
-from onward.engine.optim.state import kind, load_by_name, retyped, state_by_name
+from onward.engine.optim.state import kind, load_by_name, retyped, roll_back, state_by_name
 from onward.errors import InputError, abridge
 from onward.settings import choices, trees
 from onward.settings.schema import Settings
@@ -76,6 +76,7 @@ class Component:
         self.start = own.start_after
         self.stop = own.stop_after
         self.lr_used = 0.0
+        self.rate_factor = 1.0  # that rollbacks have left
         self.frozen = False  # by its window, in the last update or the one in the making
         self._names = {id(each): key for key, each in named.items()}
         self._progress = progress
@@ -137,7 +138,8 @@ class Component:
         """Each group's rate as the scheduler has it, and as the coming update is to use it."""
         self.schedule.follow_epochs()
         scheduled = [group["lr"] for group in self._groups()]
-        return scheduled, [rate * self._share for rate in self.schedule.for_update(scheduled, self._end)]
+        share = self._share * self.rate_factor
+        return scheduled, [rate * share for rate in self.schedule.for_update(scheduled, self._end)]
 
     def _shown(self, rates: list[float]) -> float:
         return float(max(rates, default=0) if self._own_groups else rates[0])
@@ -219,6 +221,11 @@ class Component:
             self.schedule.load_state_dict(own["rate"])
         else:
             self.seek(own)
+
+    def roll_back(self, saved: Mapping[str, Any]) -> None:
+        """To the optimizers' state in `saved`. The schedule goes on."""
+        for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+            roll_back(optimizer, self._names, [state])
 
     def seek(self, own: Mapping[str, Any] | None) -> None:
         """Bring a changed schedule to where the run stands. `own` is this component's saved state."""
@@ -310,6 +317,10 @@ class Components:
     def state_dict(self) -> dict[str, Any]:
         parts = {name: component.state_dict() for name, component in self._all.items()}
         return {"parts": parts, "dtypes": structure.dtypes(self._model)}
+
+    def roll_back(self, state: Mapping[str, Any]) -> None:
+        for name, component in self._all.items():
+            component.roll_back(state["parts"][name])
 
     def state_layout(self) -> dict[str, Any]:
         """Optimizer state is sharded like its parameter. `...` stands for any key."""

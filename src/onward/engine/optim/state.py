@@ -131,6 +131,21 @@ def load_by_name(
                     vars(layer).update({name: numbers[name] for name in numbers.keys() - arguments})
 
 
+def roll_back(optimizer: Optimizer, names: Mapping[int, str], alike: list[Mapping[str, Any]]) -> None:
+    """Forget all that was learned since `alike` was saved, and keep the settings that the schedule has reached."""
+    arguments = {name for layer in layers(optimizer) for name in options.inherited_parameters(type(layer))}
+    kept = [{key: group[key] for key in group.keys() & (_SCHEDULED | arguments)} for group in optimizer.param_groups]
+    known = {key for saved in alike for group in saved["groups"] for key in group}
+    for group in optimizer.param_groups:
+        for key in set(_learned(optimizer, group)) - known:
+            del group[key]
+    for layer in layers(optimizer):
+        getattr(layer, "state", {}).clear()
+    load_by_name(optimizer, names, alike, settings=True)
+    for group, settings in zip(optimizer.param_groups, kept, strict=True):
+        group.update(settings)
+
+
 def _load(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     """torch gives the layer that loads new groups. A wrapper must go on sharing them with what it wraps."""
     wrapping = layers(optimizer)

@@ -48,6 +48,7 @@ class EvalStep:
     averaging: Averaging
     device: Device
     ranks: Ranks
+    fitted: Callable[[Callable[[], Any]], Any]  # calls it again with smaller micro-batches, where it may
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
@@ -88,6 +89,10 @@ class EvalStep:
 
     def evaluate(self, on_batch: OnBatch) -> dict[str, float] | None:
         """The metrics, or None if a signal came. After that or an exception, it is as if it had never begun."""
+        metrics: dict[str, float] | None = self.fitted(lambda: self._try(on_batch))
+        return metrics
+
+    def _try(self, on_batch: OnBatch) -> dict[str, float] | None:
         task_state = copy.deepcopy(self.task.state_dict()) if is_stateful(self.task) else None
         metrics = None
         try:

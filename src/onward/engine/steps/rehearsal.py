@@ -38,7 +38,7 @@ class Rehearsal:
 
     eval_step: EvalStep
     metric: str
-    may_fork: bool  # false with a GPU, other ranks or the compiler, which do not survive it
+    may_fork: bool  # false with a GPU, other ranks or the compiler, which do not survive it, or with sizes to record
     users_events: set[str]  # at which a hook or task of the user's own runs
     logged: Callable[[], dict[str, float]]  # at this step
     recorder: Stateful

@@ -36,6 +36,10 @@ from onward.settings.schema import Settings
 log = logging.getLogger(__name__)
 
 
+class NonFiniteError(RunError):
+    """An update went wrong after it had begun to change the weights."""
+
+
 def _code(name: str | None) -> int:
     return zlib.crc32(repr(name).encode())
 
@@ -78,6 +82,7 @@ class TrainStep:
             name = type(searching[0]).__name__
             log.info(f"{name} compares losses with their gradients, so its gradients are not clipped.")
         self._turns: list[Turns] = []  # one for each micro-batch, if the task yields
+        self._feeds: list[Feed] = []
         self._turn = 0
         self._component: str | None = None  # whose turn it is
         self._skipped_turns = 0  # updates in a row that lost a later turn
@@ -90,8 +95,7 @@ class TrainStep:
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
-            closures = any(map(optimizers.takes_closure, self.components.optimizers))
-            self.strategy.rewrap(gradients_kept=self.watched or self._seeded or self.takes_turns or closures)
+            self.strategy.rewrap(gradients_kept=self.watched or self._seeded or self.applies_with_forward_passes())
         self.strategy.keep_layouts()
         return True
 
@@ -136,6 +140,17 @@ class TrainStep:
         roll_back(*self._buffers_before)
         return result.fault == NON_FINITE and self.scale.back_off()
 
+    def abandon(self) -> None:
+        """After `forward_backward` has raised: leave the model as it was, and let go of the memory."""
+        self.strategy.abandon()
+        self._gradients.clear()
+        self._turns = []
+        self._feeds = []
+        roll_back(*self._buffers_before)
+
+    def applies_with_forward_passes(self) -> bool:
+        return self.takes_turns or any(map(optimizers.takes_closure, self.components.optimizers))
+
     def _step(self, batch: Batch, result: StepResult) -> None:
         self._clip(result.grad_norm)
         self._seed_optimizers()
@@ -178,9 +193,8 @@ class TrainStep:
         self._skipped_turns = self._skipped_turns + 1 if skipped else 0
         cap = self.settings.non_finite_retries
         if cap is not None and self._skipped_turns > cap:
-            raise RunError(
-                f"{self._skipped_turns} updates in a row lost a turn, and non_finite_retries is {cap}. "
-                "Lower lr or mend the task, then resume."
+            raise NonFiniteError(
+                f"{self._skipped_turns} updates in a row lost a turn, and non_finite_retries is {cap}."
             )
 
     def _snapshot(self) -> list[Snapshot]:
@@ -255,7 +269,7 @@ class TrainStep:
         counters = self.counters
         guess = batch.samples * counters.tokens / counters.samples if counters.samples else 0.0
         terms = []
-        self._feeds: list[Feed] = []
+        self._feeds = []
         skipped = False
         self.freezing.before_task()
         for index, micro in enumerate(batch.micros):
@@ -371,9 +385,9 @@ class TrainStep:
             result = self._differentiate(batch)
         # A search backs away from a point that is not finite. Any other step would spoil the weights.
         if result.fault and not (searches and result.fault == NON_FINITE):
-            raise RunError(
+            raise NonFiniteError(
                 f"In update {self.counters.step + 1}, the optimizer's closure met {result.fault}, too late to "
-                f"drop {batch.describe()}. Lower lr or mend the task, then resume."
+                f"drop {batch.describe()}."
             )
         self._clip(result.grad_norm)
         total, count = result.sums["loss"]

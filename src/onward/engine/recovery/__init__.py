@@ -1,0 +1,1 @@
+"""How a run heals itself: from loss spikes, divergence and running out of memory."""
