@@ -222,7 +222,13 @@ class Attempt:
             self._compiled.keep()
 
     def save(
-        self, encode: Callable[[], Contents], texts: dict[str, str], *, score: float | None, keep: bool, anchors: list[int]
+        self,
+        encode: Callable[[], Contents],
+        texts: dict[str, str],
+        *,
+        score: float | None,
+        keep: bool,
+        anchors: list[int],
     ) -> None:
         """Start a checkpoint, with `texts` as further files. The last one must have been collected."""
         assert self._saver is not None

@@ -116,7 +116,11 @@ class Engine:
         self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
         self._events = EventLog()
         self.spikes = SpikePolicy(
-            settings.spikes, job.state, self.components, self._events, loss_should_fall=not turns.takes_turns(job.task)
+            settings.spikes,
+            job.state,
+            self.components,
+            self._events,
+            loss_should_fall=not turns.takes_turns(job.task),
         )
         self.sizes = MicroBatchSizes(
             batching, self.progress, mesh.ranks, self._events, auto=settings.micro_batch_size == "auto"
@@ -143,7 +147,13 @@ class Engine:
         cleanup.callback(self.console.close)
         self._flops = FlopMeter(device, mesh.ranks, lambda: tuple(self._freezing.flags))
         self._logger = MetricLogger(
-            self.progress, self.components.rates, self.recorder, self.console, device, self._flops, self.spikes.counts
+            self.progress,
+            self.components.rates,
+            self.recorder,
+            self.console,
+            device,
+            self._flops,
+            self.spikes.counts,
         )
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])

@@ -139,7 +139,11 @@ class Loop:
         at_rung = self._at_rung()
         if not (self.signal or at_rung):
             self._log_and_evaluate_last()
-        if self.signal and self.attempt.saved_step == self.progress.state.step and self.spikes.has_left_step():
+        if (
+            self.signal
+            and self.attempt.saved_step == self.progress.state.step
+            and self.spikes.has_left_step()
+        ):
             self._collect_save()  # a resume drops the same batches again
         else:
             self._save(wait=True)
@@ -164,7 +168,14 @@ class Loop:
     def standing(self) -> Standing:
         total = self.progress.updates(self.progress.duration)
         steps = int(total) if total < float("inf") else None
-        return Standing(steps, self.best.best(), self.best.last(), self.state.stop_reason, self.warning, dict(self.events.counts))
+        return Standing(
+            steps,
+            self.best.best(),
+            self.best.last(),
+            self.state.stop_reason,
+            self.warning,
+            dict(self.events.counts),
+        )
 
     def _finished(self) -> bool:
         ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
@@ -419,7 +430,13 @@ class Loop:
         score = None if self.spikes.just_rolled_back() else self.best.at(self.progress.state.step)
         keep = self.progress.due(self.settings.checkpoint.keep_every)
         with self.attempt.stopwatch.setting_aside("saving"):
-            self.attempt.save(self.checkpoints.encode, self.texts, score=score, keep=keep, anchors=self.spikes.anchors.steps())
+            self.attempt.save(
+                self.checkpoints.encode,
+                self.texts,
+                score=score,
+                keep=keep,
+                anchors=self.spikes.anchors.steps(),
+            )
         if wait:
             self._collect_save(announce=announce)
 

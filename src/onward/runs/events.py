@@ -69,7 +69,9 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def summarise(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{counts[kind]:,} {names[counts[kind] > 1]}" for kind, names in _NAMES.items() if counts.get(kind))
+    return ", ".join(
+        f"{counts[kind]:,} {names[counts[kind] > 1]}" for kind, names in _NAMES.items() if counts.get(kind)
+    )
 
 
 def describe(events: list[dict[str, Any]], most: int) -> list[str]:

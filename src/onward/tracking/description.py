@@ -63,7 +63,9 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
 def _events(run: Run, record: Record) -> str | None:
     if not record.events:
         return None
-    return " ".join([f"{events.summarise(record.events)}.", *events.describe(events.read(run.events), _MOST_EVENTS)])
+    return " ".join(
+        [f"{events.summarise(record.events)}.", *events.describe(events.read(run.events), _MOST_EVENTS)]
+    )
 
 
 def ended(record: Record) -> float:

@@ -134,7 +134,10 @@ def load_by_name(
 def roll_back(optimizer: Optimizer, names: Mapping[int, str], alike: list[Mapping[str, Any]]) -> None:
     """Forget all that was learned since `alike` was saved, and keep the settings that the schedule has reached."""
     arguments = {name for layer in layers(optimizer) for name in options.inherited_parameters(type(layer))}
-    kept = [{key: group[key] for key in group.keys() & (_SCHEDULED | arguments)} for group in optimizer.param_groups]
+    kept = [
+        {key: group[key] for key in group.keys() & (_SCHEDULED | arguments)}
+        for group in optimizer.param_groups
+    ]
     known = {key for saved in alike for group in saved["groups"] for key in group}
     for group in optimizer.param_groups:
         for key in set(_learned(optimizer, group)) - known:

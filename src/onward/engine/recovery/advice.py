@@ -39,7 +39,16 @@ def after_divergence(run: Run, settings: Settings, sound_step: int | None, warmu
             f"Checkpoint {sound[-1].path.name} is sound. Start again in another run.dir, with {', '.join(rates)} "
             f"and init.path={sound[-1].path}."
         )
-    words = ["onward", "resume", str(run), "--fork", str(_free_folder(run)), "--checkpoint", str(step), *rates]
+    words = [
+        "onward",
+        "resume",
+        str(run),
+        "--fork",
+        str(_free_folder(run)),
+        "--checkpoint",
+        str(step),
+        *rates,
+    ]
     return f"Checkpoint {sound[-1].path.name} is sound. Go on from it at a lower rate: `{shlex.join(words)}`"
 
 

@@ -39,7 +39,9 @@ class MicroBatchSizes:
     the memory would now suffice.
     """
 
-    def __init__(self, batching: Batching, progress: Progress, ranks: Ranks, events: EventLog, *, auto: bool) -> None:
+    def __init__(
+        self, batching: Batching, progress: Progress, ranks: Ranks, events: EventLog, *, auto: bool
+    ) -> None:
         self.auto = auto
         self._batching = batching
         self._progress = progress
@@ -88,7 +90,9 @@ class MicroBatchSizes:
         size = self._size(phase)
         if size == 1:
             cause = next(iter(str(error).splitlines()), "on the host")
-            raise RunError(f"Out of memory in {phase} with one sample at a time ({cause}). Try {OTHER_CURES}.") from error
+            raise RunError(
+                f"Out of memory in {phase} with one sample at a time ({cause}). Try {OTHER_CURES}."
+            ) from error
         halved = Shrink(phase, self._progress.state.step, self._place(), (size + 1) // 2)
         self._shrinks.append(halved)
         if self._run is not None:

@@ -106,7 +106,9 @@ class SpikePolicy:
         self._set_rate_factor(account.factor_before)
         self.detector.accept()
         self.level.start_over()
-        text = "The anchor's weights do no better, so the data has changed. Training goes on at the new level."
+        text = (
+            "The anchor's weights do no better, so the data has changed. Training goes on at the new level."
+        )
         self._events.add(self._counters.step, "level", text)
         log.warning(text)
 
@@ -123,7 +125,9 @@ class SpikePolicy:
             self._report("skip", f"Skipped the batch for update {step + 1} for {self._reason}", batch)
         elif fault == NON_FINITE and counts:
             account.streak += 1
-            self._events.add(step, "drop", f"Dropped the batch for update {step + 1} for {fault}: {batch.describe()}.")
+            self._events.add(
+                step, "drop", f"Dropped the batch for update {step + 1} for {fault}: {batch.describe()}."
+            )
 
     def _report(self, kind: str, text: str, batch: Batch) -> None:
         account = self._account

@@ -64,7 +64,12 @@ class SpikeDetector:
         self._held = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"losses": list(self._losses), "norms": list(self._norms), "held": self._held, "seen": self._seen}
+        return {
+            "losses": list(self._losses),
+            "norms": list(self._norms),
+            "held": self._held,
+            "seen": self._seen,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses = deque(state["losses"], self._window)

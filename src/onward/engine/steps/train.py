@@ -95,7 +95,9 @@ class TrainStep:
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
-            self.strategy.rewrap(gradients_kept=self.watched or self._seeded or self.applies_with_forward_passes())
+            self.strategy.rewrap(
+                gradients_kept=self.watched or self._seeded or self.applies_with_forward_passes()
+            )
         self.strategy.keep_layouts()
         return True
 
