@@ -51,6 +51,7 @@ def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, c
         "conf",
         "counting.py",
         "mine.py",
+        "mishaps.py",
         "faults.py",
     }
 
