@@ -21,14 +21,23 @@ os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import support
-from onward.runs import journal
+from onward.runs import events, journal
 from support import disk_faults
 from support.commands import Project
 
 PAUSING = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
+HEALING = [
+    *[
+        "spikes={action:rollback,window:16,rollbacks:10000}",
+        "micro_batch_size=auto",
+        "hooks.ruin._target_=ending.Ruin",
+    ],
+    "hooks.cramped={_target_:mishaps.Cramped,room:3,since:150,where:backward}",
+]
 # Each part is one run: its ranks, its share of the signals, and its own settings.
 PARTS = {
-    "one": (1, 0.76, []),
+    "one": (1, 0.66, []),
+    "healing": (1, 0.10, HEALING),
     "ddp": (2, 0.14, []),
     "fsdp": (3, 0.07, ["strategy=fsdp", "memory.blocks=blocks.*"]),
     "supervised": (1, 0.03, ["launcher.ranks=2"]),  # one command, which starts a supervisor and two ranks
@@ -46,6 +55,11 @@ class End:
     def after_step(self, trainer):
         if Path("end").exists() and trainer.state.step == int(Path("end").read_text()):
             trainer.stop("the soak is over")
+
+class Ruin:
+    def after_step(self, trainer):
+        if trainer.state.step % 53 == 0:
+            trainer.model.head.weight.data.mul_(float("nan") if trainer.state.step % 2 else 100)
 """
 
 
@@ -180,6 +194,10 @@ class Soak:
             for each in self.start(f"run.dir={name}", "mlflow.live=true"):
                 each.wait(seconds=3600)
         support.assert_same(self.run, self.project / "unbroken")
+        assert events.read(self.run / "events.jsonl") == events.read(self.project / "unbroken/events.jsonl")
+        self.tally.update(
+            {f"{kind} events": count for kind, count in support.record(self.run)["events"].items()}
+        )
         ours = self.history("broken")
         assert ours == self.history("unbroken")
         assert ours == {name: sorted(curve.items()) for name, curve in support.curves(self.run).items()}

@@ -71,3 +71,16 @@ def command_of(process):
     with suppress(psutil.NoSuchProcess):  # git comes and goes
         return process.cmdline()
     return []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "recoveries"),
+    [
+        (["spikes.action=skip"], "1 skipped batch"),
+        (["spikes.action=rollback", "launcher.ranks=2"], "16 skipped batches, 1 rollback"),
+    ],
+)
+def test_a_drill_goes_through_the_recoveries_that_the_job_allows(project, words, recoveries):
+    out = project.onward("drill", "experiment=tiny", "micro_batch_size=auto", "hooks=[ema]", *words).out
+    assert f"Both went through {recoveries}, 1 smaller micro-batch size." in out and "The runs match" in out

@@ -97,6 +97,7 @@ class Engine:
         data = job.data
         batching = Batching(settings, mesh, pin=device.kind == "cuda")
         train, validation = make_splits(data, settings.drop_last, mesh)
+        self.batching = batching
         self.loader = open_loader(train, batching, mesh.ranks, arrange=data.order)
         cleanup.callback(self.loader.close)
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)

@@ -32,7 +32,7 @@ def follow(project, error):
 
 @pytest.mark.parametrize("clip", ["null", "1e30"])
 def test_the_command_printed_after_a_divergence_finishes_the_run(project, clip):
-    words = [*LEARNING, "optimizer=sgd", f"clip={clip}", "lr=3", "scheduler.warmup=60", "duration=100"]
+    words = [*LEARNING, "optimizer=sgd", f"clip_norm={clip}", "lr=3", "scheduler.warmup=60", "duration=100"]
     result = project.train("my run", *words, "checkpoint={every:1,keep_last:100}", code=1)
     follow(project, result.err)
     assert record(project / "my run_lower")["warning"] is None
@@ -40,7 +40,7 @@ def test_the_command_printed_after_a_divergence_finishes_the_run(project, clip):
 
 
 def test_with_no_sound_checkpoint_the_advice_is_to_start_again(project):
-    result = project.train("run", "optimizer=sgd", "clip=null", "lr=1e6", "duration=100", code=1)
+    result = project.train("run", "optimizer=sgd", "clip_norm=null", "lr=1e6", "duration=100", code=1)
     assert "start again" in result.err and "`onward resume" not in result.err
 
 
@@ -66,7 +66,7 @@ def test_kills_before_during_and_after_each_recovery_change_nothing(project):
     client = MlflowClient(f"sqlite:///{project.path}/mlflow.db")
     run = client.get_run(record(project / "broken")["mlflow_run_id"])
     assert run.data.metrics["train/rollbacks"] == 1 and "1 rollback" in run.data.tags["onward.events"]
-    assert "Rolled back" in run.data.tags["mlflow.note.content"]
+    assert "Rolled back" in run.data.tags["onward.events"]
 
 
 def test_a_run_that_ends_far_above_its_level_is_marked_in_status_and_mlflow(project):
@@ -95,7 +95,14 @@ def test_two_ranks_skip_and_roll_back_as_one_does_and_through_a_kill(project, st
     ("where", "strategy"), [("forward", []), ("backward", []), ("evaluation", []), ("backward", FSDP)]
 )
 def test_one_rank_of_two_runs_out_and_the_next_start_equals_a_run_with_room(project, where, strategy):
-    words = [*CRAMPED, "precision=fp64", "model.dropout=0", "hooks.cramped.rank=1", "data.val=12", *strategy]
+    words = [
+        *CRAMPED,
+        "precision=fp64",
+        "model.dropout=0",
+        "hooks.cramped.rank=1",
+        "data={val:12,noise:0}",
+        *strategy,
+    ]
     project.ranks(2, "roomy", *words, "hooks.cramped.room=3")
     words += ["hooks.cramped.room=2", f"hooks.cramped.where={where}"]
     assert "Rank 1 ran out of memory" in project.ranks(2, "cramped", *words, code=1)[1].err
@@ -104,18 +111,9 @@ def test_one_rank_of_two_runs_out_and_the_next_start_equals_a_run_with_room(proj
     assert [each["kind"] for each in events(project / "cramped")] == ["shrink"]
 
 
-CAP = """
-import psutil, resource
-
-class Cap:
-    def before_fit(self, trainer):
-        most = psutil.Process().memory_info().vms + 3 * 2**30
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
-"""
-
-
 def test_a_real_allocation_fails_under_a_memory_cap(project):
-    (project / "cap.py").write_text(CAP)
-    words = ["micro_batch_size=auto", "hooks.cap._target_=cap.Cap", "hooks.greedy._target_=mishaps.Greedy"]
-    project.train("run", *words, f"hooks.greedy.each={2**30 + 2**20}")
+    cap = f"hooks.cap={{_target_:mishaps.Cap,room:{3 * 2**30}}}"
+    project.train(
+        "run", "micro_batch_size=auto", cap, f"hooks.greedy={{_target_:mishaps.Greedy,each:{2**30 + 2**20}}}"
+    )
     assert [each["size"] for each in record(project / "run")["shrinks"]] == [3, 2]

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from onward.errors import RunError
 from onward.runs import events
@@ -14,8 +13,14 @@ from support.training import Calls, fit, net, pause_at, paused
 
 
 def train(run, *hooks, model=None, data=None, task=mine.task, **settings):
-    given = {"micro_batch_size": "auto", "batch_size": 8, "precision": "fp64", "eval": {"every": 4}, **settings}
-    return fit(run, model or net(dropout=0), data or mine.data(size=30, val=9), task, hooks, **given)
+    given = {
+        "micro_batch_size": "auto",
+        "batch_size": 8,
+        "precision": "fp64",
+        "eval": {"every": 4},
+        **settings,
+    }
+    return fit(run, model or net(dropout=0), data or mine.data(size=30, val=9, noise=0), task, hooks, **given)
 
 
 def shrinks(run):
@@ -29,7 +34,9 @@ def test_it_equals_a_run_with_room(where, since, workers):
     train("cramped", Cramped(3, since, where=where), workers=workers)
     assert_same("cramped", "roomy", 1e-9)
     assert shrinks("cramped") == [("training", since, 4), ("training", since, 2)] and shrinks("roomy") == []
-    assert [(each["step"], each["kind"]) for each in events.read(Path("cramped/events.jsonl"))] == [(since, "shrink")]
+    assert [(each["step"], each["kind"]) for each in events.read(Path("cramped/events.jsonl"))] == [
+        (since, "shrink")
+    ]
 
 
 @pytest.mark.parametrize("kind", ["stream", "stateful"])
@@ -92,6 +99,6 @@ def test_if_one_sample_does_not_fit_the_error_lists_what_else_helps():
 
 
 def test_a_fixed_size_is_not_changed_and_the_error_names_auto():
-    with pytest.raises((RunError, torch.OutOfMemoryError)):
+    with pytest.raises(RunError, match="Lower micro_batch_size or set it to auto"):
         train("run", Cramped(3), micro_batch_size=4)
-    assert "micro_batch_size=auto" in str(record("run")["attempts"][-1]) and shrinks("run") == []
+    assert shrinks("run") == []

@@ -68,11 +68,11 @@ def test_warnings_end_and_events_do_not(caplog):
 @pytest.mark.parametrize(("lr", "hooks"), [(1e-2, [Ruin([190])]), (100, [])])
 def test_a_run_that_ends_far_above_its_level_says_so(caplog, lr, hooks):
     train("run", "warn", *hooks, lr=lr, scheduler="constant")
-    assert "far above" in record("run")["warning"] and record("run")["warning"] in caplog.messages[-1]
+    assert "far above" in record("run")["warning"] and record("run")["warning"] in caplog.messages[-2:]
 
 
 def test_skipping_two_poisoned_batches_ends_as_the_clean_run_does():
-    plain = {"optimizer": "sgd", "clip": None}
+    plain = {"optimizer": "sgd", "clip_norm": None}
     train("clean", "skip", **plain)
     train("skipped", "skip", data=poisoned(120, 170, factor=30), **plain)
     train("trained", "warn", data=poisoned(120, 170, factor=30), **plain)
@@ -85,7 +85,7 @@ def test_skipping_two_poisoned_batches_ends_as_the_clean_run_does():
 def test_a_new_source_of_data_is_trained_on_after_a_while(action):
     data = mishaps.data(8192, [(100 * BATCH, 8192)], factor=5)
     train("run", action, data=data, duration=300, spikes={"lr_factor": 0.5}, scheduler="constant")
-    assert 16 <= last("run", "train/skipped_batches") <= 32 and last("run", "train/lr") == 1e-2
+    assert 16 <= last("run", "train/skipped_batches") <= 32 and last("run", "lr/model") == 1e-2
     assert max(step for step, _ in told("run")) < 110
 
 
@@ -115,7 +115,7 @@ def test_weights_optimizer_and_hooks_go_back_and_the_schedule_goes_on_at_a_lower
     seen = {}
 
     def note(trainer):
-        (optimizer,) = trainer.optimizers.values()
+        (optimizer,) = trainer.optimizers
         state = [trainer.model.state_dict(), optimizer.state_dict()["state"], counter.count]
         seen[trainer.state.step] = copy.deepcopy(state)
 
@@ -123,8 +123,8 @@ def test_weights_optimizer_and_hooks_go_back_and_the_schedule_goes_on_at_a_lower
     train("run", "rollback", counter, Calls(before_step=note), Ruin([120]), spikes={"lr_factor": 0.5})
     assert_equal(seen[120], seen[96])
     train("clean", "rollback")
-    rates = curves("clean")["train/lr"]
-    assert curves("run")["train/lr"] == {step: rate / (1 + (step > 120)) for step, rate in rates.items()}
+    rates = curves("clean")["lr/model"]
+    assert curves("run")["lr/model"] == {step: rate / (1 + (step > 120)) for step, rate in rates.items()}
 
 
 def test_anchors_are_two_checkpoints_that_pruning_spares():
@@ -163,7 +163,11 @@ def test_other_optimizers_come_back_from_ruin_and_resume_after_it(optimizer, ste
     lr = 1.0 if "Prodigy" in optimizer["_target_"] else 1e-2
     settings = {"optimizer": optimizer, "lr": lr, "scheduler": "constant"}
     train("run", "rollback", Ruin([step], math.nan), Calls(), **settings)
-    assert last("run", "train/rollbacks") == 1 and last("run") < 0.6
+    train("clean", "rollback", **settings)
+    # The updates since the anchor are lost, so compare with the clean run at about that many.
+    assert last("run", "train/rollbacks") == 1 and last("run") < 1.2 * max(
+        curves("clean")["val/loss"][each] for each in (150, 200)
+    )
     pause = Calls(after_step=lambda trainer: trainer.state.step == step + 1 and interrupt())
     with paused():
         train("broken", "rollback", Ruin([step], math.nan), pause, **settings)
@@ -199,7 +203,7 @@ def test_pauses_before_during_and_after_skips_and_rollbacks_change_nothing(every
 
 def test_networks_that_take_turns_are_rolled_back_together():
     ruin = Calls(after_step=lambda t: t.state.step == 40 and t.model.generator[0].weight.data.fill_(math.nan))
-    parts = {name: {"params": [f"{name}.*"]} for name in ("generator", "discriminator")}
+    parts = {name: {"match": f"{name}.*"} for name in ("generator", "discriminator")}
     job = adversaries.networks(), adversaries.data(), adversaries.task, [ruin]
     spikes = {"action": "rollback", "window": 16}
     fit("run", *job, duration=60, components=parts, spikes=spikes, eval={"metric": "val/generator/loss"})

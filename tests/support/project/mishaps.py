@@ -1,7 +1,9 @@
 """A job that learns, and what goes wrong with it: poisoned samples, ruined weights and too little memory."""
 
 import os
+import resource
 
+import psutil
 import torch
 
 from onward import Data, Hook
@@ -62,6 +64,22 @@ class Cramped(Hook):
         trainer.model.head.register_forward_hook(watch)
 
 
+class Cap(Hook):
+    """Leaves the process `room` bytes more of its device's memory."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def before_fit(self, trainer):
+        device = trainer.model.head.weight.device
+        if device.type == "cuda":
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(self.room / total, device)
+        else:
+            most = psutil.Process().memory_info().vms + self.room
+            resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
 class Greedy(Hook):
     """Really allocates `each` bytes for every sample of a pass, and does not touch them."""
 
@@ -76,7 +94,7 @@ class Greedy(Hook):
 
 
 class Blows(Hook):
-    """Sends `signal` to rank 0 before the n-th batch of each attempt, so that every attempt gets a little further."""
+    """Sends `signal` to rank 0 before the attempt's batch number `BLOW_AT_BATCH`."""
 
     def __init__(self, signal):
         self.signal, self.left = signal, int(os.environ.get("BLOW_AT_BATCH", 0))

@@ -29,7 +29,7 @@ class Probe(Hook):
 
     def __init__(self, pause_at: int | None = None, kill_at: int | None = None) -> None:
         self._cues = {pause_at: signal.SIGTERM, kill_at: signal.SIGKILL}
-        self._batches: list[str] = []
+        self._batch = ""  # the last that was fetched: one before it was dropped, or did not fit
 
     def before_fit(self, trainer: Trainer) -> None:
         self._file = trainer.run_dir / f"probe_{trainer.rank}.jsonl"
@@ -40,7 +40,7 @@ class Probe(Hook):
             batch = fetch(*position)
             tensors = list[torch.Tensor]()
             map_tensors([micro.data for micro in batch.micros], tensors.append)
-            self._batches.append(_hash(tensors))
+            self._batch = _hash(tensors)
             return batch
 
         source.next = noting  # type: ignore[assignment, method-assign]
@@ -51,7 +51,7 @@ class Probe(Hook):
         """Causes come before their effects, so that the first difference points to the first cause."""
         engine = engine_of(trainer)
         step = trainer.state.step
-        pieces = {"the batch": _hash(self._batches), "the learning rate": _hash(engine.components.rates())}
+        pieces = {"the batch": self._batch, "the learning rate": _hash(engine.components.rates())}
         for name, hook in engine.hooks.stateful().items():
             if name == "task":
                 pieces["the state of the task"] = _hash(hook.state_dict())
@@ -64,7 +64,6 @@ class Probe(Hook):
             if name != "task":
                 pieces[f"the state of {name}"] = _hash(hook.state_dict())
         self._note(trainer, pieces)
-        self._batches = []
         cued = Path(trainer.run_dir, f".cued_{step}")
         if step in self._cues and trainer.rank == 0 and not cued.exists():
             cued.touch()

@@ -14,7 +14,7 @@ from onward import signals
 from onward.errors import InputError, RunError
 from onward.job import checks
 from onward.job.drill import verdict
-from onward.runs import creation, lifecycle
+from onward.runs import creation, events, lifecycle
 from onward.runs.directory import Run
 from onward.settings import fields, trees
 from onward.settings.launcher import LauncherSettings
@@ -43,21 +43,32 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
         while not _attempt(broken):
             continue
         difference = verdict.first_difference(unbroken, broken)
-        attempts = len(broken.read().attempts)
+        interruptions = len(list(broken.path.glob(".cued_*")))
+        recoveries = events.summarise(broken.read().events)
     if difference is not None:
         log.info(difference.explain(pause_at))
         return 1
-    if attempts < 3:
+    if interruptions < 2:
         raise RunError(
             "The job ended before the drill could interrupt it. Lift its limits or early stopping."
         )
+    if recoveries:
+        log.info(f"Both went through {recoveries}.")
     log.info("The runs match, bit for bit: batches, weights, optimizer, task, hooks and curves.")
     return 0
 
 
 def _shortened(settings: Settings, length: int) -> dict[str, Any]:
+    # Between the checkpoint and the kill, so that the recoveries are met twice.
+    trouble = {
+        "_target_": "onward.job.drill.trouble.Trouble",
+        "step": length // 2,
+        "action": settings.spikes.action,
+    }
     return {
         "duration": length,
+        "hooks": {"drill_trouble": trouble},
+        "spikes": {"rollbacks": settings.spikes.rollbacks + 1},
         "log": {"every": 1},
         "eval": {
             "every": max(2, length // 4),
