@@ -13,6 +13,7 @@ from pathlib import Path
 import chatting
 import compiling
 import corpora
+import healing
 import searching
 import torch
 import updates
@@ -205,6 +206,8 @@ SECTIONS = [
     chatting.chunked_loss,
     searching.search,
     searching.rung,
+    healing.false_alarms,
+    healing.divergence,
 ]
 
 if __name__ == "__main__":

@@ -105,6 +105,11 @@ def _explain(error: BaseException) -> BaseException:
             "Under FSDP, a part of a sharded block was called on its own. Call the block, or name the parts "
             f"in memory.blocks, or use strategy=ddp.\n{describe(error)}"
         )
+    if "Expected to mark a variable ready only once" in str(error) and not isinstance(error, RunError):
+        return RunError(
+            "Under DDP a weight got its gradient twice in one pass. If the model calls torch.utils.checkpoint, "
+            f"give it use_reentrant=False.\n{describe(error)}"
+        )
     if str(error).startswith("Expected more than 1 value per channel when training"):
         return InputError(
             f"BatchNorm cannot train on a micro-batch of one sample ({error}). Set "

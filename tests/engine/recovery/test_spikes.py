@@ -85,7 +85,7 @@ def test_skipping_two_poisoned_batches_ends_as_the_clean_run_does():
 def test_a_new_source_of_data_is_trained_on_after_a_while(action):
     data = mishaps.data(8192, [(100 * BATCH, 8192)], factor=5)
     train("run", action, data=data, duration=300, spikes={"lr_factor": 0.5}, scheduler="constant")
-    assert 16 <= last("run", "train/skipped_batches") <= 32 and last("run", "lr/model") == 1e-2
+    assert 16 <= last("run", "train/skipped_batches") <= 32 and last("run", "lr/default") == 1e-2
     assert max(step for step, _ in told("run")) < 110
 
 
@@ -123,8 +123,8 @@ def test_weights_optimizer_and_hooks_go_back_and_the_schedule_goes_on_at_a_lower
     train("run", "rollback", counter, Calls(before_step=note), Ruin([120]), spikes={"lr_factor": 0.5})
     assert_equal(seen[120], seen[96])
     train("clean", "rollback")
-    rates = curves("clean")["lr/model"]
-    assert curves("run")["lr/model"] == {step: rate / (1 + (step > 120)) for step, rate in rates.items()}
+    rates = curves("clean")["lr/default"]
+    assert curves("run")["lr/default"] == {step: rate / (1 + (step > 120)) for step, rate in rates.items()}
 
 
 def test_anchors_are_two_checkpoints_that_pruning_spares():
