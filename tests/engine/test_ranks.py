@@ -114,6 +114,21 @@ def task(model, batch):
     assert_same(project / "two", project / "one", 1e-9)
 
 
+def test_reentrant_checkpointing_under_ddp_is_told_the_cure(project):
+    add(
+        project,
+        """
+from torch.utils.checkpoint import checkpoint
+
+def task(model, batch):
+    hidden = checkpoint(model.blocks[0], model.stem(batch["x"]), use_reentrant=True)
+    return model.head(hidden).square().mean()
+""",
+    )
+    results = project.ranks(2, "run", "task._target_=more.task", code=1)
+    assert "use_reentrant=False" in results[0].err + results[1].err
+
+
 def test_ddp_exchanges_gradients_once_per_update(project):
     add(
         project,

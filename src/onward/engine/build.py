@@ -26,7 +26,8 @@ from onward.engine.data.dataset import Data, is_stream, validation_sets
 from onward.engine.data.fingerprint import Fingerprint
 from onward.engine.data.loader import open_loader
 from onward.engine.data.splits import make_splits
-from onward.engine.loop import Loop, LoopState
+from onward.engine.loop import Loop
+from onward.engine.loop_state import LoopState
 from onward.engine.metrics import console, mlflow_calls
 from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.flops import FlopMeter

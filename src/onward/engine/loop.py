@@ -4,7 +4,7 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,21 @@ from onward import signals
 from onward.engine.attempt import Attempt, Standing
 from onward.engine.checkpoint.manager import CheckpointManager
 from onward.engine.core import garbage
-from onward.engine.core.batch import NON_FINITE, Batch, StepResult
+from onward.engine.core.batch import Batch, StepResult
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.progress import Progress
 from onward.engine.core.ranks import Ranks
 from onward.engine.core.stateful import is_stateful
 from onward.engine.data.loader import Loader
+from onward.engine.drops import Drops
+from onward.engine.loop_state import LoopState
 from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.console import Console
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
 from onward.engine.optim.components import Components
-from onward.engine.recovery import advice
 from onward.engine.recovery.memory import MicroBatchSizes, copy_state, release_memory
-from onward.engine.recovery.policy import SPIKE, SpikePolicy
+from onward.engine.recovery.policy import SpikePolicy
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import NonFiniteError, TrainStep
@@ -39,42 +40,6 @@ log = logging.getLogger(__name__)
 
 # After an update that took longer, another collective costs nothing, and a signal should not wait for the next.
 _LONG_UPDATE_SECONDS = 0.25
-
-
-class LoopState:
-    """Owns where the loop stands between two updates, so that a pause may fall anywhere among these."""
-
-    def __init__(self, pending_actions: list[str]) -> None:
-        self.pending_actions = pending_actions  # of `eval`, `epoch` and `save`, in order
-        self.epoch_open = False
-        self.drops = 0  # in a row
-        self.stop_reason: str | None = None
-        # The states of progress, this and the loader before the first of those drops.
-        self.before_drops: tuple[Any, Any, Any] | None = None
-        self.batch: Batch | None = None  # for hooks, during an update
-
-    def end_drops(self) -> None:
-        self.drops = 0
-        self.before_drops = None
-
-    def has_news(self, attempt: Attempt) -> bool:
-        """Whether this rank has something for all to agree on."""
-        return bool(signals.pending()) or self.stop_reason is not None or attempt.save_is_ready()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "owed": list(self.pending_actions),
-            "epoch_open": self.epoch_open,
-            "drops": self.drops,
-            "stop_reason": self.stop_reason,
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.pending_actions[:] = state["owed"]
-        self.epoch_open = state["epoch_open"]
-        self.drops = state["drops"]
-        self.stop_reason = state["stop_reason"]
-        self.before_drops = None
 
 
 @dataclass(kw_only=True)
@@ -109,11 +74,26 @@ class Loop:
     stop_agreed: bool = False
     updates: int = 0  # in this attempt
 
+    def __post_init__(self) -> None:
+        self._drops = Drops(
+            state=self.state,
+            progress=self.progress,
+            loader=self.loader,
+            train_step=self.train_step,
+            components=self.components,
+            spikes=self.spikes,
+            attempt=self.attempt,
+            settings=self.settings,
+            restore_anchor=self.restore_anchor,
+            collect_save=self._collect_save,
+            fail=self._fail,
+        )
+
     def run(self) -> None:
         self.attempt.prepare_to_save(self.checkpoints.encode)
         if self.spikes.begin(self.attempt.saved_steps()):
             self.state.pending_actions.append("save")
-        self._fail_if_out_of_rollbacks()
+        self._drops.fail_if_out_of_rollbacks()
         self.run_pending()
         hooked = self.hooks.wanted("after_step") or self.hooks.wanted("on_log")
         while not (self.signal or self._finished() or self._at_rung()):
@@ -124,7 +104,7 @@ class Loop:
             if not result.fault:
                 result = self._before_update(batch, result)
             if result.fault:
-                self._drop(batch, result)
+                self._drops.drop(batch, result, self._cursor)
             else:
                 self._apply(batch, result)
                 self.progress.advance(batch, result.items)
@@ -231,7 +211,7 @@ class Loop:
             self.train_step.apply(batch, result)
         except NonFiniteError as error:
             self._collect_save()
-            raise RunError(f"{error} {self._advise()}") from None
+            raise RunError(f"{error} {self._drops.advise()}") from None
         except Exception as error:
             if self.train_step.applies_with_forward_passes():
                 self.sizes.shrink("training", error, can_redo=False)
@@ -282,72 +262,6 @@ class Loop:
             self.attempt.prepare_to_save(self.checkpoints.encode)
         elif self.updates == 2:
             self.attempt.check_grace_period(0)
-
-    def _drop(self, batch: Batch, result: StepResult) -> None:
-        state = self.state
-        state.batch = None
-        fault = result.fault or ""
-        counters = self.progress.state
-        state.before_drops = state.before_drops or (
-            self.progress.state_dict(),
-            state.state_dict(),
-            self._cursor,
-        )
-        self.progress.skip(batch)
-        if batch.last:
-            state.pending_actions.append("epoch")
-        scale_to_blame = self.train_step.discard(result)
-        self.spikes.note_drop(batch, fault, counts=not scale_to_blame)
-        counters.dropped += fault != SPIKE
-        if fault == SPIKE:
-            state.end_drops()
-        elif scale_to_blame:
-            scale = self.train_step.scale.value
-            log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
-        else:
-            state.drops += 1
-            log.warning(f"Dropped the batch for update {counters.step + 1} for {fault}: {batch.describe()}.")
-        cap = self.settings.non_finite_retries
-        past_cap = cap is not None and state.drops > cap
-        if trouble := self.spikes.lasting_trouble(state.drops if past_cap and fault == NON_FINITE else 0):
-            self._roll_back(trouble)
-        elif past_cap:
-            self._fail_for_drops(fault)
-
-    def _roll_back(self, trouble: str) -> None:
-        self._collect_save()
-        with self.attempt.stopwatch.setting_aside("saving"):
-            self.spikes.roll_back(trouble, self.restore_anchor)
-        self.state.end_drops()
-        self._fail_if_out_of_rollbacks()
-
-    def _fail_if_out_of_rollbacks(self) -> None:
-        if limit := self.spikes.describe_limit():
-            self._fail(f"{limit} {advice.after_last_rollback(self.attempt.run, self.settings)}")
-
-    def _fail_for_drops(self, fault: str) -> None:
-        """The run is saved from before those batches, so that it trains on them once they are mended."""
-        drops = self.state.drops
-        assert self.state.before_drops is not None
-        progress, own, cursor = self.state.before_drops
-        self.progress.load_state_dict(progress)
-        self.state.load_state_dict(own)
-        self.loader.load_state_dict(cursor)
-        self._collect_save()
-        cure = "Mend the data or the task, then resume."
-        if fault == NON_FINITE:
-            cure = f"If the data is at fault, mend it and resume. If not, its weights are ruined. {self._advise()}"
-        self._fail(
-            f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is "
-            f"{self.settings.non_finite_retries}. Step {self.progress.state.step} is saved. {cure}"
-        )
-
-    def _advise(self) -> str:
-        warmup = max(component.schedule.warmup() for component in self.components)
-        sound_step = self.spikes.level.sound_step
-        if sound_step is not None:  # the loss may have been sound in an update that then went wrong
-            sound_step = min(sound_step, self.progress.state.step - 1)
-        return advice.after_divergence(self.attempt.run, self.settings, sound_step, warmup)
 
     def _tell_watchdog(self) -> None:
         watchdog = self.attempt.watchdog

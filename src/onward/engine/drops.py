@@ -1,0 +1,103 @@
+"""What follows from a batch that is not trained on: the next batch, a rollback, or the run's failure."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onward.engine.attempt import Attempt
+from onward.engine.core.batch import NON_FINITE, Batch, StepResult
+from onward.engine.core.progress import Progress
+from onward.engine.data.loader import Loader
+from onward.engine.loop_state import LoopState
+from onward.engine.optim.components import Components
+from onward.engine.recovery import advice
+from onward.engine.recovery.policy import SPIKE, SpikePolicy
+from onward.engine.steps.train import TrainStep
+from onward.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Drops:
+    """The loop's way round an update. It saves through the loop, so that hooks hear of it."""
+
+    state: LoopState
+    progress: Progress
+    loader: Loader
+    train_step: TrainStep
+    components: Components
+    spikes: SpikePolicy
+    attempt: Attempt
+    settings: Settings
+    restore_anchor: Callable[[int], None]
+    collect_save: Callable[[], None]
+    fail: Callable[[str], None]
+
+    def drop(self, batch: Batch, result: StepResult, cursor: Any) -> None:
+        """`cursor` is the loader's state from before the batch."""
+        state = self.state
+        state.batch = None
+        fault = result.fault or ""
+        counters = self.progress.state
+        state.before_drops = state.before_drops or (
+            self.progress.state_dict(),
+            state.state_dict(),
+            cursor,
+        )
+        self.progress.skip(batch)
+        if batch.last:
+            state.pending_actions.append("epoch")
+        scale_to_blame = self.train_step.discard(result)
+        self.spikes.note_drop(batch, fault, counts=not scale_to_blame)
+        counters.dropped += fault != SPIKE
+        if fault == SPIKE:
+            state.end_drops()
+        elif scale_to_blame:
+            scale = self.train_step.scale.value
+            log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
+        else:
+            state.drops += 1
+            log.warning(f"Dropped the batch for update {counters.step + 1} for {fault}: {batch.describe()}.")
+        cap = self.settings.non_finite_retries
+        past_cap = cap is not None and state.drops > cap
+        if trouble := self.spikes.lasting_trouble(state.drops if past_cap and fault == NON_FINITE else 0):
+            self._roll_back(trouble)
+        elif past_cap:
+            self._fail_for_drops(fault)
+
+    def _roll_back(self, trouble: str) -> None:
+        self.collect_save()
+        with self.attempt.stopwatch.setting_aside("saving"):
+            self.spikes.roll_back(trouble, self.restore_anchor)
+        self.state.end_drops()
+        self.fail_if_out_of_rollbacks()
+
+    def fail_if_out_of_rollbacks(self) -> None:
+        if limit := self.spikes.describe_limit():
+            self.fail(f"{limit} {advice.after_last_rollback(self.attempt.run, self.settings)}")
+
+    def _fail_for_drops(self, fault: str) -> None:
+        """The run is saved from before those batches, so that it trains on them once they are mended."""
+        drops = self.state.drops
+        assert self.state.before_drops is not None
+        progress, own, cursor = self.state.before_drops
+        self.progress.load_state_dict(progress)
+        self.state.load_state_dict(own)
+        self.loader.load_state_dict(cursor)
+        self.collect_save()
+        cure = "Mend the data or the task, then resume."
+        if fault == NON_FINITE:
+            cure = f"If the data is at fault, mend it and resume. If not, its weights are ruined. {self.advise()}"
+        self.fail(
+            f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is "
+            f"{self.settings.non_finite_retries}. Step {self.progress.state.step} is saved. {cure}"
+        )
+
+    def advise(self) -> str:
+        warmup = max(component.schedule.warmup() for component in self.components)
+        sound_step = self.spikes.level.sound_step
+        if sound_step is not None:  # the loss may have been sound in an update that then went wrong
+            sound_step = min(sound_step, self.progress.state.step - 1)
+        return advice.after_divergence(self.attempt.run, self.settings, sound_step, warmup)

@@ -1,0 +1,44 @@
+"""What the training loop keeps between two updates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onward import signals
+from onward.engine.attempt import Attempt
+from onward.engine.core.batch import Batch
+
+
+class LoopState:
+    """Owns where the loop stands between two updates, so that a pause may fall anywhere among these."""
+
+    def __init__(self, pending_actions: list[str]) -> None:
+        self.pending_actions = pending_actions  # of `eval`, `epoch` and `save`, in order
+        self.epoch_open = False
+        self.drops = 0  # in a row
+        self.stop_reason: str | None = None
+        # The states of progress, this and the loader before the first of those drops.
+        self.before_drops: tuple[Any, Any, Any] | None = None
+        self.batch: Batch | None = None  # for hooks, during an update
+
+    def end_drops(self) -> None:
+        self.drops = 0
+        self.before_drops = None
+
+    def has_news(self, attempt: Attempt) -> bool:
+        """Whether this rank has something for all to agree on."""
+        return bool(signals.pending()) or self.stop_reason is not None or attempt.save_is_ready()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "owed": list(self.pending_actions),
+            "epoch_open": self.epoch_open,
+            "drops": self.drops,
+            "stop_reason": self.stop_reason,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pending_actions[:] = state["owed"]
+        self.epoch_open = state["epoch_open"]
+        self.drops = state["drops"]
+        self.stop_reason = state["stop_reason"]
+        self.before_drops = None
