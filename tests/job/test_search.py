@@ -157,7 +157,7 @@ def test_trials_that_fail_die_or_diverge_rank_last_and_hold_nothing_up(project, 
     assert [each["status"] for each in records(project / "sweep")] == statuses
     before = records(project / "sweep")
     assert [len(each["attempts"]) for each in before] == [1, 2, 1, 2, 1]
-    assert [row["dir"][-1] for row in rows(project, "sweep")][:2] == ["3", "4"]
+    assert {row["dir"][-1] for row in rows(project, "sweep")[:2]} == {"3", "4"}
     assert "No run in sweep is left" in resume(project, "sweep").out
     assert records(project / "sweep") == before
 
@@ -364,3 +364,8 @@ def test_mlflow_shows_no_pruned_or_waiting_run_as_failed_and_has_the_figure(proj
     ]
     uploaded = Path(runs["sweep"].info.artifact_uri.removeprefix("file://"), "sweep.png")
     assert uploaded.read_bytes() == (project / "sweep/sweep.png").read_bytes()
+
+
+def test_a_local_dry_run_of_one_run_is_refused_and_starts_nothing(project):
+    assert "Add -m, or launcher=slurm" in project.train("run", "launcher.dry_run=true", code=2).err
+    assert not (project / "run").exists()

@@ -68,7 +68,6 @@ def test_the_default_warning_fits_a_short_limit(values, seconds):
         ({"sbatch": {"a b": 1}}, "long options"),
         ({"partition": "low\ntouch oops"}, "line break"),
         ({"kind": "local", "dry_run": False, "nodes": 2}, "launcher=slurm"),
-        ({"kind": "local"}, "launcher=slurm"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(values, message):

@@ -10,16 +10,17 @@ from support import ROOT
 
 # A dash is an error, and a star says that the newest attempt takes the status too.
 TABLE = """
-          queued     running    paused     finished  failed     lost
-queue     queued     queued     queued     queued    queued     -
-requeue   queued     queued     queued     -         queued     -
-withdraw  paused     -          -          -         -          -
-start     running    running    running    -         running    -
-pause     paused*    paused*    paused*    -         paused*    -
-finish    finished*  finished*  finished*  -         finished*  -
-fail      failed*    failed*    failed*    failed*   -          -
-crash     failed*    failed*    failed*    -         -          -
-undo      before     -          before     -         before     -
+          queued     running    paused     finished  failed     lost  pruned
+queue     queued     queued     queued     queued    queued     -     queued
+requeue   queued     queued     queued     -         queued     -     -
+withdraw  paused     -          -          -         -          -     -
+start     running    running    running    -         running    -     -
+pause     paused*    paused*    paused*    -         paused*    -     -
+finish    finished*  finished*  finished*  -         finished*  -     -
+prune     -          -          pruned     -         -          -     -
+fail      failed*    failed*    failed*    failed*   -          -     -
+crash     failed*    failed*    failed*    -         -          -     -
+undo      before     -          before     -         before     -     -
 """
 STATUSES, *ROWS = (line.split() for line in TABLE.strip().splitlines())
 EXPECTED = {

@@ -62,8 +62,8 @@ class _Launch:
             for job, flat, name in zip(jobs, space.flat, names, strict=True)
         ]
         if any(job.settings.launcher.dry_run for job in jobs):
-            budget.show(jobs, names, space.points, space.swept_keys, len(settings))
             launching.print_scripts(jobs)
+            budget.show(jobs, names, space.points, space.swept_keys, len(settings))
             return
         sweep = self.claim(jobs[0].settings.run, plan)
         if plan.is_search:

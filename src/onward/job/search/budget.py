@@ -2,9 +2,8 @@
 
 import logging
 import math
-import sys
+import textwrap
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from itertools import pairwise
 
 from hydra.core.override_parser.types import Override
@@ -87,9 +86,11 @@ def show(
                 [name, *words, f"({job.settings.duration if length is None else f'{length:,} updates'})"]
             )
         )
+    text = trees.redact("\n".join([*lines, describe_cost(jobs, settings)]), jobs[0].composed.config)
     has_script = any(job.settings.launcher.kind == "slurm" for job in jobs)
-    with redirect_stdout(sys.stderr if has_script else sys.stdout):
-        log.info(trees.redact("\n".join([*lines, describe_cost(jobs, settings)]), jobs[0].composed.config))
+    log.info(
+        textwrap.indent(text, "# ") if has_script else text
+    )  # so that the output is still a batch script
 
 
 def describe_cost(jobs: Sequence[Job], settings: int) -> str:
