@@ -146,6 +146,18 @@ def by_rank(model, batch):
     return F.cross_entropy(model.head(x), batch[1])
 
 
+def choosing(model, batch, others=None):
+    """Every rank calls both blocks, as it might the heads of two tasks."""
+    outputs = [block(model.embedding(batch[0])) for block in model.blocks]
+    loss = F.cross_entropy(model.head(outputs[batch[0][0] % 2]), batch[1])
+    return loss if others is None else loss + others * sum(each.sum() for each in outputs)
+
+
+def detaching(model, batch):
+    x = model.embedding(batch[0])
+    return F.cross_entropy(model.head(model.blocks[0](x.detach() if batch[0][0] % 2 else x)), batch[1])
+
+
 def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -199,6 +211,9 @@ EXACT = {
     "scalars_foreach": job(Scaled, optimizer={"_target_": torch.optim.NAdam, "foreach": True}, lr=0.01),
     "leaving_early": job(task=leaving_early, micro_batch_size=1, batch_size=2, duration=8),
     "by_rank": job(task=by_rank),
+    "choosing": job(task=choosing, micro_batch_size=1),
+    "choosing_all": job(task=partial(choosing, others=0), micro_batch_size=1),
+    "detaching": job(task=detaching, micro_batch_size=1),
 }
 JOBS = {
     **{name: {"precision": "bf16", **each} for name, each in {**HALF, **OTHERS}.items()},

@@ -90,6 +90,15 @@ def test_scalars_train_as_in_one_process_and_misuse_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.needs_torch("2.13")
+def test_ranks_whose_backward_passes_would_differ_are_refused():
+    run_jobs("choosing", "choosing_all", "detaching")
+    assert "0 * output.sum()" in Path("choosing.refused").read_text()
+    assert_same("choosing_all/paused", "choosing_all/alone", 1e-9)
+    assert "same blocks" in Path("detaching.refused").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.needs_torch("2.13")
 def test_a_task_may_return_none_on_one_rank_without_calling_the_model():
     run_jobs("leaving_early")
     assert_same("leaving_early/paused", "leaving_early/unbroken")

@@ -20,6 +20,7 @@ from onward.engine.core.mesh import Mesh, is_shard
 from onward.engine.model import gathering
 from onward.engine.model.lockstep import Lockstep, digest
 from onward.engine.model.precision import HALVES
+from onward.engine.model.routes import Route
 from onward.engine.model.strategies import Strategy, Task, leaves
 from onward.errors import InputError, RunError
 from onward.settings.schema import Settings
@@ -43,6 +44,7 @@ class FSDP(Strategy):
         self._exact: dict[nn.Parameter, None] = {}  # those that their units leave out, in order
         self._roots: list[Any] = []  # the units that stay gathered from a forward pass to its backward pass
         self._lockstep = Lockstep(mesh.ranks)
+        self._route = Route()
         self._used: set[int] = set()
         self._names: dict[int, str] = {}  # of the gathered parameters
         super().__init__(model, task, settings, device, mesh)
@@ -57,6 +59,7 @@ class FSDP(Strategy):
 
     def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
         self._lockstep.begin()
+        self._route.begin()
         try:
             output, loss = super().__call__(batch)
         except RuntimeError as error:
@@ -65,7 +68,7 @@ class FSDP(Strategy):
             raise
         reached = [] if self._may_differ else [self._names.get(id(each), "") for each in leaves(loss)]
         own = loss is not None and loss.requires_grad, output is None, digest(sorted(filter(None, reached)))
-        self._outcomes = self._lockstep.end(output is None, own)
+        self._outcomes = self._lockstep.end(output is None, (*own, digest(self._route.end(loss))))
         return output, loss
 
     def _distribute(self, unit: nn.Module) -> None:
@@ -89,6 +92,7 @@ class FSDP(Strategy):
             self._shard(unit, list(whole))
         if not is_root:
             self._lockstep.add(unit)
+            self._route.add(unit)
             return
         self._roots.append(unit)
         if self._exact:
@@ -152,12 +156,18 @@ class FSDP(Strategy):
 
     def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
         """The backward pass is a collective, so all ranks make it or none does."""
-        able, skips, reached = zip(*self._outcomes, strict=True)
+        able, skips, reached, routes = zip(*self._outcomes, strict=True)
         if all(able):
             if len(set(reached)) > 1:
                 raise InputError(
                     f"FSDP in torch {torch.__version__} needs every rank to use the same parameters, and these "
                     "did not. Use strategy=ddp, or install torch 2.13."
+                )
+            if len(set(routes)) > 1:
+                raise InputError(
+                    "Under FSDP every rank's gradient must pass through the same blocks, and these did not. Add "
+                    "0 * output.sum() to the loss for a block that it leaves out, detach a block's input on all "
+                    "ranks or none, or use strategy=ddp."
                 )
             return True
         if any(able) and not any(skips):
@@ -173,6 +183,7 @@ class FSDP(Strategy):
 
     def abandon(self) -> None:
         self._lockstep.abandon()
+        self._route.abandon()
         self._reshard(with_gradients=False)
 
     def _reshard(self, *, with_gradients: bool) -> None:

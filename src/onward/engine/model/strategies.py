@@ -161,13 +161,18 @@ class Strategy:
 
 def leaves(loss: torch.Tensor | None) -> list[torch.Tensor]:
     """The tensors that a backward pass from `loss` would give a gradient."""
+    return [node.variable for node in graph(loss) if hasattr(node, "variable")]
+
+
+def graph(loss: torch.Tensor | None) -> set[Any]:
+    """The nodes that a backward pass from `loss` would run."""
     waiting = [None if loss is None else loss.grad_fn]
     seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
 
 
 def _check_exchangeable(model: nn.Module, *, sharded: bool) -> None:
