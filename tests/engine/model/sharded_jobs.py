@@ -158,6 +158,12 @@ def detaching(model, batch):
     return F.cross_entropy(model.head(model.blocks[0](x.detach() if batch[0][0] % 2 else x)), batch[1])
 
 
+def penalising(model, batch):
+    x = model.embedding(batch[0])
+    loss = F.cross_entropy(model.head(model.blocks[0](x)), batch[1])
+    return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
 def llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -211,6 +217,7 @@ EXACT = {
     "scalars_foreach": job(Scaled, optimizer={"_target_": torch.optim.NAdam, "foreach": True}, lr=0.01),
     "leaving_early": job(task=leaving_early, micro_batch_size=1, batch_size=2, duration=8),
     "by_rank": job(task=by_rank),
+    "penalising": job(task=penalising),
     "choosing": job(task=choosing, micro_batch_size=1),
     "choosing_all": job(task=partial(choosing, others=0), micro_batch_size=1),
     "detaching": job(task=detaching, micro_batch_size=1),

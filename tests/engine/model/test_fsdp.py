@@ -98,6 +98,12 @@ def test_ranks_whose_backward_passes_would_differ_are_refused():
 
 
 @pytest.mark.slow
+def test_a_gradient_penalty_through_a_sharded_block_is_refused():
+    run_jobs("penalising", alone=False)
+    assert "create_graph" in Path("penalising.refused").read_text()
+
+
+@pytest.mark.slow
 @pytest.mark.needs_torch("2.13")
 def test_a_task_may_return_none_on_one_rank_without_calling_the_model():
     run_jobs("leaving_early")

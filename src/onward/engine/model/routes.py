@@ -7,6 +7,7 @@ from torch import nn
 
 from onward.engine.core.tensors import map_tensors
 from onward.engine.model.strategies import graph
+from onward.errors import InputError
 
 
 class Route:
@@ -29,6 +30,16 @@ class Route:
         if self._calls is not None:
             nodes = [each.grad_fn for each in _needing_gradients(output)]
             self._calls.append((bool(_needing_gradients((arguments, named))), nodes))
+            for node in filter(None, nodes):
+                node.register_prehook(self._before_backward)
+
+    def _before_backward(self, _: object) -> None:
+        """The second derivative would read weights that FSDP has freed, and crash the process."""
+        if self._calls is not None and torch.is_grad_enabled():
+            raise InputError(
+                "FSDP cannot differentiate a sharded block twice, as the task does with create_graph=True. "
+                "Use strategy=ddp."
+            )
 
     def end(self, loss: torch.Tensor | None) -> list[tuple[int, bool]]:
         """The calls that `loss` depends on, and whether each one's input needs a gradient."""
