@@ -4,9 +4,12 @@ Few templates mark the replies themselves, and many render a turn differently on
 replies are found by rendering the conversation again with a marker in place of a reply.
 """
 
+import json
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -84,6 +87,10 @@ class Template:
     def replies(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[str, list[Reply]]:
         """The conversation as text, and where each of the assistant's turns is."""
         text = self.render(messages, options)
+        if (unquoted := [_unquoted(each, text) for each in messages]) != messages:
+            messages = unquoted
+            text = self.render(messages, options)
+        self._refuse_lost_turns(text, messages, options)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns:
             return text, []
@@ -110,6 +117,17 @@ class Template:
                 )
             replies.append(Reply(start, stop, stop + len(closing)))
         return text, replies
+
+    def _refuse_lost_turns(self, text: str, messages: list[Message], options: Mapping[str, Any]) -> None:
+        """Many templates pass over a role that they do not know."""
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" or text_of(message).strip() in text:
+                continue
+            if text == self.render([*messages[:index], _marked(message, 0), *messages[index + 1 :]], options):
+                raise TemplateError(
+                    f"The chat template leaves out message {index + 1}, whose role is {message['role']}. "
+                    "Give it a role that the template has, or set data.template to another template."
+                )
 
     def _by_contents(
         self, text: str, messages: list[Message], turns: list[int], options: Mapping[str, Any]
@@ -139,12 +157,13 @@ class Template:
         """For a reply with reasoning or calls of tools, or one whose content the template rewrites."""
         earlier = messages[:turn]
         later = messages[turn + 1 :]
-        uncalled = {name: value for name, value in messages[turn].items() if name != "tool_calls"}
-        if messages[turn].get("tool_calls") and text == self.render([*earlier, uncalled, *later], options):
-            raise TemplateError(
-                f"The chat template leaves out the tool_calls of message {turn + 1}. "
-                "Write them into its content, or set data.template to a template that has tools."
-            )
+        for calls in ("tool_calls", "function_call"):
+            uncalled = {name: value for name, value in messages[turn].items() if name != calls}
+            if messages[turn].get(calls) and text == self.render([*earlier, uncalled, *later], options):
+                raise TemplateError(
+                    f"The chat template leaves out the {calls} of message {turn + 1}. "
+                    f"Write the call into its content, or set data.template to a template that has {calls}."
+                )
         parts = MARKERS.split(self.render([*earlier, _marked(messages[turn], turn), *later], options))
         start = len(shared_start(parts[0], text))
         if start < len(parts[0]) and turn:
@@ -196,6 +215,21 @@ class Template:
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _unquoted(message: Message, text: str) -> Message:
+    """OpenAI's format has a call's arguments as JSON text. Some templates need that, and others quote it again."""
+    if not isinstance(message.get("tool_calls"), list):
+        return message
+    calls = deepcopy(message["tool_calls"])
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            quoted = unicodedata.normalize("NFC", json.dumps(arguments, ensure_ascii=False))
+            if quoted in text:
+                with suppress(ValueError):
+                    function["arguments"] = json.loads(arguments)
+    return {**message, "tool_calls": calls}
 
 
 def _marked(message: Message, index: int) -> Message:

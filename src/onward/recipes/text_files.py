@@ -9,8 +9,8 @@ import shutil
 import tempfile
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader, FileIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, TextIO
@@ -160,7 +160,7 @@ class TextFiles:
                         f"{file} has no column {column!r}, only {abridge(map(repr, columns)) or 'none'}. "
                         f"Set {self._field_cure}"
                     )
-                rows = (row for batch in batches for row in batch.to_pylist())
+                rows = (row for batch in batches for row in _records(batch, nested=column is None))
                 for index, row in enumerate(rows, 1):
                     yield row, f"Row {index} of {name}"
         except (OSError, UnicodeError, pyarrow.ArrowException) as error:
@@ -198,6 +198,27 @@ def _parse(line: str, place: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f'{place} is not an object. Write one on each line, as in {{"text": "..."}}.')
     return record
+
+
+def _records(batch: Any, nested: bool) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    kinds = {field.name: field.type for field in batch.schema}
+    if nested:
+        return [{name: _as_written(value, kinds[name]) for name, value in row.items()} for row in rows]
+    return rows
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undo what a table does to objects whose keys differ: it fills them up with nulls, or holds them as JSON."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError):
+            return DECODER.decode(value)
+    if isinstance(value, dict) and isinstance(kind, Iterable):  # a struct
+        present = (field for field in kind if value[field.name] is not None)
+        return {field.name: _as_written(value[field.name], field.type) for field in present}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(each, kind.value_type) for each in value]
+    return value
 
 
 def unpacked_name(file: Path) -> Path:

@@ -98,6 +98,75 @@ def test_reasoning_and_calls_are_trained_as_rendered_and_results_of_tools_are_no
         read("gemma", [turns("Q", "A"), turns("Q", "A", system="S")])
 
 
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [*turns("go"), {"role": "assistant", "tool_calls": [call]}]
+
+
+@pytest.mark.parametrize("route", ["structs", "json"])
+@pytest.mark.parametrize("kind", ["parquet", "saved"])
+def test_a_table_gives_the_calls_and_tools_that_its_json_lines_had(route, kind):
+    datasets = pytest.importorskip("datasets")
+    published("qwen2_5")
+    rows = [
+        {"messages": calling({name: value}), "tools": [{"name": "f", "properties": {name: {"type": "any"}}}]}
+        for name, value in {"city": "Oslo", "values": [1, None]}.items()
+    ]
+    expected = read("qwen2_5", rows).train.fingerprint
+    if route == "json":  # `datasets` keeps objects whose keys differ as JSON text
+        table = datasets.Dataset.from_json("chats.jsonl", cache_dir="cache")
+    else:
+        table = datasets.Dataset.from_list(rows)
+    (table.to_parquet if kind == "parquet" else table.save_to_disk)(f"table.{kind}")
+    assert chat(f"table.{kind}", "qwen2_5", val_fraction=0, pack=False).train.fingerprint == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1"])
+def test_arguments_in_json_text_as_openai_writes_them_are_not_quoted_again(family):
+    published(family)
+    arguments = {"city": "Tromsø", "day": None}
+    (text,) = scored_texts(read(family, [calling(json.dumps(arguments, ensure_ascii=False))]))
+    assert [text] == scored_texts(read(family, [calling(arguments)]))
+    assert '{"city": "Tromsø", "day": null}' in text
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        ({"role": "developer", "content": "Be brief."}, "message 2, whose role is developer"),
+        ({"role": "function", "content": "Sunny."}, "message 2, whose role is function"),
+        ({"role": "assistant", "function_call": {"name": "f"}}, "the function_call of message 2"),
+    ],
+)
+def test_a_turn_that_the_template_would_lose_is_refused(turn, cause):
+    published("qwen2_5")
+    with pytest.raises(InputError, match=f"Line 1 of chats.jsonl: The chat template leaves out {cause}"):
+        read("qwen2_5", [[*turns("q"), turn, *turns("q", "a")]])
+
+
+@pytest.mark.parametrize("weight", [0.5, 2, "0"])
+def test_a_weight_that_would_count_as_one_is_refused(tiny, weight):
+    with pytest.raises(InputError, match=r"Line 1 of chats\.jsonl: message 2 .* has the weight"):
+        read(tiny, [[*turns("q"), {"role": "assistant", "content": "a", "weight": weight}]])
+
+
+def test_a_system_field_is_the_system_turn(tiny):
+    whole = turns("q", "a", system="Be brief.")
+    forms = [{"messages": whole[1:]}, {"messages": whole}, {"prompt": "q", "completion": "a"}]
+    given = read(tiny, [{"system": "Be brief.", **form} for form in forms])
+    assert given.train.fingerprint == read(tiny, [whole] * 3).train.fingerprint
+
+
+@pytest.mark.parametrize("path", ["chats", "chats/*.jsonl"])
+def test_validation_files_under_the_path_are_not_trained_on(tiny, path):
+    Path("chats").mkdir()
+    for name in ("train", "val"):
+        write_chats(Path(f"chats/{name}.jsonl"), [turns("q", name)])
+    data = chat(path, tiny, val_path="chats/val.jsonl", pack=False)
+    assert scored_texts(data) == ["train<|over|>"]
+    assert len(data.val) == 1
+
+
 def test_prompts_and_completions_are_chats_whose_earlier_replies_are_not_trained(tiny):
     listed = {"prompt": turns("Q", "old", "R"), "completion": [{"role": "assistant", "content": "new"}]}
     data = read(tiny, [{"prompt": "Q", "completion": "A <|over|> B"}, turns("Q", "A <|over|> B"), listed])

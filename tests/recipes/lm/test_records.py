@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 from onward import InputError
-from onward.recipes.lm.records import VALIDATION, records
+from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records
 
 ROWS = [{"text": f"café {n}", "n": n} for n in range(5)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -32,8 +32,9 @@ FILES = {
 }
 
 
-def read(path, **options):
-    return [record for record, _ in records("data.path", path, **options)]
+def read(path, splits=TRAINING):
+    files = find_data("data.path", path, RECORDS, splits)
+    return [record for record, _ in records("data.path", path, files=files)]
 
 
 @pytest.mark.parametrize("name", FILES)

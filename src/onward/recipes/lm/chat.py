@@ -21,7 +21,7 @@ from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.conversations import Conversation, conversation
 from onward.recipes.lm.packing import best_fit
-from onward.recipes.lm.records import TRAINING, VALIDATION, records
+from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records, without
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
 
@@ -90,13 +90,13 @@ class Reader:
         self.example: list[Message] = []  # the opening of the conversation that was last seen to have one
         self.stops: set[int] = set()
 
-    def read(self, key: str, path: object, splits: Sequence[str]) -> list[Chat]:
+    def read(self, key: str, path: object, files: list[Path]) -> list[Chat]:
         chats = []
         cut: list[str] = []
         beyond: list[str] = []
         silent: list[str] = []
         longest = 0
-        for place, (ids, scored) in self._tokenized(key, path, splits):
+        for place, (ids, scored) in self._tokenized(key, path, files):
             if not scored.any():
                 silent.append(place)
                 continue
@@ -129,10 +129,10 @@ class Reader:
             log.warning(report)
         return chats
 
-    def _tokenized(self, key: str, path: object, splits: Sequence[str]) -> Iterator[tuple[str, Chat]]:
+    def _tokenized(self, key: str, path: object, files: list[Path]) -> Iterator[tuple[str, Chat]]:
         rendered = (
             (place, *self._render(conversation(record, place), place))
-            for record, place in records(key, path, self._encoding, splits)
+            for record, place in records(key, path, self._encoding, files)
         )
         while batch := list(islice(rendered, BATCH)):
             # The template writes any start token itself.
@@ -239,8 +239,13 @@ def chat(
     pack = flag("data.pack", pack)
     loaded, layout = chat_tokenizer(tokenizer, template, tokenizer_json)
     reader = Reader(layout, loaded, context, encoding)
-    held_out = [] if val_path is None else reader.read("data.val_path", val_path, (*VALIDATION, *TRAINING))
-    chats = reader.read("data.path", path, TRAINING)
+    files = find_data("data.path", path, RECORDS, TRAINING)
+    held_out = []
+    if val_path is not None:
+        val_files = find_data("data.val_path", val_path, RECORDS, (*VALIDATION, *TRAINING))
+        held_out = reader.read("data.val_path", val_path, val_files)
+        files = without(files, val_files, "data")
+    chats = reader.read("data.path", path, files)
     if val_path is None and val_fraction:
         if len(chats) < 2:
             raise InputError(f"data.path={path} has too few conversations to split. Set data.val_fraction=0.")

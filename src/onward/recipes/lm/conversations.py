@@ -31,6 +31,9 @@ def conversation(record: dict[str, Any], place: str) -> Conversation:
         messages += _side(record["completion"], "completion", "assistant", place)
     else:
         raise InputError(f"{place} has {abridge(map(repr, record)) or 'no fields'}, and is no chat. {FORMS}")
+    if record.get("system") and all(each["role"] not in ("system", "developer") for each in messages):
+        messages.insert(0, _message({"role": "system", "content": record["system"]}, f'{place}: "system"'))
+        first += 1
     options = _decoded(record.get("chat_template_kwargs", {}), dict, "chat_template_kwargs", place)
     if tools := _decoded(record.get("tools", []), list, "tools", place):
         options = {**options, "tools": tools}
@@ -75,6 +78,8 @@ def _message(given: Any, place: str) -> Message:
     # A template may drop a turn whose role it does not know, and a misspelt reply would not be trained.
     if (role := message["role"].strip().lower()) not in ROLES:
         raise InputError(f"{place} has the role {message['role']!r}. Write system, user, assistant or tool.")
+    if role == "assistant" and message.get("weight", 1) not in (0, 1):
+        raise InputError(f"{place} has the weight {message['weight']!r}. Write 1 to train on it, or else 0.")
     content = message.get("content", "" if any(message.get(name) for name in EXTRAS) else None)
     if isinstance(content, list) and all(isinstance(each, dict) for each in content):
         texts = [part.get("text") for part in content]

@@ -19,14 +19,14 @@ VALIDATION = ("validation", "val", "valid", "dev", "test")
 
 
 def records(
-    key: str, path: object, encoding: str | None = None, splits: Sequence[str] = TRAINING
+    key: str, path: object, encoding: str | None = None, files: list[Path] | None = None
 ) -> Iterator[Record]:
     """Each object or row that the setting `key` names, with its place, as in "Line 3 of a.jsonl".
 
-    A row has None in the columns that it does not use. Of saved splits, the first of `splits` is read.
+    A row has None in the columns that it does not use. `files` are those to read, if not all that train.
     """
-    files = TextFiles(key, path, encoding, "", files=find_data(key, path, RECORDS, splits))
-    return (record for file in files.files for record in files.records_in(file))
+    reader = TextFiles(key, path, encoding, "", files or find_data(key, path, RECORDS, TRAINING))
+    return (record for file in reader.files for record in reader.records_in(file))
 
 
 def find_data(key: str, path: object, suffixes: Sequence[str], splits: Sequence[str]) -> list[Path]:
@@ -54,6 +54,17 @@ def find_data(key: str, path: object, suffixes: Sequence[str], splits: Sequence[
         names = (file.relative_to(folder) for file in left_out)
         log.warning("%s=%s has files of other kinds, which are left out: %s.", key, path, abridge(names, 3))
     return found + sorted(loose, key=name_order)
+
+
+def without(files: list[Path], held_out: Sequence[Path], section: str) -> list[Path]:
+    """Validation files often lie in the folder that is trained on."""
+    real = {os.path.realpath(file) for file in held_out}
+    kept = [file for file in files if os.path.realpath(file) not in real]
+    if not kept:
+        log.warning(f"{section}.val_path names every file of its path, so it validates on what it trains on.")
+    elif len(kept) < len(files):
+        log.info(f"{section}.path includes files of its val_path. They are not trained on.")
+    return kept or files
 
 
 def _is_data(file: Path, suffixes: Sequence[str]) -> bool:

@@ -1,9 +1,8 @@
 """`data.sources`: the settings of each source of a corpus, and the files that they name."""
 
 import hashlib
-import logging
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import accumulate
@@ -16,11 +15,9 @@ from onward import InputError
 from onward.errors import abridge, suggest
 from onward.recipes.checks import number
 from onward.recipes.lm.cache import Entry, Writer, digest
-from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data
+from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, without
 from onward.recipes.paths import unreadable
 from onward.recipes.text_files import BREAKS, TextFiles, unpacked_name
-
-log = logging.getLogger(__name__)
 
 DEFAULTS = {
     "path": None,
@@ -168,16 +165,5 @@ def _source(name: str, given: object) -> Source:
             options,
             find_data(f"{section}.val_path", options["val_path"], KINDS, VALIDATION),
         )
-        files = _without(files, val.files, section)
+        files = without(files, val.files, section)
     return Source(name, weight, Texts(name, "path", options, files), val)
-
-
-def _without(files: list[Path], held_out: Sequence[Path], section: str) -> list[Path]:
-    """Validation files often lie in the folder that is trained on."""
-    real = {os.path.realpath(file) for file in held_out}
-    kept = [file for file in files if os.path.realpath(file) not in real]
-    if not kept:
-        log.warning(f"{section}.val_path names every file of its path, so it validates on what it trains on.")
-    elif len(kept) < len(files):
-        log.info(f"{section}.path includes files of its val_path. They are not trained on.")
-    return kept or files
