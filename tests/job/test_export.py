@@ -131,6 +131,18 @@ def test_it_has_the_type_of_the_base_and_the_run_s_own_template(settings):
     assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
 
 
+def test_a_config_written_for_another_tokenizer_does_not_stop_generation_at_a_word():
+    words = {"bos_token_id": 2, "eos_token_id": 3, "pad_token_id": 4}
+    transformers.AutoConfig.from_pretrained("base", **words).save_pretrained("shape")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    expected = train(causal_lm("shape/config.json"), tokenizer=tokenizer)
+    exported("run", "out")
+    assert score("out") == expected
+    model = Auto.from_pretrained("out")
+    assert [getattr(model.generation_config, key) for key in words] == [0, 0, 0]
+    assert model.config.bos_token_id == model.config.eos_token_id == 0
+
+
 def test_a_merge_is_rounded_once_and_says_when_that_undoes_the_adapter(caplog):
     Auto.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("half")
     model = causal_lm("half", lora_rank=2)

@@ -55,6 +55,7 @@ def export(run: Run, checkpoint: Checkpoint, target: Path, *, adapter: bool) -> 
             _write_adapter(folder, saved, name)
             return f"the adapter's {weights}, for the base {name},"
         dtype = str(saved.dtype()).removeprefix("torch.")
+        _replace_foreign_ids(saved, _tokenizer(checkpoint))
         _write_model(folder, saved, stops)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
 
@@ -123,6 +124,19 @@ def _published_tokenizer(name: object) -> Any:
     return (
         found if len(found) > len(found.all_special_ids) else None
     )  # else made up for a folder that has none
+
+
+def _replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
+    """A config that was written for another vocabulary would begin and end generation at ordinary words."""
+    generation = saved.about["generation"] or {}
+    ends = generation.get("eos_token_id")
+    if ends is None or not isinstance(tokenizer, tokenizers.Pretrained) or tokenizer.end is None:
+        return
+    special = {tokenizer.end, *tokenizer.stops, *tokenizer.backend.get_added_tokens_decoder()}
+    if special.isdisjoint(ends if isinstance(ends, list) else [ends]):
+        ids = {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end}
+        saved.base.config.update(ids)  # not its padding, which some layers are built around
+        generation.update(ids, pad_token_id=tokenizer.end)
 
 
 def _write_model(folder: Path, saved: SavedModel, stops: list[int]) -> None:
