@@ -58,6 +58,15 @@ def test_cached_generation_equals_the_uncached(tiny, notes):
     assert drawn[0].startswith("red and ")
 
 
+def test_a_refusal_by_peft_gives_its_own_cause(tmp_path):
+    pytest.importorskip("peft", minversion="0.22", reason="adapts fused experts")
+    transformers = pytest.importorskip("transformers")
+    shape = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    transformers.MixtralConfig(**shape).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="lora_dropout"):
+        causal_lm(str(tmp_path), lora_rank=2, lora_dropout=0.1, pretrained=False)
+
+
 def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"model\.name=.* cannot be loaded"):
         causal_lm(str(tmp_path))

@@ -184,7 +184,11 @@ def causal_lm(
         )
         try:
             model = peft.get_peft_model(model, lora)
-        except ValueError:
+        except ValueError as error:
+            if not re.search("target.module", str(error), re.I):
+                raise InputError(
+                    f"peft cannot adapt {name}: {str(error).rstrip('.')}. Change the model.lora_ settings."
+                ) from None
             layers = {path.rpartition(".")[2] for path, layer in model.named_modules() if is_matrix(layer)}
             raise InputError(
                 f"model.lora_targets={lora_targets} does not name layers that LoRA can adapt. "
