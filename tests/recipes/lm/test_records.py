@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 from onward import InputError
-from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records
+from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records, without
 
 ROWS = [{"text": f"café {n}", "n": n} for n in range(5)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -66,3 +66,20 @@ def test_a_saved_dataset_gives_its_own_rows_and_one_split(tmp_path):
     assert read(tmp_path / "saved", splits=VALIDATION) == ROWS[4:]
     with pytest.raises(InputError, match="no dev split, only train, test"):
         read(tmp_path / "saved", splits=["dev"])
+
+
+def test_files_named_for_validation_are_not_trained_on_silently(tmp_path, caplog):
+    def warned(*names, held_out=()):
+        caplog.clear()
+        files = [tmp_path / name for name in names]
+        kept = without(files, [tmp_path / name for name in held_out], "data")
+        assert len(kept) == len(names) - len(held_out)
+        return caplog.text.partition("WARNING")[2]
+
+    hub = ["data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"]
+    assert "test-00000" in warned(*hub)
+    assert "valid" in warned("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", held_out=["wiki.test.txt"])
+    assert "validation" in warned("train/0.jsonl", "validation/0.jsonl")
+    assert not warned(*hub, held_out=hub[1:])
+    assert not warned("test/train-0.jsonl", "test/train-1.jsonl", "test/latest.jsonl")
+    assert not warned("a.txt", "test.txt")

@@ -240,12 +240,12 @@ def chat(
     loaded, layout = chat_tokenizer(tokenizer, template, tokenizer_json)
     reader = Reader(layout, loaded, context, encoding)
     files = find_data("data.path", path, RECORDS, TRAINING)
+    val_files = []
     held_out = []
     if val_path is not None:
         val_files = find_data("data.val_path", val_path, RECORDS, (*VALIDATION, *TRAINING))
         held_out = reader.read("data.val_path", val_path, val_files)
-        files = without(files, val_files, "data")
-    chats = reader.read("data.path", path, files)
+    chats = reader.read("data.path", path, without(files, val_files, "data"))
     if val_path is None and val_fraction:
         if len(chats) < 2:
             raise InputError(f"data.path={path} has too few conversations to split. Set data.val_fraction=0.")

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -64,7 +65,21 @@ def without(files: list[Path], held_out: Sequence[Path], section: str) -> list[P
         log.warning(f"{section}.val_path names every file of its path, so it validates on what it trains on.")
     elif len(kept) < len(files):
         log.info(f"{section}.path includes files of its val_path. They are not trained on.")
+    if others := _of_other_splits(kept or files):
+        log.warning(
+            f"{section}.path trains on files that are named for validation or testing: {abridge(others, 3)}. "
+            f"To keep them out, set it to a glob of the training files, or name them in {section}.val_path."
+        )
     return kept or files
+
+
+def _of_other_splits(files: list[Path]) -> list[str]:
+    """As a download from the Hub has them, beside files that are named for training."""
+    root = os.path.commonpath([file.parent for file in files])
+    names = [str(file.relative_to(root)) for file in files]
+    words = {name: set(re.findall("[a-z]+", name.lower())) for name in names}
+    others = [name for name in names if words[name].isdisjoint(TRAINING)]
+    return [name for name in others if words[name] & {*VALIDATION}] if len(others) < len(names) else []
 
 
 def _is_data(file: Path, suffixes: Sequence[str]) -> bool:

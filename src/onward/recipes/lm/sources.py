@@ -165,5 +165,5 @@ def _source(name: str, given: object) -> Source:
             options,
             find_data(f"{section}.val_path", options["val_path"], KINDS, VALIDATION),
         )
-        files = without(files, val.files, section)
+    files = without(files, [] if val is None else val.files, section)
     return Source(name, weight, Texts(name, "path", options, files), val)
