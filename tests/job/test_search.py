@@ -319,7 +319,7 @@ def test_a_dry_run_lists_the_runs_and_their_cost(project, search):
         in cost
     )
     on_slurm = search("sweep", *words, "launcher.dry_run=true", "launcher=slurm")
-    assert on_slurm.out.startswith("#!/bin/bash") and cost in on_slurm.err
+    assert on_slurm.out.startswith("#!/bin/bash") and on_slurm.out.endswith(f"# {cost}\n")
     assert not (project / "sweep").exists()
 
 

@@ -206,7 +206,7 @@ def test_networks_that_take_turns_are_rolled_back_together():
     parts = {name: {"match": f"{name}.*"} for name in ("generator", "discriminator")}
     job = adversaries.networks(), adversaries.data(), adversaries.task, [ruin]
     spikes = {"action": "rollback", "window": 16}
-    fit("run", *job, duration=60, components=parts, spikes=spikes, eval={"metric": "val/generator/loss"})
+    fit("run", *job, duration=60, components=parts, spikes=spikes, eval={"metric": "val/generator_loss"})
     assert last("run", "train/rollbacks") == 1
     assert all(each.isfinite().all() for each in weights("run").values())
 

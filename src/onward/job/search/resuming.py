@@ -49,13 +49,14 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
     added = dict(zip(new, jobs[len(wanted) :], strict=True))
     budget.check_rungs(list(added.values()))
     trials = addition.trials({name: job.settings for name, job in added.items()}) if addition else {}
+    if dry:
+        launching.print_scripts(jobs)
     if addition and dry and added:
         settings = len({trial.setting for trial in trials.values() if trial}) or len(added)
         budget.show(list(added.values()), list(added), addition.points, addition.swept_keys, settings)
     elif addition:
         log.info(f"Adding {len(added)} run{'s' * (len(added) != 1)} to {sweep}.")
     if dry:
-        launching.print_scripts(jobs)
         return 0, []
     claims = launching.Claims()
 
