@@ -24,6 +24,7 @@ from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.console import Console
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
+from onward.engine.model import structure
 from onward.engine.optim.components import Components
 from onward.engine.recovery.memory import MicroBatchSizes, copy_state, release_memory
 from onward.engine.recovery.policy import SpikePolicy
@@ -192,6 +193,7 @@ class Loop:
         task: Any = self.eval_step.task
         may_redo = self.sizes.auto and self.ranks.size == 1
         task_state = copy_state(task) if may_redo and is_stateful(task) else None
+        modes = self.eval_step.modes() if may_redo else {}
         while True:
             batch = self._next_batch()
             try:
@@ -200,6 +202,7 @@ class Loop:
             except Exception as error:
                 self.sizes.shrink("training", error)
             self.train_step.abandon()
+            structure.set_modes(modes)
             if task_state is not None:
                 task.load_state_dict(task_state)
                 task_state = copy_state(task)

@@ -102,3 +102,17 @@ def test_a_fixed_size_is_not_changed_and_the_error_names_auto():
     with pytest.raises(RunError, match="Lower micro_batch_size or set it to auto"):
         train("run", Cramped(3), micro_batch_size=4)
     assert shrinks("run") == []
+
+
+def test_a_task_that_runs_out_while_it_has_frozen_the_model_is_redone_unfrozen():
+    def task(model, batch):
+        loss = mine.task(model, batch)
+        model.requires_grad_(False).eval()
+        model(batch["x"].repeat(2, 1))
+        model.requires_grad_(True).train()
+        return loss
+
+    for size in ("auto", 4):
+        job = {"model": net(), "data": mine.data(size=30, val=0), "task": task}
+        train(f"run_{size}", Cramped(8, where="evaluation"), micro_batch_size=size, **job)
+    assert_same("run_auto", "run_4")

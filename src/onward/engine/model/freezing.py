@@ -100,6 +100,11 @@ class Freezing:
             self._named[name].requires_grad_(True)
         return [name for name, now in changed.items() if now]
 
+    def abandon_task(self) -> None:
+        """A task that has raised may have left frozen what it meant to unfreeze."""
+        for parameter, flag in zip(self._named.values(), self.flags, strict=True):
+            parameter.requires_grad_(flag)
+
     def state_dict(self) -> dict[str, Any]:
         held = {id(each) for parameters in self.held.values() for each in parameters}
         built = zip(self._named.items(), self._as_built, strict=True)

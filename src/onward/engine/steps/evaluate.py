@@ -50,6 +50,13 @@ class EvalStep:
     ranks: Ranks
     fitted: Callable[[Callable[[], Any]], Any]  # calls it again with smaller micro-batches, where it may
 
+    def _roots(self) -> list[nn.Module]:
+        return [each for each in (self.model, self.task) if isinstance(each, nn.Module)]
+
+    def modes(self) -> dict[nn.Module, bool]:
+        """Whether each module of the model and the task is in training mode."""
+        return {module: mode for root in self._roots() for module, mode in structure.modes(root).items()}
+
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
@@ -61,7 +68,7 @@ class EvalStep:
 
     @contextmanager
     def _eval_mode(self, substitutes: dict[str, Any]) -> Iterator[None]:
-        roots = [each for each in (self.model, self.task) if isinstance(each, nn.Module)]
+        roots = self._roots()
         modes = [structure.modes(root) for root in roots]
         self.buffers.find()
         before = self.buffers.snapshot()

@@ -145,6 +145,7 @@ class TrainStep:
     def abandon(self) -> None:
         """After `forward_backward` has raised: leave the model as it was, and let go of the memory."""
         self.strategy.abandon()
+        self.freezing.abandon_task()
         self._gradients.clear()
         self._turns = []
         self._feeds = []
