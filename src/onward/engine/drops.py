@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from onward.engine.attempt import Attempt
@@ -34,6 +34,7 @@ class Drops:
     restore_anchor: Callable[[int], None]
     collect_save: Callable[[], None]
     fail: Callable[[str], None]
+    advised: list[int] = field(default_factory=list)  # the step that the failure's own save must not prune
 
     def drop(self, batch: Batch, result: StepResult, cursor: Any) -> None:
         """`cursor` is the loader's state from before the batch."""
@@ -100,4 +101,6 @@ class Drops:
         sound_step = self.spikes.level.sound_step
         if sound_step is not None:  # the loss may have been sound in an update that then went wrong
             sound_step = min(sound_step, self.progress.state.step - 1)
-        return advice.after_divergence(self.attempt.run, self.settings, sound_step, warmup)
+        sound = advice.last_sound(self.attempt.run, sound_step)
+        self.advised = [sound.step] if sound else []
+        return advice.after_divergence(self.attempt.run, self.settings, sound, warmup)

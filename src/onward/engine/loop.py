@@ -352,7 +352,7 @@ class Loop:
                 self.texts,
                 score=score,
                 keep=keep,
-                anchors=self.spikes.anchors.steps(),
+                anchors=[*self.spikes.anchors.steps(), *self._drops.advised],
             )
         if wait:
             self._collect_save(announce=announce)

@@ -3,6 +3,7 @@
 import shlex
 from itertools import count
 
+from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.settings.schema import Settings
 
@@ -26,18 +27,23 @@ def _free_folder(run: Run) -> Run:
     return next(each for each in folders if not each.path.exists())
 
 
-def after_divergence(run: Run, settings: Settings, sound_step: int | None, warmup: float) -> str:
-    """`sound_step` is the last whose weights gave a sound loss. `warmup` is in updates."""
+def last_sound(run: Run, sound_step: int | None) -> Checkpoint | None:
+    """`sound_step` is the last whose weights gave a sound loss."""
     sound = [each for each in run.checkpoints.all() if sound_step is not None and each.step <= sound_step]
-    if not sound:
+    return sound[-1] if sound else None
+
+
+def after_divergence(run: Run, settings: Settings, sound: Checkpoint | None, warmup: float) -> str:
+    """`warmup` is in updates."""
+    if sound is None:
         return "No checkpoint is from before the trouble, so start again, with a lower lr or spikes.action=rollback."
-    step = sound[-1].step
+    step = sound.step
     # The rate is known to be sound only as far as the warm-up had taken it.
     rates = _rates(settings, _LOWER * min(1, (step + 1) / max(1, warmup)))
     if _is_script(run):
         return (
-            f"Checkpoint {sound[-1].path.name} is sound. Start again in another run.dir, with {', '.join(rates)} "
-            f"and init.path={sound[-1].path}."
+            f"Checkpoint {sound.path.name} is sound. Start again in another run.dir, with {', '.join(rates)} "
+            f"and init.path={sound.path}."
         )
     words = [
         "onward",
@@ -49,7 +55,7 @@ def after_divergence(run: Run, settings: Settings, sound_step: int | None, warmu
         str(step),
         *rates,
     ]
-    return f"Checkpoint {sound[-1].path.name} is sound. Go on from it at a lower rate: `{shlex.join(words)}`"
+    return f"Checkpoint {sound.path.name} is sound. Go on from it at a lower rate: `{shlex.join(words)}`"
 
 
 def after_last_rollback(run: Run, settings: Settings) -> str:
