@@ -77,6 +77,8 @@ class Drops:
 
     def fail_if_out_of_rollbacks(self) -> None:
         if limit := self.spikes.describe_limit():
+            if self.spikes.anchor_is_untried():
+                self.fail(f"{limit} If it is the data, mend it and raise spikes.rollbacks. {self.advise()}")
             self.fail(f"{limit} {advice.after_last_rollback(self.attempt.run, self.settings)}")
 
     def _fail_for_drops(self, fault: str) -> None:

@@ -118,3 +118,10 @@ def test_a_real_allocation_fails_under_a_memory_cap(project):
         "run", "micro_batch_size=auto", cap, f"hooks.greedy={{_target_:mishaps.Greedy,each:{2**30 + 2**20}}}"
     )
     assert [each["size"] for each in record(project / "run")["shrinks"]] == [3, 2]
+
+
+def test_ruined_weights_that_a_resume_takes_as_its_anchor_are_not_called_sound(project):
+    project.train("run", *LEARNING, *RUIN, "hooks.ruin.factor=nan", "duration=60", code=1)
+    error = project.onward("resume", "run", "spikes.action=rollback", code=1).err
+    assert "sound weights" not in error and "No update has succeeded" in error
+    assert "--fork" in error or "start again" in error

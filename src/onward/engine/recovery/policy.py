@@ -193,10 +193,17 @@ class SpikePolicy:
     def describe_limit(self) -> str | None:
         if self._account.past_limit is None:
             return None
+        step = self._counters.step
+        saved = f"Step {step} is saved with the sound weights of step {self.anchors.sound}."
+        if self.anchor_is_untried():
+            saved = f"No update has succeeded from the anchor, step {step}, so the data or its weights are at fault."
         return (
-            f"{self._account.past_limit}, and spikes.rollbacks={self._settings.rollbacks} is used up. "
-            f"Step {self._counters.step} is saved with the sound weights of step {self.anchors.sound}."
+            f"{self._account.past_limit}, and spikes.rollbacks={self._settings.rollbacks} is used up. {saved}"
         )
+
+    def anchor_is_untried(self) -> bool:
+        """The step that a run or a resume starts from becomes the anchor without a trial."""
+        return self.anchors.sound == self._counters.step
 
     def describe_ending(self) -> str | None:
         """If the run has ended far above its own best or first loss."""
