@@ -227,6 +227,7 @@ class Engine:
         )
         entries = {"components": Entry(optimizers, Scope.SHARDED)}
         CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
+        self._best.note_rollback(self._job.state.step)
         for component in self.components if step == 0 else ():
             component.begin()
 

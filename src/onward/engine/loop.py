@@ -343,8 +343,7 @@ class Loop:
         self.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
             log.warning(unregistered)
-        # The evaluation at this step was of other weights.
-        score = None if self.spikes.just_rolled_back() else self.best.at(self.progress.state.step)
+        score = None if self.best.outdated else self.best.at(self.progress.state.step)
         keep = self.progress.due(self.settings.checkpoint.keep_every)
         with self.attempt.stopwatch.setting_aside("saving"):
             self.attempt.save(
@@ -410,10 +409,19 @@ class Loop:
         log.info(f"Finished at step {step}" + (f": {reason}." if reason else "."))
         if summary := events.summarise(self.events.counts):
             log.info(f"On the way: {summary}. `onward status {self.attempt.run}` lists them.")
-        self.warning = self.spikes.describe_ending()
+        self.warning = self.spikes.describe_ending() or self._describe_last_evaluation()
         if self.warning:
             log.warning(self.warning)
         self.attempt.end("finished")
+
+    def _describe_last_evaluation(self) -> str | None:
+        """It alone sees what the last few updates, or a rollback after them, did to the weights."""
+        if self.best.outdated:
+            return (
+                "The last evaluation was of weights that were then rolled back. "
+                f"`onward eval {self.attempt.run}` scores the final ones."
+            )
+        return self.spikes.describe_last_loss(self.recorder.current().get("val/loss"), self.best.best())
 
     def _fail(self, message: str) -> None:
         """End the run on every rank, with its state saved."""

@@ -1,6 +1,7 @@
 """Spikes and divergence, in one process."""
 
 import copy
+import json
 import math
 import random
 from pathlib import Path
@@ -214,3 +215,35 @@ def test_networks_that_take_turns_are_rolled_back_together():
 def test_a_factor_that_raises_the_rate_is_refused():
     with pytest.raises(InputError, match="would raise the rate"):
         train("run", "rollback", spikes={"lr_factor": 2})
+
+
+def test_the_save_of_a_failing_run_spares_the_checkpoint_that_its_message_names():
+    saving = {"every": 10, "keep_last": 2, "keep_best": 0}
+    with pytest.raises(RunError, match="step_00000020 is sound"):
+        train("run", "warn", Ruin([22], 1e4), Ruin([35], math.nan), checkpoint=saving)
+    assert saved_steps("run") == [20, 30, 35]
+
+
+def ending_in_a_rollback(every, *hooks):
+    given = {"data": mishaps.data(58 * BATCH), "duration": "1ep", "eval": {"every": every}}
+    train("run", "rollback", Ruin([42]), *hooks, **given)
+    assert told("run", "rollback") == [(42, "rollback")]
+    return json.loads(Path("run/checkpoints/latest/manifest.json").read_text())["score"]
+
+
+def test_an_evaluation_after_a_rollback_in_the_last_batch_scores_the_checkpoint():
+    assert ending_in_a_rollback(50) == last("run") == record("run")["last"] < 2
+    assert record("run")["warning"] is None
+
+
+def test_an_evaluation_before_a_rollback_in_the_last_batch_is_not_the_result():
+    with paused():
+        ending_in_a_rollback(21, Calls(after_epoch=lambda trainer: interrupt()))
+    assert ending_in_a_rollback(21, Calls()) is None and record("run")["last"] is None
+    assert "onward eval" in record("run")["warning"]
+
+
+@pytest.mark.parametrize(("factor", "words"), [(100, "far above"), (math.nan, "nan")])
+def test_weights_that_only_the_last_evaluation_finds_ruined_get_a_warning(factor, words):
+    train("run", "rollback", Ruin([40], factor), duration=40, eval={"every": 10})
+    assert words in record("run")["warning"]

@@ -23,10 +23,12 @@ class BestScores:
         self.evaluated_step: int | None = None
         self._latest: float | None = None
         self._diverged = False  # the newest value was not finite
+        self.outdated = False  # a rollback at its step has replaced the weights that it is of
 
     def add(self, step: int, value: float) -> bool:
         """Whether this step's checkpoint is one to keep."""
         self.evaluated_step = step
+        self.outdated = False
         self._latest = value if math.isfinite(value) else None
         self._diverged = self._latest is None
         if self._latest is not None:
@@ -36,11 +38,14 @@ class BestScores:
             self._leaders = ranked[: max(1, self._keep)]
         return (value, step) in self._leaders[: self._keep]
 
+    def note_rollback(self, step: int) -> None:
+        self.outdated = self.outdated or step == self.evaluated_step
+
     def at(self, step: int) -> float | None:
         return self._latest if step == self.evaluated_step else None
 
     def last(self) -> float | None:
-        if self.evaluated_step is None or (self._latest is None and not self._diverged):
+        if self.evaluated_step is None or self.outdated or (self._latest is None and not self._diverged):
             return None
         return math.nan if self._latest is None else self._latest
 
@@ -55,10 +60,12 @@ class BestScores:
             "leaders": self._leaders,
             "step": self.evaluated_step,
             "latest": self._latest,
+            **({"outdated": True} if self.outdated else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.evaluated_step = state["step"]
+        self.outdated = state.get("outdated", False)
         comparable = state["rule"] == self._rule
         self._leaders = state["leaders"] if comparable else []
         self._latest = state["latest"] if comparable else None

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SPIKE = "a spike"
 _MOST_WARNINGS = 5
+_RUINED = 10  # times the best `val/loss`, or 1 if that is more, by which the last exceeds it
 
 
 @dataclass
@@ -210,6 +211,19 @@ class SpikePolicy:
         excess = self.level.describe_excess() if self._loss_should_fall else None
         cure = "lower lr" if self.rolls_back else "lower lr, or set spikes.action=rollback"
         return excess and f"The loss ended at {excess}. If the run diverged, {cure}."
+
+    def describe_last_loss(self, loss: float | None, best: Mapping[str, Any] | None) -> str | None:
+        """If `val/loss` has ended beyond what noise or overfitting would explain."""
+        if loss is None:
+            return None
+        text = f"val/loss ended at {loss:.5g}"
+        if not math.isfinite(loss):
+            return f"{text}, so the last weights may be ruined."
+        if not (self._loss_should_fall and best and (best["metric"], best["mode"]) == ("val/loss", "min")):
+            return None
+        if loss <= best["value"] + _RUINED * max(abs(best["value"]), 1.0):
+            return None
+        return f"{text}, far above the {best['value']:.4g} that it had at step {best['step']}."
 
     def counts(self) -> dict[str, float]:
         both = {"train/skipped_batches": self._account.skipped, "train/rollbacks": self._account.rollbacks}
