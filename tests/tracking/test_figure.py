@@ -27,3 +27,26 @@ def test_pruned_runs_are_fainter_and_one_that_blew_up_flattens_nothing(tmp_path)
     assert curves.get_ylim()[1] < 10 and by_rate.get_xscale() == "log"
     assert (0.01, 1.0) in [tuple(line.get_xydata()[0]) for line in by_rate.lines]
     assert by_note.get_xlabel() == "note"
+
+
+def drawn_for(path, table):
+    sweep = decided(path, [1.0 + number for number in range(len(table))], values=table.__getitem__)
+    drawn = figure.draw(sweep, ranking.rank(sweep.path, sweep.records(), sweep.plan()))
+    drawn.draw_without_rendering()
+    return drawn
+
+
+def test_the_legend_fits_however_long_the_settings_are(tmp_path):
+    table = [{f"optimizer.weight_decay_{key}": 0.00123 * (1 + n) for key in "abcd"} for n in range(9)]
+    drawn = drawn_for(tmp_path / "sweep", table)
+    assert drawn.legends[0].get_window_extent().width < drawn.bbox.width
+
+
+def test_each_keys_axis_suits_its_values(tmp_path):
+    table = [{"even": 0.001 + n / 10, "log": 3.0**n, "few": [0, 1e-5, 1e-4, 0.1][n % 4]} for n in range(12)]
+    *_, even, log, few = drawn_for(tmp_path / "sweep", table).axes
+    assert (even.get_xscale(), log.get_xscale()) == ("linear", "log")
+    labels = few.get_xticklabels()
+    assert [each.get_text() for each in labels] == ["0", "1e-05", "0.0001", "0.1"]
+    boxes = [each.get_window_extent() for each in labels]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

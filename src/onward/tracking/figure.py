@@ -26,7 +26,8 @@ _MOST_POINTS = 400  # of a curve
 _MOST_TICKS = 12
 _LONGEST_LABEL = 48
 _PER_ROW = 3
-_OTHERS = "0.45"
+_OTHERS = "0.35"
+_PRUNED = "0.68"
 _STYLE = {
     "text.parse_math": False,  # a user's $ is text
     "axes.spines.top": False,
@@ -86,7 +87,8 @@ def draw(sweep: Sweep, entries: list[Entry]) -> Any:
             _plot_scores(figure.add_subplot(cells[column]), key, f"best {metric}", entries, colours)
     if colours:
         handles, labels = figure.axes[0].get_legend_handles_labels()
-        figure.legend(handles[::-1], labels[::-1], loc="outside lower center", ncols=2, frameon=False)
+        columns = 2 if max(map(len, labels)) <= _LONGEST_LABEL else 1
+        figure.legend(handles[::-1], labels[::-1], loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
@@ -109,21 +111,22 @@ def _thinned(steps: list[int], values: list[float]) -> Curve:
 
 
 def _look(entry: Entry, colours: dict[str, str]) -> dict[str, Any]:
+    """Pruned runs have a light colour too, since many faint lines add up to a solid one."""
     name = entry.run.path.name
-    return {
-        "color": colours.get(name, _OTHERS),
-        "alpha": 1.0 if name in colours else 0.25 if entry.record.status == "pruned" else 0.7,
-    }
+    if entry.record.status == "pruned":
+        return {"color": _PRUNED, "alpha": 0.45}
+    return {"color": colours.get(name, _OTHERS), "alpha": 1.0 if name in colours else 0.7}
 
 
 def _plot_curves(
     axes: "Axes", name: str, entries: list[Entry], curves: list[Curve], colours: dict[str, str]
 ) -> None:
+    is_sparse = all(len(steps) < 30 for steps, _ in curves)
     for entry, (steps, values) in reversed(list(zip(entries, curves, strict=True))):
         named = entry.run.path.name in colours
         words = [f"{key}={_text(value)}" for key, value in entry.varying.items()]
         label = _label(" ".join([f"{entry.run.path.name}:", *words]), 2 * _LONGEST_LABEL) if named else None
-        marker = "." if len(steps) < 30 else ""
+        marker = "." if is_sparse or len(steps) == 1 else ""
         axes.plot(
             steps,
             values,
@@ -144,18 +147,21 @@ def _plot_scores(axes: "Axes", key: str, title: str, entries: list[Entry], colou
 
     scored = [each for each in entries if each.score is not None]
     places: list[Any] = [each.varying[key] for each in scored]
-    if all(type(each) in (int, float) for each in places):
-        if places and min(places) > 0 and max(places) > 20 * min(places):
+    is_numeric = all(type(each) in (int, float) for each in places)
+    if is_numeric and len(set(places)) > _MOST_TICKS // 2:
+        if _is_logarithmic(places):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())
-        if len(set(places)) <= _MOST_TICKS // 2:
-            axes.set_xticks(sorted(set(places)), [f"{each:.3g}" for each in sorted(set(places))])
-    else:
-        names = sorted(set(map(_text, places)))
-        places = [names.index(_text(each)) for each in places]
+    elif places:  # side by side, since the labels of 0, 1e-5 and 0.1 overlap on any scale
+        text = (lambda value: f"{value:g}") if is_numeric else _text
+        names = list(dict.fromkeys(map(text, sorted(places, key=None if is_numeric else _text))))
+        places = [names.index(text(each)) for each in places]
         shown = range(0, len(names), math.ceil(len(names) / _MOST_TICKS))
-        axes.set_xticks(shown, [_label(names[index], 24) for index in shown], rotation=20, ha="right")
+        axes.set_xticks(shown, [_label(names[index], 24) for index in shown])
+        axes.set_xlim(-0.5, len(names) - 0.5)
+        if len(shown) * max(map(len, names)) > 36:
+            axes.set_xticklabels(axes.get_xticklabels(), rotation=20, ha="right")
     for entry, place in reversed(list(zip(scored, places, strict=True))):
         axes.plot(place, entry.score or 0.0, "o", **_look(entry, colours))
     axes.set(xlabel=_label(key), ylabel=_label(title))
@@ -165,6 +171,11 @@ def _plot_scores(axes: "Axes", key: str, title: str, entries: list[Entry], colou
         scores,
         [score for each, score in zip(scored, scores, strict=True) if each.run.path.name in colours],
     )
+
+
+def _is_logarithmic(values: Sequence[float]) -> bool:
+    """Whether they would crowd at the low end of a linear axis."""
+    return 0 < 20 * min(values) < max(values) and statistics.median(set(values)) < max(values) / 4
 
 
 def _limit(axes: "Axes", values: Sequence[float], needed: Sequence[float]) -> None:
