@@ -249,6 +249,22 @@ def test_a_grid_grows_by_what_it_lacks_as_if_it_had_been_launched_so(project, se
     assert "Adding 4 runs" in resume(project, "sweep", "seed=0,1,2", "batch_size=6").out
 
 
+def test_a_resume_that_adds_nothing_leaves_the_sweep_whole_for_later_growth(project, search):
+    search("sweep", "-m", "lr=tag(log,interval(1e-4,1e-1))", "search.trials=2", "duration=1")
+    assert "cannot be lowered" in resume(project, "sweep", "search.trials=1", code=2).err
+    assert "several values" in resume(project, "sweep", "lr=0.5", "batch_size=2").out
+    assert "2 runs, 2 updates" in resume(project, "sweep", "seed=0,1", "launcher.dry_run=true").out
+
+
+def test_a_dry_resume_names_its_runs_and_one_value_for_a_swept_key_narrows_nothing(project, search):
+    search("sweep", "-m", "lr=1e-3,3e-3", "duration=1")
+    assert "No run in sweep is left" in resume(project, "sweep", "launcher.dry_run=true").out
+    listed = resume(project, "sweep", "duration=2", "launcher.dry_run=true").out
+    assert "To resume: run_0 (from update 1), run_1 (from update 1)" in listed
+    resume(project, "sweep", "duration=2", "lr=1e-3")
+    assert "2 runs, 4 updates" in resume(project, "sweep", "seed=0,1", "launcher.dry_run=true").out
+
+
 def test_a_sweep_that_stored_no_plan_grows_by_its_command(project, search):
     search("sweep", "-m", "lr=1e-3,3e-3", "duration=1")
     content = json.loads((project / "sweep/sweep.json").read_text())

@@ -30,6 +30,14 @@ class Changer:
         self._overrides = [each for each in given if not each.is_sweep_override()]
         self.is_sweeping = len(self._overrides) < len(given)
 
+    def words_keeping_axes(self, swept: list[str]) -> list[str]:
+        """The typed words, less those for a key to which the words in `swept` give several values."""
+        if self._composer is None:
+            return []
+        parser = self._composer.reader
+        keys = {axis.key_or_group for axis in parser.axes(swept) if axis.is_sweep_override()}
+        return [word for word in self.words if parser.parse(word, True).key_or_group not in keys]
+
     def __call__(self, run: Run, config: dict[str, Any] | None = None) -> Composed:
         stored = Composed(trees.with_defaults(config or run.config()), run.read().references)
         if self._composer is None:

@@ -1,5 +1,6 @@
 """Adds runs to a sweep that exists, for swept values or trials that it lacks."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from hydra.core.override_parser.types import Override
 from onward.errors import InputError, abridge
 from onward.job.composing import Composed, Composer
 from onward.job.search import drawing
-from onward.job.search.space import Flat, Space, trial_of
+from onward.job.search.space import Flat, Space, search_of, trial_of
 from onward.runs.record import Record, Trial
 from onward.runs.sweep import Plan, Sweep
 from onward.settings import trees
@@ -35,6 +36,7 @@ class Addition:
         self._space = Space(composer, _merged(composer, before.words, words))
         self.swept_keys = self._space.swept_keys
         self._check_typed(composer.parse(words, sweeping=True))
+        self._check_not_fewer(search_of(composer, composer.reader.axes(before.words)).trials)
         self.plan = replace(
             self._space.plan(), rungs=before.rungs, reduction=before.reduction, mode=before.mode
         )
@@ -66,6 +68,14 @@ class Addition:
                     f"{override.input_line} would change every trial that is drawn. Add trials with a higher "
                     "search.trials, or values of a key in search.repeats, or else start a new search."
                 )
+
+    def _check_not_fewer(self, before: int | None) -> None:
+        """Later repeats would be added for only some of the settings."""
+        if (self._space.search.trials or math.inf) < (before or math.inf):
+            raise InputError(
+                f"search.trials cannot be lowered from {before or 'the whole grid'}, since those runs exist. "
+                "`onward stop` ends the ones that you do not want."
+            )
 
     def _check_comparable(self, sweep: Sweep) -> None:
         """The files in conf/ may have been edited since the launch."""

@@ -2,10 +2,10 @@
 
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onward.errors import InputError
+from onward.errors import InputError, abridge
 from onward.job import checks, execution, launching
 from onward.job.changing import Changer
 from onward.job.composing import Composed
@@ -51,6 +51,7 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
     trials = addition.trials({name: job.settings for name, job in added.items()}) if addition else {}
     if dry:
         launching.print_scripts(jobs)
+        _show_resumed(sweep, {name: records[name] for name in [*wanted, *waiting]}, jobs)
     if addition and dry and added:
         settings = len({trial.setting for trial in trials.values() if trial}) or len(added)
         budget.show(list(added.values()), list(added), addition.points, addition.swept_keys, settings)
@@ -59,15 +60,16 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
     if dry:
         return 0, []
     claims = launching.Claims()
+    lasting = change.words_keeping_axes(plan.words)
 
     def work() -> int:
         for name in wanted:
             claims.reopen(sweep.run(name), configs[name])
         for name in waiting:
             claims.change(sweep.run(name), configs[name])
-        if words and only is None:
+        if words and only is None and (jobs or waiting):
             claims.remember(sweep.file)
-            sweep.store(addition.plan if addition else replace(plan, words=[*plan.words, *change.words]))
+            sweep.store(addition.plan if addition else replace(plan, words=[*plan.words, *lasting]))
         for name, job in added.items():
             claims.open(job, sweep.path / name, sweep=next(iter(records.values())).sweep, trial=trials[name])
         if added:
@@ -80,6 +82,10 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
     code = claims.undo_if_refused(work)
     if not jobs:
         _leave_as_it_is(sweep, only)
+        if lasting != change.words and not (only or addition):
+            log.info(
+                "One value for a swept key changes the unfinished runs. To add runs, give several values."
+            )
     if plan.was_cut_short():
         return code or 1, list(map(sweep.run, records))
     return code, list(map(sweep.run, sweep.records())) if jobs or plan.rungs else []
@@ -103,6 +109,16 @@ def _sort_out(
         elif execution.has_more_to_do(run, configs[name], {"duration"}):
             wanted.append(name)
     return wanted, waiting
+
+
+def _show_resumed(sweep: Sweep, records: Mapping[str, Record], jobs: Sequence[launching.Job]) -> None:
+    """For a dry run, whose output on SLURM must stay a batch script."""
+    if records:
+        mark = "# " * any(job.settings.launcher.kind == "slurm" for job in jobs)
+        runs = (f"{name} (from update {each.checkpoint_step or 0:,})" for name, each in records.items())
+        log.info(f"{mark}To resume: {abridge(runs)}.")
+    elif not jobs:
+        log.info(f"No run in {sweep} is left to resume.")
 
 
 def _check_changes(run: Run, composed: Composed, plan: Plan, *, alone: bool) -> None:
