@@ -26,8 +26,8 @@ class Task:
         return Loss.mean(cross_entropy(model(inputs).flatten(0, 1), targets.flatten()), targets.numel())
 """
 DIVERGING = [
-    "optimizer=adam",
-    "lr=0.3",
+    "optimizer=sgd",
+    "lr=3",
     "clip_norm=null",
     "scheduler=wsd",
     "scheduler.warmup=50%",
@@ -35,10 +35,10 @@ DIVERGING = [
 ]
 
 
-def _train(folder, run, *words):
+def _train(folder, run, *words, check=True):
     command = [*ONWARD, "train", *words, f"run.dir={run}", "mlflow.live=false"]
     subprocess.run(
-        command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, capture_output=True
+        command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=check, capture_output=True
     )
     return Run(run)
 
@@ -80,15 +80,21 @@ def divergence(scratch, options):
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     print(f"\nThe default GPT with {' '.join(DIVERGING)}")
-    for words in (["spikes.action=warn"], ["spikes.action=rollback", "spikes.lr_factor=0.1"]):
-        run = _train(scratch, Path(scratch, words[0][14:]), *DIVERGING, *words, "log.every=2")
+    for number, words in enumerate(
+        ["spikes.action=warn", "spikes.action=rollback spikes.lr_factor=0.1", "lr=0.3"]
+    ):
+        run = _train(
+            scratch, Path(scratch, f"run_{number}"), *DIVERGING, *words.split(), "log.every=2", check=False
+        )
         rollbacks = [each["step"] for each in events.read(run.events) if each["kind"] == "rollback"]
-        print(f"  {' '.join(words)}: val/loss {run.read().last}, rollbacks at {rollbacks}")
-        axes.plot(*zip(*_curve(run, "train/loss").items(), strict=True), label=" ".join(words), linewidth=1)
+        print(
+            f"  {words}: {run.read().status} at step {run.read().step}, val/loss {run.read().last}, rollbacks at {rollbacks}"
+        )
+        axes.plot(*zip(*_curve(run, "train/loss").items(), strict=True), label=words, linewidth=1)
         for step in rollbacks:
             axes.axvline(
                 step, color="grey", linestyle=":", label="rollback" if step == rollbacks[0] else None
             )
-    axes.set(xlabel="step", ylabel="train/loss", yscale="log")
+    axes.set(xlabel="step", ylabel="train/loss", ylim=(2, 8))
     axes.legend()
     figure.savefig(ROOT / "docs/rollback.png", dpi=110)

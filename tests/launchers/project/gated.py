@@ -41,11 +41,11 @@ class Gate(Hook):
     def after_step(self, trainer):
         step = trainer.state.step
         gate = Path(f"gates/{self.tag}_{step}_{self.rank}")
-        if step in self.steps and not gate.with_suffix(".json").exists():
+        if step in self.steps and not Path(f"{gate}.json").exists():
             about = {"pid": os.getpid(), "version": VERSION, "env": dict(os.environ), "time": time.time()}
             gate.touch()
-            gate.with_suffix(".new").write_text(json.dumps(about))
-            gate.with_suffix(".new").rename(gate.with_suffix(".json"))
+            Path(f"{gate}.new").write_text(json.dumps(about))
+            Path(f"{gate}.new").rename(f"{gate}.json")
             while gate.exists() and not signals.pending():
                 time.sleep(0.02)
             time.sleep(self.linger)

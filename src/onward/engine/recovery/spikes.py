@@ -99,7 +99,7 @@ class LossLevel:
         if not self._seen:
             self._first = self._level = loss
             self._first_step = self._level_step = step
-            self._margin = max(3 * abs(loss), 1.0)  # one batch says little, and a loss may start at 0
+            self._margin = max(abs(loss), 1.0)  # one batch says little, and a loss may start at 0
         self._seen += 1
         self._recent.append(loss)
         self.above = self.above + 1 if self.is_far_above(loss) else 0
