@@ -45,9 +45,10 @@ def test_with_no_sound_checkpoint_the_advice_is_to_start_again(project):
 
 
 def test_the_command_printed_past_the_last_rollback_finishes_the_run(project):
-    follow(project, project.train("run", *HEALING, "spikes.rollbacks=0", code=1).err)
+    follow(project, project.train("run", *HEALING, "spikes.rollbacks=0", "eval.every=16", code=1).err)
     losses = curves(project / "run")["val/loss"]
-    assert losses[60] < losses[20] and record(project / "run")["warning"] is None
+    assert losses[60] < losses[16]  # the anchor's
+    assert record(project / "run")["warning"] is None
 
 
 def test_kills_before_during_and_after_each_recovery_change_nothing(project):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from onward import InputError
-from onward.engine.recovery.spikes import SpikeDetector
+from onward.engine.recovery.spikes import LossLevel, SpikeDetector
 from onward.errors import RunError
 from onward.runs import events
 from support import assert_equal, assert_same, curves, record, saved_steps, weights
@@ -50,6 +50,14 @@ def test_the_rule_is_six_deviations_of_the_window_once_half_of_it_exists():
         is_over = index % 2 == 1
         loss = (window.mean() + window.std() * (6.01 if is_over else 5.99)).item()
         assert bool(detector.judge(loss, 1.0)) == (is_over and len(losses) >= 8)
+
+
+@pytest.mark.parametrize("ruined", range(1, 16))
+def test_ruin_at_the_end_of_a_block_never_passes_for_noise(ruined):
+    level = LossLevel()
+    for step in range(32):
+        level.add(5 - step / 10 if step < 32 - ruined else 1e6, step)
+    assert level.is_far_above(10)
 
 
 def test_a_warning_changes_no_bit_and_names_the_step_and_the_samples(caplog):

@@ -112,10 +112,10 @@ class LossLevel:
         losses = sorted(self._recent)
         median = losses[LASTING // 2]
         if median < self._level or (self._seen == LASTING and not self.is_far_above(median)):
-            spread = losses[3 * LASTING // 4] - losses[LASTING // 4]
+            spread = median - losses[LASTING // 4]  # the upper half may hold the start of a divergence
             self._level = median
             self._level_step = step
-            self._margin = max(abs(median) / 4, (self._first - median) / 4, 2 * spread)
+            self._margin = max(abs(median) / 4, (self._first - median) / 4, 4 * spread)
 
     def is_far_above(self, loss: float) -> bool:
         return self._seen > 0 and loss > self._level + self._margin
