@@ -48,3 +48,12 @@ def test_a_run_under_fsdp_in_bf16_resumes_and_says_once_that_its_rounding_change
     expected = yaml.safe_load((fixture / "unbroken_losses.yaml").read_text())
     assert curves("fsdp")["train/loss"] == pytest.approx(expected, rel=0.02)
     assert curves("fsdp")["train/loss"] != expected
+
+
+def test_the_command_that_began_a_run_still_fits_it_when_its_options_have_gained_keys(project):
+    words = ("duration=1", "eval.batches=1", "task.sample_tokens=0", "mlflow.live=false", "run.dir=old")
+    project.onward("train", "-m", "lr=0.1", *words, "~task.chunk")
+    assert "already finished" in project.onward("train", "-m", "lr=0.1", *words).out
+    assert "another task.chunk" in project.onward("train", "-m", "lr=0.1", *words, "task.chunk=4", code=2).err
+    project.onward("resume", "old", "lr=0.1,0.2")
+    assert record("old/run_1")["status"] == "finished"

@@ -7,7 +7,7 @@ from onward.errors import InputError, suggest
 from onward.job import sources
 from onward.runs import changes
 from onward.runs.directory import Run
-from onward.settings import choices, fields, resolvers, trees
+from onward.settings import choices, fields, options, resolvers, trees
 from onward.settings.schema import OBJECT_KEYS, SearchSettings, Settings, settings_in
 
 
@@ -32,6 +32,23 @@ def search_settings(config: Mapping[str, Any]) -> SearchSettings:
 def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     flat = (item for config in configs for item in trees.flatten(config, lists=True).items())
     return sorted({str(value).partition(".")[0] for key, value in flat if key.endswith("._target_")})
+
+
+def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
+    kept = dict(config)
+    for group in ("model", "data", "task"):
+        node = config.get(group)
+        old = stored.get(group)
+        if not (isinstance(node, Mapping) and isinstance(old, Mapping)) or node.keys() <= old.keys():
+            continue
+        if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
+            takes = options.parameters(options.locate(target, group))
+            idle = {
+                key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
+            }
+            kept[group] = {key: value for key, value in node.items() if key not in idle}
+    return kept
 
 
 class DataFacts(NamedTuple):

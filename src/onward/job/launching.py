@@ -117,7 +117,7 @@ class Claims:
         run = Run.open(path)
         job.run = run
         stored = execution.stored_config(run)
-        config = {**config, "run": stored["run"]}
+        config = {**checks.as_of(stored, config), "run": stored["run"]}
         differences = trees.diff(stored, config)
         refused = trees.keys_affecting_training(differences)
         if refused and not run.read().failed_before_saving():

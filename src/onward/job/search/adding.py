@@ -9,6 +9,7 @@ from dataclasses import replace
 from hydra.core.override_parser.types import Override
 
 from onward.errors import InputError, abridge
+from onward.job import checks
 from onward.job.composing import Composed, Composer
 from onward.job.search import drawing
 from onward.job.search.space import Flat, Space, search_of, trial_of
@@ -48,10 +49,11 @@ class Addition:
         self.points = [point for identity, point in missing.items() if identity not in present]
         numbers = [int(name[4:]) for name in records if re.fullmatch(r"run_\d+", name)]
         first = max(numbers, default=-1) + 1
-        self.configs = {
-            f"run_{number}": composer.compose(point, number)
-            for number, point in enumerate(self.points, first)
-        }
+        oldest = next(iter(configs.values())).config
+        self.configs = {}
+        for number, point in enumerate(self.points, first):
+            config, references = composer.compose(point, number)
+            self.configs[f"run_{number}"] = Composed(checks.as_of(oldest, config), references)
         self._check_comparable(sweep)
 
     def _versions(self, name: str) -> list[Flat]:
