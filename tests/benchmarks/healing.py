@@ -87,8 +87,9 @@ def divergence(scratch, options):
             scratch, Path(scratch, f"run_{number}"), *DIVERGING, *words.split(), "log.every=2", check=False
         )
         rollbacks = [each["step"] for each in events.read(run.events) if each["kind"] == "rollback"]
+        ended = run.read()
         print(
-            f"  {words}: {run.read().status} at step {run.read().step}, val/loss {run.read().last}, rollbacks at {rollbacks}"
+            f"  {words}: {ended.status} at step {ended.step}, val/loss {ended.last}, rollbacks at {rollbacks}"
         )
         axes.plot(*zip(*_curve(run, "train/loss").items(), strict=True), label=words, linewidth=1)
         for step in rollbacks:

@@ -200,7 +200,13 @@ class Attempt:
             self._mirror = Mirror(self.run)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        vars(record).update(self._standing()._asdict())
+        standing = self._standing()
+        record.total_steps = standing.total_steps
+        record.best = standing.best
+        record.last = standing.last
+        record.stop_reason = standing.stop_reason
+        record.warning = standing.warning
+        record.events = standing.events
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 

@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -154,7 +154,7 @@ def _plot_scores(axes: "Axes", key: str, title: str, entries: list[Entry], colou
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())
     elif places:  # side by side, since the labels of 0, 1e-5 and 0.1 overlap on any scale
-        text = (lambda value: f"{value:g}") if is_numeric else _text
+        text: Callable[[Any], str] = "{:g}".format if is_numeric else _text
         names = list(dict.fromkeys(map(text, sorted(places, key=None if is_numeric else _text))))
         places = [names.index(text(each)) for each in places]
         shown = range(0, len(names), math.ceil(len(names) / _MOST_TICKS))

@@ -173,10 +173,12 @@ def test_other_optimizers_come_back_from_ruin_and_resume_after_it(optimizer, ste
     settings = {"optimizer": optimizer, "lr": lr, "scheduler": "constant"}
     train("run", "rollback", Ruin([step], math.nan), Calls(), **settings)
     train("clean", "rollback", **settings)
-    # The updates since the anchor are lost, so compare with the clean run at about that many.
-    assert last("run", "train/rollbacks") == 1 and last("run") < 1.2 * max(
-        curves("clean")["val/loss"][each] for each in (150, 200)
-    )
+    # The updates since the anchor are lost, so compare with the clean run at that many. At a constant rate
+    # the loss wanders, so a mean of 50 updates stands for it.
+    lost = step - (96 if step > 96 else 0)
+    ours, clean = (list(curves(name)["train/loss"].values()) for name in ("run", "clean"))
+    assert last("run", "train/rollbacks") == 1
+    assert sum(ours[-50:]) < 1.2 * sum(clean[-50 - lost : -lost])
     pause = Calls(after_step=lambda trainer: trainer.state.step == step + 1 and interrupt())
     with paused():
         train("broken", "rollback", Ruin([step], math.nan), pause, **settings)

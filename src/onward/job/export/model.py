@@ -145,8 +145,8 @@ class SavedModel:
                 layer.merge()
                 for name, before in own.items():
                     weight = getattr(inner, name)
-                    change = weight.data - before
-                    learnt += float(change.detach().square().sum())
+                    change = weight.data - before.data
+                    learnt += float(change.square().sum())
                     lost += float(((weight.data - weight.data.to(dtype)) * change).sum())
                     weight.data = weight.data.to(dtype)
             with warnings.catch_warnings():
