@@ -7,4 +7,5 @@ context: 1024                               # a longer conversation is truncated
 pack: true                                  # fill each sample with several conversations, which never see each other
 val_fraction: 0.1                           # of the conversations; 0: no validation
 val_path: null                              # validate on these files instead
+test_path: null                             # score these files at the end
 encoding: null                              # of files without a byte-order mark; null: UTF-8

@@ -5,6 +5,7 @@ sources: {}                                 # by name, each with these keys:
 #   weight: 1                               # its share of the tokens, against the other weights
 #   field: text                             # where a record has its text
 #   val_path: null                          # validate on these files, and hold nothing out
+#   test_path: null                         # score these files at the end
 #   document: paragraph                     # of plain text: paragraph, line or file
 #   encoding: null                          # of files without a byte-order mark; null: UTF-8
 tokenizer: ${oc.select:model.name,null}     # a name on the Hub, a folder or a tokenizer.json

@@ -5,6 +5,7 @@ tokenizer: ${oc.select:model.name,null}     # a name on the Hub, or a folder
 context: 256                                # a longer document is cut into parts
 val_fraction: 0.1                           # the last samples are held out; 0: no validation
 val_path: null                              # validate on these files instead
+test_path: null                             # score these files at the end
 bucket: ${batch_size}                       # batch samples of similar length; null: a plain shuffle
 encoding: null                              # of files without a byte-order mark; null: UTF-8
 field: text                                 # where a record has its text

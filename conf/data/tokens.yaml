@@ -7,3 +7,4 @@ context: 256          # tokens in a window
 stride: null          # between training windows; null: the context
 val_fraction: 0.01    # the end of the file is held out; 0: no validation
 val_path: null        # validate on this file instead
+test_path: null       # score this file at the end

@@ -7,7 +7,6 @@ from pathlib import Path
 from onward import terminal
 from onward.runs import disk
 from onward.runs.directory import Run
-from onward_launchers import outcomes
 
 log = logging.getLogger("onward.launchers")
 
@@ -64,7 +63,7 @@ class Echo:
     def __exit__(self, *exception: object) -> None:
         self.update({}, last=True)
         record = self._run.read()
-        cause = outcomes.cause(record)
+        cause = record.cause()
         if record.status == "failed" and not any(cause in line for line in self._recent):
             error = str(record.attempts[-1].error).rstrip()
             if "\n" in error:

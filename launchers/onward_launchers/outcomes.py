@@ -63,12 +63,6 @@ def requeue_if_shrunk(run: Run, shrinks_before: int) -> bool:
     return wanted
 
 
-def cause(record: Record) -> str:
-    """The last line of the newest attempt's error."""
-    error = record.attempts[-1].error if record.attempts else None
-    return error.strip().splitlines()[-1] if error and error.strip() else ""
-
-
 def slurm_log(run: Run, job: str) -> Path:
     """Where the batch script sends its output. Opening it is the first thing that the script does."""
     return run.logs / f"slurm_{job}.out"

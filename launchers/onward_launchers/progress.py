@@ -16,7 +16,6 @@ from onward.runs import journal
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.terminal import printable
-from onward_launchers import outcomes
 
 log = logging.getLogger("onward.launchers")
 
@@ -100,5 +99,5 @@ def _describe_status(record: Record, place: str) -> str:
     if record.status == "running":
         return f"running ({place})" if place else "running"
     if record.status == "failed":
-        return f"failed at step {record.step}: {outcomes.cause(record)}"
+        return f"failed at step {record.step}: {record.cause()}"
     return f"{'waits at a rung,' if record.waits_at_rung() else record.status} at step {record.step}"

@@ -50,6 +50,12 @@ def _is_missing(path: str) -> bool:
     return False
 
 
+def take_slurm_place() -> str:
+    """Returns the rank."""
+    os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
+    return os.environ["RANK"]
+
+
 def enter_slurm_task() -> None:
     """Return in a child, which becomes the rank. This process stays behind to report its end to srun.
 
@@ -58,8 +64,7 @@ def enter_slurm_task() -> None:
     """
     watched = (*signals.PAUSING, signal.SIGCHLD)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    number = os.environ["SLURM_PROCID"]
-    os.environ.update(RANK=number, LOCAL_RANK=os.environ["SLURM_LOCALID"])
+    number = take_slurm_place()
     if _is_missing(os.path.join(sys.argv[1], "run.json")):
         node = os.environ.get("SLURMD_NODENAME")
         print(f"Error: node {node} cannot see {sys.argv[1]}. Set run.root to a folder that all nodes share.")

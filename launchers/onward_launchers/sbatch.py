@@ -121,6 +121,13 @@ def _memory(size: str) -> str:
     return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
 
 
+def setup_lines(settings: LauncherSettings) -> list[str]:
+    return [
+        f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
+        for n, line in enumerate(settings.setup, 1)
+    ]
+
+
 @dataclass(frozen=True)
 class Script:
     """All that the batch script holds, but for its runs."""
@@ -155,10 +162,6 @@ class Script:
                 f"onward_backlog={shlex.quote(str(self.backlog))}",
                 '[[ -f $onward_backlog/job_$onward_job ]] && onward_run=$(<"$onward_backlog/job_$onward_job")',
             ]
-        setup = [
-            f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
-            for n, line in enumerate(settings.setup, 1)
-        ]
         defaults = fields.defaults(LauncherSettings)
         chosen = {key: value for key, value in asdict(settings).items() if value != defaults[key]}
         lines = [
@@ -171,7 +174,7 @@ class Script:
             'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
             f"cd {shlex.quote(str(self.launch_dir))} || exit 1",
             "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
-            *setup,
+            *setup_lines(settings),
             # As arguments, the settings would show in `ps`, with any secret that they hold.
             f"onward_settings={shlex.quote(json.dumps(chosen, ensure_ascii=False))}",
             f'exec {shlex.join(supervisor)} {arguments} <<<"$onward_settings $onward_environment"',
@@ -189,14 +192,23 @@ class Script:
 
         A try that timed out may have queued a job too. Only one of the two will hold the run's ticket.
         """
-        command = self.command(runs)
+        return self.submit_command(self.command(runs), len(runs), changes, variables, patience)
+
+    def submit_command(
+        self,
+        command: str,
+        count: int,
+        changes: Mapping[str, Any],
+        variables: Mapping[str, str],
+        patience: float | None,
+    ) -> tuple[list[str], str | None]:
         exported = _variables(self.settings, variables)
         for _ in scontrol.backoff(patience or _LOGIN_PATIENCE):
             try:
                 job, cluster = executors.sbatch(
-                    command, self.parameters(len(runs), changes), exported, self.launch_dir
+                    command, self.parameters(count, changes), exported, self.launch_dir
                 )
-                return [job] if len(runs) == 1 else [f"{job}_{index}" for index in range(len(runs))], cluster
+                return [job] if count == 1 else [f"{job}_{index}" for index in range(count)], cluster
             except executors.RefusedError as error:
                 lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
                 reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")

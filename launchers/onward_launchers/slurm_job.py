@@ -284,7 +284,7 @@ class _Start:
         record = self._run.read()
         cure = "If memory or time ran out, resume with more launcher.memory or launcher.time."
         if record.status == "failed":
-            cure = f"The last one failed with: {outcomes.cause(record)}"
+            cure = f"The last one failed with: {record.cause()}"
         elif record.status == "queued":
             cure = f"The last line was: {outcomes.last_line(self._output()).rstrip('.')}. {cure}"
         self._fail(

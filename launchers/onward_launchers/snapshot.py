@@ -58,6 +58,13 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
         )
 
 
+def copy(source: Path, home: Path, modules: list[str]) -> list[str]:
+    """For a job that is no run. Returns the folders to import from."""
+    snapshot = _Snapshot(source.resolve(), modules)
+    folder = disk.writing(home, lambda: snapshot.write(home / "code"))
+    return [str(folder / each) for each in snapshot.python_path]
+
+
 class _Snapshot:
     """The content of one copy of the code, in memory until it is written."""
 

@@ -85,7 +85,12 @@ def _words(given: Any, key: str) -> list[str]:
 
 
 def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[bytes]":
-    """Start the run's ranks, from inside its job. They meet at `port` on the first node."""
+    task = rank.command("enter_slurm_task()", environment.frozen_path(run), str(run.path))
+    return start_task(task, settings, port)
+
+
+def start_task(task: list[str], settings: LauncherSettings, port: int) -> "subprocess.Popen[bytes]":
+    """Start the ranks, from inside their job. They meet at `port` on the first node."""
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.tasks_per_node)
@@ -99,7 +104,6 @@ def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[
     own = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
     if cpus:  # some releases do not pass the job's --cpus-per-task on to its steps
         own.append(f"--cpus-per-task={cpus}")
-    task = rank.command("enter_slurm_task()", environment.frozen_path(run), str(run.path))
     if settings.python or settings.srun:
         task = ["/bin/sh", "-c", _SHELL, "launcher.python", os.getcwd(), *python(settings), *task[1:]]
     command = ["srun", *own, *options(settings), *task]

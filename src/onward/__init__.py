@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from onward.engine.data.dataset import Data
     from onward.engine.trainer import Hook, Trainer
     from onward.errors import InputError
+    from onward.job.results import Run
 
-__all__ = ["Data", "Hook", "InputError", "Loss", "Trainer"]
+__all__ = ["Data", "Hook", "InputError", "Loss", "Run", "Trainer"]
 
 _HOMES = {
     "Data": "onward.engine.data.dataset",
     "Hook": "onward.engine.trainer",
     "InputError": "onward.errors",
     "Loss": "onward.engine.core.loss",
+    "Run": "onward.job.results",
     "Trainer": "onward.engine.trainer",
 }
 

@@ -49,7 +49,7 @@ def python(tmp_path_factory):
                 (site / path).parent.mkdir(parents=True, exist_ok=True)
                 (site / path).symlink_to(package.locate_file(path))
     python = home / "bin/python"
-    for absent in ("sqlalchemy", "alembic", "flask", "pandas"):
+    for absent in ("sqlalchemy", "alembic", "flask"):
         assert subprocess.run([python, "-c", f"import {absent}"], capture_output=True).returncode
     return python
 

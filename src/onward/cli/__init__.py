@@ -22,9 +22,8 @@ def main(argv: list[str] | None = None, *, command: str | None = None) -> NoRetu
         from onward.runs import leftovers
 
         atexit.register(leftovers.end)  # now, to run last: libraries end their own processes in good order
-    with (
-        terminal.showing_user_logging() if arguments.command in ("train", "resume", "eval") else nullcontext()
-    ):
+    runs_users_code = arguments.command in ("train", "resume", "eval", "predict")
+    with terminal.showing_user_logging() if runs_users_code else nullcontext():
         code = terminal.exit_code(lambda: import_module(f"onward.cli.{arguments.command}").run(arguments))
     sys.exit(code)
 

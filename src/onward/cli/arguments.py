@@ -17,6 +17,9 @@ groups: model data task optimizer scheduler launcher hooks experiment
 Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
 
 
+_SPLITS = "train, val, test, or one named set such as test/hard"
+
+
 class _Parser(ArgumentParser):
     """Owns one command's flags, and refuses a wrong one in a single line."""
 
@@ -45,6 +48,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
                 parser.add_argument("--checkpoint", metavar="C", help="latest (the default), best or a step")
             elif word == "run":
                 parser.add_argument(word, metavar="RUN", help="a run directory")
+            elif word == "trained":
+                parser.add_argument("run", metavar="RUN", help="a run directory, or a checkpoint's folder")
             elif word == "path":
                 parser.add_argument(word, metavar="PATH", help="a run, a sweep or a folder of them")
             else:
@@ -71,14 +76,22 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     command("ui", "sync, then serve the MLflow UI on loopback", "path?").add_argument(
         "--port", type=int, help="default: 5000, or any free one if that is taken"
     )
-    command("eval", "evaluate a checkpoint", "run", "overrides", "checkpoint").add_argument(
-        "--json", action="store_true", help="print JSON"
+    evaluate = command("eval", "evaluate a checkpoint", "trained", "overrides")
+    evaluate.add_argument("--split", default="val", metavar="S", help=f"{_SPLITS} (val)")
+    evaluate.add_argument(
+        "--checkpoint", metavar="C", help="latest, best or a step (best for test, else latest)"
     )
-    export = command("export", "write a Hugging Face folder, or one file of weights", "run", "checkpoint")
+    evaluate.add_argument("--json", action="store_true", help="print JSON")
+    predict = command("predict", "write a row of predictions for each sample", "trained")
+    predict.add_argument("out", metavar="OUT", help="a file that ends in .jsonl or .parquet")
+    predict.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")
+    predict.add_argument("--split", metavar="S", help=f"{_SPLITS} (test if there is one, else val)")
+    predict.add_argument("--checkpoint", metavar="C", help="best (the default), latest or a step")
+    export = command("export", "write a Hugging Face folder, or one file of weights", "trained", "checkpoint")
     export.add_argument("out", metavar="OUT", help="a new folder, or a file that ends in .safetensors")
     export.add_argument("--adapter", action="store_true", help="peft's folder, with the adapter not merged")
     export.add_argument("--ema", action="store_true", help="the averaged weights, which a folder always has")
-    sample = command("sample", "generate text from a language-model run", "run", "checkpoint")
+    sample = command("sample", "generate text from a language-model run", "trained", "checkpoint")
     sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue, or to reply to")
     sample.add_argument(
         "--chat",

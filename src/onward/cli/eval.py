@@ -6,28 +6,23 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 
 from onward.job import checks
-from onward.job.changing import Changer
-from onward.runs import disk, files
-from onward.runs.directory import Run
-from onward.settings import resolvers, trees
+from onward.job.trained import Trained
+from onward.runs import files
+from onward.runs.checkpoints import default_checkpoint
 
 
 def run(arguments: Namespace) -> int:
-    source = Run.open(arguments.run)
     with redirect_stdout(sys.stderr):
-        checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
-        trained = disk.read_yaml(checkpoint.path / "config.yaml")
-        config = Changer(source, arguments.overrides)(source, trained).config
+        trained = Trained.open(arguments.run, arguments.checkpoint, default_checkpoint(arguments.split))
+        config = trained.changed_config(arguments.overrides)
         checks.settings_of(config)
-        from onward.engine.trainer import evaluate_checkpoint
-        from onward.job.building import build_trainer
-
-        trainer = build_trainer(resolvers.resolve(config), source)
-        metrics = evaluate_checkpoint(trainer, source, checkpoint, trees.diff(trained, config))
+        with trained.results(config) as results:
+            metrics = results.evaluate(arguments.split)
     assert metrics is not None  # this command does not catch signals
+    step = trained.checkpoint.step
     if arguments.json:
-        print(json.dumps(files.strict({"step": checkpoint.step, **metrics})))
+        print(json.dumps(files.strict({"step": step, **metrics})))
     else:
-        print(f"{source} at step {checkpoint.step}")
+        print(f"{trained} at step {step}")
         print("\n".join(f"  {name}  {value:.6g}" for name, value in metrics.items()))
     return 0

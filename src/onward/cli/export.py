@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from onward.errors import InputError, abridge
+from onward.job.trained import Trained
 from onward.runs import disk, files
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,6 @@ _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".onnx", ".npz", ".h5
 
 
 def run(arguments: Namespace) -> int:
-    source = Run.open(arguments.run)
     target = Path(arguments.out).expanduser()
     one_file = target.suffix.lower() == ".safetensors"
     if target.suffix.lower() in _OTHER_FORMATS or (one_file and target.is_dir()):
@@ -28,9 +27,10 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"--adapter writes peft's folder, and {target} is a file. Name a new folder.")
     if (target.resolve().parent / "manifest.json").exists():
         raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
+    source = Trained.open(arguments.run, arguments.checkpoint)
+    checkpoint = source.checkpoint
     if not one_file:
         _require_free(target, source)
-    checkpoint = source.checkpoints.choose(arguments.checkpoint or "latest")
     from onward.engine.checkpoint.reader import CheckpointReader
 
     with closing(CheckpointReader(checkpoint)) as reader:
@@ -41,14 +41,15 @@ def run(arguments: Namespace) -> int:
         return 0
     from onward.job.export import folder
 
-    written = folder.export(source, checkpoint, target.resolve(), adapter=arguments.adapter)
+    written = folder.export(source, target.resolve(), adapter=arguments.adapter)
     log.info(f"Wrote {written} from step {checkpoint.step} to {target}.")
     return 0
 
 
-def _require_free(target: Path, source: Run) -> None:
+def _require_free(target: Path, source: Trained) -> None:
     place = target.resolve()
-    if place.is_relative_to(source.checkpoints.path.resolve()):
+    kept = source.run.checkpoints.path if source.run else source.checkpoint.path
+    if place.is_relative_to(kept.resolve()):
         raise InputError(
             f"{target} is among the checkpoints, which must not change. Name a folder elsewhere."
         )

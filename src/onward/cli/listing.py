@@ -45,7 +45,7 @@ class Row(ranking.Entry):
     def note(self) -> str | None:
         """Why the run is not going on, if that needs saying."""
         if self.status == "failed":
-            return outcomes.cause(self.record)
+            return self.record.cause()
         withdrawn = (self.status, self.record.status) == ("paused", "queued")
         if self.status != "lost" and not withdrawn:
             return None

@@ -9,7 +9,6 @@ from pathlib import Path
 from onward import capture
 from onward.runs import status
 from onward.runs.directory import Run
-from onward_launchers import outcomes
 from onward_launchers.logs import Tail
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ def run(arguments: Namespace) -> int:
         _follow(target, reader)
     reader.show(last=True)
     record = target.read()
-    if record.status == "failed" and not reader.has_shown(outcomes.cause(record)):
+    if record.status == "failed" and not reader.has_shown(record.cause()):
         log.info(str(record.attempts[-1].error).rstrip())
     elif not reader.seen:
         log.info(f"{target} has no log yet. It is {status.read(target)}.")

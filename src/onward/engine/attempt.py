@@ -118,6 +118,10 @@ class Attempt:
     def verified(self, step: int) -> Checkpoint:
         return self._ranks.on_first(lambda: self.run.checkpoints.choose(str(step)))
 
+    def best_and_last(self) -> tuple[Checkpoint, Checkpoint]:
+        checkpoints = self.run.checkpoints
+        return self._ranks.on_first(lambda: (checkpoints.best_or_latest(), checkpoints.all()[-1]))
+
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
         device = allocation.claim_device(self._settings, self._ranks, earlier)

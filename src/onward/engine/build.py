@@ -22,7 +22,7 @@ from onward.engine.core.mesh import Mesh
 from onward.engine.core.progress import Progress, State
 from onward.engine.core.stateful import is_stateful
 from onward.engine.data.batching import Batching
-from onward.engine.data.dataset import Data, is_stream, validation_sets
+from onward.engine.data.dataset import Data, is_stream, test_sets, validation_sets
 from onward.engine.data.fingerprint import Fingerprint
 from onward.engine.data.loader import open_loader
 from onward.engine.data.splits import make_splits
@@ -33,7 +33,7 @@ from onward.engine.metrics.best import BestScores
 from onward.engine.metrics.flops import FlopMeter
 from onward.engine.metrics.logger import MetricLogger
 from onward.engine.metrics.recorder import Recorder
-from onward.engine.model import placement
+from onward.engine.model import placement, structure
 from onward.engine.model.buffers import Buffers
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.state import ModelState, TaskState, check_filled
@@ -42,6 +42,7 @@ from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
 from onward.engine.recovery.memory import MicroBatchSizes
 from onward.engine.recovery.policy import SpikePolicy
+from onward.engine.results import Results
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.loss_scale import LossScale
@@ -104,7 +105,9 @@ class Engine:
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
         entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
         self.checkpoints = CheckpointManager(entries, mesh, device.torch)
-        if checkpoint:  # now, since the components count their updates by it
+        if (
+            checkpoint and not checkpoint.has_only_weights
+        ):  # now, since the components count their updates by it
             self.checkpoints.restore(checkpoint)
 
         called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
@@ -160,6 +163,9 @@ class Engine:
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
         entries.update(self._entries())
+        self.results = Results(
+            data=data, eval_step=self.eval_step, mesh=mesh, console=self.console, load=self._load_scored
+        )
 
     def _entries(self) -> dict[str, Entry]:
         """The rest of what a checkpoint holds, in the order of a restore."""
@@ -200,7 +206,8 @@ class Engine:
             **hooks,
             "loader": Entry(self.loader, Scope.PER_RANK),
             "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
-            "info": Entry(_saved_only(lambda: numbers)),  # for `onward sample`
+            "info": Entry(_saved_only(lambda: numbers)),  # to build the model without the data
+            "info_names": Entry(_saved_only(lambda: [str(name) for name in job.data.info])),
         }
 
     def _changed(self, section: str) -> bool:
@@ -213,7 +220,22 @@ class Engine:
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
         self.components.averaging.finish()
-        self._restore({"model", "freezing", "micro_batch_sizes", *self.hooks.hooks_and_task})
+        assert self._checkpoint is not None
+        if self._checkpoint.has_only_weights:
+            self.eval_step.eval_weights = dict  # a hook that has no state has no average either
+            self._restore({"model"})
+        else:
+            self._restore({"model", "freezing", "micro_batch_sizes", *self.hooks.hooks_and_task})
+
+    def _load_scored(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The average is the one that was saved, so no hook has to go back in time."""
+        self.checkpoints.restore(checkpoint, {"model", "task"})
+        averaged: dict[str, Any] = {}
+        like = partial(structure.weights, self._job.model)
+        saved = SimpleNamespace(state_dict=like, load_state_dict=averaged.update)
+        entries = {"eval_weights": Entry(saved, Scope.SHARDED, optional=True)}
+        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
+        return averaged
 
     def _roll_back(self, attempt: Attempt, step: int) -> None:
         """Weights, optimizers, hooks and task as they were at `step`. Counters, data and schedule go on."""
@@ -252,7 +274,7 @@ class Engine:
             self.recorder.media = None  # the first start has written them
             self._before_fit(skip=changed)
             self.recorder.media = media
-            self.checkpoints.restore(self._checkpoint, {"model", "freezing"})
+            self.checkpoints.restore(self._checkpoint, names & {"model", "freezing"})
             self._before_fit(skip=self.hooks.hooks_and_task.keys() - changed)
         self.checkpoints.restore(self._checkpoint, names & later)
         return seconds
@@ -368,6 +390,7 @@ class Engine:
             loader=self.loader,
             train_step=train_step,
             eval_step=self.eval_step,
+            results=self.results if test_sets(self._job.data) else None,
             rehearsal=self._rehearsal(),
             components=self.components,
             hooks=self.hooks,

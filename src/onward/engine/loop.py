@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -28,11 +29,13 @@ from onward.engine.model import structure
 from onward.engine.optim.components import Components
 from onward.engine.recovery.memory import MicroBatchSizes, copy_state, release_memory
 from onward.engine.recovery.policy import SpikePolicy
+from onward.engine.results import Results
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import NonFiniteError, TrainStep
 from onward.errors import RunError, suggest
 from onward.runs import events
+from onward.runs.checkpoints import DamagedError
 from onward.runs.events import EventLog
 from onward.settings.schema import Settings
 from onward.settings.spans import Span
@@ -52,6 +55,7 @@ class Loop:
     loader: Loader
     train_step: TrainStep
     eval_step: EvalStep
+    results: Results | None  # if there is a test set
     rehearsal: Rehearsal | None
     components: Components
     hooks: HookRunner
@@ -129,9 +133,11 @@ class Loop:
         else:
             self._save(wait=True)
         if at_rung and not self.signal:
-            self._end_at_rung()
-        else:
-            self._end()
+            return self._end_at_rung()
+        if not self.signal:
+            self.components.averaging.finish()
+            self._test()
+        self._end()
 
     def run_pending(self) -> None:
         """Do what the last batch has made due, unless a signal comes first."""
@@ -373,6 +379,29 @@ class Loop:
             self.state.pending_actions.append("eval")
             self.run_pending()
 
+    def _test(self) -> None:
+        """After the last checkpoint, so that a resume cuts these scores from the journal and makes them again."""
+        if self.results is None:
+            return
+        try:
+            best, last = self.attempt.best_and_last()
+        except DamagedError as error:
+            log.warning(
+                f"{error}, so there are no test scores. `onward eval --split test` takes a --checkpoint."
+            )
+            return
+        with self.attempt.stopwatch.setting_aside("evaluating"), self.results.at(best, last):
+            metrics = self.results.evaluate("test", self._on_eval_batch)
+        if metrics is None:
+            return self._agree()
+        if all(map(math.isnan, metrics.values())):
+            log.warning(
+                "The test scores are not numbers. If that set has no labels, it is for `onward predict`."
+            )
+        self.console.tested(best.step, metrics)
+        self.recorder.add(metrics)
+        self.recorder.flush()
+
     def _end_at_rung(self) -> None:
         """The checkpoint is older than this evaluation, so the hooks, task and schedule will not remember it."""
         step = self.progress.state.step
@@ -401,7 +430,6 @@ class Loop:
             log.info(f"Paused at step {step} by {cause}.")
             self.attempt.end("paused", self.signal)
             return
-        self.components.averaging.finish()
         self._call("after_fit")
         reason = self.state.stop_reason
         if reason is None and not self.progress.reached(self.progress.duration):

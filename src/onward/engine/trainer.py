@@ -1,6 +1,7 @@
 """The public face: `Trainer`, which a script calls and a hook is handed, and `Hook`."""
 
 import logging
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,16 +16,17 @@ from onward.engine import failures, identity
 from onward.engine.attempt import Attempt
 from onward.engine.build import Engine
 from onward.engine.checkpoint import mending
-from onward.engine.core import ranks
+from onward.engine.core import ranks, seeds
 from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import name_hooks
 from onward.engine.core.progress import State
 from onward.engine.data.dataset import Data
 from onward.engine.metrics import console
 from onward.engine.model.strategies import Task
+from onward.engine.results import Results
 from onward.errors import InputError
-from onward.runs import logs, placement, script
-from onward.runs.checkpoints import Checkpoint
+from onward.runs import logs, placement, predictions, script
+from onward.runs.checkpoints import Checkpoint, default_checkpoint
 from onward.runs.directory import Run
 from onward.settings import fields
 from onward.settings.schema import Settings
@@ -64,6 +66,7 @@ class Trainer:
         self._identity: dict[str, str] | None = None
         self._engine: Engine | None = None
         self._run: Run | None = None
+        self._fitting = False
 
     def fit(self) -> State:
         """Train to the end, resuming `run.dir` if it holds a run. Signal N saves and raises SystemExit(128 + N)."""
@@ -79,15 +82,71 @@ class Trainer:
             )
         if self.settings.search.is_asked_for:
             raise InputError("A script trains one run, so it cannot search. Use `onward train -m`.")
-        # Of the job as it came, since a second call finds the model trained.
-        job = self._identity or identity.of_job(self.model, self.data, self.task, self.hooks, self._given)
-        self._identity = job
+        job = self._identify()
         with signals.caught():
             peers = ranks.join(ranks.patience(self.settings.watchdog, script=True))
             run = peers.on_first(lambda: script.open_run(self._given, self.settings, self.model, job))
             if number := fit_run(self, run):
                 raise SystemExit(128 + number)
         return self.state
+
+    def evaluate(self, split: str = "val", checkpoint: str | int | None = None) -> dict[str, float]:
+        """The metrics of a checkpoint on `split`. It is `best`, `latest` or a step; by default the best for `test`.
+
+        Every rank must call. The model is left with the run's latest weights.
+        """
+        with self._holding(checkpoint, default_checkpoint(split)) as results:
+            metrics = results.evaluate(split)
+        assert metrics is not None
+        return metrics
+
+    def predict(
+        self,
+        split: str | None = None,
+        checkpoint: str | int | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+    ) -> list[dict[str, Any]]:
+        """A dict for each sample of `split`, by default of `test` or else `val`, from the best checkpoint.
+
+        With `out`, a `.jsonl` or `.parquet` file, the rows go there instead. Otherwise as `evaluate`.
+        """
+        path = None if out is None else Path(out).expanduser()
+        if path is not None:
+            predictions.check(path)
+        with self._holding(checkpoint, "best") as results:
+            return results.predict(split, path)
+
+    def _identify(self) -> dict[str, str]:
+        """The job as it came, since a later call finds the model trained."""
+        if self._identity is None:
+            self._identity = identity.of_job(self.model, self.data, self.task, self.hooks, self._given)
+        return self._identity
+
+    @contextmanager
+    def _holding(self, which: str | int | None, default: str) -> Iterator[Results]:
+        if self._fitting:
+            raise InputError("A hook cannot load a checkpoint. Use trainer.evaluating(), or wait for fit().")
+        if self._run is None and self.settings.run.dir is None:
+            raise InputError('There is no run yet. Call fit() first, or name one with run={"dir": ...}.')
+        terminal.attach()
+        peers = ranks.join(ranks.patience(self.settings.watchdog, script=True))
+        run = self._run or peers.on_first(lambda: Run.open(str(self.settings.run.dir)))
+        chosen = peers.on_first(lambda: run.checkpoints.choose_or(which, default))
+        latest = peers.on_first(lambda: run.checkpoints.choose("latest"))
+        with ExitStack() as cleanup:
+            if (engine := self._engine) is None:
+                self._identify()
+                engine = _build(self, run, latest, (), cleanup)
+                engine.restore_for_evaluation()
+            engine.components.averaging.finish()
+            cleanup.enter_context(engine.device.kernels())
+            cleanup.enter_context(seeds.preserved(engine.device.torch))
+            cleanup.enter_context(signals.caught())
+            with engine.results.at(chosen, latest):
+                yield engine.results
+            if number := signals.pending():
+                raise SystemExit(128 + number)
 
     @property
     def device(self) -> torch.device:
@@ -186,7 +245,7 @@ def engine_of(trainer: Trainer) -> Engine:
 
 def _build(
     trainer: Trainer,
-    run: Run,
+    run: Run | None,
     checkpoint: Checkpoint | None,
     changes: Collection[str],
     cleanup: ExitStack,
@@ -204,6 +263,8 @@ def fit_run(trainer: Trainer, run: Run) -> int:
     """One attempt at `run`. Returns the signal that paused it, or 0."""
     peers = ranks.join()
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
+        trainer._fitting = True
+        cleanup.callback(setattr, trainer, "_fitting", False)
         if peers.on_first(lambda: run.read().status == "finished"):
             last = peers.on_first(lambda: run.checkpoints.choose("latest"))
             engine = _build(trainer, run, last, (), cleanup)
@@ -233,15 +294,12 @@ def _log_totals(state: State) -> None:
     log.info(f"Processed {state.samples:,} samples in {console.seconds(state.time)} of training time.")
 
 
-def evaluate_checkpoint(
-    trainer: Trainer, run: Run, checkpoint: Checkpoint, changes: Collection[str]
-) -> dict[str, float] | None:
-    """The metrics of a checkpoint, or None after a signal. Nothing is written to the run."""
+@contextmanager
+def results_of(
+    trainer: Trainer, run: Run | None, checkpoint: Checkpoint, changes: Collection[str]
+) -> Iterator[Results]:
+    """For a command. Nothing is written to the run."""
     with ExitStack() as cleanup:
         engine = _build(trainer, run, checkpoint, changes, cleanup)
         engine.restore_for_evaluation()
-        if not engine.eval_step.splits:
-            raise InputError(
-                "The data has no validation set. Give Data a val, or name other data with data=..."
-            )
-        return engine.eval_step.evaluate(engine.console.evaluating)
+        yield engine.results

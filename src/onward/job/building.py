@@ -15,7 +15,7 @@ from onward.engine.data.dataset import Data
 from onward.engine.metrics import mlflow_calls
 from onward.engine.trainer import Hook, Trainer
 from onward.errors import InputError
-from onward.runs.checkpoints import DamagedError
+from onward.runs.checkpoints import Checkpoint, DamagedError
 from onward.runs.directory import Run
 from onward.settings import fields, options, resolvers
 from onward.settings.schema import Settings, settings_in
@@ -185,12 +185,22 @@ def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
         return source.tokenizer
 
 
-def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
+def build_trainer(
+    config: Mapping[str, Any],
+    run: Run | None,
+    checkpoint: Checkpoint | None = None,
+    info: Mapping[str, Any] | None = None,
+) -> Trainer:
+    """With a `checkpoint`, the tokenizer is its own. Entries of `info` replace those of the data."""
     given = settings_in(config)
     settings = fields.fill(Settings, given)
-    first = run.read().data_seed
+    first = run.read().data_seed if run else None
     seed = settings.seed if first is None else fields.fill(Settings, resolvers.resolve({"seed": first})).seed
-    data = build_data(config, seed, saved_tokenizer(run, settings))
+    data = build_data(
+        config, seed, tokenizer_of(checkpoint) if checkpoint else saved_tokenizer(run, settings)
+    )
+    if info:
+        data.info = {**data.info, **info}
     model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
     task = build_task(config, settings.seed)
     hooks = build_hooks(config, settings.seed)

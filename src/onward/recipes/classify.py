@@ -1,5 +1,6 @@
 """`task=classify`: one label for each sample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,9 +18,11 @@ class Classify(Hook):
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = number("task.label_smoothing", label_smoothing, below=1)
         self._classes: int | None = None
+        self._names: Sequence[str] | None = None
 
     def before_fit(self, trainer: Trainer) -> None:
         self._classes = trainer.data.info.get("num_classes")
+        self._names = trainer.data.info.get("class_names")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         inputs, labels = pair("classify", batch)
@@ -47,6 +50,21 @@ class Classify(Hook):
                 f"{classes} classes. Count labels from 0, or raise model.num_classes."
             ) from None
         return Loss(total, (labels != PADDING).sum(), {"accuracy": (logits.argmax(1) == labels).sum()})
+
+    def predict(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """The likeliest `class`, its `name` if the data has `class_names`, and all `probabilities`."""
+        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        probabilities = logits_of(model(inputs)).float().softmax(-1)
+        classes = probabilities.argmax(-1)
+        columns: dict[str, Any] = {"class": classes}
+        if self._names is not None:
+            if len(self._names) != probabilities.size(-1):
+                raise InputError(
+                    f"The model has {probabilities.size(-1)} classes, but the data names {len(self._names)}. "
+                    "Leave data.path as it was in training, and give new images as data.test_path."
+                )
+            columns["name"] = [self._names[each] for each in classes.tolist()]
+        return {**columns, "probabilities": probabilities}
 
 
 def refuse_first_layer(model: nn.Module, inputs: Any) -> None:

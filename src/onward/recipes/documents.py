@@ -72,6 +72,7 @@ def documents(
     encoding: str | None = None,
     field: str = "text",
     tokenizer_json: str | None = None,
+    test_path: str | None = None,
 ) -> Data:
     context = whole("data.context", context)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
@@ -99,4 +100,7 @@ def documents(
         train = Documents(train.tokens, train.bounds[:cut])
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
-    return Data(train, val, collate=pad, order=order, info=info)
+    test = None
+    if test_path is not None:
+        test = tokenize(TextFiles("data.test_path", test_path, encoding, field), loaded, context)
+    return Data(train, val, test=test, collate=pad, order=order, info=info)

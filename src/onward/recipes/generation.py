@@ -1,7 +1,8 @@
 """Sampling text from a language model."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,11 +62,9 @@ def generate(
     The model sees the last `context` tokens; by default, as many as it says that it takes.
     """
     tokenizer = from_info(tokenizer)
-    ids = list(tokenizer.encode(prompt))
-    if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [tokenizer.end]:
-        ids.pop()  # this tokenizer closes every text, but the prompt is to go on
+    ids = _opening(tokenizer, prompt)
     start = ids or [getattr(tokenizer, "start", 0)]
-    return tokenizer.decode(ids + _draw(model, tokenizer, start, tokens, temperature, top_k, context))
+    return str(tokenizer.decode(ids + _draw(model, tokenizer, start, tokens, temperature, top_k, context)))
 
 
 @torch.no_grad()
@@ -84,6 +83,44 @@ def reply(
     ids = template.prompt(messages)
     drawn = _draw(model, template.tokenizer, ids, tokens, temperature, top_k, context, template.stops())
     return template.tokenizer.decode(drawn)
+
+
+def _opening(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    ids = list(tokenizer.encode(prompt))
+    if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [tokenizer.end]:
+        ids.pop()  # this tokenizer closes every text, but the prompt is to go on
+    return ids
+
+
+def prompt_encoder(tokenizer: Tokenizer) -> Callable[[str | list[dict[str, Any]]], list[int]]:
+    """From a text or a chat's messages to the ids that generation starts from. After chats, a text is a question."""
+    template = cache(lambda: Template(tokenizer))
+
+    def encode(prompt: str | list[dict[str, Any]]) -> list[int]:
+        if isinstance(prompt, str) and not is_chat(tokenizer):
+            return _opening(tokenizer, prompt) or [getattr(tokenizer, "start", 0)]
+        return template().prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+    return encode
+
+
+@torch.no_grad()
+def complete(
+    model: nn.Module,
+    tokenizer: Any,
+    prompt: list[int],
+    *,
+    tokens: int | None = None,
+    temperature: float = 0.0,
+    context: int | None = None,
+) -> list[int]:
+    """The ids that follow. `tokenizer` may be the vocabulary's `range`."""
+    most = usual_length(tokenizer) if tokens is None else tokens
+    return _draw(model, tokenizer, prompt, most, temperature, None, context, getattr(tokenizer, "stops", ()))
+
+
+def usual_length(tokenizer: Any) -> int:
+    return 256 if is_chat(tokenizer) else 64
 
 
 def is_chat(tokenizer: Any) -> bool:
@@ -119,14 +156,14 @@ def _draw(
     ids = list(prompt)
     device = next(model.parameters()).device
     caches = hasattr(model, "prepare_inputs_for_generation")  # a Hugging Face model
-    cache: dict[str, Any] = {}
+    past: dict[str, Any] = {}
     for _ in range(tokens):
         window = ids[-context:] if context else ids
         if caches and len(window) == len(ids):
-            unseen = torch.tensor([window[-1:] if cache else window], device=device)
-            output = model(unseen, use_cache=True, **cache)
+            unseen = torch.tensor([window[-1:] if past else window], device=device)
+            output = model(unseen, use_cache=True, **past)
             name = "cache" if "cache" in output else "past_key_values"  # by the version of transformers
-            cache = {name: output[name]} if name in output else {}
+            past = {name: output[name]} if name in output else {}
         else:
             output = model(torch.tensor([window], device=device))
         # A model's vocabulary may be padded beyond the tokenizer's.

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from onward import Data, InputError
 from onward.errors import abridge
+from onward.recipes.image_folder import test_images
 from onward.recipes.images import Images
-from onward.recipes.paths import files_below, find_folder, unreadable
-from onward.recipes.windows import collate
+from onward.recipes.paths import expand, files_below, find_folder, unreadable
+from onward.recipes.windows import PADDING, collate
 
 
 def find(folder: Path, part: str, kind: str) -> Path:
@@ -61,12 +62,20 @@ def load(folder: Path, part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]
     return pixels[:, None], labels
 
 
-def idx(path: str | None = None, flip: bool = False, shift: int = 0) -> Data:
+def idx(path: str | None = None, flip: bool = False, shift: int = 0, test_path: str | None = None) -> Data:
     """Trains on the training files and validates on the test files."""
     folder = find_folder("data.path", path)
     train = Images(*load(folder, "train"), flip, shift)
     val = Images(*load(folder, "t10k|test"))
     classes = int(max(train.labels.max(), val.labels.max())) + 1
-    return Data(
-        train, val, collate=collate, info={"input_shape": [*train.pixels.shape[1:]], "num_classes": classes}
-    )
+    test = None if test_path is None else _new_images(test_path, classes, train.pixels.shape[-1])
+    info = {"input_shape": [*train.pixels.shape[1:]], "num_classes": classes}
+    return Data(train, val, test=test, collate=collate, info=info)
+
+
+def _new_images(path: object, classes: int, size: int) -> Images:
+    """An IDX file of images, which has no labels, or a folder of image files."""
+    if (file := expand("data.test_path", path)).is_file():
+        pixels = read(file, 3)
+        return Images(pixels[:, None], np.full(len(pixels), PADDING))
+    return test_images(path, [str(each) for each in range(classes)], size, 1)

@@ -17,7 +17,7 @@ from onward.recipes.checks import flag, number, whole
 from onward.recipes.images import Images
 from onward.recipes.orders import Weighted
 from onward.recipes.paths import files_below, find_folder, visible
-from onward.recipes.windows import collate
+from onward.recipes.windows import PADDING, collate
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,34 @@ def labels_of(classes: Classes, names: list[str]) -> NDArray[np.int64]:
     return np.repeat([names.index(name) for name in classes], [len(images) for images in classes.values()])
 
 
+class ImageFiles(Images):
+    """Test images, whose predictions name their files."""
+
+    def __init__(self, files: list[Path], labels: NDArray[np.int64], size: int, channels: int) -> None:
+        super().__init__(load(files, size, channels), labels)
+        self.files = files
+
+    def prediction_columns(self, indices: list[int]) -> dict[str, list[str]]:
+        return {"file": [str(self.files[index]) for index in indices]}
+
+
+def test_images(path: object, names: list[str], size: int, channels: int) -> ImageFiles:
+    """Every image at any depth. One has a label if it is in a folder that is named for a class."""
+    folder = find_folder("data.test_path", path)
+    found = files_below(folder)
+    files = [file for file in found if file.suffix.lower() in SUFFIXES]
+    if not files:
+        raise InputError(f"data.test_path={path} has no images. Name a folder of {abridge(FORMATS)} files.")
+    if skipped := [file.relative_to(folder) for file in found if file.suffix.lower() not in SUFFIXES]:
+        log.warning("Left out of %s, as no images: %s.", folder, abridge(skipped, 3))
+    tops = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
+    labels = np.array([names.index(top) if top in names else PADDING for top in tops])
+    if 0 < (labels == PADDING).sum() < len(labels):
+        unknown = dict.fromkeys(top for top in tops if top not in names)
+        log.warning("In %s, %s name no class, so they are not scored.", folder, abridge(unknown, 3))
+    return ImageFiles(files, labels, size, channels)
+
+
 def image_folder(
     path: str | None = None,
     size: int = 32,
@@ -139,6 +167,7 @@ def image_folder(
     flip: bool = False,
     shift: int = 0,
     balanced: bool = False,
+    test_path: str | None = None,
 ) -> Data:
     size = whole("data.size", size)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
@@ -170,4 +199,5 @@ def image_folder(
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
     info = {"input_shape": [channels, size, size], "num_classes": len(names), "class_names": names}
-    return Data(train, val, collate=collate, order=order, info=info)
+    test = None if test_path is None else test_images(test_path, names, size, channels)
+    return Data(train, val, test=test, collate=collate, order=order, info=info)

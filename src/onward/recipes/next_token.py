@@ -1,9 +1,10 @@
 """`task=next_token`: the loss of a language model."""
 
 import logging
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes.checks import pair, whole
-from onward.recipes.generation import context_of, logits_of, show
+from onward.recipes.generation import complete, context_of, is_chat, logits_of, show
 from onward.recipes.lm import packs
 from onward.recipes.lm.chunked import ChunkedHead, find_head
 from onward.recipes.tokenizers import from_info
@@ -31,9 +32,13 @@ class NextToken(Hook):
 
     perplexity = True
 
-    def __init__(self, sample_tokens: int = 300, chunk: int | None = None) -> None:
+    def __init__(
+        self, sample_tokens: int = 300, chunk: int | None = None, predict_tokens: int | None = None
+    ) -> None:
         self.sample_tokens = whole("task.sample_tokens", sample_tokens, least=0)
         self.chunk = None if chunk is None else whole("task.chunk", chunk, least=0)
+        self.predict_tokens = None if predict_tokens is None else whole("task.predict_tokens", predict_tokens)
+        self._info: Mapping[str, Any] = {}
         self._vocab_size = 0
         self._model: nn.Module | None = None  # the one that was examined
         self._takes_packs = False
@@ -43,6 +48,7 @@ class NextToken(Hook):
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
         model = trainer.model
         info = trainer.data.info
+        self._info = info
         self._vocab_size = info.get("vocab_size") or 0
         config = getattr(model, "config", None)
         size = getattr(model, "vocab_size", None) or getattr(config, "vocab_size", None)
@@ -113,6 +119,36 @@ class NextToken(Hook):
             raise InputError(f"The data has a negative target. Mark padding with {PADDING}.") from None
         return Loss(total, (targets != PADDING).sum())
 
+    @cached_property
+    def _tokenizer(self) -> Any:
+        given = self._info.get("tokenizer")
+        return from_info(given) if hasattr(given, "decode") else None
+
+    def predict(self, model: nn.Module, batch: Any) -> dict[str, list[Any]]:
+        """The likeliest continuation of each sample, as `text`, or without a tokenizer as `tokens`.
+
+        After chats it is the reply in place of the conversation's last, which is given as the `reference`.
+        """
+        tokenizer = self._tokenizer
+        columns: dict[str, list[Any]] = {}
+        if isinstance(batch, Mapping) and "prompts" in batch:
+            prompts = [each.tolist() for each in batch["prompts"]]
+        else:
+            rows = zip(
+                *pair("next_token", batch[:2] if isinstance(batch, tuple | list) else batch), strict=True
+            )
+            cuts = [split_row(inputs, targets, chat=is_chat(tokenizer)) for inputs, targets in rows]
+            prompts = [prompt for prompt, _ in cuts]
+            columns["prompt"] = [tokenizer.decode(each) for each in prompts] if tokenizer else prompts
+            if is_chat(tokenizer):
+                columns["reference"] = [tokenizer.decode(reply) for _, reply in cuts]
+        vocabulary = tokenizer or range(self._vocab_size or sys.maxsize)
+        options: dict[str, Any] = {"tokens": self.predict_tokens, "context": self._info.get("context")}
+        drawn = [complete(model, vocabulary, prompt, **options) for prompt in prompts]
+        if tokenizer is None:
+            return {**columns, "tokens": drawn}
+        return {**columns, "text": [tokenizer.decode(each) for each in drawn]}
+
     def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info
         if not self.sample_tokens or not hasattr(info.get("tokenizer"), "decode"):
@@ -125,6 +161,16 @@ class NextToken(Hook):
             log.warning("No sample. %s", error)
         else:
             log.info("A sample from the model:\n\n%s\n", sample.strip("\n"))
+
+
+def split_row(inputs: Tensor, targets: Tensor, *, chat: bool) -> tuple[list[int], list[int]]:
+    """A row's inputs without their padding; or of a chat, those before its last reply, and that reply."""
+    scored = (targets != PADDING).tolist()
+    end = max((place + 1 for place, counts in enumerate(scored) if counts), default=len(scored))
+    start = end - 1
+    while chat and start and scored[start - 1]:
+        start -= 1
+    return inputs[: start + 1].tolist(), targets[start:end].clamp(min=0).tolist()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ Numbers = Sequence[float] | NDArray[Any] | Tensor
 
 
 class Weighted:
-    """Draws `samples` indices an epoch, with replacement, in proportion to `weights`."""
+    """Draws `samples` indices an epoch, with replacement, in proportion to `weights` (by default, as many)."""
 
     def __init__(self, weights: Numbers, samples: int | None = None) -> None:
         values = torch.as_tensor(weights, dtype=torch.float64, device="cpu")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onward import Data, InputError
 from onward.recipes.text_files import TextFiles
 from onward.recipes.tokenizers import Characters, from_json
-from onward.recipes.windows import collate, split
+from onward.recipes.windows import collate, split, test_windows
 
 
 class PythonReference:
@@ -84,12 +84,15 @@ def text(
     encoding: str | None = None,
     field: str = "text",
     tokenizer_json: str | None = None,
+    test_path: str | None = None,
 ) -> Data:
     sources: list[Source] = [
         PythonReference() if path is None else TextFiles("data.path", path, encoding, field)
     ]
     if val_path is not None:
         sources.append(TextFiles("data.val_path", val_path, encoding, field))
+    if test_path is not None:
+        sources.append(TextFiles("data.test_path", test_path, encoding, field))
     lengths, alphabets = zip(*map(length_and_characters, sources), strict=True)
 
     saved = Characters("") if tokenizer_json is None else from_json(tokenizer_json)
@@ -101,4 +104,5 @@ def text(
     held_out = None if val_path is None else tokens[1]
     train, val = split(sources[0].name, tokens[0], held_out, val_fraction, context, stride)
     info = {"vocab_size": len(tokenizer), "context": train.context, "tokenizer": tokenizer}
-    return Data(train, val, collate=collate, info=info)
+    test = None if test_path is None else test_windows(tokens[-1], train.context)
+    return Data(train, val, test=test, collate=collate, info=info)

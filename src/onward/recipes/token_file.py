@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onward import Data, InputError
 from onward.recipes.checks import whole
 from onward.recipes.paths import find_files, unreadable
-from onward.recipes.windows import collate, digest, split
+from onward.recipes.windows import collate, digest, split, test_windows
 
 READ_WHOLE = 1 << 26  # Up to this many tokens are all hashed and checked at the start. Of more, a sample is.
 TYPES = {"uint16": "<u2", "uint32": "<u4"}
@@ -97,6 +97,7 @@ def token_file(
     stride: int | None = None,
     val_fraction: float = 0.01,
     val_path: str | None = None,
+    test_path: str | None = None,
 ) -> Data:
     if dtype not in tuple(TYPES):
         raise InputError(f"data.dtype={dtype} is not a type of token file. Write uint16 or uint32.")
@@ -107,4 +108,7 @@ def token_file(
         held_out, val_size = open_tokens("data.val_path", val_path, dtype, vocab_size)
         size = max(size, val_size)
     train, val = split(f"data.path={path}", ids, held_out, val_fraction, context, stride)
-    return Data(train, val, collate=collate, info={"vocab_size": size, "context": train.context})
+    test = None
+    if test_path is not None:
+        test = test_windows(open_tokens("data.test_path", test_path, dtype, size)[0], train.context)
+    return Data(train, val, test=test, collate=collate, info={"vocab_size": size, "context": train.context})

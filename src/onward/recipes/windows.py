@@ -58,6 +58,12 @@ class Windows:
         return torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(targets)
 
 
+def test_windows(tokens: Any, context: int) -> Windows:
+    if len(tokens) < 2:
+        raise InputError("data.test_path has nothing to score. Give more text, or leave it out.")
+    return Windows(tokens, context, context, pad=True)
+
+
 def split(
     name: str, tokens: Any, held_out: Any, val_fraction: float, context: int, stride: int | None
 ) -> tuple[Windows, Windows | None]:

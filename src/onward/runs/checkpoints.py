@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"step_(\d+)")
 _FROZEN = re.compile(r"frozen\.([\w.]+)\.([0-9a-f]{16})\.safetensors")
+# In a folder of weights alone: the parts of rank 0's tree that are about the model.
+WEIGHTS_TREE = "model.json"
 FROZEN_FOLDER = "frozen"  # beside the checkpoints, where a store has no links
 _warned: set[Path] = set()
 
@@ -82,6 +84,17 @@ def _missing(folder: Path, name: str) -> DamagedError:
     return DamagedError(f"{folder} is damaged: {name} is missing{hint}")
 
 
+def default_checkpoint(split: str) -> str:
+    """That of an evaluation. The test scores in a run's journal are the best one's."""
+    return "best" if split.partition("/")[0] == "test" else "latest"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    names = set(disk.names(folder)) if os.path.isdir(folder) else set()
+    held = names & {"manifest.json", "model.safetensors", "model.rank0.safetensors"}
+    return "config.yaml" in names and bool(held) and "run.json" not in names
+
+
 def _format_of(names: Iterable[str]) -> int:
     """2 only where tensors are stored apart, which an older Onward must refuse rather than miss."""
     return 2 if any(name.endswith(".index.json") for name in names) else files.FORMAT_VERSION
@@ -112,6 +125,33 @@ class Checkpoint:
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise DamagedError(f"{path} is damaged: manifest.json is missing or unreadable") from error
 
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        """A folder that a user named: a whole checkpoint, which is verified, or its weights as MLflow keeps them."""
+        names = disk.names(path)
+        if "manifest.json" in names:
+            checkpoint = cls.read(path)
+            checkpoint.verify()
+            return checkpoint
+        ranks = sum(bool(re.fullmatch(r"model\.rank\d+\.safetensors", name)) for name in names)
+        step = int(match[1]) if (match := _NAME.fullmatch(path.name)) else 0
+        if WEIGHTS_TREE in names:
+            tree = json.loads(disk.read_bytes(path / WEIGHTS_TREE))
+            step = tree["step"]
+            if missing := [name for name in tree["files"] if not _locate(path, name).is_file()]:
+                raise _missing(path, missing[0])
+        elif ranks:  # release 1 uploaded none
+            raise InputError(
+                f"{path} has shards of weights, but no {WEIGHTS_TREE} to join them by. Name the run, "
+                "or download the folder again after `onward sync RUN`."
+            )
+        entries = {name: file_entry(path / name) for name in names if (path / name).is_file()}
+        return cls(path, step, ranks or 1, 0, "val/loss", "min", None, False, entries)
+
+    @property
+    def has_only_weights(self) -> bool:
+        return "state.rank0.json" not in self.files
+
     def file(self, name: str) -> Path:
         return _locate(self.path, name)
 
@@ -135,6 +175,9 @@ class Checkpoint:
         same_size = disk.reading(path, path.stat).st_size == self.files[part.name]["bytes"]
         if not same_size or files.sha256(path, part.start, part.size) != part.sha256:
             raise DamagedError(f"{self.path} is damaged: {part.name} does not match its checksum")
+
+    def weight_bytes(self) -> int:
+        return sum(self.files[name]["bytes"] for name in self.weight_files())
 
     def weight_files(self) -> list[str]:
         """The model's weights: one file, or one for each rank under FSDP, with any index and frozen files."""
@@ -209,6 +252,15 @@ class Checkpoints:
             )
         chosen.verify()
         return chosen
+
+    def choose_or(self, which: str | int | None, default: str) -> Checkpoint:
+        if which is None:
+            return self.best_or_latest() if default == "best" else self.choose(default)
+        return self.choose(str(which))
+
+    def best_or_latest(self) -> Checkpoint:
+        """Verified. A run with no validation set has no best."""
+        return self.choose("best" if self.ranked() else "latest")
 
     def staging(self, step: int, attempt: str) -> Path:
         """Where the ranks write a checkpoint before it is committed."""

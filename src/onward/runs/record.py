@@ -129,6 +129,11 @@ class Record:
         """Such a run has nothing that other settings could spoil."""
         return self.status == "failed" and self.checkpoint_step is None
 
+    def cause(self) -> str:
+        """The last line of the newest attempt's error."""
+        error = self.attempts[-1].error if self.attempts else None
+        return error.strip().splitlines()[-1] if error and error.strip() else ""
+
     def waits_at_rung(self) -> bool:
         return self.status == "paused" and self.trial is not None and self.trial.waits()
 

@@ -97,7 +97,8 @@ def through_files(state):
             tensor_files.write(Path(folder, name), {key: each.contiguous() for key, each in table.items()})
         for name, text in contents.texts.items():
             Path(folder, name).write_text(text)
-        manager.restore(Checkpoint(Path(folder), 0, 1, 0, "val/loss", "min", None, False, {}))
+        files = {name: {} for name in contents.texts}
+        manager.restore(Checkpoint(Path(folder), 0, 1, 0, "val/loss", "min", None, False, files))
     return loaded[0]
 
 

@@ -20,7 +20,7 @@ from onward.engine.checkpoint.tables import Table
 from onward.engine.model import structure
 from onward.engine.model.state import load_weights
 from onward.errors import InputError
-from onward.runs.checkpoints import Checkpoint, DamagedError, frozen_file
+from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint, DamagedError, frozen_file, is_checkpoint
 from onward.runs.directory import Run
 from onward.tokenizer_json import same_vocabulary
 
@@ -59,6 +59,8 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
             checkpoint = Checkpoint.read(path.resolve())
             checkpoint.verify()
             return of_checkpoint(checkpoint)
+        if (path / WEIGHTS_TREE).exists() and is_checkpoint(path):
+            return of_checkpoint(Checkpoint.open(path.resolve()))
         if (path / "config.yaml").exists() and (path / layout.model_file(0, False)).exists():
             path /= layout.model_file(0, False)  # the weights of a checkpoint, as MLflow keeps them
         if path.is_dir():

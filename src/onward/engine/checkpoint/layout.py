@@ -33,6 +33,7 @@ _PATHS: dict[str, str | dict[str, str]] = {
     "loader": "stream",
     "eval_weights": "eval_weights",
     "info": "loop/info",
+    "info_names": "loop/info_names",
 }
 
 

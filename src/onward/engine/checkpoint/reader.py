@@ -12,7 +12,7 @@ from onward.engine.checkpoint import codec, layout
 from onward.engine.checkpoint.tables import Table
 from onward.engine.core.mesh import is_shard, local, own_rows
 from onward.runs import disk
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 
 
 class LazyWeights(Mapping[str, Any]):
@@ -45,7 +45,16 @@ class CheckpointReader:
         files = ExitStack()
         self.close = files.close
         self._open = cache(lambda name: files.enter_context(closing(_table(checkpoint, name))))
-        self._tree = cache(lambda rank: json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank))))
+        self._tree = cache(partial(self._read_tree, checkpoint))
+
+    def _read_tree(self, checkpoint: Checkpoint, rank: int) -> Any:
+        if not checkpoint.has_only_weights:
+            return json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank)))
+        if WEIGHTS_TREE in checkpoint.files:
+            return json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE))
+        keys = self._open(layout.model_file(0, False)).names()
+        weights = {key: {"$": "tensor", "key": key, "on_device": False} for key in keys}
+        return {layout.WEIGHTS: weights, "ties": [], "buffers": {}}
 
     def _node(self, path: str, rank: int) -> Any:
         node = self._tree(rank)

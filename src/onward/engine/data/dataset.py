@@ -15,22 +15,23 @@ from onward.errors import InputError, abridge
 class Data:
     """What to train on and evaluate on.
 
-    `train` is a map-style dataset or a stream, and `val` is one too, or a dict of named ones. `collate` joins
-    a list of samples, as in a `DataLoader`, and `val_collate` takes its place for `val`. `order` replaces the
-    shuffle: a sampler, or `order(epoch, generator)`, which returns that epoch's indices. Entries of `info` go to
-    the model's constructor where it asks for them.
+    `train` is a map-style dataset or a stream. `val` and `test` are each one too, or a dict of named ones; `test`
+    is scored once, at the end. `collate` joins a list of samples, as in a `DataLoader`, and `val_collate` takes its
+    place for `val` and `test`. `order` replaces the shuffle: a sampler, or `order(epoch, generator)`, which returns
+    that epoch's indices. Entries of `info` go to the model's constructor where it asks for them.
     """
 
     train: Any
     val: Any = None
     _: KW_ONLY
+    test: Any = None
     collate: Callable[[Any], Any] | None = None
     val_collate: Callable[[Any], Any] | None = None
     order: Callable[[int, torch.Generator], Any] | Iterable[Any] | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, dataset in {"train": self.train, **validation_sets(self)}.items():
+        for name, dataset in {"train": self.train, **validation_sets(self), **test_sets(self)}.items():
             if isinstance(dataset, DataLoader):
                 raise InputError(
                     f"{name} is a DataLoader, but Onward must do the batching to resume exactly. "
@@ -112,6 +113,14 @@ def shuffles_itself(dataset: object) -> bool:
 
 def validation_sets(data: Data) -> dict[str, Any]:
     """Each validation set, under the prefix of its metrics."""
-    if isinstance(data.val, Mapping):
-        return {f"val/{name}": dataset for name, dataset in data.val.items()}
-    return {} if data.val is None else {"val": data.val}
+    return _named("val", data.val)
+
+
+def test_sets(data: Data) -> dict[str, Any]:
+    return _named("test", data.test)
+
+
+def _named(split: str, given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return {f"{split}/{name}": dataset for name, dataset in given.items()}
+    return {} if given is None else {split: given}

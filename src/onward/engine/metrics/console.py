@@ -94,13 +94,23 @@ class Console:
     def epoch(self, epoch: int, loss: float, took: float) -> None:
         log.info(f"epoch {epoch} | {self._loss('mean loss', loss)} | {seconds(took)}")
 
+    def tested(self, step: int, metrics: Mapping[str, float]) -> None:
+        parts = [f"{name} {number(value)}" for name, value in metrics.items()]
+        log.info(" | ".join([f"test of the checkpoint of step {step}", *parts]))
+
     def evaluating(self, name: str, done: int, total: int | None) -> None:
+        self._progress(f"evaluating {name}", done, total)
+
+    def predicting(self, name: str, done: int, total: int | None) -> None:
+        self._progress(f"predicting {name}", done, total)
+
+    def _progress(self, label: str, done: int, total: int | None) -> None:
         now = time.monotonic()
         if self._attended:
-            self.bar(f"evaluating {name}", done, total or math.inf)
+            self.bar(label, done, total or math.inf)
         elif done == 1 or now - self._printed > _UNATTENDED_SECONDS:
             self._printed = now
-            log.info(f"evaluating {name}: batch {done}/{count(total)}")
+            log.info(f"{label}: batch {done}/{count(total)}")
 
     def wants_bar(self) -> bool:
         return self._attended and time.monotonic() - self._drawn > _REFRESH_SECONDS

@@ -119,7 +119,7 @@ class EvalStep:
                         return None
                     metrics.update({**means(sums, split.name), **whole_set.compute(split.name)})
                 add_sums(loss, [{"loss": sums["loss"]}])
-        return {**means(loss, "val"), **metrics}
+        return {**means(loss, self.splits[0].name.partition("/")[0]), **metrics}
 
     def _sum_over(self, split: Split, whole_set: WholeSetMetrics, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}
@@ -128,7 +128,7 @@ class EvalStep:
             None if is_stream(split.dataset) else math.ceil(len(split.dataset) / self.batching.batch_size)
         )
         total = min((each for each in (length, self.max_batches) if each), default=None)
-        with closing(self._batches(split)) as batches:
+        with closing(batches_of(split, self.batching, self.ranks)) as batches:
             for done, batch in zip(count(1), islice(batches, self.max_batches)):
                 for micro, component, output in self._outputs(batch):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
@@ -166,15 +166,16 @@ class EvalStep:
                     break
                 yield micro, call.component, output
 
-    def _batches(self, split: Split) -> Generator[Batch, None, None]:
-        loader = open_loader(split, self.batching, self.ranks, shuffle=False)
-        offset = 0
-        try:
-            while True:
-                batch = loader.next(0, offset)
-                yield batch
-                offset += batch.stride
-                if batch.last:
-                    return
-        finally:
-            loader.rewind()  # or a stream's next evaluation would start where this one stopped
+
+def batches_of(split: Split, batching: Batching, ranks: Ranks) -> Generator[Batch, None, None]:
+    loader = open_loader(split, batching, ranks, shuffle=False)
+    offset = 0
+    try:
+        while True:
+            batch = loader.next(0, offset)
+            yield batch
+            offset += batch.stride
+            if batch.last:
+                return
+    finally:
+        loader.rewind()  # or a stream's next evaluation would start where this one stopped

@@ -18,7 +18,7 @@ from onward.runs.directory import Run
 from onward.runs.record import Ticket
 from onward.settings import fields, trees
 from onward.settings.schema import Settings
-from onward_launchers import outcomes, scontrol, slurm
+from onward_launchers import scontrol, slurm
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Trial:
             stage = (
                 "did not come back after its save" if record.checkpoint_step else "did not get to its save"
             )
-            cause = outcomes.cause(record) or (
+            cause = record.cause() or (
                 "It was cancelled, or may neither be requeued nor submit a job. "
                 "If the site allows neither, carry runs on with `onward resume`."
             )

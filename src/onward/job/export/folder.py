@@ -17,13 +17,13 @@ from safetensors import SafetensorError
 from onward.engine.checkpoint import huggingface
 from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
 from onward.errors import InputError, abridge
-from onward.job import building, execution
+from onward.job import building, loading
 from onward.job.export.model import ONE_FILE, SavedModel
+from onward.job.trained import Trained
 from onward.recipes import tokenizers
 from onward.recipes.checks import hf_extra
 from onward.runs import disk, files
 from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Run
 from onward.settings import fields, resolvers
 from onward.settings.schema import Settings, settings_in
 from onward.tokenizer_json import dumps, same_vocabulary
@@ -31,12 +31,13 @@ from onward.tokenizer_json import dumps, same_vocabulary
 log = logging.getLogger(__name__)
 
 
-def export(run: Run, checkpoint: Checkpoint, target: Path, *, adapter: bool) -> str:
+def export(run: Trained, target: Path, *, adapter: bool) -> str:
     """Returns what was written, in words. `target` is absolute, and is not there yet or is empty."""
-    execution.enter(run)
+    run.enter()
+    checkpoint = run.checkpoint
     config = disk.read_yaml(checkpoint.path / "config.yaml")
     with closing(CheckpointReader(checkpoint)) as reader:
-        about = _description(run, checkpoint, config, reader)
+        about = _description(run, checkpoint, config)
         if adapter and not about["adapters"]:
             raise InputError(
                 f"{run} has no adapter, since it trained the model's own weights. Leave out --adapter."
@@ -55,20 +56,18 @@ def export(run: Run, checkpoint: Checkpoint, target: Path, *, adapter: bool) -> 
             _write_adapter(folder, saved, name)
             return f"the adapter's {weights}, for the base {name},"
         dtype = str(saved.dtype()).removeprefix("torch.")
-        _replace_foreign_ids(saved, _tokenizer(checkpoint))
+        _replace_foreign_ids(saved, loading.saved_tokenizer(checkpoint))
         _write_model(folder, saved, stops)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
 
 
-def _description(
-    run: Run, checkpoint: Checkpoint, config: dict[str, Any], reader: CheckpointReader
-) -> dict[str, Any]:
+def _description(run: Trained, checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
     text = None
     if huggingface.FILE in checkpoint.files:
         text = disk.read_bytes(checkpoint.path / huggingface.FILE).decode()
     elif "model" in config:  # release 1 kept no description
         config = resolvers.resolve(config)
-        info = {**reader.state("info"), "tokenizer": _tokenizer(checkpoint)}
+        info = loading.data_info(checkpoint)
         seed = fields.fill(Settings, settings_in(config)).seed
         text = huggingface.describe(building.build_model(config, seed, info))
     if text is None:
@@ -76,18 +75,10 @@ def _description(
     return dict(json.loads(text))
 
 
-def _tokenizer(checkpoint: Checkpoint) -> Any:
-    """None also for a user's own format, which only their code can read."""
-    try:
-        return tokenizers.from_json(tokenizer_of(checkpoint) or "")
-    except InputError:
-        return None
-
-
 def _write_tokenizer(folder: Path, checkpoint: Checkpoint, config: dict[str, Any], base: str) -> list[int]:
     """Returns the ids at which the run's own generation stops."""
     text = tokenizer_of(checkpoint)
-    saved = _tokenizer(checkpoint)
+    saved = loading.saved_tokenizer(checkpoint)
     if text is not None and not hasattr(saved, "save_pretrained"):
         log.warning("The run's tokenizer is not one of Hugging Face's, so the folder has none.")
         return []

@@ -1,5 +1,6 @@
 """`data=chat`: conversations under the model's own template, with the loss on the replies alone."""
 
+import copy
 import logging
 import os
 import zlib
@@ -21,7 +22,7 @@ from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.conversations import Conversation, conversation
 from onward.recipes.lm.packing import best_fit
-from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records, without
+from onward.recipes.lm.records import RECORDS, TESTING, TRAINING, VALIDATION, find_data, records, without
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
 
@@ -54,6 +55,12 @@ class Chats:
     @cached_property
     def fingerprint(self) -> str:
         return digest(self._ids, self._scored, self._bounds, np.concatenate(self.packs))
+
+    def unpacked(self) -> "Chats":
+        """For prediction: a sample for each conversation, in their order."""
+        alone = copy.copy(self)
+        alone.packs = [[index] for index in range(len(self._bounds) - 1)]
+        return alone
 
     def __len__(self) -> int:
         return len(self.packs)
@@ -233,6 +240,7 @@ def chat(
     template: str | None = None,
     encoding: str | None = None,
     tokenizer_json: str | None = None,
+    test_path: str | None = None,
 ) -> Data:
     context = whole("data.context", context)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
@@ -245,7 +253,8 @@ def chat(
     if val_path is not None:
         val_files = find_data("data.val_path", val_path, RECORDS, (*VALIDATION, *TRAINING))
         held_out = reader.read("data.val_path", val_path, val_files)
-    chats = reader.read("data.path", path, without(files, val_files, "data"))
+    test_files = [] if test_path is None else find_data("data.test_path", test_path, RECORDS, TESTING)
+    chats = reader.read("data.path", path, without(files, [*val_files, *test_files], "data"))
     if val_path is None and val_fraction:
         if len(chats) < 2:
             raise InputError(f"data.path={path} has too few conversations to split. Set data.val_fraction=0.")
@@ -272,4 +281,5 @@ def chat(
     }
     if reader.example:
         info["example"] = reader.example
-    return Data(train, val, collate=partial(pad, packed=pack), info=info)
+    test = Chats(reader.read("data.test_path", test_path, test_files), context, pack) if test_files else None
+    return Data(train, val, test=test, collate=partial(pad, packed=pack), info=info)

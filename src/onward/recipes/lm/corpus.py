@@ -52,7 +52,9 @@ def corpus(
             "These weights have no tokenizer with an end-of-text token. Use the data they were trained on."
         )
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded, "packed": separate}
-    unchecked = [texts for source in chosen for texts in (source.train, source.val) if texts is not None]
+    unchecked = [
+        texts for source in chosen for texts in (source.train, source.val, source.test) if texts is not None
+    ]
 
     def check_all() -> None:
         while unchecked:
@@ -82,4 +84,6 @@ def corpus(
             held_out, _ = packs(source.val, 0.0)
         if held_out is not None:
             val[source.name] = held_out
-    return Data(Mixture(train, [source.weight for source in chosen]), val or None, collate=rows, info=info)
+    test = {source.name: packs(source.test, 0.0)[0] for source in chosen if source.test is not None}
+    mixture = Mixture(train, [source.weight for source in chosen])
+    return Data(mixture, val or None, test=test or None, collate=rows, info=info)

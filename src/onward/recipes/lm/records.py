@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 RECORDS = (".jsonl", ".ndjson", ".parquet", ".arrow")
 TRAINING = ("train",)
 VALIDATION = ("validation", "val", "valid", "dev", "test")
+TESTING = ("test",)
 
 
 def records(
@@ -62,9 +63,11 @@ def without(files: list[Path], held_out: Sequence[Path], section: str) -> list[P
     real = {os.path.realpath(file) for file in held_out}
     kept = [file for file in files if os.path.realpath(file) not in real]
     if not kept:
-        log.warning(f"{section}.val_path names every file of its path, so it validates on what it trains on.")
+        log.warning(
+            f"{section}.val_path or test_path names every file of its path, so it scores what it trains on."
+        )
     elif len(kept) < len(files):
-        log.info(f"{section}.path includes files of its val_path. They are not trained on.")
+        log.info(f"{section}.path includes files of its val_path or test_path. They are not trained on.")
     if others := _of_other_splits(kept or files):
         log.warning(
             f"{section}.path trains on files that are named for validation or testing: {abridge(others, 3)}. "

@@ -15,7 +15,7 @@ from onward import InputError
 from onward.errors import abridge, suggest
 from onward.recipes.checks import number
 from onward.recipes.lm.cache import Entry, Writer, digest
-from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, without
+from onward.recipes.lm.records import RECORDS, TESTING, TRAINING, VALIDATION, find_data, without
 from onward.recipes.paths import unreadable
 from onward.recipes.text_files import BREAKS, TextFiles, unpacked_name
 
@@ -24,6 +24,7 @@ DEFAULTS = {
     "weight": 1,
     "field": "text",
     "val_path": None,
+    "test_path": None,
     "document": "paragraph",
     "encoding": None,
 }
@@ -42,7 +43,9 @@ class Texts:
     """Owns the files that a source's `path` or `val_path` names, as they were when it was made."""
 
     def __init__(self, name: str, key: str, options: Mapping[str, Any], files: list[Path]) -> None:
-        self.label = name if key == "path" else f"{name}'s validation files"
+        self.label = (
+            name if key == "path" else f"{name}'s {'test' if key == 'test_path' else 'validation'} files"
+        )
         self.section = f"data.sources.{name}"
         self.files = files
         self.reader = TextFiles(
@@ -123,6 +126,7 @@ class Source(NamedTuple):
     weight: float
     train: Texts
     val: Texts | None
+    test: Texts | None
 
 
 def read_sources(sources: object) -> list[Source]:
@@ -157,13 +161,11 @@ def _source(name: str, given: object) -> Source:
             f"{section}.document={options['document']} is unknown. Write paragraph, line or file."
         )
     files = find_data(f"{section}.path", options["path"], KINDS, TRAINING)
-    val = None
-    if options["val_path"] is not None:
-        val = Texts(
-            name,
-            "val_path",
-            options,
-            find_data(f"{section}.val_path", options["val_path"], KINDS, VALIDATION),
-        )
-    files = without(files, [] if val is None else val.files, section)
-    return Source(name, weight, Texts(name, "path", options, files), val)
+    held_out = {
+        key: Texts(name, key, options, find_data(f"{section}.{key}", options[key], KINDS, splits))
+        for key, splits in (("val_path", VALIDATION), ("test_path", TESTING))
+        if options[key] is not None
+    }
+    files = without(files, [file for texts in held_out.values() for file in texts.files], section)
+    train = Texts(name, "path", options, files)
+    return Source(name, weight, train, held_out.get("val_path"), held_out.get("test_path"))

@@ -1,0 +1,18 @@
+"""`onward predict`."""
+
+import os
+from argparse import Namespace
+
+from onward.job import execution, predicting
+
+
+def run(arguments: Namespace) -> int:
+    request = predicting.Request(
+        typed_in=os.getcwd(),
+        run=arguments.run,
+        out=arguments.out,
+        split=arguments.split or "",
+        checkpoint=arguments.checkpoint or "",
+        overrides=arguments.overrides,
+    )
+    return execution.concluded(predicting.predict(request))

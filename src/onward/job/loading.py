@@ -1,0 +1,102 @@
+"""A checkpoint's model, built again from its config around the weights that were scored. Needs no run."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
+from onward.engine.core import seeds
+from onward.engine.model import precision, structure
+from onward.engine.model.buffers import Buffers
+from onward.engine.model.state import ModelState
+from onward.errors import InputError
+from onward.job import building
+from onward.recipes import tokenizers
+from onward.runs import disk
+from onward.runs.checkpoints import Checkpoint
+from onward.settings import fields, options, resolvers
+from onward.settings.schema import Settings
+
+BASE_CONFIG = "config.json"  # of `model=causal_lm`, in a folder that must do without the base's own
+_CPU = torch.device("cpu")
+
+
+def load_model(checkpoint: Checkpoint) -> nn.Module:
+    """On the CPU and in eval mode. The model's module must be importable."""
+    config, settings = _config(checkpoint)
+    with seeds.preserved(_CPU), closing(CheckpointReader(checkpoint)) as reader:
+        model: nn.Module = building.build_model(config, settings.seed, data_info(checkpoint))
+        if settings.precision == "fp64":
+            precision.to_float64(model)
+        dtypes = reader.state("model", "dtypes")
+        for name, (saved, built) in structure.changed_dtypes(model, dtypes).items():
+            weight = structure.weights(model)[name]
+            if saved.itemsize > built.itemsize and weight.is_floating_point():  # widened for training
+                weight.data = weight.data.to(saved)
+        state = {"weights": reader.scored_weights(), "dtypes": dtypes}
+        state.update({key: reader.read(key) for key in ("buffers", "attributes") if reader.has(key)})
+        ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
+    return model.eval()
+
+
+def saved_info(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The numbers in the data's `info`."""
+    with closing(CheckpointReader(checkpoint)) as reader:
+        return dict(reader.state("info")) if reader.has("loop/info") else {}
+
+
+def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """The data's `info`, as far as the model asks for it. The data is built only if the checkpoint lacks some."""
+    config, settings = _config(checkpoint)
+    takes = options.parameters(building.target_of(config, "model"))
+    unset = {name: each for name, each in takes.items() if config["model"].get(name) is None}
+    tokenizer = tokenizer_of(checkpoint)
+    with closing(CheckpointReader(checkpoint)) as reader:
+        info = saved_info(checkpoint) if reader.has("loop/info") else _guess_info(config, tokenizer)
+        if reader.has("loop/info_names"):
+            wanted = unset.keys() & reader.state("info_names")
+        else:
+            required = {name for name, each in unset.items() if each.default is each.empty}
+            wanted = {
+                name for name in required - config["model"].keys() if not options.is_variadic(unset[name])
+            }
+    if info is not None and "tokenizer" in unset and (saved := saved_tokenizer(checkpoint)) is not None:
+        info["tokenizer"] = saved
+    if info is not None and wanted <= info.keys():
+        return info
+    with seeds.preserved(_CPU):
+        return building.build_data({"data": resolvers.resolve(config, "data")}, settings.seed, tokenizer).info
+
+
+def saved_tokenizer(checkpoint: Checkpoint) -> Any:
+    """None also for a user's own format, which only their code can read."""
+    try:
+        return tokenizers.from_json(tokenizer_of(checkpoint) or "")
+    except InputError:
+        return None
+
+
+def _guess_info(config: Mapping[str, Any], tokenizer: str | None) -> dict[str, Any] | None:
+    """For a folder of weights alone. That of a built-in language recipe follows from its tokenizer and config."""
+    data = resolvers.resolve(config, "data")
+    if tokenizer is None or not str(data.get("_target_")).startswith("onward.recipes."):
+        return None
+    return {"vocab_size": len(tokenizers.from_json(tokenizer)), "context": data.get("context")}
+
+
+def _config(checkpoint: Checkpoint) -> tuple[dict[str, Any], Settings]:
+    """Only what builds the model is resolved, since the rest may name variables that are not set here."""
+    stored = disk.read_yaml(checkpoint.path / "config.yaml")
+    if "model" not in stored:
+        raise InputError(
+            f"{checkpoint.path} was made by a script, which alone can build its model. "
+            "There, call model.load_state_dict(onward.Run(RUN).weights())."
+        )
+    given = {key: resolvers.resolve(stored, key) for key in ("seed", "precision") if key in stored}
+    model = resolvers.resolve(stored, "model")
+    if BASE_CONFIG in checkpoint.files:
+        model["name"] = str(checkpoint.path / BASE_CONFIG)
+    return {**stored, "model": model}, fields.fill(Settings, given)
