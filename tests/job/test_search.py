@@ -94,6 +94,7 @@ def assert_same_training(run, other):
     assert curves(run)["train/loss"] == curves(other)["train/loss"]
 
 
+@pytest.mark.slow
 def test_survivors_are_those_that_the_whole_curves_predict_in_any_order_and_through_kills(project, search):
     search("whole", "-m", RATES, "eval.every=1")
     expected = halving([curves(project / f"whole/run_{n}")["val/loss"] for n in range(6)])
@@ -130,6 +131,7 @@ def test_a_rung_leaves_no_trace_in_hooks_or_a_schedule_and_ranks_by_a_hooks_metr
     assert with_rung.pop(3) and with_rung == curves(project / "alone")["own/score"]
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_write_of_a_decision_changes_nothing(project, search):
     words = ["-m", "lr=1e-4,3e-3,1e-3", "search.rungs=[2]", "duration=3"]
     search("calm", *words)
@@ -227,6 +229,7 @@ def test_repeats_are_ranked_and_pruned_together_by_their_mean(project, search):
     ]
 
 
+@pytest.mark.slow
 def test_a_grid_grows_by_what_it_lacks_as_if_it_had_been_launched_so(project, search):
     words = ["-m", "vars.name=at_${lr}", "model.width=4,8", "duration=2"]
     search("sweep", *words, "lr=1e-3")
@@ -364,20 +367,16 @@ def test_mlflow_shows_no_pruned_or_waiting_run_as_failed_and_has_the_figure(proj
         runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
         return {run.info.run_name: run for run in runs}
 
-    assert synced()["sweep/run_0"].info.status == "SCHEDULED"
+    assert synced()["lr=0.003 (sweep/run_0)"].info.status == "SCHEDULED"
     project.onward("resume", "sweep", env=FORKED)
     runs = synced()
     assert {name: (run.info.status, run.data.tags["onward.status"]) for name, run in runs.items()} == {
         "sweep": ("FINISHED", "finished"),
-        "sweep/run_0": ("FINISHED", "finished"),
-        "sweep/run_1": ("FINISHED", "pruned"),
+        "lr=0.003 (sweep/run_0)": ("FINISHED", "finished"),
+        "[pruned] lr=0.0001 (sweep/run_1)": ("FINISHED", "pruned"),
     }
-    assert [each.step for each in client.get_metric_history(runs["sweep/run_0"].info.run_id, "val/loss")] == [
-        3,
-        5,
-        10,
-        12,
-    ]
+    scores = client.get_metric_history(runs["lr=0.003 (sweep/run_0)"].info.run_id, "val/loss")
+    assert [each.step for each in scores] == [3, 5, 10, 12]
     uploaded = Path(runs["sweep"].info.artifact_uri.removeprefix("file://"), "sweep.png")
     assert uploaded.read_bytes() == (project / "sweep/sweep.png").read_bytes()
 

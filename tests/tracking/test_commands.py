@@ -42,6 +42,7 @@ def test_a_folder_without_runs_a_bad_uri_and_a_taken_port_are_refused(project):
         server.free_port(taken.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_ui_serves_on_loopback_keeps_syncing_and_leaves_nothing_running(
     trainee, store, reader, project, eventually
 ):
@@ -54,8 +55,10 @@ def test_ui_serves_on_loopback_keeps_syncing_and_leaves_nothing_running(
             served = reader(link[1])
             assert link[2].startswith(f"/#/experiments/{served.of(first.run).info.experiment_id}/runs")
             assert served.curve(first.run) == [(1, 1.0), (2, 2.0)]
+            doomed = trainee("run_00")  # as a launch is until its data has been read
             second = trainee("run_1").start().train(1, 1).end()
             eventually(lambda: served.copies(second.run) and served.curve(second.run) == [(1, 1.0)])
+            assert not served.copies(doomed.run)
             family = psutil.Process(ui.pid).children(recursive=True)
             listening = [c for each in family for c in each.net_connections() if c.status == "LISTEN"]
             assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}

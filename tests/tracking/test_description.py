@@ -1,5 +1,7 @@
 """Names, params, tags, statuses, experiments and sweeps."""
 
+import html
+import json
 import multiprocessing
 import shutil
 
@@ -136,6 +138,7 @@ def test_a_sweeps_status_is_what_its_runs_add_up_to(trainee, store, sync, projec
     assert seen(Run(shutil.move(second.end().run.path, project / "elsewhere"))) == "FINISHED"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_sixteen_runs_starting_together_make_one_store_and_one_parent(
     trainee, sync, reader, project, empty_store, sweep
@@ -157,3 +160,54 @@ def test_sixteen_runs_starting_together_make_one_store_and_one_parent(
     store = reader(f"sqlite:///{project / 'mlflow.db'}")
     assert [each.info.status for each in store.runs()] == ["FINISHED"] * 17
     assert [store.curve(run)[-1] for run in runs] == [(3, 3 * i) for i in range(16)]
+
+
+def test_the_best_score_sorts_as_status_does_and_has_the_same_curve_after_a_kill(trainee, store, sync):
+    scores = {1: 0.5, 2: 0.9, 3: 0.7, 4: 0.95, 5: 0.1}
+    job = trainee(config={"eval": {"metric": "val/accuracy", "mode": "max"}})
+    for first, last, how in ((1, 3, "lost"), (2, 5, "finished")):
+        job.start(first - 1)
+        for step in range(first, last + 1):
+            job.log(step, {"val/loss": 1.0, "val/accuracy": scores[step]})
+        assert sync(job.end(how).run)
+    assert store.curve(job.run, "best/val/accuracy") == [(1, 0.5), (2, 0.9), (4, 0.95)]
+
+
+def test_the_name_tells_the_status_and_a_tag_the_current_rate_until_someone_renames_it(trainee, store, sync):
+    job = trainee().start().end("paused")
+    assert sync(job.run) and store.of(job.run).info.run_name == "[paused] run_0"
+    job.run.change_config({**job.run.config(), "lr": 0.05})
+    assert sync(job.start().end().run)
+    (found,) = store.runs("tags.lr = '0.05'")
+    assert found.info.run_name == "run_0"
+    store.client.update_run(found.info.run_id, name="my best")
+    store.client.set_tag(found.info.run_id, "mlflow.note.content", "my notes")
+    assert sync(job.start().end("failed").run)
+    found = store.of(job.run)
+    assert (found.info.run_name, found.data.tags["mlflow.note.content"]) == ("my best", "my notes")
+
+
+def test_a_run_that_release_1_mirrored_keeps_its_id_and_gains_the_derived_curves(trainee, store, sync):
+    job = trainee().start().train(1, 3).end("paused")
+    attempt = job.run.read().attempts[0]
+    cursor = {"attempt": attempt.id, "started": attempt.started, "step": 3, "rewrites": []}
+    tags = {"onward.id": job.run.read().id, "onward.cursor": json.dumps(cursor), "onward.experiment": "None"}
+    old = store.client.create_run(
+        store.client.create_experiment("toy"), tags=tags, run_name="run_0"
+    ).info.run_id
+    for step in (1, 2, 3):
+        store.client.log_metric(old, "train/loss", step, step=step)
+    assert sync(job.start(3).train(4, 4).end().run)
+    (found,) = store.runs()
+    assert found.info.run_id == old and "onward.cursor" not in found.data.tags
+    assert store.curve(old) == store.curve(old, "loss/train") == [(step, step) for step in (1, 2, 3, 4)]
+
+
+def test_an_error_stays_text_in_the_description(trainee, store, sync):
+    job = trainee().start()
+    with job.run.editing() as record:
+        record.attempts[-1].error = "ValueError: <img src=x> [a](http://b) *c*"
+    assert sync(job.end("failed").run)
+    note = store.of(job.run).data.tags["mlflow.note.content"]
+    assert "ValueError: <img src=x> [a](http://b) *c*" in html.unescape(note)
+    assert not {"<", "["} & set(note)

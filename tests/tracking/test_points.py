@@ -102,6 +102,7 @@ def test_an_override_of_steps_that_were_never_mirrored_keeps_the_run(trainee, st
     assert len(store.runs()) == 1
 
 
+@pytest.mark.slow
 def test_a_long_history_is_not_read_again(trainee, store, sync, monkeypatch):
     job = trainee().start().train(1, 25_000)
     sync(job.run)
@@ -160,7 +161,7 @@ def test_a_mirror_that_dies_between_two_transactions_leaves_each_point_once(
     assert sync(job.run)
     assert sync(job.start(5).train(6, 10).end().run)
     assert store.curve(job.run) == line(1, 10)
-    assert store.of(job.run).data.metrics == {**wide, "train/loss": 10.0}
+    assert store.of(job.run).data.metrics == {**wide, "train/loss": 10.0, "loss/train": 10.0}
     assert store.curve(job.run, "layer_0") == [(5, 0.0)]
 
 

@@ -25,6 +25,7 @@ def remote(real_server, reader):
     return reader(real_server.uri)
 
 
+@pytest.mark.slow
 def test_a_server_stopped_and_restarted_mid_run_gets_every_point_once(
     trainee, real_server, remote, eventually, said
 ):
@@ -84,7 +85,8 @@ def test_points_travel_in_full_batches_and_a_second_sync_writes_nothing(trainee,
     job.start().train(1, 2000).log(2001, {f"layer_{i}": i for i in range(1100)}).end()
     assert sync(job.run)
     bodies = [json.loads(body) for path, body in proxy.requests if path.endswith("log-batch")]
-    assert [len(body["metrics"]) for body in bodies if "metrics" in body] == [999, 999, 2, 999, 101]
+    sizes = [len(body["metrics"]) for body in bodies if "metrics" in body]
+    assert sizes == [998, 998, 998, 998, 8, 999, 101]  # a line's `train/loss` and `loss/train` go together
     assert len(remote.of(job.run).data.params) == 123
     proxy.requests.clear()
     assert sync(job.run)
@@ -99,6 +101,7 @@ def test_a_store_that_forbids_deleting_keeps_old_checkpoints(trainee, proxy, rem
     assert len(remote.artifacts(job.run, "checkpoints")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that a process reads")
 def test_the_end_waits_for_a_slow_upload_that_is_moving(trainee, proxy, remote, said, monkeypatch):
     monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 5)
@@ -130,6 +133,7 @@ def test_an_upload_that_hangs_holds_back_no_point_and_delays_exit_ten_seconds_at
     assert "onward sync" in said[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listening", [False, True], ids=["dead", "hanging"])
 def test_a_server_that_never_answers_delays_exit_ten_seconds_at_most(trainee, said, monkeypatch, listening):
     with socket.socket() as silent:

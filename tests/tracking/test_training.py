@@ -72,6 +72,7 @@ def test_kill_and_term_leave_one_run_with_true_statuses_and_each_point_once(proj
     with training(held_after=8) as trainer:
         eventually(lambda: reaches(8) and run.checkpoints.all())
         assert shown() == ("RUNNING", "running")
+        eventually(lambda: "logs/rank_0.log" in store.artifacts(run))
         side = mirror_of(trainer)
         assert side.nice() > psutil.Process(trainer.pid).nice()
         os.killpg(trainer.pid, signal.SIGKILL)

@@ -100,6 +100,7 @@ def test_the_default_store_is_in_the_launch_directory_whatever_its_name(
         return
     assert synced
     with closing(sqlite3.connect(folder / "mlflow.db")) as database:
-        assert database.execute("SELECT step FROM metrics ORDER BY step").fetchall() == [(1,), (2,)]
+        steps = database.execute("SELECT step FROM metrics WHERE key = 'train/loss' ORDER BY step")
+        assert steps.fetchall() == [(1,), (2,)]
     assert len(list(folder.glob("mlruns/onward/*/artifacts/config.yaml"))) == 1
     assert set(project.iterdir()) == {project / "runs", folder}

@@ -1,15 +1,16 @@
 """`onward ui`: sync, then serve MLflow's UI on loopback, and keep syncing while it is open."""
 
 import logging
+import math
 import signal
 import sys
 import time
 from argparse import Namespace
 
 from onward.cli.sync import runs_below, summarise
-from onward.errors import RunError
-from onward.runs import stores
-from onward.runs.directory import default_root, find_runs
+from onward.errors import InputError, RunError
+from onward.runs import journal, status, stores
+from onward.runs.directory import Run, default_root, find_runs
 from onward.signals import PAUSING
 from onward.tracking import server
 from onward.tracking.syncing import Sync
@@ -25,8 +26,9 @@ def run(arguments: Namespace) -> int:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     runs = runs_below(arguments.path)
     server.free_port(arguments.port)  # refused before the wait, if it is taken
-    sync = Sync()
-    done = sync.update(runs)
+    sync = Sync(models=False)
+    done = sync.update(filter(_is_there_to_stay, runs))
+    done = done or sync.update(runs)  # it needs a store to serve
     summarise(done)
     if not done:
         raise RunError("No run is in MLflow, so there is nothing to show.")
@@ -37,6 +39,7 @@ def run(arguments: Namespace) -> int:
     if len(done) > 1:
         log.info(f"Showing {shown}, the newest run's store. Name a run to see its store instead.")
     if uri.partition(":")[0].partition("+")[0] not in stores.DATABASES:
+        sync.log_models(math.inf)
         page = f"/{sync.page(newest, uri)}" if uri.startswith("http") else ""
         log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
         return int(sync.failed)
@@ -45,7 +48,24 @@ def run(arguments: Namespace) -> int:
         log.info(
             f"The MLflow UI is at http://{server.HOST}:{port}/{sync.page(newest, uri)} (Ctrl-C ends it)."
         )
+        log.info('If it turns to its GenAI pages, click "Model training" at the top left. It remembers that.')
         while True:
+            sync.log_models(_SYNC_SECONDS)
             time.sleep(_SYNC_SECONDS)
             ui.check()
-            sync.update(find_runs(arguments.path or default_root()))
+            sync.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
+
+
+def _is_there_to_stay(run: Run) -> bool:
+    """Until its first update, a launch may yet be refused, and then takes its directory away."""
+    try:
+        record = run.read()
+    except InputError:  # the sync names it
+        return True
+    except OSError:
+        return run.exists()
+    if record.step > 0:
+        return True
+    ticket = record.ticket
+    launching = ticket is not None and not (ticket.slurm_job or ticket.backlog) and status.is_alive(ticket)
+    return not launching or bool(journal.last(run.journal)["metrics"])

@@ -1,26 +1,32 @@
 """Uploads a run's config, logs, media and checkpoints, and removes the uploads that are out of date."""
 
+import json
 import logging
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from onward.runs import stores
-from onward.runs.checkpoints import FROZEN_FOLDER, frozen_origin
+from onward.runs import disk, stores
+from onward.runs.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.runs.directory import Run
-from onward.tracking import bookkeeping, names
+from onward.tracking import bookkeeping, datasets, names
 from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_LIMIT_BYTES = 500_000_000
+_TREE = "state.rank0.json"
+_DATA = names.hidden("data")
+_THUMBNAIL = 256  # pixels, as MLflow's own
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Source:
 
     path: Path
     stamp: str  # changes when the content does
+    make: Callable[[Path], object] | None = None  # writes what is uploaded, if that is not the file as it is
 
 
 class Artifacts:
@@ -42,6 +49,16 @@ class Artifacts:
         self._ledger = run.path / ".mlflow" / f"{names.digest(target.info.run_id)}.json"
         self._uploaded = bookkeeping.read_ledger(self._ledger)
         self._tags = dict(target.data.tags)
+
+    def forget_what_is_gone(self) -> None:
+        """Someone may have deleted uploads from the store."""
+        for folder in {name.rpartition("/")[0] for name in self._uploaded}:
+            present = {
+                each.path for each in self._store.write(self._repository.list_artifacts, folder or None)
+            }
+            for name in [name for name in self._uploaded if name.rpartition("/")[0] == folder]:
+                if name not in present:
+                    del self._uploaded[name]
 
     def update(self, *, logs: bool) -> None:
         config = self._run.config()
@@ -66,9 +83,20 @@ class Artifacts:
         finally:
             if self._uploaded != before:
                 self._save_ledger()
+        if any(name.startswith("images/") for name in wanted):
+            tags["mlflow.loggedImages"] = "True"
+        if fingerprint := self._fingerprint():
+            tags[_DATA] = names.digest(repr(fingerprint))
+            if tags[_DATA] != self._tags.get(_DATA):
+                datasets.log(self._run, self._store, self.target, fingerprint)
         changed = {key: tag for key, tag in tags.items() if self._tags.get(key) != tag}
         self._store.set_tags(self.target.info.run_id, changed)
         self._tags.update(changed)
+
+    def _fingerprint(self) -> dict[str, str]:
+        for checkpoint in self._run.checkpoints.all()[-1:]:
+            return dict(_tree(checkpoint).get("loop", {}).get("fingerprint") or {})
+        return {}
 
     def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
         paths = [self._run.path / "config.yaml", self._run.events, *_walk(self._run.media)]
@@ -81,7 +109,9 @@ class Artifacts:
                 name = names.key(relative, 200)
                 if name != relative and path.suffix[1:].isalnum():  # the UI shows a file by its ending
                     name += path.suffix
-                yield name, Source(path, f"{stat.st_size} {stat.st_mtime_ns}")
+                yield name, (source := Source(path, f"{stat.st_size} {stat.st_mtime_ns}"))
+                if image := re.fullmatch(r"media/(.+)/step_(\d+)\.png", relative):
+                    yield from _for_the_slider(source, image[1], int(image[2]))
 
     def _checkpoints(self, mode: str) -> tuple[dict[str, Source], dict[str, str]]:
         """The files of the best and the last checkpoint, and the tags that say which is which."""
@@ -94,10 +124,15 @@ class Artifacts:
             folder = f"checkpoints/{checkpoint.path.name}"
             stamps = {name: str(entry["sha256"]) for name, entry in checkpoint.files.items()}
             weights = checkpoint.weight_files()
-            if mode == "full":
+            tree = _tree(checkpoint)
+            # Without the average or the task's state, the weights would not give the score.
+            unscored = bool(tree.get("eval_weights") or tree.get("holders", {}).get("task"))
+            small = sum(entry["bytes"] for entry in checkpoint.files.values()) <= WEIGHTS_LIMIT_BYTES
+            if mode == "full" or (unscored and small):
                 stamps["manifest.json"] = names.digest(repr((checkpoint.score, checkpoint.keep, stamps)))
-            elif (size := sum(checkpoint.files[name]["bytes"] for name in weights)) <= WEIGHTS_LIMIT_BYTES:
-                stamps = {n: stamps[n] for n in (*weights, "tokenizer.json", "config.yaml") if n in stamps}
+            elif (size := checkpoint.weight_bytes()) <= WEIGHTS_LIMIT_BYTES:
+                texts = ("tokenizer.json", "huggingface.json", "config.yaml")
+                stamps = {name: stamps[name] for name in (*weights, *texts) if name in stamps}
             else:
                 self._warn_of_size(size)
                 return {}, {"onward.checkpoints": "too large to upload"}
@@ -105,6 +140,15 @@ class Artifacts:
                 for name, stamp in stamps.items():
                     home = f"checkpoints/{FROZEN_FOLDER}" if frozen_origin(name) else folder  # sent once
                     sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp)
+                if tree and "manifest.json" not in stamps:
+                    write = partial(_write_weights_tree, checkpoint, tree, unscored)
+                    stamp = checkpoint.files[_TREE]["sha256"]
+                    sources[f"{folder}/{WEIGHTS_TREE}"] = Source(checkpoint.path / _TREE, stamp, write)
+                if tree:
+                    mark = partial(Path.write_text, data=f"The {role} checkpoint is {folder}.\n")
+                    sources[f"checkpoints/{role} is {checkpoint.path.name}.txt"] = Source(
+                        checkpoint.path, role, mark
+                    )
                 tags[f"onward.{role}_checkpoint"] = folder
         return sources, tags
 
@@ -125,7 +169,9 @@ class Artifacts:
         folder, _, leaf = name.rpartition("/")
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, leaf)  # MLflow names an artifact after its file
-            if folder == "logs":
+            if source.make is not None:
+                source.make(copy)
+            elif folder == "logs":
                 text = source.path.read_text(encoding="utf-8", errors="replace")
                 copy.write_text(stores.conceal(text, config), encoding="utf-8")
             else:
@@ -137,7 +183,7 @@ class Artifacts:
         bookkeeping.write_ledger(self._ledger, self._uploaded)
 
     def _prune(self, wanted: dict[str, Source]) -> None:
-        needed = {name.rpartition("/")[0] for name in wanted}
+        needed = {"checkpoints", *(name.rpartition("/")[0] for name in wanted)}
         for name in [n for n in self._uploaded if n.startswith("checkpoints/") and n not in wanted]:
             folder = name.rpartition("/")[0]
             # A folder goes as a whole, with the last of its files.
@@ -151,6 +197,43 @@ class Artifacts:
                     log.info(f"This store does not let {name} be deleted, so it stays.")
                     self._store.progress.made()
             del self._uploaded[name]
+
+
+def _tree(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Rank 0's state, less its tensors. Empty if the checkpoint has just been pruned, or is damaged."""
+    with suppress(FileNotFoundError, ValueError):
+        if _TREE in checkpoint.files:
+            return _parsed(checkpoint.path / _TREE, checkpoint.files[_TREE]["sha256"])
+    return {}
+
+
+@lru_cache(maxsize=2)
+def _parsed(path: Path, version: str) -> dict[str, Any]:
+    return dict(json.loads(disk.read_bytes(path)))
+
+
+def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], unscored: bool, path: Path) -> None:
+    loop = {key: value for key, value in tree["loop"].items() if key in ("info", "info_names")}
+    about = {"step": checkpoint.step, "files": checkpoint.weight_files(), "unscored": unscored}
+    path.write_text(
+        json.dumps({"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": loop, **about})
+    )
+
+
+def _for_the_slider(image: Source, name: str, step: int) -> Iterator[tuple[str, Source]]:
+    """The two files that `mlflow.log_image` would make, under names that are the same at each sync."""
+    key = names.key(name, 150).replace("/", "~")
+    stem = f"images/{key}+step+{step}+timestamp+0+{names.digest(name)}"
+    yield f"{stem}.png", image
+    yield f"{stem}+compressed.webp", Source(image.path, image.stamp, partial(_write_thumbnail, image.path))
+
+
+def _write_thumbnail(image: Path, path: Path) -> None:
+    from PIL import Image
+
+    with Image.open(image) as opened:
+        opened.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        opened.save(path)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -17,7 +17,7 @@ def close(sweep: Sweep) -> int:
     # Pruning happens to a run that no mirror follows. Any one run brings the sweep's own up to date.
     pruned = [name for name, record in records.items() if record.status == "pruned"]
     runs = [sweep.run(name) for name in pruned or list(records)[-1:]]
-    sync = Sync()
+    sync = Sync(models=False)
     sync.update(run for run in runs if stores.is_live(run) and not mirror.failure_file(run).exists())
     return int(sync.failed)
 

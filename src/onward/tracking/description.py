@@ -1,16 +1,23 @@
 """What MLflow is told about a run besides its points: its experiment, name, params and tags."""
 
+import shlex
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from onward.runs import events, stores
+from onward.errors import InputError, abridge
+from onward.runs import events, stores, swept
 from onward.runs.directory import Run
 from onward.runs.record import Record
+from onward.runs.sweep import Sweep
 from onward.settings import trees
 from onward.tracking import names
+from onward.tracking.labels import as_text
 
 # Tags that a later attempt may make untrue.
-PASSING_TAGS = ("onward.warning", "onward.events")
+PASSING_TAGS = ("onward.error", "onward.warning", "onward.events")
 _MOST_EVENTS = 10
+_WIDEST_VALUE = 28
 
 
 def experiment(record: Record, config: dict[str, Any]) -> str:
@@ -25,7 +32,71 @@ def chosen_experiment(config: dict[str, Any]) -> str:
     return names.value((config.get("mlflow") or {}).get("experiment"))
 
 
-def title(run: Run, record: Record) -> str:
+def title(run: Run, record: Record, config: dict[str, Any], status: str = "") -> str:
+    """A legend shows only its start, so that has the swept values. MLflow has one icon for all early ends."""
+    values = abridge((f"{key}={short(value)}" for key, value in swept_values(run, record, config).items()), 4)
+    name = stores.conceal(f"{values} ({place(run, record)})", config) if values else place(run, record)
+    return f"[{status}] {name}" if status in ("paused", "lost", "failed", "pruned") else name
+
+
+def short(value: Any) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else "null" if value is None else str(value)
+    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
+
+
+def swept_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, Any]:
+    sweep = Sweep(run.path.parent)
+    if not record.sweep or not sweep.exists():
+        return {}
+    flat = trees.flatten(config)
+    return {key: flat[key] for key in _swept_keys(sweep.path, sweep.file.stat().st_mtime_ns) if key in flat}
+
+
+@lru_cache(maxsize=64)
+def _swept_keys(folder: Path, version: int) -> list[str]:
+    sweep = Sweep(folder)
+    try:
+        table = sweep.read().get("swept") or swept.read(folder, sweep.records())
+    except InputError:  # a damaged record, which `onward sync` reports for that run
+        return []
+    return sorted(next(iter(table.values()), {}), key=lambda key: not key.endswith("._target_"))
+
+
+def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
+    """What a person wants to know first, in Markdown."""
+    cause = stores.conceal(record.cause() or "see the log", config)[:500]
+    lines = {
+        "failed": [f"**Failed** at step {record.step}: {as_text(cause)}"],
+        "lost": [f"**Lost** after step {record.step}: its process was killed, or its node went away."],
+        "paused": [f"**Paused** at step {record.step}."],
+        "pruned": [f"**Pruned** by its search at step {record.step}."],
+        "finished": [f"**Finished** at step {record.step}."],
+    }.get(status, [f"**{status.capitalize()}**."])
+    if status in ("failed", "lost", "paused"):
+        lines.append(f"Carry on with: onward resume {as_text(shlex.quote(str(run.path)))}")
+    if record.best and status != "running":
+        best = record.best
+        lines.append(f"Best {as_text(best['metric'])}: {float(best['value']):.5g}, at step {best['step']}.")
+    return "\n\n".join([*lines, *([as_text(record.warning)] if record.warning else [])])
+
+
+def current_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
+    """As tags, since a param cannot change: each setting that is swept, or that a resume has changed."""
+    changed = {key.partition("[")[0] for entry in record.config_history for key in entry["changes"]}
+    keys = {names.key(key) for key in {*changed, *swept_values(run, record, config)}}
+    return {
+        key: value for key, value in params(config).items() if key in keys and not key.startswith("mlflow.")
+    }
+
+
+def owner(path: Path) -> str:
+    try:
+        return path.owner()
+    except KeyError:  # a container may not know the name
+        return str(path.stat().st_uid)
+
+
+def place(run: Run, record: Record) -> str:
     return f"{record.sweep['name'].rpartition('/')[2]}/{run.path.name}" if record.sweep else run.path.name
 
 
@@ -41,6 +112,7 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
     process = attempt or record.ticket
     found = {
         "mlflow.source.git.commit": record.git_commit,
+        "mlflow.user": owner(run.path),
         "mlflow.source.name": "onward",
         "mlflow.source.type": "LOCAL",
         "onward.command": record.command,
@@ -49,6 +121,7 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         "onward.host": process and process.host,
         "onward.slurm_job": process and process.slurm_job,
         "onward.device": attempt and attempt.device,
+        "onward.error": record.cause() or None,
         "onward.warning": record.warning,
         "onward.events": _events(run, record),
         "onward.forked_from": record.forked_from and "{id} at step {step}".format(**record.forked_from),

@@ -1,6 +1,7 @@
 """The side process of an attempt: mirrors the run until the attempt is over. `runs.mirror` starts it."""
 
 import logging
+import math
 import os
 import select
 import sys
@@ -29,6 +30,8 @@ _RETRY_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 0.2
 _UPLOAD_SECONDS = 2.0
 _UPLOAD_RETRY_SECONDS = 30.0
+_LOG_SECONDS = 10.0
+_LOG_BYTES_PER_SECOND = 50_000
 # Once the attempt is over, this many passes may fail: in all, and in a row without progress.
 _FINAL_TRIES = 20
 _FINAL_TRIES_WITHOUT_PROGRESS = 3
@@ -53,6 +56,7 @@ class LiveMirror:
         self._mirroring: tuple[Store, Replica] | None = None
         self._artifacts: Artifacts | None = None
         self._next_upload = 0.0
+        self._log_sent = -math.inf
         self._last_sweep_update = ""
         self._priority_lowered = False
         self._last_error = ""
@@ -113,9 +117,25 @@ class LiveMirror:
             if self._artifacts is None or self._artifacts.target is not target:
                 self._artifacts = Artifacts(self._run, store, target)
             self._next_upload = time.monotonic() + _UPLOAD_SECONDS
-            self._upload = self._uploader.submit(self._artifacts.update, logs=over)
+            self._upload = self._uploader.submit(self._artifacts.update, logs=over or self._log_is_due())
             if over:
                 self._upload.result()
+        if over and now == "finished":
+            self._upload = self._uploader.submit(self._log_model, store, target)
+            self._upload.result()
+
+    def _log_is_due(self) -> bool:
+        """A log is sent whole, so a long one is sent less often."""
+        size = self._run.log_file().stat().st_size if self._run.log_file().exists() else 0
+        if time.monotonic() - self._log_sent < max(_LOG_SECONDS, size / _LOG_BYTES_PER_SECOND):
+            return False
+        self._log_sent = time.monotonic()
+        return True
+
+    def _log_model(self, store: "Store", target: Any) -> None:
+        with self._progress.working():
+            from onward.tracking import models
+        models.update(self._run, store, target)
 
     def _connect(self) -> "tuple[Store, Replica]":
         if self._lock is None:

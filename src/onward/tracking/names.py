@@ -14,6 +14,11 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
 
 
+def hidden(name: str) -> str:
+    """A tag of the mirror's own. The UI shows none that begins with `mlflow.`."""
+    return f"mlflow.onward.{name}"
+
+
 @lru_cache(maxsize=1 << 16)
 def key(name: str, longest: int = _LONGEST_KEY) -> str:
     """The name of a metric, param or artifact."""

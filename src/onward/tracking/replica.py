@@ -17,17 +17,21 @@ from onward.runs import stores
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status
 from onward.tracking import bookkeeping, description, names, points, sweeps
+from onward.tracking.labels import NAME, NOTE, Labels
 from onward.tracking.store import STATUSES, Store
 
 log = logging.getLogger(__name__)
 
 # MLflow takes 1,000 things in a batch, one of which is the cursor.
 _BATCH_POINTS = 999
+_CURSOR = names.hidden("cursor")
+_EXPERIMENT = names.hidden("experiment")
+_OF_RELEASE_1 = {"onward.cursor", "onward.experiment"}
 
 
 @dataclass
 class Cursor:
-    """How far the store has followed the journal. Kept in the tag `onward.cursor`."""
+    """How far the store has followed the journal. Kept in a tag."""
 
     attempt: str  # the id of the attempt whose journal was read
     started: float  # when that attempt began
@@ -41,7 +45,7 @@ class Cursor:
         return cls(record.attempts[-1].id, record.attempts[-1].started, step, record.rewrites)
 
     def tag(self) -> dict[str, str]:
-        return {"onward.cursor": json.dumps(asdict(self))}
+        return {_CURSOR: json.dumps(asdict(self))}
 
 
 class Replica:
@@ -67,17 +71,20 @@ class Replica:
             # A rewrite is recorded before the journal is cut, and the attempt only after it.
             record = replace(record, rewrites=self._cursor.rewrites)
         if self._is_outdated(record, config):
-            self._supersede(record)
+            self._supersede(record, config)
             self._adopt(self._create(record, config))
         if self._own and record.mlflow_run_id != self._id:
             with bookkeeping.if_writable(), self._run.editing() as current:  # else its tag finds it
                 current.mlflow_run_id = self._id
+        target = self._target
         self._describe(record, config)
         if status == "running":
-            self._set_status(record, status)
-        if self._send_points(record):
-            self._set_status(record, status)
-        return self._target
+            self._set_status(record, status, config)
+        if self._send_points(record, config):
+            if status in ("finished", "pruned"):
+                self._correct_best(record)
+            self._set_status(record, status, config)
+        return target
 
     def _open(self, record: Record, status: Status, config: dict[str, Any]) -> bool:
         found = self._find(record, config)
@@ -114,16 +121,19 @@ class Replica:
     def _create(self, record: Record, config: dict[str, Any]) -> MlflowRun:
         experiment = self._store.active_experiment(description.experiment(record, config))
         tags = {"onward.id": names.key(record.id), **Cursor.of(record, 0).tag()}
-        tags["onward.experiment"] = description.chosen_experiment(config)
+        tags[_EXPERIMENT] = description.chosen_experiment(config)
+        tags["mlflow.user"] = description.owner(self._run.path)
         if record.sweep:
             tags["mlflow.parentRunId"] = sweeps.parent(self._run, record, self._store, experiment)
         started = record.attempts[0].started if record.attempts else record.created
-        return self._store.create(experiment, description.title(self._run, record), started, tags)
+        return self._store.create(experiment, description.place(self._run, record), started, tags)
 
     def _adopt(self, target: MlflowRun) -> None:
         self._target = target
         self._id = str(target.info.run_id)
         self._tags = dict(target.data.tags)
+        self._labels = Labels(self._store, target)
+        self._derived: points.Derived | None = None
         self._params = dict(target.data.params)
         self._status = target.info.status, target.info.end_time
         self._cursor = _stored_cursor(target)
@@ -137,10 +147,10 @@ class Replica:
         unseen = dropwhile(lambda pair: pair[0] == pair[1], pairs)
         undone = min(map(min, unseen), default=math.inf) < max(self._newest.values(), default=0)
         chosen = description.chosen_experiment(config)
-        return undone or self._tags.get("onward.experiment", chosen) != chosen
+        return undone or self._tags.get(_EXPERIMENT, self._tags.get("onward.experiment", chosen)) != chosen
 
-    def _supersede(self, record: Record) -> None:
-        self._store.rename(self._id, f"{description.title(self._run, record)} (superseded)")
+    def _supersede(self, record: Record, config: dict[str, Any]) -> None:
+        self._store.rename(self._id, f"{description.title(self._run, record, config)} (superseded)")
         if self._status[0] in ("RUNNING", "SCHEDULED"):
             self._store.set_status(self._id, "KILLED", description.ended(record))
         # Last, because a run with this tag is never looked at again.
@@ -161,17 +171,39 @@ class Replica:
             self._cursor = cursor
             self._offset = None
         cleared = dict.fromkeys(self._tags.keys() & description.PASSING_TAGS, "none")
-        self._set_tags({**cleared, **description.tags(self._run, record, config), **cursor.tag()})
+        own = {**cursor.tag(), _EXPERIMENT: description.chosen_experiment(config)}
+        current = description.current_values(self._run, record, config)
+        self._set_tags({**current, **cleared, **description.tags(self._run, record, config), **own})
+        for key in _OF_RELEASE_1 & self._tags.keys():
+            self._store.delete_tag(self._id, key)
+            del self._tags[key]
 
-    def _send_points(self, record: Record) -> bool:
+    def _correct_best(self, record: Record) -> None:
+        """The journal does not show all that decides the best, such as a change of `eval.mode`."""
+        derived = self._derived
+        if record.best and derived and points.best_key(record.best["metric"]) == derived.key:
+            value = float(record.best["value"])
+            if value != derived.best:
+                step = max(record.step, self._newest.get(derived.key, 0))
+                self._store.log(
+                    self._id, [(derived.key, step, int(description.ended(record) * 1000), value)], {}
+                )
+                self._newest[derived.key] = step
+                derived.best = value
+
+    def _send_points(self, record: Record, config: dict[str, Any]) -> bool:
         """Send what the journal holds now. False if another attempt has taken it over meanwhile."""
         path = self._run.journal
         size = path.stat().st_size if path.exists() else 0
+        if self._derived is None:
+            assert self._target is not None
+            self._derived = points.Derived(config, self._target.data.metrics)
         if self._offset is None:
             self._offset = points.offset_of(path, self._cursor.step)
         while True:
-            batch, end = points.read(path, self._offset, self._newest, _BATCH_POINTS)
+            batch, end = points.read(path, self._offset, self._newest, _BATCH_POINTS, self._derived)
             if len(self._run.read().attempts) != len(record.attempts):
+                self._target = None  # what was read is not sent, so all is looked up again
                 return False
             if batch:
                 self._cursor.step = batch[-1][1]
@@ -184,11 +216,14 @@ class Replica:
             if not batch or end >= size:
                 return True
 
-    def _set_status(self, record: Record, status: Status) -> None:
+    def _set_status(self, record: Record, status: Status, config: dict[str, Any]) -> None:
         ended = description.ended(record)
         word = "waiting" if status == "paused" and record.waits_at_rung() else status
         over = word not in ("running", "queued", "waiting")
         wanted = STATUSES[word], int(ended * 1000) if over else self._status[1]
+        place = description.place(self._run, record)
+        self._labels.update(NAME, description.title(self._run, record, config, word), place)
+        self._labels.update(NOTE, description.note(self._run, record, config, word))
         if wanted != self._status:
             self._store.set_status(self._id, STATUSES[word], ended)
             self._status = wanted
@@ -201,6 +236,8 @@ class Replica:
 
 def _stored_cursor(target: MlflowRun) -> Cursor:
     try:
-        return Cursor(**json.loads(target.data.tags["onward.cursor"]))
+        if _CURSOR not in target.data.tags:  # release 1's, which lacks the derived curves
+            return replace(Cursor(**json.loads(target.data.tags["onward.cursor"])), step=0)
+        return Cursor(**json.loads(target.data.tags[_CURSOR]))
     except (KeyError, ValueError, TypeError):  # someone edited the tag in the UI: read the journal again
         return Cursor("", 0.0, 0, [])

@@ -15,6 +15,12 @@ from onward.runs import locks
 from onward.tracking.progress import Progress
 
 _ARTIFACTS = "mlruns/onward"
+_PATH_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+    "model_versions": "storage_location",
+}
 
 
 def artifact_location(file: Path) -> str:
@@ -57,7 +63,7 @@ def _mend_artifact_paths(file: Path, old: str) -> None:
     no call that changes a run's. Its client would go on uploading to the old folder.
     """
     with closing(sqlite3.connect(file, timeout=20)) as database, database:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+        for table, column in _PATH_COLUMNS.items():
             database.execute(
                 f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                 f"WHERE substr({column}, 1, length(:old)) = :old",

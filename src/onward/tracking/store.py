@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
+from mlflow.entities import Experiment, LoggedModel, Metric, Param, RunTag, ViewType
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from onward.errors import InputError
@@ -49,15 +51,15 @@ class Store:
         if file := stores.sqlite_file(uri):
             from onward.tracking import sqlite
 
-            self._client = sqlite.open_client(file, "".join(uri.partition("?")[1:]), progress)
+            self.client = sqlite.open_client(file, "".join(uri.partition("?")[1:]), progress)
             self._artifact_location = sqlite.artifact_location(file)
         elif stores.scheme(uri) in stores.DATABASES:
             from onward.tracking import database
 
-            self._client = database.open_client(uri, progress)
+            self.client = database.open_client(uri, progress)
         else:
             try:
-                self._client = MlflowClient(uri)
+                self.client = MlflowClient(uri)
             except UnsupportedModelRegistryStoreURIException:  # which it raises for tracking too
                 raise InputError(stores.describe_missing_plugin(uri)) from None
 
@@ -65,7 +67,7 @@ class Store:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
         found: list[Experiment] = []
         while not found or found[-1].lifecycle_stage != "active":
-            if (next_one := self._read(self._client.get_experiment_by_name, _nth(name, found))) is None:
+            if (next_one := self._read(self.client.get_experiment_by_name, _nth(name, found))) is None:
                 break
             found.append(next_one)
         return found
@@ -77,7 +79,7 @@ class Store:
             return str(found[-1].experiment_id)
         artifacts = self._artifact_location
         try:
-            return self.write(self._client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
+            return self.write(self.client.create_experiment, _nth(name, found), artifacts, _EXPERIMENT_TAGS)
         except MlflowException:
             if len(self.experiments(name)) == len(found):  # else another run has just made it
                 raise
@@ -85,7 +87,7 @@ class Store:
 
     def get(self, run_id: str) -> MlflowRun | None:
         try:
-            return self._read(self._client.get_run, run_id)
+            return self._read(self.client.get_run, run_id)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
@@ -97,11 +99,11 @@ class Store:
             return []
         query = f"tags.`{tag}` = '{names.key(identity)}'"  # a key has no quotes
         order = ["attributes.start_time ASC"]
-        return list(self._read(self._client.search_runs, experiments, query, ViewType.ALL, order_by=order))
+        return list(self._read(self.client.search_runs, experiments, query, ViewType.ALL, order_by=order))
 
     def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Tried once: after a failure the run may exist, so the caller must search for it again."""
-        created = self._client.create_run(experiment, int(started * 1000), tags, names.value(name, 200))
+        created = self.client.create_run(experiment, int(started * 1000), tags, names.value(name, 200))
         self.progress.made()
         return created
 
@@ -110,7 +112,7 @@ class Store:
         if points or tags:
             metrics = [Metric(key, value, time, step) for key, step, time, value in points]
             run_tags = [RunTag(key, value) for key, value in tags.items()]
-            self.write(self._client.log_batch, run_id, metrics, tags=run_tags, synchronous=True)
+            self.write(self.client.log_batch, run_id, metrics, tags=run_tags, synchronous=True)
 
     def add_params(self, run_id: str, params: dict[str, str]) -> None:
         batch: list[Param] = []
@@ -119,7 +121,7 @@ class Store:
             batch.append(Param(key, value))
             size += len(key) + len(value)
             if size > 50_000 or number == len(params):  # well within a request's 1 MB, in any script
-                self.write(self._client.log_batch, run_id, params=batch, synchronous=True)
+                self.write(self.client.log_batch, run_id, params=batch, synchronous=True)
                 batch = []
                 size = 0
 
@@ -129,12 +131,49 @@ class Store:
     def set_status(self, run_id: str, status: str, when: float) -> None:
         """`status` is MLflow's. `when` is the end time, where it has one."""
         if status in ("RUNNING", "SCHEDULED"):
-            self.write(self._client.update_run, run_id, status)
+            self.write(self.client.update_run, run_id, status)
         else:
-            self.write(self._client.set_terminated, run_id, status, int(when * 1000))
+            self.write(self.client.set_terminated, run_id, status, int(when * 1000))
 
     def rename(self, run_id: str, name: str) -> None:
-        self.write(self._client.update_run, run_id, name=names.value(name, 250))
+        self.write(self.client.update_run, run_id, name=names.value(name, 250))
+
+    def delete_tag(self, run_id: str, key: str) -> None:
+        self.write(self.client.delete_tag, run_id, key)
+
+    def models_of(self, run: MlflowRun) -> list[LoggedModel]:
+        query = f"source_run_id = '{run.info.run_id}'"
+        return list(self._read(self.client.search_logged_models, [run.info.experiment_id], query))
+
+    def create_model(
+        self, run: MlflowRun, name: str, tags: dict[str, str], params: dict[str, str]
+    ) -> LoggedModel:
+        """Tried once, as `create` is."""
+        created = self.client.create_logged_model(run.info.experiment_id, name, run.info.run_id, tags, params)
+        self.progress.made()
+        return created
+
+    def add_model_file(self, model: LoggedModel, file: Path, folder: Path) -> None:
+        repository = get_artifact_repository(model.artifact_location, tracking_uri=self.uri)
+        self.write(repository.log_artifact, str(file), folder.as_posix() if folder.parts else None)
+
+    def has_files(self, model: LoggedModel) -> bool:
+        repository = get_artifact_repository(model.artifact_location, tracking_uri=self.uri)
+        return "MLmodel" in [each.path for each in self._read(repository.list_artifacts)]
+
+    def is_registered(self, model: LoggedModel) -> bool:
+        """True also if the registry cannot be asked."""
+        if "mlflow.modelVersions" in model.tags:
+            return True
+        try:
+            versions = self._read(self.client.search_model_versions, f"source_path LIKE '%{model.model_id}%'")
+            versions += self._read(self.client.search_model_versions, f"run_id = '{model.source_run_id}'")
+        except MlflowException:
+            return True
+        return any(
+            model.model_id in f"{each.source} {each.model_id}" or "runs:/" in str(each.source)
+            for each in versions
+        )
 
     def _read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result = _retried(call, *args, **kwargs)

@@ -33,11 +33,14 @@ T = TypeVar("T")
 class Sync:
     """Fills each run's own store, or the one at `uri`. Owns the record of what is synced and reported."""
 
-    def __init__(self, uri: str | None = None) -> None:
+    def __init__(self, uri: str | None = None, *, models: bool = True) -> None:
+        """Without `models`, those wait for `log_models`, since each takes a while."""
+        self._at_once = models
+        self._unpackaged: dict[Path, tuple[Run, Store, MlflowRun]] = {}
         self._uri = uri
         self._synced: dict[Path, object] = {}
+        self._ids: dict[Path, str] = {}  # of the MLflow runs whose uploads have been checked
         self._reported: set[str] = set()
-        self._experiments: dict[Path, str] = {}
         self.failed = False
 
     def update(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
@@ -63,21 +66,43 @@ class Sync:
             try:
                 if (sweep := Sweep(run.path.parent)).exists() and not sweep.is_at_work():
                     figure.renew(sweep)
-                _despite_disk(partial(sweeps.update, run, store, child))
+                _despite_disk(partial(sweeps.update, run, store, child, ranked=True))
             except Exception as error:
                 del self._synced[run.path]
                 self._report(f"The sweep of {run} is not synced. {connection.explain(error, config)}")
         return done
 
+    def log_models(self, seconds: float) -> None:
+        """The newest first, for about that long."""
+        deadline = time.monotonic() + seconds
+        while self._unpackaged and time.monotonic() < deadline:
+            run, store, target = self._unpackaged.popitem()[1]
+            try:
+                with connection.lock(run, store.uri):
+                    _log_model(run, store, target)
+            except Exception as error:
+                self._report(f"The model of {run} is not synced. {connection.explain(error, {})}")
+
     def page(self, run: Run, uri: str) -> str:
         """The end of the UI's address for the list that `run` is in, if it has reached the store yet."""
-        experiment = self._experiments.get(run.path)
-        if experiment is None:  # its own mirror is at work
-            store = self._store(uri, run.config())
-            run_id = run.read().mlflow_run_id
-            found = store.get(run_id) if store and run_id else None
-            experiment = found.info.experiment_id if found else None
-        return f"#/experiments/{experiment}/runs?workflowType=machine_learning" if experiment else ""
+        from mlflow.exceptions import MlflowException
+
+        from onward.tracking import view
+
+        store = self._store(uri, run.config())
+        if store is None:
+            return ""
+        run_id = self._ids.get(run.path) or run.read().mlflow_run_id  # its own mirror may be at work
+        if (found := store.get(run_id) if run_id else None) is None:
+            return ""
+        page = f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning"
+        try:
+            return f"{page}&{view.save(store, found, run.config())}"
+        except MlflowException as error:
+            log.info(
+                f"The store does not take a view of the charts: {connection.explain(error, run.config())}"
+            )
+            return page
 
     def _mirror(self, run: Run, config: dict[str, Any], uri: str, queue: status.Queue) -> bool:
         stamp = _stamp(run, queue)
@@ -103,10 +128,17 @@ class Sync:
                 self._synced[run.path] = stamp
                 return False
             self._synced[run.path] = None
-            self._experiments[run.path] = target.info.experiment_id
             if parent := target.data.tags.get("mlflow.parentRunId"):
                 self._sweeps[parent] = run, config, store, target
-            Artifacts(run, store, target).update(logs=now != "running")
+            artifacts = Artifacts(run, store, target)
+            if run.path not in self._ids:
+                artifacts.forget_what_is_gone()
+            artifacts.update(logs=True)
+            self._ids[run.path] = target.info.run_id
+            if now == "finished" and self._at_once:
+                _log_model(run, store, target)
+            elif now == "finished":
+                self._unpackaged[run.path] = run, store, target
             if own:
                 with bookkeeping.if_writable():
                     mirror.failure_file(run).unlink(missing_ok=True)
@@ -141,6 +173,12 @@ class Sync:
         if text not in self._reported:
             self._reported.add(text)
             log.error(text)
+
+
+def _log_model(run: Run, store: "Store", target: "MlflowRun") -> None:
+    from onward.tracking import models
+
+    models.update(run, store, target, insist=True)
 
 
 def _despite_disk(call: Callable[[], T]) -> T:

@@ -1,0 +1,1 @@
+"""A checkpoint as a model that MLflow can load anywhere."""

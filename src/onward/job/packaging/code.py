@@ -1,0 +1,145 @@
+"""The code that goes with a model: the user's modules that it imports, Onward itself, and the libraries' names."""
+
+import ast
+import os
+import re
+import shutil
+import sys
+import tokenize
+import zipfile
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+import onward
+import onward_launchers
+from onward.job.imports import OURS
+from onward.settings import options
+from onward_launchers.sources import Selection
+
+LOADER = "onward_model"
+_LOADER_SOURCE = '''"""Loads this model with the installed Onward, or else with the one that trained it."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from shutil import unpack_archive
+from tempfile import mkdtemp
+
+
+def _load_pyfunc(folder):
+    if find_spec("onward") is None:
+        sys.path.append(mkdtemp(prefix="onward-"))
+        unpack_archive(Path(__file__).with_name("onward.zip"), sys.path[-1])
+    from onward.job.packaging.serving import Model
+
+    return Model(Path(folder))
+'''
+_KNOWN_KEYS = (
+    r"\b(?:hf|gh[pousr])_[A-Za-z0-9]{30,}",
+    r"\b(?:sk-|glpat-|xox[a-z]-|github_pat_)(?=[\w-]*\d)[\w-]{20,}",
+    r"\b(?:AKIA[A-Z0-9]{16}|AIza[\w-]{35}|dapi[0-9a-f]{32})\b",
+    r"(?<=PRIVATE KEY-----)[A-Za-z0-9+/=\s\\]{64,}",
+    r"""(?<=://)[^/\s:@"'{}]*:[^/\s@"'{}]+(?=@)""",
+)
+_SECRET_NAMES = r"secret|passw(?:or)?d|(?:api|access|private|wandb)_?key|(?:api|access|auth|hf|hub)_?token"
+_ASSIGNED = re.compile(
+    rf"""(?i)((?:{_SECRET_NAMES})\w*["']?\]?(?:\s*:\s*str)?\s*[:=]\s*(["']))[^"'\s]{{6,}}(?=\2)"""
+)
+_EXTRAS = ("transformers", "peft", "tokenizers")
+
+
+class Copied(NamedTuple):
+    """What the copy imports from elsewhere, and what was done to it."""
+
+    libraries: set[str]
+    warnings: list[str]
+
+
+def copy(modules: list[str], folders: list[str], target: Path) -> Copied:
+    """The Python files of `modules`, and of every module in `folders` that they import. Secrets are blanked."""
+    target.mkdir()
+    copied = Copied(set(), [])
+    waiting = set(modules)
+    seen = OURS | sys.stdlib_module_names
+    while waiting := waiting - seen:
+        name = waiting.pop()
+        seen.add(name)
+        found = _files_of(name, folders)
+        if not found:
+            copied.libraries.add(name)
+        for relative, path in found.items():
+            (target / relative).parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix != ".py":
+                shutil.copyfile(path, target / relative)
+                continue
+            with tokenize.open(path) as file:
+                text = file.read()
+            clean = _without_secrets(text)
+            if clean != text:
+                copied.warnings.append(
+                    f"What looks like a secret in {relative} is left out of MLflow's copy."
+                )
+            (target / relative).write_text(clean, file.encoding)
+            waiting |= _imported(text)
+    return copied
+
+
+def _files_of(name: str, folders: list[str]) -> dict[Path, Path]:
+    """By their place in the copy. A plain folder gives way to an installed library of its name."""
+    installed = name in metadata.packages_distributions() if _is_plain_folder(name, folders) else False
+    for folder in map(Path, [] if installed else folders):
+        for root in (folder / f"{name}.py", folder / name, *folder.glob(f"{name}.*so")):
+            paths = Selection(root, package=True).scan().files if root.exists() else {}
+            if code := {path.relative_to(folder): path for path in paths if path.suffix in (".py", ".so")}:
+                return code
+    return {}
+
+
+def _is_plain_folder(name: str, folders: list[str]) -> bool:
+    places = [os.path.join(folder, name) for folder in folders]
+    regular = any(os.path.isfile(f"{each}.py") or os.path.isfile(f"{each}/__init__.py") for each in places)
+    return not regular and any(map(os.path.isdir, places))
+
+
+def _imported(text: str) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except SyntaxError:  # then nothing imports it either
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def _without_secrets(text: str) -> str:
+    return _ASSIGNED.sub(r"\1***", re.sub("|".join(_KNOWN_KEYS), "***", text))
+
+
+def write_loader(folder: Path) -> None:
+    """Onward is not on an index, so it cannot be a requirement."""
+    folder.mkdir()
+    (folder / f"{LOADER}.py").write_text(_LOADER_SOURCE)
+    roots = {Path(each.__path__[0]): each.__name__ for each in (onward, onward_launchers)}
+    with zipfile.ZipFile(
+        folder / "onward.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
+    ) as archive:
+        for root, name in roots.items():
+            for path in root.rglob("*.py"):
+                archive.write(path, name / path.relative_to(root))
+        for path in options.PACKAGED.rglob("*.yaml"):
+            archive.write(path, "onward/conf" / path.relative_to(options.PACKAGED))
+
+
+def requirements(libraries: set[str]) -> list[str]:
+    """Onward's own, and those that the model imports, each at its installed version."""
+    declared = map(Requirement, metadata.requires("onward") or ())
+    names = {each.name for each in declared if each.marker is None}
+    names |= {name for name in _EXTRAS if name in sys.modules}
+    if others := libraries - names:
+        providers = metadata.packages_distributions()
+        names |= {each for name in others for each in providers.get(name, ())[:1]}
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in sorted(names)}
+    return [f"{name}=={each.version.partition('+')[0]}" for name, each in installed.items() if each]

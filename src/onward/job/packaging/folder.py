@@ -1,0 +1,80 @@
+"""Writes the files of a model, and tries them out away from the project."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from onward.engine.checkpoint import huggingface, layout, tensor_files
+from onward.engine.checkpoint.codec import Encoder
+from onward.engine.checkpoint.reader import CheckpointReader
+from onward.job import building, checks, imports, loading
+from onward.job.packaging import code, serving
+from onward.recipes import generation
+from onward.runs import disk
+from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.runs.directory import Run
+from onward.settings import options
+
+_CAUSAL_LM = "onward.recipes.huggingface.causal_lm"
+
+
+def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
+    """Fill `out/checkpoint` and `out/code`. Returns the `requirements`, any `warnings`, and the `tokens` of a text."""
+    checkpoint = Checkpoint.open(path)
+    config = disk.read_yaml(path / "config.yaml")
+    data = out / "checkpoint"
+    data.mkdir()
+    os.chdir(run.launch_dir())
+    folders = imports.code_of(run)
+    search = list(sys.path)
+    with imports.importing_from(folders):
+        takes = options.parameters(building.target_of(config, "model"))
+        info = {name: value for name, value in loading.data_info(checkpoint).items() if name in takes}
+    sys.path[:] = search
+    if "tokenizer.json" in checkpoint.files and loading.saved_tokenizer(checkpoint) is not None:
+        info.pop("tokenizer", None)
+        shutil.copyfile(path / "tokenizer.json", data / "tokenizer.json")
+    _write_weights(checkpoint, {**loading.saved_info(checkpoint), **info}, data)
+    if huggingface.FILE in checkpoint.files:
+        shutil.copyfile(path / huggingface.FILE, data / huggingface.FILE)
+        if config["model"]["_target_"] == _CAUSAL_LM:
+            about = json.loads(disk.read_bytes(path / huggingface.FILE))
+            (data / loading.BASE_CONFIG).write_text(json.dumps(about["config"]))
+    shutil.copyfile(path / "config.yaml", data / "config.yaml")
+    copied = code.copy(checks.target_modules([{"model": config["model"]}]), folders, data / serving.CODE)
+    code.write_loader(out / "code")
+    with tempfile.TemporaryDirectory() as elsewhere:
+        os.chdir(elsewhere)
+        model = serving.Model(data)
+    return {
+        "requirements": code.requirements(copied.libraries),
+        "warnings": copied.warnings,
+        "tokens": model.tokenizer and generation.usual_length(model.tokenizer),
+    }
+
+
+def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -> None:
+    weights = Encoder(share=False)
+    rest = Encoder()
+    with closing(CheckpointReader(checkpoint)) as reader:
+        tree = {
+            layout.WEIGHTS: {
+                key: weights.encode(value, key) for key, value in reader.scored_weights().items()
+            },
+            "loop": {"info": rest.encode(info, "info"), "info_names": []},
+            "step": checkpoint.step,
+            "unscored": reader.has("holders/task"),
+        }
+        for key in ("ties", "buffers", "attributes"):
+            if reader.has(key):
+                tree[key] = rest.encode(reader.read(key), key)
+    tables = {layout.model_file(0, False): weights.tensors, layout.state_file(0): rest.tensors}
+    tables = {name: tensors for name, tensors in tables.items() if tensors}
+    for name, tensors in tables.items():
+        tensor_files.write(folder / name, tensors)
+    (folder / WEIGHTS_TREE).write_text(json.dumps({**tree, "files": list(tables)}))

@@ -1,0 +1,116 @@
+"""A run's best checkpoint as a logged model. Each step can be repeated, so a kill leaves no second one."""
+
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
+from mlflow.entities import Run as MlflowRun
+from mlflow.exceptions import MlflowException
+
+from onward.runs import stores
+from onward.runs.checkpoints import Checkpoint
+from onward.runs.directory import Run
+from onward.tracking import description, names, packager
+from onward.tracking.artifacts import WEIGHTS_LIMIT_BYTES
+from onward.tracking.store import Store
+
+log = logging.getLogger(__name__)
+
+TAG = "onward.model"  # of the run: the model's URI, or why there is none
+_WEIGHTS = names.hidden("weights")  # of the run and of the model: which checkpoint
+_NAME = "model"
+
+
+def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -> None:
+    """With `insist`, a model that could not be packaged, or whose files are gone, is tried again."""
+    config = run.config()
+    mode = stores.setting(config, "checkpoints") or "weights"
+    best = next(iter(run.checkpoints.ranked() or run.checkpoints.all()[::-1]), None)
+    if best is None or mode == "none" or (mode != "full" and best.weight_bytes() > WEIGHTS_LIMIT_BYTES):
+        return
+    run_id = target.info.run_id
+    stamp = names.digest(repr([best.step, [best.files[name]["sha256"] for name in best.weight_files()]]))
+    tags = (store.get(run_id) or target).data.tags
+    done = tags.get(_WEIGHTS) == stamp
+    if done and not insist:
+        return
+    if "model" not in config:
+        return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: "none: only its script can build the model"})
+    try:
+        found = store.models_of(target)
+    except MlflowException as error:
+        if error.error_code not in ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "FEATURE_DISABLED"):
+            raise
+        return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: "none: this store has no logged models"})
+    model = next((each for each in found if each.tags.get(_WEIGHTS) == stamp), None)
+    if done and model is None and tags.get(TAG, "").startswith("models:"):
+        return  # someone has deleted it
+    if model is None or model.status != "READY" or not store.has_files(model):
+        with tempfile.TemporaryDirectory() as scratch:
+            with store.progress.working():
+                answer = packager.package(run, best.path, Path(scratch))
+            if "error" in answer:
+                cause = " ".join(stores.conceal(answer["error"], config).split())[:400]
+                if not done:
+                    log.warning(
+                        f"{run} has no logged model in MLflow, since that cannot be packaged. {cause}"
+                    )
+                return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: names.value(f"none: {cause}")})
+            for warning in answer["warnings"]:
+                log.warning(warning)
+            own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path)}
+            model = model or store.create_model(target, _NAME, own, description.params(config))
+            _upload(store, model, Path(scratch), answer)
+    elif done:
+        return
+    _link(store, run_id, model, best)
+    for older in found:
+        if older.model_id != model.model_id and _WEIGHTS in older.tags and not store.is_registered(older):
+            store.write(store.client.delete_logged_model, older.model_id)
+    store.set_tags(run_id, {_WEIGHTS: stamp, TAG: f"models:/{model.model_id}"})
+
+
+def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, Any]) -> None:
+    import mlflow.pyfunc  # takes seconds, which a mirror's start should not
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    writing = ParamSchema(
+        [ParamSpec("tokens", "long", answer["tokens"] or 0), ParamSpec("temperature", "double", 0.0)]
+    )
+    folder = scratch / _NAME
+    with store.progress.working(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*input example")  # which would upload a sample of the data
+        mlflow.pyfunc.save_model(
+            str(folder),
+            loader_module="onward_model",
+            data_path=str(scratch / "checkpoint"),
+            code_paths=[str(each) for each in (scratch / "code").iterdir()],
+            pip_requirements=answer["requirements"],
+            signature=ModelSignature(params=writing) if answer["tokens"] else None,
+            mlflow_model=Model(model.artifact_location, model.source_run_id, model_id=model.model_id),
+        )
+    # The file that makes it a model goes last.
+    for path in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda each: each.name == "MLmodel"):
+        store.add_model_file(model, path, path.parent.relative_to(folder))
+    store.write(store.client.finalize_logged_model, model.model_id, "READY")
+
+
+def _link(store: Store, run_id: str, model: LoggedModel, best: Checkpoint) -> None:
+    """The points are the run's own, to the millisecond, so its curves gain none."""
+    stored = store.get(run_id)
+    assert stored is not None
+    outputs = stored.outputs.model_outputs if stored.outputs else []
+    if model.model_id not in [each.model_id for each in outputs]:
+        store.write(store.client.log_outputs, run_id, [LoggedModelOutput(model.model_id, best.step)])
+    points = []
+    for key in stored.data.metrics:
+        if key.startswith(("val/", "test/")) or key == names.key(best.metric):
+            history = sorted(store.write(store.client.get_metric_history, run_id, key), key=lambda p: p.step)
+            points += history[-1:] if key.startswith("test/") else [p for p in history if p.step == best.step]
+    linked = [Metric(p.key, p.value, p.timestamp, p.step, model_id=model.model_id) for p in points]
+    if linked:
+        store.write(store.client.log_batch, run_id, linked, synchronous=True)
