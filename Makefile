@@ -6,7 +6,7 @@ RESULTS ?= results
 GPU_VENV := $(if $(wildcard .venv/installed),.venv,$(if $(wildcard .whl),.venv/offline,.venv))
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: train test test-slow test-oldest test-differential test-timm lint test-gpu test-slurm soak bench bench-gpu wheels
+.PHONY: train test test-slow test-oldest test-differential test-timm lint docs reference test-gpu test-slurm soak bench bench-gpu wheels
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
@@ -29,6 +29,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning docs site
+
+reference: .venv/installed
+	$(BIN)/python docs/generate.py
 
 test-gpu: $(GPU_VENV)/installed
 	$(GPU_VENV)/bin/python -m pytest tests/gpu tests/engine tests/recipes -m gpu -n auto --maxprocesses 10 \

@@ -1,31 +1,38 @@
-"""The manual's examples run, and its tables and links are true."""
+"""The manual's examples run, and its reference and links are true."""
 
 import json
+import os
 import re
+import runpy
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from onward.settings import fields
-from onward.settings.schema import Settings
-from support import ROOT, curves, record, weights
+from support import ROOT, chats, curves, record, weights
+from support.commands import Project
+from support.manual import blocks, save_if_named
+from support.pretrained import TEXTS, save_tiny_gpt2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The tutorial needs SLURM, and the figures' commands take hours.
+HOW_TO = [each for each in PAGES[1:] if blocks(each, "bash") and each.stem not in ("tutorial", "performance")]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_reference_is_what_the_source_says():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert path.read_text() == text, "run `make reference`"
 
 
-def test_the_table_of_keys_is_the_schema():
-    table = (ROOT / "docs/configuration.md").read_text().split("## Keys")[1].split("##")[0]
-    shown = re.findall(r"^\| `(.*?)` \| `(.*?)` \| (.*) \|$", table, re.MULTILINE)
-    described = fields.describe(Settings).items()
-    assert shown == [
-        (key, value if isinstance(value, str) else json.dumps(value), text)
-        for key, (value, text) in described
-    ]
+def test_troubleshooting_quotes_real_messages():
+    sources = "".join(path.read_text() for top in ("src", "launchers") for path in (ROOT / top).rglob("*.py"))
+    quoted = re.findall(r"(?m)^\| `([^`]*)`.* \| .* \|$", (ROOT / "docs/troubleshooting.md").read_text())
+    assert len(quoted) > 20
+    assert [each for each in quoted if each not in sources] == ["Stale file handle"]  # the system's own
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,23 +55,99 @@ def test_the_readmes_own_model_learns(project):
     assert record(project / "runs/mine/run_0")["best"]["value"] < 0.02
 
 
-def test_the_script_learns():
-    exec(blocks("docs/your-own.md", "python")[0].replace("run=", "mlflow={'live': False}, run="), {})
-    assert record("out")["best"]["value"] > 0.9
-
-
 def test_the_config_examples_train(project):
-    (project / "conf/experiment/mine.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
-    short = ["duration=10", "log.every=1", "eval.batches=1", "mlflow.live=false"]
-    project.onward("train", "experiment=mine", "data=mine", "task=mine", "run.dir=wide", *short)
-    assert weights(project / "wide")["stem.weight"].shape == (256, 6)
-    (project / "conf/experiment/parts.yaml").write_text(blocks("docs/optimizers.md", "yaml")[0])
-    project.onward("train", "experiment=parts", "model.tied=false", "batch_size=2", "run.dir=parts", *short)
-    assert [rate > 0 for rate in curves(project / "parts")["lr/body"].values()] == [
-        False,
-        *[True] * 7,
-        False,
-        False,
+    for page in ("configuration", "optimizers"):
+        for text in blocks(f"docs/{page}.md", "yaml"):
+            save_if_named(text)
+    short = ["duration=10", "log.every=1", "eval.batches=1", "mlflow.live=false", "batch_size=2"]
+    project.onward("train", "experiment=wide", "run.dir=wide", "task.sample_tokens=0", *short)
+    assert weights(project / "wide")["embedding.weight"].size(1) == 256
+    project.onward(
+        "train", "experiment=parts", "model.tied=false", "run.dir=parts", "task.sample_tokens=0", *short
+    )
+    trains = [rate > 0 for rate in curves(project / "parts")["lr/body"].values()]
+    assert trains == [False, *[True] * 7, False, False]
+
+
+def lay_out_what_the_pages_name(page):
+    for folder in (
+        "pets/cat",
+        "pets/dog",
+        "held_out/cat",
+        "photos",
+        "books",
+        "web",
+        "code",
+        "conf/experiment",
+    ):
+        Path(folder).mkdir(parents=True)
+    for folder in ("pets/cat", "pets/dog", "held_out/cat", "photos"):
+        for number in range(3):
+            Image.new("RGB", (8, 8), (number, len(folder), ord(folder[-1]))).save(f"{folder}/{number}.png")
+    Path("books/a.txt").write_text("The end.\n\n" * 300)
+    for name in ("train.bin", "val.bin"):
+        np.arange(999, dtype="<u2").tofile(name)
+    rows = "\n".join(json.dumps({"text": each, "content": each}) for each in TEXTS)
+    for name in ("notes.jsonl", "code/a.jsonl"):
+        Path(name).write_text(rows)
+    if page.stem in ("recipes", "export"):  # a folder of its name stands in for a model on the Hub
+        save_tiny_gpt2("distilbert/distilgpt2")
+    if page.stem in ("chat", "pretraining"):
+        import pyarrow
+
+        for folder in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+            chats.tiny_model().save_pretrained(folder)
+            chats.byte_tokenizer().save_pretrained(folder)
+        Path("chats.jsonl").write_text(blocks("docs/chat.md", "text")[0])
+        with pyarrow.CompressedOutputStream("web/a.jsonl.zst", "zstd") as packed:
+            packed.write(rows.encode())
+
+
+def shortened(words):
+    """The page's own command, with runs of a few small updates. SLURM's is a dry run."""
+    if "launcher=slurm" in words:
+        words = [*words, "launcher.dry_run=true"]
+    if words[0] not in ("train", "resume") or "--cfg" in words:
+        return words
+    words = [
+        re.sub(r"^(\d+|(?:duration|scheduler\.\w+|checkpoint\.\w+)=\d+)000$", r"\1", each) for each in words
     ]
-    project.train("other", *shlex.split(blocks("docs/optimizers.md", "bash")[0])[2:])
-    assert max(curves(project / "other")["lr/default"].values()) == pytest.approx(0.01, rel=0.1)
+    if words[0] == "resume":
+        return words
+    small = ["duration=1", "batch_size=2", "eval.batches=1", "mlflow.live=false"]
+    keys = {each.partition("=")[0] for each in words}
+    if "experiment=finetune_lm" in words or "data.tokenizer" in keys or "experiment=mine" in words:
+        small += ["data.context=8"]
+    if "search.trials" in keys:
+        small[0] = "duration=9"
+    if "task=classify" not in words:
+        small += ["task.sample_tokens=0"]
+    words = [each for each in words if each not in ("batch_size=512", "model.width=768", "model.heads=12")]
+    words = ["duration=1" if each in ("duration=3ep", "duration=10ep") else each for each in words]
+    return [*words, *(each for each in small if each.partition("=")[0] not in keys)]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("page", HOW_TO, ids=lambda page: page.stem)
+def test_a_how_to_pages_commands_work(page, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    lay_out_what_the_pages_name(page)
+    project = Project(tmp_path, tmp_path_factory.mktemp("output"))
+    for language, text in re.findall(r"(?s)```(\w+)\n(.*?)```", page.read_text()):
+        if save_if_named(text):
+            continue
+        if language == "python" and page.stem in ("predict", "registry", "export") and "import" in text:
+            if page.stem == "registry":
+                project.onward("sync")
+            subprocess.run([sys.executable, "-c", text], check=True)
+        for line in text.replace("\\\n", "").splitlines() if language == "bash" else ():
+            words = shlex.split(line, comments=True)
+            if words[:1] == ["onward"]:
+                project.onward(*shortened(words[1:]))
+            elif words[:1] == ["torchrun"]:
+                subprocess.run([*words[:1], "--standalone", *words[1:5], *shortened(words[5:])], check=True)
+            else:
+                subprocess.run(["bash", "-ec", line], check=True)
