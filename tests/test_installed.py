@@ -5,9 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from support import ROOT, record
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_only_our_names_and_trains_a_users_project(project, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     subprocess.run(

@@ -91,6 +91,7 @@ def test_a_second_ctrl_c_quits_at_once(project):
     assert wait_for(interrupted_again, 20) == 130 and saved_steps(project / "run") == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_signal_while_torch_is_loading_pauses_before_the_first_update(project):
     command = [sys.executable, "-m", "onward", "train", "experiment=tiny", "run.dir=run"]

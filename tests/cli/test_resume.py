@@ -151,6 +151,7 @@ def test_other_settings_change_without_losing_the_plateau_the_split_or_the_threa
     assert "AdamW with amsgrad" in result.err and rates[8] < rates[6] < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["AdamW", "Adafactor"])
 def test_optimizer_state_follows_the_weights_to_another_precision(project, optimizer):
     (project / "conf/optimizer").mkdir(exist_ok=True)

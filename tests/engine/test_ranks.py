@@ -33,6 +33,7 @@ def test_one_two_and_three_ranks_agree_under_ddp_and_fsdp(project):
     assert len(list((project / run / "checkpoints/latest").glob("model.*"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [[], FSDP])
 def test_three_ranks_resume_to_the_same_bits(project, strategy):
     words = [
@@ -54,6 +55,7 @@ def test_three_ranks_resume_to_the_same_bits(project, strategy):
     assert_same(project / "broken", project / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_layout(project):
     words = [*EXACT, "hooks=[trouble,ema]"]
     project.train("unbroken", *words)
@@ -65,6 +67,7 @@ def test_a_checkpoint_resumes_on_any_layout(project):
     assert_same(project / "moved", project / "unbroken", 1e-9)
 
 
+@pytest.mark.slow
 def test_a_batch_is_split_again_only_for_more_ranks_than_it_feeds(project):
     words = ["precision=fp64", "hooks.trouble.at={step3:TERM}"]
     project.ranks(2, "unbroken", "precision=fp64")
@@ -75,6 +78,7 @@ def test_a_batch_is_split_again_only_for_more_ranks_than_it_feeds(project):
     assert "split again" in project.ranks(2, "more", *words)[0].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [[], pytest.param(FSDP, marks=pytest.mark.needs_torch("2.13"))])
 def test_ranks_drop_a_batch_together_and_may_use_different_parts(project, strategy):
     add(
@@ -95,6 +99,7 @@ def task(model, batch):
     assert curves(project / "two")["train/dropped_batches"][12] >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [[], FSDP])
 def test_a_loss_that_gathers_across_ranks_equals_the_whole_batch(project, strategy):
     add(
@@ -153,6 +158,7 @@ class Count(Hook):
     assert curves(project / "run")["exchanges"] == {1: 1, 2: 2, 3: 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stream", "stateful"])
 def test_uneven_stream_shards_end_together_and_resume(project, kind):
     words = [f"data={{kind:{kind},size:16,shares:[6,10]}}", "batch_size=4", "duration=2ep", "log.every=1ep"]
@@ -165,6 +171,7 @@ def test_uneven_stream_shards_end_together_and_resume(project, kind):
     assert_same(project / "broken", project / "unbroken")
 
 
+@pytest.mark.slow
 def test_whole_set_metrics_count_each_sample_once(project):
     add(
         project,
@@ -207,6 +214,7 @@ def test_a_taken_meeting_port_is_refused(project):
     assert not (project / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_watchdog_dumps_every_ranks_stack(project):
     first, second = project.ranks(2, "run", "hooks.trouble={at:{step3:hang},rank:1}", "watchdog=4s", code=1)
     assert "in _agree" in first.err and "mine.py" in second.err
@@ -243,6 +251,7 @@ class Alternate(Hook):
     assert_same(project / "two", project / "one", 1e-9)
 
 
+@pytest.mark.slow
 def test_a_whole_set_metric_counts_samples_that_only_another_rank_had(project):
     add(
         project,

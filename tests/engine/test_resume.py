@@ -114,6 +114,7 @@ def test_resume_from_every_step_matches_an_unbroken_run(choice):
     assert record("broken")["best"] == record("unbroken")["best"]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -34,6 +34,7 @@ def faulty(word, verdict):
     return pytest.param([word], 1, verdict, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "code", "verdict"),
     [

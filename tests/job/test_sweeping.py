@@ -5,6 +5,8 @@ import os
 import socket
 import textwrap
 
+import pytest
+
 from onward.runs.directory import find_runs
 from support import record
 
@@ -14,6 +16,7 @@ def varying(project):
     return {os.path.basename(row["dir"]): row["varying"] for row in rows}
 
 
+@pytest.mark.slow
 def test_swept_values_stay_true_as_runs_are_added_and_changed(project):
     words = ["-m", "duration=1", "vars.follower=${seed}"]
     project.train("sweep", *words, "seed=0")
@@ -35,6 +38,7 @@ def test_a_sweep_is_checked_whole_before_anything_is_queued(project):
     assert not (project / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_failed_run_and_resume_reruns_only_that(project):
     result = project.onward("train", "experiment=tiny", "-m", "hooks.trouble.at.step6=null,raise", code=1)
     runs = [run.path for run in find_runs(project / "runs/tiny/sweep_0")]
@@ -47,6 +51,7 @@ def test_a_sweep_outlives_a_failed_run_and_resume_reruns_only_that(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_sweeper_of_the_users_gets_each_runs_best_metric(project):
     (project / "hydra_plugins").mkdir()
     (project / "hydra_plugins/halving.py").write_text(
@@ -90,6 +95,7 @@ def test_a_sweeper_that_is_interrupted_never_looks_complete(project):
     assert "not complete" not in project.train("sweep", *words, env=forked).out
 
 
+@pytest.mark.slow
 def test_a_sweep_tells_once_that_mlflow_is_behind_until_a_sync(project):
     words = ["-m", "lr=1e-2,2e-2", "mlflow.live=true", "mlflow.uri=${oc.env:STORE}"]
     with socket.socket() as dead:

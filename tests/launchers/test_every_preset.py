@@ -68,6 +68,7 @@ def assert_trained_alike(run, foreground):
     assert_same(run, foreground)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "preset", [name if name == "finetune_lm" else pytest.param(name, marks=slow) for name in PRESETS]
 )

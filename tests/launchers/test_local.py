@@ -9,6 +9,7 @@ TRAIN = ("train", "experiment=gated")
 pytestmark = pytest.mark.xdist_group("local")  # so that the unbroken runs are trained once
 
 
+@pytest.mark.slow
 def test_a_queue_leases_gpus_runs_frozen_code_and_repairs_itself(gated, unbroken):
     words = ("-m", "seed=0,1,2,3", "run.dir=sweep", "hooks.gate.steps=[3]", "hooks.gate.failing=[1,0]")
     # No such GPUs exist, so the runs train on the CPU while holding their leases.
@@ -46,6 +47,7 @@ def test_a_queue_leases_gpus_runs_frozen_code_and_repairs_itself(gated, unbroken
     assert not list(gated.path.rglob("*.pkl")) and not gated.processes()
 
 
+@pytest.mark.slow
 def test_ctrl_c_pauses_every_run_and_a_killed_launcher_leaves_nothing_running(gated, unbroken):
     words = ("-m", "seed=0,1", "launcher.max_parallel=1", "run.dir=sweep", "hooks.gate.steps=[3,6]")
     sweep = gated.start(*TRAIN, *words)

@@ -37,7 +37,7 @@ def test_locally_a_killed_trial_and_a_killed_launcher_change_nothing(gated, unbr
     client = MlflowClient(f"sqlite:///{os.path.relpath(gated.path)}/mlflow.db".replace("%", "%25"))
     runs = client.search_runs([client.get_experiment_by_name("gated").experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 5
-    assert sum("onward.figure" in run.data.tags for run in runs) == 1
+    assert sum("mlflow.onward.figure" in run.data.tags for run in runs) == 1
 
 
 @pytest.mark.slurm

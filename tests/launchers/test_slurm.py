@@ -14,6 +14,7 @@ def steps(record):
     return [(attempt.start_step, attempt.step) for attempt in record.attempts]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_run_on_two_nodes_comes_back_from_each_interruption_to_the_same_bits(gated, slurm, unbroken):
     words = (
@@ -49,6 +50,7 @@ def test_a_run_on_two_nodes_comes_back_from_each_interruption_to_the_same_bits(g
     assert gated.result("run") == unbroken(2)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_each_task_of_an_array_has_its_own_fate(gated, slurm, unbroken):
     words = ("-m", "seed=0,1,2,3", "run.dir=sweep", "hooks.gate.steps=[3]", "hooks.gate.failing=[1,0]")
@@ -89,6 +91,7 @@ def test_each_task_of_an_array_has_its_own_fate(gated, slurm, unbroken):
     assert gated.result("sweep/run_0") == unbroken()
 
 
+@pytest.mark.slow
 def test_retries_end_when_attempts_save_no_progress(gated, slurm):
     words = ("run.dir=run", "launcher.retries=1", "launcher.check_data=false", "hooks.gate.steps=[1,2,3]")
     waiting = gated.start(*SUBMIT, *words, "launcher.wait=true")

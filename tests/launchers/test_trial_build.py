@@ -108,6 +108,7 @@ def test_a_model_s_cache_on_disk_is_filled_with_real_weights(models, name):
     assert {weight.device.type for weight in weights.values()} == {"cpu"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["loaded", pytest.param("saved", marks=pytest.mark.slow)])
 def test_such_a_model_trains_the_same_bits_in_a_sweep_as_in_the_foreground(models, name):
     words = [f"model._target_=models.{name}", HEAD]

@@ -85,6 +85,7 @@ def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
         causal_lm(tiny)
 
 
+@pytest.mark.slow
 def test_the_check_before_a_launch_finds_mistakes_without_reading_the_weights(project, tiny, notes):
     shutil.copytree(tiny, "hollow")
     (project / "hollow/model.safetensors").write_text("Reading this would fail.")
@@ -115,6 +116,7 @@ def test_the_layers_alone_are_those_of_the_loaded_model_and_mistakes_are_still_r
         layers(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_user_s_own_call_of_from_pretrained_launches_unless_meta_init_is_set(project, tiny):
     (project / "own.py").write_text(
         "from transformers import GPT2LMHeadModel, logging\n"

@@ -77,12 +77,14 @@ def job(project, request):
     return train
 
 
+@pytest.mark.slow
 def test_restoring_everything_in_a_live_process_equals_resuming_in_a_new_one(job):
     job("new", "hooks.trouble.at={step4:TERM}", code=143)
     resumed = job("new", "hooks.trouble.at={step4:TERM}")
     assert_equal(job("live", "hooks.rewind.at=7"), resumed)
 
 
+@pytest.mark.slow
 def test_restoring_some_objects_in_a_live_process_equals_doing_so_in_a_new_one(job):
     rewind = "hooks.rewind={at:7,names:[model,components,hooks.ema]}"
     job("new", rewind, "hooks.trouble.at={step7:TERM}", code=143)

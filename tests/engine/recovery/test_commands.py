@@ -30,6 +30,7 @@ def follow(project, error):
     return project.onward(*shlex.split(command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", ["null", "1e30"])
 def test_the_command_printed_after_a_divergence_finishes_the_run(project, clip):
     words = [*LEARNING, "optimizer=sgd", f"clip_norm={clip}", "lr=3", "scheduler.warmup=60", "duration=100"]
@@ -71,6 +72,7 @@ def test_kills_before_during_and_after_each_recovery_change_nothing(project):
     assert "Rolled back" in run.data.tags["onward.events"]
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_far_above_its_level_is_marked_in_status_and_mlflow(project):
     result = project.train("run", "lr=100", "duration=30")
     assert "far above" in result.text and "far above" in project.onward("status", "run").out
@@ -79,6 +81,7 @@ def test_a_run_that_ends_far_above_its_level_is_marked_in_status_and_mlflow(proj
     assert "far above" in client.get_run(record(project / "run")["mlflow_run_id"]).data.tags["onward.warning"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [[], FSDP], ids=["ddp", "fsdp"])
 def test_two_ranks_skip_and_roll_back_as_one_does_and_through_a_kill(project, strategy):
     words = [*HEALING, "precision=fp64", "model.dropout=0"]
@@ -93,6 +96,7 @@ def test_two_ranks_skip_and_roll_back_as_one_does_and_through_a_kill(project, st
     assert_same(project / "broken", project / "two")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "strategy"), [("forward", []), ("backward", []), ("evaluation", []), ("backward", FSDP)]
 )

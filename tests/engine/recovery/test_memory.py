@@ -39,6 +39,7 @@ def test_it_equals_a_run_with_room(where, since, workers):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stream", "stateful"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_loses_no_sample(kind, workers):
@@ -83,6 +84,7 @@ def test_evaluation_shrinks_alone_and_changes_no_weight():
     assert [(phase, size) for phase, _, size in shrinks("cramped")] == [("evaluation", 4), ("evaluation", 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [4, 5, 6])
 def test_a_resume_keeps_the_size_even_with_room(step):
     train("unbroken", Cramped(3, 5), Calls(), model=net())

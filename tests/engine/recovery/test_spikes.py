@@ -98,6 +98,7 @@ def test_a_new_source_of_data_is_trained_on_after_a_while(action):
     assert max(step for step, _ in told("run")) < 110
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [100, math.nan])
 def test_ruined_weights_are_rolled_back_once(factor):
     train("clean", "rollback")
@@ -157,6 +158,7 @@ def test_a_rollback_to_the_start_has_a_fresh_optimizer():
     assert "weights of step 0" in events.read(Path("run/events.jsonl"))[-1]["reason"] and last("run") < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -186,6 +188,7 @@ def test_other_optimizers_come_back_from_ruin_and_resume_after_it(optimizer, ste
     assert_same("broken", "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [5, 7])
 def test_pauses_before_during_and_after_skips_and_rollbacks_change_nothing(every):
     def attempt(run, pause):
