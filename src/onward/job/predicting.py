@@ -3,14 +3,14 @@
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from onward import signals, terminal
 from onward.errors import InputError
 from onward.job import checks, execution
 from onward.job.trained import Trained
 from onward.runs import placement, predictions
-from onward.settings import trees
+from onward.settings import trees, yaml_files
 from onward_launchers import launch, one_off, snapshot
 
 
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     overrides: list[str]
 
 
-def predict(request: Request, *, launched: bool = False) -> int:
+def predict(request: Request) -> int:
     """Like `onward eval`, it runs in this process unless an override names the launcher."""
     out = Path(request.out).expanduser().absolute()
     predictions.check(out)
@@ -34,7 +34,7 @@ def predict(request: Request, *, launched: bool = False) -> int:
     settings = checks.settings_of(config)
     launcher = settings.launcher
     keys = [word.lstrip("+").partition("=")[0] for word in request.overrides]
-    if not launched and placement.own().size == 1 and "launcher" in map(trees.section, keys):
+    if placement.own().size == 1 and "launcher" in map(trees.section, keys):
         launch.check(launcher, settings.device)
         if launcher.dry_run and launcher.kind != "slurm":
             raise InputError("launcher.dry_run shows a batch script. Add launcher=slurm.")
@@ -45,23 +45,33 @@ def predict(request: Request, *, launched: bool = False) -> int:
             if launcher.kind == "slurm" and not launcher.dry_run:
                 code = snapshot.copy(Path.cwd(), folder, checks.target_modules([config]))
             call = "from onward.job.predicting import main; main()"
-            job = one_off.Job(call, [*request[:-1], *request.overrides], code, folder, "predict")
+            arguments = [*request._replace(out=str(out))[:-1], yaml_files.dump(config)]
+            job = one_off.Job(call, arguments, code, folder, "predict")
             if launcher.dry_run:
                 print(trees.redact(one_off.preview(job, launcher), config))
                 return 0
             return one_off.launch(job, launcher, settings.device)
+    return _write(trained, config, request.split, out)
+
+
+def _write(trained: Trained, config: dict[str, Any], split: str, out: Path) -> int:
     with trained.results(config, as_trained=True) as results, signals.caught():
-        results.predict(request.split or None, out)
+        results.predict(split or None, out)
         if number := signals.pending():
             terminal.log.error(f"The prediction was interrupted, so {out} was not written. Start it again.")
     return 128 + number if number else 0
 
 
 def main() -> NoReturn:
-    """A rank that `one_off` has started."""
-    typed_in, run, out, split, checkpoint, *overrides = sys.argv[1:]
+    """A rank that `one_off` has started. It is handed the config, since conf/ may change while a job waits."""
+    typed_in, run, out, split, checkpoint, config = sys.argv[1:]
     os.chdir(typed_in)
     sys.path.append("")  # behind the frozen code, which the launch directory would else precede
-    request = Request(typed_in, run, out, split, checkpoint, overrides)
+
+    def write() -> int:
+        trained = Trained.open(run, checkpoint or None, "best")
+        trained.enter()
+        return _write(trained, yaml_files.parse(config, Path(run)), split, Path(out))
+
     with terminal.showing_user_logging():
-        sys.exit(execution.concluded(terminal.exit_code(lambda: predict(request, launched=True))))
+        sys.exit(execution.concluded(terminal.exit_code(write)))
