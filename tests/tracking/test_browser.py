@@ -71,7 +71,9 @@ def open_run(page, name):
 def test_the_first_page_shows_each_curve_named_by_its_swept_value(page):
     chart = page.locator(".js-plotly-plot").first
     page.expect(chart).to_be_in_viewport()
-    page.expect(chart.locator(".scatterlayer .trace .js-line")).to_have_count(2)  # the others have one point
+    lines = chart.locator('.js-line[d*="L"]')  # the runs that ended early have one point, and so no line
+    page.expect(lines).to_have_count(4)  # MLflow draws each curve twice
+    assert len({line.get_attribute("d") for line in lines.all()}) == 2
     for name in ("lr=0.01 ", "lr=0.003 ", "[paused] run_0", "[lost] run_1", "[failed] run_2"):
         page.sees(name)
 
@@ -83,7 +85,9 @@ def test_the_sweeps_own_run_has_the_ranking(page):
 
 def test_a_failure_is_on_the_overview_and_no_bookkeeping_is(page):
     open_run(page, "failed")
-    page.sees("ZeroDivisionError: trouble")
+    page.expect(page.get_by_text("ZeroDivisionError: trouble").last).to_be_in_viewport()  # as a tag
+    page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').click()
+    page.sees("Failed at step 6: ZeroDivisionError: trouble")
     page.expect(page.get_by_text("cursor")).to_have_count(0)
 
 
