@@ -84,7 +84,8 @@ def lay_out_what_the_pages_name(page):
     for folder in ("pets/cat", "pets/dog", "held_out/cat", "photos"):
         for number in range(3):
             Image.new("RGB", (8, 8), (number, len(folder), ord(folder[-1]))).save(f"{folder}/{number}.png")
-    Path("books/a.txt").write_text("The end.\n\n" * 300)
+    for name in ("a", "b"):
+        Path(f"books/{name}.txt").write_text(f"The end of {name}.\n\n" * 300)
     for name in ("train.bin", "val.bin"):
         np.arange(999, dtype="<u2").tofile(name)
     rows = "\n".join(json.dumps({"text": each, "content": each}) for each in TEXTS)

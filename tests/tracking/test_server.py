@@ -90,7 +90,8 @@ def test_points_travel_in_full_batches_and_a_second_sync_writes_nothing(trainee,
     assert len(remote.of(job.run).data.params) == 123
     proxy.requests.clear()
     assert sync(job.run)
-    assert {path.partition("?")[0].rpartition("/")[2] for path, _ in proxy.requests} == {"get"}
+    asked = {(path.split()[0], path.partition("?")[0].rpartition("/")[2]) for path, _ in proxy.requests}
+    assert asked == {("GET", "get"), ("GET", "artifacts")}  # the listing shows whether files were deleted
 
 
 def test_a_store_that_forbids_deleting_keeps_old_checkpoints(trainee, proxy, remote, sync):
