@@ -6,7 +6,7 @@ RESULTS ?= results
 GPU_VENV := $(if $(wildcard .venv/installed),.venv,$(if $(wildcard .whl),.venv/offline,.venv))
 GPU_PYTHON_VERSION ?= 3.12
 
-.PHONY: train test test-slow test-oldest test-differential test-timm lint docs reference test-gpu test-slurm soak bench bench-gpu wheels
+.PHONY: train test test-slow test-exhaustive test-oldest test-differential test-timm lint docs reference test-gpu test-slurm soak bench bench-gpu wheels
 
 train: .venv/installed
 	$(BIN)/python -m src.train $(ARGS)
@@ -15,7 +15,10 @@ test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'slow and not exhaustive' $(ARGS)
+
+test-exhaustive: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'slow and exhaustive' $(ARGS)
 
 test-oldest: .venv/torch-$(TORCH)/installed
 	.venv/torch-$(TORCH)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)

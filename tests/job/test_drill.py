@@ -82,6 +82,7 @@ def command_of(process):
         (["spikes.action=rollback", "launcher.ranks=2"], "16 skipped batches, 1 rollback"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_drill_goes_through_the_recoveries_that_the_job_allows(project, words, recoveries):
     out = project.onward("drill", "experiment=tiny", "micro_batch_size=auto", "hooks=[ema]", *words).out
     assert f"Both went through {recoveries}, 1 smaller micro-batch size." in out and "The runs match" in out

@@ -72,6 +72,7 @@ def assert_trained_alike(run, foreground):
 @pytest.mark.parametrize(
     "preset", [name if name == "finetune_lm" else pytest.param(name, marks=slow) for name in PRESETS]
 )
+@pytest.mark.exhaustive
 def test_as_a_sweep(project, train):
     foreground = project.start(*train, "lr=2e-4", "run.dir=foreground")
     launched = project.onward(*train, "-m", "lr=2e-4", "run.dir=sweep")
@@ -82,6 +83,7 @@ def test_as_a_sweep(project, train):
 
 @slow
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.exhaustive
 def test_on_two_ranks(project, train):
     foreground = project.start_ranks(2, *train, "run.dir=foreground")
     launched = project.onward(*train, "launcher.ranks=2", "run.dir=run")
@@ -96,6 +98,7 @@ def test_on_two_ranks(project, train):
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.exhaustive
 def test_on_slurm(project, train, slurm):
     foreground = project.start(*train, "run.dir=foreground")
     launched = project.onward(*train, "launcher=slurm", "launcher.wait=true", "run.dir=run")

@@ -27,7 +27,7 @@ def steps(run):
     return [(each.start_step, each.step) for each in run.read().attempts]
 
 
-@pytest.mark.parametrize("layout", ["two nodes", "array"])
+@pytest.mark.parametrize("layout", ["two nodes", pytest.param("array", marks=pytest.mark.exhaustive)])
 def test_time_limits_preemption_with_grace_and_a_requeue_lose_no_step(gated, slurm, unbroken, layout):
     array = layout == "array"
     shape, name, ranks = (("-m", "seed=0,1"), "out/run_0", 1) if array else (("launcher.nodes=2",), "out", 2)
@@ -94,6 +94,7 @@ def test_preempting_one_task_of_an_array_requeues_only_that_task(gated, slurm, u
     assert gated.result("out/run_0") == unbroken()
 
 
+@pytest.mark.exhaustive
 def test_signals_during_start_up_and_to_the_whole_job(gated, slurm, unbroken):
     name, job = submit(gated)
     gated.until(
@@ -124,6 +125,7 @@ def test_a_lost_node_is_retried_from_the_last_checkpoint(gated, slurm, unbroken)
     assert gated.result(name) == unbroken(2)
 
 
+@pytest.mark.exhaustive
 def test_a_hang_is_retried(gated, slurm, unbroken):
     name, job = submit(gated, "watchdog=20s")
     assert (slurm.ends(job), slurm.field(job, "Restarts")) == ("COMPLETED", "1")
@@ -131,6 +133,7 @@ def test_a_hang_is_retried(gated, slurm, unbroken):
     assert gated.result(name) == unbroken(2)
 
 
+@pytest.mark.exhaustive
 def test_progress_resets_the_cap_and_mlflow_follows(gated, slurm, unbroken):
     gated.onward(*SUBMIT, "run.dir=out", "hooks.gate.steps=[3,6]", "launcher.retries=0", "mlflow.live=true")
     job = gated.run("out").read().ticket.slurm_job
@@ -159,6 +162,7 @@ def test_progress_resets_the_cap_and_mlflow_follows(gated, slurm, unbroken):
         ("+launcher.sbatch={gpus-per-task:1,gpu-bind:'per_task:1'}", ["0", "1"]),
     ],
 )
+@pytest.mark.exhaustive
 def test_ranks_see_each_others_gpus_unless_bound_on_purpose(gated, slurm, unbroken, option, visible):
     gated.onward(*SUBMIT, "run.dir=out", "hooks.gate.steps=[7]", "launcher.ranks=2", "device=cpu", option)
     found = [gated.at_gate(7, rank=rank)["env"] for rank in range(2)]
@@ -182,6 +186,7 @@ def test_input_that_only_the_node_refuses_gives_2(gated, slurm):
     assert "absent.txt" in gated.onward(*SUBMIT, *words, code=2)
 
 
+@pytest.mark.exhaustive
 def test_the_plain_script_resumes_the_same_run_and_stays_cancelled(gated, slurm, unbroken, request):
     script = request.config.rootpath / "slurm/train.sbatch"
     command = [

@@ -18,6 +18,7 @@ def ends(gated):
     return [(each.status, each.step) for each in (gated.run(f"sweep/run_{n}").read() for n in range(4))]
 
 
+@pytest.mark.exhaustive
 def test_locally_a_killed_trial_and_a_killed_launcher_change_nothing(gated, unbroken):
     launcher = gated.start(*SEARCH, *RUNGS, "hooks.gate.steps=[6,14]", "mlflow.live=true")
     for rate in (1e-5, 0.01, 1e-3, 1e-4):
@@ -61,6 +62,7 @@ def test_on_slurm_it_finishes_with_no_process_waiting_through_a_preemption(gated
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.exhaustive
 def test_on_slurm_with_room_for_one_job_that_job_trains_the_survivors(gated, slurm, unbroken):
     gated.wrap(
         "sbatch",

@@ -233,6 +233,7 @@ def test_two_ranks_read_each_row_of_a_stream_once_through_a_pause(project, how):
     ],
     ids=["graphs", "table", "stream"],
 )
+@pytest.mark.exhaustive
 def test_the_drill_passes(project, parts):
     project.onward("drill", "experiment=tiny", *job(project, *parts))
 

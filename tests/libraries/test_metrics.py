@@ -112,6 +112,7 @@ def test_two_ranks_equal_the_plain_loop_through_a_pause(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_drill_passes(project):
     (project / "job.py").write_text(JOB)
     assert "The runs match" in project.onward("drill", "experiment=tiny", *WORDS).out

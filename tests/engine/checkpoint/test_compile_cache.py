@@ -65,6 +65,7 @@ def test_a_restart_on_an_empty_node_builds_nothing_and_a_damaged_archive_costs_o
     assert not list(Path("run/checkpoints").rglob("*.zip"))
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_fill_one_empty_cache_together(project, node):
     def train(run, name, *words, code=0):
         words = "train", "experiment=tiny", f"run.dir={run}", *WORDS, *words

@@ -72,6 +72,7 @@ def count(function):
         pytest.param(True, True, 0.1, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_gpt_has_the_closed_form_and_the_bits_of_a_run_that_counts_nothing(
     monkeypatch, compiled, recompute, dropout
 ):

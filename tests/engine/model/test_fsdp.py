@@ -50,6 +50,7 @@ def assert_close_to_autocast(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("names", HALF)
+@pytest.mark.exhaustive
 def test_in_half_precision_each_model_trains_as_under_autocast_and_resumes(names):
     run_jobs(*names.split())
     for name in names.split():
@@ -58,6 +59,7 @@ def test_in_half_precision_each_model_trains_as_under_autocast_and_resumes(names
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "compiled"])
+@pytest.mark.exhaustive
 def test_so_do_a_hugging_face_model_and_a_compiled_one(name):
     if name == "llama":
         pytest.importorskip("transformers")

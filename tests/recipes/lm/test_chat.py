@@ -350,6 +350,7 @@ def test_a_killed_run_resumes_and_then_replies_and_stops(project, tiny):
         (1, "compile=true", 1e-4),
     ],
 )
+@pytest.mark.exhaustive
 def test_packs_and_chunks_train_as_whole_logits_on_one_rank_do(project, tiny, ranks, words, tolerance):
     short = job(tiny, "duration=3", "log.every=1", "lr=1e-2", "task.sample_tokens=0")
     same = [word for word in words.split() if word.startswith(("model.", "precision"))]

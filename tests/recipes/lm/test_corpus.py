@@ -328,6 +328,7 @@ def test_a_hugging_face_model_trains_from_its_config_alone(project, _sources):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.exhaustive
 def test_long_tokenizing_is_no_hang_and_carries_on_after_a_stop_and_a_kill(project, _sources, ranks):
     write("a.jsonl", draw(300, 3, 30))
     Path("slowly.py").write_text(
