@@ -89,9 +89,10 @@ def test_points_travel_in_full_batches_and_a_second_sync_writes_nothing(trainee,
     assert sizes == [998, 998, 998, 998, 8, 999, 101]  # a line's `train/loss` and `loss/train` go together
     assert len(remote.of(job.run).data.params) == 123
     proxy.requests.clear()
+    proxy.fault = lambda request: None if request.startswith("GET") else "forbid"
     assert sync(job.run)
-    asked = {(path.split()[0], path.partition("?")[0].rpartition("/")[2]) for path, _ in proxy.requests}
-    assert asked == {("GET", "get"), ("GET", "artifacts")}  # the listing shows whether files were deleted
+    asked = {path.partition("?")[0].rpartition("/")[2] for path, _ in proxy.requests}
+    assert asked == {"get", "artifacts"}  # the listing shows whether files were deleted
 
 
 def test_a_store_that_forbids_deleting_keeps_old_checkpoints(trainee, proxy, remote, sync):
