@@ -145,7 +145,7 @@ def test_a_kill_at_each_write_of_a_decision_changes_nothing(project, search):
         assert ends(project / folder) == ends(project / "calm")
         assert [len(each["attempts"]) for each in records(project / folder)] == [1, 2, 1]
         assert_same_training(project / folder / "run_1", project / "calm/run_1")
-    assert write == 10  # the decision, and the record and its spare for three verdicts and one launch
+    assert write == 7  # the decision, three records, and the record and its spare for one launch
 
 
 def test_trials_that_fail_die_or_diverge_rank_last_and_hold_nothing_up(project, search):

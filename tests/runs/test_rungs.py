@@ -62,3 +62,14 @@ def test_damaged_decisions_are_named(tmp_path):
     (sweep.path / "rungs.json").write_text("{")
     with pytest.raises(InputError, match=r"rungs\.json is damaged"):
         rungs.advance(sweep)
+
+
+def test_a_verdict_is_carried_out_again_on_a_record_that_was_lost(tmp_path):
+    sweep = waiting_sweep(tmp_path / "sweep", 3)
+    for number in range(3):
+        arrive(sweep.run(f"run_{number}"), float(number + 1))
+    rungs.advance(sweep)
+    for number in range(3):
+        (sweep.run(f"run_{number}").path / "run.json").write_text("")
+    assert [run.path.name for run in rungs.advance(sweep).survivors] == ["run_0"]
+    assert [each.status for each in sweep.records().values()] == ["paused", "pruned", "pruned"]

@@ -105,7 +105,7 @@ class Run:
             log.warning(warning)
         return record, True
 
-    def write(self, record: Record, *, durable: bool = True) -> None:
+    def write(self, record: Record, *, durable: bool = True, copied: bool = True) -> None:
         path = self.path / "run.json"
         text = files.to_json(asdict(record))
         spare = rebuilding.Spare(self.path)
@@ -117,12 +117,15 @@ class Run:
             if not (no_room and record.status not in ("queued", "running") and spare.spend(text, path)):
                 raise
         else:
-            if record.attempts:
+            if record.attempts and copied:
                 spare.keep(text)
 
     @contextmanager
-    def editing(self) -> Iterator[Record]:
-        """Change the record. The trainer, launcher and mirror all do, each in turn."""
+    def editing(self, *, copied: bool = True) -> Iterator[Record]:
+        """Change the record. The trainer, launcher and mirror all do, each in turn.
+
+        A change that can be made again from other files need not be `copied` to the spare.
+        """
         with locks.exclusively(self.path / ".record.lock", self._last_job_elsewhere):
             record, rebuilt = self._load()
             path = self.path / "run.json"
@@ -130,7 +133,7 @@ class Run:
                 copy = path.with_name("damaged_run.json")
                 disk.writing(copy, lambda: copy.write_bytes(damaged))
             yield record
-            self.write(record)
+            self.write(record, copied=copied)
 
     def config(self) -> dict[str, Any]:
         """The stored config, in which `${oc.env:...}` is unresolved."""

@@ -158,7 +158,7 @@ def _decide(sweep: Sweep, plan: Plan, records: Mapping[str, Record], verdicts: l
 
 
 def _carry_out(run: Run, verdicts: list[Verdicts]) -> Record:
-    with run.editing() as record:
+    with run.editing(copied=False) as record:
         trial = record.trial
         if trial and record.waits_at_rung() and (verdict := verdicts[trial.passed].get(run.path.name)):
             if verdict.goes_on:
