@@ -200,7 +200,13 @@ class Soak:
         )
         ours = self.history("broken")
         assert ours == self.history("unbroken")
-        assert ours == {name: sorted(curve.items()) for name, curve in support.curves(self.run).items()}
+        curves = {name: sorted(curve.items()) for name, curve in support.curves(self.run).items()}
+        best = []
+        for step, loss in curves["val/loss"]:
+            if not best or loss < best[-1][1]:
+                best.append((step, loss))
+        derived = {"loss/train": curves["train/loss"], "loss/val": curves["val/loss"], "best/val/loss": best}
+        assert ours == {**curves, **derived}
         faults = self.project / "faults"
         self.tally["disk errors injected"] = len(faults.read_text().splitlines()) if faults.exists() else 0
         self.tally.update({"updates": updates, "MLflow points": sum(map(len, ours.values()))})
