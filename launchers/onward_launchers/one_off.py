@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from onward import signals
+from onward.settings import resolvers
 from onward.settings.launcher import LauncherSettings
 from onward_launchers import devices, environment, executors, rank, sbatch, scontrol, srun
 
@@ -27,6 +28,7 @@ class Job(NamedTuple):
 
     code: str
     arguments: list[str]
+    variables: dict[str, str]  # for what may hold a secret, since arguments show in `ps`
     python_path: list[str]
     folder: Path  # for SLURM's log
     name: str
@@ -41,10 +43,10 @@ def launch(job: Job, settings: LauncherSettings, device: str) -> int:
 
 def _run_here(job: Job, ranks: int) -> int:
     command = rank.python(job.code, job.python_path, *job.arguments)
-    threads = str(max(1, (os.cpu_count() or 1) // ranks))
+    threads = str(max(1, resolvers.cpu_count() // ranks))
     with environment.reserved_port() as port:
         shared = environment.for_ranks(
-            {"OMP_NUM_THREADS": threads, **os.environ}, 1, ranks, "127.0.0.1", port
+            {"OMP_NUM_THREADS": threads, **os.environ, **job.variables}, 1, ranks, "127.0.0.1", port
         )
         processes = [
             subprocess.Popen(
@@ -73,7 +75,8 @@ def _run_here(job: Job, ranks: int) -> int:
 
 def _command(job: Job, settings: LauncherSettings) -> str:
     code = f"from onward_launchers import rank; rank.take_slurm_place(); {job.code}"
-    given = json.dumps([asdict(settings), rank.python(code, job.python_path, *job.arguments)])
+    task = rank.python(code, job.python_path, *job.arguments)
+    given = json.dumps([asdict(settings), task, job.variables])
     supervisor = rank.python("from onward_launchers.one_off import main; main()", job.python_path)
     lines = [
         f'exec >>{shlex.quote(str(job.folder))}"/slurm_$SLURM_JOB_ID.out" 2>&1 || exit 1',
@@ -111,6 +114,7 @@ def _submit(job: Job, settings: LauncherSettings) -> int:
 
 def main() -> NoReturn:
     """The batch script's process. Work that cannot be saved has no use for a warning of the time limit."""
-    settings, task = json.load(sys.stdin)
+    settings, task, variables = json.load(sys.stdin)
+    os.environ.update(variables)
     with signals.caught(), environment.reserved_port() as port:
         sys.exit(srun.start_task(task, LauncherSettings(**settings), port).wait())

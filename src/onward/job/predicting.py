@@ -13,6 +13,8 @@ from onward.runs import placement, predictions
 from onward.settings import trees, yaml_files
 from onward_launchers import launch, one_off, snapshot
 
+_CONFIG = "ONWARD_PREDICT_CONFIG"
+
 
 class Request(NamedTuple):
     """What `onward predict` was given."""
@@ -45,8 +47,8 @@ def predict(request: Request) -> int:
             if launcher.kind == "slurm" and not launcher.dry_run:
                 code = snapshot.copy(Path.cwd(), folder, checks.target_modules([config]))
             call = "from onward.job.predicting import main; main()"
-            arguments = [*request._replace(out=str(out))[:-1], yaml_files.dump(config)]
-            job = one_off.Job(call, arguments, code, folder, "predict")
+            arguments = [request.typed_in, request.run, str(out), request.split, request.checkpoint]
+            job = one_off.Job(call, arguments, {_CONFIG: yaml_files.dump(config)}, code, folder, "predict")
             if launcher.dry_run:
                 print(trees.redact(one_off.preview(job, launcher), config))
                 return 0
@@ -64,7 +66,8 @@ def _write(trained: Trained, config: dict[str, Any], split: str, out: Path) -> i
 
 def main() -> NoReturn:
     """A rank that `one_off` has started. It is handed the config, since conf/ may change while a job waits."""
-    typed_in, run, out, split, checkpoint, config = sys.argv[1:]
+    typed_in, run, out, split, checkpoint = sys.argv[1:]
+    config = os.environ.pop(_CONFIG)
     os.chdir(typed_in)
     sys.path.append("")  # behind the frozen code, which the launch directory would else precede
 
