@@ -55,6 +55,15 @@ def test_the_readmes_own_model_learns(project):
     assert record(project / "runs/mine/run_0")["best"]["value"] < 0.02
 
 
+def test_the_script_learns():
+    script = {}
+    exec(blocks("docs/your-own.md", "python")[0].replace("run=", "mlflow={'live': False}, run="), script)
+    inputs, labels = script["data"].val.tensors
+    best = weights("out", "best")
+    logits = inputs @ best["weight"].T + best["bias"]
+    assert (logits.argmax(1) == labels).float().mean() > 0.9
+
+
 def test_the_config_examples_train(project):
     for page in ("configuration", "optimizers"):
         for text in blocks(f"docs/{page}.md", "yaml"):
@@ -67,6 +76,8 @@ def test_the_config_examples_train(project):
     )
     trains = [rate > 0 for rate in curves(project / "parts")["lr/body"].values()]
     assert trains == [False, *[True] * 7, False, False]
+    project.train("other", *shlex.split(blocks("docs/optimizers.md", "bash")[0].splitlines()[-1])[2:])
+    assert max(curves(project / "other")["lr/default"].values()) == pytest.approx(0.01, rel=0.1)
 
 
 def lay_out_what_the_pages_name(page):
