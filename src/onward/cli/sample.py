@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     if chat is None:
         chat = arguments.system is not None or generation.is_chat(tokenizer)
     info = loading.data_info(checkpoint)
-    model = loading.load_model(checkpoint)
+    model = loading.load_model(checkpoint, info)
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)
     model.to(device.torch).eval()

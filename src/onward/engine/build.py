@@ -105,9 +105,8 @@ class Engine:
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
         entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
         self.checkpoints = CheckpointManager(entries, mesh, device.torch)
-        if (
-            checkpoint and not checkpoint.has_only_weights
-        ):  # now, since the components count their updates by it
+        # Now, since the components count their updates by it.
+        if checkpoint and not checkpoint.has_only_weights:
             self.checkpoints.restore(checkpoint)
 
         called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)

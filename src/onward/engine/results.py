@@ -29,9 +29,8 @@ class Results:
     eval_step: EvalStep
     mesh: Mesh
     console: Console
-    load: Callable[
-        [Checkpoint], dict[str, Any]
-    ]  # model and task. Returns the weights that stand in to be scored
+    # Loads model and task. Returns the weights that stand in to be scored.
+    load: Callable[[Checkpoint], dict[str, Any]]
 
     @contextmanager
     def at(self, checkpoint: Checkpoint, current: Checkpoint) -> Iterator[None]:

@@ -24,11 +24,12 @@ BASE_CONFIG = "config.json"  # of `model=causal_lm`, in a folder that must do wi
 _CPU = torch.device("cpu")
 
 
-def load_model(checkpoint: Checkpoint) -> nn.Module:
-    """On the CPU and in eval mode. The model's module must be importable."""
+def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) -> nn.Module:
+    """On the CPU and in eval mode. The model's module must be importable. `info` is `data_info`, if at hand."""
     config, settings = _config(checkpoint)
     with seeds.preserved(_CPU), closing(CheckpointReader(checkpoint)) as reader:
-        model: nn.Module = building.build_model(config, settings.seed, data_info(checkpoint))
+        info = data_info(checkpoint) if info is None else info
+        model: nn.Module = building.build_model(config, settings.seed, info)
         if settings.precision == "fp64":
             precision.to_float64(model)
         dtypes = reader.state("model", "dtypes")

@@ -10,7 +10,7 @@ from torch import Tensor
 from onward import Data, InputError
 from onward.recipes import generation, tokenizers
 from onward.recipes.lm.conversations import conversation
-from onward.recipes.text_files import BREAKS, TextFiles, has_records
+from onward.recipes.text_files import TextFiles, check_document, has_records
 
 Prompt = str | list[dict[str, Any]]
 
@@ -71,8 +71,7 @@ def prompts(
         raise InputError(
             "data=prompts needs a trained language model: onward predict RUN OUT data=prompts ..."
         )
-    if document not in tuple(BREAKS):
-        raise InputError(f"data.document={document} is unknown. Write paragraph, line or file.")
+    check_document("data.document", document)
     files = TextFiles("data.path", path, encoding, field)
     given = [each for file in files.files for each in _read(files, file, document)]
     if not given:

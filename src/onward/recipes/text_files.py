@@ -31,6 +31,11 @@ BREAKS = {"paragraph": r"\n[ \t]*\n", "line": r"\n", "file": r"\A(?!)"}  # the l
 Record = tuple[dict[str, Any], str]  # and its place, as in "Line 3 of a.jsonl"
 
 
+def check_document(key: str, unit: object) -> None:
+    if unit not in tuple(BREAKS):
+        raise InputError(f"{key}={unit} is unknown. Write paragraph, line or file.")
+
+
 def _open_zstd(raw: Any) -> Any:
     import pyarrow  # type: ignore[import-untyped]
 

@@ -14,7 +14,7 @@ from onward import signals
 from onward.errors import InputError
 from onward.runs import files
 
-Columns = dict[str, Any]
+Columns = dict[str, Any]  # each an array or a list, with an entry for each sample
 
 _GROUP_BYTES = 1 << 24
 _GROUP_TABLES = 1024  # each costs a few kB, however few its rows
@@ -106,10 +106,12 @@ def _write_parquet(path: Path, batches: Iterable[Columns]) -> int:
 
 def _arrays(columns: Columns) -> dict[str, Any]:
     """Arrow takes an array of one dimension, or a list of them, in its own type."""
-    flat = {name: each for name, each in columns.items() if getattr(each, "ndim", 0) == 1}
-    nested = {name: list(each) for name, each in columns.items() if getattr(each, "ndim", 0) == 2}
-    kept = {**flat, **nested}
-    return {name: kept[name] if name in kept else _plain(each) for name, each in columns.items()}
+    arrays = dict(columns)
+    for name, values in columns.items():
+        dimensions = getattr(values, "ndim", 0)
+        if dimensions != 1:
+            arrays[name] = list(values) if dimensions == 2 else _plain(values)
+    return arrays
 
 
 def _groups(tables: Iterable[Any]) -> Iterator[list[Any]]:

@@ -55,11 +55,7 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
     try:
         if Run(path).exists():
             return of_checkpoint(Run.open(path).checkpoints.choose("latest"))
-        if (path / "manifest.json").exists():
-            checkpoint = Checkpoint.read(path.resolve())
-            checkpoint.verify()
-            return of_checkpoint(checkpoint)
-        if (path / WEIGHTS_TREE).exists() and is_checkpoint(path):
+        if (path / "manifest.json").exists() or ((path / WEIGHTS_TREE).exists() and is_checkpoint(path)):
             return of_checkpoint(Checkpoint.open(path.resolve()))
         if (path / "config.yaml").exists() and (path / layout.model_file(0, False)).exists():
             path /= layout.model_file(0, False)  # the weights of a checkpoint, as MLflow keeps them

@@ -19,10 +19,9 @@ from onward.engine.data.dataset import Split, is_stream
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep, OnBatch, batches_of
 from onward.errors import InputError
+from onward.runs.predictions import Columns
 
 log = logging.getLogger(__name__)
-
-Columns = dict[str, Any]  # each an array or a list, with an entry for each sample
 
 _ADD_PREDICT = """Give the task a method that returns a value for each sample:
 

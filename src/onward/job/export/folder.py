@@ -37,7 +37,7 @@ def export(run: Trained, target: Path, *, adapter: bool) -> str:
     checkpoint = run.checkpoint
     config = disk.read_yaml(checkpoint.path / "config.yaml")
     with closing(CheckpointReader(checkpoint)) as reader:
-        about = _description(run, checkpoint, config)
+        about = _description(run, config)
         if adapter and not about["adapters"]:
             raise InputError(
                 f"{run} has no adapter, since it trained the model's own weights. Leave out --adapter."
@@ -61,7 +61,8 @@ def export(run: Trained, target: Path, *, adapter: bool) -> str:
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
 
 
-def _description(run: Trained, checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+def _description(run: Trained, config: dict[str, Any]) -> dict[str, Any]:
+    checkpoint = run.checkpoint
     text = None
     if huggingface.FILE in checkpoint.files:
         text = disk.read_bytes(checkpoint.path / huggingface.FILE).decode()

@@ -17,7 +17,7 @@ from onward.recipes.checks import number
 from onward.recipes.lm.cache import Entry, Writer, digest
 from onward.recipes.lm.records import RECORDS, TESTING, TRAINING, VALIDATION, find_data, without
 from onward.recipes.paths import unreadable
-from onward.recipes.text_files import BREAKS, TextFiles, unpacked_name
+from onward.recipes.text_files import TextFiles, check_document, unpacked_name
 
 DEFAULTS = {
     "path": None,
@@ -156,10 +156,7 @@ def _source(name: str, given: object) -> Source:
             )
     options = {**DEFAULTS, **{key: value for key, value in given.items() if value is not None}}
     weight = number(f"{section}.weight", options["weight"])
-    if options["document"] not in tuple(BREAKS):
-        raise InputError(
-            f"{section}.document={options['document']} is unknown. Write paragraph, line or file."
-        )
+    check_document(f"{section}.document", options["document"])
     files = find_data(f"{section}.path", options["path"], KINDS, TRAINING)
     held_out = {
         key: Texts(name, key, options, find_data(f"{section}.{key}", options[key], KINDS, splits))
