@@ -1,18 +1,25 @@
-"""Each rank's log file."""
+"""Each rank's log file, and the warnings that are kept with the run."""
 
 import io
 import logging
+import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onward import capture, terminal
+from onward.errors import InputError
 from onward.runs import disk
 from onward.runs.directory import Run
 from onward.settings import trees
 
 log = logging.getLogger(__name__)
+
+_MOST_KEPT = 50
+_MOST_KEPT_ALIKE = 5  # that differ only in their numbers
+_LONGEST_KEPT = 1000
 
 
 class _LogFile(logging.Handler):
@@ -67,6 +74,49 @@ class _LogFile(logging.Handler):
         return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {terminal.line(record)}"
 
 
+class _Keeper(logging.Handler):
+    """Stores each warning that has `kept` in its `extra` in the run's record, once."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self._seen: dict[str, set[str]] = defaultdict(set)  # by shape
+        self.addFilter(lambda record: getattr(record, "kept", False))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        seen = self._seen[_shape(text)]
+        if text in seen or len(seen) >= _MOST_KEPT_ALIKE or len(self._seen) > _MOST_KEPT:
+            return
+        seen.add(text)
+        try:
+            self._store(trees.redact(text, self._run.config())[:_LONGEST_KEPT])
+        except (OSError, InputError) as error:
+            log.warning(f"That warning could not be kept with the run: {error}")
+
+    def _store(self, text: str) -> None:
+        with self._run.editing() as record:
+            alike = [each for each in record.warnings if _shape(each) == _shape(text)]
+            if text not in alike and len(alike) < _MOST_KEPT_ALIKE and len(record.warnings) < _MOST_KEPT:
+                record.warnings.append(text)
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d[\d.,]*", "0", text)[:200]
+
+
+@contextmanager
+def keeping(run: Run) -> Iterator[None]:
+    """Inside, a warning with `extra={"kept": True}` is stored with `run`, unless that has its result already."""
+    keeper = _Keeper(run)
+    if run.read().status != "finished":
+        terminal.log.addHandler(keeper)
+    try:
+        yield
+    finally:
+        terminal.log.removeHandler(keeper)
+
+
 @contextmanager
 def logging_to(run: Run, rank: int) -> Iterator[None]:
     """Copy the log and the user's output to this rank's file, free of secrets. Only rank 0 goes on printing the log.
@@ -99,7 +149,7 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
         file.handle(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
 
     try:
-        with terminal.showing_user_logging(), capture.copying(keep):
+        with keeping(run), terminal.showing_user_logging(), capture.copying(keep):
             yield
     finally:
         terminal.log.removeHandler(file)

@@ -105,6 +105,7 @@ class Record:
     last: float | str | None = None  # the newest value of that metric; text if it is not finite
     stop_reason: str | None = None
     warning: str | None = None  # of a finished run whose loss has ended far too high
+    warnings: list[str] = field(default_factory=list)  # those that were logged as `kept`, oldest first
     events: dict[str, int] = field(default_factory=dict)  # how many of each kind `events.jsonl` has
     shrinks: list[Shrink] = field(default_factory=list)
     data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
@@ -133,6 +134,9 @@ class Record:
         """The last line of the newest attempt's error."""
         error = self.attempts[-1].error if self.attempts else None
         return error.strip().splitlines()[-1] if error and error.strip() else ""
+
+    def all_warnings(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self.warnings, self.warning])))
 
     def waits_at_rung(self) -> bool:
         return self.status == "paused" and self.trial is not None and self.trial.waits()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import changes, creation, disk, files, status, stores
+from onward.runs import changes, creation, disk, files, logs, status, stores
 from onward.runs.directory import Run
 from onward.settings import choices, trees
 from onward.settings.schema import OBJECT_KEYS, Settings
@@ -41,7 +41,8 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
             f"or use a new run.dir, with init.path={run} for its weights."
         )
     trains = run.read().status != "finished" or "duration" in differences
-    _compare(run, identity, trains=trains)
+    with logs.keeping(run):
+        _compare(run, identity, trains=trains)
     if trains:
         status.enqueue(run)
         changes.show(run.change_config(config) if differences else {})
@@ -61,7 +62,8 @@ def _compare(run: Run, identity: Mapping[str, str], *, trains: bool) -> None:
             f"For that run's weights, use init.path={run} or `onward export`."
         )
     if names:
-        log.warning(f"{run} was started with another {names}, and carries on with this script's.")
+        text = f"{run} was started with another {names}, and carries on with this script's."
+        log.warning(text, extra={"kept": True})
     elif differing and not trains:
         log.warning(f"{run} started from other weights than this model's. For a new job, use a new run.dir.")
     if trains:
