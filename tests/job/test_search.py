@@ -216,6 +216,7 @@ def test_repeats_are_ranked_and_pruned_together_by_their_mean(project, search):
             "runs": 2,
             "mean": pytest.approx(statistics.mean(scores[first : first + 2])),
             "std": pytest.approx(statistics.stdev(scores[first : first + 2])),
+            "unfinished": 0,
         }
         for rate, first in [(3e-2, 2), (1e-3, 4), (1e-4, 0)]
     ]

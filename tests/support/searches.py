@@ -28,3 +28,22 @@ def arrive(run, score):
     best = None if score is None else {"metric": "val/loss", "mode": "min", "value": score, "step": 10}
     held.arrive(10, score, {}, best)
     held.release()
+
+
+def ended_sweep(path, ends, mode="min"):
+    """`ends` has a list for each rate, with a score for each seed, or a pair of status and score."""
+    path.mkdir()
+    identity = creation.open_sweep(path, "grid")
+    sweep = Sweep(path)
+    sweep.store(Plan(mode=mode))
+    table = {}
+    for lr, seeds in ends.items():
+        for seed, end in enumerate(seeds):
+            status, score = end if isinstance(end, tuple) else ("finished", end)
+            table[name := f"run_{len(table)}"] = {"lr": lr, "seed": seed}
+            run = creation.create_run(path / name, {**table[name], "run": {"name": "grid"}}, sweep=identity)
+            with run.editing() as record:
+                record.status = status
+                record.best = score and {"metric": "val/loss", "mode": mode, "value": score, "step": 10}
+    swept.store(path, table, [{}])
+    return sweep

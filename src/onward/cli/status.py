@@ -42,7 +42,9 @@ def show_sweep(runs: list[Run]) -> None:
     if all(run.read().status == "queued" for run in runs):
         log.info(f"Follow them with: onward status {shlex.quote(str(sweep))}")
     else:
-        (folder,) = listing.folders(runs)
+        (folder,) = listing.folders(
+            [each for each in find_runs(sweep.path) if each.path.parent == sweep.path]
+        )
         log.info(tables.render(folder))
         mirror.advise(runs, sweep)
         if folder.sweep.figure.exists():
@@ -58,6 +60,7 @@ def _group_data(folders: list[Folder]) -> list[dict[str, Any]]:
             "runs": len(group.scores),
             "mean": group.mean,
             "std": group.deviation,
+            "unfinished": group.unfinished,
         }
         for folder in folders
         for group in folder.groups()

@@ -33,6 +33,8 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
         lines += [*_group_table(groups), "", *_run_table(rows)]
     else:
         lines += _run_table(rows)
+    if len(rows) > 1 and folder.sweep.exists() and rows[0].score is not None:
+        lines.append(describe_winner(groups))
     notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
     notes += [f"{row.run.path.name}: {row.record.warning}" for row in rows if row.record.warning]
@@ -42,6 +44,15 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
     if len(rows) == 1:
         notes += events.describe(rows[0].events(), _MOST_EVENTS)
     return "\n".join([*lines, *notes, *folder.describe_search()])
+
+
+def describe_winner(groups: list[Group]) -> str:
+    best = groups[0]
+    is_open = any(each.record.status in ("queued", "running", "paused") for g in groups for each in g.entries)
+    words = abridge((f"{key}={_value(value)}" for key, value in best.settings.items()), _MOST_KEYS)
+    setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
+    title = "Best so far" if is_open or not best.counted else "Winner"
+    return printable(f"{title}: {best.entries[0].run.path.name}{setting if words else ''}.")
 
 
 def _group_table(groups: list[Group]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from onward.runs import swept
 from onward.runs.directory import Run
 from onward.runs.record import Record
-from onward.runs.sweep import Plan
+from onward.runs.sweep import Plan, Sweep
 
 
 @dataclass
@@ -32,8 +31,19 @@ class Entry:
     def last(self) -> float | None:
         return None if self.record.last is None else float(self.record.last)
 
+    @property
+    def reach(self) -> float:
+        """The rung at which its score was taken: infinite once it has finished, and 0 if it is under way or failed."""
+        record = self.record
+        if record.trial and (record.status == "pruned" or record.waits_at_rung()):
+            return len(record.trial.arrivals)
+        return math.inf if record.status == "finished" else 0
+
+    def has_diverged(self) -> bool:
+        return self.last is not None and not math.isfinite(self.last)
+
     def has_broken_down(self) -> bool:
-        return self.record.failed_for_good() or (self.last is not None and not math.isfinite(self.last))
+        return self.record.failed_for_good() or self.has_diverged()
 
 
 @dataclass
@@ -44,8 +54,22 @@ class Group:
     entries: list[Entry]
 
     @property
+    def reach(self) -> float:
+        return max((each.reach for each in self.entries if each.score is not None), default=0)
+
+    @property
+    def counted(self) -> list[Entry]:
+        """The runs that got as far as the setting did. A score from part of the way would spoil their mean."""
+        reach = self.reach
+        return [each for each in self.entries if each.score is not None and each.reach == reach > 0]
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.entries) - len(self.counted)
+
+    @property
     def scores(self) -> list[float]:
-        return [each.score for each in self.entries if each.score is not None]
+        return _scores(self.counted)
 
     @property
     def mean(self) -> float | None:
@@ -56,32 +80,50 @@ class Group:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
 
+def winner(folder: Path) -> Entry | None:
+    """The best run of the best setting, which leads every table. None if no score tells the runs apart."""
+    sweep = Sweep(folder)
+    entries = rank(folder, sweep.records(), sweep.plan())
+    return entries[0] if len(entries) == 1 or (entries and entries[0].score is not None) else None
+
+
 def rank(folder: Path, records: Mapping[str, Record], plan: Plan) -> list[Entry]:
-    """Best first."""
+    """The runs of the best setting first, and the best of those first."""
     varying = swept.read(folder, dict(records)) if len(records) > 1 else {}
     entries = [Entry(Run(folder / name), record, varying.get(name, {})) for name, record in records.items()]
-    return sorted(entries, key=lambda entry: _merit(Group({}, [entry]), plan))
+    return [entry for each in group(entries, plan) for entry in each.entries]
 
 
 def group(entries: list[Entry], plan: Plan) -> list[Group]:
-    """Best first, by the mean."""
-    groups: dict[str, Group] = defaultdict(lambda: Group({}, []))
+    """Best first, by the mean. A tie goes to the earlier run."""
+    groups: dict[str, Group] = {}
     for entry in sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name)):
         settings = {key: value for key, value in entry.varying.items() if not plan.is_repeated(key)}
-        groups[repr(settings)].settings = settings
-        groups[repr(settings)].entries.append(entry)
+        groups.setdefault(repr(settings), Group(settings, [])).entries.append(entry)
+    for each in groups.values():
+        each.entries.sort(
+            key=lambda entry: (entry.score is None, -entry.reach, _merit(Group({}, [entry]), plan))
+        )
     return sorted(groups.values(), key=lambda each: _merit(each, plan))
 
 
-def _merit(group: Group, plan: Plan) -> tuple[bool, bool, float, str, float]:
-    """In a search, a run that broke down comes last, and one that was pruned behind those that went further."""
-    best = next((each.record.best for each in group.entries if each.score is not None), None)
-    if best is None or group.mean is None:
-        return True, True, 0, "", 0.0
-    broken = plan.is_search and any(each.has_broken_down() for each in group.entries)
-    reached = max(_rungs_survived(each.record) for each in group.entries)
-    return False, broken, -reached, best["metric"], group.mean if best["mode"] == "min" else -group.mean
+def _merit(group: Group, plan: Plan) -> tuple[Any, ...]:
+    """Finished settings come first, then those that passed more rungs, and last those that only failed."""
+    scored = group.counted or [each for each in group.entries if each.score is not None]
+    if not scored:
+        return (True,)
+    judged = [each for each in scored if each.record.status != "failed"] or scored
+    best = judged[0].record.best or {}
+    mean = statistics.fmean(_scores(judged))
+    is_finished = group.reach == math.inf
+    has_failed = judged[0].record.status == "failed"
+    has_diverged = plan.is_search and any(each.has_diverged() for each in group.entries)
+    passed = (
+        0 if is_finished else max(each.record.trial.passed if each.record.trial else 0 for each in judged)
+    )
+    sign = 1 if best["mode"] == "min" else -1
+    return False, not is_finished, has_failed or has_diverged, -passed, best["metric"], sign * mean
 
 
-def _rungs_survived(record: Record) -> float:
-    return record.trial.passed if record.trial and record.status == "pruned" else math.inf
+def _scores(entries: list[Entry]) -> list[float]:
+    return [each.score for each in entries if each.score is not None]

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,15 +87,18 @@ def is_given_up(sweep: Sweep, name: str, record: Record) -> bool:
     return any(name in rung and not rung[name].goes_on for rung in read_verdicts(sweep))
 
 
-def judge(rung: Rung, settings: Mapping[str, str], plan: Plan) -> Verdicts:
+def judge(rung: Rung, settings: Mapping[str, str], plan: Plan, crashed: Collection[str] = ()) -> Verdicts:
     """Verdicts for the runs that have arrived. `settings` has each run's setting, in the order that breaks ties.
 
     They are ranked among all that ever reached the rung. A new repeat shares its setting's earlier verdict.
+    A repeat that diverged rules its setting out, and one that `crashed` on the way is left out of the mean.
     """
     scores: dict[str, list[float | None]] = defaultdict(list)
     earlier: dict[str, bool] = {}
     for name, setting in settings.items():
-        if name in rung.verdicts:
+        if name in crashed:
+            scores.setdefault(setting, [])
+        elif name in rung.verdicts:
             scores[setting].append(rung.verdicts[name].score)
             earlier[setting] = earlier.get(setting, False) or rung.verdicts[name].goes_on
         elif name in rung.arrived:
@@ -104,7 +107,7 @@ def judge(rung: Rung, settings: Mapping[str, str], plan: Plan) -> Verdicts:
     means = {
         setting: sign * statistics.fmean(each for each in values if each is not None)
         for setting, values in scores.items()
-        if None not in values
+        if values and None not in values
     }
     best = set(sorted(means, key=means.__getitem__)[: math.ceil(len(scores) / plan.reduction)])
     return {
@@ -147,7 +150,13 @@ def _decide(sweep: Sweep, plan: Plan, records: Mapping[str, Record], verdicts: l
         # Where all have failed, the cause is not their settings, and a resume should try them again.
         if all(records[name].status == "failed" for name in rung.arrived):
             continue
-        new = judge(rung, settings, plan)
+        crashed = {
+            name
+            for name in (*rung.verdicts, *rung.arrived)
+            if (record := records.get(name)) and record.trial
+            if record.status == "failed" and len(record.trial.arrivals) <= index
+        }
+        new = judge(rung, settings, plan, crashed)
         verdicts[index].update(new)
         _write_verdicts(sweep, verdicts)
         names = [name for name, verdict in new.items() if verdict.goes_on]
