@@ -1,6 +1,5 @@
 """`onward doctor` on one machine. Its SLURM part is in tests/launchers/test_doctor_on_slurm.py."""
 
-import os
 import re
 import socket
 from importlib import metadata
@@ -55,7 +54,7 @@ def test_a_mistake_in_the_settings_is_refused_as_by_train(project):
 
 
 def test_locks_that_keep_nobody_out_fail(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "lockf", lambda *arguments: None)  # as on a mount that only pretends
+    monkeypatch.setattr("fcntl.fcntl", lambda *arguments: arguments[-1])  # as on a mount that only pretends
     with pytest.raises(RunError, match="does not keep a second process out"):
         list(machine.lockable(tmp_path))
 

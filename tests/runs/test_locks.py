@@ -1,11 +1,13 @@
 import errno
+import fcntl
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from onward.runs import locks
+from onward.runs import locks, status, writer
 from onward.runs.directory import Run
 from support import assert_same
 from support.training import fit, pause_at, paused
@@ -71,11 +73,15 @@ print("done")
     assert run.read().step == 60
 
 
-def test_a_file_system_without_locks_costs_one_warning(lock, monkeypatch, logged_warnings):
+@pytest.fixture
+def no_locks(monkeypatch):
     def unsupported(*arguments):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
-    monkeypatch.setattr(os, "lockf", unsupported)
+    monkeypatch.setattr(fcntl, "fcntl", unsupported)
+
+
+def test_a_file_system_without_locks_costs_one_warning(lock, no_locks, logged_warnings):
     locks._warn_of_no_locks.cache_clear()
     for _ in range(2):
         assert lock.acquire()
@@ -125,3 +131,65 @@ def test_a_requeued_job_resumes_past_the_locks_of_its_dead_node(python, monkeypa
     fit("run", hooks=[pause_at(5)])
     fit("unbroken", hooks=[pause_at()])
     assert_same("run", "unbroken")
+
+
+def test_a_lock_outlasts_a_copy_of_its_folder(python, run):
+    lock = run.writer_lock
+    assert lock.acquire()
+    with run.editing():
+        shutil.copytree(run.path, "backup")
+        for name in ("run/.writer.lock", "run/.record.lock"):
+            assert (
+                python(OPEN + "print(lock.is_held(), lock.acquire())", name).stdout.read(11) == "True False\n"
+            )
+    lock.release()
+    assert python(OPEN + "print(lock.acquire())", "run/.writer.lock").stdout.readline() == "True\n"
+
+
+def test_a_forked_child_that_leaves_its_parents_section_releases_nothing(python, lock):
+    code = (
+        "import os\nlock.acquire()\nif not os.fork(): lock.release(); os._exit(0)\nos.wait(); print('left')"
+    )
+    assert python(OPEN + code, "lock").stdout.readline() == "left\n" and lock.is_held()
+
+
+def test_a_child_forked_during_another_threads_edit_can_edit(python, run):
+    code = """
+import os, signal, threading
+from onward.runs.directory import Run
+inside, forked = threading.Event(), threading.Event()
+def edit():
+    with Run("run").editing() as record:
+        record.step += 1
+        inside.set()
+        forked.wait()
+threading.Thread(target=edit).start()
+inside.wait()
+child = os.fork()
+forked.set()
+if not child:
+    signal.alarm(20)
+    edit()
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert python(code).stdout.readline() == "0\n" and run.read().step == 2
+
+
+def test_the_record_lock_of_an_earlier_release_keeps_us_out(python, lock):
+    code = "import os; os.lockf(os.open('lock', os.O_RDWR | os.O_CREAT), os.F_TLOCK, 0); print('held')"
+    assert python(code).stdout.readline() == "held\n" and lock.is_held() and not lock.acquire()
+
+
+def test_without_locks_a_run_is_running_while_its_process_beats(python, run, no_locks):
+    trainer = python("")
+    (run.path / ".writer.lock").touch()
+    with run.editing() as record:
+        record.status = "running"
+        record.attempts = [writer.new_attempt(0, pid=trainer.pid)]
+    assert status.read(run) == "running"
+    with pytest.raises(writer.BusyError):
+        writer.Writer(run)
+    trainer.kill()
+    trainer.wait()
+    assert status.read(run) == "lost"

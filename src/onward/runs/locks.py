@@ -1,16 +1,18 @@
 """File locks that die with their process.
 
-These are POSIX record locks: unlike `flock`, a forked loader worker does not inherit them, and they can be
-tested without being taken. A process loses one when it closes any descriptor of the file, so it
-remembers what it holds and never opens those files again.
+These are Linux's open file description locks, which NFS carries and which can be tested without being taken.
+A plain record lock would be lost when a hook copies the file. A fork inherits these, so it closes them at once:
+a loader worker must not keep the lock of a run that has died.
 
 Under NFSv3 a lock outlives a node that dies. So a holder notes in the file which start of which SLURM job it
 belongs to, and a later start of that job puts a new file in its place: SLURM has ended the earlier one.
 """
 
 import errno
+import fcntl
 import logging
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,8 +28,12 @@ _POLL_SECONDS = 0.01
 # Long enough for a new holder to replace the note of one that was killed.
 _CONFIRM_SECONDS = 1.0
 
-_held: set[tuple[int, str]] = set()
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+_held: dict[str, "Lock"] = {}
 _threads = threading.RLock()
+_opening = threading.RLock()  # so that no fork gets a descriptor which `_held` does not list yet
 
 
 class Lock:
@@ -39,7 +45,7 @@ class Lock:
     def __init__(self, path: Path, last_job: Callable[[], str | None] | None = None) -> None:
         self._path = path
         self._last_job = last_job
-        self._key = os.getpid(), os.path.realpath(path)
+        self._key = os.path.realpath(path)
         self._descriptor: int | None = None
 
     def acquire(self, *, wait: bool = False) -> bool:
@@ -60,16 +66,17 @@ class Lock:
         return True
 
     def _take(self) -> bool:
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            if _lockf(descriptor, os.F_TLOCK):
-                self._descriptor = descriptor
-        finally:
-            if self._descriptor != descriptor:
-                os.close(descriptor)
+        with _opening:
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                if _try_lock(descriptor):
+                    self._descriptor = descriptor
+                    _held[self._key] = self
+            finally:
+                if self._descriptor != descriptor:
+                    os.close(descriptor)
         if self._descriptor is None:
             return False
-        _held.add(self._key)
         job, restarts = _own_start()
         with suppress(OSError):  # on a full disk the lock must still work, to record why the run ends
             os.ftruncate(descriptor, os.write(descriptor, f"{job} {restarts}".encode()))
@@ -95,10 +102,17 @@ class Lock:
         if self._descriptor is not None:
             with suppress(OSError):  # a note means nothing without the lock
                 os.ftruncate(self._descriptor, 0)
+            with suppress(OSError):  # a child that is about to `exec` still shares the descriptor
+                _request(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+            self._close()
+
+    def _close(self) -> None:
+        assert self._descriptor is not None
+        with _opening:
             with suppress(OSError):  # NFS reports here that the note was not written, and closes all the same
                 os.close(self._descriptor)
             self._descriptor = None
-            _held.discard(self._key)
+            _held.pop(self._key, None)
 
     def __enter__(self) -> None:
         self.acquire(wait=True)
@@ -106,19 +120,36 @@ class Lock:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
-    def is_held(self) -> bool:
-        """Whether any process holds it, this one included. One that this job may take over is not held."""
-        return self._key in _held or (disk.reading(self._path, self._test) and not self._is_abandoned())
+    def is_held(self, *, without_locks: bool = False) -> bool:
+        """Whether any process holds it, this one included. One that this job may take over is not held.
 
-    def _test(self) -> bool:
+        `without_locks` is the answer on a file system that has none.
+        """
+        if self._key in _held:
+            return True
+        return disk.reading(self._path, lambda: self._test(without_locks)) and not self._is_abandoned()
+
+    def _test(self, without_locks: bool) -> bool:
         try:
             descriptor = os.open(self._path, os.O_RDONLY)
         except FileNotFoundError:
             return False
         try:
-            return not _lockf(descriptor, os.F_TEST)
+            found = _request(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK)
         finally:
             os.close(descriptor)
+        return without_locks if found is None else found != fcntl.F_UNLCK
+
+
+def _start_child() -> None:
+    global _threads
+    _threads = threading.RLock()  # its holder may be a thread that the fork does not have
+    for lock in list(_held.values()):
+        lock._close()
+    _opening.release()
+
+
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_start_child)
 
 
 @contextmanager
@@ -135,20 +166,27 @@ def _own_start() -> tuple[str, int]:
     return job, int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
-def _lockf(descriptor: int, command: int) -> bool:
+def _try_lock(descriptor: int) -> bool:
     try:
-        os.lockf(descriptor, command, 0)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        _warn_of_no_locks()
+        _request(descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+    except (BlockingIOError, PermissionError):
+        return False
     return True
+
+
+def _request(descriptor: int, command: int, kind: int) -> int | None:
+    """The kind of lock in the system's answer, or None if the file system has no locks."""
+    try:
+        return int(
+            _FLOCK.unpack(fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, 0, 0, 0)))[0]
+        )
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    _warn_of_no_locks()
+    return None
 
 
 @cache
 def _warn_of_no_locks() -> None:
-    log.warning(
-        "This file system has no locks, so a run may show as lost while it runs. Do not resume it twice."
-    )
+    log.warning("This file system has no locks, so only its heartbeat shows that a run is running.")

@@ -152,7 +152,7 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     record = record or run.read()
     if record.status in ("finished", "pruned", "failed"):
         return record.status
-    if record.status == "running" and run.writer_lock.is_held():
+    if record.status == "running" and run.writer_lock.is_held(without_locks=_beats_here(record)):
         return "running"
     ticket = record.ticket
     queue = queue or Queue()
@@ -171,6 +171,15 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     # It may have ended in good order between the reading of its record and the test of its lock.
     again = run.read()
     return "lost" if again == record else read(run, again, queue)
+
+
+def _beats_here(record: Record) -> bool:
+    return any(
+        attempt.host == socket.gethostname()
+        and time.time() - attempt.heartbeat < SILENCE_SECONDS
+        and psutil.pid_exists(attempt.pid)
+        for attempt in record.attempts[-1:]
+    )
 
 
 def _read_queued(run: Run, ticket: Ticket, queue: Queue) -> Status:
