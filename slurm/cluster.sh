@@ -8,7 +8,7 @@
 # `away` stops the controller alone, and `back` starts it again, with whatever slurm.conf says by then.
 # It has two nodes with four CPUs and two pretend GPUs each, and no accounting. Jobs in the partition `high`
 # preempt those in `low` (the default) at once, and those in `grace` after ten seconds.
-# PORTS names three free ports, and EXTRA holds further lines for slurm.conf.
+# It finds three free ports, unless PORTS names them. EXTRA holds further lines for slurm.conf.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin
 
@@ -72,9 +72,16 @@ stop() {
   done
 }
 
+# At random, for clusters that start together, and below the range that outgoing connections take theirs from.
+free_ports() {
+  for port in $(shuf --input-range=10000-32767 --head-count=100); do
+    grep -qs ":$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6 || printf '%s ' "$port"
+  done
+}
+
 configure() {
   local ports
-  read -ra ports <<<"${PORTS:-26810 26811 26812}"
+  read -ra ports <<<"${PORTS:-$(free_ports)}"
   mkdir -p "$home"/{state,devices} "${nodes[@]/#/$home/spool/}"
   ln -sf /dev/null "$home/devices/gpu0"
   ln -sf /dev/null "$home/devices/gpu1"

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,6 @@ import pytest
 
 from onward.runs import journal, status
 from onward.runs.directory import Run
-from onward_launchers.environment import reserved_port
 from support import wait_for
 
 collect_ignore = ["project"]
@@ -218,12 +217,8 @@ def cluster(request, tmp_path_factory):
         name for name in ("sbatch", "slurmctld", "slurmd", "munged") if not shutil.which(name, path=search)
     ]:
         _unavailable(f"{missing[0]} is missing: install slurm-wlm and munge")
-    held = ExitStack()
-    request.addfinalizer(held.close)
-    ports = " ".join(str(held.enter_context(reserved_port())) for _ in range(3))
     cluster = Cluster(tmp_path_factory.mktemp("slurm"), request.config.rootpath / "slurm/cluster.sh")
-    variables = {**os.environ, "PORTS": ports}
-    done = subprocess.run([cluster.script, "up", cluster.home], env=variables, capture_output=True, text=True)
+    done = subprocess.run([cluster.script, "up", cluster.home], capture_output=True, text=True)
     if done.returncode == 3:
         _unavailable(done.stderr.strip())
     assert done.returncode == 0, done.stderr
