@@ -62,7 +62,7 @@ def test_discarding_removes_only_the_folders_that_the_launch_made(tmp_path):
 def test_a_fork_is_paused_with_the_history_up_to_its_checkpoint(run, save, tmp_path):
     writer = journal.Journal(run.journal)
     for step, score in ((1, 0.5), (2, None), (3, 0.9), (4, 0.1)):
-        writer.append({"step": step, "metrics": {}})
+        writer.append({"step": step, "time": 0, "metrics": {}})
         save(step, score, size=writer.size)
     writer.close()
     fork = creation.fork(run, run.checkpoints.choose("3"), tmp_path / "fork")

@@ -55,7 +55,7 @@ def test_readers_outlast_stale_handles(run, save):
     with disk_faults.injected(run.path, 1, 0.15) as faults:
         lines = journal.Journal(run.journal)
         for step in range(40):
-            lines.append({"step": step, "metrics": {"loss": step}})
+            lines.append({"step": step, "time": 0, "metrics": {"loss": step}})
             assert run.read().name == "toy" and run.config()["lr"] == 0.1
             assert [each["step"] for each, _ in journal.read(run.journal)] == list(range(step + 1))
             assert run.checkpoints.latest().step == 3 and not run.writer_lock.is_held()
@@ -66,12 +66,12 @@ def test_readers_outlast_stale_handles(run, save):
 
 def test_the_error_of_one_write_brings_back_the_lines_before_it(run):
     lines = journal.Journal(run.journal)
-    lines.append({"step": 1, "metrics": {}})
+    lines.append({"step": 1, "time": 0, "metrics": {}})
     run.journal.write_bytes(bytes(lines.size))  # the hole that NFS leaves when it cannot write a page back
     lines._file.close()
     lines._file = open("/dev/full", "wb", buffering=0)  # noqa: SIM115
-    lines.append({"step": 2, "metrics": {}})
-    lines.append({"step": 3, "metrics": {}})
+    lines.append({"step": 2, "time": 0, "metrics": {}})
+    lines.append({"step": 3, "time": 0, "metrics": {}})
     lines.close()
     assert [json.loads(line)["step"] for line in run.journal.read_bytes().splitlines()] == [1, 2, 3]
 

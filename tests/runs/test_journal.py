@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from onward.runs import journal
+from onward.runs import events, journal
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def write(path, steps, **metrics):
     writer = journal.Journal(path)
     sizes = {}
     for step in steps:
-        writer.append({"step": step, "metrics": metrics or {"loss": step / 2}})
+        writer.append({"step": step, "time": 1.0, "metrics": metrics or {"loss": step / 2}})
         sizes[step] = writer.size
         assert writer.size == path.stat().st_size
     writer.close()
@@ -76,3 +76,62 @@ def test_the_newest_values_come_from_the_tail_alone(path, logged_warnings):
     write(path, [100], score=7)
     assert journal.last(path, tail=200) == {"step": 100, "metrics": {"loss": 49.5, "score": 7}}
     assert logged_warnings == []
+
+
+DAMAGE = [
+    b"",
+    b"[]",
+    b"7",
+    b"[" * 5000,
+    b'{"step": 3, "ti',
+    b'{"time": 1.0, "metrics": {"loss": 1}}',
+    b'{"step": 3, "metrics": {"loss": 1}}',
+    *(
+        b'{"step": %s, "time": 1.0, "metrics": {"loss": 1}}' % step
+        for step in b'"3" null 3.5 -3 1 93'.split()
+    ),
+    *(b'{"step": 3, "time": %s, "metrics": {"loss": 1}}' % time for time in b'"x" NaN 1e300'.split()),
+    *(
+        b'{"step": 3, "time": 1.0, "metrics": %s}' % it
+        for it in (b"[]", b'{"a": null}', b'{"a": 1%0400d}' % 0)
+    ),
+]
+
+
+@pytest.mark.parametrize("damage", DAMAGE, ids=range(len(DAMAGE)))
+def test_any_damage_costs_one_line_to_a_reader_and_to_a_resume(path, damage):
+    sizes = write(path, range(1, 8))
+    lines = path.read_bytes().splitlines()
+    lines[2] = damage
+    path.write_bytes(b"\n".join(lines) + b"\n")
+    assert steps(path) == [1, 2, 4, 5, 6, 7]
+    journal.cut(path, sizes[5], 5)
+    write(path, [6])
+    assert steps(path) == [1, 2, 4, 5, 6]
+
+
+def test_a_deleted_line_does_not_shift_the_cut(path):
+    sizes = write(path, range(1, 8))
+    path.write_bytes(path.read_bytes()[sizes[1] :])
+    journal.cut(path, sizes[5], 5)
+    assert steps(path) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "damage", [b"\xff\x00", b"[]", b'{"step": 2}', b'{"step": 2, "kind": [], "reason": "%s"}' % (b"x" * 99)]
+)
+def test_a_damaged_event_costs_one_line_to_a_reader_and_to_a_resume(path, damage):
+    log = events.EventLog()
+    log.open(path)
+    for step in range(1, 6):
+        log.add(step, "spike", "It was high.")
+        if step == 3:
+            saved = log.state_dict()
+    lines = path.read_bytes().splitlines()
+    lines[1] = damage
+    path.write_bytes(b"\n".join(lines) + b"\n")
+    assert len(events.describe(events.read(path), 50)) == 4
+    log.load_state_dict(saved)
+    log.open(path)
+    log.add(4, "spike", "It was high.")
+    assert [each["step"] for each in events.read(path)] == [1, 3, 4]

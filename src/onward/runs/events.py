@@ -1,6 +1,7 @@
 """`events.jsonl`: a line for each spike, and for each thing that a run did to heal itself."""
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from onward.runs import disk
+
+log = logging.getLogger(__name__)
 
 _NAMES = {
     "spike": ("spike", "spikes"),
@@ -30,7 +33,11 @@ class EventLog:
     def open(self, path: Path) -> None:
         """On the one rank that writes."""
         self._path = path
-        self._size = min(self._size, len(_content(path)))
+        content = _content(path)
+        count = self.counts.total()
+        # Damage may have moved the place at which the checkpoint's lines end.
+        if content[self._size - 1 : self._size] != b"\n" or content.count(b"\n", 0, self._size) != count:
+            self._size = sum(len(line) + 1 for line in content.split(b"\n")[:-1][:count])
         with suppress(FileNotFoundError):
             disk.writing(path, lambda: os.truncate(path, self._size))
 
@@ -65,7 +72,17 @@ def _content(path: Path) -> bytes:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _content(path).split(b"\n")[:-1]]
+    found = []
+    for number, line in enumerate(_content(path).split(b"\n")[:-1], 1):
+        event = None
+        with suppress(ValueError, RecursionError):
+            event = json.loads(line)
+        match event:
+            case {"step": int(), "kind": str(), "reason": str()}:
+                found.append(event)
+            case _:
+                log.warning(f"Line {number} of {path} is damaged, and is left out.")
+    return found
 
 
 def summarise(counts: Mapping[str, int]) -> str:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from onward.runs.files import strict
 log = logging.getLogger(__name__)
 
 _MOST_UNSYNCED = 1 << 23  # bytes
+_TAIL = 1 << 14  # bytes
+_HUGE = 10**11  # for a step, or for seconds since 1970
 
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -82,20 +84,37 @@ def _lines(path: Path, offset: int) -> Iterator[bytes]:
             offset += sum(map(len, lines))
 
 
+def parse(line: bytes) -> dict[str, Any] | None:
+    """The record, whose values are floats, or None if the line is damaged."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        record: dict[str, Any] = json.loads(line)
+        record["metrics"] = {name: float(value) for name, value in record["metrics"].items()}
+        if type(record["step"]) is int and 0 <= record["step"] < _HUGE and 0 <= record["time"] < _HUGE:
+            return record
+    return None
+
+
 def read(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole record from byte `offset` on, with the offset that follows it. Values are floats."""
-    for line in _lines(path, offset):
-        offset += len(line)
-        try:
-            record = json.loads(line)
-            record["metrics"] = {name: float(value) for name, value in record["metrics"].items()}
-        except (ValueError, KeyError, TypeError):
+    """Each sound record from byte `offset` on, with the offset that follows it."""
+    before = 0
+    parsed = chain(((parse(line), len(line)) for line in _lines(path, offset)), [(None, 0)] * 2)
+    for ((record, size), (second, _)), (_, (third, _)) in pairwise(pairwise(parsed)):
+        offset += size
+        if record and _in_order(before, record["step"], second, third):
+            before = record["step"]
+            yield record, offset
+        else:
             log.warning(f"{path} has a damaged line before byte {offset}; its values are left out.")
-            continue
-        yield record, offset
+            before = min(before, record["step"]) if record else before
 
 
-def last(path: Path, tail: int = 1 << 14) -> dict[str, Any]:
+def _in_order(before: int, step: int, *following: dict[str, Any] | None) -> bool:
+    """Steps never decrease. One that damage has raised would hide the later ones from MLflow."""
+    after = [record["step"] for record in following if record]
+    return before <= step and not (after and before <= min(after) and max(after) < step)
+
+
+def last(path: Path, tail: int = _TAIL) -> dict[str, Any]:
     """The newest `step`, and the newest value of each of the `metrics` in the journal's last few lines."""
     newest: dict[str, Any] = {"step": 0, "metrics": {}}
     size = disk.reading(path, lambda: path.stat().st_size if path.exists() else 0)
@@ -109,7 +128,20 @@ def last(path: Path, tail: int = 1 << 14) -> dict[str, Any]:
 def cut(path: Path, size: int, step: int) -> None:
     """Cut the journal back to the `size` that it had when the checkpoint of `step` was taken."""
     disk.writing(path, path.touch)
-    if size and next(_lines(path, size - 1), b"") != b"\n":
+    if size and not _ends_step(path, size, step):
         log.warning(f"{path} is not as the checkpoint left it. The curves may have a gap before step {step}.")
         size = max((end for record, end in read(path) if record["step"] <= step), default=0)
     disk.writing(path, lambda: os.truncate(path, size))
+
+
+def _ends_step(path: Path, size: int, step: int) -> bool:
+    """Whether a line ends at `size`, with no later step before it and no earlier one after it."""
+    end = max(0, size - _TAIL)
+    for line in _lines(path, end):
+        end += len(line)
+        if end >= size:
+            before, after = parse(line), parse(next(_lines(path, end), b""))
+            return end == size and not (
+                (before and before["step"] > step) or (after and after["step"] < step)
+            )
+    return False

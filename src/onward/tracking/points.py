@@ -1,7 +1,6 @@
 """Reads from a journal the points that an MLflow run lacks."""
 
 import bisect
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,8 @@ def offset_of(path: Path, step: int) -> int:
         def step_after(offset: int) -> float:
             file.seek(offset)
             file.readline()
-            try:
-                return float(json.loads(file.readline())["step"])
-            except (ValueError, KeyError, TypeError):  # the end, or a damaged line: look earlier
-                return math.inf
+            record = journal.parse(file.readline())
+            return record["step"] if record else math.inf  # at the end or a damaged line, look earlier
 
         return bisect.bisect_left(range(path.stat().st_size), float(step), key=step_after)
 
