@@ -1,3 +1,4 @@
+import json
 import logging
 
 from onward.runs import creation, logs
@@ -31,6 +32,8 @@ def test_the_warnings_of_any_rank_are_kept_once_and_without_secrets(project, mon
     project.ranks(2, "run", *words)
     expected = ["Built with ${oc.env:TOKEN}.", "Rank 1 saw something."]
     assert record("run")["warnings"] == expected
+    assert json.loads(project.onward("status", "--json", ".").out)[0]["warnings"] == expected
+    assert all(text in project.onward("status", "run").out for text in expected)
 
 
 def test_a_flood_of_warnings_leaves_room_for_another_kind(tmp_path):
@@ -49,3 +52,11 @@ def test_a_warning_that_cannot_be_kept_does_not_end_the_run(tmp_path):
         (run.path / "run.json").write_text("{")
         log.warning("Something.", extra=KEPT)
     assert "could not be kept" in run.log_file().read_text()
+
+
+def test_a_warning_that_many_runs_share_is_listed_once(project):
+    for number in range(12):
+        with creation.create_run(project / f"all/run_{number}", {"run": {"name": "toy"}}).editing() as each:
+            each.warnings = ["Common.", *["Rare."] * (number == 11)]
+    listed = project.onward("status", "all").out
+    assert listed.count("Common.") == 1 and "run_11: Rare." in listed

@@ -89,7 +89,7 @@ def _run_cells(folders: list[Folder]) -> list[dict[str, Any]]:
             **row.varying,
             "training_seconds": round(row.seconds()["training"], 1),
             "error": row.note(),
-            "warning": row.record.warning,
+            "warning": " ".join(row.record.all_warnings()) or None,
             "dir": str(row.run.path),
         }
         for folder in folders
@@ -113,6 +113,7 @@ def _as_json(row: Row) -> dict[str, Any]:
         "seconds": row.seconds(),
         "error": row.note(),
         "warning": record.warning,
+        "warnings": record.all_warnings(),
         "events": row.events(),
         "slurm_job": row.job,
         "retries": record.ticket.retries if record.ticket else 0,

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from onward.cli.listing import PHASES, Folder, Row
@@ -37,13 +37,27 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
         lines.append(describe_winner(groups))
     notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
-    notes += [f"{row.run.path.name}: {row.record.warning}" for row in rows if row.record.warning]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := events.summarise(row.record.events))]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes; --json has them all."]
+    notes += _warnings(rows)
     if len(rows) == 1:
         notes += events.describe(rows[0].events(), _MOST_EVENTS)
     return "\n".join([*lines, *notes, *folder.describe_search()])
+
+
+def _warnings(rows: list[Row]) -> list[str]:
+    """Each once, with the runs that have it. The rarest come first."""
+    names = defaultdict(list)
+    for row in rows:
+        for text in row.record.all_warnings():
+            names[text].append(row.run.path.name)
+    lines = [
+        f"{abridge(names[text], 3)}: {text}" for text in sorted(names, key=lambda text: len(names[text]))
+    ]
+    if len(rows) > 1 and len(lines) > _MOST_NOTES:
+        lines[_MOST_NOTES:] = [f"{len(lines) - _MOST_NOTES} more warnings; --json has them all."]
+    return lines
 
 
 def describe_winner(groups: list[Group]) -> str:
