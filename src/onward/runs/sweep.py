@@ -29,7 +29,8 @@ class Plan:
     driver: dict[str, Any] | None = None  # that sweeper's process, until it has asked for its last run
 
     def is_repeated(self, key: str) -> bool:
-        return any(f"{key}.".startswith(f"{each}.") for each in self.repeated)
+        """Another split is a repeat too: the luckiest one is no better setting."""
+        return any(f"{key}.".startswith(f"{each}.") for each in (*self.repeated, "data_seed"))
 
     def was_cut_short(self) -> bool:
         """Whether its sweeper ended before it had asked for all its runs."""

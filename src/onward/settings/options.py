@@ -164,6 +164,8 @@ def instantiate(node: Mapping[str, Any], key: str, supplied: Mapping[str, Any]) 
     try:
         # As a partial, so that what is supplied does not pass through OmegaConf.
         maker = hydra.utils.instantiate({"_convert_": "all", **_for_hydra(node), "_partial_": True})
+        if maker.func is _call:
+            maker = partial(*maker.args, **maker.keywords)
         if node.get("_partial_"):  # a plain one: Hydra's would run its checks again on every call
             return partial(maker.func, *maker.args, **maker.keywords, **supplied)
         if not maker.args:

@@ -53,7 +53,10 @@ class ComponentSettings:
 class InitSettings:
     """The weights that a run starts from."""
 
-    path: str | None = setting(None, "Starting weights: a run, a checkpoint, a .safetensors or a .pt file.")
+    path: str | None = setting(
+        None, "Starting weights: a finished run or sweep, a checkpoint, a .safetensors or a .pt file."
+    )
+    checkpoint: str | None = setting(None, "Of that run: `best`, `latest` or a step. Null: its result.")
     strict: bool = setting(True, "False: load what matches, and list the rest.")
 
 
@@ -198,7 +201,10 @@ class Settings:
     """Everything in a config but the objects that it builds."""
 
     lr: float = setting(1e-3, "Peak learning rate.", least=0)
-    seed: int = setting(0, "The one seed.", least=0)
+    seed: int = setting(0, "Seeds the starting weights, the order of the samples and training.", least=0)
+    data_seed: int | None = setting(
+        None, "Seeds the building of the data, and so a split. Null: that of `init.path`, or else 0.", least=0
+    )
     duration: Span = setting(1000, "The run ends here, or when every component has stopped.", positive=True)
     batch_size: int = setting(32, "Samples per update, over all ranks.", positive=True)
     micro_batch_size: int | Literal["auto"] | None = setting(
