@@ -3,11 +3,10 @@
 import shutil
 import sys
 from collections import Counter, defaultdict
-from typing import Any
 
 from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
-from onward.runs import events
+from onward.runs import events, ranking, swept
 from onward.runs.ranking import Group
 from onward.runs.record import Record
 from onward.terminal import printable
@@ -15,7 +14,6 @@ from onward.terminal import printable
 _MOST_KEYS = 6
 _MOST_NOTES = 10
 _MOST_EVENTS = 50
-_WIDEST_VALUE = 28
 _MUCH = 0.05  # of the best score
 
 Column = tuple[str, list[str]]
@@ -34,7 +32,7 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
     else:
         lines += _run_table(rows)
     if len(rows) > 1 and folder.sweep.exists() and rows[0].score is not None:
-        lines.append(describe_winner(groups))
+        lines.append(printable(ranking.announce(groups)))
     notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := row.setbacks())]
     notes += [f"{row.run.path.name}: {note}" for row in rows if (note := events.summarise(row.record.events))]
@@ -60,22 +58,13 @@ def _warnings(rows: list[Row]) -> list[str]:
     return lines
 
 
-def describe_winner(groups: list[Group]) -> str:
-    best = groups[0]
-    is_open = any(each.record.status in ("queued", "running", "paused") for g in groups for each in g.entries)
-    words = abridge((f"{key}={_value(value)}" for key, value in best.settings.items()), _MOST_KEYS)
-    setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
-    title = "Best so far" if is_open or not best.counted else "Winner"
-    return printable(f"{title}: {best.entries[0].run.path.name}{setting if words else ''}.")
-
-
 def _group_table(groups: list[Group]) -> list[str]:
     metrics = (each.record.best["metric"] for group in groups for each in group.entries if each.record.best)
     counts = [(len(group.scores), len(group.entries)) for group in groups]
     keys = list(groups[0].settings)[:_MOST_KEYS]
     return _aligned(
         [
-            *((key, [_value(group.settings[key]) for group in groups]) for key in keys),
+            *((key, [swept.text(group.settings[key]) for group in groups]) for key in keys),
             (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
             ("deviation", ["" if group.deviation is None else f"{group.deviation:.2g}" for group in groups]),
             ("runs", [str(all_) if scored == all_ else f"{scored} of {all_}" for scored, all_ in counts]),
@@ -96,7 +85,7 @@ def _run_table(rows: list[Row]) -> list[str]:
     if any(lasts := [_score(row.last) if _has_moved_away(row) else "" for row in rows]):
         columns.append(("last", lasts))
     keys = list(rows[0].varying)
-    columns += [(key, [_value(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
+    columns += [(key, [swept.text(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
     if any(row.job for row in rows):
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]
@@ -129,13 +118,6 @@ def _aligned(columns: list[Column]) -> list[str]:
 
 def _step(record: Record) -> str:
     return f"{record.step}/{record.total_steps}" if record.total_steps else str(record.step)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    return text if len(text) <= _WIDEST_VALUE else "..." + text[3 - _WIDEST_VALUE :]
 
 
 def _duration(seconds: float) -> str:

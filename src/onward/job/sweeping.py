@@ -15,7 +15,7 @@ from onward.errors import InputError
 from onward.job import checks, launching, overrides
 from onward.job.composing import Composed, Composer
 from onward.job.search import budget, rounds
-from onward.job.search.space import Space, trial_of
+from onward.job.search.space import Space, axes_of, trial_of
 from onward.runs import creation, mirror, status, swept
 from onward.runs.directory import Run
 from onward.runs.record import Trial
@@ -32,6 +32,7 @@ class _Launch:
     def __init__(self, composer: Composer) -> None:
         self._composer = composer
         self._configs: list[Composed] = []
+        self._points: list[Sequence[Override]] = []
         self.claims = launching.Claims()
         self.sweep: Sweep | None = None
         self.runs: list[Run] = []
@@ -68,7 +69,7 @@ class _Launch:
         sweep = self.claim(jobs[0].settings.run, plan)
         if plan.is_search:
             log.info(budget.describe_cost(jobs, len(settings)))
-        self.code = rounds.start(sweep, self._open(jobs, trials))
+        self.code = rounds.start(sweep, self._open(jobs, space.points, trials))
 
     def train_batch(self, batch: Sequence[Sequence[Override]], *, wait: bool) -> list[launching.Job]:
         """What a sweeper of Hydra's asks for."""
@@ -78,11 +79,13 @@ class _Launch:
         )
         if launching.print_scripts(jobs):
             return []
-        unfinished = self._open(jobs, [None] * len(jobs))
+        unfinished = self._open(jobs, batch, [None] * len(jobs))
         self.code = max(self.code, launching.start(unfinished, self.sweep.path, sweep=True, wait=wait))
         return jobs
 
-    def _open(self, jobs: list[launching.Job], trials: Sequence[Trial | None]) -> list[launching.Job]:
+    def _open(
+        self, jobs: list[launching.Job], points: Sequence[Sequence[Override]], trials: Sequence[Trial | None]
+    ) -> list[launching.Job]:
         """Returns those to launch."""
         assert self.sweep
         places = [self.sweep.path / f"run_{len(self.runs) + index}" for index in range(len(jobs))]
@@ -93,8 +96,11 @@ class _Launch:
         ]
         self.runs += map(Run, places)
         self._configs += [job.composed for job in jobs]
+        self._points += points
+        flat = {f"run_{number}": trees.flatten(each.config) for number, each in enumerate(self._configs)}
+        named = dict(zip(flat, self._points, strict=True))
+        swept.store_axes(self.sweep.path, axes_of(self._composer, named, list(flat.values())))
         if self._is_new:  # in one that is launched again, a refusal may yet put the earlier configs back
-            flat = {f"run_{number}": trees.flatten(each.config) for number, each in enumerate(self._configs)}
             swept.store(self.sweep.path, flat, [each.references for each in self._configs])
         return unfinished
 

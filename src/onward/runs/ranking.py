@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.errors import abridge
 from onward.runs import swept
 from onward.runs.directory import Run
 from onward.runs.record import Record
@@ -87,6 +88,16 @@ def winner(folder: Path) -> Entry | None:
     return entries[0] if len(entries) == 1 or (entries and entries[0].score is not None) else None
 
 
+def announce(groups: list[Group]) -> str:
+    """A sentence that names the winner."""
+    best = groups[0]
+    statuses = {each.record.status for group in groups for each in group.entries}
+    title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"
+    words = abridge((f"{key}={swept.text(value)}" for key, value in best.settings.items()), 6)
+    setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
+    return f"{title}: {best.entries[0].run.path.name}{setting if words else ''}."
+
+
 def rank(folder: Path, records: Mapping[str, Record], plan: Plan) -> list[Entry]:
     """The runs of the best setting first, and the best of those first."""
     varying = swept.read(folder, dict(records)) if len(records) > 1 else {}
@@ -99,7 +110,8 @@ def group(entries: list[Entry], plan: Plan) -> list[Group]:
     groups: dict[str, Group] = {}
     for entry in sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name)):
         settings = {key: value for key, value in entry.varying.items() if not plan.is_repeated(key)}
-        groups.setdefault(repr(settings), Group(settings, [])).entries.append(entry)
+        identity = repr([swept.comparable(value) for value in settings.values()])
+        groups.setdefault(identity, Group(settings, [])).entries.append(entry)
     for each in groups.values():
         each.entries.sort(
             key=lambda entry: (entry.score is None, -entry.reach, _merit(Group({}, [entry]), plan))

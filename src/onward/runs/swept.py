@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,38 @@ from onward.settings import trees, yaml_files
 
 log = logging.getLogger(__name__)
 
+_WIDEST_VALUE = 28
+
 # Each run's settings as dotted keys, by the name of its directory.
 Table = dict[str, dict[str, Any]]
 
 
+@dataclass
+class Axes:
+    """What was typed to be swept, which the configs do not tell."""
+
+    keys: list[str] = field(default_factory=list)  # those that were given several values
+    options: Table = field(default_factory=dict)  # each run's choices among groups, such as `optimizer=sgd`
+    followers: list[str] = field(default_factory=list)  # keys that differ only as a result of those
+
+    def has(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") for each in self.keys)
+
+
 def store(sweep: Path, configs: Table, references: Sequence[Mapping[str, str]]) -> None:
     """Note the swept values in sweep.json, which spares `onward status` the reading of every config."""
-    Sweep(sweep).update(swept=_varying(configs, references))
+    Sweep(sweep).update(swept=_varying(configs, references, axes_of(sweep)))
+
+
+def store_axes(sweep: Path, axes: Axes) -> None:
+    """The runs that `axes` leaves out keep their options."""
+    options = {**axes_of(sweep).options, **axes.options}
+    Sweep(sweep).update(axes={**asdict(axes), "options": options})
+
+
+def axes_of(folder: Path) -> Axes:
+    content = Sweep(folder).read()
+    return Axes(**content.get("axes", {"keys": list(next(iter(content.get("swept", {}).values()), {}))}))
 
 
 def renew(sweep: Path, records: dict[str, Record]) -> None:
@@ -35,17 +61,41 @@ def read(folder: Path, records: dict[str, Record]) -> Table:
     if stored.keys() == records.keys() and not any(each.config_history for each in records.values()):
         return stored
     configs = {name: _flat_config(folder / name / "config.yaml") for name in records}
-    return _varying(configs, [each.references for each in records.values()])
+    axes = axes_of(folder)
+    history = (entry for each in records.values() for entry in each.config_history)
+    changed = {key.partition("[")[0] for entry in history for key in entry["changes"]}
+    axes.followers = [key for key in axes.followers if key not in changed]
+    if stored:  # a seed that was resumed with a longer time limit still repeats its setting
+        keys = {key for config in configs.values() for key in config if not axes.has(key)}
+        axes.followers += keys - set(trees.keys_affecting_training(keys))
+    return _varying(configs, [each.references for each in records.values()], axes)
 
 
-def _varying(configs: Table, references: Sequence[Mapping[str, str]]) -> Table:
+def comparable(value: Any) -> Any:
+    """1 and 1.0 are one rate."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def text(value: Any, digits: int = 6) -> str:
+    """For a table's cell."""
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    whole = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return whole if len(whole) <= _WIDEST_VALUE else "..." + whole[3 - _WIDEST_VALUE :]
+
+
+def _varying(configs: Table, references: Sequence[Mapping[str, str]], axes: Axes) -> Table:
+    groups = dict.fromkeys(key for options in axes.options.values() for key in options)
+    configs = {name: config and {**config, **axes.options.get(name, {})} for name, config in configs.items()}
     readable = [config for config in configs.values() if config]
-    keys = []
-    for key in dict.fromkeys(key for config in readable for key in config):
-        # A key that only follows another says nothing new, and each run has a directory of its own.
-        implied = key in ("run.dir", "search.trials") or all(key in each for each in references)
-        if not implied and len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1:
-            keys.append(key)
+    # A key that only follows another says nothing new, and each run has a directory of its own.
+    implied = {"run.dir", "search.trials", *axes.followers} - groups.keys()
+    keys = [
+        key
+        for key in dict.fromkeys([*groups, *(key for config in readable for key in config)])
+        if key not in implied and not all(key in each for each in references)
+        if len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1
+    ]
     return {name: {key: config.get(key) for key in keys} for name, config in configs.items()}
 
 

@@ -12,7 +12,7 @@ from onward.errors import InputError, abridge
 from onward.job import checks
 from onward.job.composing import Composed, Composer
 from onward.job.search import drawing
-from onward.job.search.space import Flat, Space, search_of, trial_of
+from onward.job.search.space import Flat, Space, axes_of, search_of, trial_of
 from onward.runs.record import Record, Trial
 from onward.runs.sweep import Plan, Sweep
 from onward.settings import trees
@@ -41,7 +41,7 @@ class Addition:
         self.plan = replace(
             self._space.plan(), rungs=before.rungs, reduction=before.reduction, mode=before.mode
         )
-        present = {self._space.identity(each) for name in records for each in self._versions(name)}
+        present = {self._space.identity(each): name for name in records for each in self._versions(name)}
         missing = {
             self._space.identity(flat): point
             for flat, point in zip(self._space.flat, self._space.points, strict=True)
@@ -55,6 +55,9 @@ class Addition:
             config, references = composer.compose(point, number)
             self.configs[f"run_{number}"] = Composed(checks.as_of(oldest, config), references)
         self._check_comparable(sweep)
+        points = {present[identity]: point for identity, point in missing.items() if identity in present}
+        points.update(zip(self.configs, self.points, strict=True))
+        self.axes = axes_of(composer, points, self._space.flat)
 
     def _versions(self, name: str) -> list[Flat]:
         """A run stands for the values that it was launched with, also after it has been given others."""

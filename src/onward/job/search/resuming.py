@@ -72,7 +72,8 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
             sweep.store(addition.plan if addition else replace(plan, words=[*plan.words, *lasting]))
         for name, job in added.items():
             claims.open(job, sweep.path / name, sweep=next(iter(records.values())).sweep, trial=trials[name])
-        if added:
+        if addition and added:
+            swept.store_axes(sweep.path, addition.axes)
             swept.renew(sweep.path, sweep.records())
         if waiting and jobs:  # they are to go on with the same code as the others
             modules = checks.target_modules([configs[name].config for name in waiting])

@@ -1,5 +1,6 @@
 """From a sweep's words to its runs' configs, and which of those are repeats of one setting."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from onward.job.composing import Composer
 from onward.job.search import drawing
 from onward.runs.record import Trial
 from onward.runs.sweep import Plan
+from onward.runs.swept import Axes, comparable
 from onward.settings import trees
 from onward.settings.schema import SearchSettings, Settings
 
@@ -71,7 +73,24 @@ class Space:
     def identity(self, config: Flat, plan: Plan | None = None) -> str:
         """The same for two configs that are one run of this sweep. With a `plan`, for two that are one setting."""
         keys = [key for key in self.keys if plan is None or not plan.is_repeated(key)]
-        return repr([_comparable(config.get(key, trees.ABSENT)) for key in keys])
+        return repr([comparable(config.get(key, trees.ABSENT)) for key in keys])
+
+
+def axes_of(composer: Composer, points: Mapping[str, Sequence[Override]], configs: Sequence[Flat]) -> Axes:
+    """`points` has the overrides of each run, by its name."""
+    lines: dict[str, dict[str, list[str]]] = {name: defaultdict(list) for name in points}
+    for name, point in points.items():
+        for each in point:
+            lines[name][each.key_or_group].append(str(each.input_line))
+    axes = Axes()
+    swept = _varying(list(lines.values()))
+    for name, point in points.items():
+        chosen = (each for each in point if each.key_or_group in swept and composer.is_for_hydra(each))
+        axes.options[name] = {each.get_key_element().lstrip("+"): each.value() for each in chosen}
+    values = (each for point in points.values() for each in point if not composer.is_for_hydra(each))
+    axes.keys = sorted({each.key_or_group for each in values} & set(swept))
+    axes.followers = [key for key in _varying(configs) if not axes.has(key)]
+    return axes
 
 
 def search_of(composer: Composer, axes: Sequence[Override]) -> SearchSettings:
@@ -94,8 +113,3 @@ def trial_of(settings: Settings, setting: str) -> Trial | None:
 def _varying(configs: Sequence[Flat]) -> list[str]:
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if len({repr(config.get(key, trees.ABSENT)) for config in configs}) > 1]
-
-
-def _comparable(value: Any) -> Any:
-    """1 and 1.0 are one rate."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
