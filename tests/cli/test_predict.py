@@ -86,7 +86,7 @@ def test_three_ranks_score_and_predict_what_one_does(project, strategy):
 def test_a_ranks_command_line_does_not_show_the_config(project):
     shown = "lambda net, batch: dict(words=[' '.join(sys.orig_argv)] * len(batch['x']))"
     (project / "tested.py").write_text(f"{TESTED}import sys\nmine.task.predict = {shown}")
-    project.train("run", "data._target_=tested.data", "vars.password=hunter2")
+    project.train("run", "data._target_=tested.data", "vars.word=hunter2")
     project.onward("predict", "run", "out.jsonl", "launcher.ranks=2")
     (words,) = {row["words"] for row in rows("out.jsonl")}
     assert "out.jsonl" in words and "hunter2" not in words

@@ -35,6 +35,8 @@ class Job:
 
 def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: bool) -> list[Job]:
     jobs = [Job(each, checks.settings_of(each.config), run) for each, run in zip(configs, runs, strict=True)]
+    for job in jobs:
+        changes.check_secrets(job.composed.config, job.run.path if job.run else job.settings.run.dir)
     if placement.own().size > 1:
         if sweep:
             raise InputError(

@@ -4,11 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError
-from onward.runs import stores
-from onward.settings import resolvers, trees
+from onward.runs import disk, stores
+from onward.runs.directory import find_runs
+from onward.settings import resolvers, secrets, trees, yaml_files
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,31 @@ def show(differences: trees.Diff) -> None:
                 log.info(f"  {sign} {key}: {text}", extra={"colour": colour})
 
 
+def check_secrets(config: Mapping[str, Any], folder: str | Path | None) -> None:
+    """Refuse a secret that is written out, unless a run in `folder` has it already, and must be able to go on."""
+    found = trees.secrets_in(config)
+    stored = [trees.secrets_in(run.config()) for run in find_runs(folder)] if found and folder else []
+    for key, values in found.items():
+        if not any(each.get(key) == values for each in stored):
+            cure = "write ${oc.env:NAME} in its place (in single quotes, in a shell)"
+            if key.startswith("launcher.setup"):
+                cure = "leave it out here: jobs inherit your environment, and ${oc.env:NAME} reads it"
+            raise InputError(
+                f"{key} holds a password or token, which would be stored with the run and its checkpoints. "
+                f"Export it as a variable, and {cure}."
+            )
+
+
+def shareable(path: Path) -> bytes:
+    """A stored config.yaml as it may leave the run. An earlier release let secrets into it."""
+    config = disk.read_yaml(path)
+    if trees.secrets_in(config):
+        return yaml_files.dump(trees.without_secrets(config)).encode()
+    return disk.read_bytes(path)
+
+
 def check_store(config: Mapping[str, Any]) -> None:
-    if trees.has_password(str(config["mlflow"]["uri"])):
+    if secrets.find(str(config["mlflow"]["uri"])):
         raise InputError(
             "mlflow.uri holds a password, which would be written to the run's files. Use MLFLOW_TRACKING_USERNAME "
             "and MLFLOW_TRACKING_PASSWORD, or write ${oc.env:NAME} in its place."

@@ -148,6 +148,11 @@ class Checkpoint:
         entries = {name: file_entry(path / name) for name in names if (path / name).is_file()}
         return cls(path, step, ranks or 1, 0, "val/loss", "min", None, False, entries)
 
+    def manifest(self) -> str:
+        content = {"format_version": _format_of(self.files), **asdict(self)}
+        del content["path"]
+        return files.to_json({**content, "sha256": _digest(content)})
+
     @property
     def has_only_weights(self) -> bool:
         return "state.rank0.json" not in self.files
@@ -268,11 +273,7 @@ class Checkpoints:
 
     def commit(self, checkpoint: Checkpoint) -> Path:
         """Write the manifest into the staged folder, whose files are synced, and give it its final name."""
-        content = {"format_version": _format_of(checkpoint.files), **asdict(checkpoint)}
-        del content["path"]
-        files.write_atomically(
-            checkpoint.path / "manifest.json", files.to_json({**content, "sha256": _digest(content)})
-        )
+        files.write_atomically(checkpoint.path / "manifest.json", checkpoint.manifest())
         disk.writing(checkpoint.path, lambda: files.sync(checkpoint.path))
         target = self.path / f"step_{checkpoint.step:08d}"
         replaced = self.path / f".replaced_{target.name}"

@@ -20,7 +20,7 @@ from onward.runs import disk, files, journal, lifecycle, locks, status
 from onward.runs.checkpoints import Checkpoint, frozen_origin
 from onward.runs.directory import Run, default_root
 from onward.runs.record import Record
-from onward.settings import trees, yaml_files
+from onward.settings import secrets, trees, yaml_files
 from onward.settings.schema import RunSettings
 
 # The folders that this process has made. A refusal removes no others.
@@ -123,11 +123,13 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     with writing(path):
         _make_folder(path)
         _require_free(path, None)
+        files.keep_private(source.path, path)
         disk.writing(path, (path / ".record.lock").touch)
         scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
         frozen: dict[str, Path] = {}  # copied once, so that the two runs share no file
         for earlier in (checkpoint, *scored):
             _make_folder(copy := target.checkpoints.path / earlier.path.name)
+            files.keep_private(earlier.path, copy)
             for name in {*disk.names(earlier.path), *filter(frozen_origin, earlier.files)}:
                 if name in frozen:
                     files.link_or_copy(frozen[name], copy / name)
@@ -162,6 +164,7 @@ def _copy(source: Path, target: Path, copy: Callable[[Path, Path], object] = shu
         shutil.copytree(source, target)
     else:
         disk.writing(target, lambda: copy(source, target))
+    files.keep_private(source, target)
 
 
 def discard(path: Path) -> None:
@@ -198,7 +201,7 @@ def _default_mlflow_uri() -> str:
     uri = os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         return f"sqlite:///{Path.cwd() / 'mlflow.db'}"
-    return "${oc.env:MLFLOW_TRACKING_URI}" if "@" in uri or trees.has_password(uri) else uri
+    return "${oc.env:MLFLOW_TRACKING_URI}" if "@" in uri or secrets.find(uri) else uri
 
 
 @cache

@@ -55,10 +55,28 @@ def link_or_copy(source: Path, target: Path) -> None:
             os.link(source, target)
         except OSError:
             target.unlink(missing_ok=True)  # NFS may link and lose its answer
-            shutil.copyfile(source, target)
+            shutil.copy(source, target)
         sync(target)
 
     disk.writing(target, once)
+
+
+def keep_private(source: Path, copy: Path, top: Path | None = None) -> None:
+    """Close `copy` to whoever cannot read `source`, by its own mode or that of a folder on the way to it.
+
+    The folders above `top` do not count. By default those are the ones that guard the copy too.
+    """
+    source = source.resolve()
+    guarding = (top or copy).resolve().parents
+    own = copy.stat()
+    mode = own.st_mode
+    for path, bit in [(source, 0o4), *((each, 0o1) for each in source.parents if each not in guarding)]:
+        found = path.stat()
+        if not found.st_mode & bit:
+            same_group = found.st_gid == own.st_gid and found.st_mode & bit << 3
+            mode &= ~0o007 if same_group else ~0o077
+    if mode != own.st_mode:
+        copy.chmod(mode)
 
 
 def sha256(path: Path, start: int = 0, size: int = sys.maxsize) -> str:

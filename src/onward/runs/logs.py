@@ -128,11 +128,12 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
         yield
         return
     config = run.config()
-    has_secrets = "oc.env" in repr(config)
+    has_secrets = "oc.env" in repr(config) or trees.secrets_in(config)
+    without_secrets = trees.redactor(config)
 
     def redact(record: logging.LogRecord) -> bool:
         if has_secrets:
-            record.msg = trees.redact(record.getMessage(), config)
+            record.msg = without_secrets(record.getMessage())
             record.args = None
         return True
 

@@ -23,6 +23,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
     name = settings.run.name or type(model).__name__.lower()
     config["run"] = {**config["run"], "name": name}
     changes.check_store(config)
+    changes.check_secrets(config, settings.run.dir)
     path = creation.claim(replace(settings.run, name=name))
     if run := creation.create_run(path, config):
         files.write_atomically(run.path / "script.json", files.to_json(dict(identity)))

@@ -33,7 +33,6 @@ _NETWORK_DISK = re.compile(
     r"(fuse\.)?(nfs\d?|lustre|gpfs|beegfs|ceph(fs|-fuse)?|glusterfs|panfs|wekafs|afs|cifs|smb\w*|sshfs"
     r"|virtiofs|9p|daos|dfuse|juicefs|pvfs2|quobyte|dvs|s3fs|gcsfuse|rclone)"
 )
-_CREDENTIALS = ["${oc.env:MLFLOW_TRACKING_TOKEN}", "${oc.env:MLFLOW_TRACKING_PASSWORD}"]
 
 
 def setting(config: dict[str, Any], name: str) -> Any:
@@ -80,9 +79,8 @@ def _quoted(file: Path | str) -> str:
 
 
 def conceal(text: str, config: dict[str, Any]) -> str:
-    """`text` without what `config` takes from the environment, and without MLflow's own credentials."""
-    text = trees.redact(text, {"config": config, "credentials": _CREDENTIALS})
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    """`text` as it may leave the run. A URI's user goes too, since that may be a token."""
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", trees.redact(text, config))
 
 
 def scheme(uri: str) -> str:

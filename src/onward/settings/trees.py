@@ -1,22 +1,19 @@
-"""Configs as plain nested data: flattening, comparing, and keeping environment values out of sight."""
+"""Configs as plain nested data: flattening, comparing, and keeping secrets out of sight."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from onward.errors import InputError
-from onward.settings import fields
+from onward.settings import fields, secrets
 from onward.settings.schema import FREE_KEYS, Settings
 from onward.settings.spans import Span, parse_span
 
 ABSENT = "<absent>"
 _ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
-_PASSWORD = re.compile(
-    r"(?<=://)[^/:@\s]*:(?!\$\{)[^\s/]+(?=@)|(?<=[?&;]password=)(?!\$\{)[^&\s]+", re.IGNORECASE
-)
 _SPAN_KEYS = ("duration", "every", "keep_every", "warmup", "start_after", "stop_after")
 # Shorter values are too likely to stand in a message by chance.
 _SHORTEST_SECRET = 6
@@ -71,16 +68,42 @@ def keys_affecting_training(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key not in FREE_KEYS and section(key) not in FREE_KEYS]
 
 
-def has_password(uri: str) -> bool:
-    return _PASSWORD.search(re.sub(r"\$\{[^{}]*\}", "${}", uri)) is not None
+def secrets_in(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The secrets that are written out in `config`, by key."""
+    found = {}
+    for key, value in flatten(config, lists=True).items():
+        if secrets.is_secret(key.partition("[")[0], value):
+            found[key] = [str(value)]
+        elif isinstance(value, str) and (places := secrets.find(value)):
+            found[key] = [value[start:end] for start, end in places]
+    return found
+
+
+def without_secrets(node: Any, key: str = "") -> Any:
+    """A config, or the value of its `key`, as it may leave the run."""
+    if isinstance(node, Mapping):
+        return {name: without_secrets(item, f"{key}.{name}") for name, item in node.items()}
+    if isinstance(node, list):
+        return [without_secrets(item, key) for item in node]
+    if secrets.is_secret(key, node):
+        return secrets.BLANK
+    return secrets.blank(node) if isinstance(node, str) else node
+
+
+def redactor(config: Mapping[str, Any]) -> Callable[[str], str]:
+    """Takes out of a text what looks like a secret, the secrets here, and the variables that `config` reads."""
+    read = set(_ENV.findall(repr(config)))
+    known = {value: secrets.BLANK for values in secrets_in(config).values() for value in values}
+    for name, value in os.environ.items():
+        if name in read or secrets.is_secret(name, value):
+            known[value] = f"${{oc.env:{name}}}"
+    values = sorted((value for value in known if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, values)) or "(?!)")
+    return lambda text: secrets.blank(pattern.sub(lambda match: known[match[0]], text))
 
 
 def redact(text: str, config: Mapping[str, Any]) -> str:
-    """`text` without the passwords of URIs, and without the environment values that `config` refers to."""
-    for name in set(_ENV.findall(repr(config))):
-        if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-            text = text.replace(value, f"${{oc.env:{name}}}")
-    return _PASSWORD.sub("***", text)
+    return redactor(config)(text)
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Uploads a run's config, logs, media and checkpoints, and removes the uploads that are out of date."""
 
+import hashlib
 import json
 import logging
 import os
@@ -7,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from onward.runs import disk, stores
+from onward.runs import changes, disk, stores
 from onward.runs.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.runs.directory import Run
 from onward.tracking import bookkeeping, datasets, names
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 WEIGHTS_LIMIT_BYTES = 500_000_000
 _TREE = "state.rank0.json"
 _DATA = names.hidden("data")
+_TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
 _THUMBNAIL = 256  # pixels, as MLflow's own
 
 
@@ -139,7 +141,8 @@ class Artifacts:
             if all(checkpoint.file(name).is_file() for name in stamps):  # else pruned or damaged
                 for name, stamp in stamps.items():
                     home = f"checkpoints/{FROZEN_FOLDER}" if frozen_origin(name) else folder  # sent once
-                    sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp)
+                    make = partial(_write_manifest, checkpoint) if name == "manifest.json" else None
+                    sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp, make)
                 if tree and "manifest.json" not in stamps:
                     write = partial(_write_weights_tree, checkpoint, tree, unscored)
                     stamp = checkpoint.files[_TREE]["sha256"]
@@ -171,9 +174,11 @@ class Artifacts:
             copy = Path(scratch, leaf)  # MLflow names an artifact after its file
             if source.make is not None:
                 source.make(copy)
-            elif folder == "logs":
-                text = source.path.read_text(encoding="utf-8", errors="replace")
-                copy.write_text(stores.conceal(text, config), encoding="utf-8")
+            elif leaf == "config.yaml" and not name.startswith("media/"):
+                copy.write_bytes(changes.shareable(source.path))
+            elif copy.suffix in _TEXTS and not name.startswith("checkpoints/"):
+                text = source.path.read_bytes().decode(errors="surrogateescape")
+                copy.write_bytes(stores.conceal(text, config).encode(errors="surrogateescape"))
             else:
                 copy.symlink_to(source.path)
             self._store.write(self._repository.log_artifact, str(copy), folder or None)
@@ -210,6 +215,15 @@ def _tree(checkpoint: Checkpoint) -> dict[str, Any]:
 @lru_cache(maxsize=2)
 def _parsed(path: Path, version: str) -> dict[str, Any]:
     return dict(json.loads(disk.read_bytes(path)))
+
+
+def _write_manifest(checkpoint: Checkpoint, path: Path) -> None:
+    """It vouches for the config as that is uploaded."""
+    listed = dict(checkpoint.files)
+    if "config.yaml" in listed:
+        config = changes.shareable(checkpoint.path / "config.yaml")
+        listed["config.yaml"] = {"bytes": len(config), "sha256": hashlib.sha256(config).hexdigest()}
+    path.write_text(replace(checkpoint, files=listed).manifest())
 
 
 def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], unscored: bool, path: Path) -> None:

@@ -9,6 +9,7 @@ from mlflow.entities import Run as MlflowRun
 
 from onward.runs import stores
 from onward.runs.directory import Run
+from onward.settings import trees
 from onward.tracking import names
 from onward.tracking.store import Store
 
@@ -20,7 +21,9 @@ def log(run: Run, store: Store, target: MlflowRun, fingerprint: dict[str, str]) 
     config = run.config()
     data: dict[str, Any] = config.get("data") or {}
     kind = str(data.get("_target_", "data")).rpartition(".")[2]
-    source = names.value(stores.conceal(json.dumps({"tags": data}, default=str), config), 4000)
+    source = names.value(
+        stores.conceal(json.dumps({"tags": trees.without_secrets(data)}, default=str), config), 4000
+    )
     inputs = []
     for split, context in _CONTEXTS.items():
         own = {key: value for key, value in fingerprint.items() if re.match(rf"(\w+ of )?{split}\b", key)}

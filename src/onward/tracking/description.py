@@ -48,7 +48,7 @@ def swept_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, 
     sweep = Sweep(run.path.parent)
     if not record.sweep or not sweep.exists():
         return {}
-    flat = trees.flatten(config)
+    flat = trees.flatten(trees.without_secrets(config))
     return {key: flat[key] for key in _swept_keys(sweep.path, sweep.file.stat().st_mtime_ns) if key in flat}
 
 
@@ -101,10 +101,8 @@ def place(run: Run, record: Record) -> str:
 
 
 def params(config: dict[str, Any]) -> dict[str, str]:
-    return {
-        names.key(name): names.value(trees.redact(str(value), {}))
-        for name, value in trees.flatten(config).items()
-    }
+    flat = trees.flatten(trees.without_secrets(config))
+    return {names.key(name): names.value(value) for name, value in flat.items()}
 
 
 def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:

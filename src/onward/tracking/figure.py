@@ -6,12 +6,14 @@ import os
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from onward.runs import disk, journal, ranking
 from onward.runs.ranking import Entry
 from onward.runs.sweep import Sweep
+from onward.settings import trees
 from onward.terminal import printable
 from onward.tracking import bookkeeping
 
@@ -62,6 +64,7 @@ def renew(sweep: Sweep) -> None:
 
 def draw(sweep: Sweep, entries: list[Entry]) -> Any:
     """`entries` are best first."""
+    entries = [replace(each, varying=trees.without_secrets(each.varying)) for each in entries]
     from matplotlib.figure import Figure
 
     metric = next((each.record.best["metric"] for each in entries if each.record.best), None)

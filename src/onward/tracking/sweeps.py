@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mlflow.entities import Run as MlflowRun
@@ -13,6 +14,7 @@ from onward.runs import files, ranking, status, stores
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.runs.sweep import Sweep
+from onward.settings import trees
 from onward.tracking import bookkeeping, description, names, points
 from onward.tracking.labels import NOTE, Labels, as_text
 from onward.tracking.store import STATUSES, Store
@@ -79,6 +81,7 @@ def _describe(sweep: Sweep, store: Store, stored: MlflowRun, config: dict[str, A
     if not entries:
         return
     run_id = stored.info.run_id
+    entries = [replace(each, varying=trees.without_secrets(each.varying)) for each in entries]
     keys = list(entries[0].varying)
     in_order = sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name))
     values = {key: ", ".join(dict.fromkeys(str(each.varying.get(key)) for each in in_order)) for key in keys}

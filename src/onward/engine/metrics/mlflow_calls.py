@@ -19,6 +19,7 @@ from typing import Any
 
 from onward.engine.metrics.recorder import Recorder
 from onward.errors import InputError
+from onward.runs import files
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,7 @@ def _copy(given: dict[str, Any], media: Path) -> None:
             shutil.copytree(source, target, dirs_exist_ok=True)
         else:
             shutil.copyfile(source, target)
+        files.keep_private(source, target)
 
 
 _routes: list[_Route] = []

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import shutil
 import sys
 import tokenize
@@ -16,7 +15,8 @@ from packaging.requirements import Requirement
 import onward
 import onward_launchers
 from onward.job.imports import OURS
-from onward.settings import options
+from onward.runs import files
+from onward.settings import options, secrets
 from onward_launchers.sources import Selection
 
 LOADER = "onward_model"
@@ -37,17 +37,6 @@ def _load_pyfunc(folder):
 
     return Model(Path(folder))
 '''
-_KNOWN_KEYS = (
-    r"\b(?:hf|gh[pousr])_[A-Za-z0-9]{30,}",
-    r"\b(?:sk-|glpat-|xox[a-z]-|github_pat_)(?=[\w-]*\d)[\w-]{20,}",
-    r"\b(?:AKIA[A-Z0-9]{16}|AIza[\w-]{35}|dapi[0-9a-f]{32})\b",
-    r"(?<=PRIVATE KEY-----)[A-Za-z0-9+/=\s\\]{64,}",
-    r"""(?<=://)[^/\s:@"'{}]*:[^/\s@"'{}]+(?=@)""",
-)
-_SECRET_NAMES = r"secret|passw(?:or)?d|(?:api|access|private|wandb)_?key|(?:api|access|auth|hf|hub)_?token"
-_ASSIGNED = re.compile(
-    rf"""(?i)((?:{_SECRET_NAMES})\w*["']?\]?(?:\s*:\s*str)?\s*[:=]\s*(["']))[^"'\s]{{6,}}(?=\2)"""
-)
 _EXTRAS = ("transformers", "peft", "tokenizers")
 
 
@@ -72,17 +61,17 @@ def copy(modules: list[str], folders: list[str], target: Path) -> Copied:
             copied.libraries.add(name)
         for relative, path in found.items():
             (target / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target / relative)
+            files.keep_private(path, target / relative, top=path.parents[len(relative.parts) - 1])
             if path.suffix != ".py":
-                shutil.copyfile(path, target / relative)
                 continue
             with tokenize.open(path) as file:
                 text = file.read()
-            clean = _without_secrets(text)
-            if clean != text:
+            if (clean := secrets.blank(text, code=True)) != text:
+                (target / relative).write_text(clean, file.encoding)
                 copied.warnings.append(
                     f"What looks like a secret in {relative} is left out of MLflow's copy."
                 )
-            (target / relative).write_text(clean, file.encoding)
             waiting |= _imported(text)
     return copied
 
@@ -112,10 +101,6 @@ def _imported(text: str) -> set[str]:
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     return {name.partition(".")[0] for name in names}
-
-
-def _without_secrets(text: str) -> str:
-    return _ASSIGNED.sub(r"\1***", re.sub("|".join(_KNOWN_KEYS), "***", text))
 
 
 def write_loader(folder: Path) -> None:

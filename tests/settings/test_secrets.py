@@ -1,0 +1,77 @@
+"""What counts as a secret. Every one here is made up."""
+
+import time
+
+import pytest
+
+from onward.settings import trees
+
+KEY = "hf_" + "madeUp" * 6
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "secret"),
+    [
+        ("anything", KEY, KEY),
+        ("token", "made-up-0001", "made-up-0001"),
+        ("db_password", "pw", "pw"),
+        ("password", 123456, "123456"),
+        ("password", "$ecret 1!", "$ecret 1!"),
+        ("password", "${oc.env:PW,madeup}", "madeup"),
+        ("apiKey", "madeup", "madeup"),
+        ("wandb", {"key": "0f" * 20}, "0f0f"),
+        ("aws_secret_access_key", "made/up+key", "made/up+key"),
+        ("telegram_token", "12:" + "madeUp01" * 3, "madeUp01"),
+        ("url", "postgresql://me:made@up@db/rows", "made@up"),
+        ("url", "postgresql://${oc.env:USER}:%40madeup@db/rows", "madeup"),
+        ("url", "https://host/rows?a=1&access_token=madeup&b=2", "madeup"),
+        ("headers", {"Authorization": "Bearer madeup000001"}, "madeup000001"),
+        ("setup", ["module load cuda", "export WANDB_API_KEY='madeup'"], "madeup"),
+        ("setup", ["hf auth login --token madeup01"], "madeup01"),
+    ],
+)
+def test_a_secret_is_found_and_blanked(key, value, secret):
+    config = {"data": {key: value}}
+    assert trees.secrets_in(config)
+    assert secret not in repr(trees.without_secrets(config))
+    assert not trees.secrets_in(trees.without_secrets(config))
+
+
+def test_what_only_resembles_one_is_left_alone():
+    config = {
+        "tokenizer": "meta-llama/Llama-3.2-1B",
+        "eos_token": "<|endoftext|>",
+        "pad_token": "reserved_special_token_0",
+        "bot_token": "Assistant",
+        "task": {"tokens": 200, "token": "[MASK]", "key": "input_ids_2048_packed", "first_pass": "greedy"},
+        "pooling": {"token": "cls"},
+        "special_tokens": ["tool_call_1"],
+        "model": {"token": "${oc.env:HF_TOKEN}", "use_auth_token": True, "revision": "0f" * 20},
+        "password": "${oc.env:PW,null}",
+        "password_file": "pw",
+        "private_key": "~/.ssh/id_rsa",
+        "url": "postgresql://me:${oc.env:PW}@db:5432/rows",
+        "image": "docker://ubuntu:24.04@sha256:0f0f",
+        "setup": [
+            "export HF_TOKEN=$(cat ~/.token)",
+            'export API_KEY="$KEY"',
+            "export TOKENIZERS_PARALLELISM=0",
+        ],
+        "prompt": "Keep this secret from the password checker.",
+    }
+    assert trees.secrets_in(config) == {}
+    assert trees.without_secrets(config) == config
+
+
+def test_a_text_loses_the_configs_secrets_and_the_environments(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-the-shell")
+    text = "job.py --password typed-here; denied: stored-here, from-the-shell"
+    expected = "job.py --password ***; denied: ***, ${oc.env:HF_TOKEN}"
+    assert trees.redact(text, {"secret": "stored-here"}) == expected
+
+
+@pytest.mark.parametrize("piece", ["a", "key", "token=", "://a:", "sk-", "eyJ-", "key='"])
+def test_a_long_line_takes_no_more_than_its_length(piece):
+    started = time.process_time()
+    trees.redact(piece * 30_000, {})
+    assert time.process_time() - started < 1
