@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,8 +116,14 @@ class Attempt:
     def saved_steps(self) -> list[int]:
         return self._ranks.on_first(lambda: [each.step for each in self.run.checkpoints.all()])
 
-    def verified(self, step: int) -> Checkpoint:
-        return self._ranks.on_first(lambda: self.run.checkpoints.choose(str(step)))
+    def first_sound(self, steps: list[int]) -> Checkpoint | None:
+        """The first of these checkpoints that verifies, with a warning for each before it."""
+        for step in steps:
+            try:
+                return self._ranks.on_first(partial(self.run.checkpoints.choose, str(step)))
+            except (DamagedError, InputError) as error:  # the second, if it is gone
+                log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
+        return None
 
     def best_and_last(self) -> tuple[Checkpoint, Checkpoint]:
         checkpoints = self.run.checkpoints
@@ -198,6 +205,16 @@ class Attempt:
             self.start_mirror()
         return attempt
 
+    def journal_bytes(self) -> int:
+        return self.journal.size if self.journal else 0
+
+    def cut_journal(self, size: int) -> None:
+        """Take back what was logged at this step since the journal had that size, from the mirror too."""
+        if self._writer is not None and self.journal is not None and size < self.journal.size:
+            with self._writer.editing() as (record, _):
+                self.journal.cut(size)
+                record.rewrites.append(self._counters.step - 1)
+
     def start_mirror(self) -> None:
         """Start the mirror, once. A new run waits for an update, since until then it may be refused."""
         if self._mirror is None and self.journal is not None:
@@ -227,8 +244,9 @@ class Attempt:
     def prepare_to_save(self, encode: Callable[[], Contents]) -> None:
         """At the start, and after the first update, which makes the optimizers' state. A CPU pins nothing."""
         with self.stopwatch.setting_aside("saving"):
+            contents = encode()  # state that cannot be stored is refused now, and not at the first save
             if self._pins:
-                self._staging.reserve(encode().tensors)
+                self._staging.reserve(contents.tensors)
             self._compiled.keep()
 
     def save(
@@ -250,7 +268,7 @@ class Attempt:
             path=self.run.checkpoints.staging(self._counters.step, self._id),
             step=self._counters.step,
             ranks=self._ranks.size,
-            journal_bytes=self.journal.size if self.journal else 0,
+            journal_bytes=self.journal_bytes(),
             metric=self._settings.eval.metric,
             mode=self._settings.eval.mode,
             score=score,

@@ -42,6 +42,7 @@ from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
 from onward.engine.recovery.memory import MicroBatchSizes
 from onward.engine.recovery.policy import SpikePolicy
+from onward.engine.recovery.rewind import Rewind
 from onward.engine.results import Results
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep
@@ -161,7 +162,9 @@ class Engine:
         )
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
+        self._rewind = Rewind(self.hooks, enabled=settings.non_finite_retries is not None)
         entries.update(self._entries())
+        self._rewind.owners = {name: entry.stateful for name, entry in entries.items()}
         self.results = Results(
             data=data, eval_step=self.eval_step, mesh=mesh, console=self.console, load=self._load_scored
         )
@@ -204,6 +207,7 @@ class Engine:
             "events": Entry(self._events, optional=True),
             **hooks,
             "loader": Entry(self.loader, Scope.PER_RANK),
+            "rewind": Entry(self._rewind, Scope.PER_RANK, optional=True),
             "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
             "info": Entry(_saved_only(lambda: numbers)),  # to build the model without the data
             "info_names": Entry(_saved_only(lambda: [str(name) for name in job.data.info])),
@@ -236,9 +240,8 @@ class Engine:
         CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
         return averaged
 
-    def _roll_back(self, attempt: Attempt, step: int) -> None:
-        """Weights, optimizers, hooks and task as they were at `step`. Counters, data and schedule go on."""
-        checkpoint = attempt.verified(step)
+    def _roll_back(self, checkpoint: Checkpoint) -> None:
+        """Weights, optimizers, hooks and task as they were then. Counters, data and schedule go on."""
         names = {"model", "loss_scale", "spike_window", "loss_level", *self.hooks.hooks_and_task}
         self.checkpoints.restore(checkpoint, names)
         optimizers = SimpleNamespace(
@@ -249,7 +252,7 @@ class Engine:
         entries = {"components": Entry(optimizers, Scope.SHARDED)}
         CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
         self._best.note_rollback(self._job.state.step)
-        for component in self.components if step == 0 else ():
+        for component in self.components if checkpoint.step == 0 else ():
             component.begin()
 
     def _restore(self, names: set[str]) -> float:
@@ -260,7 +263,7 @@ class Engine:
         """
         assert self._checkpoint is not None
         start = time.perf_counter()
-        later = {*self.hooks.hooks_and_task, "loader"}
+        later = {*self.hooks.hooks_and_task, "loader", "rewind"}
         self.checkpoints.restore(self._checkpoint, names - later)
         seconds = time.perf_counter() - start
         if trees.keys_affecting_training(self._changes):
@@ -403,7 +406,8 @@ class Engine:
             settings=self._job.settings,
             ranks=self.mesh.ranks,
             spikes=self.spikes,
-            restore_anchor=partial(self._roll_back, attempt),
+            restore_anchor=self._roll_back,
+            rewind=self._rewind,
             sizes=self.sizes,
             events=self._events,
             rung=attempt.next_rung(),

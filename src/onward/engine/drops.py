@@ -8,12 +8,14 @@ from typing import Any
 from onward.engine.attempt import Attempt
 from onward.engine.core.batch import NON_FINITE, Batch, StepResult
 from onward.engine.core.progress import Progress
-from onward.engine.data.loader import Loader
 from onward.engine.loop_state import LoopState
 from onward.engine.optim.components import Components
 from onward.engine.recovery import advice
 from onward.engine.recovery.policy import SPIKE, SpikePolicy
-from onward.engine.steps.train import TrainStep
+from onward.engine.recovery.rewind import Rewind
+from onward.engine.steps.train import NonFiniteError, TrainStep
+from onward.errors import RunError
+from onward.runs.checkpoints import Checkpoint
 from onward.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -25,13 +27,13 @@ class Drops:
 
     state: LoopState
     progress: Progress
-    loader: Loader
+    rewind: Rewind
     train_step: TrainStep
     components: Components
     spikes: SpikePolicy
     attempt: Attempt
     settings: Settings
-    restore_anchor: Callable[[int], None]
+    restore_anchor: Callable[[Checkpoint], None]
     collect_save: Callable[[], None]
     fail: Callable[[str], None]
     advised: list[int] = field(default_factory=list)  # the step that the failure's own save must not prune
@@ -42,11 +44,8 @@ class Drops:
         state.batch = None
         fault = result.fault or ""
         counters = self.progress.state
-        state.before_drops = state.before_drops or (
-            self.progress.state_dict(),
-            state.state_dict(),
-            cursor,
-        )
+        if fault != SPIKE:
+            self.rewind.note_drop(cursor, self.attempt.journal_bytes())
         self.progress.skip(batch)
         if batch.last:
             state.pending_actions.append("epoch")
@@ -54,7 +53,7 @@ class Drops:
         self.spikes.note_drop(batch, fault, counts=not scale_to_blame)
         counters.dropped += fault != SPIKE
         if fault == SPIKE:
-            state.end_drops()
+            self.end_streak()
         elif scale_to_blame:
             scale = self.train_step.scale.value
             log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
@@ -68,11 +67,32 @@ class Drops:
         elif past_cap:
             self._fail_for_drops(fault)
 
+    def end_streak(self) -> None:
+        self.state.drops = 0
+        self.rewind.end_streak()
+
+    def count_lost_turn(self) -> None:
+        """After an update, whose later turns could only be skipped."""
+        state = self.state
+        state.lost_turns = state.lost_turns + 1 if self.train_step.lost_turn else 0
+        cap = self.settings.non_finite_retries
+        if cap is not None and state.lost_turns > cap:
+            raise NonFiniteError(
+                f"{state.lost_turns} updates in a row lost a turn, and non_finite_retries is {cap}."
+            )
+
     def _roll_back(self, trouble: str) -> None:
         self.collect_save()
         with self.attempt.stopwatch.setting_aside("saving"):
-            self.spikes.roll_back(trouble, self.restore_anchor)
-        self.state.end_drops()
+            anchor = self.attempt.first_sound(self.spikes.choices_of_anchor(self.attempt.saved_steps()))
+            if anchor is None:
+                raise RunError(
+                    f"{trouble}, and every checkpoint from before that is damaged. Restore step "
+                    f"{self.spikes.anchors.sound} from a copy and resume, or start again in another run.dir."
+                )
+            self.restore_anchor(anchor)
+            self.spikes.note_rollback(trouble, anchor.step)
+        self.end_streak()
         self.fail_if_out_of_rollbacks()
 
     def fail_if_out_of_rollbacks(self) -> None:
@@ -84,14 +104,12 @@ class Drops:
     def _fail_for_drops(self, fault: str) -> None:
         """The run is saved from before those batches, so that it trains on them once they are mended."""
         drops = self.state.drops
-        assert self.state.before_drops is not None
-        progress, own, cursor = self.state.before_drops
-        self.progress.load_state_dict(progress)
-        self.state.load_state_dict(own)
-        self.loader.load_state_dict(cursor)
         self.collect_save()
+        self.attempt.cut_journal(self.rewind.go_back())
         cure = "Mend the data or the task, then resume."
-        if fault == NON_FINITE:
+        if fault == NON_FINITE and (self.spikes.has_diverged() or not self.train_step.weights_are_finite()):
+            cure = f"Its weights are ruined. {self.advise()}"
+        elif fault == NON_FINITE:
             cure = f"If the data is at fault, mend it and resume. If not, its weights are ruined. {self.advise()}"
         self.fail(
             f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is "

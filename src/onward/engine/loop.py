@@ -29,13 +29,14 @@ from onward.engine.model import structure
 from onward.engine.optim.components import Components
 from onward.engine.recovery.memory import MicroBatchSizes, copy_state, release_memory
 from onward.engine.recovery.policy import SpikePolicy
+from onward.engine.recovery.rewind import Rewind
 from onward.engine.results import Results
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import NonFiniteError, TrainStep
 from onward.errors import RunError, suggest
 from onward.runs import events
-from onward.runs.checkpoints import DamagedError
+from onward.runs.checkpoints import Checkpoint, DamagedError
 from onward.runs.events import EventLog
 from onward.settings.schema import Settings
 from onward.settings.spans import Span
@@ -70,7 +71,8 @@ class Loop:
     ranks: Ranks
     read_ahead: Callable[[], None] | None  # called while the device works
     spikes: SpikePolicy
-    restore_anchor: Callable[[int], None]
+    restore_anchor: Callable[[Checkpoint], None]
+    rewind: Rewind
     sizes: MicroBatchSizes
     events: EventLog
     warning: str | None = None  # of the finished run
@@ -83,7 +85,7 @@ class Loop:
         self._drops = Drops(
             state=self.state,
             progress=self.progress,
-            loader=self.loader,
+            rewind=self.rewind,
             train_step=self.train_step,
             components=self.components,
             spikes=self.spikes,
@@ -181,6 +183,7 @@ class Loop:
         if not self.state.epoch_open:
             self.state.epoch_open = True
             self.hooks.call("before_epoch")
+        self.rewind.before_batch()
         self._call("before_step")
         if not self.train_step.prepare():
             self._fail(f"Nothing is trainable after step {counters.step}. Close the gap between components.")
@@ -218,6 +221,7 @@ class Loop:
     def _apply(self, batch: Batch, result: StepResult) -> None:
         try:
             self.train_step.apply(batch, result)
+            self._drops.count_lost_turn()
         except NonFiniteError as error:
             self._collect_save()
             raise RunError(f"{error} {self._drops.advise()}") from None
@@ -253,7 +257,7 @@ class Loop:
     def _note_what_is_due(self, batch: Batch) -> None:
         due = self.progress.due
         saving = self.settings.checkpoint
-        self.state.end_drops()
+        self._drops.end_streak()
         if self.eval_step.splits and due(self.settings.eval.every):
             self.state.pending_actions.append("eval")
         if batch.last:

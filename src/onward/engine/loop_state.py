@@ -15,14 +15,9 @@ class LoopState:
         self.pending_actions = pending_actions  # of `eval`, `epoch` and `save`, in order
         self.epoch_open = False
         self.drops = 0  # in a row
+        self.lost_turns = 0  # updates in a row that lost a later turn
         self.stop_reason: str | None = None
-        # The states of progress, this and the loader before the first of those drops.
-        self.before_drops: tuple[Any, Any, Any] | None = None
         self.batch: Batch | None = None  # for hooks, during an update
-
-    def end_drops(self) -> None:
-        self.drops = 0
-        self.before_drops = None
 
     def has_news(self, attempt: Attempt) -> bool:
         """Whether this rank has something for all to agree on."""
@@ -33,6 +28,7 @@ class LoopState:
             "owed": list(self.pending_actions),
             "epoch_open": self.epoch_open,
             "drops": self.drops,
+            "lost_turns": self.lost_turns,
             "stop_reason": self.stop_reason,
         }
 
@@ -41,4 +37,4 @@ class LoopState:
         self.epoch_open = state["epoch_open"]
         self.drops = state["drops"]
         self.stop_reason = state["stop_reason"]
-        self.before_drops = None
+        self.lost_turns = state.get("lost_turns", 0)

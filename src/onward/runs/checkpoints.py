@@ -118,8 +118,11 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         try:
             content = json.loads(disk.read_bytes(path / "manifest.json"))
-            files.check_format(content, path / "manifest.json", _format_of(_listed(content)))
-            if content.pop("sha256") != _digest(content):
+            intact = "sha256" in content and content.pop("sha256") == _digest(content)
+            # A newer release's checkpoints are the last ones. Before those, a higher digit may be damage.
+            if intact or Checkpoints(path.parent).folders()[-1:] in ([], [path]):
+                files.check_format(content, path / "manifest.json", _format_of(_listed(content)))
+            if not intact:
                 raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum")
             return cls(path, **{item.name: content[item.name] for item in fields(cls)[1:]})
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
@@ -235,6 +238,17 @@ class Checkpoints:
                 f"Every checkpoint in {self.path} is damaged ({abridge(f.name for f in folders)}). "
                 "Restore one from a copy, or start a new run in another directory."
             )
+        return None
+
+    def first_sound(self, steps: Iterable[int]) -> Checkpoint | None:
+        """The first of these that verifies, with a warning for each before it."""
+        for step in steps:
+            try:
+                checkpoint = Checkpoint.read(self.path / f"step_{step:08d}")
+                checkpoint.verify()
+                return checkpoint
+            except DamagedError as error:
+                log.warning(f"{error}. Trying another checkpoint.")
         return None
 
     def choose(self, which: str) -> Checkpoint:

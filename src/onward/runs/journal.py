@@ -50,6 +50,11 @@ class Journal:
         except OSError:
             disk.writing(self._path, self._write_again)
 
+    def cut(self, size: int) -> None:
+        disk.writing(self._path, lambda: os.truncate(self._path, size))
+        del self._unsynced[max(0, len(self._unsynced) - (self.size - size)) :]
+        self.size = size
+
     def _write_again(self) -> None:
         self.close()
         with self._path.open("r+b", buffering=0) as file:

@@ -71,9 +71,24 @@ def test_buffers_dropout_hooks_and_the_task_do_not_see_the_failed_try(where):
     for size, seen in calls.items():
         hook = Calls(before_step=seen.append, before_update=seen.append, after_step=seen.append)
         job = {"model": net(batch_norm=True), "task": Counting(), "precision": "fp32"}
+        job["data"] = mine.data(size=30, val=2, noise=0)  # one micro-batch at either size
         train(f"run_{size}", Cramped(3, where=where), hook, micro_batch_size=size, **job)
     assert_same("run_auto", "run_2")
     assert len(calls["auto"]) == len(calls[2]) == 30
+
+
+def test_training_shrinks_alone_and_evaluation_keeps_its_size_through_a_resume():
+    sizes = set()
+
+    def task(model, batch):
+        sizes.add((model.training, len(batch["x"])))
+        return mine.task(model, batch)
+
+    with paused():
+        train("run", Cramped(2), pause_at(5), task=task)
+    train("run", Cramped(2), Calls(), task=task)
+    assert shrinks("run") == [("training", 0, 4), ("training", 0, 2)]
+    assert {size for training, size in sizes if not training} == {8, 1}
 
 
 def test_evaluation_shrinks_alone_and_changes_no_weight():

@@ -145,6 +145,24 @@ def test_anchors_are_two_checkpoints_that_pruning_spares():
     assert max(counts) == 3 and last("run", "train/rollbacks") == 1
 
 
+@pytest.mark.parametrize("damaged", [[32], [32, 48], [16, 32, 48]])
+def test_a_damaged_anchor_is_passed_over_for_another_sound_checkpoint(damaged):
+    def damage(trainer):
+        for step in damaged if trainer.state.step == 55 else ():
+            Path(f"run/checkpoints/step_{step:08d}/model.safetensors").write_bytes(b"")
+
+    saving = {"keep_every": 16, "keep_last": 1, "keep_best": 0}
+    hooks = Ruin([56]), Calls(after_step=damage)
+    if 16 in damaged:
+        with pytest.raises(RunError, match="every checkpoint from before that is damaged"):
+            train("run", "rollback", *hooks, duration=62, checkpoint=saving)
+        return
+    train("run", "rollback", *hooks, duration=62, checkpoint=saving)
+    (rollback,) = [each for each in events.read(Path("run/events.jsonl")) if each["kind"] == "rollback"]
+    assert f"weights of step {16 if 48 in damaged else 48}" in rollback["reason"]
+    assert last("run") < 5
+
+
 def test_past_the_limit_it_fails_with_the_anchors_weights_and_stays_failed():
     for _ in range(2):
         with pytest.raises(RunError, match=r"spikes\.rollbacks=1 is used up"):

@@ -2,8 +2,10 @@
 
 import json
 import math
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
+from functools import reduce
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 
 from onward.engine.core.mesh import is_shard, is_split_by_rows, local
+from onward.engine.core.stateful import stable_repr
+from onward.engine.core.tensors import is_wrapper
 from onward.errors import InputError
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -23,8 +27,9 @@ _FACTORIES: dict[str, type] = {
 class Encoder:
     """Collects `tensors` as it encodes. What JSON lacks becomes an object whose `$` names its kind."""
 
-    def __init__(self, *, share: bool = True, rows: bool = True) -> None:
+    def __init__(self, *, share: bool = True, rows: bool = True, sort_keys: bool = False) -> None:
         """Without `rows`, shards are only referred to, since another replica's rank stores the same ones."""
+        self._sort_keys = sort_keys
         self.tensors: dict[str, torch.Tensor] = {}
         self._share = share
         self._rows = rows
@@ -36,7 +41,9 @@ class Encoder:
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path) if value.layout is torch.strided else self._sparse(value, path)
+            if value.layout is not torch.strided:
+                return self._sparse(value, path)
+            return self._subclass(value, path) if _needs_its_class(value) else self._tensor(value, path)
         if isinstance(value, torch.dtype):
             return {"$": "dtype", "name": _name(value)}
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.names:
@@ -59,7 +66,8 @@ class Encoder:
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if isinstance(value, list | tuple | set | frozenset | deque):
-            items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
+            ordered = sorted(value, key=stable_repr) if isinstance(value, set | frozenset) else value
+            items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(ordered)]
             if isinstance(value, deque):
                 return {"$": "deque", "items": items, "maxlen": value.maxlen}
             if hasattr(value, "_fields"):
@@ -78,11 +86,15 @@ class Encoder:
 
     def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         kind = type(value).__name__
-        if kind == "dict" and all(type(key) is str and key != "$" for key in value):
-            return {key: self.encode(item, f"{path}/{key}") for key, item in value.items()}
+        keys = sorted(value, key=stable_repr) if self._sort_keys else list(value)
+        if kind == "dict" and all(type(key) is str and key != "$" for key in keys):
+            return {key: self.encode(value[key], f"{path}/{key}") for key in keys}
         items = [
-            [self.encode(key, f"{path}/key"), self.encode(item, f"{path}/{key}")]
-            for key, item in value.items()
+            [
+                self.encode(key, f"{path}/key"),
+                self.encode(value[key], f"{path}/{key if isinstance(key, str) else stable_repr(key)}"),
+            ]
+            for key in keys
         ]
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
         if getattr(value, "default_factory", None) is not None and factory not in _FACTORIES:
@@ -91,6 +103,21 @@ class Encoder:
                 "Return it as a dict, and fill it again with update() in load_state_dict."
             )
         return {"$": "mapping", "kind": kind, "factory": factory, "items": items}
+
+    def _subclass(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
+        """Its class by name, and its attributes, which is what torch would pickle."""
+        kind = type(tensor)
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        if "<locals>" in name or any(getattr(each, "__slots__", ()) for each in kind.__mro__):
+            raise InputError(
+                f"The state at {path} is a {kind.__name__}, which a checkpoint cannot store. Define that class at "
+                "the top of a module, without __slots__, or use a plain tensor."
+            )
+        node = {"$": "subclass", "class": name, "attributes": self.encode(vars(tensor), path)}
+        if not is_wrapper(tensor):
+            return {**node, "data": self._tensor(tensor.as_subclass(torch.Tensor), path)}
+        about = {"shape": list(tensor.shape), "strides": list(tensor.stride()), "dtype": _name(tensor.dtype)}
+        return {**node, **about, "place": self._tensor(torch.empty(0, device=tensor.device), path)}
 
     def _sparse(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
         """Its entries as they lie, since adding up repeated ones would change the rounding."""
@@ -130,6 +157,34 @@ class Encoder:
         if self._rows or "sharded" not in node:
             self.tensors[key] = tensor
         return node
+
+
+def _needs_its_class(tensor: torch.Tensor) -> bool:
+    """A parameter with memory of its own is restored in place, and so keeps its class."""
+    if type(tensor) is torch.Tensor or is_shard(tensor):
+        return False
+    return is_wrapper(tensor) or not isinstance(tensor, torch.nn.Parameter)
+
+
+def _subclass(node: dict[str, Any], read: Callable[[dict[str, Any], Any], torch.Tensor]) -> torch.Tensor:
+    """Nothing is imported and no constructor is called, so a checkpoint cannot run code."""
+    module, _, name = node["class"].partition(":")
+    kind: Any = reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+    )
+    known = isinstance(kind, type) and issubclass(kind, torch.Tensor)
+    if "data" in node:
+        tensor = read(node["data"], None)
+        if not known:
+            return tensor
+        tensor = tensor.as_subclass(kind)
+    elif known:
+        about = {"dtype": getattr(torch, node["dtype"]), "device": read(node["place"], None).device}
+        tensor = torch.Tensor._make_wrapper_subclass(kind, node["shape"], strides=node["strides"], **about)
+    else:
+        raise InputError(f"The checkpoint holds a {name}. Import {module} where the model is defined.")
+    vars(tensor).update(decode(node["attributes"], read))
+    return tensor
 
 
 def _name(kind: torch.dtype | torch.layout) -> str:
@@ -174,6 +229,8 @@ def decode(node: Any, read: Callable[[dict[str, Any], Any], torch.Tensor], like:
             return read(node, like)
         case "sparse":
             return _sparse(node, decode(node["parts"], read))
+        case "subclass":
+            return _subclass(node, read)
         case "dtype":
             return getattr(torch, node["name"])
         case "namedtuple":

@@ -31,6 +31,7 @@ _PATHS: dict[str, str | dict[str, str]] = {
     "events": "loop/events",
     "task": {"own": "holders/task", "buffers": "task_buffers", "attributes": "task_attributes"},
     "loader": "stream",
+    "rewind": "rewind",
     "eval_weights": "eval_weights",
     "info": "loop/info",
     "info_names": "loop/info_names",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
+from onward.engine.core.tensors import is_wrapper
 from onward.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ def storable(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _spec(key: str, tensor: torch.Tensor) -> TensorSpec:
+    if is_wrapper(tensor):
+        raise InputError(
+            f"{key} is a {type(tensor).__name__}, which safetensors cannot hold. Make it a plain tensor."
+        )
     dtype = str(tensor.dtype).removeprefix("torch.")
     try:
         return TensorSpec(dtype=dtype, shape=tensor.shape, data_ptr=tensor.data_ptr(), data_len=tensor.nbytes)

@@ -58,6 +58,9 @@ class HookRunner:
     def wanted(self, event: str) -> bool:
         return bool(self._methods[event])
 
+    def listeners(self, *events: str) -> set[str]:
+        return {name for event in events for name in self._methods[event]}
+
     def users_events(self) -> set[str]:
         """The events at which code runs that is not Onward's own."""
         users = {

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from onward.engine.core.ranks import Ranks
+from onward.engine.core.tensors import copy_into
 from onward.settings.schema import check_shard_ranks
 
 
@@ -65,6 +66,7 @@ def own_rows(like: Any) -> tuple[int, int]:
     return start, min(like.shape[0], start + each)
 
 
+@torch.no_grad()
 def assign(target: torch.Tensor, value: torch.Tensor) -> None:
     """Copy a whole tensor, or a shard laid out like `target`, into `target`."""
     if target.layout is not torch.strided:
@@ -72,11 +74,12 @@ def assign(target: torch.Tensor, value: torch.Tensor) -> None:
         return
     if value.layout is not torch.strided:
         value = value.to_dense()
-    whole = is_shard(target) and not is_shard(value)
-    local(target).copy_(value.detach()[slice(*own_rows(target))] if whole else local(value))
+    if is_shard(target):
+        local(target).copy_(local(value) if is_shard(value) else value.detach()[slice(*own_rows(target))])
+    else:
+        copy_into(target, local(value) if is_shard(value) else value)
 
 
-@torch.no_grad()
 def _assign_sparse(target: torch.Tensor, value: torch.Tensor) -> None:
     """Into `target` itself: a detached sparse tensor would take the new entries, and leave it the old ones."""
     value = value.to(target.device, target.dtype)

@@ -13,3 +13,12 @@ class Stateful(Protocol):
 
 def is_stateful(thing: object) -> TypeGuard[Stateful]:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def stable_repr(value: object) -> str:
+    """The same in every process, though the order of a set of strings is not."""
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(stable_repr, value)))}}}"
+    if type(value) is tuple and any(isinstance(each, set | frozenset | tuple) for each in value):
+        return f"({', '.join(map(stable_repr, value))}{',' * (len(value) == 1)})"
+    return repr(value)

@@ -106,6 +106,25 @@ def separate_gradients(parameters: Iterable[torch.Tensor]) -> None:
             starts.add(start)
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that has no memory of its own, and keeps its values in its attributes."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not tensor.data_ptr()
+
+
+def copy_into(target: torch.Tensor, value: torch.Tensor) -> None:
+    """A wrapper's own `copy_` may round the values anew, so its parts are copied."""
+    if not (type(target) is type(value) and is_wrapper(target)):
+        target.detach().copy_(value)
+        return
+    for name, part in vars(value).items():
+        own: Any = getattr(target, name, None)
+        both = isinstance(own, torch.Tensor) and isinstance(part, torch.Tensor)
+        if both and (own.shape, own.dtype) == (part.shape, part.dtype):
+            copy_into(own, part)
+        else:
+            setattr(target, name, part)
+
+
 def is_writable(tensor: torch.Tensor) -> bool:
     """False for a tensor that is sparse, or expanded so that its elements share memory."""
     if tensor.layout is not torch.strided:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from onward.engine.core.tensors import is_writable, plain_key, with_precision
+from onward.engine.core.tensors import copy_into, is_writable, plain_key, with_precision
 
 # A buffer that is larger and not persistent is taken for a mask or a table, and is not copied at every update.
 _LARGEST_COPIED = 1 << 16
@@ -124,7 +124,7 @@ class Buffers:
                 fits = (old.shape, old.dtype, old.layout) == (value.shape, value.dtype, value.layout)
                 if fits and is_writable(old) and id(old) not in filled:
                     filled.add(id(old))
-                    old.detach().copy_(value)
+                    copy_into(old, value)
                     continue
             setattr(module, name, None if value is None else value.clone())  # `values` may be loaded again
         self.find()

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_UNHALVED = "before training's first halving"
+
 OTHER_CURES = (
     "memory.recompute=true, precision=bf16, strategy=fsdp with more ranks, shorter samples, a smaller model, "
     "or a device with more memory"
@@ -63,12 +65,16 @@ class MicroBatchSizes:
         here = self._place()
         sizes = [each.size for each in self._shrinks if each.phase == phase and each.place <= here]
         usual = self._batching.micro_batch_size
+        if phase == "evaluation":  # a loss may depend on the size, as one with in-batch negatives does
+            usual = self._in_use.get(_UNHALVED, usual)
         return min(usual, self._in_use.get(phase, usual), *sizes)
 
     def follow(self) -> bool:
         """Before a batch is fetched. True if the size has changed, so that nothing read ahead may be used."""
         size = self._size("training") if self._shrinks else self._batching.micro_batch_size
         changed = size != self._batching.micro_batch_size
+        if changed:
+            self._in_use.setdefault(_UNHALVED, self._batching.micro_batch_size)
         self._batching.micro_batch_size = size
         return changed
 

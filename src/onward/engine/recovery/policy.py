@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -149,12 +149,17 @@ class SpikePolicy:
             return f"{self._account.streak} batches in a row were spikes or not finite"
         return f"The loss stayed at {self.level.describe_excess()}" if self._stays_high() else None
 
-    def roll_back(self, trouble: str, restore: Callable[[int], None]) -> None:
-        """Past the limit too, so that the run fails with sound weights."""
-        account = self._account
+    def choices_of_anchor(self, saved_steps: list[int]) -> list[int]:
+        """The anchor. In case it is damaged, then the later steps at which the loss was sound, and the earlier."""
         anchor = self.anchors.sound
         assert anchor is not None
-        restore(anchor)
+        sound_step = min(self.level.sound_step or 0, self._counters.step - 1)
+        later = [step for step in saved_steps if anchor < step <= sound_step]
+        return [anchor, *later, *(step for step in reversed(saved_steps) if step < anchor)]
+
+    def note_rollback(self, trouble: str, anchor: int) -> None:
+        """A run goes back past the limit too, so that it fails with sound weights."""
+        account = self._account
         self.anchors.start_at(anchor)
         self.detector.forget_spikes()
         account.streak = 0
@@ -205,6 +210,10 @@ class SpikePolicy:
     def anchor_is_untried(self) -> bool:
         """The step that a run or a resume starts from becomes the anchor without a trial."""
         return self.anchors.sound == self._counters.step
+
+    def has_diverged(self) -> bool:
+        """Whether the last few losses before the drops were already far too high."""
+        return self._loss_should_fall and self.level.describe_excess() is not None
 
     def describe_ending(self) -> str | None:
         """If the run has ended far above its own best or first loss."""

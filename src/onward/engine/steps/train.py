@@ -17,7 +17,7 @@ from onward.engine.core import seeds
 from onward.engine.core.batch import NON_FINITE, Batch, MicroBatch, StepResult
 from onward.engine.core.device import Device
 from onward.engine.core.loss import Feed, Loss, TaskOutput, Term, add_sums, feeds_of, sum_terms, terms_of
-from onward.engine.core.mesh import Mesh
+from onward.engine.core.mesh import Mesh, local
 from onward.engine.core.progress import State
 from onward.engine.data.collectives import checked_exchanges
 from onward.engine.model.buffers import Buffers, Snapshot, roll_back
@@ -85,7 +85,7 @@ class TrainStep:
         self._feeds: list[Feed] = []
         self._turn = 0
         self._component: str | None = None  # whose turn it is
-        self._skipped_turns = 0  # updates in a row that lost a later turn
+        self.lost_turn = False  # in the last update
 
     def prepare(self) -> bool:
         """Follow what progress and the hooks have frozen or changed. False if nothing is left to train."""
@@ -151,6 +151,11 @@ class TrainStep:
         self._feeds = []
         roll_back(*self._buffers_before)
 
+    def weights_are_finite(self) -> bool:
+        """On all ranks, which must all call."""
+        dense = [local(each) for each in self.strategy.parameters if each.layout is torch.strided]
+        return all(self.mesh.ranks.gather(all(each.isfinite().all() for each in dense)))
+
     def applies_with_forward_passes(self) -> bool:
         return self.takes_turns or any(map(optimizers.takes_closure, self.components.optimizers))
 
@@ -193,12 +198,7 @@ class TrainStep:
         for parameter, gradient in gradients.items():  # for `after_step` hooks to look at
             parameter.grad = gradient
         self._turns = []
-        self._skipped_turns = self._skipped_turns + 1 if skipped else 0
-        cap = self.settings.non_finite_retries
-        if cap is not None and self._skipped_turns > cap:
-            raise NonFiniteError(
-                f"{self._skipped_turns} updates in a row lost a turn, and non_finite_retries is {cap}."
-            )
+        self.lost_turn = skipped
 
     def _snapshot(self) -> list[Snapshot]:
         return [buffers.snapshot() for buffers in self.buffers]

@@ -16,7 +16,7 @@ from onward.engine.trainer import Hook, Trainer, engine_of
 
 
 def _hash(value: Any) -> str:
-    encoder = Encoder(share=False)
+    encoder = Encoder(share=False, sort_keys=True)  # a dict that is filled from a set has that set's order
     digest = hashlib.sha256(json.dumps(encoder.encode(value, "state")).encode())
     for tensor in encoder.tensors.values():
         digest.update(f"{tensor.dtype} {tensor.shape}".encode())
