@@ -59,7 +59,8 @@ class Drops:
             log.info(f"Dropped {batch.describe()} for {fault}. The fp16 loss scale is now {scale:g}.")
         else:
             state.drops += 1
-            log.warning(f"Dropped the batch for update {counters.step + 1} for {fault}: {batch.describe()}.")
+            text = f"Dropped the batch for update {counters.step + 1} for {fault}: {batch.describe()}."
+            log.warning(text, extra={"kept": fault != NON_FINITE})  # those are among the events
         cap = self.settings.non_finite_retries
         past_cap = cap is not None and state.drops > cap
         if trouble := self.spikes.lasting_trouble(state.drops if past_cap and fault == NON_FINITE else 0):

@@ -105,6 +105,8 @@ class CheckpointManager:
                 state[key] = reader.read(path, like if key is None or like is None else like.get(key), rank)
             elif not state:
                 if not entry.optional:
-                    log.warning(f"The checkpoint has no state for {name}, so it starts afresh.")
+                    log.warning(
+                        f"The checkpoint has no state for {name}, so it starts afresh.", extra={"kept": True}
+                    )
                 return
         entry.stateful.load_state_dict(state.get(None, state))

@@ -62,7 +62,10 @@ def _require_cuda_if_asked(settings: Settings) -> None:
             "Its driver is broken, or too old for this torch. To train without them, set device=cpu."
         )
     if visible and settings.device == "auto" and torch.backends.cuda.is_built():
-        log.warning(f"CUDA_VISIBLE_DEVICES={visible}, but CUDA does not start, so this trains on the CPU.")
+        log.warning(
+            f"CUDA_VISIBLE_DEVICES={visible}, but CUDA does not start, so this trains on the CPU.",
+            extra={"kept": True},
+        )
 
 
 def kept_precision(kind: str, best: str, earlier: Sequence[Attempt]) -> str:
@@ -78,7 +81,10 @@ def kept_precision(kind: str, best: str, earlier: Sequence[Attempt]) -> str:
                 f"The run has trained in bf16, which the GPUs of {placement.host()} lack. "
                 "Resume on newer ones, or with precision=fp16."
             )
-    log.warning(f"The run has trained in {last.precision} on {last.device}. Here precision=auto is {best}.")
+    log.warning(
+        f"The run has trained in {last.precision} on {last.device}. Here precision=auto is {best}.",
+        extra={"kept": True},
+    )
     return best
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from onward.engine.core import seeds
@@ -39,7 +40,7 @@ class HookRunner:
         self._device = device
         events = [name for name in vars(base) if not name.startswith("_")]
         for name, hook in hooks.items():
-            _check(name, hook, events)
+            _check(name, hook, base, events)
         self.hooks_and_task = {"task": task, **{f"hooks.{name}": hook for name, hook in hooks.items()}}
         self._methods: dict[str, dict[str, Any]] = {event: {} for event in events}
         for name, hook in self.hooks_and_task.items():
@@ -89,15 +90,23 @@ class HookRunner:
         return {plain_key(key): value for key, value in (given or {}).items()}
 
 
-def _check(name: str, hook: Any, events: list[str]) -> None:
+def _check(name: str, hook: Any, base: type, events: list[str]) -> None:
     if isinstance(hook, type):
         raise InputError(f"The hook {hook.__name__} is a class. Pass an instance: {hook.__name__}().")
     if not any(hasattr(hook, event) for event in [*events, "state_dict"]):
         raise InputError(
             f"hooks.{name} is a {type(hook).__name__}, which has no hook methods. Subclass onward.Hook."
         )
+    codes = [getattr(each, "__code__", None) for kind in type(hook).__mro__ for each in vars(kind).values()]
+    helpers = {word for code in codes if code for word in code.co_names}
+    own = [getattr(type(hook), event, None) not in (None, getattr(base, event)) for event in events]
     for method in dir(type(hook)):
-        if method.startswith(("before_", "after_", "on_train_", "on_validation_")) and method not in events:
-            log.warning(
-                f"hooks.{name}.{method} is not an event, so Onward never calls it. {suggest(method, events)}"
-            )
+        like_an_event = method.startswith(("before_", "after_", "on_")) and callable(
+            getattr(type(hook), method)
+        )
+        if not like_an_event or method in events or method in helpers:
+            continue
+        text = f"hooks.{name}.{method} is not an event, so Onward never calls it. {suggest(method, events)}"
+        if not method.startswith("on_") or get_close_matches(method, events, cutoff=0.85) or not any(own):
+            raise InputError(text)
+        log.warning(text, extra={"kept": True})  # it may serve another library too

@@ -187,7 +187,8 @@ class TrainStep:
                 self._gradients.clear()
                 skipped |= not (result.fault == NON_FINITE and self.scale.back_off())
                 log.warning(
-                    f"Skipped the turn of {self._component} in update {self.counters.step + 1} for {result.fault}."
+                    f"Skipped the turn of {self._component} in update {self.counters.step + 1} for {result.fault}.",
+                    extra={"kept": True},
                 )
             elif self._component is not None:
                 self._step(batch, result)
