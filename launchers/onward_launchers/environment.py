@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from onward.runs.directory import Run
 
 
-def frozen_path(run: Run) -> list[str]:
-    """The folders of the run's frozen code that modules are imported from."""
+def frozen_path(run: Run, step: int | None = None) -> list[str]:
+    """The folders of the run's frozen code that modules are imported from: the newest, or what trained `step`."""
     code = run.read().code
     if code is None:
         return [str(run.launch_dir())]
+    if step is not None:
+        code = next((each for each in code.get("earlier", []) if step <= each["until"]), code)
     return [os.path.normpath(run.path / code["path"] / folder) for folder in code["python_path"]]
 
 

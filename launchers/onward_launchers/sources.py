@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -39,14 +41,30 @@ def is_code(name: str) -> bool:
     return name.endswith(_CODE)
 
 
+def is_apart(folder: str | Path) -> bool:
+    return any(os.path.lexists(os.path.join(folder, marker)) for marker in _MARKERS)
+
+
+@cache
+def installed_in(folder: str) -> frozenset[str]:
+    """What an installer has put at the top of a folder on PYTHONPATH, from where jobs import it too."""
+    listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if os.path.realpath(folder) not in map(os.path.realpath, listed):
+        return frozenset()
+    records = (path.read_text("utf-8", "replace") for path in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(name for text in records for name in re.findall(r"(?m)^(?:\.\./)*([^/,\n]+)", text))
+
+
 @dataclass
 class Selection:
     """The files below `root`. A `package` keeps ignored files that Python imports: a build made them."""
 
     root: Path
     package: bool = False
+    only_code: bool = False
     files: dict[Path, int] = field(default_factory=dict)  # each with its size
     left_out: list[Path] = field(default_factory=list)  # as data
+    ignored: list[Path] = field(default_factory=list)
     _bytes: int = 0
     _entries: int = 0
 
@@ -61,7 +79,8 @@ class Selection:
         if (real := os.path.realpath(folder)) in above:  # a link that leads back up
             return
         found, folders, rules = self._list(folder, rules, _MAX_ENTRIES)
-        small = {path: size for path, size in found.items() if not is_code(path) and size <= DATA_FILE_BYTES}
+        most = -1 if self.only_code else DATA_FILE_BYTES
+        small = {path: size for path, size in found.items() if not is_code(path) and size <= most}
         # Many small files beside the code, such as a folder of images, are data too.
         data_suffixes = _data_suffixes(small)
         for path, size in sorted(found.items()):
@@ -96,7 +115,7 @@ class Selection:
         """The folder's files with their sizes, its subfolders, and the ignore rules that hold in them."""
         found: dict[str, int] = {}
         folders: list[str] = []
-        if any(os.path.lexists(os.path.join(folder, marker)) for marker in _MARKERS):
+        if is_apart(folder):
             return found, folders, rules
         try:
             with os.scandir(folder) as listing:
@@ -108,18 +127,23 @@ class Selection:
         if self._entries >= _MAX_ENTRIES:
             raise TooLargeError(f"{_MAX_ENTRIES:,} entries to look through")
         rules = rules + _read_rules(folder, ".gitignore")
+        has_installs = any(entry.name.endswith(".dist-info") for entry in entries)
+        installed = installed_in(folder) if has_installs else frozenset()
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _TOOLS or entry.name.endswith(_STORES):
                 continue
+            if entry.name in installed:
+                continue
             with suppress(OSError):  # a broken link, or a file that has just gone
-                if entry.is_dir():
-                    needed = self.package and os.path.exists(os.path.join(entry.path, "__init__.py"))
-                    if needed or not _is_ignored(f"{entry.path}/", rules):
-                        folders.append(entry.path)
+                is_folder = entry.is_dir()
+                if _is_ignored(entry.path + "/" * is_folder, rules) and not (
+                    self.package and _imports(entry)
+                ):
+                    self.ignored.append(Path(entry.path))
+                elif is_folder:
+                    folders.append(entry.path)
                 elif entry.is_file():
-                    needed = self.package and entry.name.endswith(_IMPORTABLE)
-                    if needed or not _is_ignored(entry.path, rules):
-                        found[entry.path] = entry.stat().st_size
+                    found[entry.path] = entry.stat().st_size
         return found, folders, rules
 
     def _take(self, path: Path, size: int) -> None:
@@ -129,6 +153,14 @@ class Selection:
             raise TooLargeError(f"{MAX_FILES:,} files")
         if self._bytes > MAX_BYTES:
             raise TooLargeError(f"{MAX_BYTES >> 20} MB")
+
+
+def _imports(entry: os.DirEntry[str]) -> bool:
+    """Whether Python could import it."""
+    if not entry.is_dir():
+        return entry.name.endswith(_IMPORTABLE)
+    with os.scandir(entry) as listing:
+        return any(each.name.endswith(".py") for each in islice(listing, DATA_FOLDER_ENTRIES))
 
 
 def _data_suffixes(sizes: dict[str, int]) -> list[str]:

@@ -4,11 +4,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from onward.errors import InputError
 from onward.runs import creation
+from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run, find_runs
 from onward_launchers import environment, rank, snapshot, sources
 
@@ -152,15 +154,111 @@ def test_a_fork_gets_its_own_copy_and_hears_of_a_change(here, said):
         assert len(said) == value - 1
 
 
-def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_is_warned(here, said):
+def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_keeps_what_it_imports(here):
+    write(here, {"mine.py": "import os; import helper", "helper.py": "", "other.py": ""})
     with (here / "huge.so").open("wb") as file:
         file.truncate(sources.MAX_BYTES + 1)
     run = new_run("run")
     with pytest.raises(InputError, match=r"100 MB.*\.gitignore"):
+        snapshot.freeze([run], run.path, ["mine"])
+    snapshot.freeze([run], run.path, ["mine"], required=False)
+    assert frozen(run) == {"mine.py", "helper.py"}
+
+
+def test_a_package_that_is_too_large_is_imported_in_place_and_the_run_says_so(here, said):
+    write(here, {".gitignore": "*.so", "big/__init__.py": "VALUE = 1"})
+    with (here / "big/huge.so").open("wb") as file:
+        file.truncate(sources.MAX_BYTES + 1)
+    run = new_run("run")
+    snapshot.freeze([run], run.path, ["big"])
+    assert evaluate(run, "import big; print(big.VALUE)") == "1"
+    assert "big is too large to freeze" in run.read().warnings[0]
+
+
+def test_ignored_modules_are_frozen_if_they_are_imported(here, monkeypatch):
+    modules = {"mine.py": "import local.net, pack", "local/net.py": "", "pack/__init__.py": ""}
+    modules |= {"pack/data/rows.py": "", "plugins/late_one.py": ""}
+    write(here, {**modules, ".gitignore": "local/\ndata/\nplugins/", "local/notes.txt": ""})
+    monkeypatch.syspath_prepend(here)
+    monkeypatch.setitem(sys.modules, "late_one", ModuleType("late_one"))
+    sys.modules["late_one"].__file__ = str(here / "plugins/late_one.py")
+    run = new_run("run")
+    snapshot.freeze([run], run.path, ["mine"])
+    assert frozen(run) == set(modules)
+
+
+def test_data_beside_the_code_is_found_from_the_copy(here):
+    text = "from pathlib import Path\nHOME = Path(__file__).parent\nNAMES = 'rows/a.txt', 'big.txt', 'runs'"
+    write(here, {"mine.py": text, "rows/a.txt": "ab", "big.txt": "x" * (2 << 20), "keys.txt": ""})
+    write(here, {".gitignore": "rows/\nruns/\nkeys.txt"})
+    run = new_run("runs/run")
+    snapshot.freeze([run], run.path, ["mine"])
+    sizes = "from mine import *; print(*(len((HOME / name).read_text()) for name in NAMES[:2]))"
+    assert evaluate(run, sizes) == f"2 {2 << 20}"
+    copy = Path(environment.frozen_path(run)[0])
+    assert {path.name for path in copy.iterdir() if path.is_symlink()} == {"rows", "big.txt"}
+
+
+@pytest.mark.parametrize("target", ["../target", "vendor"])
+def test_what_is_installed_on_pythonpath_is_imported_in_place(here, monkeypatch, target):
+    folder = (here / target).resolve()
+    record = "library/__init__.py,,\nlibrary/huge.so,,\nlibrary-1.dist-info/RECORD,,\n"
+    write(
+        folder, {"library/__init__.py": "", "library-1.dist-info/RECORD": record, "own.py": "import library"}
+    )
+    with (folder / "library/huge.so").open("wb") as file:
+        file.truncate(sources.MAX_BYTES + 1)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.syspath_prepend(folder)
+    run = new_run("run")
+    snapshot.freeze([run], run.path, ["library", "own"])
+    own, library = evaluate(run, "import own; print(own.__file__, own.library.__file__)").split()
+    assert Path(own).is_relative_to(run.path) and Path(library).is_relative_to(folder)
+    assert not run.read().warnings
+
+
+def test_no_copy_is_more_readable_than_its_source(here, tmp_path):
+    write(here, {"open/a.txt": "", "private/deep/b.txt": "", "mine.py": ""})
+    write(tmp_path, {"locked/c.txt": ""})
+    (here / "c.txt").symlink_to(tmp_path / "locked/c.txt")
+    for folder in (here / "private", tmp_path / "locked"):
+        folder.chmod(0o700)
+
+    def readable(run):
         snapshot.freeze([run], run.path, [])
-    snapshot.freeze([run], run.path, [], required=False)
-    assert "without a copy" in said[0]
-    assert run.read().code is None and not (run.path / "code").exists()
+        copy = Path(environment.frozen_path(run)[0])
+        closed = [path for path in [copy, *copy.rglob("*")] if not path.stat().st_mode & 0o055]
+        return {
+            str(path.relative_to(copy))
+            for path in copy.rglob("*")
+            if not any(map(path.is_relative_to, closed))
+        }
+
+    assert readable(new_run("run")) == {"open", "open/a.txt", "mine.py"}
+    here.chmod(0o700)
+    assert readable(new_run(tmp_path / "scratch/run")) == set()
+
+
+def test_each_checkpoint_keeps_the_code_that_trained_it_in_a_fork_too(here):
+    def launch(run, value, *steps):
+        write(here, {"mine.py": f"VALUE = {value}"})
+        snapshot.freeze([run], run.path, ["mine"])
+        for step in steps:
+            folder = run.checkpoints.staging(step, "test")
+            write(folder, {"config.yaml": "run: {name: toy}"})
+            run.checkpoints.commit(Checkpoint(folder, step, 1, 0, "val/loss", "min", step, False, {}))
+
+    def values(run, *steps):
+        return [int(Path(environment.frozen_path(run, step)[0], "mine.py").read_text()[-1]) for step in steps]
+
+    run = new_run("run")
+    for launched in [(1,), (2, 10, 20), (3,), (4, 30), (5,)]:
+        launch(run, *launched)
+    assert values(run, 10, 20, 30, None) == [2, 2, 4, 5]
+    fork = creation.fork(run, run.checkpoints.all()[1], here / "fork")
+    launch(fork, 6, 30)
+    shutil.rmtree(run.path)
+    assert values(fork, 10, 20, 30) == [2, 2, 6]
 
 
 def test_a_large_data_folder_is_not_looked_through(here, monkeypatch):

@@ -143,12 +143,14 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
         if source.events.exists():  # its first attempt cuts it back
             _copy(source.events, target.events, shutil.copyfile)
         journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
-    kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "code")
+        code = original.code and _copy_code(original.code, source, target)
+    kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references")
     run = create_run(
         path,
         disk.read_yaml(checkpoint.path / "config.yaml"),
         step=checkpoint.step,
         checkpoint_step=checkpoint.step,
+        code=code,
         forked_from={"id": original.id, "step": checkpoint.step},
         **{name: getattr(original, name) for name in kept},
     )
@@ -157,6 +159,16 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     with run.editing() as record:
         lifecycle.apply(record, "withdraw")
     return run
+
+
+def _copy_code(code: dict[str, Any], source: Run, target: Run) -> dict[str, Any]:
+    """The code that trained the checkpoints which a fork inherits."""
+    for each in (code, *code.get("earlier", [])):
+        folder = source.path / each["path"]
+        each["path"] = f"code/{folder.name}"
+        if folder.is_dir() and not (target.path / each["path"]).exists():
+            shutil.copytree(folder, target.path / each["path"], symlinks=True)
+    return code
 
 
 def _copy(source: Path, target: Path, copy: Callable[[Path, Path], object] = shutil.copy2) -> None:
