@@ -17,4 +17,4 @@ batch_size: 64
 optimizer: {weight_decay: 0.05}
 scheduler: {warmup: 10%}
 log: {every: 100}
-eval: {every: 1ep, metric: val/accuracy, mode: max}
+eval: {every: 1ep, metric: val/accuracy}

@@ -168,7 +168,7 @@ def test_a_paused_run_carries_on_with_mended_code_and_says_so(caplog):
 
 def test_a_run_that_never_saved_takes_mended_settings():
     with pytest.raises(InputError):
-        fit("run", eval={"metric": "val/eror"})
+        fit("run", eval={"metric": "val/eror", "mode": "min"})
     fit("run", eval={"metric": "val/error"})
     fit("clean", eval={"metric": "val/error"})
     assert_same("run", "clean")

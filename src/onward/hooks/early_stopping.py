@@ -45,6 +45,11 @@ class EarlyStopping(Hook):
         if self.waited >= self.patience:
             trainer.stop(f"{name} has not improved for {self.waited} evaluation{'s' * (self.waited > 1)}")
 
+    def forget_scores(self) -> None:
+        """Called on a resume that has changed `eval.metric` or `eval.mode`."""
+        self.best = None
+        self.waited = 0
+
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self.waited}
 

@@ -19,7 +19,7 @@ from onward.errors import InputError, suggest
 from onward.job import sources
 from onward.job.hydra_adapter import HydraAdapter
 from onward.job.overrides import OverrideParser, apply_overrides
-from onward.settings import fields, options, resolvers, trees, yaml_files
+from onward.settings import direction, fields, options, resolvers, trees, yaml_files
 from onward.settings.launcher import LauncherSettings
 from onward.settings.schema import Settings
 
@@ -106,6 +106,10 @@ class Composer:
             config, [each for each in overrides if not self.is_for_hydra(each)], sources.TARGET_GROUPS
         )
         config = _with_defaults(config)
+        if _has_only_metric(overrides) and direction.describe_doubtful_mode(
+            str(config["eval"]["metric"]), config["eval"]["mode"]
+        ):
+            config["eval"]["mode"] = None  # a preset gave it for another metric
         if isinstance(config["run"], dict) and config["run"]["name"] is None:
             choices = whole.hydra.runtime.choices
             config["run"]["name"] = choices.get("experiment") or choices.get("model") or "default"
@@ -150,7 +154,15 @@ class Composer:
         apply_overrides(
             config, [each for each in overrides if not self.is_for_hydra(each)], ("optimizer", "scheduler")
         )
-        return _resolved(_with_defaults(config))
+        config = _with_defaults(config)
+        if _has_only_metric(overrides) and config["eval"]["metric"] != stored.config["eval"]["metric"]:
+            config["eval"]["mode"] = None
+        return _resolved(config)
+
+
+def _has_only_metric(overrides: Sequence[Override]) -> bool:
+    """Whether `eval.metric` was typed, and `eval.mode` was not."""
+    return {each.key_or_group for each in overrides} & {"eval", "eval.metric", "eval.mode"} == {"eval.metric"}
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:

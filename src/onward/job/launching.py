@@ -60,7 +60,9 @@ def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: boo
                 )
     # A run says this too, but these say it where nobody is looking.
     unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
-    for doubt in filter(None, {describe_doubtful_mode(job.settings.eval) for job in unattended}):
+    for doubt in filter(
+        None, {describe_doubtful_mode(job.settings.eval.metric, job.settings.eval.mode) for job in unattended}
+    ):
         log.warning(doubt)
     execution.load_torch(optimizers=False)
     checker = checks.Checker()

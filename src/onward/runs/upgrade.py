@@ -1,5 +1,8 @@
 """What runs of earlier releases meant by what they stored."""
 
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from onward.runs import disk
@@ -22,3 +25,23 @@ def splits_by_seed(run: Run) -> bool:
     oldest = Run(run.path.with_name("run_0"))
     runs = [run, oldest] if run.read().sweep and oldest.exists() else [run]
     return any("data_seed" not in each.config() for each in runs)
+
+
+def with_direction(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`config` with the `eval.mode` of `stored`, or of the run in its `run.dir`, if it leaves that open.
+
+    A run that named none used to be given `min`, and it is still the same run when it is launched again.
+    """
+    given = config.get("eval") or {}
+    if not isinstance(given, Mapping) or given.get("mode") is not None:
+        return dict(config)
+    before = (stored or stored_in(config.get("run"))).get("eval") or {}
+    same = before.get("mode") and before.get("metric") == given.get("metric", "val/loss")
+    return {**config, "eval": {**given, "mode": before["mode"]}} if same else dict(config)
+
+
+def stored_in(place: object) -> dict[str, Any]:
+    """The config of the run, or of the sweep's first, that the `run` section names. Empty if there is none."""
+    folder = place.get("dir") if isinstance(place, Mapping) else None
+    runs = [Run(folder), Run(Path(folder, "run_0"))] if isinstance(folder, str | PathLike) else []
+    return next((run.config() for run in runs if run.exists()), {})

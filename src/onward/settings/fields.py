@@ -6,7 +6,7 @@ loaded. This takes 0.0005 for a config, and 0.02 for a sweep of 100.
 
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import field, fields, is_dataclass
 from functools import cache
@@ -23,9 +23,20 @@ _FALSE = ("false", "no", "off", "0")
 _hints = cache(get_type_hints)
 
 
-def setting(default: Any, help: str, *, least: float = -math.inf, positive: bool = False) -> Any:
-    """A schema field. `default` is written as a user would write it; `least` and `positive` bound it."""
-    return field(metadata={"default": default, "help": help, "least": least, "positive": positive})
+def setting(
+    default: Any,
+    help: str,
+    *,
+    least: float = -math.inf,
+    positive: bool = False,
+    if_null: Callable[[dict[str, Any]], Any] | None = None,
+) -> Any:
+    """A schema field. `default` is written as a user would write it; `least` and `positive` bound it.
+
+    `if_null` works a value out from the section's earlier fields.
+    """
+    about = {"default": default, "help": help, "least": least, "positive": positive, "if_null": if_null}
+    return field(metadata=about)
 
 
 def defaults(schema: type) -> dict[str, Any]:
@@ -60,9 +71,11 @@ def fill(schema: type[T], values: object, prefix: str = "") -> T:
     for name in values:
         if name not in known:
             raise InputError(f"{prefix}{name} is not a setting. {suggest(str(name), known, prefix)}")
-    filled = {}
+    filled: dict[str, Any] = {}
     for name, about in known.items():
         given = values.get(name, about["default"])
+        if given is None and about["if_null"]:
+            given = about["if_null"](filled)
         hint = _hints(schema)[name]  # type: ignore[arg-type]
         filled[name] = check(prefix + name, given, hint, least=about["least"], positive=about["positive"])
     return schema(**filled)

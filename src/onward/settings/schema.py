@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onward.errors import InputError
+from onward.settings import direction
 from onward.settings.fields import setting
 from onward.settings.launcher import LauncherSettings
 from onward.settings.spans import Span
@@ -74,7 +75,11 @@ class EvalSettings:
     every: Span | None = setting("25%", "How often to evaluate. It also runs at the end.", positive=True)
     batches: int | None = setting(None, "Batches of `batch_size` from each set. Null: all.", positive=True)
     metric: str = setting("val/loss", "The metric that defines the best checkpoint and ranks a sweep.")
-    mode: Literal["min", "max"] = setting("min", "Whether a low (`min`) or high (`max`) value is best.")
+    mode: direction.Mode = setting(
+        None,
+        "Whether a low (`min`) or high (`max`) value is best. Null: what the metric's name says.",
+        if_null=lambda given: direction.required(given["metric"], "eval"),
+    )
     at_start: bool = setting(False, "Also evaluate before the first update.")
     check: bool = setting(True, "Try two batches after the first update, so that mistakes show at once.")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.runs import journal
+from onward.settings import direction
 from onward.tracking import names
 
 Point = tuple[str, int, int, float]  # key, step, time in milliseconds, value
@@ -29,7 +30,8 @@ def offset_of(path: Path, step: int) -> int:
 def rule(config: dict[str, Any]) -> tuple[str, str]:
     """`eval.metric` and `eval.mode`."""
     given = config.get("eval") or {}
-    return str(given.get("metric") or "val/loss"), str(given.get("mode") or "min")
+    metric = str(given.get("metric") or "val/loss")
+    return metric, str(given.get("mode") or direction.of_name(metric) or "min")
 
 
 def best_key(metric: str) -> str:

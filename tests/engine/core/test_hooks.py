@@ -98,7 +98,7 @@ def test_two_suppliers_of_eval_weights_are_refused():
 
 def test_an_unknown_eval_metric_saves_and_suggests():
     with pytest.raises(RunError, match="Did you mean val/error"):
-        fit("run", eval={"metric": "val/eror", "every": 4, "check": False})
+        fit("run", eval={"metric": "val/eror", "mode": "min", "every": 4, "check": False})
     assert saved_steps("run") == [4]
 
 

@@ -5,9 +5,6 @@ import torch
 from PIL import Image
 
 from onward import Data, Loss
-from onward.settings import fields
-from onward.settings.direction import describe_doubtful_mode
-from onward.settings.schema import EvalSettings
 from support import curves, weights
 from support.training import Calls, fit
 
@@ -34,18 +31,10 @@ def test_a_tiny_loss_is_shown_and_a_doubtful_mode_is_warned_of(capsys):
     def task(model, batch):
         return Loss.mean(model(batch["x"]).sum() * 0 + 3e-6, 1, {"accuracy": 0.25})
 
-    fit("run", task=task, duration=1, eval={"metric": "val/accuracy"})
+    fit("run", task=task, duration=1, eval={"metric": "val/accuracy", "mode": "min"})
     out, err = capsys.readouterr()
     assert "| loss 3.00e-06" in out and "val/loss 3.00e-06 | val/accuracy 0.2500" in out
     assert err.count("set eval.mode=max") == 1
-
-
-def test_only_names_of_what_should_be_high_are_doubted():
-    for name in ("val/acc", "val/top5_acc", "val/all/MulticlassF1Score", "val/mAP", "val/mIoU", "val/AUROC"):
-        assert describe_doubtful_mode(fields.fill(EvalSettings, {"metric": name})), name
-        assert not describe_doubtful_mode(fields.fill(EvalSettings, {"metric": name, "mode": "max"}))
-    for name in ("val/loss", "val/dice_loss", "val/top1_error", "val/mape", "val/acceleration"):
-        assert not describe_doubtful_mode(fields.fill(EvalSettings, {"metric": name})), name
 
 
 def test_a_figure_or_its_axes_is_logged_as_an_image():

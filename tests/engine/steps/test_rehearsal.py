@@ -30,7 +30,7 @@ def fails_in_evaluation(model, batch):
 @pytest.mark.parametrize(
     ("job", "error", "words"),
     [
-        ({"eval": {"metric": "val/eror"}}, InputError, "Did you mean val/error"),
+        ({"eval": {"metric": "val/eror", "mode": "min"}}, InputError, "Did you mean val/error"),
         ({"task": fails_in_evaluation}, KeyError, "label"),
         (
             {"data": Data(mine.Points(8), {"a": mine.Points(8), "b": mine.Points(8, features=7)})},
@@ -49,7 +49,7 @@ def test_a_mistake_shows_on_two_ranks_and_the_mended_command_runs(project):
     results = project.ranks(2, "run", "duration=1000", "eval={every:500,metric:val/eror}", code=2)
     text = "".join(each.text for each in results)
     assert "Did you mean val/error" in text and "step 2" not in text
-    project.train("one", "eval.metric=val/eror", code=2)
+    project.train("one", "eval.metric=val/eror", "eval.mode=min", code=2)
     project.train("one", "eval.metric=val/error")
 
 
@@ -91,7 +91,12 @@ def test_what_a_task_gathers_for_a_hook_holds_nothing_from_the_check():
         trainer.log({"val/gathered": len(gathered)})
         gathered.clear()
 
-    fit("run", task=task, hooks=[Calls(after_eval=report)], eval={"every": 5, "metric": "val/gathered"})
+    fit(
+        "run",
+        task=task,
+        hooks=[Calls(after_eval=report)],
+        eval={"every": 5, "metric": "val/gathered", "mode": "min"},
+    )
     assert curves("run")["val/gathered"] == {5: 5, 10: 5}
 
 
@@ -101,14 +106,14 @@ def test_a_metric_that_only_a_late_batch_gives_is_accepted():
         loss = mine.task(model, batch)
         return Loss(loss.total, loss.count, {"rare": (1.0, 1)} if 19 in batch["index"] else {})
 
-    fit("run", data=mine.data(val=20), task=task, eval={"metric": "val/rare"})
+    fit("run", data=mine.data(val=20), task=task, eval={"metric": "val/rare", "mode": "min"})
     assert record("run")["best"]["value"] == 1
 
 
 def test_a_metric_that_a_hook_might_log_gets_a_warning_at_once(caplog):
     stop = Calls(after_step=lambda trainer: trainer.state.step == 2 and 1 / 0, after_eval=lambda *_: None)
     with pytest.raises(ZeroDivisionError):
-        fit("run", hooks=[stop], duration=1000, eval={"metric": "val/eror"})
+        fit("run", hooks=[stop], duration=1000, eval={"metric": "val/eror", "mode": "min"})
     assert "Did you mean val/error" in caplog.text
 
 

@@ -15,8 +15,8 @@ class BestScores:
     """Owns the best values of `eval.metric`. One that is not finite is never among them."""
 
     def __init__(self, settings: EvalSettings, keep: int) -> None:
-        if doubt := describe_doubtful_mode(settings):
-            log.warning(doubt)
+        if doubt := describe_doubtful_mode(settings.metric, settings.mode):
+            log.warning(doubt, extra={"kept": True})
         self._rule = [settings.metric, settings.mode]
         self._keep = keep
         self._leaders: list[tuple[float, int]] = []
