@@ -1,6 +1,7 @@
 """`data=image_folder`: a folder of images for each class."""
 
 import logging
+import struct
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from onward import Data, InputError
 from onward.errors import abridge
@@ -25,6 +26,15 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 BITS_PER_SAMPLE = 258  # a TIFF's tag
 DEPTHS = (8, 10, 12, 14, 16)
+UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 Classes = dict[str, list[Path]]
 
 
@@ -45,7 +55,7 @@ def list_classes(folder: Path) -> Classes:
         )
     if skipped:
         names = abridge((entry.relative_to(folder) for entry in skipped), 3)
-        log.warning("Left out of %s, as no images of a class: %s.", folder, names)
+        log.warning(f"Left out of {folder}, as no images of a class: {names}.", extra={"kept": True})
     return classes
 
 
@@ -76,13 +86,24 @@ def depth_of(image: Image.Image, values: NDArray[Any]) -> tuple[str, int]:
     return f"{image.format} {image.mode.partition(';')[0]}{8 * values.itemsize}", bits
 
 
+def upright(image: Image.Image, file: Path) -> Image.Image:
+    """Pillow's `exif_transpose` also writes all other tags back, and fails on any of an odd type."""
+    image.load()  # a TIFF turns itself here
+    try:
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error) as error:
+        log.warning("The EXIF block of %s is unreadable (%s), so the image is not turned.", file, error)
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
 def decode(file: Path, size: int, channels: int, least_bits: int = 0) -> tuple[NDArray[np.uint8], str, int]:
     """The image upright, on white where it is transparent, scaled, and cropped to its middle; and its depth."""
     kind, bits = "", 0
     try:
         with Image.open(file, formats=FORMATS) as opened:
             opened.draft(None, (2 * size, 2 * size))
-            image = ImageOps.exif_transpose(opened)
+            image = upright(opened, file)
             if image.mode.startswith(("I", "F")):  # Pillow clips deep grey instead of scaling it.
                 values = np.asarray(image)
                 kind, bits = depth_of(opened, values)
@@ -149,12 +170,14 @@ def test_images(path: object, names: list[str], size: int, channels: int) -> Ima
     if not files:
         raise InputError(f"data.test_path={path} has no images. Name a folder of {abridge(FORMATS)} files.")
     if skipped := [file.relative_to(folder) for file in found if file.suffix.lower() not in SUFFIXES]:
-        log.warning("Left out of %s, as no images: %s.", folder, abridge(skipped, 3))
+        log.warning(f"Left out of {folder}, as no images: {abridge(skipped, 3)}.", extra={"kept": True})
     tops = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
     labels = np.array([names.index(top) if top in names else PADDING for top in tops])
     if 0 < (labels == PADDING).sum() < len(labels):
         unknown = dict.fromkeys(top for top in tops if top not in names)
-        log.warning("In %s, %s name no class, so they are not scored.", folder, abridge(unknown, 3))
+        log.warning(
+            f"In {folder}, {abridge(unknown, 3)} name no class, so they are not scored.", extra={"kept": True}
+        )
     return ImageFiles(files, labels, size, channels)
 
 
