@@ -234,7 +234,9 @@ def plain_loop(job, jitter=0.0):
     parameters = [each for each in model.parameters() if each.requires_grad]
     optimizers = make_optimizers(job, model)
     schedulers = [SCHEDULERS[job.scheduler](each) for each in optimizers if SCHEDULERS[job.scheduler]]
-    average = {name: each.detach().clone() for name, each in model.named_parameters()}
+    statistics = {name: each for name, each in model.named_buffers() if ".running_" in name}
+    averaged = {**dict(model.named_parameters()), **statistics}
+    average = {name: each.detach().clone() for name, each in averaged.items()}
     scale = 65536 if precision == "fp16" else 1
 
     def mean_loss(batch, differentiate=False):
@@ -279,8 +281,8 @@ def plain_loop(job, jitter=0.0):
 
     @torch.no_grad()
     def evaluate():
-        live = {name: each.data for name, each in model.named_parameters()}
-        for name, each in model.named_parameters() if job.hooks else ():
+        live = {name: each.data for name, each in averaged.items()}
+        for name, each in averaged.items() if job.hooks else ():
             each.data = average[name].to(each.dtype)
         model.eval()
         parts = list(zip(*[column.split(job.batch_size) for column in val], strict=True))
@@ -289,7 +291,7 @@ def plain_loop(job, jitter=0.0):
             weights
         )
         model.train()
-        for name, each in model.named_parameters():
+        for name, each in averaged.items():
             each.data = live[name]
         return loss
 
@@ -307,7 +309,7 @@ def plain_loop(job, jitter=0.0):
             clip(job, parameters)
             for optimizer in optimizers:
                 optimizer.step()
-        for name, each in model.named_parameters():
+        for name, each in averaged.items():
             wide = each.detach().to(torch.promote_types(each.dtype, torch.float32))
             average[name] = average[name].to(wide.dtype) * 0.75 + wide * 0.25
         if step % 2 == 0 or step == job.steps:

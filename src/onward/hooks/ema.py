@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward import Hook, Trainer
 from onward.recipes.checks import number
 
 
-def parameters(trainer: Trainer) -> dict[str, Tensor]:
-    """By name, with a tied one under each of its names."""
-    named = trainer.model.named_parameters(remove_duplicate=False)
+def averaged(trainer: Trainer, norms: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """The parameters and the statistics of `norms` by name, with a tied one under each of its names."""
+    named: list[tuple[str, Tensor]] = list(trainer.model.named_parameters(remove_duplicate=False))
+    named += [(key, norm.get_buffer(key.rpartition(".")[2])) for key, norm in norms.items()]
     return {
         name.replace("_orig_mod.", ""): weight
         for name, weight in named
@@ -19,8 +20,18 @@ def parameters(trainer: Trainer) -> dict[str, Tensor]:
     }
 
 
+def norms_of(model: nn.Module) -> dict[str, nn.Module]:
+    """For the key of each running statistic, its layer."""
+    saved = model.state_dict(keep_vars=True)
+    return {
+        key: model.get_submodule(key.rpartition(".")[0])
+        for key, _ in model.named_buffers(remove_duplicate=False)
+        if key in saved and key.rpartition(".")[2] in ("running_mean", "running_var")
+    }
+
+
 class EMA(Hook):
-    """Evaluation and `onward export --ema` use the average. Buffers stay the model's own.
+    """Averages the parameters and the norms' running statistics. Evaluation and exports use the average.
 
     After n averagings the decay is `min(decay, (1 + n) / (1 + n + warmup))`, so the start fades quickly.
     """
@@ -36,7 +47,8 @@ class EMA(Hook):
         self._trainer = trainer
         self._step = trainer.state.step
         first_names: dict[int, str] = {}
-        weights = parameters(trainer)
+        self._norms = norms_of(trainer.model)
+        weights = averaged(trainer, self._norms)
         self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
         self.average = {}
         for name in first_names.values():
@@ -60,11 +72,11 @@ class EMA(Hook):
         previous_step = self._step
         self._step = self._trainer.state.step
         if self._step == 0:  # another hook's before_fit may have set the weights after ours ran
-            self.load_state_dict({"count": 0, "average": parameters(self._trainer)})
+            self.load_state_dict({"count": 0, "average": {}})
         if previous_step == self._step or not self._trainer.due(self.every):
             return
         decay = min(self.decay, (1 + self.count) / (1 + self.count + self.warmup))
-        weights = parameters(self._trainer)
+        weights = averaged(self._trainer, self._norms)
         for name, average in self.average.items():
             weight = weights[name].to(average.dtype)
             if average.layout is torch.strided:
@@ -81,7 +93,10 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = self._trainer.state.step
         self.count = state["count"]
-        saved = {**parameters(self._trainer), **state["average"]}  # release 1 averaged no complex weights
+        saved = {
+            **averaged(self._trainer, self._norms),
+            **state["average"],
+        }  # what it lacks starts from the model's
         for name, average in self.average.items():
             if average.layout is torch.strided:
                 average.copy_(saved[name])
