@@ -144,15 +144,15 @@ def test_a_model_that_arrives_in_half_precision_trains_as_its_float32_copy_does(
     assert_same("half", "wide")
 
 
-def test_frozen_weights_stay_small_and_say_so_if_they_train_later(capsys):
+def test_frozen_weights_stay_small_until_they_train():
     model = Stack(["scalar", "layer norm", "batch norm", "linear"], torch.bfloat16)
     model.layers.insert(3, around(nn.BatchNorm1d(4, affine=False).bfloat16()))
     model.layers[1:].requires_grad_(False)
     thaw = Calls(after_step=lambda trainer: trainer.model.layers[4].requires_grad_(True))
     train("run", model, [thaw], precision="bf16")
-    assert {each.dtype for each in model.layers[1:].parameters()} == {torch.bfloat16}
+    assert {each.dtype for each in model.layers[1:4].parameters()} == {torch.bfloat16}
     assert model.head.weight.dtype == model.layers[0].gain.dtype == torch.float32
-    assert capsys.readouterr().err.count("layers.4.inner.bias will train as torch.bfloat16") == 1
+    assert {each.dtype for each in model.layers[4].parameters()} == {torch.float32}
 
 
 def test_a_run_that_was_paused_with_half_weights_resumes_and_learns(monkeypatch):
@@ -163,7 +163,7 @@ def test_a_run_that_was_paused_with_half_weights_resumes_and_learns(monkeypatch)
 
     settings = {"precision": "bf16", "lr": 2e-5}
     with monkeypatch.context() as patch, paused():
-        patch.setattr(precision, "widen_trained", lambda model: None)  # as in release 1
+        patch.setattr(precision, "widen_trained", lambda *_: False)  # as in release 1
         attempt(EMA(), pause_at(2))
     gains = weights("run")["layers.0.inner.weight"]
     assert gains.dtype == torch.bfloat16 and (gains == 1).all()

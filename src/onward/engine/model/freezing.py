@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from onward.engine.core.tensors import plain_key
-from onward.engine.model import structure
+from onward.engine.model.modes import PartModes
 from onward.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
@@ -21,13 +21,7 @@ class Freezing:
         self._components = components
         self._named = {name: each for named in components.values() for name, each in named.items()}
         self._modules = {plain_key(name): module for name, module in model.named_modules()}
-        came_in_eval = self._eval_mode_modules() if model.training else []
-        model.train()
-        if staying := [name for name in came_in_eval if self._modules[name].training]:
-            structure.set_modes(
-                {**structure.modes(model), **{self._modules[name]: False for name in staying}}
-            )
-            log.warning(f"These modules are in eval mode, and stay so in training: {abridge(staying, 3)}.")
+        self.modes = PartModes(model)
         # For each component that is outside its window, the parameters to unfreeze when it opens.
         self.held: dict[str, list[nn.Parameter]] = {}
         self.trainable_components = self._find_trainable()
@@ -71,6 +65,7 @@ class Freezing:
         if changed:
             self.trainable_components = self._find_trainable()
             self._release_norms()
+            self.modes.follow_freezing()
             self._norms = _frozen_norms(self._model, False)
             if names := [name for name, module in self._modules.items() if module in self._norms]:
                 log.info(f"These norms are frozen, and use their stored statistics: {abridge(names, 3)}.")
@@ -114,6 +109,7 @@ class Freezing:
             ],
             "frozen_by_task": self._frozen_by_task,
             "resting": [name for name in self._eval_mode_modules() if self._modules[name] not in self._norms],
+            **({"parts": dict(self.modes.parts)} if self.modes.parts else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -127,6 +123,7 @@ class Freezing:
         for name, module in self._modules.items():
             module.training = name not in state["resting"]
         self._frozen_by_task = state["frozen_by_task"]
+        self.modes.load(state.get("parts", {}))
         # The next `refresh` closes the windows and finds the frozen norms again.
         self.held = {}
         self.flags = []

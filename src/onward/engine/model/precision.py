@@ -1,7 +1,7 @@
 """Gives a model's tensors the types that `precision` promises."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from onward.engine.core.tensors import plain_key, with_precision
-from onward.errors import abridge
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +23,51 @@ def to_float64(module: nn.Module) -> None:
             _cast(tensor, torch.float64)
 
 
-def widen_trained(model: nn.Module) -> None:
-    """Under autocast: float32 for the weights that train and their layers' buffers. Frozen ones stay small."""
-    if halves := [each for each in model.parameters() if each.requires_grad and each.dtype in _HALVES]:
-        log.info(f"{len(halves)} trained weight(s) came as {halves[0].dtype}, and are now float32.")
-        for tensor in [*halves, *_trained_buffers(model, False)]:
-            if tensor.dtype in _HALVES:
-                _cast(tensor, torch.float32)
-    for module in model.modules():
+def prepare(model: nn.Module, precision: str) -> None:
+    """`precision` is the device's, and so never `auto`."""
+    if precision == "fp64":
+        return to_float64(model)
+    if precision not in HALVES:
+        for module in model.modules():
+            if any(each.dtype in _HALVES for each in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(_widen_inputs)
+    widened = widen_trained(model, precision)
+    for module in model.modules() if precision in HALVES else ():
         if isinstance(module, nn.LayerNorm | nn.GroupNorm | _NormBase) and _half_type(module):
-            module.register_forward_pre_hook(_match_input if halves else _match_input_on_cpu)
+            module.register_forward_pre_hook(_match_input if widened else _match_input_on_cpu)
+
+
+def trained_halves(model: nn.Module) -> dict[str, nn.Parameter]:
+    named = model.named_parameters()
+    return {plain_key(name): each for name, each in named if each.requires_grad and each.dtype in _HALVES}
+
+
+def widen_trained(model: nn.Module, precision: str) -> bool:
+    """Float32 for the weights that train, since half precision loses small updates. True if any needed it.
+
+    Under autocast the frozen ones stay small. Without it, layers of two types could not work together.
+    """
+    if not (halves := list(trained_halves(model).values())):
+        return False
+    log.info(f"{len(halves)} trained weight(s) came as {halves[0].dtype}, and are now float32.")
+    if precision in HALVES:
+        widen([*halves, *_trained_buffers(model, False)])
+    else:
+        widen([*model.parameters(), *model.buffers()])
+    return True
+
+
+def widen(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.dtype in _HALVES:
+            _cast(tensor, torch.float32)
+
+
+def _widen_inputs(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The data or the task may still hand a widened layer the type that it came in."""
+    if any(each.dtype in _HALVES for each in layer.parameters(recurse=False)):
+        return None
+    return tuple(each.float() if torch.is_tensor(each) and each.dtype in _HALVES else each for each in inputs)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -67,16 +101,3 @@ def _match_input(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | 
 def _match_input_on_cpu(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Where nothing was widened, CUDA's autocast is left to do as it would."""
     return _match_input(norm, inputs) if inputs and inputs[0].is_cpu else None
-
-
-def describe_trained_halves(model: nn.Module) -> str | None:
-    named = model.named_parameters()
-    halves = {
-        plain_key(name): each.dtype for name, each in named if each.requires_grad and each.dtype in _HALVES
-    }
-    if not halves:
-        return None
-    return (
-        f"{abridge(halves, 3)} will train as {next(iter(halves.values()))}, in which small updates are lost. "
-        "Call float() on what you train. precision=bf16 does so for all that is trainable from the start."
-    )

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from onward.engine.core.mesh import assign, local
+from onward.engine.core.mesh import assign, is_shard, local
 from onward.engine.core.stateful import Stateful
 from onward.engine.core.tensors import map_tensors, plain_key
-from onward.engine.model import structure
+from onward.engine.model import precision, structure
 from onward.engine.model.buffers import Buffers
 from onward.errors import InputError, abridge
 
@@ -37,6 +37,11 @@ class ModelState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         weights = state["weights"]
+        precision.widen(  # those that a hook had unfrozen
+            each
+            for name, each in self._model.named_parameters()
+            if state["dtypes"].get(plain_key(name)) == torch.float32 and not (self._rebuilt or is_shard(each))
+        )
         self.changed_precision = bool(structure.changed_dtypes(self._model, state["dtypes"]))
         buffers = {
             key: value for key, value in state["buffers"].items() if key in weights or not self._rebuilt

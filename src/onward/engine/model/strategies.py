@@ -74,10 +74,9 @@ class Strategy:
         self.was_meta = any(parameter.is_meta for parameter in model.parameters())
         by_block = mesh.sharded or self.was_meta or self._memory.recompute
         blocks = structure.find_blocks(model, self._memory.blocks) if by_block else []
-        if device.precision == "fp64":
-            precision.to_float64(model)
-        elif device.precision in ("bf16", "fp16"):
-            precision.widen_trained(model)
+        self._keeps_types = settings.precision == "fp32"
+        if not self._keeps_types:
+            precision.prepare(model, device.precision)
         if mesh.ranks.size > 1:
             _check_exchangeable(model, sharded=mesh.sharded)
         # A block at a time, so that no rank ever holds the whole of a model that is to be sharded.
@@ -91,14 +90,13 @@ class Strategy:
         if self._memory.recompute:
             _recompute(blocks, compiled=settings.compile)
         if isinstance(task, nn.Module):
-            _place_task(task, model, device)
+            _place_task(task, device)
         self.parameters = list(model.parameters())
         self._strides = [
             (each, each.stride())
             for each in self.parameters
             if each.ndim > 1 and not is_shard(each) and is_writable(each)
         ]
-        self._warned_of_halves = False
 
     def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
         """What the task returns, and the tensor to differentiate."""
@@ -125,9 +123,21 @@ class Strategy:
 
     def rewrap(self, *, gradients_kept: bool) -> None:
         """When what is trainable has changed. `gradients_kept`: something may hold one past the next pass."""
-        if not self._warned_of_halves and (warning := precision.describe_trained_halves(self._joint.model)):
-            self._warned_of_halves = True
-            log.warning(warning)
+        if not (halves := abridge(precision.trained_halves(self._joint.model), 3)):
+            return
+        if self._keeps_types:
+            log.warning(
+                f"precision=fp32 keeps the model's types, so {halves} will train in half precision, in which small "
+                "updates are lost. Use precision=auto, or call float() on the model.",
+                extra={"kept": True},
+            )
+        elif self._mesh.sharded:
+            raise InputError(
+                f"{halves} was sharded in half precision, in which small updates are lost. "
+                "Call float() on it where the model is built, or use strategy=ddp."
+            )
+        else:
+            precision.widen_trained(self._joint.model, self._device.precision)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Around each micro-batch of an update."""
@@ -202,13 +212,7 @@ def _recompute(blocks: list[nn.Module], *, compiled: bool) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **context)
 
 
-def _place_task(task: nn.Module, model: nn.Module, device: Device) -> None:
-    shared = {id(each) for each in model.parameters()}
-    idle = [name for name, each in task.named_parameters() if each.requires_grad and id(each) not in shared]
-    if idle:
-        log.warning(
-            f"The task's own parameters are not trained: {abridge(idle)}. Move them into the model to be."
-        )
+def _place_task(task: nn.Module, device: Device) -> None:
     task.to(device.torch)
     if device.precision == "fp64":
         precision.to_float64(task)
