@@ -30,9 +30,9 @@ def supervise(run: Run, ranks: int, variables: dict[str, str | None], launcher: 
     parent = psutil.Process(launcher)
     lifeline, _held = os.pipe()
     while True:
-        shrinks = len(run.read().shrinks)
+        outcomes.expect_shrinking(run)
         code = _attempt(run, ranks, variables, lifeline, parent, pause)
-        if code != 1 or not outcomes.requeue_if_shrunk(run, shrinks):
+        if code != 1 or not outcomes.requeue_if_shrunk(run):
             return code
         if number := _pausing_signal(pause):
             return 128 + number

@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from onward import signals
+from onward.runs import status
 from onward.settings import resolvers
 from onward.settings.launcher import LauncherSettings
-from onward_launchers import devices, environment, executors, rank, sbatch, scontrol, srun
+from onward_launchers import devices, environment, executors, outcomes, rank, sbatch, scontrol, srun
 
 log = logging.getLogger("onward.launchers")
 
 _POLL_SECONDS = 0.2
 _QUEUE_POLL_SECONDS = 3
-_UNDER_WAY = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "PREEMPTED")
+_SUCCEEDED = "The job has succeeded."
 
 
 class Job(NamedTuple):
@@ -100,16 +101,23 @@ def _submit(job: Job, settings: LauncherSettings) -> int:
     (number,), cluster = script.submit_command(_command(job, settings), 1, {}, os.environ, None)
     output = job.folder / f"slurm_{number}.out"
     log.info(f"Submitted SLURM job {number}. Its log is {output}")
-    if not settings.wait:
-        return 0
-    while (state := scontrol.show(number, cluster=cluster).get("JobState")) in _UNDER_WAY:
+    return _wait(number, cluster, output) if settings.wait else 0
+
+
+def _wait(number: str, cluster: str | None, output: Path) -> int:
+    answered = True
+    while (state := scontrol.state(number, cluster)) not in (*status.ENDED, "FORGOTTEN"):
         if signals.pending():
             log.info(f"The job goes on. `scancel {number}` ends it.")
             return 128 + signals.pending()
+        if answered and state is None:
+            log.warning("SLURM's controller does not answer. Waiting for it.")
+        answered = state is not None
         time.sleep(_QUEUE_POLL_SECONDS)
-    if state != "COMPLETED":
-        log.error(f"SLURM job {number} has ended as {state}. See {output}")
-    return int(state != "COMPLETED")
+    if state == "COMPLETED" or (output.exists() and outcomes.last_line(output) == _SUCCEEDED):
+        return 0
+    log.error(f"SLURM job {number} has ended{'' if state == 'FORGOTTEN' else f' as {state}'}. See {output}")
+    return 1
 
 
 def main() -> NoReturn:
@@ -117,4 +125,6 @@ def main() -> NoReturn:
     settings, task, variables = json.load(sys.stdin)
     os.environ.update(variables)
     with signals.caught(), environment.reserved_port() as port:
-        sys.exit(srun.start_task(task, LauncherSettings(**settings), port).wait())
+        if not (code := srun.start_task(task, LauncherSettings(**settings), port).wait()):
+            print(_SUCCEEDED)  # for one who asks only after SLURM has forgotten the job
+        sys.exit(code)

@@ -5,7 +5,7 @@ import signal
 import socket
 from pathlib import Path
 
-from onward.runs import disk, lifecycle, writer
+from onward.runs import disk, lifecycle, mirror, writer
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.settings import trees
@@ -48,18 +48,24 @@ def give_up(run: Run) -> None:
     with run.editing() as record:
         if record.status == "failed":
             record.attempts[-1].transient = False
+    mirror.catch_up(run)  # which last heard that the run was queued
 
 
-def requeue_if_shrunk(run: Run, shrinks_before: int) -> bool:
-    """Whether the attempt has ended only to halve its micro-batches, so that another is to follow at once."""
-    if len(run.read().shrinks) <= shrinks_before or run.stop_request.exists():
+def expect_shrinking(run: Run) -> None:
+    """Note, before the ranks start, that `requeue_if_shrunk` will follow."""
+    with run.editing() as record:
+        if record.ticket:
+            record.ticket.shrinks = len(record.shrinks)
+
+
+def requeue_if_shrunk(run: Run) -> bool:
+    if not run.read().ended_to_shrink() or run.stop_request.exists():
         return False
     with run.editing() as record:
-        attempt = record.attempts[-1]
-        if wanted := record.status == "failed" and attempt.transient and not attempt.bad_host:
+        if wanted := record.ended_to_shrink():
+            assert record.ticket
             lifecycle.apply(record, "requeue")
-            if record.ticket:
-                record.ticket.time = attempt.heartbeat
+            record.ticket.time = record.attempts[-1].heartbeat
     return wanted
 
 

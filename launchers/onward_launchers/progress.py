@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -12,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from onward.runs import journal
+from onward.runs import journal, status
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.terminal import printable
@@ -55,6 +56,8 @@ class Board:
         for run in {**self._places, **places}:
             before = self._records[run]
             record = run.read()
+            if record.status == "failed" != before.status and status.read(run, record) != "failed":
+                record = replace(record, status="queued")
             self._records[run] = record
             if record.status != before.status and (self._live is None or record.status == "failed"):
                 log.info(f"{run}: {_describe_status(record, places.get(run, ''))}")

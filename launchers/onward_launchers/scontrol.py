@@ -70,6 +70,14 @@ def show(job: str, *, patience: float = _BRIEF_PATIENCE, cluster: str | None = N
     return dict(reversed(pairs))  # free text, such as a comment, comes after the fields that it could mimic
 
 
+def state(job: str, cluster: str | None) -> str | None:
+    """The job's JobState, `FORGOTTEN` some time after its end, or None while the controller does not say."""
+    variables = {**os.environ, "SLURM_CLUSTERS": cluster} if cluster else os.environ
+    answer = ask("scontrol", "show", "job", job, patience=0, variables=variables)
+    found = re.search(r"^\s*JobState=(\w+)", answer.stdout, re.MULTILINE)
+    return found[1] if found else "FORGOTTEN" if "Invalid job id" in answer.stderr else None
+
+
 def largest_array() -> int:
     """The most tasks that the site lets an array have."""
     limits = re.findall(

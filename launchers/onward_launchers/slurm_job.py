@@ -124,9 +124,9 @@ class _Start:
         if (code := _outlasting(self._begin)) is not None:
             return code
         while True:
-            shrinks = len(_outlasting(self._run.read).shrinks)
+            _outlasting(partial(outcomes.expect_shrinking, self._run))
             ended = self._attempt()
-            if signals.pending() or not _outlasting(partial(outcomes.requeue_if_shrunk, self._run, shrinks)):
+            if signals.pending() or not _outlasting(partial(outcomes.requeue_if_shrunk, self._run)):
                 break
         try:
             return _outlasting(lambda: self._handle_exit(ended))

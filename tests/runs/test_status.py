@@ -5,8 +5,8 @@ import time
 import pytest
 
 from onward.errors import InputError
-from onward.runs import status
-from onward.runs.record import Attempt
+from onward.runs import status, writer
+from onward.runs.record import Attempt, Shrink, Trial
 
 
 def put(run, stored, *, host="elsewhere", silence=0, job=None):
@@ -147,3 +147,32 @@ def test_a_requeued_script_need_not_wait_for_its_old_heartbeat_to_age(run, monke
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     status.enqueue(run)
     assert run.read().status == "queued"
+
+
+def fail_in_passing(run, **ticket):
+    with run.editing() as record:
+        vars(record.ticket).update(ticket)
+    writer.record_failure(run, "It hung.", transient=True)
+
+
+@pytest.mark.parametrize(
+    ("in_slurm", "expected"), [("RUNNING", "queued"), ("PENDING", "queued"), ("CANCELLED", "failed")]
+)
+def test_a_failure_that_the_job_will_retry_is_not_shown_as_final(run, squeue, in_slurm, expected):
+    squeue(f"echo 7 {in_slurm}")
+    fail_in_passing(run, slurm_job="7")
+    assert status.read(run) == expected
+    run.stop_request.touch()
+    assert status.read(run) == "failed"
+
+
+@pytest.mark.parametrize("reason", ["shrunk", "trial", None])
+def test_a_failure_that_a_local_launcher_will_retry_is_not_shown_as_final(run, reason):
+    fail_in_passing(run, shrinks=0)
+    with run.editing() as record:
+        record.shrinks = [Shrink("training", 0, [0, 0], 2)] * (reason == "shrunk")
+        record.trial = Trial("a", []) if reason == "trial" else None
+    assert status.read(run) == ("queued" if reason else "failed")
+    with run.editing() as record:
+        record.ticket.pid_started = 0  # the launcher has died
+    assert status.read(run) == "failed"

@@ -150,10 +150,18 @@ def _ends_in_time(heartbeats: IO[bytes]) -> bool:
 
 
 def close_sweep(path: Path) -> None:
-    """Draw a sweep's figure, and tell MLflow what has changed with no attempt to mirror it.
+    """Draw a sweep's figure, and tell MLflow what has changed with no attempt to mirror it."""
+    _close(path, "this sweep")
 
-    In a process of its own, which can be ended if the store does not answer.
-    """
+
+def catch_up(run: Run) -> None:
+    """Tell MLflow of a status that the run has got since its last attempt."""
+    if run.read().mlflow_run_id:
+        _close(run.path, "this run")
+
+
+def _close(path: Path, subject: str) -> None:
+    """In a process of its own, which can be ended if the store does not answer."""
     command = [sys.executable, "-m", "onward.tracking.closing", str(path), os.getcwd()]
     seconds = _CLOSING_SECONDS + len(disk.names(path))
     try:
@@ -161,13 +169,13 @@ def close_sweep(path: Path) -> None:
             command, cwd=_HOME, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
         )
     except subprocess.TimeoutExpired:
-        return _advise("this sweep", Run(path), "The store did not answer.")
+        return _advise(subject, Run(path), "The store did not answer.")
     lines = done.stderr.decode(errors="replace").splitlines()
     for line in lines:
         if line.startswith("Warning: "):
             log.warning(line.removeprefix("Warning: "))
     if done.returncode and not signals.pending():
-        _advise("this sweep", Run(path), lines[-1].removeprefix("Error: ") if lines else "")
+        _advise(subject, Run(path), lines[-1].removeprefix("Error: ") if lines else "")
 
 
 def advise(runs: list[Run], sweep: Run) -> None:

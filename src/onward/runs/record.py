@@ -20,6 +20,7 @@ class Ticket:
     slurm_job: str | None = None  # as scancel takes it: `12`, or `12_3` for a task of an array
     cluster: str | None = None  # the job's, if sbatch was told to choose one
     backlog: str | None = None  # of the sweep's launch, which holds the run while it has no job
+    shrinks: int | None = None  # how many the run had when its supervisor last started the ranks
     retries: int = 0  # starts that followed a failure
     excluded: list[str] = field(default_factory=list)  # the nodes that it failed on, and now avoids
 
@@ -144,6 +145,12 @@ class Record:
     def failed_for_good(self) -> bool:
         """Whether it has failed in a way that no launcher will try to get past."""
         return self.status == "failed" and not (self.attempts and self.attempts[-1].transient)
+
+    def ended_to_shrink(self) -> bool:
+        """Whether the attempt has ended only to halve its micro-batches, so that another is to follow at once."""
+        before = self.ticket.shrinks if self.ticket else None
+        may_pass = self.status == "failed" and not self.failed_for_good() and not self.attempts[-1].bad_host
+        return may_pass and before is not None and len(self.shrinks) > before
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":

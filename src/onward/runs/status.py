@@ -25,8 +25,8 @@ HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 60
 # One controller serves a whole site, so a process that follows the queue asks ever less often.
 _LONGEST_QUEUE_SECONDS = 32
-_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
-_ENDED |= {"PREEMPTED", "REVOKED", "TIMEOUT"}
+ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+ENDED |= {"PREEMPTED", "REVOKED", "TIMEOUT"}
 
 
 def own_slurm_job() -> str | None:
@@ -85,7 +85,7 @@ class Queue:
         listed = self._listed(job, cluster, run)
         if listed == "FORGOTTEN":
             return None if submitted > self._since else "GONE"
-        return "GONE" if listed in _ENDED else listed
+        return "GONE" if listed in ENDED else listed
 
     def state_of(self, run: Run, ticket: Ticket) -> str | None:
         return self.state(ticket.slurm_job, ticket.cluster, run, ticket.time) if ticket.slurm_job else None
@@ -150,8 +150,10 @@ def _ask_slurm(cluster: str | None, owner: int) -> dict[str, str] | None:
 def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> Status:
     """The stored status, corrected by what the lock, the heartbeat and SLURM's queue show."""
     record = record or run.read()
-    if record.status in ("finished", "pruned", "failed"):
+    if record.status in ("finished", "pruned"):
         return record.status
+    if record.status == "failed":
+        return "queued" if _will_be_retried(run, record, queue or Queue()) else "failed"
     if record.status == "running" and run.writer_lock.is_held(without_locks=_beats_here(record)):
         return "running"
     ticket = record.ticket
@@ -171,6 +173,18 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     # It may have ended in good order between the reading of its record and the test of its lock.
     again = run.read()
     return "lost" if again == record else read(run, again, queue)
+
+
+def _will_be_retried(run: Run, record: Record, queue: Queue) -> bool:
+    """A rank records its failure some seconds before its launcher queues the run again, or gives up."""
+    ticket = record.ticket
+    if ticket is None or record.failed_for_good() or run.stop_request.exists():
+        return False
+    if not ticket.slurm_job:  # a search starts a trial again, since its rung waits for it
+        return (record.ended_to_shrink() or record.trial is not None) and is_alive(ticket)
+    if (job := queue.state_of(run, ticket)) is None:
+        return time.time() - record.attempts[-1].heartbeat < SILENCE_SECONDS
+    return job != "GONE"
 
 
 def _beats_here(record: Record) -> bool:
@@ -214,4 +228,6 @@ def enqueue(run: Run, queue: Queue | None = None) -> None:
             raise InputError(f"{run} is already {now}. Wait for it, or end it with `onward stop {run}`.")
         run.stop_request.unlink(missing_ok=True)
         lifecycle.apply(record, "queue")
+        if record.checkpoint_step is None:  # it starts afresh, perhaps with their causes mended
+            record.warnings.clear()
         record.ticket = own_ticket()

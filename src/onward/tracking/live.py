@@ -102,7 +102,9 @@ class LiveMirror:
 
         store, replica = self._mirroring
         # While the trainer lives there is nothing to work out, even where the file system has no locks.
-        now = status.read(self._run) if over else self._run.read().status
+        now = self._run.read().status
+        if over or now == "failed":
+            now = status.read(self._run)
         if (target := replica.update(self._run.read(), now)) is None:
             return
         if self._last_sweep_update != (state := f"{target.info.run_id} {now}"):
