@@ -191,6 +191,7 @@ def test_a_command_that_ends_leaves_only_what_was_set_apart(hangs, how, code):
     os.kill(int((hangs / "apart").read_text()), signal.SIGKILL)  # it is still there
     text = (hangs / "said").read_text()
     assert "left running: sleep" in text and (" in hang\n" in text) == ("thread" in how)
+    assert "left running: sleep" in (hangs / "run/run.json").read_text()
 
 
 @pytest.mark.slow

@@ -68,4 +68,5 @@ def test_commands_open_a_run_that_has_only_its_config_and_checkpoints(project):
         )
         assert "rebuilt from the config and checkpoints" in project.onward(words[0], *words).err
     assert record(project / "resume")["status"] == "finished"
+    assert "run.json was lost" in record(project / "resume")["warnings"][0]
     assert_same(project / "resume", project / "whole")

@@ -16,6 +16,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -23,7 +24,7 @@ import psutil
 
 from onward import signals
 from onward.engine.core import ranks
-from onward.runs import leftovers, sentinel, status
+from onward.runs import leftovers, logs, sentinel, status
 from onward.runs.directory import Run
 from onward.settings.spans import Span
 
@@ -84,7 +85,8 @@ class Watchdog:
         cleanup.callback(os.environ.pop, leftovers.MARK, None)
         self._sentinel = self._start_sentinel()
         born = psutil.Process(self._sentinel.pid).create_time()
-        leftovers.newest = leftovers.Family(self._pid, mark, born, timeout.amount if timeout else None)
+        patience = timeout.amount if timeout else None
+        leftovers.newest = leftovers.Family(self._pid, mark, born, patience, partial(logs.keep, run))
         self._thread = threading.Thread(target=self._keep_watch, name="onward-watch", daemon=True)
         self._thread.start()
         cleanup.callback(self._close)

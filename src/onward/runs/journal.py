@@ -134,7 +134,8 @@ def cut(path: Path, size: int, step: int) -> None:
     """Cut the journal back to the `size` that it had when the checkpoint of `step` was taken."""
     disk.writing(path, path.touch)
     if size and not _ends_step(path, size, step):
-        log.warning(f"{path} is not as the checkpoint left it. The curves may have a gap before step {step}.")
+        text = f"{path} is not as the checkpoint left it. The curves may have a gap before step {step}."
+        log.warning(text, extra={"kept": True})
         size = max((end for record, end in read(path) if record["step"] <= step), default=0)
     disk.writing(path, lambda: os.truncate(path, size))
 

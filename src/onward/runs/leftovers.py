@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Family(NamedTuple):
     mark: str
     born: float  # older children of the rank are not the attempt's
     patience: float | None  # the watchdog's seconds
+    keep: Callable[[str], None] | None = None  # stores a warning with the run
 
     def members(self, children: Container[psutil.Process]) -> list[psutil.Process]:
         """The rank's `children`, and orphans. One that has left the process group is meant to see the end."""
@@ -61,10 +62,13 @@ def end() -> None:
                 if words != psutil.Process().cmdline():  # a fork of the rank is not worth a word
                     names.append(name)
     if names:
-        log.warning(
+        text = (
             f"Ended what the run had left running: {abridge(names)}. "
             "Wait for such a process, or start it with start_new_session=True."
         )
+        log.warning(text)
+        if newest.keep:  # one of them may have been copying a result
+            newest.keep(text)
 
 
 def limit_exit(code: int) -> None:

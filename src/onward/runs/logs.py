@@ -89,16 +89,19 @@ class _Keeper(logging.Handler):
         if text in seen or len(seen) >= _MOST_KEPT_ALIKE or len(self._seen) > _MOST_KEPT:
             return
         seen.add(text)
-        try:
-            self._store(trees.redact(text, self._run.config())[:_LONGEST_KEPT])
-        except (OSError, InputError) as error:
-            log.warning(f"That warning could not be kept with the run: {error}")
+        keep(self._run, text)
 
-    def _store(self, text: str) -> None:
-        with self._run.editing() as record:
+
+def keep(run: Run, warning: str) -> None:
+    """Store a warning with the run, if it is new and there is room. No run ends for the sake of that."""
+    try:
+        text = trees.redact(warning, run.config())[:_LONGEST_KEPT]
+        with run.editing() as record:
             alike = [each for each in record.warnings if _shape(each) == _shape(text)]
             if text not in alike and len(alike) < _MOST_KEPT_ALIKE and len(record.warnings) < _MOST_KEPT:
                 record.warnings.append(text)
+    except (OSError, InputError) as error:
+        log.warning(f"That warning could not be kept with the run: {error}")
 
 
 def _shape(text: str) -> str:
@@ -146,11 +149,11 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
     screen.addFilter(shown)
     terminal.log.addHandler(file)
 
-    def keep(line: str) -> None:
+    def copy(line: str) -> None:
         file.handle(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
 
     try:
-        with keeping(run), terminal.showing_user_logging(), capture.copying(keep):
+        with keeping(run), terminal.showing_user_logging(), capture.copying(copy):
             yield
     finally:
         terminal.log.removeHandler(file)

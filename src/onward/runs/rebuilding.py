@@ -75,6 +75,7 @@ def rebuild(folder: Path, config: dict[str, Any]) -> tuple[Record, str]:
             f"the config and checkpoints. Relative paths start at {record.launch_dir}. The list of attempts "
             "and the thread count are lost, and MLflow gets a new run with the whole history."
         )
+        record.warnings.append(f"Its run.json was lost, and is rebuilt from {source}")
         if saved and "config.yaml" in disk.names(saved[0].path):
             seed = disk.read_yaml(saved[0].path / "config.yaml").get("seed")
             record.data_seed = None if seed == config.get("seed") else seed
