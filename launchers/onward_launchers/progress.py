@@ -5,7 +5,6 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from onward.runs import journal, status
+from onward.runs import journal, lifecycle, status
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.terminal import printable
@@ -31,6 +30,7 @@ class Board:
     def __init__(self, runs: list[Run]) -> None:
         self._records = {run: run.read() for run in runs}
         self._places: dict[Run, str] = {}
+        self._queue = status.Queue()
         self._refreshed = 0.0
         self._stack = ExitStack()
         self._live: Live | None = None
@@ -45,6 +45,7 @@ class Board:
 
     def __exit__(self, *exception: object) -> None:
         self._refreshed = 0.0
+        self._queue = status.Queue()
         self.update({})
         with suppress(OSError):  # the terminal hung up
             self._stack.close()
@@ -53,11 +54,12 @@ class Board:
         """`places` has the runs that have been handed to a device or a job, each with a word on where."""
         if places.keys() == self._places.keys() and time.monotonic() - self._refreshed < _REFRESH_SECONDS:
             return
+        self._queue.refresh()
         for run in {**self._places, **places}:
             before = self._records[run]
             record = run.read()
-            if record.status == "failed" != before.status and status.read(run, record) != "failed":
-                record = replace(record, status="queued")
+            if record.status == "failed" and status.read(run, record, self._queue) == "queued":
+                lifecycle.apply(record, "requeue")  # in this copy, a moment before its launcher does
             self._records[run] = record
             if record.status != before.status and (self._live is None or record.status == "failed"):
                 log.info(f"{run}: {_describe_status(record, places.get(run, ''))}")
