@@ -79,6 +79,15 @@ def test_a_newer_format_is_refused(newest, file):
         fit("run", **EVERY)
 
 
+def test_a_wrong_version_in_an_older_manifest_is_damage_that_costs_nothing(newest):
+    path = newest.with_name("step_00000003") / "manifest.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    fit("run", **EVERY)
+    assert record("run")["attempts"][-1]["start_step"] == 5
+    fit("unbroken", **EVERY)
+    assert_same("run", "unbroken")
+
+
 def test_a_save_that_fails_ends_the_run_and_keeps_the_older_ones():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN
