@@ -46,10 +46,20 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
                 parser.add_argument(word, nargs="*", metavar="key=value", help="settings to change")
             elif word == "checkpoint":
                 parser.add_argument("--checkpoint", metavar="C", help="latest (the default), best or a step")
+            elif word == "code":
+                parser.add_argument(
+                    "--code",
+                    choices=("frozen", "current"),
+                    default="frozen",
+                    help="the code that trained it (frozen), or today's",
+                )
             elif word == "run":
                 parser.add_argument(word, metavar="RUN", help="a run directory")
             elif word == "trained":
-                parser.add_argument("run", metavar="RUN", help="a run directory, or a checkpoint's folder")
+                parser.add_argument("run", metavar="RUN", help="a run, a sweep, or a checkpoint's folder")
+                parser.add_argument(
+                    "--checkpoint", metavar="C", help="best, latest or a step (the run's result)"
+                )
             elif word == "path":
                 parser.add_argument(word, metavar="PATH", help="a run, a sweep or a folder of them")
             else:
@@ -76,22 +86,25 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     command("ui", "sync, then serve the MLflow UI on loopback", "path?").add_argument(
         "--port", type=int, help="default: 5000, or any free one if that is taken"
     )
-    evaluate = command("eval", "evaluate a checkpoint", "trained", "overrides")
+    evaluate = command("eval", "evaluate a checkpoint", "trained", "overrides", "code")
     evaluate.add_argument("--split", default="val", metavar="S", help=f"{_SPLITS} (val)")
-    evaluate.add_argument(
-        "--checkpoint", metavar="C", help="latest, best or a step (best for test, else latest)"
-    )
     evaluate.add_argument("--json", action="store_true", help="print JSON")
-    predict = command("predict", "write a row of predictions for each sample", "trained")
+    predict = command("predict", "write a row of predictions for each sample", "trained", "code")
     predict.add_argument("out", metavar="OUT", help="a file that ends in .jsonl or .parquet")
     predict.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")
     predict.add_argument("--split", metavar="S", help=f"{_SPLITS} (test if there is one, else val)")
-    predict.add_argument("--checkpoint", metavar="C", help="best (the default), latest or a step")
-    export = command("export", "write a Hugging Face folder, or one file of weights", "trained", "checkpoint")
+    export = command("export", "write a Hugging Face folder, or one file of weights", "trained")
     export.add_argument("out", metavar="OUT", help="a new folder, or a file that ends in .safetensors")
     export.add_argument("--adapter", action="store_true", help="peft's folder, with the adapter not merged")
-    export.add_argument("--ema", action="store_true", help="the averaged weights, which a folder always has")
-    sample = command("sample", "generate text from a language-model run", "trained", "checkpoint")
+    export.add_argument(
+        "--ema", action=BooleanOptionalAction, help="the scored weights (the default), or the trained ones"
+    )
+    export.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16", "float64"),
+        help="round the weights to this (by default, nothing is rounded)",
+    )
+    sample = command("sample", "generate text from a language-model run", "trained", "code")
     sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue, or to reply to")
     sample.add_argument(
         "--chat",

@@ -6,17 +6,16 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 
 from onward.job import checks
-from onward.job.trained import Trained
+from onward.job.trained import Trained, keys_of
 from onward.runs import files
-from onward.runs.checkpoints import default_checkpoint
 
 
 def run(arguments: Namespace) -> int:
     with redirect_stdout(sys.stderr):
-        trained = Trained.open(arguments.run, arguments.checkpoint, default_checkpoint(arguments.split))
+        trained = Trained.open(arguments.run, arguments.checkpoint, current_code=arguments.code == "current")
         config = trained.changed_config(arguments.overrides)
         checks.settings_of(config)
-        with trained.results(config) as results:
+        with trained.results(config, keys_of(arguments.overrides), arguments.split) as results:
             metrics = results.evaluate(arguments.split)
     assert metrics is not None  # this command does not catch signals
     step = trained.checkpoint.step

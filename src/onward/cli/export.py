@@ -9,7 +9,6 @@ from pathlib import Path
 from onward.errors import InputError, abridge
 from onward.job.trained import Trained
 from onward.runs import disk, files
-from onward.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +24,8 @@ def run(arguments: Namespace) -> int:
         )
     if one_file and arguments.adapter:
         raise InputError(f"--adapter writes peft's folder, and {target} is a file. Name a new folder.")
+    if arguments.adapter and arguments.dtype:
+        raise InputError("--adapter writes the adapter as it was trained. Leave out --dtype.")
     if (target.resolve().parent / "manifest.json").exists():
         raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
     source = Trained.open(arguments.run, arguments.checkpoint)
@@ -37,12 +38,18 @@ def run(arguments: Namespace) -> int:
         if arguments.ema and not reader.has_average():
             raise InputError(f"{source} has no averaged weights. Leave out --ema, or train with hooks=[ema].")
     if one_file:
-        _write_file(checkpoint, target, ema=arguments.ema)
+        _write_file(source, target, scored=arguments.ema is not False, dtype=arguments.dtype)
         return 0
     from onward.job.export import folder
 
-    written = folder.export(source, target.resolve(), adapter=arguments.adapter)
-    log.info(f"Wrote {written} from step {checkpoint.step} to {target}.")
+    written = folder.export(
+        source,
+        target.resolve(),
+        adapter=arguments.adapter,
+        scored=arguments.ema is not False,
+        dtype=arguments.dtype,
+    )
+    log.info(f"Wrote {written} from step {checkpoint.step} of {source} to {target}.")
     return 0
 
 
@@ -63,27 +70,27 @@ def _require_free(target: Path, source: Trained) -> None:
         )
 
 
-def _write_file(checkpoint: Checkpoint, target: Path, *, ema: bool) -> None:
+def _write_file(source: Trained, target: Path, *, scored: bool, dtype: str | None) -> None:
     from onward.engine.checkpoint import tensor_files
-    from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
+    from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
+    from onward.job.export.model import rounded
 
+    checkpoint = source.checkpoint
     with closing(CheckpointReader(checkpoint)) as reader:
-        has_average = reader.has_average()
-        tensors = tensor_files.storable(reader.scored_weights() if ema else reader.weights())
-    tokenizer = tokenizer_of(checkpoint)
+        tensors = tensor_files.storable(reader.scored_weights() if scored else reader.weights())
+    if dtype is not None:
+        tensors = {name: rounded(name, each, dtype) for name, each in tensors.items()}
+    about = {"tokenizer": tokenizer_of(checkpoint), "data_seed": data_seed_of(checkpoint)}
+    metadata = {key: str(value) for key, value in about.items() if value is not None}
     temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            tensor_files.write(temporary, tensors, {"tokenizer": tokenizer} if tokenizer else {})
+            tensor_files.write(temporary, tensors, metadata)
             files.sync(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{target} cannot be written: {error.strerror}. Name another place.") from None
-    log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} to {target}.")
-    if has_average and not ema:
-        log.warning(
-            "These are the trained weights. The run's scores are those of the averaged ones: add --ema."
-        )
+    log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} of {source} to {target}.")

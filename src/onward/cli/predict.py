@@ -13,6 +13,7 @@ def run(arguments: Namespace) -> int:
         out=arguments.out,
         split=arguments.split or "",
         checkpoint=arguments.checkpoint or "",
+        code=arguments.code,
         overrides=arguments.overrides,
     )
     return execution.concluded(predicting.predict(request))

@@ -1,10 +1,12 @@
 """`onward sample`."""
 
+import sys
 from argparse import Namespace
 from dataclasses import replace
 
 from onward import terminal
 from onward.errors import InputError
+from onward.job.imports import Code
 from onward.job.trained import Trained
 from onward.settings import fields, resolvers
 from onward.settings.schema import Settings, settings_in
@@ -13,18 +15,25 @@ from onward.settings.schema import Settings, settings_in
 def run(arguments: Namespace) -> int:
     if arguments.system is not None and arguments.chat is False:
         raise InputError("--system is a turn of a chat. Leave it out, or leave out --no-chat.")
-    trained = Trained.open(arguments.run, arguments.checkpoint)
+    trained = Trained.open(arguments.run, arguments.checkpoint, current_code=arguments.code == "current")
     trained.require_buildable()
     checkpoint = trained.checkpoint
     if "tokenizer.json" not in checkpoint.files:
         raise InputError(f"{trained} has no tokenizer, so it cannot write text. Name a language-model run.")
     trained.enter()
+    print(f"Sampling from step {checkpoint.step} of {trained}.", file=sys.stderr)
+    with Code(trained.folders()).active():
+        print(terminal.printable(_generate(trained, arguments)))
+    return 0
 
+
+def _generate(trained: Trained, arguments: Namespace) -> str:
     from onward.engine.checkpoint.reader import tokenizer_of
     from onward.engine.core.device import Device
     from onward.job import loading
     from onward.recipes import generation, tokenizers
 
+    checkpoint = trained.checkpoint
     settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.config())))
     tokenizer = tokenizers.from_json(tokenizer_of(checkpoint) or "")
     chat = arguments.chat
@@ -39,8 +48,5 @@ def run(arguments: Namespace) -> int:
     if chat:
         turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
         messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-        text = generation.reply(model, tokenizer, messages, context=info.get("context"), **options)
-    else:
-        text = generation.generate(model, tokenizer, arguments.prompt, context=info.get("context"), **options)
-    print(terminal.printable(text))
-    return 0
+        return generation.reply(model, tokenizer, messages, context=info.get("context"), **options)
+    return generation.generate(model, tokenizer, arguments.prompt, context=info.get("context"), **options)

@@ -23,7 +23,7 @@ from onward.engine.metrics import console
 from onward.engine.metrics.timing import Stopwatch
 from onward.engine.watchdog import watching
 from onward.errors import InputError
-from onward.runs import disk, files, writer
+from onward.runs import disk, files, result, writer
 from onward.runs import record as records
 from onward.runs.checkpoints import Checkpoint, DamagedError, Verifier
 from onward.runs.directory import Run
@@ -125,9 +125,13 @@ class Attempt:
                 log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
         return None
 
-    def best_and_last(self) -> tuple[Checkpoint, Checkpoint]:
-        checkpoints = self.run.checkpoints
-        return self._ranks.on_first(lambda: (checkpoints.best_or_latest(), checkpoints.all()[-1]))
+    def result_and_last(self) -> tuple[Checkpoint, Checkpoint]:
+        run = self.run
+        return self._ranks.on_first(lambda: (result.checkpoint_of(run), run.checkpoints.all()[-1]))
+
+    def has_edited_code_since(self, step: int) -> bool:
+        record = self._ranks.on_first(self.run.read)
+        return result.code_of(record, step) is not record.code
 
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])

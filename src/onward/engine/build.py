@@ -24,6 +24,7 @@ from onward.engine.core.stateful import is_stateful
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Data, is_stream, test_sets, validation_sets
 from onward.engine.data.fingerprint import Fingerprint
+from onward.engine.data.info import SavedInfo
 from onward.engine.data.loader import open_loader
 from onward.engine.data.splits import make_splits
 from onward.engine.loop import Loop
@@ -163,6 +164,7 @@ class Engine:
         self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
         self._rewind = Rewind(self.hooks, enabled=settings.non_finite_retries is not None)
+        self._info = SavedInfo(data.info)
         entries.update(self._entries())
         self._rewind.owners = {name: entry.stateful for name, entry in entries.items()}
         self.results = Results(
@@ -182,7 +184,7 @@ class Engine:
         if "task" in hooks:
             task = TaskState(job.task, task_buffers, model, rebuilt=self._changed("task"))
             hooks["task"] = Entry(task, Scope.PER_RANK)
-        numbers = {name: value for name, value in job.data.info.items() if _is_numeric(value)}
+        tests = Fingerprint(test_sets(job.data), self.mesh.ranks)
         return {
             "fingerprint": Entry(
                 Fingerprint({"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks)
@@ -209,8 +211,9 @@ class Engine:
             "loader": Entry(self.loader, Scope.PER_RANK),
             "rewind": Entry(self._rewind, Scope.PER_RANK, optional=True),
             "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
-            "info": Entry(_saved_only(lambda: numbers)),  # to build the model without the data
-            "info_names": Entry(_saved_only(lambda: [str(name) for name in job.data.info])),
+            "info": Entry(self._info),  # to build the model without the data
+            "data_seed": Entry(_saved_only(lambda: job.settings.data_seed)),
+            "test_fingerprint": Entry(_saved_only(tests.state_dict)),  # for `onward eval`
         }
 
     def _changed(self, section: str) -> bool:
@@ -287,6 +290,7 @@ class Engine:
         settings = job.settings
         tokenizer = tokenizer_json.dumps(job.data.info.get("tokenizer"))
         texts = {} if tokenizer is None else {"tokenizer.json": tokenizer}
+        self._info.leave_out_secrets(trees.redactor(attempt.run.config()))
         self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
         summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
         summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
@@ -328,7 +332,7 @@ class Engine:
     def _initialise(self, tokenizer: str | None) -> None:
         init = self._job.settings.init
         if init.path is not None:
-            init_weights.initialise(self._job.model, init.path, init.strict, tokenizer)
+            init_weights.initialise(self._job.model, init, tokenizer)
         if self.strategy.was_meta:
             check_filled(self._job.model)
         self._before_fit(skip=())
@@ -417,8 +421,3 @@ class Engine:
 
 def _saved_only(state_dict: Callable[[], Any]) -> object:
     return SimpleNamespace(state_dict=state_dict)
-
-
-def _is_numeric(value: Any) -> bool:
-    """Text is left out of a checkpoint's `info`, since it may come from the environment."""
-    return all(map(_is_numeric, value)) if isinstance(value, list | tuple) else isinstance(value, int | float)

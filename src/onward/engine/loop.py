@@ -388,13 +388,22 @@ class Loop:
         if self.results is None:
             return
         try:
-            best, last = self.attempt.best_and_last()
+            best, last = self.attempt.result_and_last()
         except DamagedError as error:
             log.warning(
-                f"{error}, so there are no test scores. `onward eval --split test` takes a --checkpoint."
+                f"{error}, so there are no test scores. `onward eval --split test` takes a --checkpoint.",
+                extra={"kept": True},
             )
             return
         with self.attempt.stopwatch.setting_aside("evaluating"), self.results.at(best, last):
+            edited = self.attempt.has_edited_code_since(best.step)
+            if edited and self.results.scores_otherwise(best, self._on_eval_batch):
+                log.warning(
+                    f"The code has changed since step {best.step}, the best, and scores it otherwise, so there are "
+                    f"no test scores. `onward eval {self.attempt.run} --split test` uses that step's own code.",
+                    extra={"kept": True},
+                )
+                return
             metrics = self.results.evaluate("test", self._on_eval_batch)
         if metrics is None:
             return self._agree()

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from onward import signals
+from onward.engine.checkpoint.reader import CheckpointReader
+from onward.engine.core import ranks
 from onward.engine.core.mesh import Mesh
-from onward.engine.data.dataset import Data, Split, is_stream
+from onward.engine.data.dataset import Data, Split, is_stream, test_sets, validation_sets
+from onward.engine.data.fingerprint import Fingerprint
 from onward.engine.data.splits import choose_splits
 from onward.engine.metrics.console import Console
 from onward.engine.steps.evaluate import EvalStep, OnBatch
 from onward.engine.steps.predict import PredictStep
+from onward.errors import InputError, abridge
 from onward.runs import predictions
 from onward.runs.checkpoints import Checkpoint
 
@@ -51,14 +55,23 @@ class Results:
     def evaluate(self, split: str, on_batch: OnBatch | None = None) -> dict[str, float] | None:
         """The metrics, named after `split`, or None if a signal came."""
         step = replace(self.eval_step, splits=choose_splits(self.data, split, self.mesh))
-        for each in step.splits:
+        if split.partition("/")[0] == "test":
+            if step.max_batches:
+                log.info("Scoring the whole test set: eval.batches shortens only validation.")
+            step = replace(step, max_batches=None)
+        for each in step.splits if step.max_batches else ():
             self._warn_if_limited(each)
         return step.evaluate(on_batch or self.console.evaluating)
+
+    def scores_otherwise(self, checkpoint: Checkpoint, on_batch: OnBatch) -> bool:
+        """Whether validation now gives its weights another score than they got, by more than rounding."""
+        score = (self.eval_step.evaluate(on_batch) or {}).get(checkpoint.metric)
+        return score is not None and not math.isclose(score, checkpoint.score or 0.0, rel_tol=1e-3)
 
     def _warn_if_limited(self, split: Split) -> None:
         limit = self.eval_step.max_batches
         samples = (limit or math.inf) * self.eval_step.batching.batch_size
-        if limit and (is_stream(split.dataset) or samples < len(split.dataset)):
+        if is_stream(split.dataset) or samples < len(split.dataset):
             whole = "" if is_stream(split.dataset) else f" of {len(split.dataset):,}"
             log.warning(
                 f"eval.batches={limit} limits {split.name} to its first {samples:,}{whole} samples. "
@@ -81,3 +94,17 @@ class Results:
         if not signals.pending():
             log.info(f"Wrote {count:,} rows of {name} to {out}.")
         return []
+
+
+def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:
+    """A set that has changed would give another score than the run's, and may hold what it trained on."""
+    with closing(CheckpointReader(checkpoint)) as reader:
+        held = [path for path in ("loop/fingerprint", "loop/test_fingerprint") if reader.has(path)]
+        saved = {key: value for path in held for key, value in reader.read(path).items()}
+    sets = {"train": data.train, **validation_sets(data), **test_sets(data)}
+    chosen = {name: each for name, each in sets.items() if split in (name, name.partition("/")[0])}
+    if changes := Fingerprint(chosen, ranks.join()).differences(saved):
+        raise InputError(
+            f"The data has changed since the run: {abridge(changes, 3)}. Restore it. To score it as it is now, "
+            "name it, as in data.path=... or data=..."
+        )

@@ -25,8 +25,8 @@ from onward.engine.metrics import console
 from onward.engine.model.strategies import Task
 from onward.engine.results import Results
 from onward.errors import InputError
-from onward.runs import logs, placement, predictions, script
-from onward.runs.checkpoints import Checkpoint, default_checkpoint
+from onward.runs import logs, placement, predictions, result, script
+from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.settings import fields
 from onward.settings.schema import Settings
@@ -82,6 +82,10 @@ class Trainer:
             )
         if self.settings.search.is_asked_for:
             raise InputError("A script trains one run, so it cannot search. Use `onward train -m`.")
+        if self.settings.data_seed is not None:
+            raise InputError(
+                "A script builds its own data, so data_seed cannot seed it. Seed the split yourself."
+            )
         job = self._identify()
         with signals.caught():
             peers = ranks.join(ranks.patience(self.settings.watchdog, script=True))
@@ -91,11 +95,11 @@ class Trainer:
         return self.state
 
     def evaluate(self, split: str = "val", checkpoint: str | int | None = None) -> dict[str, float]:
-        """The metrics of a checkpoint on `split`. It is `best`, `latest` or a step; by default the best for `test`.
+        """The metrics of a checkpoint on `split`. It is `best`, `latest` or a step; by default the run's result.
 
         Every rank must call. The model is left with the run's latest weights.
         """
-        with self._holding(checkpoint, default_checkpoint(split)) as results:
+        with self._holding(checkpoint) as results:
             metrics = results.evaluate(split)
         assert metrics is not None
         return metrics
@@ -107,14 +111,14 @@ class Trainer:
         *,
         out: str | os.PathLike[str] | None = None,
     ) -> list[dict[str, Any]]:
-        """A dict for each sample of `split`, by default of `test` or else `val`, from the best checkpoint.
+        """A dict for each sample of `split`, by default of `test` or else `val`, from the run's result.
 
         With `out`, a `.jsonl` or `.parquet` file, the rows go there instead. Otherwise as `evaluate`.
         """
         path = None if out is None else Path(out).expanduser()
         if path is not None:
             predictions.check(path)
-        with self._holding(checkpoint, "best") as results:
+        with self._holding(checkpoint) as results:
             return results.predict(split, path)
 
     def _identify(self) -> dict[str, str]:
@@ -124,7 +128,7 @@ class Trainer:
         return self._identity
 
     @contextmanager
-    def _holding(self, which: str | int | None, default: str) -> Iterator[Results]:
+    def _holding(self, which: str | int | None) -> Iterator[Results]:
         if self._fitting:
             raise InputError("A hook cannot load a checkpoint. Use trainer.evaluating(), or wait for fit().")
         if self._run is None and self.settings.run.dir is None:
@@ -132,7 +136,7 @@ class Trainer:
         terminal.attach()
         peers = ranks.join(ranks.patience(self.settings.watchdog, script=True))
         run = self._run or peers.on_first(lambda: Run.open(str(self.settings.run.dir)))
-        chosen = peers.on_first(lambda: run.checkpoints.choose_or(which, default))
+        chosen = peers.on_first(lambda: result.checkpoint_of(run, which))
         latest = peers.on_first(lambda: run.checkpoints.choose("latest"))
         with ExitStack() as cleanup:
             if (engine := self._engine) is None:
@@ -200,7 +204,7 @@ class Hook:
     """Code that runs at points of the loop, on every rank. Every method is optional.
 
     A hook that has `state_dict` and `load_state_dict` is checkpointed. One hook may have `eval_weights()`,
-    returning tensors under the model's keys, for evaluation and `onward export --ema` to use.
+    returning tensors under the model's keys, for evaluation and `onward export` to use.
     """
 
     def before_fit(self, trainer: Trainer) -> None:
@@ -275,7 +279,7 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
-                mend = partial(mending.mend, model=trainer.model, init_path=trainer.settings.init.path)
+                mend = partial(mending.mend, model=trainer.model, init=trainer.settings.init)
                 attempt = Attempt(run, trainer.settings, peers, cleanup, mend)
                 engine = _build(
                     trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()

@@ -1,26 +1,38 @@
 """Builds the user's objects from a resolved config."""
 
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from onward.engine.checkpoint import init_weights
-from onward.engine.checkpoint.reader import tokenizer_of
+from onward.engine.checkpoint.reader import data_seed_of, tokenizer_of
 from onward.engine.core import seeds
 from onward.engine.data.dataset import Data
 from onward.engine.metrics import mlflow_calls
 from onward.engine.trainer import Hook, Trainer
 from onward.errors import InputError
-from onward.runs.checkpoints import Checkpoint, DamagedError
+from onward.runs import upgrade
+from onward.runs.checkpoints import DamagedError
 from onward.runs.directory import Run
-from onward.settings import fields, options, resolvers
+from onward.settings import fields, options
 from onward.settings.schema import Settings, settings_in
 
+log = logging.getLogger(__name__)
+
 _RESERVED = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+
+
+class Origin(NamedTuple):
+    """What data is built with so that it fits weights that were trained before."""
+
+    seed: int
+    tokenizer: str | None = None
+    class_names: Any = None
 
 
 def check_node(node: Any, key: str, *, complete: bool = True) -> None:
@@ -77,10 +89,11 @@ def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
             )
 
 
-def build_data(config: Mapping[str, Any], seed: int, tokenizer: str | None) -> Data:
+def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
     takes = options.parameters(target_of(config, "data"))
-    supplied = {"tokenizer_json": tokenizer} if tokenizer is not None and "tokenizer_json" in takes else {}
-    data = _make(config["data"], "data", seed, **supplied)
+    offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
+    supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
+    data = _make(config["data"], "data", origin.seed, **supplied)
     if not isinstance(data, Data):
         Data(data)  # has better advice for a DataLoader
         raise InputError(
@@ -171,36 +184,37 @@ def check_metric(name: str, task: Any, hooks: Mapping[str, Any]) -> None:
         )
 
 
-def saved_tokenizer(run: Run | None, settings: Settings) -> str | None:
-    """The tokenizer that the weights were trained with: the run's own, or else that of `init.path`."""
+def training_origin(run: Run | None, settings: Settings) -> Origin:
+    """The run's own, or else that of `init.path`."""
     checkpoints = run.checkpoints.all() if run else []
     for checkpoint in reversed(checkpoints):
         try:
-            return tokenizer_of(checkpoint)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint))
         except DamagedError:  # the attempt names it when it passes it over
             continue
-    if checkpoints or settings.init.path is None:
-        return None
-    with init_weights.open_source(settings.init.path) as source:
-        return source.tokenizer
+    origin = Origin(0)
+    if settings.init.path is not None and not checkpoints:
+        with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
+            origin = Origin(source.data_seed or 0, source.tokenizer)
+        if source.data_seed is not None and settings.data_seed not in (None, source.data_seed):
+            log.warning(
+                f"data_seed is {settings.data_seed}, and that of init.path was {source.data_seed}. If they split "
+                "the same data at random, this run is scored on samples that its starting weights trained on.",
+                extra={"kept": True},
+            )
+    return origin._replace(seed=settings.seed) if run and upgrade.splits_by_seed(run) else origin
 
 
-def build_trainer(
-    config: Mapping[str, Any],
-    run: Run | None,
-    checkpoint: Checkpoint | None = None,
-    info: Mapping[str, Any] | None = None,
-) -> Trainer:
-    """With a `checkpoint`, the tokenizer is its own. Entries of `info` replace those of the data."""
+def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
+    settings = fields.fill(Settings, settings_in(config))
+    origin = training_origin(run, settings)
+    seed = origin.seed if settings.data_seed is None else settings.data_seed
+    return trainer_for(build_data(config, origin._replace(seed=seed)), {**config, "data_seed": seed})
+
+
+def trainer_for(data: Data, config: Mapping[str, Any]) -> Trainer:
     given = settings_in(config)
     settings = fields.fill(Settings, given)
-    first = run.read().data_seed if run else None
-    seed = settings.seed if first is None else fields.fill(Settings, resolvers.resolve({"seed": first})).seed
-    data = build_data(
-        config, seed, tokenizer_of(checkpoint) if checkpoint else saved_tokenizer(run, settings)
-    )
-    if info:
-        data.info = {**data.info, **info}
     model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
     task = build_task(config, settings.seed)
     hooks = build_hooks(config, settings.seed)

@@ -76,14 +76,14 @@ class Checker:
     ) -> DataFacts | None:
         config = resolvers.resolve(stored)
         try:
-            self._check_targets(config, settings)
+            self.check_targets(config, settings)
             if build:
                 self._try_building(config, settings, run)
         except InputError as error:
             raise InputError(trees.redact(str(error), stored)) from None
         return self._data.get(_data_key(config))
 
-    def _check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
+    def check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
         from onward.engine.optim import optimizers, schedule
         from onward.job import building
 
@@ -129,7 +129,7 @@ def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) ->
     from onward.job import building, preparing
 
     with preparing.checking_only():
-        data = building.build_data(config, settings.seed, building.saved_tokenizer(run, settings))
+        data = building.build_data(config, building.training_origin(run, settings))
     if data.train is preparing.NOT_PREPARED:
         return DataFacts(data.info, None, True)
     counted = data.order is None and not dataset.is_stream(data.train)

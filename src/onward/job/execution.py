@@ -13,7 +13,6 @@ from onward.runs import leftovers, logs, mirror, placement
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers, trees
 from onward.settings.schema import Settings
-from onward_launchers import environment
 
 if TYPE_CHECKING:  # a rank's process does without Hydra
     from onward.job.composing import Composed
@@ -31,11 +30,6 @@ def enter(run: Run) -> None:
 def make_importable() -> None:
     if os.getcwd() not in sys.path and "" not in sys.path:
         sys.path.insert(0, os.getcwd())
-
-
-def fall_back_on_frozen_code(run: Run) -> None:
-    """For a run that has been moved away from its project."""
-    sys.path += [folder for folder in environment.frozen_path(run) if folder not in sys.path]
 
 
 def load_torch(*, optimizers: bool) -> None:

@@ -1,4 +1,4 @@
-"""A checkpoint's model, built again from its config around the weights that were scored. Needs no run."""
+"""A checkpoint's model and data, built again from its config as they were in training. Needs no run."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
+from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.engine.core import seeds
+from onward.engine.data.dataset import Data
+from onward.engine.data.info import has_changed
 from onward.engine.model import precision, structure
 from onward.engine.model.buffers import Buffers
 from onward.engine.model.state import ModelState
@@ -44,21 +46,40 @@ def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) ->
 
 
 def saved_info(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The numbers in the data's `info`."""
+    """What the checkpoint has of the data's `info`."""
     with closing(CheckpointReader(checkpoint)) as reader:
-        return dict(reader.state("info")) if reader.has("loop/info") else {}
+        held = [path for path in ("loop/info", "loop/info_tables") if reader.has(path)]
+        return {name: value for path in held for name, value in reader.read(path).items()}
+
+
+def build_data(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Data:
+    """With the checkpoint's seed, tokenizer and class names. `config` is resolved."""
+    seed = fields.fill(Settings, {"data_seed": config.get("data_seed")}).data_seed
+    seed = data_seed_of(checkpoint) or 0 if seed is None else seed
+    names = saved_info(checkpoint).get("class_names")
+    data = building.build_data(config, building.Origin(seed, tokenizer_of(checkpoint), names))
+    takes = options.parameters(building.target_of(config, "model"))
+    with closing(CheckpointReader(checkpoint)) as reader:
+        unstored = reader.read("loop/info_digests") if reader.has("loop/info_digests") else {}
+    for name in unstored.keys() & takes.keys() & data.info.keys():
+        if config["model"].get(name) is None and has_changed(data.info[name], unstored[name]):
+            raise InputError(
+                f"The data's {name} is not what the model was trained with, and no checkpoint can hold it. "
+                "Put the training data back as it was."
+            )
+    return data
 
 
 def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """The data's `info`, as far as the model asks for it. The data is built only if the checkpoint lacks some."""
-    config, settings = _config(checkpoint)
+    config, _ = _config(checkpoint)
     takes = options.parameters(building.target_of(config, "model"))
     unset = {name: each for name, each in takes.items() if config["model"].get(name) is None}
     tokenizer = tokenizer_of(checkpoint)
     with closing(CheckpointReader(checkpoint)) as reader:
         info = saved_info(checkpoint) if reader.has("loop/info") else _guess_info(config, tokenizer)
         if reader.has("loop/info_names"):
-            wanted = unset.keys() & reader.state("info_names")
+            wanted = unset.keys() & reader.read("loop/info_names")
         else:
             required = {name for name, each in unset.items() if each.default is each.empty}
             wanted = {
@@ -69,7 +90,8 @@ def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if info is not None and wanted <= info.keys():
         return info
     with seeds.preserved(_CPU):
-        return building.build_data({"data": resolvers.resolve(config, "data")}, settings.seed, tokenizer).info
+        data = build_data(checkpoint, {"data": resolvers.resolve(config, "data"), "model": config["model"]})
+    return {**data.info, **saved_info(checkpoint)}
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Any:

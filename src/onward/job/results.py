@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from onward.errors import InputError
 from onward.job import imports
 from onward.job.trained import Trained
-from onward.runs import directory, journal, ranking, status
+from onward.runs import directory, journal, ranking, result, status
 from onward.runs.checkpoints import Checkpoint, DamagedError, is_checkpoint
 from onward.runs.sweep import Sweep
 
@@ -25,7 +25,7 @@ _TRIES = 5
 class Run:
     """A run directory, read afresh at each call and never changed. It may be read-only, moved or still training.
 
-    `path` may also be a sweep's folder, for `metrics`, or one checkpoint's, for `weights` and `model`.
+    `path` may also be one checkpoint's folder, for `weights` and `model`. A sweep's stands for its winner.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -46,6 +46,11 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The run's config as nested dicts. A value from the environment stays `${oc.env:NAME}`."""
         return (self._run if is_checkpoint(self.path) else self._one_run()).config()
+
+    @property
+    def step(self) -> int:
+        """That of the run's result, which `weights` and `model` give by default."""
+        return self._reading("best", lambda trained: trained.checkpoint.step)
 
     def metrics(self) -> "pd.DataFrame":
         """A row for each step, and a column for each metric. For a sweep, a row for each run, best first."""
@@ -77,7 +82,8 @@ class Run:
         from onward.job import loading
 
         def build(trained: Trained) -> "nn.Module":
-            with _in_project(trained):
+            code = imports.Code(trained.folders())  # here, where "" in sys.path is still the caller's folder
+            with _in_launch_dir(trained), code.active():
                 return loading.load_model(trained.checkpoint)
 
         return self._reading(checkpoint, build)
@@ -87,6 +93,8 @@ class Run:
             raise InputError(
                 f"{self.path} is one checkpoint, which has only weights and a config. Name its run."
             )
+        if Sweep(self.path).exists():
+            return result.run_of(self.path)
         if not self._run.exists() and (rows := self._table()):
             raise InputError(
                 f"{self.path} holds several runs. metrics() is their table; the best is {rows[0]['dir']}."
@@ -95,12 +103,10 @@ class Run:
 
     def _reading(self, which: str | int, read: Callable[[Trained], T]) -> T:
         """A run that is training may prune the checkpoint while it is read. Then it has a newer one."""
-        if not is_checkpoint(self.path):
-            self._one_run()
         for _ in range(_TRIES):
             before = self._saved()
             try:
-                return read(Trained.open(self.path, None if which == "best" else str(which), "best"))
+                return read(Trained.open(self.path, None if which == "best" else str(which)))
             except (DamagedError, FileNotFoundError):
                 if self._saved() == before:
                     raise
@@ -109,7 +115,7 @@ class Run:
         )
 
     def _saved(self) -> list[Checkpoint]:
-        return self._run.checkpoints.all()
+        return [] if is_checkpoint(self.path) else self._one_run().checkpoints.all()
 
     def _table(self) -> list[dict[str, Any]]:
         runs = directory.find_runs(self.path)
@@ -138,12 +144,10 @@ class Run:
 
 
 @contextmanager
-def _in_project(trained: Trained) -> Iterator[None]:
-    """Inside, relative paths and imports are those of the run's project."""
+def _in_launch_dir(trained: Trained) -> Iterator[None]:
     here = Path.cwd()
     os.chdir(trained.run.launch_dir() if trained.run else here)
     try:
-        with imports.importing_from(imports.code_of(trained.run) if trained.run else [str(here)]):
-            yield
+        yield
     finally:
         os.chdir(here)

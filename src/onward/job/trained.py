@@ -1,47 +1,46 @@
-"""The checkpoint that a user names: one of a run, or a folder on its own, as MLflow keeps it."""
+"""The model that a user names, as it was trained: its checkpoint, its config and its code."""
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from onward.errors import InputError
-from onward.job import execution
-from onward.runs import disk
-from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint, is_checkpoint
+from onward.errors import InputError, abridge
+from onward.job import execution, imports
+from onward.runs import disk, result
+from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.runs.directory import Run
-from onward.settings import resolvers, trees
+from onward.settings import options, resolvers, trees
+from onward_launchers import environment
 
 if TYPE_CHECKING:
     from onward.engine.results import Results
 
 log = logging.getLogger(__name__)
 
+LOGGED_CODE = "project"  # in a logged model's folder
 
-class Trained(NamedTuple):
-    """A verified checkpoint, and its run if it lies in one."""
+
+@dataclass(frozen=True)
+class Trained:
+    """A verified checkpoint, its run if it lies in one, and whether today's code is to compute with it."""
 
     checkpoint: Checkpoint
     run: Run | None
+    current_code: bool = False
 
     @classmethod
-    def open(cls, given: str | Path, which: str | None, default: str = "latest") -> "Trained":
-        """`which` is what the user chose. A `default` of `best` gives way to the latest, if none has a score."""
-        path = Run(given).path
-        if not Run(path).exists() and (path / "MLmodel").is_file():
-            path /= "data/checkpoint"
-        if Run(path).exists() or not is_checkpoint(path):
-            run = Run.open(given)
-            return cls(run.checkpoints.choose_or(which, default), run)
-        checkpoint = Checkpoint.open(path.resolve())
-        if which is not None and which.removeprefix("step_").lstrip("0") != str(checkpoint.step).lstrip("0"):
-            raise InputError(f"{given} is one checkpoint, so there is no {which} to choose. Name its run.")
-        _warn_if_unscored(checkpoint)
-        around = Run(checkpoint.path.parent.parent)
-        in_a_run = checkpoint.path.parent == around.checkpoints.path and around.exists()
-        return cls(checkpoint, around if in_a_run else None)
+    def open(cls, given: str | Path, which: str | None, *, current_code: bool = False) -> "Trained":
+        """The result of `given`, unless `which` names another checkpoint."""
+        found = result.find(given, which)
+        _warn_if_unscored(found.checkpoint)
+        if which is None and (unfinished := result.describe_unfinished(given)):
+            log.warning(f"{unfinished}. Its result so far is {found}.")
+        return cls(*found, current_code)
 
     def __str__(self) -> str:
         return str(self.run or Run(self.checkpoint.path))
@@ -72,23 +71,103 @@ class Trained(NamedTuple):
             )
 
     def enter(self) -> None:
-        """Stand where the config's relative paths and modules are found."""
+        """Stand where the config's relative paths and today's modules are found."""
         if self.run is None:
             execution.make_importable()
         else:
             execution.enter(self.run)
-            execution.fall_back_on_frozen_code(self.run)
+
+    def folders(self, *, required: bool = True) -> list[str]:
+        """Where the code is that computes with the weights. Unless `required`, today's may replace what is gone."""
+        if self.current_code:
+            return []
+        home = self.run.launch_dir() if self.run else Path.cwd()
+        if self.run is None:
+            logged = self.checkpoint.path / LOGGED_CODE
+            return [str(logged), str(home)] if logged.is_dir() else [str(home)]
+        frozen = environment.frozen_path(self.run, self.checkpoint.step)
+        if frozen == [str(home)]:
+            return frozen
+        if os.path.isdir(frozen[0]):
+            return imports.in_place_if_unedited(list(filter(os.path.isdir, frozen)), home)
+        targets = _targets(self.config()).values()
+        if required and any(not target.startswith(("onward.", "torch.")) for target in targets):
+            raise InputError(
+                f"The code that trained {self} is gone from {frozen[0]}. Put it back: a sweep keeps it for "
+                "all its runs. Or use today's code, with --code current."
+            )
+        return [str(home)]
 
     @contextmanager
-    def results(self, config: Mapping[str, Any], *, as_trained: bool = False) -> Iterator["Results"]:
-        """Build the job. `as_trained`: the model's sizes are the checkpoint's, which new data may not know."""
+    def importing(self, config: Mapping[str, Any], typed: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+        """Inside, imports give the run's code. The config that is yielded holds today's for what an override names.
+
+        `typed` are the overrides' keys.
+        """
+        resolved = resolvers.resolve(config)
+        stored = _targets(self.config())
+        named = {
+            key: options.locate(target, key.removesuffix("._target_"))
+            for key, target in _targets(resolved).items()
+            if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
+        }
+        with imports.Code(self.folders()).active():
+            yield _with_targets(resolved, named)
+
+    @contextmanager
+    def results(
+        self, config: Mapping[str, Any], typed: Collection[str], scored: str | None = None
+    ) -> Iterator["Results"]:
+        """Build the job around the checkpoint. `scored` is the split whose labels are to be trusted."""
+        from onward.engine.results import require_same_data
         from onward.engine.trainer import results_of
         from onward.job import building, loading
 
-        info = loading.saved_info(self.checkpoint) if as_trained else {}
-        trainer = building.build_trainer(resolvers.resolve(config), self.run, self.checkpoint, info)
-        with results_of(trainer, self.run, self.checkpoint, trees.diff(self.config(), config)) as results:
-            yield results
+        changes = trees.diff(self.config(), config)
+        named = {"data", "data_seed"} & {*map(trees.section, [*changes, *typed])}
+        saved = loading.saved_info(self.checkpoint)
+        with self.importing(config, typed) as resolved:
+            data = loading.build_data(self.checkpoint, resolved)
+            if scored is not None:
+                _require_same_classes(data.info.get("class_names"), saved.get("class_names"))
+            if scored is not None and not (named or self.current_code):
+                require_same_data(data, scored, self.checkpoint)
+            if named:  # a flag that the model does not take describes the batches
+                takes = options.parameters(building.target_of(resolved, "model"))
+                saved = {
+                    name: each for name, each in saved.items() if name in takes or type(each) is not bool
+                }
+            data.info = {**data.info, **saved}
+            with results_of(
+                building.trainer_for(data, resolved), self.run, self.checkpoint, changes
+            ) as results:
+                yield results
+
+
+def _require_same_classes(now: Any, trained: Any) -> None:
+    if now is not None and trained is not None and list(now) != list(trained)[: len(now)]:
+        raise InputError(
+            f"The data's classes are {abridge(now)}, and the run's were {abridge(trained)}, so its labels mean "
+            "other things. Give your data function the argument class_names, and it is handed the run's."
+        )
+
+
+def keys_of(words: list[str]) -> list[str]:
+    """Of overrides."""
+    return [word.lstrip("+~").partition("=")[0] for word in words]
+
+
+def _targets(config: Mapping[str, Any]) -> dict[str, str]:
+    flat = trees.flatten(config, lists=True)
+    return {key: str(value) for key, value in flat.items() if key.endswith("._target_")}
+
+
+def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:
+    if isinstance(node, Mapping):
+        return {name: _with_targets(each, targets, f"{key}.{name}") for name, each in node.items()}
+    if isinstance(node, list):
+        return [_with_targets(each, targets, f"{key}[{index}]") for index, each in enumerate(node)]
+    return targets.get(key[1:], node)
 
 
 def _warn_if_unscored(checkpoint: Checkpoint) -> None:

@@ -84,11 +84,6 @@ def _missing(folder: Path, name: str) -> DamagedError:
     return DamagedError(f"{folder} is damaged: {name} is missing{hint}")
 
 
-def default_checkpoint(split: str) -> str:
-    """That of an evaluation. The test scores in a run's journal are the best one's."""
-    return "best" if split.partition("/")[0] == "test" else "latest"
-
-
 def is_checkpoint(folder: Path) -> bool:
     names = set(disk.names(folder)) if os.path.isdir(folder) else set()
     held = names & {"manifest.json", "model.safetensors", "model.rank0.safetensors"}
@@ -271,15 +266,6 @@ class Checkpoints:
             )
         chosen.verify()
         return chosen
-
-    def choose_or(self, which: str | int | None, default: str) -> Checkpoint:
-        if which is None:
-            return self.best_or_latest() if default == "best" else self.choose(default)
-        return self.choose(str(which))
-
-    def best_or_latest(self) -> Checkpoint:
-        """Verified. A run with no validation set has no best."""
-        return self.choose("best" if self.ranked() else "latest")
 
     def staging(self, step: int, attempt: str) -> Path:
         """Where the ranks write a checkpoint before it is committed."""

@@ -149,8 +149,6 @@ class Run:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
                 record.config_history.append(entry)
-                if "seed" in changes and record.data_seed is None:
-                    record.data_seed = changes["seed"][0]
             files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))
         return changes
 

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -15,13 +14,14 @@ from safetensors import SafetensorError
 from torch import nn
 
 from onward.engine.checkpoint import layout
-from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, tokenizer_of
+from onward.engine.checkpoint.reader import CheckpointReader, LazyWeights, data_seed_of, tokenizer_of
 from onward.engine.checkpoint.tables import Table
 from onward.engine.model import structure
 from onward.engine.model.state import load_weights
 from onward.errors import InputError
-from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint, DamagedError, frozen_file, is_checkpoint
-from onward.runs.directory import Run
+from onward.runs import result
+from onward.runs.checkpoints import Checkpoint, DamagedError, frozen_file, is_checkpoint
+from onward.settings.schema import InitSettings
 from onward.tokenizer_json import same_vocabulary
 
 log = logging.getLogger(__name__)
@@ -32,37 +32,47 @@ class Source(NamedTuple):
 
     weights: Mapping[str, Any]
     tokenizer: str | None = None
-    unscored: Checkpoint | None = None  # the checkpoint, if its score is that of averaged weights
+    data_seed: int | None = None
+    found: result.Result | None = None  # unless it is a file
 
 
 @contextmanager
-def open_source(given: str, like: Mapping[str, Any] | None = None) -> Iterator[Source]:
-    """Where `like` has a shard, a checkpoint gives only this rank's rows."""
-    with ExitStack() as files:
-        yield _open(given, like, files)
-
-
-def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Source:
-    def of_checkpoint(checkpoint: Checkpoint) -> Source:
-        reader = files.enter_context(closing(CheckpointReader(checkpoint)))
-        return Source(
-            reader.weights(like), tokenizer_of(checkpoint), checkpoint if reader.has_average() else None
-        )
-
+def open_source(
+    given: str, which: str | int | None = None, like: Mapping[str, Any] | None = None, *, scored: bool = True
+) -> Iterator[Source]:
+    """`which` is `init.checkpoint`. Where `like` has a shard, a checkpoint gives only this rank's rows."""
     path = Path(given).expanduser()
     if not path.exists():
         raise InputError(f"init.path={given} does not exist. Name a run, a checkpoint or a weights file.")
+    with ExitStack() as files:
+        try:
+            if path.is_dir():
+                found = _find(given, which)
+                checkpoint = found.checkpoint
+                reader = files.enter_context(closing(CheckpointReader(checkpoint)))
+                weights = reader.scored_weights(like) if scored else reader.weights(like)
+                source = Source(weights, tokenizer_of(checkpoint), data_seed_of(checkpoint), found)
+            elif which is None:
+                source = _open_file(given, path, files)
+            else:
+                raise InputError(
+                    f"init.path={given} is one file, so it has no checkpoints. Leave out init.checkpoint."
+                )
+        except DamagedError as error:
+            raise InputError(f"init.path: {error}. Name another with init.checkpoint.") from None
+        yield source
+
+
+def _find(given: str, which: str | int | None) -> result.Result:
+    if which is None and (unfinished := result.describe_unfinished(given)):
+        raise InputError(
+            f"init.path: {unfinished}. Let it finish, or take what it has so far with init.checkpoint=best or latest."
+        )
+    return result.find(given, which)
+
+
+def _open_file(given: str, path: Path, files: ExitStack) -> Source:
     try:
-        if Run(path).exists():
-            return of_checkpoint(Run.open(path).checkpoints.choose("latest"))
-        if (path / "manifest.json").exists() or ((path / WEIGHTS_TREE).exists() and is_checkpoint(path)):
-            return of_checkpoint(Checkpoint.open(path.resolve()))
-        if (path / "config.yaml").exists() and (path / layout.model_file(0, False)).exists():
-            path /= layout.model_file(0, False)  # the weights of a checkpoint, as MLflow keeps them
-        if path.is_dir():
-            raise InputError(
-                f"init.path={given} is neither a run nor a checkpoint. Name one, or a weights file."
-            )
         if path.suffix.lower() == ".safetensors":
             index = path.with_name(layout.index_file(path.name))
             table = Table(
@@ -72,13 +82,13 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
             keys = file.names()
             for key in keys:  # opens every file now, while a fault can be told in a line
                 file.shape(key)
-            beside = path.with_name("tokenizer.json")
-            in_checkpoint = path.with_name("manifest.json").exists() and beside.exists()
-            tokenizer = beside.read_bytes().decode() if in_checkpoint else file.metadata().get("tokenizer")
-            return Source(LazyWeights(keys, file.tensor), tokenizer, _unscored_around(path))
+            about = file.metadata()
+            seed = int(about["data_seed"]) if "data_seed" in about else None
+            source = Source(LazyWeights(keys, file.tensor), about.get("tokenizer"), seed)
+            return _with_origin(source, path.resolve().parent)
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except DamagedError as error:
-        raise InputError(f"init.path: {error}. Name another checkpoint.") from None
+    except DamagedError:
+        raise
     except (SafetensorError, pickle.UnpicklingError, JSONDecodeError, RuntimeError, EOFError, LookupError):
         raise InputError(
             f"init.path={given} is damaged, or holds more than weights, and Onward runs no pickled code. "
@@ -94,19 +104,21 @@ def _open(given: str, like: Mapping[str, Any] | None, files: ExitStack) -> Sourc
     return Source({key: value for key, value in content.items() if isinstance(key, str)})
 
 
-def _unscored_around(file: Path) -> Checkpoint | None:
-    """The checkpoint whose own weights file this is, if its score is that of averaged weights."""
+def _with_origin(source: Source, folder: Path) -> Source:
+    """A checkpoint's own weights file has its tokenizer and its data's seed beside it."""
+    if not (is_checkpoint(folder) and (folder / "manifest.json").exists()):
+        return source
     try:
-        checkpoint = Checkpoint.read(file.parent.resolve())
-        checkpoint.verify([layout.tree_file(0)])
-    except (DamagedError, InputError, AttributeError):  # the file alone is enough, whatever lies beside it
-        return None
-    with closing(CheckpointReader(checkpoint)) as reader:
-        return checkpoint if reader.has_average() else None
+        checkpoint = Checkpoint.read(folder)
+        return source._replace(tokenizer=tokenizer_of(checkpoint), data_seed=data_seed_of(checkpoint))
+    except DamagedError as error:  # naming the file is the way to save its weights from such a checkpoint
+        log.warning(f"{error}, so its tokenizer and data_seed are not taken over.", extra={"kept": True})
+        return source
 
 
-def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None) -> None:
-    with open_source(path, structure.weights(model)) as source:
+def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> None:
+    path = str(init.path)
+    with open_source(path, init.checkpoint, structure.weights(model)) as source:
         report = load_weights(model, source.weights)
     if not report.loaded:
         raise InputError(
@@ -120,17 +132,11 @@ def initialise(model: nn.Module, path: str, strict: bool, tokenizer: str | None)
         )
     if problems := report.problems():
         cause = "has another vocabulary" if other_vocabulary else "does not fit the model"
-        if strict:
+        if init.strict:
             raise InputError(
                 f"init.path={path} {cause} ({problems}). Set init.strict=false to load the rest."
             )
-        log.warning(f"init.path={path} {cause}, so some weights were not loaded ({problems}).")
-    log.info(f"Loaded {len(report.loaded)} tensors from {path}.")
-    if source.unscored:
-        folder = source.unscored.path
-        run = folder.parents[1] if folder.parent.name == "checkpoints" else "RUN"
         log.warning(
-            f"These are the trained weights of step {source.unscored.step}, and its score is that of the averaged "
-            f"ones. For those, give init.path the file from: onward export {shlex.quote(str(run))} ema.safetensors "
-            f"--ema --checkpoint {source.unscored.step}"
+            f"init.path={path} {cause}, so some weights were not loaded ({problems}).", extra={"kept": True}
         )
+    log.info(f"Loaded {len(report.loaded)} tensors from {source.found or path}.")

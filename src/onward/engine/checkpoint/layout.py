@@ -33,8 +33,14 @@ _PATHS: dict[str, str | dict[str, str]] = {
     "loader": "stream",
     "rewind": "rewind",
     "eval_weights": "eval_weights",
-    "info": "loop/info",
-    "info_names": "loop/info_names",
+    "info": {
+        "plain": "loop/info",
+        "names": "loop/info_names",
+        "tables": "loop/info_tables",
+        "digests": "loop/info_digests",
+    },
+    "data_seed": "loop/data_seed",
+    "test_fingerprint": "loop/test_fingerprint",
 }
 
 

@@ -17,12 +17,23 @@ from onward.engine.model import structure
 from onward.errors import InputError
 from onward.runs import disk, files
 from onward.runs.checkpoints import Checkpoint, Checkpoints, DamagedError, frozen_origin
+from onward.runs.directory import Run
+from onward.settings.schema import InitSettings
 
 log = logging.getLogger(__name__)
 
 
-def mend(checkpoint: Checkpoint, model: nn.Module, init_path: str | None) -> bool:
+def mend(checkpoint: Checkpoint, model: nn.Module, init: InitSettings) -> bool:
     """From the weights that a run starts with, if they give the very file that was lost. True if any did."""
+    # Earlier releases started from the trained weights of the latest checkpoint.
+    of_a_run = init.path is not None and Run(init.path).exists()
+    tries = [(init.checkpoint, True), *[("latest", False)] * of_a_run]
+    return any(_mend(checkpoint, model, init.path, which, scored) for which, scored in tries)
+
+
+def _mend(
+    checkpoint: Checkpoint, model: nn.Module, init_path: str | None, which: str | int | None, scored: bool
+) -> bool:
     tables = [layout.model_file(rank, True) for rank in range(checkpoint.ranks)]
     tables = [name for name in (layout.model_file(0, False), *tables) if name in checkpoint.files]
     damaged = [
@@ -33,7 +44,9 @@ def mend(checkpoint: Checkpoint, model: nn.Module, init_path: str | None) -> boo
         weights: ChainMap[str, Any] = ChainMap(structure.weights(model))
         if damaged and init_path is not None:
             try:
-                given: Any = stack.enter_context(init_weights.open_source(init_path)).weights
+                given: Any = stack.enter_context(
+                    init_weights.open_source(init_path, which, scored=scored)
+                ).weights
                 weights = weights.new_child(given)
             except InputError as error:
                 log.warning(f"The starting weights cannot help to mend {checkpoint.path}: {error}")

@@ -11,7 +11,7 @@ import torch
 from onward.engine.checkpoint import codec, layout
 from onward.engine.checkpoint.tables import Table
 from onward.engine.core.mesh import is_shard, local, own_rows
-from onward.runs import disk
+from onward.runs import disk, upgrade
 from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 
 
@@ -87,10 +87,10 @@ class CheckpointReader:
         """Whether evaluation used a hook's `eval_weights` in place of some of `weights`."""
         return self.has("eval_weights") and bool(self._node("eval_weights", 0))
 
-    def scored_weights(self) -> LazyWeights:
+    def scored_weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
         """Those that evaluation used: a hook's `eval_weights`, and the model's own where it gave none."""
-        weights = self.weights()
-        averaged = self.state("eval_weights") if self.has_average() else {}
+        weights = self.weights(like)
+        averaged = self.read("eval_weights", like) if self.has_average() else {}
         for names in self.state("model", "ties"):  # an average may be listed under one name of a tied weight
             averaged.update({name: averaged[twin] for twin in names if twin in averaged for name in names})
         return LazyWeights(
@@ -151,3 +151,13 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
         return None
     checkpoint.verify(["tokenizer.json"])
     return disk.read_bytes(checkpoint.path / "tokenizer.json").decode()
+
+
+def data_seed_of(checkpoint: Checkpoint) -> int | None:
+    """None if a script built the data."""
+    checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
+    with closing(CheckpointReader(checkpoint)) as reader:
+        seed: int | None = (
+            reader.state("data_seed") if reader.has("loop/data_seed") else upgrade.data_seed(checkpoint)
+        )
+    return seed

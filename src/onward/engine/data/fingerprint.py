@@ -87,6 +87,14 @@ class Fingerprint:
 
     def load_state_dict(self, saved: Mapping[str, str]) -> None:
         """Data cannot be put back, so other data is refused."""
+        if changes := self.differences(saved):
+            raise InputError(
+                f"The data has changed since the checkpoint: {abridge(changes, 3)}. Restore it, or name the new "
+                "data with `onward resume RUN data.<key>=...`, or start a new run from this one with init.path."
+            )
+
+    def differences(self, saved: Mapping[str, str]) -> list[str]:
+        """Every rank must call."""
         # A second `fit()` may have the very dataset that a hook has changed. It would pass for the original.
         for key in self._attributes.keys() - saved.keys():
             self.now.pop(key, None)
@@ -96,11 +104,7 @@ class Fingerprint:
         for key, sampling in self._samplings.items():
             if not changed and (change := sampling.describe_change(dict(json.loads(saved.get(key, "[]"))))):
                 changes.append(f"{key} ({change})")
-        if changes := self._ranks.gather(changes)[0]:
-            raise InputError(
-                f"The data has changed since the checkpoint: {abridge(changes, 3)}. Restore it, or name the new "
-                "data with `onward resume RUN data.<key>=...`, or start a new run from this one with init.path."
-            )
+        return list(self._ranks.gather(changes)[0])
 
     def _dataset(self, dataset: Any, name: str, depth: int) -> None:
         rows = None if is_stream(dataset) else len(dataset)

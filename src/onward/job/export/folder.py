@@ -19,6 +19,7 @@ from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
 from onward.errors import InputError, abridge
 from onward.job import building, loading
 from onward.job.export.model import ONE_FILE, SavedModel
+from onward.job.imports import Code
 from onward.job.trained import Trained
 from onward.recipes import tokenizers
 from onward.recipes.checks import hf_extra
@@ -31,20 +32,21 @@ from onward.tokenizer_json import dumps, same_vocabulary
 log = logging.getLogger(__name__)
 
 
-def export(run: Trained, target: Path, *, adapter: bool) -> str:
+def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: str | None) -> str:
     """Returns what was written, in words. `target` is absolute, and is not there yet or is empty."""
     run.enter()
     checkpoint = run.checkpoint
     config = disk.read_yaml(checkpoint.path / "config.yaml")
-    with closing(CheckpointReader(checkpoint)) as reader:
+    with closing(CheckpointReader(checkpoint)) as reader, Code(run.folders(required=False)).active():
         about = _description(run, config)
         if adapter and not about["adapters"]:
             raise InputError(
                 f"{run} has no adapter, since it trained the model's own weights. Leave out --adapter."
             )
         hf_extra("transformers").logging.disable_progress_bar()
-        saved = SavedModel(about, reader.scored_weights(), reader.state("model", "ties"))
-        weights = "averaged weights" if reader.has_average() else "weights"
+        state = reader.scored_weights() if scored else reader.weights()
+        saved = SavedModel(about, state, reader.state("model", "ties"))
+        weights = "averaged weights" if scored and reader.has_average() else "weights"
     # The launch directory may have moved, and the base with it.
     name = about["given_name"]
     name = (
@@ -55,9 +57,9 @@ def export(run: Trained, target: Path, *, adapter: bool) -> str:
         if adapter:
             _write_adapter(folder, saved, name)
             return f"the adapter's {weights}, for the base {name},"
-        dtype = str(saved.dtype()).removeprefix("torch.")
+        dtype = dtype or saved.exact_dtype()
         _replace_foreign_ids(saved, loading.saved_tokenizer(checkpoint))
-        _write_model(folder, saved, stops)
+        _write_model(folder, saved, stops, dtype)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
 
 
@@ -131,11 +133,10 @@ def _replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
         generation.update(ids, pad_token_id=tokenizer.end)
 
 
-def _write_model(folder: Path, saved: SavedModel, stops: list[int]) -> None:
-    dtype = saved.dtype()
-    model = saved.merged()
+def _write_model(folder: Path, saved: SavedModel, stops: list[int], dtype: str) -> None:
+    model = saved.merged(dtype)
     model.save_pretrained(folder)
-    model.config.dtype = dtype  # the library takes that of the first weight
+    model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
     model.config.save_pretrained(folder)
     if (generation := saved.about["generation"]) is not None:
         generation = {

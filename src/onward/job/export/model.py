@@ -5,6 +5,7 @@ import logging
 import pkgutil
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ log = logging.getLogger(__name__)
 ONE_FILE = "Export its weights as one file instead: onward export RUN model.safetensors"
 _NOTICEABLE = 0.02  # of what an adapter has learnt
 _WRAPPED = "base_model.model."  # what peft puts before a model's keys
+
+
+def rounded(name: str, weight: torch.Tensor, dtype: str) -> torch.Tensor:
+    if not weight.is_floating_point():
+        return weight
+    result = weight.to(getattr(torch, dtype))
+    if (weight.isfinite() & ~result.isfinite()).any():
+        raise InputError(f"{name} has values that {dtype} cannot hold. Leave out --dtype, or use bfloat16.")
+    return result
 
 
 class SavedModel:
@@ -97,19 +107,18 @@ class SavedModel:
     def adapter_config(self, name: str) -> Any:
         return hf_extra("peft").PeftConfig.from_peft_type(**copy.deepcopy(self.about["adapters"][name]))
 
-    def dtype(self) -> torch.dtype:
-        """That of the base: as the run held it if that was half precision, or else as it was published."""
-        published = getattr(torch, str(self.about["published"]["dtype"]), None)
-        usable = isinstance(published, torch.dtype) and published.is_floating_point and published.itemsize > 1
-        return published if usable and self.held_dtype.itemsize > 2 else self.held_dtype  # type: ignore[return-value]
+    def exact_dtype(self) -> str:
+        """The narrowest type that loses nothing. An adapter's change is often smaller than half precision's spacing."""
+        types = {each.dtype for each in self.model.parameters() if each.is_floating_point()}
+        widest = reduce(torch.promote_types, [*types, *[torch.float32] * bool(self.about["adapters"])])
+        return str(widest).removeprefix("torch.")
 
-    def merged(self) -> Any:
-        """The plain model, in the base's type. It uses up this object."""
-        dtype = self.dtype()
+    def merged(self, dtype: str) -> Any:
+        """The plain model. It uses up this object."""
         model = self.base
         tied = getattr(model.config, "tie_word_embeddings", False)
         if self.about["adapters"]:
-            self._merge(dtype)
+            self._merge(getattr(torch, dtype))
         if tied and (head := model.get_output_embeddings()) is not None:
             embeddings = model.get_input_embeddings().weight
             # An adapter on only one of the two has parted them.
@@ -120,10 +129,12 @@ class SavedModel:
                 model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
         exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         for name, weight in model.named_parameters():
-            if weight.is_floating_point() and not any(part in name for part in exact):
-                weight.data = weight.data.to(dtype)
+            if not any(part in name for part in exact):
+                weight.data = rounded(name, weight.data, dtype)
             if weight.is_floating_point() and not weight.isfinite().all():
-                log.warning(f"{name} is not finite in {dtype}. An earlier --checkpoint may be sound.")
+                raise InputError(
+                    f"{name} is not finite in {dtype}. Name an earlier --checkpoint, or a wider --dtype."
+                )
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = True  # training turns it off
         return model

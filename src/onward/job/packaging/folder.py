@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -11,9 +10,10 @@ from typing import Any
 
 from onward.engine.checkpoint import huggingface, layout, tensor_files
 from onward.engine.checkpoint.codec import Encoder
-from onward.engine.checkpoint.reader import CheckpointReader
+from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of
 from onward.job import building, checks, imports, loading
 from onward.job.packaging import code, serving
+from onward.job.trained import LOGGED_CODE, Trained
 from onward.recipes import generation
 from onward.runs import disk
 from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
@@ -30,12 +30,10 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     data = out / "checkpoint"
     data.mkdir()
     os.chdir(run.launch_dir())
-    folders = imports.code_of(run)
-    search = list(sys.path)
-    with imports.importing_from(folders):
+    folders = Trained(checkpoint, run).folders()
+    with imports.Code(folders).active():
         takes = options.parameters(building.target_of(config, "model"))
         info = {name: value for name, value in loading.data_info(checkpoint).items() if name in takes}
-    sys.path[:] = search
     if "tokenizer.json" in checkpoint.files and loading.saved_tokenizer(checkpoint) is not None:
         info.pop("tokenizer", None)
         shutil.copyfile(path / "tokenizer.json", data / "tokenizer.json")
@@ -46,7 +44,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
             about = json.loads(disk.read_bytes(path / huggingface.FILE))
             (data / loading.BASE_CONFIG).write_text(json.dumps(about["config"]))
     shutil.copyfile(path / "config.yaml", data / "config.yaml")
-    copied = code.copy(checks.target_modules([{"model": config["model"]}]), folders, data / serving.CODE)
+    copied = code.copy(checks.target_modules([{"model": config["model"]}]), folders, data / LOGGED_CODE)
     code.write_loader(out / "code")
     with tempfile.TemporaryDirectory() as elsewhere:
         os.chdir(elsewhere)
@@ -66,7 +64,11 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
             layout.WEIGHTS: {
                 key: weights.encode(value, key) for key, value in reader.scored_weights().items()
             },
-            "loop": {"info": rest.encode(info, "info"), "info_names": []},
+            "loop": {
+                "info": rest.encode(info, "info"),
+                "info_names": [],
+                "data_seed": data_seed_of(checkpoint),
+            },
             "step": checkpoint.step,
             "unscored": reader.has("holders/task"),
         }

@@ -10,10 +10,9 @@ from torch import nn
 
 from onward.errors import InputError
 from onward.job import imports, loading
+from onward.job.trained import LOGGED_CODE
 from onward.recipes import generation
 from onward.runs.checkpoints import Checkpoint
-
-CODE = "project"
 
 
 class Model:
@@ -21,8 +20,9 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         checkpoint = Checkpoint.open(folder.resolve())
-        code = [str(checkpoint.path / CODE)] if (checkpoint.path / CODE).is_dir() else []
-        with imports.importing_from(code):
+        code = checkpoint.path / LOGGED_CODE
+        self._code = imports.Code([str(code)] if code.is_dir() else [])
+        with self._code.active():
             self._model = loading.load_model(checkpoint)
         self._context = loading.saved_info(checkpoint).get("context")
         self.tokenizer = loading.saved_tokenizer(checkpoint)
@@ -34,8 +34,10 @@ class Model:
     @torch.no_grad()
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         """An array, or a dict of the model's arguments, gives its output. Texts give a list of what follows each."""
-        if hasattr(data, "to_numpy"):
-            data = data.to_numpy()
+        with self._code.active():
+            return self._predict(data.to_numpy() if hasattr(data, "to_numpy") else data, params)
+
+    def _predict(self, data: Any, params: Mapping[str, Any] | None) -> Any:
         if self.tokenizer is not None and (prompts := _prompts(data)) is not None:
             return [self._write(prompt, params or {}) for prompt in prompts]
         if isinstance(data, Mapping):
