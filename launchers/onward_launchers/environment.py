@@ -6,19 +6,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from onward.runs import result
 from onward.runs.directory import Run
 
 
 def frozen_path(run: Run, step: int | None = None) -> list[str]:
-<<<<<<< Updated upstream
     """The folders of the run's frozen code that modules are imported from: the newest, or what trained `step`."""
     code = run.read().code
-=======
-    """The folders that modules are imported from: of the newest frozen code, or of that which trained `step`."""
-    record = run.read()
-    code = record.code if step is None else result.code_of(record, step)
->>>>>>> Stashed changes
     if code is None:
         return [str(run.launch_dir())]
     if step is not None:
