@@ -11,7 +11,7 @@ from onward.job import execution, launching, sweeping
 
 log = logging.getLogger(__name__)
 
-_UNUSED = ("hydra.run.", "hydra.sweep.", "hydra.job.chdir", "hydra.job.env_", "hydra.output_subdir")
+_UNUSED = ("hydra.run.", "hydra.sweep.", "hydra.job.chdir", "hydra.job.env_copy", "hydra.output_subdir")
 _SEARCHING = ("search.trials", "search.rungs")
 
 
@@ -29,7 +29,13 @@ def run(arguments: Namespace) -> int:
             "conf/config.yaml is not read. Presets go in conf/experiment/, and are chosen with experiment=NAME."
         )
     fixed = [each for each in given if not each.is_sweep_override()]
-    if flags.multirun or str(composer.base(fixed)[0].hydra.mode).endswith("MULTIRUN"):
+    hydra = composer.base(fixed)[0].hydra
+    if hydra.job.env_set:
+        raise InputError(
+            f"hydra.job.env_set is not applied, so the job would run without {', '.join(hydra.job.env_set)}. "
+            "Export the variable in your shell, or on SLURM in launcher.setup."
+        )
+    if flags.multirun or str(hydra.mode).endswith("MULTIRUN"):
         code, runs = sweeping.sweep(composer, flags.overrides)
         show_sweep(runs)
     else:

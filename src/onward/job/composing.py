@@ -1,10 +1,8 @@
 """Composes configs. Hydra chooses the files, once for each choice of groups; values are set here."""
 
 import copy
-import os
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -12,14 +10,12 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
-from omegaconf.errors import OmegaConfBaseException
-from omegaconf.resolvers import oc
 
 from onward.errors import InputError, suggest
-from onward.job import sources
+from onward.job import interpolating, sources
 from onward.job.hydra_adapter import HydraAdapter
 from onward.job.overrides import OverrideParser, apply_overrides
-from onward.settings import direction, fields, options, resolvers, trees, yaml_files
+from onward.settings import direction, fields, options, trees, yaml_files
 from onward.settings.launcher import LauncherSettings
 from onward.settings.schema import Settings
 
@@ -206,37 +202,4 @@ def _resolved(config: dict[str, Any]) -> Composed:
         for key, value in flat.items()
         if isinstance(value, str) and re.fullmatch(r"\$\{[\w.]+\}", value)
     }
-    return Composed(_Resolver(config).resolve(config, []), references)
-
-
-class _Resolver:
-    """Owns one config as OmegaConf sees it. A value that turns out to read the environment stays as written."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._root = cache(lambda: OmegaConf.create(config))  # slow, and many configs have nothing to resolve
-
-    def resolve(self, value: Any, path: list[Any]) -> Any:
-        if isinstance(value, dict):
-            return {key: self.resolve(item, [*path, key]) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.resolve(item, [*path, index]) for index, item in enumerate(value)]
-        if not isinstance(value, str) or "${" not in value:
-            return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
-        read: list[str] = []
-
-        def environment(*arguments: Any) -> Any:
-            read.append(arguments[0])
-            return oc.env(*arguments)
-
-        OmegaConf.register_new_resolver("oc.env", environment, replace=True)
-        try:
-            node: Any = self._root()
-            for key in path:
-                node = node[key]
-            node = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
-        except OmegaConfBaseException as error:
-            key = getattr(error, "full_key", None) or ".".join(map(str, path))
-            raise resolvers.refusal(key, error, "Correct or set it.") from None
-        finally:
-            OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
-        return value if read else trees.escape(trees.plain(node))
+    return Composed(interpolating.resolve(config), references)

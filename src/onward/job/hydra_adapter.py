@@ -16,6 +16,7 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import setbase
+from omegaconf import OmegaConf
 
 from onward.job import sources
 from onward.settings import fields, resolvers, yaml_files
@@ -68,6 +69,7 @@ class HydraAdapter:
         search.append("schema", "structured://")
         GlobalHydra.instance().clear()
         self._hydra = Hydra.create_main_hydra2(task_name="onward", config_search_path=search)
+        OmegaConf.register_new_resolver("now", resolvers.now, replace=True)  # Hydra has put its own back
         self.loader = self._hydra.config_loader
         self.primary = primary
 

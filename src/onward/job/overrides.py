@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
 from onward.errors import InputError
@@ -96,6 +96,7 @@ class OverrideParser:
                 f"{override.input_line} is continuous. List its values, or add search.trials=N to draw N of them. "
                 "A key in search.repeats is never drawn."
             )
+        check_range(override)
         values = list(islice(override.sweep_string_iterator(), MAX_RUNS + 1))
         count_runs([len(values)])  # before they are parsed
         return [self.parse(f"{override.get_key_element()}={value}") for value in values]
@@ -126,6 +127,15 @@ class OverrideParser:
                 axes = {slot: each for slot, each in axes.items() if slot[0] != key or not slot[1]}
             axes[key, merged] = override
         return list(axes.values())
+
+
+def check_range(override: Override) -> None:
+    """Hydra lists all of a range in order to shuffle it."""
+    sweep: Any = override.value()
+    if isinstance(sweep, RangeSweep) and not (
+        sweep.step and (sweep.stop - sweep.start) / sweep.step <= MAX_RUNS
+    ):  # type: ignore[operator]
+        raise InputError(_TOO_MANY)
 
 
 def count_runs(sizes: Iterable[int]) -> None:

@@ -136,6 +136,8 @@ def sweep(composer: Composer, words: list[str]) -> tuple[int, list[Run]]:
         if grid and not hydra.callbacks:  # Hydra would compose every run twice, at a tenth of a second each
             state.train_all(Space(composer, [*listed, *words]))
         else:
+            if grid:  # refuses one that is too large, which Hydra would list whole
+                composer.reader.grid([*listed, *words])
             sweeper = None if grid else hydra.sweeper._target_.rpartition(".")[2]
             _ask_sweeper(composer, given, state, Plan(words=[*listed, *words], sweeper=sweeper))
         return state.code

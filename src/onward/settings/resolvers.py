@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from datetime import date
+from datetime import datetime
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -29,7 +29,18 @@ def register() -> None:
     register = OmegaConf.register_new_resolver
     register("abspath", lambda path: os.path.abspath(os.path.expanduser(str(path))), replace=True)
     register("cpu_count", cpu_count, replace=True)
-    register("date", lambda pattern="%Y-%m-%d": date.today().strftime(pattern), replace=True)
+    register("date", now, replace=True)
+    register("now", now, replace=True)
+
+
+def now(pattern: str = "%Y-%m-%d") -> str:
+    return _moment().strftime(pattern)
+
+
+@cache
+def _moment() -> datetime:
+    """All that one command composes sees the same one."""
+    return datetime.now()
 
 
 def refusal(key: object, error: Exception, cure: str) -> InputError:

@@ -68,12 +68,7 @@ def read_text(path: Path) -> str:
 def parse(text: str, source: object) -> dict[str, Any]:
     """The mapping in `text`. `source` names it in errors."""
     try:
-        # The C parser recurses without a guard, so the depth is counted on its events first.
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+        _check_events(text, source)
         tree = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -87,20 +82,49 @@ def parse(text: str, source: object) -> dict[str, Any]:
     return tree or {}
 
 
+def _check_events(text: str, source: object) -> None:
+    """Before it is built: the C parser recurses without a guard, and `<<` copies what its aliases name."""
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    count = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise _too_deep(source)
+        if count > 4 * MAX_VALUES:  # a value is at most a key, a start and an end
+            raise _too_large(source)
+
+
 def check_size(tree: object, source: object) -> None:
     """Refuse a config that is too deep or too large, also once its aliases are followed."""
     level = [tree]
     count = 0
+    length = 0
     for _ in range(MAX_DEPTH + 1):
         branches = [n.values() if isinstance(n, dict) else n for n in level if isinstance(n, dict | list)]
         count += sum(map(len, branches))
-        if count > MAX_VALUES:
-            raise InputError(
-                f"{source} has over {MAX_VALUES:,} values, the limit. Keep data in a file of its own."
-            )
+        keys = [key for node in level if isinstance(node, dict) for key in node]
+        length += sum(len(node) for node in (*level, *keys) if isinstance(node, str | bytes))
+        if count > MAX_VALUES or length > MAX_BYTES:
+            raise _too_large(source)
         level = [node for branch in branches for node in branch]
     if level:
-        raise InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+        raise _too_deep(source)
+
+
+def _too_deep(source: object) -> InputError:
+    return InputError(f"{source} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def _too_large(source: object) -> InputError:
+    return InputError(
+        f"{source} has over {MAX_VALUES:,} values or 1 MB of text, the limit. Keep data in a file of its own."
+    )
 
 
 def load(path: Path) -> dict[str, Any]:

@@ -17,10 +17,15 @@ _HOME = Path(__file__).parents[2]
 @cache
 def _worker() -> "subprocess.Popen[str]":
     """It serves every run that this process mirrors, and ends with this process."""
+    variables = {
+        name: value for name, value in os.environ.items() if name not in ("WORLD_SIZE", "SLURM_PROCID")
+    }
+    if path := variables.get("PYTHONPATH"):  # the worker starts in another folder
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
     worker = subprocess.Popen(
         [sys.executable, "-m", "onward.job.packaging"],
         cwd=_HOME,
-        env={name: value for name, value in os.environ.items() if name not in ("WORLD_SIZE", "SLURM_PROCID")},
+        env=variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
