@@ -78,6 +78,28 @@ def caught() -> Iterator[None]:
             _interrupted_at = None
 
 
+class Interrupted(SystemExit):
+    """A signal has ended work that cannot be carried on. The code is 128 plus its number."""
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    """A pausing signal that would kill the process raises `Interrupted` instead, so that it can tidy up."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raise Interrupted(128 + number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    fatal = [number for number in PAUSING if in_main and signal.getsignal(number) is signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def blocked() -> Iterator[None]:
     """Processes started inside inherit the mask, so a signal to the whole group cannot kill them."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from onward import capture
+from onward import capture, signals
 from onward.errors import InputError, RunError
 
 log = logging.getLogger("onward")
@@ -116,5 +116,8 @@ def exit_code(command: Callable[[], int]) -> int:
             attach()
             log.error(error)
         return 2 if isinstance(error, InputError) else 1
+    except signals.Interrupted as interruption:
+        log.error("Interrupted, so nothing was written. Start it again.")
+        return int(interruption.code or 1)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

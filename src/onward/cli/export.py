@@ -64,10 +64,6 @@ def _require_free(target: Path, source: Trained) -> None:
         raise InputError(f"{target} is a file. Name a new or empty folder, or a file like model.safetensors.")
     if names := sorted(disk.names(place)):
         raise InputError(f"{target} holds other files ({abridge(names, 3)}). Name a new or empty folder.")
-    if place == Path.cwd() or os.path.ismount(place):
-        raise InputError(
-            f"{target} is in use, so the export cannot take its place. Name a new folder inside it."
-        )
 
 
 def _write_file(source: Trained, target: Path, *, scored: bool, dtype: str | None) -> None:
@@ -82,15 +78,6 @@ def _write_file(source: Trained, target: Path, *, scored: bool, dtype: str | Non
         tensors = {name: rounded(name, each, dtype) for name, each in tensors.items()}
     about = {"tokenizer": tokenizer_of(checkpoint), "data_seed": data_seed_of(checkpoint)}
     metadata = {key: str(value) for key, value in about.items() if value is not None}
-    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            tensor_files.write(temporary, tensors, metadata)
-            files.sync(temporary)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{target} cannot be written: {error.strerror}. Name another place.") from None
+    with files.appearing(target) as temporary:
+        tensor_files.write(temporary, tensors, metadata)
     log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} of {source} to {target}.")

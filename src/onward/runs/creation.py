@@ -116,49 +116,51 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
 
 def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     """A new run that starts with `source`'s history up to `checkpoint`."""
-    original = source.read()
-    target = Run(path)
-    if target.path.is_relative_to(source.path):
+    if Run(path).path.is_relative_to(source.path):
         raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
     with writing(path):
-        _make_folder(path)
         _require_free(path, None)
-        files.keep_private(source.path, path)
-        disk.writing(path, (path / ".record.lock").touch)
-        scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
-        frozen: dict[str, Path] = {}  # copied once, so that the two runs share no file
-        for earlier in (checkpoint, *scored):
-            _make_folder(copy := target.checkpoints.path / earlier.path.name)
-            files.keep_private(earlier.path, copy)
-            for name in {*disk.names(earlier.path), *filter(frozen_origin, earlier.files)}:
-                if name in frozen:
-                    files.link_or_copy(frozen[name], copy / name)
-                elif not frozen_origin(name):
-                    _copy(earlier.path / name, copy / name)
-                elif earlier.file(name).exists():
-                    _copy(earlier.file(name), frozen.setdefault(name, copy / name))
-        target.checkpoints.relink()
-        if source.journal.exists():
-            _copy(source.journal, target.journal, shutil.copyfile)
-        if source.events.exists():  # its first attempt cuts it back
-            _copy(source.events, target.events, shutil.copyfile)
-        journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
-        code = original.code and _copy_code(original.code, source, target)
-    kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references")
-    run = create_run(
-        path,
-        disk.read_yaml(checkpoint.path / "config.yaml"),
-        step=checkpoint.step,
-        checkpoint_step=checkpoint.step,
-        code=code,
-        forked_from={"id": original.id, "step": checkpoint.step},
-        **{name: getattr(original, name) for name in kept},
-    )
-    if run is None:
-        raise InputError(f"{path} became a run while it was being forked. Name another folder.")
-    with run.editing() as record:
-        lifecycle.apply(record, "withdraw")
-    return run
+        _made.update(folder for folder in (path, *path.parents) if not folder.exists())
+    original = source.read()
+    kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "warnings")
+    with files.appearing(path) as folder:
+        target = Run(folder)
+        disk.make_folder(folder)
+        files.keep_private(source.path, folder)
+        _copy_history(source, checkpoint, target)
+        create_run(
+            folder,
+            disk.read_yaml(checkpoint.path / "config.yaml"),
+            step=checkpoint.step,
+            checkpoint_step=checkpoint.step,
+            code=original.code and _copy_code(original.code, source, target),
+            forked_from={"id": original.id, "step": checkpoint.step},
+            **{name: getattr(original, name) for name in kept},
+        )
+        with target.editing() as record:
+            lifecycle.apply(record, "withdraw")
+    return Run(path)
+
+
+def _copy_history(source: Run, checkpoint: Checkpoint, target: Run) -> None:
+    scored = [each for each in source.checkpoints.ranked() if each.step < checkpoint.step]
+    frozen: dict[str, Path] = {}  # copied once, so that the two runs share no file
+    for earlier in (checkpoint, *scored):
+        _make_folder(copy := target.checkpoints.path / earlier.path.name)
+        files.keep_private(earlier.path, copy)
+        for name in {*disk.names(earlier.path), *filter(frozen_origin, earlier.files)}:
+            if name in frozen:
+                files.link_or_copy(frozen[name], copy / name)
+            elif not frozen_origin(name):
+                _copy(earlier.path / name, copy / name)
+            elif earlier.file(name).exists():
+                _copy(earlier.file(name), frozen.setdefault(name, copy / name))
+    target.checkpoints.relink()
+    if source.journal.exists():
+        _copy(source.journal, target.journal, shutil.copyfile)
+    if source.events.exists():  # its first attempt cuts it back
+        _copy(source.events, target.events, shutil.copyfile)
+    journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
 
 
 def _copy_code(code: dict[str, Any], source: Run, target: Run) -> dict[str, Any]:

@@ -1,19 +1,26 @@
 """File operations that leave either the old content or the new, whenever the process dies."""
 
+import errno
+import glob
 import hashlib
 import json
 import math
 import os
 import shutil
 import sys
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from onward import signals
 from onward.errors import InputError
-from onward.runs import disk
+from onward.runs import disk, locks
 
 FORMAT_VERSION = 1
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
@@ -33,6 +40,52 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
         with suppress(OSError):  # the first error is the one to tell
             temporary.unlink()
         raise
+
+
+@contextmanager
+def appearing(target: Path) -> Iterator[Path]:
+    """A hidden path for a file or folder, which becomes `target` once it is whole, and else leaves no trace.
+
+    A folder takes the place of an empty one only. A signal raises `signals.Interrupted`.
+    """
+    place = target.resolve() if os.path.isdir(target) else target.absolute()
+    if place == Path.cwd() or os.path.ismount(place):
+        raise InputError(f"{target} is in use, so nothing can take its place. Name a new folder inside it.")
+    prefix = f".{place.name[:50]}."  # the name may be as long as a name can be
+    hidden = place.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
+    path = hidden / f"new{target.suffix}"
+    ours = True
+    try:
+        with signals.raising(), ExitStack() as cleanup:
+            for left in place.parent.glob(f"{glob.escape(prefix)}????????.partial"):
+                with suppress(OSError):  # it is someone else's
+                    if not locks.Lock(left / "lock").is_held(without_locks=True):  # its writer was killed
+                        shutil.rmtree(left)
+            cleanup.callback(shutil.rmtree, hidden, ignore_errors=True)
+            disk.writing(target, lambda: hidden.mkdir(parents=True, exist_ok=True))
+            cleanup.enter_context(locks.Lock(hidden / "lock"))
+            ours = False
+            yield path
+            ours = True
+            _put_in_place(path, place)
+    except Exception as error:
+        # Libraries that are written in Rust give the system's error as text.
+        if full := [number for number in _NO_ROOM if os.strerror(number) in str(error)]:
+            raise InputError(str(disk.explained(OSError(full[0], ""), target))) from None
+        if isinstance(error, OSError) and (ours or str(hidden) in str(error)):
+            raise InputError(f"{target} cannot be written: {error.strerror}. Name another place.") from None
+        raise
+
+
+def _put_in_place(path: Path, place: Path) -> None:
+    for each in (*path.rglob("*"), path):
+        if not each.is_symlink():
+            sync(each)
+    if number := signals.pending():
+        raise signals.Interrupted(128 + number)
+    if place.exists():  # it may have been closed to others
+        path.chmod(place.stat().st_mode & (path.stat().st_mode | ~0o077))
+    disk.rename(path, place)
 
 
 def sync(path: Path) -> None:

@@ -2,9 +2,8 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +54,11 @@ def _plain(value: Any) -> Any:
 
 
 def write(path: Path, batches: Iterable[Columns]) -> int:
-    """Returns the number of rows. After a signal or an error, `path` is as it was."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    """Returns the number of rows. After an error, or a signal that the caller has caught, `path` is as it was."""
+    count = 0
+    with suppress(signals.Interrupted), files.appearing(path) as temporary:
         temporary.touch()
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Name another place.") from None
-    try:
         count = (_write_lines if path.suffix.lower() == ".jsonl" else _write_parquet)(temporary, batches)
-        if not signals.pending():
-            files.sync(temporary)
-            temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
     return count
 
 

@@ -3,8 +3,6 @@
 import json
 import logging
 import os
-import shutil
-import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -12,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from onward.engine.checkpoint import huggingface
 from onward.engine.checkpoint.reader import CheckpointReader, tokenizer_of
@@ -202,20 +199,9 @@ def _close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
 
 @contextmanager
 def _appearing(target: Path) -> Iterator[Path]:
-    """A hidden folder that takes the name `target` once it is complete. Renaming never replaces any file."""
-    folder = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        folder.mkdir(parents=True)
+    with files.appearing(target) as folder:
+        disk.make_folder(folder)
         yield folder
         mode = folder.stat().st_mode & 0o666
-        for path in folder.rglob("*"):
-            if path.is_file():
-                path.chmod(mode)  # safetensors leaves a file that only its owner may read
-            files.sync(path)
-        files.sync(folder)
-        disk.rename(folder, target)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{target} cannot be written: {cause}. Name another place.") from None
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        for path in filter(Path.is_file, folder.rglob("*")):
+            path.chmod(mode)  # safetensors leaves a file that only its owner may read
