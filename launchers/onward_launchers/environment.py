@@ -6,16 +6,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from onward.runs import result
 from onward.runs.directory import Run
 
 
 def frozen_path(run: Run, step: int | None = None) -> list[str]:
     """The folders of the run's frozen code that modules are imported from: the newest, or what trained `step`."""
-    code = run.read().code
+    record = run.read()
+    code = record.code if step is None else result.code_of(record, step)
     if code is None:
         return [str(run.launch_dir())]
-    if step is not None:
-        code = next((each for each in code.get("earlier", []) if step <= each["until"]), code)
     return [os.path.normpath(run.path / code["path"] / folder) for folder in code["python_path"]]
 
 
