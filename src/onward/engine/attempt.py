@@ -97,7 +97,8 @@ class Attempt:
             if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
                 log.warning(
                     f"The run has trained on {self.checkpoint.ranks} rank(s), and launcher.ranks=auto now gives "
-                    f"{ranks.size}, which changes the rounding. For the same bits, give it as many as before."
+                    f"{ranks.size}, which changes the rounding. For the same bits, give it as many as before.",
+                    extra={"kept": True},
                 )
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
@@ -173,7 +174,7 @@ class Attempt:
                 f"FSDP gathered this run's weights in float32 up to step {self.checkpoint.step}, and now gathers "
                 "them in half precision. From here on its numbers differ from release 1's by rounding."
             )
-            log.warning(self._note_of_change)
+            log.warning(self._note_of_change, extra={"kept": True})
 
     def begin(self, counters: State, standing: Callable[[], Standing], device: Device) -> None:
         """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""

@@ -22,6 +22,7 @@ from onward.settings import options, trees
 
 _DEPTH = 3
 _MOST_ITEMS = 64
+_SET_OF_TEXTS = re.compile(r"(?<=\{)'[^']*'(, '[^']*')+(?=\})")  # its order changes from process to process
 
 
 def of_job(
@@ -34,7 +35,7 @@ def of_job(
     functions.update({key: value for key, value in trees.flatten(given).items() if callable(value)})
     weights = [each for each in model.parameters() if not (each.is_meta or nn.parameter.is_lazy(each))]
     parts = {
-        "model": re.sub(r"0x[0-9a-f]+", "", repr(model)),
+        "model": _SET_OF_TEXTS.sub(_in_order, re.sub(r"0x[0-9a-f]+", "", repr(model))),
         "set of hooks": sorted(name for name, hook in hooks.items() if is_stateful(hook)),
         "starting weights": [local(each).to_dense().flatten()[:4].tolist() for each in weights[-8:]],
     }
@@ -43,6 +44,10 @@ def of_job(
     parts[f"model@{python}"] = [_described(each) for each in model.modules()]
     parts.update({f"{name}@{python}": _described(value) for name, value in functions.items()})
     return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+
+
+def _in_order(members: re.Match[str]) -> str:
+    return ", ".join(sorted(members[0].split(", ")))
 
 
 def _described(value: Any, depth: int = 0) -> Any:

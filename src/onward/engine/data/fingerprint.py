@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from onward.engine.core.ranks import Ranks
+from onward.engine.core.stateful import stable_repr
 from onward.engine.data.dataset import is_stream, parts
 from onward.engine.data.hf_streams import is_hf_stream
 from onward.engine.data.sampling import Sampling
@@ -23,6 +24,7 @@ _PIECE_BYTES = 1 << 14
 _MOST_ROWS = 20_000
 _MOST_PARTS = 64
 _DEPTH = 6
+_SORTED = "sorted "
 # Words in the name of a number that may differ between attempts on the same data.
 _OF_THE_PROCESS = {"pid", "workers", "threads", "cpus", "gpus", "world", "device", "created", "timestamp"}
 
@@ -100,6 +102,9 @@ class Fingerprint:
             self.now.pop(key, None)
             self._samples.pop(key, None)
         changed = [key for key in saved if self.now.get(key, saved[key]) != saved[key]]
+        # A dict that is filled from a set has another order in each process.
+        reordered = {key for key in changed if saved.get(_SORTED + key, "") == self.now.get(_SORTED + key)}
+        changed = [key for key in changed if key not in reordered and not key.startswith(_SORTED)]
         changes = [f"{key} ({saved[key]} -> {self.now[key]})" for key in changed]
         for key, sampling in self._samplings.items():
             if not changed and (change := sampling.describe_change(dict(json.loads(saved.get(key, "[]"))))):
@@ -111,7 +116,11 @@ class Fingerprint:
         if rows is not None:
             self.now[f"length of {name}"] = str(rows)
         if (own := getattr(dataset, "fingerprint", None)) is not None:
-            self.now[f"content of {name}"] = str(own() if callable(own) else own)
+            own = own() if callable(own) else own
+            if isinstance(own, set | frozenset):
+                self.now[f"members of {name}"] = stable_repr(own)
+            else:
+                self.now[f"content of {name}"] = str(own)
         elif isinstance(dataset, torch.Tensor | np.ndarray | list | tuple):
             self._hash(dataset, name)
         else:
@@ -147,9 +156,11 @@ class Fingerprint:
                         self._part(value[index], f"{name}.{index}", rows, depth + 1)
 
     def _hash(self, value: Any, name: str) -> None:
-        digest = hashlib.sha256()
-        _feed(digest, value)
-        self.now[f"content of {name}"] = digest.hexdigest()[:16]
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        for prefix in ("", _SORTED) if isinstance(first, dict) else ("",):
+            digest = hashlib.sha256()
+            _feed(digest, value, by_key=bool(prefix))
+            self.now[f"{prefix}content of {name}"] = digest.hexdigest()[:16]
 
 
 def _holds_only_tables(dataset: Any) -> bool:
@@ -179,7 +190,7 @@ def _stamp(path: Any) -> tuple[int, int] | None:
     return (os.path.getsize(path), os.stat(path).st_mtime_ns) if os.path.exists(path) else None
 
 
-def _feed(digest: Any, value: Any, depth: int = 0) -> None:
+def _feed(digest: Any, value: Any, depth: int = 0, *, by_key: bool) -> None:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
         rows = torch.atleast_1d(value.detach())
         rows = rows[:: max(1, rows.numel() * rows.element_size() // _WHOLE_BYTES)]
@@ -198,6 +209,12 @@ def _feed(digest: Any, value: Any, depth: int = 0) -> None:
     elif isinstance(value, str | bytes | int | float):
         digest.update(repr(value).encode())
     elif isinstance(value, list | tuple | dict) and depth < _DEPTH:
-        items = list(value.values()) if isinstance(value, dict) else value
+        items: Any = value
+        if isinstance(value, dict):
+            items = (
+                sorted(value.items(), key=lambda pair: stable_repr(pair[0]))
+                if by_key
+                else list(value.values())
+            )
         for item in items[:: 1 + len(items) // _MOST_ROWS]:
-            _feed(digest, item, depth + 1)
+            _feed(digest, item, depth + 1, by_key=by_key)

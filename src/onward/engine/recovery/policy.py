@@ -212,8 +212,8 @@ class SpikePolicy:
         return self.anchors.sound == self._counters.step
 
     def has_diverged(self) -> bool:
-        """Whether the last few losses before the drops were already far too high."""
-        return self._loss_should_fall and self.level.describe_excess() is not None
+        """Whether the loss before the drops was already far too high."""
+        return self._loss_should_fall and (self.level.has_exploded() or bool(self.level.describe_excess()))
 
     def describe_ending(self) -> str | None:
         """If the run has ended far above its own best or first loss."""

@@ -10,6 +10,7 @@ LASTING = 16  # batches, after which trouble is no accident
 
 _LEAST_DEVIATION = 1e-6  # of the mean, so that rounding is no spike in a constant loss
 _LEAST_MEMORY = 128  # batches over which spikes are counted
+_EXPLODED = 1000  # margins
 _TAIL = 4  # batches by which the end of a run is judged
 
 
@@ -122,6 +123,10 @@ class LossLevel:
 
     def _is_near(self, loss: float) -> bool:
         return loss <= self._level + self._margin / 2
+
+    def has_exploded(self) -> bool:
+        """Whether the last loss was beyond what a hard batch would explain."""
+        return bool(self._recent) and self._recent[-1] > self._level + _EXPLODED * self._margin
 
     def is_held(self) -> bool:
         """Whether the last block of batches was near the level."""
