@@ -188,14 +188,12 @@ def test_other_rows_are_refused(data):
         fit("run", jobs.linear(), data(1), jobs.row_task)
 
 
-def test_a_shuffle_without_a_seed_gets_a_warning_and_still_resumes(capsys):
+def test_a_shuffle_without_a_seed_is_refused():
     def data():
         return Data(jobs.table().to_iterable_dataset().shuffle().with_format("torch"))
 
-    with paused():
-        fit("run", jobs.linear(), data(), jobs.row_task, [pause_at(1)])
-    assert fit("run", jobs.linear(), data(), jobs.row_task).state.step == 10
-    assert "shuffled without a seed" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"shuffled without a seed.*shuffle\(seed=0\)"):
+        fit("run", jobs.linear(), data(), jobs.row_task)
 
 
 def test_an_epoch_that_release_1_began_with_a_shuffles_state_is_replayed():

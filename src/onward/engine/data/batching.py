@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onward.engine.core.mesh import Mesh
+from onward.engine.core.objections import Objections
 from onward.errors import abridge
 from onward.settings.schema import Settings
 
@@ -20,6 +21,7 @@ class Batching:
         self.batch_size = settings.batch_size
         self.workers = settings.workers
         self.pin = pin
+        self.objections = Objections()
         self.data_rank = mesh.data_rank
         self.data_size = mesh.data_size
         given = settings.micro_batch_size
@@ -48,7 +50,8 @@ class Batching:
         if math.ceil(self.batch_size / kept) < self.data_size and self._even < kept:
             log.warning(
                 f"Micro-batches of {kept} would leave some of the {self.data_size} ranks idle, so the batch is split "
-                f"again, into {self._even}. Random draws differ from here on; set micro_batch_size={kept} to keep them."
+                f"again, into {self._even}. Random draws now differ; set micro_batch_size={kept} to keep them.",
+                extra={"kept": True},
             )
         else:
             self.micro_batch_size = kept

@@ -10,6 +10,7 @@ from typing import Any
 
 from onward.engine.core import seeds
 from onward.engine.core.mesh import Mesh
+from onward.engine.core.objections import Objections
 from onward.engine.data.dataset import parts
 from onward.engine.data.digests import Digests, digests, steady
 
@@ -53,13 +54,17 @@ def first_rows(stream: Any) -> list[Digests]:
     return steady(*readings)
 
 
+def check_seed(stream: object, name: str, objections: Objections) -> None:
+    if any(map(_lacks_seed, parts(stream))):
+        objections.refuse(
+            f"The {name} stream is shuffled without a seed, so it can neither resume exactly nor be split "
+            "over ranks. Give it one, as in shuffle(seed=0).",
+            "data",
+        )
+
+
 def own_share(stream: Any, name: str, mesh: Mesh) -> Any:
     """This rank's rows. A stream that the user has split already is left as it is."""
-    if _lacks_seed(stream):
-        log.warning(
-            f"The {name} stream is shuffled without a seed, so it can neither resume exactly nor be split "
-            "over ranks. Give it one, as in shuffle(seed=0)."
-        )
     if mesh.data_size == 1:
         return stream
     divided = getattr(stream, "_distributed", None) is not None
@@ -72,7 +77,8 @@ def own_share(stream: Any, name: str, mesh: Mesh) -> Any:
     if any(each != shuffles[0] for each in shuffles) and not _lacks_seed(stream):
         log.warning(
             f"The {name} stream has another shuffle seed on each rank, so ranks may read the same rows. "
-            "Unless each has files or shards of its own, give all the same seed."
+            "Unless each has files or shards of its own, give all the same seed.",
+            extra={"kept": True},
         )
     return stream
 

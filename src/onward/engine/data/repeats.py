@@ -5,47 +5,83 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import combinations
 
+from onward.engine.core.objections import Objections
 from onward.engine.data.digests import Digests
 
 log = logging.getLogger(__name__)
 
-WATCHED = 64  # samples of each reader
+WATCHED = 512  # samples of each reader
+WATCHED_READERS = (
+    3  # of the ranks, and of each one's workers. The first few show it, and there may be thousands.
+)
+_NO_CHANCE = 16  # samples in common
 
 Reader = tuple[int, int]  # a rank and its worker
+Sample = frozenset[tuple[str, str]]  # its fields' names and digests
 
 
 class Repeats:
-    """Owns the digests of the first samples that each reader has given, and warns once."""
+    """Owns the digests of the first samples that each reader has given."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, objections: Objections) -> None:
         self._name = name
-        self._seen: dict[Reader, list[dict[str, str]]] = defaultdict(list)
-        self._warned: set[str] = set()
+        self._objections = objections
+        self._seen: dict[Reader, list[Sample]] = defaultdict(list)
+        self._warned: set[tuple[str, bool]] = set()
 
-    def add(self, news: Iterable[tuple[Reader, list[Digests]]]) -> None:
+    def add(self, news: Iterable[tuple[Reader, list[Digests]]], *, ended: bool) -> None:
         for reader, samples in news:
-            self._seen[reader] += [{name: str(each) for name, each in sample.items()} for sample in samples]
-        # The first few show it, and there may be thousands.
-        readers = sorted(self._seen, key=sum)[:6]
-        for one, other in combinations(readers, 2):
+            self._seen[reader] += [
+                frozenset((key, str(value)) for key, value in each.items()) for each in samples
+            ]
+        for one, other in combinations(sorted(self._seen), 2):
             among = "workers" if one[0] == other[0] else "ranks"
-            if among not in self._warned and _alike(self._seen[one], self._seen[other]):
-                self._warned.add(among)
-                source = "get_worker_info()" if among == "workers" else "torch.distributed.get_rank()"
-                log.warning(
-                    f"The {self._name} stream repeats: several {among} read the same samples. "
-                    f"Split it over the {among} in its __iter__, by {source}."
-                )
+            if one[0] != other[0] and one[1] != other[1]:
+                continue
+            certain = _repeats(self._seen[one], self._seen[other], ended)
+            if (among, certain) in self._warned or not (
+                certain or _share_a_field(self._seen[one], self._seen[other])
+            ):
+                continue
+            self._warned |= {(among, certain), (among, False)}
+            self._object(among, certain)
+
+    def _object(self, among: str, certain: bool) -> None:
+        source = (
+            "get_worker_info(), or set workers=0" if among == "workers" else "torch.distributed.get_rank()"
+        )
+        cure = f"Split it over the {among} in its __iter__, by {source}."
+        if certain:
+            text = f"The {self._name} stream repeats: several {among} read the same samples. {cure}"
+            self._objections.refuse(text, "data", "workers")
+        else:
+            text = (
+                f"The {self._name} stream may repeat: the samples of several {among} agree in a field. {cure}"
+            )
+            log.warning(text, extra={"kept": True})
 
 
-def _alike(one: list[dict[str, str]], other: list[dict[str, str]]) -> bool:
+def _repeats(one: list[Sample], other: list[Sample], ended: bool) -> bool:
+    """Whether whole samples agree more often than those of two parts of one source would."""
     count = min(len(one), len(other))
-    if count >= 2 and one[:count] == other[:count] and any(sample != one[0] for sample in one[:count]):
+    kinds = len(set(one[:count]))
+    if one[:count] == other[:count] and (kinds >= 4 or (kinds >= 2 and (ended or count >= _NO_CHANCE))):
         return True
-    # Shuffled or augmented, they may still share a field that tells samples apart.
-    for name in one[0] if count >= 16 else ():
-        ours = {sample.get(name) for sample in one}
-        theirs = {sample.get(name) for sample in other}
-        if len(ours) == len(one) and len(theirs) == len(other) and 2 * len(ours & theirs) > count:
+    # Each in an order of its own. A source that has duplicates has them within a part too.
+    ours = set(one)
+    theirs = set(other)
+    duplicates = len(one) - len(ours) + len(other) - len(theirs)
+    return len(ours & theirs) >= _NO_CHANCE + 8 * duplicates or (
+        ended and len(one) == len(ours) >= 4 and ours == theirs
+    )
+
+
+def _share_a_field(one: list[Sample], other: list[Sample]) -> bool:
+    """Augmented samples may still have an index. But so may each shard, from 0."""
+    count = min(len(one), len(other), 4 * _NO_CHANCE)
+    for name, _ in one[0] if count >= _NO_CHANCE else ():
+        ours = {dict(sample).get(name) for sample in one[:count]}
+        theirs = {dict(sample).get(name) for sample in other[:count]}
+        if len(ours) == len(theirs) == count < 2 * len(ours & theirs):
             return True
     return False

@@ -20,7 +20,7 @@ from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split
 from onward.engine.data.digests import Digests, digests
 from onward.engine.data.fetching import add_note, collated
-from onward.engine.data.repeats import WATCHED, Repeats
+from onward.engine.data.repeats import WATCHED, WATCHED_READERS, Repeats
 from onward.engine.data.workers import Workers
 from onward.errors import InputError
 
@@ -73,7 +73,7 @@ class _Reader(IterableDataset[_Piece | None]):
         stateful = {key: each for key, each in sources.items() if is_stateful(each) and not self._replay}
         made = mark["made"] if stateful else 0
         done = False
-        to_watch = WATCHED if self._watch else 0
+        to_watch = WATCHED if self._watch and max(batching.data_rank, worker) < WATCHED_READERS else 0
         while not done:
             seeds.apply(seeds.derive(*stream, "load", position=made))
             made += 1
@@ -118,8 +118,9 @@ class StreamLoader:
         self._replay = hf_streams.has_shuffle_buffer(split.dataset)
         self._unread_state: Any = None  # taken when it is first read
         several = batching.data_size > 1 or batching.workers > 1
-        self._repeats = Repeats(split.name) if several and split.watch_for_repeats else None
-        split.watch_for_repeats = False  # each evaluation has a new loader
+        self._repeats = (
+            Repeats(split.name, batching.objections) if several and split.watch_for_repeats else None
+        )
         self._watched = False
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
@@ -155,7 +156,9 @@ class StreamLoader:
             all_news = self._ranks.gather(news)
             if self._repeats is not None:
                 self._watched = True
-                self._repeats.add(filter(None, all_news))
+                self._repeats.add(filter(None, all_news), ended=not any(more))
+        if not any(watching) or not any(more):
+            self._split.watch_for_repeats = False  # each evaluation has a new loader
         if not any(shares):
             raise InputError(
                 f"The {self._split.name} stream gave no batch in epoch {epoch + 1}. "

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -165,6 +166,16 @@ class EvalStep:
                 if call.component is None:
                     break
                 yield micro, call.component, output
+
+
+def look_for_repeats(splits: list[Split], batching: Batching, ranks: Ranks) -> None:
+    """Read the start of each held-out stream, which would otherwise be refused only once it is scored."""
+    workers = max(1, batching.workers)
+    enough = workers * math.ceil(8 * batching.data_size / batching.batch_size)
+    for split in splits if workers * batching.data_size > 1 else ():
+        if is_stream(split.dataset):
+            with closing(batches_of(copy.copy(split), batching, ranks)) as batches:
+                deque(islice(batches, enough), maxlen=0)
 
 
 def batches_of(split: Split, batching: Batching, ranks: Ranks) -> Generator[Batch, None, None]:
