@@ -39,8 +39,10 @@ def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) ->
             weight = structure.weights(model)[name]
             if saved.itemsize > built.itemsize and weight.is_floating_point():  # widened for training
                 weight.data = weight.data.to(saved)
-        state = {"weights": reader.scored_weights(), "dtypes": dtypes}
+        scored = reader.scored_weights()
+        state: dict[str, Any] = {"weights": scored, "dtypes": dtypes}
         state.update({key: reader.read(key) for key in ("buffers", "attributes") if reader.has(key)})
+        state["buffers"] = {key: scored.get(key, own) for key, own in state["buffers"].items()}
         ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
     return model.eval()
 

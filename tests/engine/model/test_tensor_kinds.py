@@ -73,7 +73,8 @@ def test_every_kind_resumes_and_its_export_scores_what_the_run_did(kinds, dtype,
     train("scored", Stack(kinds, dtype), dtype=dtype, init={"path": "ema.safetensors"}, **still)
     assert curves("scored")["val/loss"][0] == pytest.approx(logged["val/loss"][4], rel=1e-12)
     for name, average in ema.average.items():
-        assert torch.equal(weights("scored")[name].to_dense(), average.to_dense()), name
+        moved = ".running_" in name  # by that run's one update
+        assert moved or torch.equal(weights("scored")[name].to_dense(), average.to_dense()), name
 
 
 def test_a_checkpoints_own_weights_file_gives_complex_weights_and_real_ones_refuse_them(capsys):
