@@ -21,12 +21,13 @@ from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.mesh import Mesh
 from onward.engine.core.progress import Progress, State
 from onward.engine.core.stateful import is_stateful
+from onward.engine.data import hf_streams
 from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Data, is_stream, test_sets, validation_sets
 from onward.engine.data.fingerprint import Fingerprint
 from onward.engine.data.info import SavedInfo
 from onward.engine.data.loader import open_loader
-from onward.engine.data.splits import make_splits
+from onward.engine.data.splits import choose_splits, make_splits
 from onward.engine.loop import Loop
 from onward.engine.loop_state import LoopState
 from onward.engine.metrics import console, mlflow_calls
@@ -38,6 +39,7 @@ from onward.engine.model import placement, structure
 from onward.engine.model.buffers import Buffers
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.state import ModelState, TaskState, check_filled
+from onward.engine.model.strays import Strays
 from onward.engine.optim.averaging import AveragedModelState
 from onward.engine.optim.components import Components
 from onward.engine.optim.partition import partition
@@ -46,7 +48,7 @@ from onward.engine.recovery.policy import SpikePolicy
 from onward.engine.recovery.rewind import Rewind
 from onward.engine.results import Results
 from onward.engine.steps import turns
-from onward.engine.steps.evaluate import EvalStep
+from onward.engine.steps.evaluate import EvalStep, look_for_repeats
 from onward.engine.steps.loss_scale import LossScale
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
@@ -106,6 +108,10 @@ class Engine:
         cleanup.callback(self.loader.close)
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
         entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
+        self._objections = batching.objections
+        self._objections.strict = checkpoint is None or checkpoint.has_only_weights  # until it is restored
+        self._objections.changed = self._changed
+        entries["objections"] = Entry(self._objections, optional=True)
         self.checkpoints = CheckpointManager(entries, mesh, device.torch)
         # Now, since the components count their updates by it.
         if checkpoint and not checkpoint.has_only_weights:
@@ -118,6 +124,10 @@ class Engine:
         self._freezing = Freezing(job.model, parts)
         cleanup.callback(self._freezing.close)
         self.components = Components(job.model, parts, self._freezing, settings, self.progress)
+        self._strays = Strays(
+            job.model, {"task": job.task, **{f"hooks.{k}": v for k, v in job.hooks.items()}}, self._objections
+        )
+        cleanup.callback(self._strays.close)
         self._scale = LossScale(device.precision == "fp16")
         self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
         self._events = EventLog()
@@ -303,9 +313,11 @@ class Engine:
             texts[huggingface.FILE] = described
         summary.describe_rates(self.components, self._changes, job.state.step)
         validated = bool(self.eval_step.splits)
-        summary.warn_of_idle_settings(
-            self.progress, self.components, job.hooks, settings, validated=validated
+        summary.check_settings(
+            self.progress, self.components, job.hooks, settings, self._objections, validated=validated
         )
+        self._check_streams()
+        self._strays.watch()
         if attempt.next_rung() and not validated:
             raise InputError(NO_VALIDATION)
         self.recorder.skip_repeated_opening()
@@ -329,6 +341,13 @@ class Engine:
             self.recorder.restate(logged)
         return loop
 
+    def _check_streams(self) -> None:
+        data = self._job.data
+        hf_streams.check_seed(data.train, "train", self._objections)
+        if self._checkpoint is None and self._job.settings.eval.check:
+            tests = choose_splits(data, "test", self.mesh) if test_sets(data) else []
+            look_for_repeats([*self.eval_step.splits, *tests], self.batching, self.mesh.ranks)
+
     def _initialise(self, tokenizer: str | None) -> None:
         init = self._job.settings.init
         if init.path is not None:
@@ -347,7 +366,14 @@ class Engine:
             skipped |= {"spike_window", "loss_level"}
         if any(map(self._changed, _NEW_STATE)):
             skipped.add("anchors")
+        assert self._checkpoint is not None
+        watched = self._job.settings.eval
+        rescored = (self._checkpoint.metric, self._checkpoint.mode) != (watched.metric, watched.mode)
+        for component in self.components if rescored else ():
+            component.schedule.expect_other_scores()
         seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        for hook in self._job.hooks.values() if rescored else ():
+            getattr(hook, "forget_scores", lambda: None)()
         self._logger.timings["speed/load_time"] = seconds
         log.info(
             f"Resuming from step {self._job.state.step}: loaded its checkpoint in {console.seconds(seconds)}."
@@ -378,6 +404,8 @@ class Engine:
             strategy=self.strategy,
             buffers=self._buffers,
             freezing=self._freezing,
+            strays=self._strays,
+            task=self._job.task,
             components=self.components,
             scale=self._scale,
             counters=self._job.state,

@@ -301,17 +301,17 @@ class Loop:
     def _evaluate(self) -> None:
         pending = self.state.pending_actions
         self._save_if_a_failure_could_not()
-        if (score := self._score()) is None:
+        if (metrics := self._score()) is None:
             return
+        score = metrics[self.settings.eval.metric]
         pending.remove("eval")
-        self.components.observe(score)
+        self.components.observe(metrics)
         if self.best.add(self.progress.state.step, score) and "save" not in pending:
             pending.append("save")
 
-    def _score(self) -> float | None:
-        """Evaluate, and record the metrics. Returns `eval.metric`, or None if a signal came."""
+    def _score(self) -> dict[str, float] | None:
+        """Evaluate, and record the metrics. Returns all of this step's, or None if a signal came."""
         step = self.progress.state.step
-        name = self.settings.eval.metric
         start = time.perf_counter()
         try:
             with self.attempt.stopwatch.setting_aside("evaluating"):
@@ -327,9 +327,10 @@ class Loop:
         self.recorder.add(metrics)
         self._call("after_eval", dict(metrics))
         known = self.ranks.gather(self.recorder.current())[0]
-        if name not in known:
-            self._fail(f"eval.metric={name} is not among the metrics at step {step}. {suggest(name, known)}")
-        return known[name]
+        for key, name in {"eval.metric": self.settings.eval.metric, **self.components.watched()}.items():
+            if name not in known:
+                self._fail(f"{key}={name} is not among the metrics at step {step}. {suggest(name, known)}")
+        return known
 
     def _save_if_a_failure_could_not(self) -> None:
         """The first evaluation runs untried code. A rank cannot save alone, nor after a hook has stopped half-way."""
@@ -420,12 +421,12 @@ class Loop:
         step = self.progress.state.step
         logged = self.recorder.current()
         if self.best.evaluated_step != step:
-            score = self._score()
+            scores = self._score()
             self.state.stop_reason = None
-            if score is None:
+            if scores is None:
                 self._agree()
                 return self._end()
-            self.best.add(step, score)
+            self.best.add(step, scores[self.settings.eval.metric])
         metrics = {name: value for name, value in self.recorder.current().items() if name not in logged}
         self.console.close()
         self._call("on_pause", 0)

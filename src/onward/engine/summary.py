@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from onward.engine.core.device import Device
+from onward.engine.core.objections import Objections
 from onward.engine.core.progress import Progress
 from onward.engine.optim.components import Component, Components
 from onward.errors import abridge
@@ -42,7 +43,8 @@ def describe_length(
     if length is None and not progress.state.epoch and (keys := _need_a_length(given)):
         log.warning(
             f"A stream's length is unknown until its first epoch ends, so until then no part of an epoch is counted "
-            f"for {abridge(keys)}: the rate neither warms up nor decays by it. Give updates, samples or tokens instead."
+            f"for {abridge(keys)}: the rate neither warms up nor decays by it. Give updates, samples or tokens.",
+            extra={"kept": True},
         )
 
 
@@ -59,25 +61,27 @@ def describe_repeats(dataset: Any, progress: Progress, length: int | None, setti
         log.info(line)
 
 
-def warn_of_idle_settings(
+def check_settings(
     progress: Progress,
     components: Components,
     hooks: Mapping[str, Any],
     settings: Settings,
+    objections: Objections,
     *,
     validated: bool,
 ) -> None:
-    """Of a patience that the run is too short to use up, and the like. `validated`: it has a validation set."""
+    """For a patience that the run is too short to use up, and the like. `validated`: it has a validation set."""
     evaluations = _evaluations_before_the_end(progress, settings) if validated else 0
     # Components that follow the run's scheduler would each say the same.
     for schedule in {each.schedule.key: each.schedule for each in components}.values():
-        schedule.warn_of_idle_settings(evaluations)
+        schedule.check_settings(evaluations, objections)
     for name, hook in hooks.items():
         needed = getattr(hook, "evaluations_needed", 0)
         if evaluations is not None and validated and evaluations < needed:
             log.warning(
                 f"hooks.{name} can never stop the run: that takes {needed} evaluations, and the run has "
-                f"{evaluations} before its end. Shorten eval.every, or lower the patience."
+                f"{evaluations} before its end. Shorten eval.every, or lower the patience.",
+                extra={"kept": True},
             )
 
 

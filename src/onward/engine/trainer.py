@@ -25,7 +25,7 @@ from onward.engine.metrics import console
 from onward.engine.model.strategies import Task
 from onward.engine.results import Results
 from onward.errors import InputError
-from onward.runs import logs, placement, predictions, result, script
+from onward.runs import logs, placement, predictions, result, script, upgrade
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.settings import fields
@@ -59,6 +59,8 @@ class Trainer:
         self.data = data
         self.task = task
         self.hooks = name_hooks(hooks or ())
+        if isinstance(given := settings.get("eval") or {}, Mapping) and "mode" not in given:  # a script's
+            settings = upgrade.with_direction(settings)
         self.settings = fields.fill(Settings, settings)
         self.state = State()
         self.rank, self.world_size, _ = placement.own()

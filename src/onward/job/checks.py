@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from onward.errors import InputError, suggest
 from onward.job import sources
-from onward.runs import changes
+from onward.runs import changes, upgrade
 from onward.runs.directory import Run
 from onward.settings import choices, fields, options, resolvers, trees
 from onward.settings.schema import OBJECT_KEYS, SearchSettings, Settings, settings_in
@@ -18,7 +18,7 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
         if key not in known:
             raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *sources.GROUPS})}")
     try:
-        settings = fields.fill(Settings, settings_in(resolvers.resolve(config)))
+        settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
         changes.check_store(config)
     except InputError as error:
         raise InputError(trees.redact(str(error), config)) from None
@@ -36,7 +36,7 @@ def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
-    kept = dict(config)
+    kept = upgrade.with_direction(config, stored)
     for group in ("model", "data", "task"):
         node = config.get(group)
         old = stored.get(group)
@@ -77,6 +77,8 @@ class Checker:
         config = resolvers.resolve(stored)
         try:
             self.check_targets(config, settings)
+            if run is None and not upgrade.stored_in(config["run"]):  # else the job judges, by the run's age
+                _check_plateaus(settings)
             if build:
                 self._try_building(config, settings, run)
         except InputError as error:
@@ -118,6 +120,15 @@ class Checker:
             trial.warn(f"{type(error).__name__}: {error}")
         else:
             trial.check_model(config, settings, self._data[_data_key(config)].info)
+
+
+def _check_plateaus(settings: Settings) -> None:
+    from onward.engine.optim import schedule
+
+    for name in {"default", *settings.components}:
+        scheduler = choices.of_component(name, settings).scheduler
+        if contradiction := schedule.describe_contradiction(scheduler, settings.eval):
+            raise InputError(contradiction)
 
 
 def _data_key(config: Mapping[str, Any]) -> str:

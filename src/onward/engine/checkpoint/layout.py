@@ -7,6 +7,7 @@ DTYPES = "dtypes"  # never written, since the weights' file tells them
 _PATHS: dict[str, str | dict[str, str]] = {
     "progress": "loop/progress",
     "batching": {"micro_batch_size": "loop/micro_batch_size", "batch_size": "loop/progress/batch_size"},
+    "objections": "loop/objections",
     "fingerprint": "loop/fingerprint",
     "model": {
         "weights": WEIGHTS,

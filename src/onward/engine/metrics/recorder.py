@@ -70,7 +70,10 @@ class Recorder:
             for name in metrics.keys() & self._written.keys():
                 if metrics.pop(name) != self._written[name] and name not in self._repeated:
                     self._repeated.add(name)
-                    log.warning(f"{name} was logged twice at step {self._step}. The first value stands.")
+                    log.warning(
+                        f"{name} was logged twice at step {self._step}. The first value stands.",
+                        extra={"kept": True},
+                    )
             if metrics:
                 self._written.update(metrics)
                 record = {"step": self._step, "time": time.time(), "metrics": metrics}

@@ -104,7 +104,7 @@ class Component:
             progress,
             lr=lr,
             total=total,
-            mode=settings.eval.mode,
+            evaluation=settings.eval,
             from_start=self._follows_run or self.start is None,
         )
         self._recipe = trees.plain(
@@ -183,9 +183,9 @@ class Component:
         if not self.frozen or self._follows_run:
             self.schedule.step()
 
-    def observe(self, score: float) -> None:
-        if not self.frozen or self._follows_run:
-            self.schedule.observe(score)
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        if self.schedule.metric and (not self.frozen or self._follows_run):
+            self.schedule.observe(metrics[self.schedule.metric])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -211,7 +211,8 @@ class Component:
             ]
             if not alike:
                 log.warning(
-                    f"The optimizer of {self.name} is now {kind(optimizer)}, which starts with no state."
+                    f"The optimizer of {self.name} is now {kind(optimizer)}, which starts with no state.",
+                    extra={"kept": True},
                 )
             load_by_name(optimizer, self._names, alike, settings=unchanged)
         self.lr_used = own["lr_used"] if own else 0.0
@@ -234,7 +235,10 @@ class Component:
             done = max(0, self._progress.state.step - (self._first or 0))
         if own and self.schedule.first_epoch is None:
             self.schedule.first_epoch = own["rate"].get("first_epoch")
-        self.schedule.seek(done, own["rate"]["scores"] if own else [])
+        same_metric = own and own.get("recipe", self._recipe)[1].get("metric") == self._recipe[1].get(
+            "metric"
+        )
+        self.schedule.seek(done, own["rate"]["scores"] if own and same_metric else [])
 
     def _is_like(self, saved: Mapping[str, Any]) -> bool:
         """Whether the state was saved under the same settings, and with the same groups."""
@@ -307,9 +311,13 @@ class Components:
         for component in self:
             component.advance()
 
-    def observe(self, score: float) -> None:
+    def watched(self) -> dict[str, str]:
+        """The metrics that plateau schedulers need of an evaluation, by the key that names each."""
+        return {f"{each.schedule.key}.metric": name for each in self if (name := each.schedule.metric)}
+
+    def observe(self, metrics: Mapping[str, float]) -> None:
         for component in self:
-            component.observe(score)
+            component.observe(metrics)
 
     def rates(self) -> dict[str, float]:
         return {f"lr/{component.name}": component.lr_used for component in self._trainable()}

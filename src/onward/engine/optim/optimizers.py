@@ -165,7 +165,7 @@ def _keep_only(optimizer: Optimizer, named: Named, model: nn.Module, key: str) -
     if idle := [
         plain_key(name) for name, each in named.items() if each.requires_grad and id(each) not in held
     ]:
-        log.warning(f"{key} leaves out {abridge(idle, 3)}, so they are not trained.")
+        log.warning(f"{key} leaves out {abridge(idle, 3)}, so they are not trained.", extra={"kept": True})
 
 
 def _is_optimizer(thing: object) -> bool:

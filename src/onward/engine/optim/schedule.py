@@ -8,20 +8,25 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onward import schedules
+from onward.engine.core.objections import Objections
 from onward.engine.core.progress import Progress
 from onward.engine.optim import schedulers
 from onward.engine.optim.schedulers import follows_metric, is_built_in, is_timm
 from onward.errors import InputError
-from onward.settings import fields, options, trees
+from onward.settings import direction, fields, options, trees
 from onward.settings.choices import Choice
+from onward.settings.schema import EvalSettings
 from onward.settings.spans import Span, parse_span
 
 log = logging.getLogger(__name__)
 
 # A component that follows the run's scheduler steps it while still frozen.
 warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+
+_NOT_A_PLATEAU = "{key}.metric is for a scheduler that watches one. Remove it, or choose {key}=plateau."
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class _Common:
     warmup: Span | None = fields.setting(None, "The rate rises linearly over this span.")
     floor: float = fields.setting(0, "The least rate after warm-up, as a fraction of the peak.", least=0)
     interval: Literal["update", "step", "epoch"] | None = fields.setting(None, "When a scheduler is stepped.")
+    metric: str | None = fields.setting(None, "What a plateau scheduler watches. Null: `eval.metric`.")
 
 
 def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
@@ -38,7 +44,7 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
     target = choice.target
     key = choice.key
     takes = options.parameters(target)
-    ours = [name for name in ("warmup", "floor", "interval") if name not in takes]
+    ours = [name for name in ("warmup", "floor", "interval", "metric") if name not in takes]
     common = fields.fill(
         _Common, {name: choice.given[name] for name in ours if name in choice.given}, f"{key}."
     )
@@ -48,6 +54,8 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
         )
     arguments = {name: value for name, value in choice.given.items() if name not in ours}
     if is_built_in(target):
+        if common.metric:
+            raise InputError(_NOT_A_PLATEAU.format(key=key))
         if common.interval == "epoch":
             raise InputError(
                 f"{key}.interval=epoch is for a torch scheduler. Onward's own move with each update, so remove it."
@@ -61,6 +69,29 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
     return common, arguments
 
 
+def watched(choice: Choice, evaluation: EvalSettings) -> tuple[str, direction.Mode]:
+    """The metric for a plateau scheduler, and which way it improves."""
+    metric = check(choice)[0].metric or evaluation.metric
+    if metric == evaluation.metric:
+        return metric, evaluation.mode
+    if (given := choice.given.get("mode")) in ("min", "max"):
+        return metric, direction.of_name(metric) or given
+    return metric, direction.required(metric, choice.key)
+
+
+def describe_contradiction(choice: Choice, evaluation: EvalSettings, mode: object = None) -> str | None:
+    """`mode` is that of the scheduler once it is built. Before, only a plateau scheduler's class can be judged."""
+    metric, wanted = watched(choice, evaluation)
+    if mode is None and schedulers.is_a(choice.target, ReduceLROnPlateau):
+        mode = choice.given.get("mode")
+    if mode not in ("min", "max") or mode == wanted:
+        return None
+    return (
+        f"{choice.key} has mode={mode}, so it would lower the rate while {metric} improves. "
+        f"Set {choice.key}.metric to what it should watch, or remove its mode."
+    )
+
+
 class Schedule:
     """Owns the count of a component's updates and torch's schedulers, and gives each update's rates."""
 
@@ -72,11 +103,13 @@ class Schedule:
         *,
         lr: float,
         total: int | None,
-        mode: str,
+        evaluation: EvalSettings,
         from_start: bool,
     ) -> None:
         """`total` is the exact number of updates, if that is known. `from_start`: it counts from the run's."""
         self._common, self._arguments = check(choice)
+        metric, self._mode = watched(choice, evaluation)
+        self._outdated = False  # the saved scores are of another metric or mode
         self._progress = progress
         self._lr = lr
         self.key = choice.key
@@ -91,10 +124,15 @@ class Schedule:
         self.counted: dict[str, list[int]] = {}  # what the spans among the arguments came to
         self._by_epoch = self._common.interval == "epoch"
         own = choice.replace(*(choice.given.keys() - self._arguments.keys()))
-        built = [] if self._shape else [self._build(own, each, total, mode) for each in optimizers]
+        built = [] if self._shape else [self._build(own, each, total) for each in optimizers]
         self._schedulers = [each for each in built if each is not None]
         self._timm = any(map(is_timm, self._schedulers))
         self._plateau = any(map(follows_metric, self._schedulers))
+        self.metric = metric if self._plateau else None
+        built_mode = getattr(self._schedulers[0], "mode", None) if self._plateau else None
+        self._contradiction = describe_contradiction(choice, evaluation, built_mode)
+        if self._common.metric and not self._plateau:
+            raise InputError(_NOT_A_PLATEAU.format(key=self.key))
         if self._plateau and self._by_epoch:
             raise InputError(
                 f"{self.key} steps at each evaluation. Remove {self.key}.interval, and set eval.every=1ep."
@@ -104,7 +142,7 @@ class Schedule:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def _build(self, choice: Choice, optimizer: Optimizer, total: int | None, mode: str) -> Any:
+    def _build(self, choice: Choice, optimizer: Optimizer, total: int | None) -> Any:
         key = choice.key
         given = choice.given
         takes = options.inherited_parameters(choice.target)
@@ -127,8 +165,8 @@ class Schedule:
         scheduler = schedulers.build(choice, optimizer, supplied, self._count)
         steps = supplied.get("total_steps", given.get("total_steps"))
         self.total_steps = self._count(parse_span(steps), key) if isinstance(steps, str) else steps
-        if "mode" not in given:
-            schedulers.turn_towards(scheduler, mode)
+        if "mode" not in given and getattr(scheduler, "mode", None) == "min":  # torch's default
+            schedulers.turn_towards(scheduler, self._mode)
         return scheduler
 
     def _updates_per_step(self, key: str) -> int:
@@ -151,14 +189,17 @@ class Schedule:
         self.counted.setdefault(key, []).append(count)
         return count
 
-    def warn_of_idle_settings(self, evaluations: int | None) -> None:
+    def check_settings(self, evaluations: int | None, objections: Objections) -> None:
         """`evaluations` are those before the run's end, if they can be counted."""
         key = self.key
+        if self._contradiction:
+            objections.refuse(self._contradiction, key, "eval.metric", "eval.mode")
         patience = getattr(self._schedulers[0], "patience", 0) if self._plateau else 0
         if self._plateau and evaluations is not None and evaluations < patience + 2:
             log.warning(
                 f"{key} can never lower the rate: with patience {patience} that takes {patience + 2} evaluations, "
-                f"and the run has {evaluations} before its end. Shorten eval.every, or lower the patience."
+                f"and the run has {evaluations} before its end. Shorten eval.every, or lower the patience.",
+                extra={"kept": True},
             )
         total = self._progress.exact_updates(self._progress.duration)
         per_epoch = self._progress.exact_updates(Span(1, "epochs"))
@@ -170,11 +211,15 @@ class Schedule:
             values = list(trees.flatten(trees.plain(self._arguments[name]), lists=True).values())
             if not all(isinstance(each, int | float) for each in values):
                 continue
-            if (in_epochs and max(values) <= epochs) or (name == "T_max" and max(values) < total / 2):
-                log.warning(
-                    f"{key}.{name}={self._arguments[name]} counts updates, and the run has {total}. If it means "
-                    f"epochs, set {key}.interval=epoch. If not, set {key}.interval=update."
-                )
+            doubt = (
+                f"{key}.{name}={self._arguments[name]} counts updates, and the run has {total}. If it means "
+                f"epochs, set {key}.interval=epoch. If not, set {key}.interval=update."
+            )
+            like_epochs = in_epochs and max(values) <= epochs
+            if like_epochs and total >= 10 * epochs:
+                objections.refuse(doubt, key)
+            elif like_epochs or (name == "T_max" and max(values) < total / 2):
+                log.warning(doubt, extra={"kept": True})
 
     def _updates(self, span: object) -> float:
         count = self._progress.updates(parse_span(span))
@@ -229,6 +274,10 @@ class Schedule:
             for scheduler in self._schedulers:
                 scheduler.step(score)
 
+    def expect_other_scores(self) -> None:
+        """Before a resume that has changed `eval.metric` or `eval.mode`."""
+        self._outdated = self._common.metric is None
+
     def state_dict(self) -> dict[str, Any]:
         epochs = {"epochs": self._epochs, "first_epoch": self.first_epoch}
         return {
@@ -245,11 +294,14 @@ class Schedule:
         self.first_epoch = state.get("first_epoch", self.first_epoch)
         for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
+            if self._outdated:
+                self._scores = []
+                schedulers.turn_towards(scheduler, self._mode)
 
     def seek(self, done: int, scores: list[float]) -> None:
         """Bring a new schedule to where the run stands."""
         while self._schedulers and self.done < done:
             self.step()
         self.done = done
-        for score in scores:
+        for score in [] if self._outdated else scores:
             self.observe(score)

@@ -14,6 +14,7 @@ from onward.engine.core.stateful import is_stateful
 from onward.errors import InputError
 from onward.settings import options
 from onward.settings.choices import Choice
+from onward.settings.direction import Mode
 from onward.settings.spans import Span, parse_span
 
 Count = Callable[[Span, str], int]  # a span and its key, to the scheduler's own steps
@@ -23,7 +24,7 @@ def is_built_in(target: Callable[..., Any]) -> bool:
     return getattr(target, "__module__", None) == schedules.__name__
 
 
-def _is_a(target: object, *classes: type) -> bool:
+def is_a(target: object, *classes: type) -> bool:
     return isinstance(target, type) and issubclass(target, classes)
 
 
@@ -54,7 +55,7 @@ def build(choice: Choice, optimizer: Optimizer, supplied: Mapping[str, Any], cou
     resolved = {}
     inner = {}
     for name, value in choice.given.items():
-        if name == "schedulers" and _is_a(target, SequentialLR, ChainedScheduler):
+        if name == "schedulers" and is_a(target, SequentialLR, ChainedScheduler):
             items = enumerate(value if isinstance(value, list | tuple) else [value])
             inner[name] = [_build_inner(item, f"{key}.{name}[{i}]", optimizer, count) for i, item in items]
         elif _is_unbound_scheduler(value, f"{key}.{name}"):
@@ -65,7 +66,7 @@ def build(choice: Choice, optimizer: Optimizer, supplied: Mapping[str, Any], cou
             resolved[name] = _with_spans_counted(value, f"{key}.{name}", count)
     arguments = {**choice.replace(**resolved).arguments(*inner), **inner, **supplied}
     try:
-        if _is_a(target, ChainedScheduler):
+        if is_a(target, ChainedScheduler):
             scheduler = target(optimizer=optimizer, **arguments)
         else:
             scheduler = target(optimizer, **arguments)
@@ -88,7 +89,7 @@ def build(choice: Choice, optimizer: Optimizer, supplied: Mapping[str, Any], cou
 def _is_unbound_scheduler(value: object, key: str) -> bool:
     if not isinstance(value, Mapping) or "_target_" not in value or value.get("_partial_"):
         return False
-    return _is_a(options.locate(value["_target_"], key), LRScheduler)
+    return is_a(options.locate(value["_target_"], key), LRScheduler)
 
 
 def _build_inner(value: object, key: str, optimizer: Optimizer, count: Count) -> Any:
@@ -123,8 +124,9 @@ def _with_spans_counted(value: Any, key: str, count: Count) -> Any:
     return int(number) if number.is_integer() else number
 
 
-def turn_towards(scheduler: object, mode: str) -> None:
-    """A plateau scheduler that was left at torch's default follows `eval.mode`, however it was made."""
-    if isinstance(scheduler, ReduceLROnPlateau) and (scheduler.mode, mode) == ("min", "max"):
-        scheduler.mode = "max"
-        scheduler.mode_worse = scheduler.best = -math.inf
+def turn_towards(scheduler: object, mode: Mode) -> None:
+    """Have a plateau scheduler look for `mode`, with no score to beat. The rate stays where it is."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.mode = mode
+        scheduler.mode_worse = scheduler.best = math.inf if mode == "min" else -math.inf
+        scheduler.num_bad_epochs = 0

@@ -49,7 +49,10 @@ def _compare(choice: Choice, name: str, like: Any, lr: float) -> None:
     try:
         whole = trial(sharded=False)
     except Exception as error:
-        log.warning(f"Whether {name} can train shards is unknown, since it fails on a trial model ({error}).")
+        log.warning(
+            f"Whether {name} can train shards is unknown, since it fails on a trial model ({error}).",
+            extra={"kept": True},
+        )
         return
     try:
         sharded = trial(sharded=True)

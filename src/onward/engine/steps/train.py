@@ -1,5 +1,6 @@
 """One update, in two halves: gradients summed over micro-batches and ranks; then clipped and applied."""
 
+import copy
 import logging
 import math
 import time
@@ -19,10 +20,12 @@ from onward.engine.core.device import Device
 from onward.engine.core.loss import Feed, Loss, TaskOutput, Term, add_sums, feeds_of, sum_terms, terms_of
 from onward.engine.core.mesh import Mesh, local
 from onward.engine.core.progress import State
+from onward.engine.core.stateful import is_stateful
 from onward.engine.data.collectives import checked_exchanges
 from onward.engine.model.buffers import Buffers, Snapshot, roll_back
 from onward.engine.model.freezing import Freezing
 from onward.engine.model.strategies import Strategy
+from onward.engine.model.strays import Strays
 from onward.engine.optim import fusing, optimizers
 from onward.engine.optim.components import Components
 from onward.engine.steps.closure import Closure
@@ -51,6 +54,8 @@ class TrainStep:
     strategy: Strategy
     buffers: list[Buffers]  # the model's and the task's
     freezing: Freezing
+    strays: Strays
+    task: Any
     components: Components
     scale: LossScale
     counters: State
@@ -92,6 +97,7 @@ class TrainStep:
         if self._first and not self.counters.step:
             for component in self.components:
                 component.begin()
+        self.strays.check()
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
@@ -111,7 +117,16 @@ class TrainStep:
         self._changed_by_hook = False
         self._turns = []
         self._turn = 0
-        return self._differentiate(batch, meanwhile)
+        modes = self.freezing.modes
+        undo = modes.any_untried() and is_stateful(self.task)
+        task_state = copy.deepcopy(self.task.state_dict()) if undo else None
+        result = self._differentiate(batch, meanwhile)
+        if result.fault or not modes.follow_gradients(complete=not self.takes_turns):
+            return result
+        roll_back(*self._buffers_before)
+        if undo:
+            self.task.load_state_dict(task_state)
+        return self._differentiate(batch)
 
     def measure_again(self, result: StepResult) -> StepResult:
         """A hook may have changed the gradients. One that only looked must not even change the rounding."""
