@@ -109,7 +109,7 @@ def test_the_register_button_registers_the_best_checkpoint(page, address, reader
     support.wait_for(lambda: len(store.runs("tags.`onward.model` LIKE 'models:%'")) == 2)
     page.reload()
     open_run(page, "lr=0.01")
-    link = page.get_by_role("link", name="model", exact=True).first.get_attribute("href")
+    link = page.get_by_role("link", name=re.compile(r"sweep_0-run_0-step_\d+")).first.get_attribute("href")
     page.goto(f"{store.uri}/{link}")  # a click would open another tab
     page.get_by_role("button", name="Register model").click()
     page.get_by_role("dialog").get_by_role("combobox").click()

@@ -121,7 +121,7 @@ def test_the_best_average_is_loaded_registered_and_served_without_the_project(ho
     shutil.rmtree("run")
     away = tmp_path_factory.mktemp("away")
     code = (
-        f"mlflow.register_model('runs:/{found.info.run_id}/model', 'net'); "
+        f"mlflow.register_model('{found.data.tags['onward.model']}', 'net'); "
         f"print(mlflow.pyfunc.load_model('models:/net/1').predict(np.array({INPUTS.tolist()})).tolist())"
     )
     assert np.array(elsewhere(store, code, away)) == pytest.approx(expected)
@@ -203,14 +203,18 @@ def test_a_fine_tune_writes_text_without_its_base(home, store, sync, tmp_path_fa
 
 
 @pytest.mark.parametrize("words", [["strategy=fsdp"], ["hooks=[ema]"]], ids=["shards", "average"])
-def test_a_downloaded_checkpoint_serves_every_command(home, store, sync, words):
+def test_a_downloaded_checkpoint_serves_every_command(home, store, sync, words, monkeypatch):
     (home / "abc.txt").write_text("abcdefg " * 100)
     job = ("model.layers=1", "model.width=16", "model.heads=1", "data.context=8", "data.path=abc.txt")
     job += ("duration=4", "mlflow.live=false", "task.sample_tokens=0")
     for rank in home.start_ranks(2, "train", *job, *words, "run.dir=run"):
         rank.wait()
+    best = Run("run").checkpoints.ranked()[0]
+    monkeypatch.setattr("onward.tracking.artifacts.WEIGHTS_LIMIT_BYTES", 2 * best.weight_bytes())
     assert sync(Run("run"))
     found = store.of(Run("run"))
+    (model,) = store.client.search_logged_models([found.info.experiment_id])
+    assert (model.name, model.tags["onward.step"]) == (f"run-step_{best.step}", str(best.step))
     (home / "got").mkdir()
     folder = store.client.download_artifacts(
         found.info.run_id, found.data.tags["onward.best_checkpoint"], "got"

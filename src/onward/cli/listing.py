@@ -28,7 +28,7 @@ class Row(ranking.Entry):
 
     @property
     def word(self) -> str:
-        return "waiting" if self.record.waits_at_rung() else self.status
+        return ranking.word(self.record, self.status)
 
     @property
     def job(self) -> str | None:

@@ -3,15 +3,16 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onward.errors import abridge
-from onward.runs import swept
+from onward.runs import rungs, swept
 from onward.runs.directory import Run
-from onward.runs.record import Record
+from onward.runs.record import Record, Status
 from onward.runs.sweep import Plan, Sweep
+from onward.settings import trees
 
 
 @dataclass
@@ -36,15 +37,14 @@ class Entry:
     def reach(self) -> float:
         """The rung at which its score was taken: infinite once it has finished, and 0 if it is under way or failed."""
         record = self.record
-        if record.trial and (record.status == "pruned" or record.waits_at_rung()):
+        if record.trial and (
+            record.status == "pruned" or record.waits_at_rung() or rungs.is_promoted(record)
+        ):
             return len(record.trial.arrivals)
         return math.inf if record.status == "finished" else 0
 
     def has_diverged(self) -> bool:
         return self.last is not None and not math.isfinite(self.last)
-
-    def has_broken_down(self) -> bool:
-        return self.record.failed_for_good() or self.has_diverged()
 
 
 @dataclass
@@ -80,12 +80,31 @@ class Group:
     def deviation(self) -> float | None:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
+    def count(self) -> str:
+        return f"{len(self.counted)} of {len(self.entries)}" if self.unfinished else str(len(self.entries))
+
 
 def winner(folder: Path) -> Entry | None:
     """The best run of the best setting, which leads every table. None if no score tells the runs apart."""
     sweep = Sweep(folder)
     entries = rank(folder, sweep.records(), sweep.plan())
     return entries[0] if len(entries) == 1 or (entries and entries[0].score is not None) else None
+
+
+def shareable(groups: list[Group]) -> list[Group]:
+    """For what leaves the sweep's folder."""
+    return [
+        Group(
+            trees.without_secrets(group.settings),
+            [replace(each, varying=trees.without_secrets(each.varying)) for each in group.entries],
+        )
+        for group in groups
+    ]
+
+
+def word(record: Record, status: Status) -> str:
+    """A run's status as tables show it."""
+    return "waiting" if status == "paused" and record.waits_at_rung() else status
 
 
 def announce(groups: list[Group]) -> str:

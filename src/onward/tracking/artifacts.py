@@ -19,12 +19,13 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from onward.runs import changes, disk, stores
 from onward.runs.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.runs.directory import Run
-from onward.tracking import bookkeeping, datasets, names
+from onward.tracking import bookkeeping, datasets, description, names
 from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_LIMIT_BYTES = 500_000_000
+_COPIES = 5  # in a whole checkpoint: the weights, their average, two moments, and room for the rest
 _TREE = "state.rank0.json"
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
@@ -101,7 +102,9 @@ class Artifacts:
         return {}
 
     def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
-        paths = [self._run.path / "config.yaml", self._run.events, *_walk(self._run.media)]
+        paths = [self._run.events, *_walk(self._run.media)]
+        if "config.yaml" not in self._uploaded or not description.untried_changes(self._run.read()):
+            paths.insert(0, self._run.path / "config.yaml")
         if logs:
             paths += [path for path in _walk(self._run.logs) if path.match("logs/rank_*.log")]
         for path in paths:
@@ -127,24 +130,29 @@ class Artifacts:
             stamps = {name: str(entry["sha256"]) for name, entry in checkpoint.files.items()}
             weights = checkpoint.weight_files()
             tree = _tree(checkpoint)
-            # Without the average or the task's state, the weights would not give the score.
-            unscored = bool(tree.get("eval_weights") or tree.get("holders", {}).get("task"))
-            small = sum(entry["bytes"] for entry in checkpoint.files.values()) <= WEIGHTS_LIMIT_BYTES
-            if mode == "full" or (unscored and small):
+            # Without the average or the task's state, the weights would not give the score, so all goes.
+            is_whole = mode == "full" or bool(tree.get("eval_weights") or tree.get("holders", {}).get("task"))
+            size = (
+                sum(each["bytes"] for each in checkpoint.files.values())
+                if is_whole
+                else checkpoint.weight_bytes()
+            )
+            limit = WEIGHTS_LIMIT_BYTES * (_COPIES if is_whole else 1)
+            if mode != "full" and size > limit:
+                self._warn_of_size(size, limit)
+                return {}, {"onward.checkpoints": "too large to upload"}
+            if is_whole:
                 stamps["manifest.json"] = names.digest(repr((checkpoint.score, checkpoint.keep, stamps)))
-            elif (size := checkpoint.weight_bytes()) <= WEIGHTS_LIMIT_BYTES:
+            else:
                 texts = ("tokenizer.json", "huggingface.json", "config.yaml")
                 stamps = {name: stamps[name] for name in (*weights, *texts) if name in stamps}
-            else:
-                self._warn_of_size(size)
-                return {}, {"onward.checkpoints": "too large to upload"}
             if all(checkpoint.file(name).is_file() for name in stamps):  # else pruned or damaged
                 for name, stamp in stamps.items():
                     home = f"checkpoints/{FROZEN_FOLDER}" if frozen_origin(name) else folder  # sent once
                     make = partial(_write_manifest, checkpoint) if name == "manifest.json" else None
                     sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp, make)
                 if tree and "manifest.json" not in stamps:
-                    write = partial(_write_weights_tree, checkpoint, tree, unscored)
+                    write = partial(_write_weights_tree, checkpoint, tree)
                     stamp = checkpoint.files[_TREE]["sha256"]
                     sources[f"{folder}/{WEIGHTS_TREE}"] = Source(checkpoint.path / _TREE, stamp, write)
                 if tree:
@@ -155,11 +163,11 @@ class Artifacts:
                 tags[f"onward.{role}_checkpoint"] = folder
         return sources, tags
 
-    def _warn_of_size(self, size: int) -> None:
+    def _warn_of_size(self, size: int, limit: int) -> None:
         if "onward.checkpoints" not in self._tags:
             log.warning(
-                f"The weights of {self._run} ({size / 1e6:,.0f} MB) are over the limit of "
-                f"{WEIGHTS_LIMIT_BYTES / 1e6:,.0f} MB for MLflow, so they stay in the run directory alone. "
+                f"The checkpoint of {self._run} ({size / 1e6:,.0f} MB) is over the limit of "
+                f"{limit / 1e6:,.0f} MB for MLflow, so it stays in the run directory alone. "
                 "mlflow.checkpoints=full uploads checkpoints of any size."
             )
 
@@ -226,9 +234,9 @@ def _write_manifest(checkpoint: Checkpoint, path: Path) -> None:
     path.write_text(replace(checkpoint, files=listed).manifest())
 
 
-def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], unscored: bool, path: Path) -> None:
+def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], path: Path) -> None:
     loop = {key: value for key, value in tree["loop"].items() if key in ("info", "info_names")}
-    about = {"step": checkpoint.step, "files": checkpoint.weight_files(), "unscored": unscored}
+    about = {"step": checkpoint.step, "files": checkpoint.weight_files()}
     path.write_text(
         json.dumps({"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": loop, **about})
     )

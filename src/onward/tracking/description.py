@@ -10,14 +10,16 @@ from onward.runs import events, stores, swept
 from onward.runs.directory import Run
 from onward.runs.record import Record
 from onward.runs.sweep import Sweep
-from onward.settings import trees
+from onward.settings import fields, trees
+from onward.settings.launcher import LauncherSettings
 from onward.tracking import names
 from onward.tracking.labels import as_text
 
 # Tags that a later attempt may make untrue.
 PASSING_TAGS = ("onward.error", "onward.warning", "onward.events")
 _MOST_EVENTS = 10
-_WIDEST_VALUE = 28
+_ALWAYS_USED = ("kind", "ranks")
+_USED_LOCALLY = ("max_parallel", "runs_per_gpu", "retries")
 
 
 def experiment(record: Record, config: dict[str, Any]) -> str:
@@ -34,32 +36,47 @@ def chosen_experiment(config: dict[str, Any]) -> str:
 
 def title(run: Run, record: Record, config: dict[str, Any], status: str = "") -> str:
     """A legend shows only its start, so that has the swept values. MLflow has one icon for all early ends."""
-    values = abridge((f"{key}={short(value)}" for key, value in swept_values(run, record, config).items()), 4)
+    words = (f"{key}={swept.text(value, 4)}" for key, value in swept_values(run, record, config).items())
+    values = abridge(words, 4)
     name = stores.conceal(f"{values} ({place(run, record)})", config) if values else place(run, record)
     return f"[{status}] {name}" if status in ("paused", "lost", "failed", "pruned") else name
-
-
-def short(value: Any) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else "null" if value is None else str(value)
-    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
 
 
 def swept_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, Any]:
     sweep = Sweep(run.path.parent)
     if not record.sweep or not sweep.exists():
         return {}
-    flat = trees.flatten(trees.without_secrets(config))
-    return {key: flat[key] for key in _swept_keys(sweep.path, sweep.file.stat().st_mtime_ns) if key in flat}
+    keys, options = _swept(sweep.path, sweep.file.stat().st_mtime_ns)
+    flat = {**_settings(record, config), **options.get(run.path.name, {})}
+    return {key: flat[key] for key in keys if key in flat}
 
 
 @lru_cache(maxsize=64)
-def _swept_keys(folder: Path, version: int) -> list[str]:
+def _swept(folder: Path, version: int) -> tuple[list[str], swept.Table]:
     sweep = Sweep(folder)
     try:
         table = sweep.read().get("swept") or swept.read(folder, sweep.records())
     except InputError:  # a damaged record, which `onward sync` reports for that run
-        return []
-    return sorted(next(iter(table.values()), {}), key=lambda key: not key.endswith("._target_"))
+        return [], {}
+    keys = sorted(next(iter(table.values()), {}), key=lambda key: not key.endswith("._target_"))
+    return keys, swept.axes_of(folder).options
+
+
+def untried_changes(record: Record) -> list[trees.Diff]:
+    """Those that no attempt has used yet. They may turn out to belong to the MLflow run that supersedes this."""
+    return [each["changes"] for each in record.config_history if each["attempt"] >= len(record.attempts) > 0]
+
+
+def _settings(record: Record, config: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, as the newest attempt had them."""
+    flat = trees.flatten(config)
+    for changes in reversed(untried_changes(record)):
+        for key, (old, _) in changes.items():
+            if "[" in key or old == trees.ABSENT:  # of a list, the history has only the items that changed
+                flat.pop(key.partition("[")[0], None)
+            else:
+                flat[key] = old
+    return dict(trees.without_secrets(flat))
 
 
 def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
@@ -77,15 +94,18 @@ def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
     if record.best and status != "running":
         best = record.best
         lines.append(f"Best {as_text(best['metric'])}: {float(best['value']):.5g}, at step {best['step']}.")
-    return "\n\n".join([*lines, *([as_text(record.warning)] if record.warning else [])])
+    return "\n\n".join(
+        [*lines, *(f"**Warning:** {as_text(stores.conceal(each, config))}" for each in record.all_warnings())]
+    )
 
 
 def current_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
     """As tags, since a param cannot change: each setting that is swept, or that a resume has changed."""
     changed = {key.partition("[")[0] for entry in record.config_history for key in entry["changes"]}
-    keys = {names.key(key) for key in {*changed, *swept_values(run, record, config)}}
+    values = {key: value for key, value in _settings(record, config).items() if key in changed}
+    values.update(swept_values(run, record, config))
     return {
-        key: value for key, value in params(config).items() if key in keys and not key.startswith("mlflow.")
+        names.key(key): names.value(value) for key, value in values.items() if not key.startswith("mlflow.")
     }
 
 
@@ -100,8 +120,13 @@ def place(run: Run, record: Record) -> str:
     return f"{record.sweep['name'].rpartition('/')[2]}/{run.path.name}" if record.sweep else run.path.name
 
 
-def params(config: dict[str, Any]) -> dict[str, str]:
-    flat = trees.flatten(trees.without_secrets(config))
+def params(record: Record, config: dict[str, Any]) -> dict[str, str]:
+    flat = _settings(record, config)
+    for name, default in fields.defaults(LauncherSettings).items():
+        is_read = flat.get("launcher.kind") != "local" or name in _USED_LOCALLY
+        for key in [key for key in flat if f"{key}.".startswith(f"launcher.{name}.")]:
+            if name not in _ALWAYS_USED and (flat[key] == default or not is_read):
+                del flat[key]
     return {names.key(name): names.value(value) for name, value in flat.items()}
 
 

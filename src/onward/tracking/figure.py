@@ -1,19 +1,18 @@
-"""A sweep's figure: every run's curve, and the score against each swept key."""
+"""A sweep's figure: every setting's mean curve, and its mean score against each swept key."""
 
 import logging
 import math
 import os
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from onward.runs import disk, journal, ranking
-from onward.runs.ranking import Entry
+from onward.runs.ranking import Entry, Group
 from onward.runs.sweep import Sweep
-from onward.settings import trees
 from onward.terminal import printable
 from onward.tracking import bookkeeping
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_KEYS = 6
-_MOST_NAMED = 6  # runs that have a colour and a place in the legend
+_MOST_NAMED = 6  # settings that have a colour and a place in the legend
 _MOST_POINTS = 400  # of a curve
 _MOST_TICKS = 12
 _LONGEST_LABEL = 48
@@ -40,6 +39,7 @@ _STYLE = {
 }
 
 Curve = tuple[list[int], list[float]]
+Look = dict[str, Any]  # a setting's colour, and its label if it is in the legend
 
 
 def renew(sweep: Sweep) -> None:
@@ -64,44 +64,56 @@ def renew(sweep: Sweep) -> None:
 
 def draw(sweep: Sweep, entries: list[Entry]) -> Any:
     """`entries` are best first."""
-    entries = [replace(each, varying=trees.without_secrets(each.varying)) for each in entries]
     from matplotlib.figure import Figure
 
+    groups = ranking.shareable(ranking.group(entries, sweep.plan()))
+    verdict = _label(ranking.announce(groups), 120)
+    if len(groups) == 1:  # only the repeats differ
+        groups = [Group(each.varying, [each]) for each in groups[0].entries]
     metric = next((each.record.best["metric"] for each in entries if each.record.best), None)
-    curves = [_curves(each, ["train/loss", *([metric] if metric else [])]) for each in entries]
-    plan = sweep.plan()
-    keys = sorted(entries[0].varying, key=plan.is_repeated)[:_MOST_KEYS] if metric else []
-    leaders = [each for each in entries if each.record.status != "pruned" and not each.has_broken_down()]
-    colours = {each.run.path.name: f"C{index}" for index, each in enumerate(leaders[:_MOST_NAMED])}
+    names = ["train/loss", *([metric] if metric else [])]
+    curves = [_curves(each.counted or each.entries, names) for each in groups]
+    keys = list(groups[0].settings)[:_MOST_KEYS] if metric else []
+    leaders = [each for each in groups if not _is_pruned(each) and not _has_broken_down(each)][:_MOST_NAMED]
+    looks = [_look(each, leaders) for each in groups]
     rows = math.ceil(len(keys) / _PER_ROW)
     figure = Figure(figsize=(11, 4.2 + 2.9 * rows), layout="constrained")
     pruned = sum(each.record.status == "pruned" for each in entries)
-    figure.suptitle(
-        f"{_label(sweep.path.name)}: {len(entries)} runs" + (f", {pruned} pruned (faint)" if pruned else "")
+    title = f"{_label(sweep.path.name)}: {len(entries)} runs" + (
+        f", {pruned} pruned (faint)" if pruned else ""
     )
+    has_repeats = len(groups) < len(entries)
+    if has_repeats:
+        title += ", as means over repeats"
+    figure.suptitle(f"{title}\n{verdict}" if metric else title)
     grid = figure.add_gridspec(1 + rows, 1, height_ratios=[4.2, *[2.9] * rows])
     top = grid[0].subgridspec(1, len(curves[0]))
     for column, name in enumerate(curves[0]):
-        _plot_curves(figure.add_subplot(top[column]), name, entries, [each[name] for each in curves], colours)
+        _plot_curves(figure.add_subplot(top[column]), name, [each[name] for each in curves], looks)
+    score = f"mean best {metric}, ± deviation" if has_repeats else f"best {metric}"
     for row in range(rows):
         own = keys[row * _PER_ROW : (row + 1) * _PER_ROW]
         cells = grid[1 + row].subgridspec(1, len(own))
         for column, key in enumerate(own):
-            _plot_scores(figure.add_subplot(cells[column]), key, f"best {metric}", entries, colours)
-    if colours:
+            _plot_scores(figure.add_subplot(cells[column]), key, score, groups, looks)
+    if leaders:
         handles, labels = figure.axes[0].get_legend_handles_labels()
         columns = 2 if max(map(len, labels)) <= _LONGEST_LABEL else 1
         figure.legend(handles[::-1], labels[::-1], loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
-def _curves(entry: Entry, names: list[str]) -> dict[str, Curve]:
-    found: dict[str, Curve] = {name: ([], []) for name in names}
-    for record, _ in journal.read(entry.run.journal):
-        for name in found.keys() & record["metrics"].keys():
-            found[name][0].append(record["step"])
-            found[name][1].append(record["metrics"][name])
-    return {name: _thinned(*curve) for name, curve in found.items()}
+def _curves(entries: list[Entry], names: list[str]) -> dict[str, Curve]:
+    """At each step, the mean of the runs that have a point there."""
+    found: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in names}
+    for entry in entries:
+        for record, _ in journal.read(entry.run.journal):
+            for name in found.keys() & record["metrics"].keys():
+                found[name][record["step"]].append(record["metrics"][name])
+    return {
+        name: _thinned(sorted(points), [sum(values) / len(values) for _, values in sorted(points.items())])
+        for name, points in found.items()
+    }
 
 
 def _thinned(steps: list[int], values: list[float]) -> Curve:
@@ -113,43 +125,45 @@ def _thinned(steps: list[int], values: list[float]) -> Curve:
     )
 
 
-def _look(entry: Entry, colours: dict[str, str]) -> dict[str, Any]:
-    """Pruned runs have a light colour too, since many faint lines add up to a solid one."""
-    name = entry.run.path.name
-    if entry.record.status == "pruned":
-        return {"color": _PRUNED, "alpha": 0.45}
-    return {"color": colours.get(name, _OTHERS), "alpha": 1.0 if name in colours else 0.7}
+def _is_pruned(group: Group) -> bool:
+    return group.entries[0].record.status == "pruned"
 
 
-def _plot_curves(
-    axes: "Axes", name: str, entries: list[Entry], curves: list[Curve], colours: dict[str, str]
-) -> None:
+def _has_broken_down(group: Group) -> bool:
+    return group.entries[0].record.failed_for_good() or any(each.has_diverged() for each in group.entries)
+
+
+def _look(group: Group, leaders: list[Group]) -> Look:
+    """Pruned settings have a light colour too, since many faint lines add up to a solid one."""
+    place = next((index for index, each in enumerate(leaders) if each is group), None)
+    if place is None:
+        return {"color": _PRUNED, "alpha": 0.45} if _is_pruned(group) else {"color": _OTHERS, "alpha": 0.7}
+    words = [f"{key}={_text(value)}" for key, value in group.settings.items()]
+    who = f"{group.count()} runs" if len(group.entries) > 1 else group.entries[0].run.path.name
+    return {
+        "color": f"C{place}",
+        "alpha": 1.0,
+        "label": _label(" ".join([*words, f"({who})"]), 2 * _LONGEST_LABEL),
+    }
+
+
+def _plot_curves(axes: "Axes", name: str, curves: list[Curve], looks: list[Look]) -> None:
     is_sparse = all(len(steps) < 30 for steps, _ in curves)
-    for entry, (steps, values) in reversed(list(zip(entries, curves, strict=True))):
-        named = entry.run.path.name in colours
-        words = [f"{key}={_text(value)}" for key, value in entry.varying.items()]
-        label = _label(" ".join([f"{entry.run.path.name}:", *words]), 2 * _LONGEST_LABEL) if named else None
+    for (steps, values), look in reversed(list(zip(curves, looks, strict=True))):
         marker = "." if is_sparse or len(steps) == 1 else ""
-        axes.plot(
-            steps,
-            values,
-            marker=marker,
-            linewidth=1.5 if named else 0.8,
-            label=label,
-            **_look(entry, colours),
-        )
+        axes.plot(steps, values, marker=marker, linewidth=1.5 if "label" in look else 0.8, **look)
     axes.set(xlabel="update", ylabel=_label(name))
-    leading = [curve for entry, curve in zip(entries, curves, strict=True) if entry.run.path.name in colours]
-    _limit(
-        axes, [value for _, values in curves for value in values], [v for _, each in leading for v in each]
-    )
+    leading = [values for (_, values), look in zip(curves, looks, strict=True) if "label" in look]
+    # The first values of a loss lie far above those that tell the settings apart.
+    needed = [value for values in leading for value in values[len(values) // 10 :]]
+    _limit(axes, [value for _, values in curves for value in values], needed)
 
 
-def _plot_scores(axes: "Axes", key: str, title: str, entries: list[Entry], colours: dict[str, str]) -> None:
+def _plot_scores(axes: "Axes", key: str, title: str, groups: list[Group], looks: list[Look]) -> None:
     from matplotlib.ticker import FuncFormatter, NullFormatter
 
-    scored = [each for each in entries if each.score is not None]
-    places: list[Any] = [each.varying[key] for each in scored]
+    scored = [(each, look) for each, look in zip(groups, looks, strict=True) if each.mean is not None]
+    places: list[Any] = [each.settings[key] for each, _ in scored]
     is_numeric = all(type(each) in (int, float) for each in places)
     if is_numeric and len(set(places)) > _MOST_TICKS // 2:
         if _is_logarithmic(places):
@@ -165,15 +179,11 @@ def _plot_scores(axes: "Axes", key: str, title: str, entries: list[Entry], colou
         axes.set_xlim(-0.5, len(names) - 0.5)
         if len(shown) * max(map(len, names)) > 36:
             axes.set_xticklabels(axes.get_xticklabels(), rotation=20, ha="right")
-    for entry, place in reversed(list(zip(scored, places, strict=True))):
-        axes.plot(place, entry.score or 0.0, "o", **_look(entry, colours))
+    for (group, look), place in reversed(list(zip(scored, places, strict=True))):
+        axes.errorbar(place, group.mean or 0.0, group.deviation if "label" in look else None, fmt="o", **look)
     axes.set(xlabel=_label(key), ylabel=_label(title))
-    scores = [each.score or 0.0 for each in scored]
-    _limit(
-        axes,
-        scores,
-        [score for each, score in zip(scored, scores, strict=True) if each.run.path.name in colours],
-    )
+    leading = [score for each, look in scored if "label" in look for score in each.scores]
+    _limit(axes, [*leading, *(each.mean or 0.0 for each, _ in scored)], leading)
 
 
 def _is_logarithmic(values: Sequence[float]) -> bool:

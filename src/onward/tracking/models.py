@@ -1,6 +1,7 @@
 """A run's best checkpoint as a logged model. Each step can be repeated, so a kill leaves no second one."""
 
 import logging
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 
 TAG = "onward.model"  # of the run: the model's URI, or why there is none
 _WEIGHTS = names.hidden("weights")  # of the run and of the model: which checkpoint
-_NAME = "model"
 
 
 def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -> None:
@@ -61,8 +61,10 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
                 return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: names.value(f"none: {cause}")})
             for warning in answer["warnings"]:
                 log.warning(warning)
-            own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path)}
-            model = model or store.create_model(target, _NAME, own, description.params(config))
+            record = run.read()
+            name = re.sub(r"[^\w-]", "-", f"{description.place(run, record)[-200:]}-step_{best.step}")
+            own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path), "onward.step": str(best.step)}
+            model = model or store.create_model(target, name, own, description.params(record, config))
             _upload(store, model, Path(scratch), answer)
     elif done:
         return
@@ -81,7 +83,7 @@ def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, A
     writing = ParamSchema(
         [ParamSpec("tokens", "long", answer["tokens"] or 0), ParamSpec("temperature", "double", 0.0)]
     )
-    folder = scratch / _NAME
+    folder = scratch / "model"
     with store.progress.working(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*input example")  # which would upload a sample of the data
         mlflow.pyfunc.save_model(

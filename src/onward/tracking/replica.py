@@ -6,6 +6,7 @@ All that a pass relies on is read back from the store, so after any failure a ne
 import json
 import logging
 import math
+import re
 from dataclasses import asdict, dataclass, replace
 from itertools import dropwhile, zip_longest
 from typing import Any
@@ -13,11 +14,11 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 
 from onward.errors import InputError
-from onward.runs import stores
+from onward.runs import ranking, stores
 from onward.runs.directory import Run
 from onward.runs.record import Record, Status
 from onward.tracking import bookkeeping, description, names, points, sweeps
-from onward.tracking.labels import NAME, NOTE, Labels
+from onward.tracking.labels import NAME, NOTE, Labels, as_text
 from onward.tracking.store import STATUSES, Store
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ class Replica:
         `record` and `status` were read before this call, so a final status is never ahead of the points.
         """
         config = self._run.config()
+        # A change enters the history before the config, so this history has all of that config's.
+        record = replace(record, config_history=self._run.read().config_history)
         if misnamed := stores.describe_bad_experiment(self._store.uri, config):
             raise InputError(misnamed)
         if self._target is None and not self._open(record, status, config):
@@ -72,7 +75,6 @@ class Replica:
             record = replace(record, rewrites=self._cursor.rewrites)
         if self._is_outdated(record, config):
             self._supersede(record, config)
-            self._adopt(self._create(record, config))
         if self._own and record.mlflow_run_id != self._id:
             with bookkeeping.if_writable(), self._run.editing() as current:  # else its tag finds it
                 current.mlflow_run_id = self._id
@@ -150,14 +152,27 @@ class Replica:
         return undone or self._tags.get(_EXPERIMENT, self._tags.get("onward.experiment", chosen)) != chosen
 
     def _supersede(self, record: Record, config: dict[str, Any]) -> None:
-        self._store.rename(self._id, f"{description.title(self._run, record, config)} (superseded)")
+        """The old MLflow run keeps its own name and settings, and links to the new one."""
+        old = self._store.get(self._id) or self._target
+        assert old is not None
+        name = re.sub(r"^\[\w+\] | \(superseded\)$", "", old.info.run_name)
+        self._store.rename(self._id, f"{name} (superseded)")
         if self._status[0] in ("RUNNING", "SCHEDULED"):
             self._store.set_status(self._id, "KILLED", description.ended(record))
-        # Last, because a run with this tag is never looked at again.
+        labels = Labels(self._store, old)
+        labels.update(NOTE, "**Superseded** by a resume with other settings.")
+        # Before its successor is made, because a run with this tag is never looked at again.
         self._store.set_tags(self._id, {"onward.superseded": "true", "onward.status": "superseded"})
+        self._adopt(new := self._create(record, config))
+        title = as_text(description.title(self._run, record, config))
+        link = f"[{title}](#/experiments/{new.info.experiment_id}/runs/{self._id})"
+        labels.update(
+            NOTE, f"**Superseded** by {link}, which has this run as it went on with other settings."
+        )
+        self._store.set_tags(old.info.run_id, {"onward.successor": self._id})
 
     def _describe(self, record: Record, config: dict[str, Any]) -> None:
-        params = names.changed_params(description.params(config), self._params)
+        params = names.changed_params(description.params(record, config), self._params)
         self._store.add_params(self._id, params)
         self._params.update(params)
         cursor = Cursor.of(record, self._cursor.step)
@@ -218,7 +233,7 @@ class Replica:
 
     def _set_status(self, record: Record, status: Status, config: dict[str, Any]) -> None:
         ended = description.ended(record)
-        word = "waiting" if status == "paused" and record.waits_at_rung() else status
+        word = ranking.word(record, status)
         over = word not in ("running", "queued", "waiting")
         wanted = STATUSES[word], int(ended * 1000) if over else self._status[1]
         place = description.place(self._run, record)

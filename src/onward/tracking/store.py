@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -99,7 +100,11 @@ class Store:
             return []
         query = f"tags.`{tag}` = '{names.key(identity)}'"  # a key has no quotes
         order = ["attributes.start_time ASC"]
-        return list(self._read(self.client.search_runs, experiments, query, ViewType.ALL, order_by=order))
+        search = partial(self.client.search_runs, experiments, query, ViewType.ALL, order_by=order)
+        pages = [self._read(search)]
+        while pages[-1].token:
+            pages.append(self._read(search, page_token=pages[-1].token))
+        return [run for page in pages for run in page]
 
     def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Tried once: after a failure the run may exist, so the caller must search for it again."""

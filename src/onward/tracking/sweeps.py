@@ -3,18 +3,18 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from onward.errors import InputError
-from onward.runs import files, ranking, status, stores
+from onward.runs import files, ranking, status, stores, swept
 from onward.runs.directory import Run, find_runs
+from onward.runs.ranking import Group
 from onward.runs.record import Record
 from onward.runs.sweep import Sweep
-from onward.settings import trees
 from onward.tracking import bookkeeping, description, names, points
 from onward.tracking.labels import NOTE, Labels, as_text
 from onward.tracking.store import STATUSES, Store
@@ -24,6 +24,9 @@ _PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "waiting", "fini
 _FIGURE = names.hidden("figure")
 _MOST_ROWS = 20
 _MOST_KEYS = 6
+_LONGEST_NOTE = 4800
+RANK = "onward.rank"
+MEAN = "onward.mean"
 
 
 def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
@@ -43,7 +46,7 @@ def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
 def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) -> None:
     """Give the sweep that `run` belongs to, if any, the status that its runs add up to, and its figure.
 
-    Its ranking takes every run's record, so while any is yet to end that is left to a call with `ranked`.
+    Its ranking takes every run's record, so while a large sweep is at work that is left to a call with `ranked`.
     """
     if (parent_id := child.data.tags.get("mlflow.parentRunId")) is None:
         return
@@ -61,12 +64,19 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
         if (plan := sweep.plan()).driver:
             statuses.add("paused" if plan.was_cut_short() else "running")
         overall = next((each for each in _PRECEDENCE if each in statuses), "paused")
-        if (STATUSES[overall], overall) != (stored.info.status, stored.data.tags.get("onward.status")):
+        has_changed = (STATUSES[overall], overall) != (
+            stored.info.status,
+            stored.data.tags.get("onward.status"),
+        )
+        if has_changed:
             store.set_status(parent_id, STATUSES[overall], time.time())
             store.set_tags(parent_id, {"onward.status": overall})
-        if sweep.exists() and (ranked or overall not in ("running", "queued")):
+        is_due = ranked or overall not in ("running", "queued")
+        if sweep.exists() and (is_due or len(sweep.read().get("swept", ())) <= _MOST_ROWS):
             with suppress(InputError):  # a damaged record, as below
-                _describe(sweep, store, stored, run.config())
+                _describe(sweep, store, stored, run.config(), only_table=not is_due)
+        elif has_changed:
+            Labels(store, stored).update(NOTE, "**At work.** Until it ends, `onward status` has the ranking.")
         if sweep.exists() and sweep.figure.is_file():
             digest = files.sha256(sweep.figure)[:16]
             if stored.data.tags.get(_FIGURE) != digest:
@@ -75,30 +85,99 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
                 store.set_tags(parent_id, {_FIGURE: digest})
 
 
-def _describe(sweep: Sweep, store: Store, stored: MlflowRun, config: dict[str, Any]) -> None:
-    """The swept values as params, the best score as a metric, and the ranking as the description."""
-    entries = ranking.rank(sweep.path, sweep.records(), sweep.plan())
-    if not entries:
+def _describe(
+    sweep: Sweep, store: Store, stored: MlflowRun, config: dict[str, Any], *, only_table: bool
+) -> None:
+    """The ranking as the description, the swept values as params, and the winner's scores as metrics."""
+    plan = sweep.plan()
+    groups = ranking.shareable(ranking.group(ranking.rank(sweep.path, sweep.records(), plan), plan))
+    if not groups:
+        return
+    entries = [each for group in groups for each in group.entries]
+    metric = entries[0].record.best["metric"] if entries[0].record.best else points.rule(config)[0]
+    Labels(store, stored).update(NOTE, _note(groups, metric, config))
+    if only_table:
         return
     run_id = stored.info.run_id
-    entries = [replace(each, varying=trees.without_secrets(each.varying)) for each in entries]
-    keys = list(entries[0].varying)
     in_order = sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name))
-    values = {key: ", ".join(dict.fromkeys(str(each.varying.get(key)) for each in in_order)) for key in keys}
+    values = {
+        key: ", ".join(dict.fromkeys(str(each.varying.get(key)) for each in in_order))
+        for key in entries[0].varying
+    }
     params = {names.key(key): names.value(stores.conceal(text, config)) for key, text in values.items()}
     store.add_params(run_id, names.changed_params(params, stored.data.params))
-    metric = entries[0].record.best["metric"] if entries[0].record.best else points.rule(config)[0]
-    if (score := entries[0].score) is not None and stored.data.metrics.get(points.best_key(metric)) != score:
-        store.log(run_id, [(points.best_key(metric), 0, int(time.time() * 1000), score)], {})
-    rows = [["Run", *keys[:_MOST_KEYS], f"Best {metric}", "Status"]]
+    has_repeats = len(groups) < len(entries)
+    scores = {
+        points.best_key(metric): entries[0].score,
+        names.key(f"mean/{metric}"): groups[0].mean if has_repeats else None,
+    }
+    now = int(time.time() * 1000)
+    changed = {key: score for key, score in scores.items() if score != stored.data.metrics.get(key)}
+    store.log(run_id, [(key, 0, now, score) for key, score in changed.items() if score is not None], {})
+    _tag_ranks(groups, store, stored)
+
+
+def _tag_ranks(groups: list[Group], store: Store, parent: MlflowRun) -> None:
+    """What the list of runs is sorted by. Unlike a metric a tag can change, but it sorts as text."""
+    mean = {
+        each.record.id: group.mean for group in groups for each in group.counted if len(group.entries) > 1
+    }
+    wanted = {}
+    for place, entry in enumerate((each for group in groups for each in group.entries), 1):
+        identity = entry.record.id
+        wanted[names.key(identity)] = {
+            RANK: f"{place:05d}",
+            **({MEAN: f"{mean[identity]:.5g}"} if identity in mean else {}),
+        }
+    if RANK not in parent.data.tags:
+        store.set_tags(parent.info.run_id, {RANK: "00000"})
+    for child in store.search([parent.info.experiment_id], "mlflow.parentRunId", parent.info.run_id):
+        if child.info.lifecycle_stage != "active":
+            continue
+        tags = child.data.tags
+        own = {} if "onward.superseded" in tags else wanted.get(tags.get("onward.id", ""), {})
+        store.set_tags(child.info.run_id, {key: tag for key, tag in own.items() if tags.get(key) != tag})
+        for key in {RANK, MEAN} & (tags.keys() - own.keys()):
+            store.delete_tag(child.info.run_id, key)
+
+
+def _note(groups: list[Group], metric: str, config: dict[str, Any]) -> str:
+    """What `onward status` says, in Markdown: the winner, the settings' means, and the runs."""
+    entries = [each for group in groups for each in group.entries]
+    queue = status.Queue()
+    runs = [["Run", *list(entries[0].varying)[:_MOST_KEYS], f"Best {metric}", "Status"]]
     for each in entries[:_MOST_ROWS]:
-        shown = [description.short(each.varying.get(key)) for key in keys[:_MOST_KEYS]]
-        best = "" if each.score is None else f"{each.score:.5g}"
-        rows.append([each.run.path.name, *shown, best, each.record.status])
-    lines = ["| " + " | ".join(as_text(stores.conceal(cell, config)) for cell in row) + " |" for row in rows]
-    lines.insert(1, "|---" * len(rows[0]) + "|")
-    more = f"The best {_MOST_ROWS} of {len(entries)} runs. " if len(entries) > _MOST_ROWS else ""
-    Labels(store, stored).update(NOTE, "\n".join([*lines, "", f"{more}The figure is under Artifacts."]))
+        word = ranking.word(each.record, status.read(each.run, each.record, queue))
+        runs.append([each.run.path.name, *_cells(each.varying), _number(each.score), word])
+    means = [[*list(groups[0].settings)[:_MOST_KEYS], f"Mean best {metric}", "Deviation", "Runs"]]
+    for group in groups[:_MOST_ROWS]:
+        means.append(
+            [*_cells(group.settings), _number(group.mean), _number(group.deviation, 2), group.count()]
+        )
+    tables = [means, runs] if len(groups) < len(entries) else [runs]
+    winner = as_text(stores.conceal(ranking.announce(groups), config))
+    parts = [f"**{winner}**"] if entries[0].score is not None else []
+    parts += [_table(rows, config, _LONGEST_NOTE // len(tables) - len(winner)) for rows in tables]
+    return "\n\n".join(
+        [*parts, f"The figure is under Artifacts, and `onward status` lists all {len(entries)} runs."]
+    )
+
+
+def _cells(values: dict[str, Any]) -> list[str]:
+    return [swept.text(value) for value in values.values()][:_MOST_KEYS]
+
+
+def _number(value: float | None, digits: int = 5) -> str:
+    return "" if value is None else f"{value:.{digits}g}"
+
+
+def _table(rows: list[list[str]], config: dict[str, Any], longest: int) -> str:
+    """As many rows as fit. MLflow gives a cell no margin."""
+    texts = [stores.conceal("\t".join(" ".join(cell.split()) for cell in row), config) for row in rows]
+    lines = ["| " + "&emsp; | ".join(map(as_text, text.split("\t"))) + " |" for text in texts]
+    lines.insert(1, "|:--" * len(rows[0]) + "|")
+    ends = accumulate(len(line) + 1 for line in lines)
+    return "\n".join(line for line, end in zip(lines, ends, strict=True) if end <= longest)
 
 
 def _is_in_sweep_directory(run: Run) -> bool:
@@ -111,7 +190,7 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
         with suppress(InputError):  # a damaged record, which `onward sync` reports for that run
             record = sibling.read()
             found = status.read(sibling, record, queue)
-            yield "waiting" if record.waits_at_rung() else found
+            yield ranking.word(record, found)
             if found == _PRECEDENCE[0]:
                 return
 

@@ -97,7 +97,7 @@ class Sync:
             return ""
         page = f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning"
         try:
-            return f"{page}&{view.save(store, found, run.config())}"
+            return f"{page}&{view.save(store, run, found, run.config())}"
         except MlflowException as error:
             log.info(
                 f"The store does not take a view of the charts: {connection.explain(error, run.config())}"

@@ -5,13 +5,16 @@ from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 
-from onward.tracking import names, points
+from onward.runs import ranking
+from onward.runs.directory import Run
+from onward.tracking import names, points, sweeps
 from onward.tracking.store import Store
 
 _KEY = "onward"
+_MOST_IMAGES = 8
 
 
-def save(store: Store, newest: MlflowRun, config: dict[str, Any]) -> str:
+def save(store: Store, run: Run, newest: MlflowRun, config: dict[str, Any]) -> str:
     """Returns the query that opens it. In any order but by date, the UI lists a sweep's runs unfolded."""
     metric, mode = points.rule(config)
     validated = "val/loss" in newest.data.metrics or not newest.data.metrics
@@ -20,14 +23,33 @@ def save(store: Store, newest: MlflowRun, config: dict[str, Any]) -> str:
     chart = {"type": "LINE", "metricSectionId": _KEY, "isGenerated": False, "deleted": False}
     chart |= {"xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0, "range": {}}
     section = {"display": True, "isReordered": True, "columns": 1, "cardHeight": 300}
+    charts = [{**chart, "uuid": key, "metricKey": key, "displayName": key} for key in shown]
+    sections = [{"uuid": _KEY, "name": "Losses", **section}]
+    is_swept = "mlflow.parentRunId" in newest.data.tags and validated
+    winner = ranking.winner(run.path.parent) if is_swept else None
+    if images := _images(winner.run if winner else run):
+        # MLflow's own card hides the picture behind every param, and opens at step 0, where there is none.
+        card = {"type": "IMAGE", "metricSectionId": "images", "isGenerated": False, "showRunParams": False}
+        charts += [{**card, "uuid": f"image {key}", "imageKeys": [key], "step": step} for key, step in images]
+        sections.append({"uuid": "images", "name": "Images", **section, "cardHeight": 400})
+    columns = [f"metrics.`{order}`", "attributes.`Models`"]
     state = {
-        "orderByKey": f"metrics.`{order}`",
-        "orderByAsc": mode == "min" or not validated,
-        "selectedColumns": [f"metrics.`{order}`", "attributes.`Models`"],
+        "orderByKey": f"tags.`{sweeps.RANK}`" if is_swept else columns[0],
+        "orderByAsc": is_swept or mode == "min" or not validated,
+        "selectedColumns": [f"tags.`{sweeps.MEAN}`", *columns] if is_swept else columns,
         "isAccordionReordered": True,
-        "compareRunSections": [{"uuid": _KEY, "name": "Losses", **section}],
-        "compareRunCharts": [{**chart, "uuid": key, "metricKey": key, "displayName": key} for key in shown],
+        "compareRunSections": sections,
+        "compareRunCharts": charts,
     }
     tag = f"mlflow.sharedViewState.{_KEY}"
     store.write(store.client.set_experiment_tag, newest.info.experiment_id, tag, json.dumps(state))
     return f"compareRunsMode=CHART&viewStateShareKey={_KEY}"
+
+
+def _images(run: Run) -> list[tuple[str, int]]:
+    """Each one's key in MLflow, and its newest step."""
+    paths = sorted(run.media.glob("*/**/step_[0-9]*.png"), key=lambda path: (len(path.name), path.name))
+    steps = {path.parent.relative_to(run.media).as_posix(): path.stem[5:] for path in paths}
+    return [(names.key(name, 150), int(step)) for name, step in steps.items() if step.isdecimal()][
+        :_MOST_IMAGES
+    ]
