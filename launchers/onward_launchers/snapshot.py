@@ -259,8 +259,10 @@ class _Snapshot:
 
 def _imported_from(launch_dir: Path) -> list[Path]:
     """The files there that this process has imported, by whatever means, and whatever .gitignore says."""
-    places = (vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is type(sys))
-    paths = [Path(place) for place in places if str(place).startswith(f"{launch_dir}{os.sep}")]
+    places = (
+        str(vars(each).get("__file__")) for each in list(sys.modules.values()) if type(each) is type(sys)
+    )
+    paths = [Path(place) for place in places if place.startswith(f"{launch_dir}{os.sep}")]
     own = [path for path in paths if ".." not in path.parts and not _is_installed(path) and path.is_file()]
     return [path for path in own if not any(map(is_apart, path.parents[: -len(launch_dir.parts)]))]
 

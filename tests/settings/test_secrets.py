@@ -18,6 +18,7 @@ KEY = "hf_" + "madeUp" * 6
         ("password", 123456, "123456"),
         ("password", "$ecret 1!", "$ecret 1!"),
         ("password", "${oc.env:PW,madeup}", "madeup"),
+        ("sources", [{"password": "madeup"}], "madeup"),
         ("apiKey", "madeup", "madeup"),
         ("wandb", {"key": "0f" * 20}, "0f0f"),
         ("aws_secret_access_key", "made/up+key", "made/up+key"),

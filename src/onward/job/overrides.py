@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from onward.errors import InputError
@@ -132,9 +132,7 @@ class OverrideParser:
 def check_range(override: Override) -> None:
     """Hydra lists all of a range in order to shuffle it."""
     sweep: Any = override.value()
-    if isinstance(sweep, RangeSweep) and not (
-        sweep.step and (sweep.stop - sweep.start) / sweep.step <= MAX_RUNS
-    ):  # type: ignore[operator]
+    if override.is_range_sweep() and not (sweep.step and (sweep.stop - sweep.start) / sweep.step <= MAX_RUNS):
         raise InputError(_TOO_MANY)
 
 

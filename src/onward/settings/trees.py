@@ -72,7 +72,7 @@ def secrets_in(config: Mapping[str, Any]) -> dict[str, list[str]]:
     """The secrets that are written out in `config`, by key."""
     found = {}
     for key, value in flatten(config, lists=True).items():
-        if secrets.is_secret(key.partition("[")[0], value):
+        if secrets.is_secret(re.sub(r"\[\d+\]", "", key), value):
             found[key] = [str(value)]
         elif isinstance(value, str) and (places := secrets.find(value)):
             found[key] = [value[start:end] for start, end in places]

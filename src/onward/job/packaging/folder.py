@@ -15,7 +15,7 @@ from onward.job import building, checks, imports, loading
 from onward.job.packaging import code, serving
 from onward.job.trained import LOGGED_CODE, Trained
 from onward.recipes import generation
-from onward.runs import disk
+from onward.runs import changes, disk
 from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.runs.directory import Run
 from onward.settings import options
@@ -43,7 +43,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
         if config["model"]["_target_"] == _CAUSAL_LM:
             about = json.loads(disk.read_bytes(path / huggingface.FILE))
             (data / loading.BASE_CONFIG).write_text(json.dumps(about["config"]))
-    shutil.copyfile(path / "config.yaml", data / "config.yaml")
+    (data / "config.yaml").write_bytes(changes.shareable(path / "config.yaml"))
     copied = code.copy(checks.target_modules([{"model": config["model"]}]), folders, data / LOGGED_CODE)
     code.write_loader(out / "code")
     with tempfile.TemporaryDirectory() as elsewhere:
