@@ -104,3 +104,16 @@ def test_weights_that_are_known_to_be_ruined_are_not_blamed_on_the_data(factor):
             duration=40,
         )
     assert ("mend it and resume" in str(caught.value)) == (factor == 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [[], ["strategy=fsdp", "memory.blocks=blocks.*"]], ids=["ddp", "fsdp"])
+def test_two_ranks_go_back_together_each_to_its_own_place_in_a_stream(project, strategy):
+    words = ["data.kind=stateful", "non_finite_retries=3", "hooks.bad._target_=mishaps.Spoil", *strategy]
+    project.ranks(2, "clean", *words)
+    (project / "spoil").touch()
+    project.ranks(2, "mended", *words, code=143)
+    assert "Step 2 is saved" in "".join(each.err for each in project.ranks(2, "mended", *words, code=1))
+    (project / "spoil").unlink()
+    project.ranks(2, "mended", *words)
+    assert_same(project / "clean", project / "mended")

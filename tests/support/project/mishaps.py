@@ -103,3 +103,23 @@ class Blows(Hook):
         self.left -= 1
         if self.left == 0 and trainer.rank == 0:
             os.kill(os.getpid(), self.signal)
+
+
+class Spoil(Hook):
+    """While there is a file `spoil`, no gradient is finite after step 2, and the second such batch pauses the run."""
+
+    def __init__(self):
+        self.batches = 0
+
+    def before_update(self, trainer):
+        self.batches += 1
+        if trainer.state.step >= 2 and os.path.exists("spoil"):
+            trainer.model.head.weight.grad.mul_(torch.nan)
+            if self.batches == 4:
+                os.kill(os.getpid(), 15)
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
