@@ -35,6 +35,13 @@ def test_a_sweep_without_scores_has_no_winner(tmp_path):
     assert ranking.winner(ended_sweep(tmp_path / "s", {0.1: [None, None]}).path) is None
 
 
+def test_scores_by_different_metrics_give_no_winner(tmp_path):
+    sweep = ended_sweep(tmp_path / "s", {0.1: [1.0], 0.2: [2.0]})
+    with sweep.run("run_1").editing() as record:
+        record.best["metric"] = "val/error"
+    assert ranking.winner(sweep.path) is None
+
+
 @pytest.mark.parametrize(("has_crashed", "survivors"), [(True, ["run_1"]), (False, ["run_2", "run_3"])])
 def test_at_a_rung_a_crashed_seed_is_left_out_and_a_diverged_one_counts(tmp_path, has_crashed, survivors):
     sweep = waiting_sweep(tmp_path / "s", 4, values=lambda number: {"lr": number // 2, "seed": number % 2})

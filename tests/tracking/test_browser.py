@@ -78,8 +78,16 @@ def test_the_first_page_shows_each_curve_named_by_its_swept_value(page):
         page.sees(name)
 
 
+def test_the_first_page_has_the_pictures_at_their_newest_step(page):
+    page.sees("Losses")
+    page.get_by_placeholder("Search metric charts").fill("noise")
+    page.expect(page.get_by_role("slider").first).to_have_attribute("aria-valuenow", "60")
+    page.expect(page.locator('img[src*="noise"], img[src^="blob:"]').first).to_be_in_viewport()
+
+
 def test_the_sweeps_own_run_has_the_ranking(page):
     open_run(page, "^sweep_0$")
+    page.sees("Winner: run_0")
     page.expect(page.get_by_role("row").filter(has_text="finished").first).to_contain_text("0.01")
 
 

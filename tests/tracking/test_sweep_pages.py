@@ -96,7 +96,8 @@ def test_launcher_keys_that_are_not_used_are_no_params(trainee, store, sync):
     given = {"ranks": 1, "partition": "gpu", "qos": None, "setup": [], "sbatch": {"exclusive": True}}
     used = {"local": ["kind", "ranks"], "slurm": ["kind", "partition", "ranks", "sbatch.exclusive"]}
     for kind, keys in used.items():
-        assert sync((job := trainee(kind, {"launcher": {"kind": kind, **given}}).start().end()).run)
+        job = trainee(kind, {"launcher": {"kind": kind, **given}}).start().end()
+        assert sync(job.run)
         params = store.of(job.run).data.params
         assert sorted(key[9:] for key in params if key.startswith("launcher.")) == keys
 

@@ -100,6 +100,9 @@ class Folder:
         records = {row.run.path.name: row.record for row in rows}
         standing = rungs.standing(records, rungs.read_verdicts(self.sweep, len(self.plan.rungs)))
         lines = [_describe_rung(*pair, words) for pair in zip(self.plan.rungs, standing, strict=True)]
+        trials = [each.trial for each in records.values() if each.trial]
+        if any(unit == "seconds" for trial in trials for _, unit in trial.rungs):
+            lines.append(rungs.BY_THE_CLOCK)
         stuck = {"lost", "paused"} & set(words.values()) or any(
             words[name] == "failed" for rung in standing for name in rung.awaited
         )

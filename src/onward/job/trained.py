@@ -37,7 +37,8 @@ class Trained:
     def open(cls, given: str | Path, which: str | None, *, current_code: bool = False) -> "Trained":
         """The result of `given`, unless `which` names another checkpoint."""
         found = result.find(given, which)
-        _warn_if_unscored(found.checkpoint)
+        if lack := _describe_lack(found.checkpoint):
+            log.warning(lack)
         if which is None and (unfinished := result.describe_unfinished(given)):
             log.warning(f"{unfinished}. Its result so far is {found}.")
         return cls(*found, current_code)
@@ -123,6 +124,8 @@ class Trained:
         from onward.engine.trainer import results_of
         from onward.job import building, loading
 
+        if lack := _describe_lack(self.checkpoint):
+            raise InputError(lack)
         changes = trees.diff(self.config(), config)
         named = {"data", "data_seed"} & {*map(trees.section, [*changes, *typed])}
         saved = loading.saved_info(self.checkpoint)
@@ -170,15 +173,17 @@ def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:
     return targets.get(key[1:], node)
 
 
-def _warn_if_unscored(checkpoint: Checkpoint) -> None:
+def _describe_lack(checkpoint: Checkpoint) -> str | None:
+    """A logged model has no task, and earlier releases uploaded large checkpoints without their average."""
     if not checkpoint.has_only_weights:
-        return
+        return None
     if WEIGHTS_TREE in checkpoint.files:
         lacking = json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE)).get("unscored")
     else:
         lacking = "hooks.ema" in str(disk.read_yaml(checkpoint.path / "config.yaml").get("hooks"))
-    if lacking:
-        log.warning(
-            f"{checkpoint.path} has the trained weights alone, and the run's scores also rest on an average or on "
-            "the task's state. For those, name the run, or set mlflow.checkpoints=full."
-        )
+    if not lacking:
+        return None
+    return (
+        f"{checkpoint.path} has weights alone, and the run's scores also rest on the task's state or an average. "
+        "Name the run, or download the checkpoint from its artifacts after `onward sync RUN`."
+    )

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -85,10 +85,16 @@ class Group:
 
 
 def winner(folder: Path) -> Entry | None:
-    """The best run of the best setting, which leads every table. None if no score tells the runs apart."""
+    """The best run of the best setting, which leads every table. None unless one score tells the runs apart."""
     sweep = Sweep(folder)
     entries = rank(folder, sweep.records(), sweep.plan())
-    return entries[0] if len(entries) == 1 or (entries and entries[0].score is not None) else None
+    return entries[0] if len(entries) == 1 or are_comparable(entries) else None
+
+
+def are_comparable(entries: Sequence[Entry]) -> bool:
+    """Whether any has a score, and all scores are by one metric."""
+    bests = [each.record.best for each in entries if each.record.best and each.score is not None]
+    return len({(each["metric"], each["mode"]) for each in bests}) == 1
 
 
 def shareable(groups: list[Group]) -> list[Group]:
@@ -109,6 +115,8 @@ def word(record: Record, status: Status) -> str:
 
 def announce(groups: list[Group]) -> str:
     """A sentence that names the winner."""
+    if not are_comparable([each for group in groups for each in group.entries]):
+        return "There is no winner, since the runs do not share one eval.metric and eval.mode."
     best = groups[0]
     statuses = {each.record.status for group in groups for each in group.entries}
     title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"

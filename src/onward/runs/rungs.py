@@ -17,6 +17,8 @@ from onward.runs.sweep import Plan, Sweep
 
 log = logging.getLogger(__name__)
 
+BY_THE_CLOCK = "A rung that is a time falls on another update in each search, so the winner may differ too."
+
 
 class Verdict(NamedTuple):
     """What a rung made of one run."""

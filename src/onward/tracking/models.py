@@ -11,8 +11,8 @@ from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
-from onward.runs import stores
-from onward.runs.checkpoints import Checkpoint
+from onward.runs import result, stores
+from onward.runs.checkpoints import Checkpoint, DamagedError
 from onward.runs.directory import Run
 from onward.tracking import description, names, packager
 from onward.tracking.artifacts import WEIGHTS_LIMIT_BYTES
@@ -51,7 +51,7 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
     if model is None or model.status != "READY" or not store.has_files(model):
         with tempfile.TemporaryDirectory() as scratch:
             with store.progress.working():
-                answer = packager.package(run, best.path, Path(scratch))
+                answer = _package(run, Path(scratch))
             if "error" in answer:
                 cause = " ".join(stores.conceal(answer["error"], config).split())[:400]
                 if not done:
@@ -73,6 +73,14 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
         if older.model_id != model.model_id and _WEIGHTS in older.tags and not store.is_registered(older):
             store.write(store.client.delete_logged_model, older.model_id)
     store.set_tags(run_id, {_WEIGHTS: stamp, TAG: f"models:/{model.model_id}"})
+
+
+def _package(run: Run, scratch: Path) -> dict[str, Any]:
+    """Only now is the result verified, which reads all of it."""
+    try:
+        return packager.package(run, result.checkpoint_of(run).path, scratch)
+    except DamagedError as error:
+        return {"error": str(error)}
 
 
 def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, Any]) -> None:

@@ -5,8 +5,7 @@ from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 
-from onward.runs import ranking
-from onward.runs.directory import Run
+from onward.runs.directory import Run, find_runs
 from onward.tracking import names, points, sweeps
 from onward.tracking.store import Store
 
@@ -26,8 +25,7 @@ def save(store: Store, run: Run, newest: MlflowRun, config: dict[str, Any]) -> s
     charts = [{**chart, "uuid": key, "metricKey": key, "displayName": key} for key in shown]
     sections = [{"uuid": _KEY, "name": "Losses", **section}]
     is_swept = "mlflow.parentRunId" in newest.data.tags and validated
-    winner = ranking.winner(run.path.parent) if is_swept else None
-    if images := _images(winner.run if winner else run):
+    if images := _images(find_runs(run.path.parent) if is_swept else [run]):
         # MLflow's own card hides the picture behind every param, and opens at step 0, where there is none.
         card = {"type": "IMAGE", "metricSectionId": "images", "isGenerated": False, "showRunParams": False}
         charts += [{**card, "uuid": f"image {key}", "imageKeys": [key], "step": step} for key, step in images]
@@ -46,10 +44,11 @@ def save(store: Store, run: Run, newest: MlflowRun, config: dict[str, Any]) -> s
     return f"compareRunsMode=CHART&viewStateShareKey={_KEY}"
 
 
-def _images(run: Run) -> list[tuple[str, int]]:
-    """Each one's key in MLflow, and its newest step."""
-    paths = sorted(run.media.glob("*/**/step_[0-9]*.png"), key=lambda path: (len(path.name), path.name))
-    steps = {path.parent.relative_to(run.media).as_posix(): path.stem[5:] for path in paths}
-    return [(names.key(name, 150), int(step)) for name, step in steps.items() if step.isdecimal()][
-        :_MOST_IMAGES
-    ]
+def _images(runs: list[Run]) -> list[tuple[str, int]]:
+    """Each one's key in MLflow, and the newest step that all runs with it have reached."""
+    shared: dict[str, int] = {}
+    for run in runs:
+        paths = [path for path in run.media.glob("*/**/step_*.png") if path.stem[5:].isdecimal()]
+        newest = {path.parent.relative_to(run.media).as_posix(): int(path.stem[5:]) for path in sorted(paths)}
+        shared |= {name: min(step, shared.get(name, step)) for name, step in newest.items()}
+    return [(names.key(name, 150), step) for name, step in shared.items()][:_MOST_IMAGES]

@@ -70,7 +70,7 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
                 "data_seed": data_seed_of(checkpoint),
             },
             "step": checkpoint.step,
-            "unscored": reader.has("holders/task"),
+            "unscored": reader.has("holders/task") and bool(reader.read("holders/task")),
         }
         for key in ("ties", "buffers", "attributes"):
             if reader.has(key):

@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Override
 
 from onward.errors import InputError
 from onward.job.launching import Job
+from onward.runs import rungs
 from onward.settings import trees
 from onward.settings.schema import NO_VALIDATION
 from onward.settings.spans import Span
@@ -53,20 +54,7 @@ def check_rungs(jobs: Sequence[Job]) -> None:
                 )
     settings = jobs[0].settings
     if any(rung.of(settings.duration).unit == "seconds" for rung in settings.search.rungs):
-        log.warning(
-            "A rung that is a time falls on another update in each search, so the winner may differ too."
-        )
-
-
-def _is_before(job: Job, first: Span, second: Span) -> bool:
-    """True also where it cannot be told. A run that finishes before a rung is ranked by its last score."""
-    early = _updates(job, first)
-    late = _updates(job, second)
-    if early is not None and late is not None:
-        return early < late
-    first = first.of(job.settings.duration)
-    second = second.of(job.settings.duration)
-    return first.unit != second.unit or first.amount < second.amount
+        log.warning(rungs.BY_THE_CLOCK)
 
 
 def show(
