@@ -34,7 +34,7 @@ from onward.engine.results import Results
 from onward.engine.steps.evaluate import EvalStep
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import NonFiniteError, TrainStep
-from onward.errors import RunError, suggest
+from onward.errors import InputError, RunError, suggest
 from onward.runs import events
 from onward.runs.checkpoints import Checkpoint, DamagedError
 from onward.runs.events import EventLog
@@ -273,6 +273,8 @@ class Loop:
                     self.rehearsal.run()
             self.attempt.start_mirror()
             self.attempt.prepare_to_save(self.checkpoints.encode)
+            if self.components.lacks_a_trainable_parameter():  # the first forward pass has made it
+                raise InputError(self.components.describe_unregistered_parameters())
         elif self.updates == 2:
             self.attempt.check_grace_period(0)
 
@@ -353,7 +355,7 @@ class Loop:
         self._collect_save()
         self.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
-            log.warning(unregistered)
+            log.warning(unregistered, extra={"kept": True})
         score = None if self.best.outdated else self.best.at(self.progress.state.step)
         keep = self.progress.due(self.settings.checkpoint.keep_every)
         with self.attempt.stopwatch.setting_aside("saving"):
@@ -364,6 +366,9 @@ class Loop:
                 keep=keep,
                 anchors=[*self.spikes.anchors.steps(), *self._drops.advised],
             )
+        if unregistered and self.components.lacks_a_trainable_parameter():
+            self._collect_save()
+            raise RunError(f"{unregistered} Step {self.progress.state.step} is saved, for init.path.")
         if wait:
             self._collect_save(announce=announce)
 

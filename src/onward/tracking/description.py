@@ -81,7 +81,7 @@ def _settings(record: Record, config: dict[str, Any]) -> dict[str, Any]:
 
 def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
     """What a person wants to know first, in Markdown."""
-    cause = stores.conceal(record.cause() or "see the log", config)[:500]
+    cause = stores.conceal(record.cause() or "see the log", config)[:1000]
     lines = {
         "failed": [f"**Failed** at step {record.step}: {as_text(cause)}"],
         "lost": [f"**Lost** after step {record.step}: its process was killed, or its node went away."],
@@ -89,7 +89,7 @@ def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
         "pruned": [f"**Pruned** by its search at step {record.step}."],
         "finished": [f"**Finished** at step {record.step}."],
     }.get(status, [f"**{status.capitalize()}**."])
-    if status in ("failed", "lost", "paused"):
+    if status in ("lost", "paused") or (status == "failed" and not _names_its_cure(record)):
         lines.append(f"Carry on with: onward resume {as_text(shlex.quote(str(run.path)))}")
     if record.best and status != "running":
         best = record.best
@@ -97,6 +97,11 @@ def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
     return "\n\n".join(
         [*lines, *(f"**Warning:** {as_text(stores.conceal(each, config))}" for each in record.all_warnings())]
     )
+
+
+def _names_its_cure(record: Record) -> bool:
+    """Onward's own errors do, in one line, and the cure may be anything but a resume. Others have a traceback."""
+    return record.failed_for_good() and bool(record.attempts) and record.attempts[-1].error == record.cause()
 
 
 def current_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:

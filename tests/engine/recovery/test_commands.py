@@ -42,7 +42,12 @@ def test_the_command_printed_after_a_divergence_finishes_the_run(project, clip):
 
 def test_with_no_sound_checkpoint_the_advice_is_to_start_again(project):
     result = project.train("run", "optimizer=sgd", "clip_norm=null", "lr=1e6", "duration=100", code=1)
-    assert "start again" in result.err and "`onward resume" not in result.err
+    project.onward("sync", "run")
+    client = MlflowClient(f"sqlite:///{project.path}/mlflow.db")
+    note = client.get_run(record(project / "run")["mlflow_run_id"]).data.tags["mlflow.note.content"]
+    status = project.onward("status", "run").out
+    for text in (result.text, (project / "run/logs/rank_0.log").read_text(), status, note):
+        assert "start again" in " ".join(text.split()) and "resume" not in text
 
 
 def test_the_command_printed_past_the_last_rollback_finishes_the_run(project):

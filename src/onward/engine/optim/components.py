@@ -302,6 +302,11 @@ class Components:
             "Add, replace or prune layers where the model is built."
         )
 
+    def lacks_a_trainable_parameter(self) -> bool:
+        """A parameter that was only renamed, as by pruning, is still trained."""
+        known = set(map(id, self._named.values()))
+        return any(each.requires_grad and id(each) not in known for each in self._model.parameters())
+
     def step(self, with_closure: StepWithClosure, only: str | None = None) -> None:
         for name, component in self._all.items():
             if not component.frozen and only in (None, name):
