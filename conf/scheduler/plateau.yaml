@@ -1,4 +1,4 @@
-# Lowers the rate when `eval.metric` stops improving.
+# Lowers the rate when `scheduler.metric`, by default `eval.metric`, stops improving.
 _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
 warmup: 0    # a span
 factor: 0.5
