@@ -10,7 +10,7 @@ import torch
 class Cramped:
     def before_fit(self, trainer):
         def watch(module, inputs, output):
-            if trainer.rank == 1 and trainer.state.step >= 6 and len(output) > 1:
+            if module.training and trainer.rank == 1 and trainer.state.step >= 6 and len(output) > 1:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
         trainer.model[2].register_forward_hook(watch)

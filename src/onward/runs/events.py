@@ -72,9 +72,9 @@ def _content(path: Path) -> bytes:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    found = []
+    found: list[dict[str, Any]] = []
     for number, line in enumerate(_content(path).split(b"\n")[:-1], 1):
-        event = None
+        event: Any = None
         with suppress(ValueError, RecursionError):
             event = json.loads(line)
         match event:
