@@ -93,6 +93,10 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = self._trainer.state.step
         self.count = state["count"]
+        if state["average"]:  # a run that began without the statistics is scored alike to its end
+            idle = (self._norms.keys() & self.average.keys()) - state["average"].keys()
+            self._names = {name: first for name, first in self._names.items() if first not in idle}
+            self.average = {name: each for name, each in self.average.items() if name not in idle}
         saved = {
             **averaged(self._trainer, self._norms),
             **state["average"],
