@@ -82,7 +82,9 @@ class Results:
         """The rows, or none if they go to the file `out`. After a signal they are not whole."""
         name = split or ("val" if self.data.test is None and self.data.val is not None else "test")
         splits = choose_splits(self.data, name, self.mesh)
-        step = PredictStep(self.eval_step, sharded=self.mesh.sharded)
+        step = PredictStep(
+            self.eval_step, Split("train", self.data.train, self.data.collate), sharded=self.mesh.sharded
+        )
         with closing(step.columns(splits, self.console.predicting)) as batches, closing(self.console):
             if out is None:
                 return [row for columns in batches for row in predictions.rows(columns)]

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from onward import signals
 from onward.engine.core.batch import MicroBatch
 from onward.engine.core.tensors import map_tensors
 from onward.engine.data.dataset import Split, is_stream
+from onward.engine.data.fetching import collated
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep, OnBatch, batches_of
 from onward.errors import InputError
@@ -34,8 +35,9 @@ If the task is a function, write `task.predict = predict`, without the `self`.""
 class PredictStep:
     """Owns the call of the task's `predict`, or of the model in its place."""
 
-    def __init__(self, eval_step: EvalStep, *, sharded: bool) -> None:
+    def __init__(self, eval_step: EvalStep, train: Split, *, sharded: bool) -> None:
         self._eval = eval_step
+        self._train = train
         self._sharded = sharded
         task = eval_step.task
         own = getattr(task, "predict", None) or getattr(getattr(task, "func", None), "predict", None)
@@ -112,7 +114,9 @@ class PredictStep:
                 if not turns.takes_turns(self._eval.task):
                     self._eval.task(model, batch)
             except (LookupError, ValueError, TypeError) as error:
-                self._do_without_labels(model, batch, error, called=bool(outputs))
+                called = bool(outputs)
+                self._do_without_labels(model, batch, error, called=called)
+                outputs[:] = outputs if called else outputs[-1:]  # a trial may have come first
         if len(outputs) != 1:
             raise InputError(
                 f"The task calls the model itself {len(outputs)} times, so its output is not clear. {_ADD_PREDICT}"
@@ -129,6 +133,11 @@ class PredictStep:
         )
         if not called and not isinstance(alone, torch.Tensor):
             raise InputError(f"{failure} {_ADD_PREDICT}") from error
+        if not (called or self._warned) and self._prepares_inputs(model):
+            raise InputError(
+                f"{failure} It changes its inputs before it calls the model, so they cannot go there as they are. "
+                + _ADD_PREDICT
+            ) from error
         if not self._warned:
             self._warned = True
             instead = (
@@ -137,6 +146,20 @@ class PredictStep:
             log.warning(f"{failure} So {instead}. If the task prepares them, give it a predict method.")
         if not called:
             model(alone)
+
+    def _prepares_inputs(self, model: nn.Module) -> bool:
+        """Whether, on a training sample, the model gets anything but a tensor of the batch as it is."""
+        dataset = self._train.dataset
+        sample = next(iter(copy.copy(dataset))) if is_stream(dataset) else dataset[0]
+        batch = self._eval.device.put(collated([sample], self._train.collate))
+        tensors: list[torch.Tensor] = []
+        map_tensors(copy.deepcopy(batch), tensors.append)
+        calls: list[tuple[Any, ...]] = []
+        watch = model.register_forward_pre_hook(lambda module, inputs: calls.append(inputs))
+        with watch, suppress(LookupError, ValueError, TypeError):  # these may have no labels either
+            self._eval.task(model, batch)
+        given = [each for inputs in calls for each in inputs[:1] if torch.is_tensor(each)]
+        return any(not any(torch.equal(each, tensor) for tensor in tensors) for each in given)
 
 
 def _describe(value: Any) -> str:
