@@ -24,7 +24,7 @@ def test_a_paused_run_with_ema_batch_norm_and_two_components_resumes_to_the_unbr
     assert [(each["start_step"], each["step"]) for each in record(strategy)["attempts"]] == [(0, 5), (5, 12)]
 
     # The runs are in fp64, whose last bits may differ between machines.
-    for name, flags in {"weights.safetensors": [], "ema.safetensors": ["--ema"]}.items():
+    for name, flags in {"weights.safetensors": ["--no-ema"], "ema.safetensors": ["--ema"]}.items():
         project.onward("export", strategy, name, "--checkpoint", "latest", *flags)
         torch.testing.assert_close(load_file(name), load_file(unbroken / name), rtol=0, atol=1e-9)
     found = curves(strategy)

@@ -68,8 +68,8 @@ def test_the_test_set_scores_the_best_checkpoint_and_changes_nothing_else(averag
     assert trainer.evaluate("test") == {
         name: each[10] for name, each in found.items() if name.startswith("test/")
     }
-    assert trainer.evaluate()["val/loss"] == found["val/loss"][10]
-    assert trainer.evaluate("val", "best")["val/loss"] == found["val/loss"][6]
+    assert trainer.evaluate("val", "latest")["val/loss"] == found["val/loss"][10]
+    assert trainer.evaluate()["val/loss"] == found["val/loss"][6]
     torch.testing.assert_close(dict(trainer.model.state_dict()), weights("without"), rtol=0, atol=0)
 
 
@@ -88,14 +88,13 @@ def test_a_signal_during_the_test_leaves_no_trace():
     assert_same("run", "unbroken")
 
 
-def test_val_collate_serves_the_test_set_and_a_limit_is_told(capfd):
+def test_val_collate_serves_the_test_set_which_eval_batches_does_not_shorten():
     def doubled(samples):
         return {**(batch := default_collate(samples)), "y": 2 * batch["y"]}
 
     fit("run", data=data(val_collate=doubled), eval={"batches": 1})
-    loss = mine.task(scored("run"), doubled([mine.Points(7, 2)[index] for index in range(4)]))
+    loss = mine.task(scored("run"), doubled([mine.Points(7, 2)[index] for index in range(7)]))
     assert curves("run")["test/loss"][10] == pytest.approx(float(loss.total.detach() / loss.count))
-    assert "limits test to its first 4 of 7 samples" in capfd.readouterr().err
 
 
 def test_a_new_trainer_predicts_from_a_finished_run_in_order():

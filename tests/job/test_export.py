@@ -115,14 +115,17 @@ def test_a_prompt_is_an_adapter_that_cannot_be_merged():
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"lora_rank": 2, "dtype": "bfloat16"}])
-def test_it_has_the_type_of_the_base_and_the_run_s_own_template(settings):
+def test_it_is_rounded_only_on_request_and_has_the_run_s_own_template(settings):
     Auto.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("half")
     tokenizer = transformers.AutoTokenizer.from_pretrained("base", eos_token="and")
     tokenizer.chat_template = TEMPLATE
     expected = train(causal_lm("half", **settings), tokenizer=tokenizer).expected
     shutil.rmtree("half")
+    exported("run", "whole")
+    assert {each.dtype for each in Auto.from_pretrained("whole").parameters()} == {torch.float32}
+    assert score("whole") == pytest.approx(expected, rel=1e-3 if "dtype" in settings else 1e-5)
     os.mkdir("out")
-    exported("run", "out")
+    exported("run", "out", "--dtype", "bfloat16")
     model = Auto.from_pretrained("out")
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
     assert score("out") == pytest.approx(expected, rel=0.02)
@@ -147,7 +150,7 @@ def test_a_merge_is_rounded_once_and_says_when_that_undoes_the_adapter(caplog):
     Auto.from_pretrained("base", dtype=torch.bfloat16).save_pretrained("half")
     model = causal_lm("half", lora_rank=2)
     fit("run", model, Data(IDS), loss_of, duration=2, lr=1e-4)
-    exported("run", "out")
+    exported("run", "out", "--dtype", "bfloat16")
     assert "--adapter loses nothing" in caplog.text
     expected = model.merge_and_unload().bfloat16().state_dict()
     torch.testing.assert_close(Auto.from_pretrained("out").state_dict(), expected, rtol=0, atol=0)

@@ -181,6 +181,21 @@ def test_images(path: object, names: list[str], size: int, channels: int) -> Ima
     return ImageFiles(files, labels, size, channels)
 
 
+def _only(names: list[str], classes: Classes, folder: Path) -> Classes:
+    known = {name: files for name, files in classes.items() if name in names}
+    if not known:
+        raise InputError(
+            f"{folder} has none of the model's classes ({abridge(names)}). Name a folder that has."
+        )
+    if others := [name for name in classes if name not in known]:
+        log.warning("Left out of %s, as no classes of the model: %s.", folder, abridge(others, 3))
+    return known
+
+
+def _info(shape: list[int], names: list[str]) -> dict[str, Any]:
+    return {"input_shape": shape, "num_classes": len(names), "class_names": names}
+
+
 def image_folder(
     path: str | None = None,
     size: int = 32,
@@ -191,11 +206,17 @@ def image_folder(
     shift: int = 0,
     balanced: bool = False,
     test_path: str | None = None,
+    class_names: list[str] | None = None,
 ) -> Data:
+    """`class_names` are those of a trained model. They keep their order, and other classes are left out."""
     size = whole("data.size", size)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
     if (channels := whole("data.channels", channels)) not in (1, 3):
         raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
+    shape = [channels, size, size]
+    if class_names and test_path is not None and not Path(str(path)).expanduser().exists():
+        images = test_images(test_path, class_names, size, channels)
+        return Data(images, test=images, collate=collate, info=_info(shape, class_names))
     folder = find_folder("data.path", path)
     val_folder = None if val_path is None else find_folder("data.val_path", val_path)
     parts = {entry.name.lower(): entry for entry in visible(folder) if entry.is_dir()}
@@ -206,10 +227,17 @@ def image_folder(
         val_folder = val_folder or next(beside, None)
 
     classes = list_classes(folder)
-    names = list(classes)
+    names = class_names or list(classes)
     if len(names) < 2:
         raise InputError(f"{folder} has only the class {names[0]}. Name a folder of two or more.")
     classes, held_out = (classes, list_classes(val_folder)) if val_folder else hold_out(classes, val_fraction)
+    if class_names:
+        classes = _only(class_names, classes, folder)
+        held_out = (
+            _only(class_names, held_out, val_folder)
+            if val_folder
+            else {name: held_out[name] for name in classes}
+        )
     if unknown := [name for name in held_out if name not in names]:
         raise InputError(
             f"{val_folder} has classes that {folder} lacks: {abridge(unknown)}. Rename or remove them."
@@ -221,6 +249,5 @@ def image_folder(
     train = Images(pixels[: len(labels)], labels, flip, shift)
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
-    info = {"input_shape": [channels, size, size], "num_classes": len(names), "class_names": names}
     test = None if test_path is None else test_images(test_path, names, size, channels)
-    return Data(train, val, test=test, collate=collate, order=order, info=info)
+    return Data(train, val, test=test, collate=collate, order=order, info=_info(shape, names))
