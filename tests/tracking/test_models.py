@@ -130,7 +130,7 @@ def test_the_best_average_is_loaded_registered_and_served_without_the_project(ho
     )
 
 
-@pytest.mark.parametrize("step", ["add_model_file", "set_tags"])
+@pytest.mark.parametrize("step", ["upload", "set_tags"])
 def test_a_sync_that_dies_or_is_repeated_makes_one_model(home, store, sync, monkeypatch, step):
     home.train("run")
     real = getattr(stores.Store, step)

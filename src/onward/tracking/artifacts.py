@@ -67,6 +67,9 @@ class Artifacts:
         config = self._run.config()
         checkpoints, tags = self._checkpoints(stores.setting(config, "checkpoints") or "weights")
         wanted = dict(self._config_media_and_logs(logs)) | checkpoints
+        # A log may hold a secret that a resume has since taken out of the config.
+        history = [entry["changes"].items() for entry in self._run.read().config_history]
+        config["earlier"] = [{key: old for key, (old, _) in changed} for changed in history]
         before = dict(self._uploaded)
         failure: Exception | None = None
         try:
@@ -189,7 +192,7 @@ class Artifacts:
                 copy.write_bytes(stores.conceal(text, config).encode(errors="surrogateescape"))
             else:
                 copy.symlink_to(source.path)
-            self._store.write(self._repository.log_artifact, str(copy), folder or None)
+            self._store.upload(self.target.info.artifact_uri, copy, folder, source.path)
         self._uploaded[name] = source.stamp
 
     def _save_ledger(self) -> None:

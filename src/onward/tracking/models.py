@@ -65,7 +65,7 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
             name = re.sub(r"[^\w-]", "-", f"{description.place(run, record)[-200:]}-step_{best.step}")
             own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path), "onward.step": str(best.step)}
             model = model or store.create_model(target, name, own, description.params(record, config))
-            _upload(store, model, Path(scratch), answer)
+            _upload(store, model, Path(scratch), answer, best.path)
     elif done:
         return
     _link(store, run_id, model, best)
@@ -83,7 +83,7 @@ def _package(run: Run, scratch: Path) -> dict[str, Any]:
         return {"error": str(error)}
 
 
-def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, Any]) -> None:
+def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, Any], source: Path) -> None:
     import mlflow.pyfunc  # takes seconds, which a mirror's start should not
     from mlflow.models import Model, ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
@@ -105,7 +105,7 @@ def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, A
         )
     # The file that makes it a model goes last.
     for path in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda each: each.name == "MLmodel"):
-        store.add_model_file(model, path, path.parent.relative_to(folder))
+        store.upload(model.artifact_location, path, "/".join(path.parent.relative_to(folder).parts), source)
     store.write(store.client.finalize_logged_model, model.model_id, "READY")
 
 

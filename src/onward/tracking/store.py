@@ -11,10 +11,11 @@ from mlflow.entities import Experiment, LoggedModel, Metric, Param, RunTag, View
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from onward.errors import InputError
-from onward.runs import stores
+from onward.runs import files, stores
 from onward.tracking import names
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
@@ -158,9 +159,12 @@ class Store:
         self.progress.made()
         return created
 
-    def add_model_file(self, model: LoggedModel, file: Path, folder: Path) -> None:
-        repository = get_artifact_repository(model.artifact_location, tracking_uri=self.uri)
-        self.write(repository.log_artifact, str(file), folder.as_posix() if folder.parts else None)
+    def upload(self, location: str, file: Path, folder: str, source: Path) -> None:
+        """Into an artifact `location`. Beside a SQLite file, it is no more readable than its `source`."""
+        repository = get_artifact_repository(location, tracking_uri=self.uri)
+        self.write(repository.log_artifact, str(file), folder or None)
+        if self._artifact_location and isinstance(repository, LocalArtifactRepository):
+            files.keep_private(source, Path(repository.artifact_dir, folder, file.name))
 
     def has_files(self, model: LoggedModel) -> bool:
         repository = get_artifact_repository(model.artifact_location, tracking_uri=self.uri)

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 from mlflow.entities import Run as MlflowRun
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from onward.errors import InputError
 from onward.runs import files, ranking, status, stores, swept
@@ -80,8 +79,7 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
         if sweep.exists() and sweep.figure.is_file():
             digest = files.sha256(sweep.figure)[:16]
             if stored.data.tags.get(_FIGURE) != digest:
-                repository = get_artifact_repository(stored.info.artifact_uri, tracking_uri=store.uri)
-                store.write(repository.log_artifact, str(sweep.figure))
+                store.upload(stored.info.artifact_uri, sweep.figure, "", sweep.figure)
                 store.set_tags(parent_id, {_FIGURE: digest})
 
 
