@@ -57,6 +57,17 @@ def check_rungs(jobs: Sequence[Job]) -> None:
         log.warning(rungs.BY_THE_CLOCK)
 
 
+def _is_before(job: Job, first: Span, second: Span) -> bool:
+    """True also where it cannot be told. A run that finishes before a rung is ranked by its last score."""
+    early = _updates(job, first)
+    late = _updates(job, second)
+    if early is not None and late is not None:
+        return early < late
+    first = first.of(job.settings.duration)
+    second = second.of(job.settings.duration)
+    return first.unit != second.unit or first.amount < second.amount
+
+
 def show(
     jobs: Sequence[Job],
     names: Sequence[str],
