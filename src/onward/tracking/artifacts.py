@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 WEIGHTS_LIMIT_BYTES = 500_000_000
 _COPIES = 5  # in a whole checkpoint: the weights, their average, two moments, and room for the rest
 _TREE = "state.rank0.json"
+_ABOUT_THE_DATA = ("info", "info_names", "info_digests", "data_seed", "fingerprint", "test_fingerprint")
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
 _THUMBNAIL = 256  # pixels, as MLflow's own
@@ -238,7 +239,7 @@ def _write_manifest(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], path: Path) -> None:
-    loop = {key: value for key, value in tree["loop"].items() if key in ("info", "info_names")}
+    loop = {key: value for key, value in tree["loop"].items() if key in _ABOUT_THE_DATA}
     about = {"step": checkpoint.step, "files": checkpoint.weight_files()}
     path.write_text(
         json.dumps({"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": loop, **about})
