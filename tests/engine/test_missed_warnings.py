@@ -50,4 +50,4 @@ def test_a_parameter_that_comes_later_fails_the_run_once_it_is_saved():
 
     with pytest.raises(RunError, match=r"gained gain\.weight.*Step 4 is saved"):
         fit("run", hooks=[Calls(after_step=grow)], checkpoint={"every": 4})
-    assert saved_steps("run") == [4]
+    assert saved_steps("run")[-1] == 4

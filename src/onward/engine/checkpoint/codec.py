@@ -174,10 +174,10 @@ def _subclass(node: dict[str, Any], read: Callable[[dict[str, Any], Any], torch.
     )
     known = isinstance(kind, type) and issubclass(kind, torch.Tensor)
     if "data" in node:
-        tensor = read(node["data"], None)
+        plain = read(node["data"], None)
         if not known:
-            return tensor
-        tensor = tensor.as_subclass(kind)
+            return plain
+        tensor: torch.Tensor = plain.as_subclass(kind)
     elif known:
         about = {"dtype": getattr(torch, node["dtype"]), "device": read(node["place"], None).device}
         tensor = torch.Tensor._make_wrapper_subclass(kind, node["shape"], strides=node["strides"], **about)
