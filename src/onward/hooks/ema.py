@@ -97,10 +97,8 @@ class EMA(Hook):
             idle = (self._norms.keys() & self.average.keys()) - state["average"].keys()
             self._names = {name: first for name, first in self._names.items() if first not in idle}
             self.average = {name: each for name, each in self.average.items() if name not in idle}
-        saved = {
-            **averaged(self._trainer, self._norms),
-            **state["average"],
-        }  # what it lacks starts from the model's
+        # What the state lacks starts from the model's own.
+        saved = {**averaged(self._trainer, self._norms), **state["average"]}
         for name, average in self.average.items():
             if average.layout is torch.strided:
                 average.copy_(saved[name])

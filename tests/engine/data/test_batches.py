@@ -218,10 +218,13 @@ class Unsplit(torch_data.IterableDataset):
             yield {"id": int(index), "augmented": torch.rand(2) * self.shuffle}
 
 
-@pytest.mark.parametrize("stream", [Unsplit(False), Unsplit(True), mine.Stream(40)])
-def test_a_stream_that_repeats_across_workers_gets_one_warning(stream, capsys):
-    batches("run", lambda: Data(stream), workers=2, duration="1ep", batch_size=8)
-    assert capsys.readouterr().err.count("several workers read the same") == isinstance(stream, Unsplit)
+@pytest.mark.parametrize("stream", [Unsplit(False), Unsplit(True)])
+def test_a_stream_that_repeats_across_workers_is_refused(stream, capsys):
+    given = {"workers": 2, "duration": "1ep", "batch_size": 8}
+    batches("split", lambda: Data(mine.Stream(40)), **given)
+    assert "repeat" not in capsys.readouterr().err
+    with pytest.raises(InputError, match="several workers read the same"):
+        batches("run", lambda: Data(stream), **given)
 
 
 GATHERING = """
@@ -276,10 +279,10 @@ def test_a_loss_that_gathers_trains_once_it_is_cured(project):
 
 
 @pytest.mark.slow
-def test_data_that_ignores_or_repeats_the_split_over_ranks_is_pointed_out(project):
+def test_data_that_ignores_or_repeats_the_split_over_ranks_is_refused(project):
     (project / "more.py").write_text(GATHERING)
-    first, _ = project.ranks(2, "same", "data._target_=more.same")
-    assert first.err.count("several ranks read the same") == 1
+    same = project.ranks(2, "same", "data._target_=more.same", code=2)
+    assert "several ranks read the same" in errors(same)
     first, _ = project.ranks(2, "own", "+data.kind=stream")
     assert "read the same" not in first.err
     assert "num_replicas=1" in errors(project.ranks(2, "sharded", "data._target_=more.sharded", code=2))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from onward.engine.core.objections import Objections
@@ -38,10 +38,11 @@ class Repeats:
             among = "workers" if one[0] == other[0] else "ranks"
             if one[0] != other[0] and one[1] != other[1]:
                 continue
-            certain = _repeats(self._seen[one], self._seen[other], ended)
-            if (among, certain) in self._warned or not (
-                certain or _share_a_field(self._seen[one], self._seen[other])
-            ):
+            shared = list(_shared_fields(self._seen[one], self._seen[other]))
+            # In one order, such a field may only count the lines of each shard.
+            shuffled = any(ours != theirs for ours, theirs in shared)
+            certain = shuffled or _repeats(self._seen[one], self._seen[other], ended)
+            if (among, certain) in self._warned or not (certain or shared):
                 continue
             self._warned |= {(among, certain), (among, False)}
             self._object(among, certain)
@@ -76,12 +77,11 @@ def _repeats(one: list[Sample], other: list[Sample], ended: bool) -> bool:
     )
 
 
-def _share_a_field(one: list[Sample], other: list[Sample]) -> bool:
-    """Augmented samples may still have an index. But so may each shard, from 0."""
+def _shared_fields(one: list[Sample], other: list[Sample]) -> Iterator[tuple[list[object], list[object]]]:
+    """Each reader's values of the fields that tell samples apart, and yet agree: augmented rows may have an index."""
     count = min(len(one), len(other), 4 * _NO_CHANCE)
     for name, _ in one[0] if count >= _NO_CHANCE else ():
-        ours = {dict(sample).get(name) for sample in one[:count]}
-        theirs = {dict(sample).get(name) for sample in other[:count]}
-        if len(ours) == len(theirs) == count < 2 * len(ours & theirs):
-            return True
-    return False
+        ours: list[object] = [dict(sample).get(name) for sample in one[:count]]
+        theirs: list[object] = [dict(sample).get(name) for sample in other[:count]]
+        if len(set(ours)) == len(set(theirs)) == count < 2 * len(set(ours) & set(theirs)):
+            yield ours, theirs
