@@ -39,9 +39,11 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
         return
     source = runs[0].launch_dir().resolve()
     try:
-        snapshot = _Snapshot(source, modules, required)
+        snapshot = disk.reading(source, lambda: _Snapshot(source, modules, required))
         folder = disk.writing(home, lambda: snapshot.write(home.absolute() / "code"))
     except OSError as error:
+        if error.errno in disk.PASSING:  # no fault of the input
+            raise disk.explained(error, home) from error
         raise InputError(f"The code cannot be frozen: {str(error).rstrip('.')}.") from None
     left_out = [path for path in dict.fromkeys(snapshot.left_out) if not folder.is_relative_to(path)]
     if required and left_out:
@@ -210,15 +212,19 @@ class _Snapshot:
             return folder
         parent.mkdir(parents=True, exist_ok=True)
         (parent / ".gitignore").write_text("*\n")  # for git, editors, and the next snapshot
+        newest = max(parent.glob("[!.]*"), key=os.path.getmtime, default=None)
         with tempfile.TemporaryDirectory(prefix=".", dir=parent) as scratch:
             draft = Path(scratch, "draft")
             (draft / "project").mkdir(parents=True)
             for name in {**self._files, **links}:
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
             for name, content in self._files.items():
-                (draft / name).write_bytes(content)
+                mode = 0o600
                 with suppress(FileNotFoundError):  # deleted since it was read
-                    (draft / name).chmod(self._origins[name].stat().st_mode & 0o777 | 0o600)
+                    mode |= self._origins[name].stat().st_mode & 0o777
+                if not (newest and _share(newest / name, draft / name, content, mode)):
+                    (draft / name).write_bytes(content)
+                    (draft / name).chmod(mode)
             for name, path in links.items():
                 (draft / name).symlink_to(path)
             self._keep_private(draft)
@@ -255,6 +261,14 @@ class _Snapshot:
         new = {name: content for name, content in self._files.items() if is_code(name)}
         names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
         return [name.partition("/")[2] for name in names if name.startswith(tuple(roots))]
+
+
+def _share(earlier: Path, target: Path, content: bytes, mode: int) -> bool:
+    """A file that is as in an earlier copy takes no room, so a resume fits on a disk that is nearly full."""
+    with suppress(OSError):  # it is new, or the file system has no hard links
+        if earlier.lstat().st_mode == stat.S_IFREG | mode and earlier.read_bytes() == content:
+            os.link(earlier, target)
+    return target.exists()
 
 
 def _imported_from(launch_dir: Path) -> list[Path]:

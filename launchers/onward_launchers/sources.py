@@ -4,7 +4,8 @@ import logging
 import os
 import re
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pathspec import GitIgnoreSpec
+
+from onward.runs import disk
 
 log = logging.getLogger("onward.launchers")
 
@@ -117,12 +120,9 @@ class Selection:
         folders: list[str] = []
         if is_apart(folder):
             return found, folders, rules
-        try:
-            with os.scandir(folder) as listing:
-                entries = list(islice(listing, most))
-        except OSError as error:  # then the job could not import from it either
-            log.debug(error)
-            return found, folders, rules
+        entries = []
+        with _unless_unreadable(), os.scandir(folder) as listing:
+            entries = list(islice(listing, most))
         self._entries += len(entries)
         if self._entries >= _MAX_ENTRIES:
             raise TooLargeError(f"{_MAX_ENTRIES:,} entries to look through")
@@ -134,7 +134,7 @@ class Selection:
                 continue
             if entry.name in installed:
                 continue
-            with suppress(OSError):  # a broken link, or a file that has just gone
+            with _unless_unreadable():
                 is_folder = entry.is_dir()
                 if _is_ignored(entry.path + "/" * is_folder, rules) and not (
                     self.package and _imports(entry)
@@ -153,6 +153,17 @@ class Selection:
             raise TooLargeError(f"{MAX_FILES:,} files")
         if self._bytes > MAX_BYTES:
             raise TooLargeError(f"{MAX_BYTES >> 20} MB")
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """No job could import from a broken link or a closed folder either. A disk that falters is another matter."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in disk.PASSING:
+            raise
+        log.debug(error)
 
 
 def _imports(entry: os.DirEntry[str]) -> bool:

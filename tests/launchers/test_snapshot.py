@@ -1,3 +1,4 @@
+import errno
 import logging
 import os
 import shutil
@@ -267,3 +268,18 @@ def test_a_large_data_folder_is_not_looked_through(here, monkeypatch):
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
     assert sources.Selection(here).scan().left_out == [here / "images"]
     assert len(listed) < 10
+
+
+def test_a_listing_that_falters_loses_no_folder(here, monkeypatch):
+    write(here, {"pack/__init__.py": ""})
+    faults, scandir = [OSError(errno.ESTALE, "Stale file handle")], os.scandir
+
+    def faltering(folder):
+        if folder == str(here / "pack") and faults:
+            raise faults.pop()
+        return scandir(folder)
+
+    run = new_run("run")
+    monkeypatch.setattr(os, "scandir", faltering)
+    snapshot.freeze([run], run.path, [])
+    assert not faults and frozen(run) == {"pack/__init__.py"}
