@@ -87,6 +87,7 @@ def test_the_first_page_has_the_pictures_at_their_newest_step(page):
 
 def test_the_sweeps_own_run_has_the_ranking(page):
     open_run(page, "^sweep_0$")
+    page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').click()
     page.sees("Winner: run_0")
     page.expect(page.get_by_role("row").filter(has_text="finished").first).to_contain_text("0.01")
 
