@@ -1,7 +1,6 @@
 """`task=next_token`: the loss of a language model."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -14,8 +13,8 @@ from torch.nn import functional as F
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes.checks import pair, whole
-from onward.recipes.generation import complete, context_of, is_chat, logits_of, show
-from onward.recipes.lm import packs
+from onward.recipes.generation import context_of, logits_of, show
+from onward.recipes.lm import packs, predictions
 from onward.recipes.lm.chunked import ChunkedHead, find_head
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
@@ -125,29 +124,8 @@ class NextToken(Hook):
         return from_info(given) if hasattr(given, "decode") else None
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, list[Any]]:
-        """The likeliest continuation of each sample, as `text`, or without a tokenizer as `tokens`.
-
-        After chats it is the reply in place of the conversation's last, which is given as the `reference`.
-        """
-        tokenizer = self._tokenizer
-        columns: dict[str, list[Any]] = {}
-        if isinstance(batch, Mapping) and "prompts" in batch:
-            prompts = [each.tolist() for each in batch["prompts"]]
-        else:
-            rows = zip(
-                *pair("next_token", batch[:2] if isinstance(batch, tuple | list) else batch), strict=True
-            )
-            cuts = [split_row(inputs, targets, chat=is_chat(tokenizer)) for inputs, targets in rows]
-            prompts = [prompt for prompt, _ in cuts]
-            columns["prompt"] = [tokenizer.decode(each) for each in prompts] if tokenizer else prompts
-            if is_chat(tokenizer):
-                columns["reference"] = [tokenizer.decode(reply) for _, reply in cuts]
-        vocabulary = tokenizer or range(self._vocab_size or sys.maxsize)
-        options: dict[str, Any] = {"tokens": self.predict_tokens, "context": self._info.get("context")}
-        drawn = [complete(model, vocabulary, prompt, **options) for prompt in prompts]
-        if tokenizer is None:
-            return {**columns, "tokens": drawn}
-        return {**columns, "text": [tokenizer.decode(each) for each in drawn]}
+        """The likeliest continuation of each sample, as `text`, or without a tokenizer as `tokens`."""
+        return predictions.columns(model, batch, self._tokenizer, self._info, self.predict_tokens)
 
     def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info
@@ -161,16 +139,6 @@ class NextToken(Hook):
             log.warning("No sample. %s", error)
         else:
             log.info("A sample from the model:\n\n%s\n", sample.strip("\n"))
-
-
-def split_row(inputs: Tensor, targets: Tensor, *, chat: bool) -> tuple[list[int], list[int]]:
-    """A row's inputs without their padding; or of a chat, those before its last reply, and that reply."""
-    scored = (targets != PADDING).tolist()
-    end = max((place + 1 for place, counts in enumerate(scored) if counts), default=len(scored))
-    start = end - 1
-    while chat and start and scored[start - 1]:
-        start -= 1
-    return inputs[: start + 1].tolist(), targets[start:end].clamp(min=0).tolist()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
