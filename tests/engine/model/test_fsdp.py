@@ -165,7 +165,7 @@ def test_two_replicas_of_two_shards_equal_one_process_and_store_each_shard_once(
     assert not load_file(saved / "state.rank2.safetensors") and not load_file(
         saved / "state.rank3.safetensors"
     )
-    project.onward("export", "four", "four.safetensors", "--checkpoint", "latest")
+    project.onward("export", "four", "four.safetensors", "--checkpoint", "latest", "--no-ema")
     torch.testing.assert_close(load_file("four.safetensors"), weights("one"), rtol=0, atol=1e-9)
 
 
