@@ -60,10 +60,9 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
     weights = Encoder(share=False)
     rest = Encoder()
     with closing(CheckpointReader(checkpoint)) as reader:
+        scored = reader.scored_weights()
         tree = {
-            layout.WEIGHTS: {
-                key: weights.encode(value, key) for key, value in reader.scored_weights().items()
-            },
+            layout.WEIGHTS: {key: weights.encode(value, key) for key, value in scored.items()},
             "loop": {
                 "info": rest.encode(info, "info"),
                 "info_names": [],
@@ -72,7 +71,9 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
             "step": checkpoint.step,
             "unscored": reader.has("holders/task") and bool(reader.read("holders/task")),
         }
-        for key in ("ties", "buffers", "attributes"):
+        buffers = {key: scored.get(key, own) for key, own in reader.read("buffers").items()}
+        tree["buffers"] = rest.encode(buffers, "buffers")
+        for key in ("ties", "attributes"):
             if reader.has(key):
                 tree[key] = rest.encode(reader.read(key), key)
     tables = {layout.model_file(0, False): weights.tensors, layout.state_file(0): rest.tensors}
