@@ -122,7 +122,7 @@ def test_a_run_of_format_version_1_opens_and_resumes(project):
     shutil.copytree(fixture, project.path, symlinks=True, dirs_exist_ok=True)
     assert json.loads(project.onward("status", "run", "--json").out)[0]["step"] == 5
     project.onward("resume", "run")
-    project.onward("export", "run", "resumed.safetensors", "--ema")
+    project.onward("export", "run", "resumed.safetensors", "--checkpoint", "latest")
     torch.testing.assert_close(
         load_file(project / "resumed.safetensors"), load_file(fixture / "ema.safetensors"), rtol=0, atol=1e-5
     )

@@ -1,7 +1,6 @@
 """Tensors of every kind through a pause, the built-in hooks, an export and `init.path`, and the rules of precision."""
 
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +45,7 @@ def dense(state):
         (DENSE, torch.bfloat16, {"precision": "bf16"}),
     ],
 )
-def test_every_kind_resumes_and_its_export_scores_what_the_run_did(kinds, dtype, settings, capsys):
+def test_every_kind_resumes_and_its_export_scores_what_the_run_did(kinds, dtype, settings):
     train("unbroken", Stack(kinds, dtype), [EMA(), GradNorms(1)], dtype, **settings)
     with paused():
         train("run", Stack(kinds, dtype), [EMA(), GradNorms(1), pause_at(3)], dtype, **settings)
@@ -57,32 +56,27 @@ def test_every_kind_resumes_and_its_export_scores_what_the_run_did(kinds, dtype,
     assert torch.tensor(layers).norm().item() == pytest.approx(logged["train/grad_norm"][4], rel=1e-5)
 
     still = {**settings, "lr": 0, "duration": 1, "eval": {"at_start": True}}
-    capsys.readouterr()
-    exported("run", "trained.safetensors")
-    assert "add --ema" in capsys.readouterr().err
-    for index, path in enumerate(["trained.safetensors", "run"]):
-        model = train(f"from_{index}", Stack(kinds, dtype), dtype=dtype, init={"path": path}, **still).model
-        loaded = dense(dict(model.named_parameters()))
-        torch.testing.assert_close(
-            loaded, {key: weights("run")[key].to_dense() for key in loaded}, rtol=0, atol=0
-        )
-    (command,) = [
-        line.partition("onward export")[2] for line in capsys.readouterr().err.splitlines() if "--ema" in line
-    ]
-    exported(*shlex.split(command))
-    train("scored", Stack(kinds, dtype), dtype=dtype, init={"path": "ema.safetensors"}, **still)
-    assert curves("scored")["val/loss"][0] == pytest.approx(logged["val/loss"][4], rel=1e-12)
-    for name, average in ema.average.items():
-        moved = ".running_" in name  # by that run's one update
-        assert moved or torch.equal(weights("scored")[name].to_dense(), average.to_dense()), name
+    exported("run", "trained.safetensors", "--no-ema", "--checkpoint", "latest")
+    start = {"path": "trained.safetensors"}
+    model = train("trained", Stack(kinds, dtype), dtype=dtype, init=start, **still).model
+    loaded = dense(dict(model.named_parameters()))
+    torch.testing.assert_close(
+        loaded, {key: weights("run")[key].to_dense() for key in loaded}, rtol=0, atol=0
+    )
+    exported("run", "ema.safetensors", "--checkpoint", "latest")
+    for index, start in enumerate([{"path": "ema.safetensors"}, {"path": "run", "checkpoint": "latest"}]):
+        train(scored := f"scored_{index}", Stack(kinds, dtype), dtype=dtype, init=start, **still)
+        assert curves(scored)["val/loss"][0] == pytest.approx(logged["val/loss"][4], rel=1e-12)
+        for name, average in ema.average.items():
+            moved = ".running_" in name  # by that run's one update
+            assert moved or torch.equal(weights(scored)[name].to_dense(), average.to_dense()), name
 
 
-def test_a_checkpoints_own_weights_file_gives_complex_weights_and_real_ones_refuse_them(capsys):
+def test_a_checkpoints_own_weights_file_gives_complex_weights_and_real_ones_refuse_them():
     train("run", Stack(["complex"]), [EMA()], duration=1)
     path = "run/checkpoints/latest/model.safetensors"
     model = train("again", Stack(["complex"]), init={"path": path}, lr=0, duration=1).model
     torch.testing.assert_close(dict(model.state_dict()), weights("run"), rtol=0, atol=0)
-    assert "--ema --checkpoint 1" in capsys.readouterr().err
     with pytest.raises(InputError, match="complex, not real"):
         train("real", Stack(["transposed"]), init={"path": "run"})
 
