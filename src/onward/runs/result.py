@@ -43,7 +43,9 @@ def run_of(given: str | Path) -> Run:
     if not sweep.exists():
         return Run.open(given)
     if (winner := ranking.winner(sweep.path)) is None:
-        raise InputError(f"{given} has no winner, since none of its runs has a score. Name one of its runs.")
+        raise InputError(
+            f"{given} has no winner: its runs have no scores, or not by one metric. Name one of them."
+        )
     return winner.run
 
 
