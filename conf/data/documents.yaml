@@ -1,6 +1,8 @@
-# Records of JSON Lines or Parquet, or paragraphs of text, under a pretrained tokenizer. Needs the hf extra.
+# Records, paragraphs of text or source files, under a pretrained tokenizer. Needs the hf extra.
 _target_: onward.recipes.documents.documents
-path: ???                                   # a file, a folder or a glob
+path: ???                                   # a file, folder, glob or hf://owner/name
+split: null                                 # read only this split; null: train, with validation and test held out
+document: null                              # of plain text: paragraph, line or file; null: file for code, else paragraph
 tokenizer: ${oc.select:model.name,null}     # a name on the Hub, or a folder
 context: 256                                # a longer document is cut into parts
 val_fraction: 0.1                           # the last samples are held out; 0: no validation

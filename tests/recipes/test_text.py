@@ -39,13 +39,9 @@ SAVED = {
     "big-endian utf-32": lambda s: codecs.BOM_UTF32_BE + s.encode("utf-32-be"),
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "cr": lambda s: s.replace("\n", "\r").encode(),
-    "decomposed": lambda s: unicodedata.normalize("NFD", s).encode(),
     "no final newline": lambda s: s.rstrip().encode(),
     "blank lines at the end": lambda s: (s + "\n" * 20).encode(),
     "marked files joined by cat": lambda s: b"".join(x.encode("utf-8-sig") for x in s.splitlines(True)),
-    "notepad on a mac's text": lambda s: (
-        unicodedata.normalize("NFD", s).replace("\n", "\r\n").encode("utf-16")
-    ),
 }
 
 
@@ -53,14 +49,21 @@ SAVED = {
 @pytest.mark.parametrize(("name", "content"), [("a.TXT", CLEAN), ("a.JSONL", RECORDS)], ids=["text", "jsonl"])
 def test_every_way_of_saving_gives_the_clean_text(tmp_path, monkeypatch, form, name, content):
     expected = text(write(tmp_path / "clean.txt", CLEAN)).train.fingerprint
-    monkeypatch.setattr(text_files, "PIECE", 7)  # so that pieces end inside CRLFs and before accents
+    monkeypatch.setattr(text_files, "PIECE", 7)  # so that pieces end inside CRLFs and before marks
     data = text(write(tmp_path / name, SAVED[form](content)))
     assert whole_text(data) == CLEAN
     assert data.train.fingerprint == expected
 
 
+def test_accents_stay_as_they_were_written(tmp_path):
+    content = unicodedata.normalize("NFD", CLEAN) + CLEAN
+    data = text(write(tmp_path / "a.txt", content))
+    assert whole_text(data) == content
+    assert data.info["tokenizer"].encode(content) == [*data.train.tokens, *data.val.tokens]
+
+
 def test_json_lines_may_have_blank_lines_escapes_and_another_field(tmp_path):
-    records = (json.dumps({"body": unicodedata.normalize("NFD", line)}) for line in LINES)
+    records = (json.dumps({"body": line}) for line in LINES)
     assert whole_text(text(write(tmp_path / "a.jsonl", "\n \n".join(records)), field="body")) == CLEAN
 
 
@@ -107,7 +110,7 @@ def test_an_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, c
         ("a.jsonl", '{"body": "x"}', {}, "only 'body'. Set data.field"),
         ("a.jsonl", '{"text": null}', {}, "null in 'text'"),
         ("a.jsonl", '{"text": "\\ud83d"}', {}, "surrogate"),
-        ("a.json", '[\n{"text": "x"}\n]', {}, "JSON array"),
+        ("a.json", '[\n{"text": "x"},\n{"text": }]', {}, r"Record 2 \(line 3\) of .* is not JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
@@ -185,8 +188,6 @@ PACKED = {
     "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-16")),
     "c.json.xz": lzma.compress(RECORDS.encode()),
     "d.txt.bz2": bz2.compress(CLEAN.encode("utf-8-sig")),
-    "unpacked by a browser.jsonl.gz": RECORDS.encode(),
-    "unnamed.txt": gzip.compress(CLEAN.encode()),
     "e.parquet": parquet(id=range(40), text=LINES),
 }
 
@@ -206,6 +207,8 @@ def test_a_folder_is_not_read_twice_for_its_archives(tmp_path):
 CHAT = [{"role": "user", "content": "Hello"}]
 UNREADABLE = {
     "cut.txt.gz": (PACKED["a.txt.gz"][:-30], "text", "cut short"),
+    "unpacked by a browser.jsonl.gz": (RECORDS, "text", "rename it to unpacked by a browser.jsonl"),
+    "unnamed.txt": (gzip.compress(CLEAN.encode()), "text", "Unpack it"),
     "cut.parquet": (PACKED["e.parquet"][:-30], "text", "as Parquet"),
     "columns.parquet": (parquet(body=LINES), "text", "only 'body'. Set data.field"),
     "null.parquet": (parquet(text=["a", None]), "text", "Row 2 of .* has null"),

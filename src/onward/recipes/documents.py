@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from onward import Data, InputError
 from onward.recipes.checks import number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
+from onward.recipes.lm.records import text_sets
 from onward.recipes.orders import Bucketed
-from onward.recipes.text_files import TextFiles
+from onward.recipes.text_files import TextFiles, check_document
 from onward.recipes.tokenizers import Pretrained, from_json
 from onward.recipes.windows import PADDING, digest
 
@@ -45,10 +46,10 @@ def pad(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def tokenize(files: TextFiles, tokenizer: Pretrained, context: int) -> Documents:
+def tokenize(files: TextFiles, unit: str | None, tokenizer: Pretrained, context: int) -> Documents:
     tokens = array("H" if len(tokenizer) <= 1 << 16 else "I")
     bounds = array("q")
-    for document in files.documents():
+    for document in (each for file in files.files for each in files.documents_in(file, unit)):
         ids = tokenizer.encode(document)
         # With the start token in front, the first word is trained too, and sampling needs no prompt.
         ids = [tokenizer.start] * (ids[:1] != [tokenizer.start]) + ids
@@ -73,11 +74,13 @@ def documents(
     field: str = "text",
     tokenizer_json: str | None = None,
     test_path: str | None = None,
+    split: str | None = None,
+    document: str | None = None,
 ) -> Data:
     context = whole("data.context", context)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
-    files = TextFiles("data.path", path, encoding, field)
-    val_files = None if val_path is None else TextFiles("data.val_path", val_path, encoding, field)
+    check_document("data.document", document)
+    sets = text_sets(path, val_path, test_path, split, encoding, field)
     loaded = (
         pretrained_tokenizer("data.tokenizer", tokenizer)
         if tokenizer_json is None
@@ -86,21 +89,17 @@ def documents(
     if not isinstance(loaded, Pretrained):
         raise InputError("These weights were trained on characters. Use data=text.")
 
-    train = tokenize(files, loaded, context)
-    val = None
-    if val_files is not None:
-        val = tokenize(val_files, loaded, context)
-    elif val_fraction:
+    tokenized = {key: tokenize(files, document, loaded, context) for key, files in sets.items()}
+    train = tokenized["path"]
+    val = tokenized.get("val_path")
+    if val is None and val_fraction:
         if len(train) < 2:
             raise InputError(
-                f"{files.name} is too short to split. Give more text, or set data.val_fraction=0."
+                f"data.path={path} is too short to split. Give more text, or set data.val_fraction=0."
             )
         cut = max(1, min(int(len(train) * (1 - val_fraction)), len(train) - 1))
         val = Documents(train.tokens, train.bounds[cut:])
         train = Documents(train.tokens, train.bounds[:cut])
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
-    test = None
-    if test_path is not None:
-        test = tokenize(TextFiles("data.test_path", test_path, encoding, field), loaded, context)
-    return Data(train, val, test=test, collate=pad, order=order, info=info)
+    return Data(train, val, test=tokenized.get("test_path"), collate=pad, order=order, info=info)

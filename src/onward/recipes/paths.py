@@ -60,10 +60,8 @@ def find_folder(key: str, path: object) -> Path:
     return folder
 
 
-def find_files(
-    key: str, path: object, suffixes: Collection[str], fallback: Collection[str] = ()
-) -> list[Path]:
-    """One file, a folder's files with these suffixes or else with those of `fallback`, or a glob's matches."""
+def find_files(key: str, path: object, suffixes: Collection[str]) -> list[Path]:
+    """One file, a folder's files with these suffixes, or a glob's matches."""
     place = expand(key, path)
     if os.path.isfile(place):
         return [place]
@@ -71,9 +69,6 @@ def find_files(
         below = files_below(place)
         kinds = " or ".join(suffixes)
         chosen = [file for file in below if file.suffix.lower() in suffixes]
-        # An archive often lies beside what was unpacked from it, so the two are never read together.
-        if not chosen and (chosen := [file for file in below if file.name.lower().endswith(tuple(fallback))]):
-            kinds = "compressed or Parquet"
         others = [file.relative_to(place) for file in sorted(set(below) - set(chosen), key=name_order)]
         if not chosen:
             raise InputError(

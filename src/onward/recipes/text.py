@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import Data, InputError
+from onward.recipes import windows
+from onward.recipes.lm.records import TEXTS, find_data, text_sets
 from onward.recipes.text_files import TextFiles
 from onward.recipes.tokenizers import Characters, from_json
-from onward.recipes.windows import collate, split, test_windows
 
 
 class PythonReference:
@@ -85,24 +86,29 @@ def text(
     field: str = "text",
     tokenizer_json: str | None = None,
     test_path: str | None = None,
+    split: str | None = None,
 ) -> Data:
-    sources: list[Source] = [
-        PythonReference() if path is None else TextFiles("data.path", path, encoding, field)
-    ]
-    if val_path is not None:
-        sources.append(TextFiles("data.val_path", val_path, encoding, field))
-    if test_path is not None:
-        sources.append(TextFiles("data.test_path", test_path, encoding, field))
-    lengths, alphabets = zip(*map(length_and_characters, sources), strict=True)
+    sources: dict[str, Source] = {"path": PythonReference()}
+    if path is not None:
+        sources.update(text_sets(path, val_path, test_path, split, encoding, field))
+    for key, given in (("val_path", val_path), ("test_path", test_path)):
+        if given is not None and key not in sources:
+            sources[key] = TextFiles(
+                f"data.{key}", given, encoding, field, find_data(f"data.{key}", given, TEXTS)
+            )
+    lengths, alphabets = zip(*map(length_and_characters, sources.values()), strict=True)
 
     saved = Characters("") if tokenizer_json is None else from_json(tokenizer_json)
     if not isinstance(saved, Characters):
         raise InputError("These weights were trained on a pretrained tokenizer's ids. Use data=documents.")
     tokenizer = Characters([*saved.characters, *sorted(set().union(*alphabets))])
 
-    tokens = [encode(source, length, tokenizer) for source, length in zip(sources, lengths, strict=True)]
-    held_out = None if val_path is None else tokens[1]
-    train, val = split(sources[0].name, tokens[0], held_out, val_fraction, context, stride)
+    tokens = {
+        key: encode(sources[key], length, tokenizer) for key, length in zip(sources, lengths, strict=True)
+    }
+    train, val = windows.split(
+        sources["path"].name, tokens["path"], tokens.get("val_path"), val_fraction, context, stride
+    )
     info = {"vocab_size": len(tokenizer), "context": train.context, "tokenizer": tokenizer}
-    test = None if test_path is None else test_windows(tokens[-1], train.context)
-    return Data(train, val, test=test, collate=collate, info=info)
+    test = windows.test_windows(tokens["test_path"], train.context) if "test_path" in tokens else None
+    return Data(train, val, test=test, collate=windows.collate, info=info)

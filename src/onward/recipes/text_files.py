@@ -1,59 +1,65 @@
-"""Reads text, JSON Lines, Parquet and Arrow a piece at a time, and gives the same text however an editor saved it."""
+"""Reads text and records a piece at a time: plain text, JSON Lines, a JSON array, CSV, Parquet and Arrow."""
 
 import bz2
+import csv
 import gzip
 import json
 import lzma
 import re
 import shutil
 import tempfile
-import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from io import BufferedReader, FileIO, TextIOWrapper
+from functools import cache, partial
+from io import BufferedReader, TextIOWrapper
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO
 
 from charset_normalizer.utils import identify_sig_or_bom
+from pygments.lexers import get_all_lexers  # type: ignore[import-untyped]
 
 from onward import InputError
 from onward.errors import abridge
 from onward.recipes.paths import find_files, unreadable
 
 PIECE = 1 << 18  # characters read at a time
+LONGEST = 32_000_000  # characters in a record, or bytes in a table's row
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-PACKED = (".parquet", *(kind + ending for kind in (".txt", *JSON_LINES) for ending in (".gz", ".bz2", ".xz")))
+PROSE = (".txt", ".md", ".markdown", ".rst")
+DELIMITED = (".csv", ".tsv")
+TABLES = (".parquet", ".arrow")
+RECORDS = (".jsonl", ".ndjson", ".json", *DELIMITED, *TABLES)
 BREAKS = {"paragraph": r"\n[ \t]*\n", "line": r"\n", "file": r"\A(?!)"}  # the last matches nowhere
+BLANK_LINES = re.compile(r"\A\s*\n")
+SPACE = re.compile(r"\s*")
 
 Record = tuple[dict[str, Any], str]  # and its place, as in "Line 3 of a.jsonl"
 
 
 def check_document(key: str, unit: object) -> None:
-    if unit not in tuple(BREAKS):
+    if unit not in (None, *BREAKS):
         raise InputError(f"{key}={unit} is unknown. Write paragraph, line or file.")
 
 
-def _open_zstd(raw: Any) -> Any:
+def _open_zstd(file: Path) -> Any:
     import pyarrow  # type: ignore[import-untyped]
 
-    return BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"), 1 << 16)
+    return BufferedReader(pyarrow.input_stream(file, "zstd"), 1 << 16)
 
 
-# By a file's first bytes: browsers unpack a download and keep its name.
-UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # pzstd begins with a frame to skip
+UNPACKERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
-OTHER_ARCHIVES = rb"(?s)PK\x03\x04|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar(\x00|  \x00)"
 
 
 class TextFiles:
-    """The files that the setting `key` names, or else `files`. `encoding` is for those without a byte-order mark.
+    """The `files` that the setting `key` names. `encoding` is for those without a byte-order mark.
 
     `section` is where the config has `encoding` and `field`.
     """
@@ -76,9 +82,9 @@ class TextFiles:
         self.name = f"{key}={path}"
         self.encoding = encoding
         self.field = str(field)
+        self.files = files or find_files(key, path, (".txt", *RECORDS))
         self._field_cure = f"{section}.field to the one that holds the text."
         self._section = section
-        self.files = files or find_files(key, path, (".txt", ".jsonl", ".ndjson"), PACKED)
 
     def text(self) -> Iterator[str]:
         """All the files end to end, in pieces. A record is followed by a newline."""
@@ -88,61 +94,52 @@ class TextFiles:
             else:
                 yield from self._pieces(file)
 
-    def documents(self) -> Iterator[str]:
-        """Each record of JSON Lines or Parquet, and each paragraph of plain text."""
-        for file in self.files:
-            yield from self.documents_in(file)
-
-    def documents_in(self, file: Path, unit: str = "paragraph") -> Iterator[str]:
-        """`unit` says what a document of plain text is: a key of `BREAKS`."""
+    def documents_in(self, file: Path, unit: str | None = None) -> Iterator[str]:
+        """Each record, or each `unit` of plain text: by default a file of source code, or a paragraph of others."""
         if has_records(file):
             return filter(str.strip, self._texts(file))
-        return filter(None, map(str.strip, _split(self._pieces(file), BREAKS[unit])))
+        unit = unit or default_unit(file)
+        parts = filter(str.strip, _split(self._pieces(file), BREAKS[unit]))
+        return parts if unit == "file" else (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
 
     def records_in(self, file: Path, column: str | None = None) -> Iterator[Record]:
-        """Each row of a table, whole or with `column` alone, or else each line as a JSON object."""
-        if _is_table(file):
+        """Each object or row, with its place. Of Parquet, only `column` is read, if one is given."""
+        kind = suffix(file)
+        if kind in TABLES:
             yield from self._rows(file, column)
             return
-        name = str(file)
-        with self._open(file) as stream:
-            for index, line in enumerate(stream, 1):
-                _refuse_nul(line, file, stream, self._section)
-                if line := line.strip().strip("\ufeff\x1a"):
-                    place = f"Line {index} of {name}"
-                    yield _parse(line, place), place
+        with self._open(file, "" if kind in DELIMITED else None) as stream:
+            yield from (_delimited if kind in DELIMITED else _objects)(stream, str(file))
 
     @contextmanager
-    def _open(self, file: Path) -> Iterator[TextIO]:
+    def _open(self, file: Path, newline: str | None = None) -> Iterator[TextIO]:
         try:
             with _unpacked(file) as raw:
                 named, mark = identify_sig_or_bom(raw.peek(4))
                 marked = not mark.isascii()  # UTF-7's mark is also ordinary text.
                 encoding = str(named if marked else self.encoding or "utf-8")
-                yield TextIOWrapper(raw, encoding)
+                yield TextIOWrapper(raw, encoding, newline=newline)
         except UnicodeError:
             if marked:
                 raise InputError(
                     f"{file} is marked as {encoding}, but is cut short or damaged. Save it again as UTF-8."
                 ) from None
             raise InputError(
-                f"{file} is not {encoding} text. If it is text, name its encoding, "
-                f"as in {self._section}.encoding=cp1252, or save it as UTF-8."
+                f"{file} is not {encoding} text. Unpack it if it is an archive, or else name its encoding, "
+                f"as in {self._section}.encoding=cp1252 or {self._section}.encoding=utf-16-le."
             ) from None
 
     def _pieces(self, file: Path) -> Iterator[str]:
         with self._open(file) as stream:
             held = ""
             while piece := stream.read(PIECE):
-                _refuse_nul(piece, file, stream, self._section)
-                piece = held + piece
-                # The last letter waits for the next piece, which may begin with its accent.
-                cut = len(piece) - 1
-                while cut and _joins_previous(piece[cut]):
-                    cut -= 1
-                held = piece[cut:]
-                yield _clean(piece[:cut])
-            yield _clean(held.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z.
+                if "\0" in piece:  # unmarked UTF-16 and tar files are valid UTF-8
+                    raise UnicodeError
+                # Joining marked files with `cat` leaves their marks at the start of lines.
+                piece = (held + piece if held else piece.removeprefix("\ufeff")).replace("\n\ufeff", "\n")
+                held = piece[-1:]
+                yield piece[:-1]
+            yield held
 
     def _texts(self, file: Path) -> Iterator[str]:
         for record, place in self.records_in(file, self.field):
@@ -156,22 +153,18 @@ class TextFiles:
     def _rows(self, file: Path, column: str | None) -> Iterator[Record]:
         import pyarrow
 
-        name = str(file)
-        kind = "Arrow" if _suffix(file) == ".arrow" else "Parquet"
+        places = (f"Row {number} of {file}" for number in count(1))
         try:
-            with (_arrow if kind == "Arrow" else _parquet)(file, column) as (columns, batches):
-                if column is not None and column not in columns:
-                    raise InputError(
-                        f"{file} has no column {column!r}, only {abridge(map(repr, columns)) or 'none'}. "
-                        f"Set {self._field_cure}"
-                    )
-                rows = (row for batch in batches for row in _records(batch, nested=column is None))
-                for index, row in enumerate(rows, 1):
-                    yield row, f"Row {index} of {name}"
+            for batch in _batches(file, column):
+                large = batch.nbytes > LONGEST
+                for rows in (batch.slice(row, 1) for row in range(len(batch))) if large else [batch]:
+                    if rows.nbytes > LONGEST:
+                        raise _too_long(next(places))
+                    yield from zip(_records(rows, nested=column is None), places, strict=False)
         except (OSError, UnicodeError, pyarrow.ArrowException) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise InputError(
-                f"Cannot read {file} as {kind} ({reason}). Download or write it again."
+                f"Cannot read {file} as {suffix(file)[1:].title()} ({reason}). Download or write it again."
             ) from None
 
     def _text(self, text: object, place: str) -> str:
@@ -187,22 +180,139 @@ class TextFiles:
             )
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
-        return _clean(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return text
 
 
-def _parse(line: str, place: str) -> dict[str, Any]:
-    try:
-        record = DECODER.decode(line)
-    except (ValueError, RecursionError) as error:
-        if line.startswith("["):
-            raise InputError(
-                f"{place} begins a JSON array. Write one object on each line, as jq -c '.[]' does."
-            ) from None
-        reason = getattr(error, "msg", "too large").removesuffix(" at")
-        raise InputError(f"{place} is not JSON ({reason}). Write one whole object on each line.") from None
+def _too_long(place: str) -> InputError:
+    return InputError(f"{place} is longer than the limit of {LONGEST:,} characters. Split or remove it.")
+
+
+def _lines(stream: TextIO, name: str, first: str = "") -> Iterator[str]:
+    lines = chain([first] if first else [], iter(partial(stream.readline, LONGEST + 1), ""))
+    for number, line in enumerate(lines, 1):
+        if len(line) > LONGEST:
+            raise _too_long(f"Line {number} of {name}")
+        yield line
+
+
+def _objects(stream: TextIO, name: str) -> Iterator[Record]:
+    """The objects of JSON Lines, or of one array."""
+    start = ""
+    while not start.strip("\ufeff \t\n") and (character := stream.read(1)):
+        start += character
+    if start.endswith("["):
+        yield from _elements(stream, name, 1 + start.count("\n"))
+        return
+    *blank, start = start.split("\n")
+    lines = _lines(stream, name, start + stream.readline(LONGEST))
+    for number, line in enumerate(lines, 1 + len(blank)):
+        if line := line.strip().lstrip("\ufeff"):
+            place = f"Line {number} of {name}"
+            try:
+                record = DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                raise _not_json(place, error) from None
+            yield _checked(record, place), place
+
+
+def _elements(stream: TextIO, name: str, line: int) -> Iterator[Record]:
+    """The rest of an array whose bracket has been read. `json.load` would hold all of it in memory."""
+    text = ""
+    at = 0
+    for number in count(1):
+        while True:
+            start = SPACE.match(text, at).end()  # type: ignore[union-attr]
+            place = f"Record {number} (line {line + text.count(chr(10), at, start)}) of {name}"
+            try:
+                empty = number == 1 and text.startswith("]", start)
+                record, end = (None, start) if empty else DECODER.raw_decode(text, start)
+                end = SPACE.match(text, end).end()  # type: ignore[union-attr]
+                if not text.startswith((",", "]"), end):
+                    raise json.JSONDecodeError("Expecting , or ] after it", "", 0)
+                break
+            except (ValueError, RecursionError) as error:
+                if len(text) - at > LONGEST:
+                    raise _too_long(f"{place} is not JSON, or") from None
+                if not (more := stream.read(max(PIECE, len(text) - at))):
+                    raise _not_json(place, error) from None
+                text = text[at:] + more
+                at = 0
+        if not empty:
+            yield _checked(record, place), place
+        line += text.count("\n", at, end)
+        at = end + 1
+        if text[end] == "]":
+            break
+    if (text[at:] + stream.read(PIECE)).strip():
+        raise InputError(f"{name} goes on after its array, on line {line}. Write one object on each line.")
+
+
+def _not_json(place: str, error: Exception) -> InputError:
+    reason = getattr(error, "msg", "too large").removesuffix(" at")
+    return InputError(
+        f"{place} is not JSON ({reason}). Write one whole object on each line, or one array of them."
+    )
+
+
+def _checked(record: object, place: str) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise InputError(f'{place} is not an object. Write one on each line, as in {{"text": "..."}}.')
+        raise InputError(f'{place} is not an object. Write each record as one, as in {{"text": "..."}}.')
     return record
+
+
+def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
+    """Every cell is text, as it was written: nothing is taken for a number, a date or a missing value."""
+    csv.field_size_limit(max(LONGEST, csv.field_size_limit()))
+    lines = _lines(stream, name)
+    header = next(lines, "").removeprefix("\ufeff")
+    delimiter = "\t" if suffix(Path(name)) == ".tsv" else ","
+    with suppress(csv.Error):  # a single column has none
+        delimiter = csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
+    rows = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
+    names: list[str] = []
+    place = f"Line 1 of {name}"
+    try:
+        for row in rows:
+            if not any(row):
+                pass
+            elif not names:
+                names = [cell.strip() for cell in row]
+                if twice := [each for each in names if each and names.count(each) > 1]:
+                    raise InputError(f"{place} names the column {twice[0]!r} twice. Rename one.")
+            elif len(row) < len(names) or any(row[len(names) :]):
+                raise csv.Error(f"{len(row)} cells, where the first line names {len(names)}")
+            else:
+                yield dict(zip(names, row, strict=False)), place
+            place = f"Line {rows.line_num + 1} of {name}"
+    except csv.Error as error:
+        raise InputError(
+            f"{place} is not a row of the table ({error}). Begin with the columns' names, and put a cell in "
+            f'quotes if it has {delimiter!r}, a line break or a quote, which is then written "".'
+        ) from None
+
+
+def _batches(file: Path, column: str | None) -> Iterator[Any]:
+    """With every column, if the table lacks `column`, so that a message can name them."""
+    from pyarrow import ipc, parquet
+
+    with ExitStack() as stack:
+        source = stack.enter_context(_unpacked(file))
+        if file != unpacked_name(file):  # a table keeps its index at its end
+            packed = source
+            source = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, source)
+            source.seek(0)
+        if suffix(file) == ".parquet":
+            table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            columns = [column] if column in table.schema_arrow.names else None
+            yield from table.iter_batches(256, columns=columns, use_threads=False)
+            return
+        if source.peek(6).startswith(b"ARROW1"):  # Arrow's two formats share a suffix
+            table = ipc.open_file(source)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            batches = table = ipc.open_stream(source)
+        yield from (batch.select([column]) if column in table.schema.names else batch for batch in batches)
 
 
 def _records(batch: Any, nested: bool) -> list[dict[str, Any]]:
@@ -227,93 +337,45 @@ def _as_written(value: Any, kind: Any) -> Any:
 
 
 def unpacked_name(file: Path) -> Path:
-    return file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
+    return file.with_suffix("") if file.suffix.lower() in UNPACKERS else file
 
 
-def _suffix(file: Path) -> str:
+def suffix(file: Path) -> str:
     return unpacked_name(file).suffix.lower()
 
 
 def has_records(file: Path) -> bool:
-    return _suffix(file) in JSON_LINES or _is_table(file)
+    return suffix(file) in RECORDS
 
 
-def _is_table(file: Path) -> bool:
-    with _unpacked(file) as raw:
-        return _suffix(file) in (".parquet", ".arrow") or raw.peek(5).startswith(b"PAR1\x15")
+@cache
+def _source_names() -> frozenset[str]:
+    """Such as "*.py" and "makefile"."""
+    return frozenset(name.lower() for _, _, names, _ in get_all_lexers(plugins=False) for name in names)
 
 
-@contextmanager
-def _seekable(file: Path) -> Iterator[Any]:
-    """A table keeps its index at its end, so one that was compressed as a whole is unpacked to disk."""
-    with ExitStack() as stack:
-        with _unpacked(file) as content:
-            if isinstance(getattr(content, "raw", None), FileIO):
-                source: Any = stack.enter_context(file.open("rb"))
-            else:
-                source = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(content, source)
-                source.seek(0)
-        yield source
+def is_source_code(file: Path) -> bool:
+    names = {f"*{suffix(file)}", unpacked_name(file).name.lower()}
+    return suffix(file) not in (*PROSE, *RECORDS) and not names.isdisjoint(_source_names())
 
 
-@contextmanager
-def _parquet(file: Path, column: str | None) -> Iterator[tuple[list[str], Iterator[Any]]]:
-    """The columns' names, and batches of rows."""
-    from pyarrow import parquet
-
-    with (
-        _seekable(file) as source,
-        parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as table,
-    ):
-        columns = None if column is None else [column]
-        yield table.schema_arrow.names, table.iter_batches(256, columns=columns, use_threads=False)
-
-
-@contextmanager
-def _arrow(file: Path, column: str | None) -> Iterator[tuple[list[str], Iterator[Any]]]:
-    """The same for Arrow's stream format, which `datasets` saves."""
-    from pyarrow import ipc
-
-    with _seekable(file) as source, ipc.open_stream(source) as table:
-        yield table.schema.names, (batch if column is None else batch.select([column]) for batch in table)
+def default_unit(file: Path) -> str:
+    return "file" if is_source_code(file) else "paragraph"
 
 
 @contextmanager
 def _unpacked(file: Path) -> Iterator[Any]:
     """The file's bytes, decompressed as they are read."""
     try:
-        with file.open("rb") as raw:
-            start = raw.peek(16)
-            unpack = next((each for magic, each in UNPACKERS.items() if re.match(magic, start)), None)
-            with unpack(raw) if unpack else raw as content:
-                if re.match(OTHER_ARCHIVES, content.peek(512)):
-                    raise InputError(
-                        f"{file} is an archive of a kind that Onward does not read. Unpack it first."
-                    )
-                yield content
+        with UNPACKERS.get(file.suffix.lower(), partial(open, mode="rb"))(file) as content:
+            yield content
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise unreadable(error) from None
-        raise InputError(f"{file} is compressed, but is cut short or damaged. Download it again.") from None
-
-
-def _refuse_nul(text: str, file: Path, stream: TextIO, section: str) -> None:
-    # Unmarked UTF-16 and many binary files are valid UTF-8, but real text has no NUL.
-    if "\0" in text:
+            raise unreadable(OSError(error.errno, error.strerror, str(file))) from None
         raise InputError(
-            f"{file} has NUL bytes, so it is not {stream.encoding} text. If it is UTF-16, "
-            f"set {section}.encoding=utf-16-le; otherwise unpack or clean it."
-        )
-
-
-def _joins_previous(character: str) -> bool:
-    return unicodedata.category(character).startswith("M") or "\u1160" <= character <= "\u11ff"  # Hangul
-
-
-def _clean(text: str) -> str:
-    # Joining marked files with `cat` leaves their marks in the middle.
-    return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+            f"{file} is cut short or damaged. Download it again, or if it is not compressed, "
+            f"rename it to {unpacked_name(file).name}."
+        ) from None
 
 
 def _join_into_pieces(texts: Iterator[str]) -> Iterator[str]:
@@ -335,7 +397,7 @@ def _split(pieces: Iterator[str], at: str) -> Iterator[str]:
         *whole, rest = re.split(at, rest + piece)
         yield from whole
         if len(rest) > PIECE:
-            # A file with no blank lines would otherwise be tokenized whole, at a hundred times its size.
+            # A file with no blank lines would otherwise be held whole.
             cut = max(rest.rfind("\n"), 0) or max(rest.rfind(" "), 0) or len(rest)
             yield rest[:cut]
             rest = rest[cut:]

@@ -30,7 +30,8 @@ class Characters:
         return len(self.characters)
 
     def encode(self, text: str) -> list[int]:
-        text = unicodedata.normalize("NFC", text)
+        if not self._ids.keys() >= set(text):  # a terminal may type an accent apart from its letter
+            text = unicodedata.normalize("NFC", text)
         if unknown := sorted(set(text) - self._ids.keys()):
             raise InputError(
                 f"The training text never had {abridge(map(repr, unknown))}, so the model cannot read it. "
@@ -74,7 +75,6 @@ class Pretrained:
         return int(self.backend.get_vocab_size())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        text = unicodedata.normalize("NFC", text)
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
 

@@ -1,12 +1,13 @@
 import gzip
 import json
+from itertools import chain
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
 from onward import InputError
-from onward.recipes.lm.records import RECORDS, TRAINING, VALIDATION, find_data, records, without
+from onward.recipes.lm.records import TEXTS, find_splits, records
 
 ROWS = [{"text": f"café {n}", "n": n} for n in range(5)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -32,9 +33,8 @@ FILES = {
 }
 
 
-def read(path, splits=TRAINING):
-    files = find_data("data.path", path, RECORDS, splits)
-    return [record for record, _ in records("data.path", path, files=files)]
+def read(path, split=None):
+    return [record for record, _ in records("data.path", path, split=split)]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -63,23 +63,28 @@ def test_a_saved_dataset_gives_its_own_rows_and_one_split(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved", num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(tmp_path / "saved/train").map(lambda row: {"n": -1})  # leaves a table there
     assert read(tmp_path) == read(tmp_path / "saved") == read(tmp_path / "saved/train") == ROWS[:4]
-    assert read(tmp_path / "saved", splits=VALIDATION) == ROWS[4:]
+    assert read(tmp_path / "saved", split="test") == ROWS[4:]
     with pytest.raises(InputError, match="no dev split, only train, test"):
-        read(tmp_path / "saved", splits=["dev"])
+        read(tmp_path / "saved", split="dev")
 
 
-def test_files_named_for_validation_are_not_trained_on_silently(tmp_path, caplog):
-    def warned(*names, held_out=()):
-        caplog.clear()
-        files = [tmp_path / name for name in names]
-        kept = without(files, [tmp_path / name for name in held_out], "data")
-        assert len(kept) == len(names) - len(held_out)
-        return caplog.text.partition("WARNING")[2]
-
-    hub = ["data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"]
-    assert "test-00000" in warned(*hub)
-    assert "valid" in warned("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", held_out=["wiki.test.txt"])
-    assert "validation" in warned("train/0.jsonl", "validation/0.jsonl")
-    assert not warned(*hub, held_out=hub[1:])
-    assert not warned("test/train-0.jsonl", "test/train-1.jsonl", "test/latest.jsonl")
-    assert not warned("a.txt", "test.txt")
+@pytest.mark.parametrize(
+    ("train", "val", "test"),
+    [
+        ("data/train-00000-of-00001.parquet", "", "data/test-00000-of-00001.parquet"),
+        ("extra.txt wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
+        ("train/0.jsonl train/test.jsonl", "validation/0.jsonl", ""),
+        ("Training.csv", "dev.csv", "test.csv"),
+        ("part-0.jsonl part-1.jsonl", "validation.jsonl", ""),
+        ("test/latest.jsonl test/train-0.jsonl test/train-1.jsonl", "", ""),
+        ("a.txt test.txt valley.txt", "", ""),
+        ("test_model.py train.py val.py", "", ""),
+    ],
+)
+@pytest.mark.parametrize("glob", ["", "**/*.*"])
+def test_files_that_are_named_for_validation_or_testing_are_held_out(tmp_path, glob, train, val, test):
+    expected = [[tmp_path / name for name in names.split()] for names in (train, val, test)]
+    for file in chain(*expected):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("text\n")
+    assert list(find_splits(tmp_path / glob, suffixes=TEXTS)) == expected

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 State = dict[str, Any]
 
-FORMAT = 1  # raise it when the same sources and settings would give other bytes
+FORMAT = 2  # raise it when the same sources and settings would give other bytes
 COMMIT_SECONDS = 1.0
 ABANDONED_SECONDS = 300.0  # under NFSv3, a lock outlives a node that dies
 

@@ -1,115 +1,263 @@
-"""The files of language data, and their records, each with its place for error messages."""
+"""The one reader of language data: from a setting to its files, split by split, and to their records."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from onward import InputError
 from onward.errors import abridge
+from onward.recipes.lm.hub import HubDataset
 from onward.recipes.paths import expand, files_below, find_files, name_order
-from onward.recipes.text_files import Record, TextFiles, unpacked_name
+from onward.recipes.text_files import (
+    DELIMITED,
+    PROSE,
+    Record,
+    TextFiles,
+    is_source_code,
+    suffix,
+    unpacked_name,
+)
+from onward.recipes.text_files import RECORDS as RECORDS
 
 log = logging.getLogger(__name__)
 
-RECORDS = (".jsonl", ".ndjson", ".parquet", ".arrow")
-TRAINING = ("train",)
-VALIDATION = ("validation", "val", "valid", "dev", "test")
-TESTING = ("test",)
+TEXTS = (".txt", *RECORDS)
+TRAINING = ("train", "training")
+VALIDATION = ("validation", "val", "valid", "dev", "eval")
+TESTING = ("test", "testing")
+FIELDS = ("text", "messages", "conversations", "prompt", "instruction")  # by which a table is told from notes
+NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|md|rst|json))?", re.IGNORECASE)
 
 
 def records(
-    key: str, path: object, encoding: str | None = None, files: list[Path] | None = None
+    key: str,
+    path: object,
+    encoding: str | None = None,
+    files: list[Path] | None = None,
+    split: str | None = None,
 ) -> Iterator[Record]:
     """Each object or row that the setting `key` names, with its place, as in "Line 3 of a.jsonl".
 
-    A row has None in the columns that it does not use. `files` are those to read, if not all that train.
+    A table's row has None in the columns that it does not use, and a CSV's has "".
+    `files` are those to read, if they have been found already.
     """
-    reader = TextFiles(key, path, encoding, "", files or find_data(key, path, RECORDS, TRAINING))
+    reader = TextFiles(key, path, encoding, "", files or find_data(key, path, RECORDS, split))
     return (record for file in reader.files for record in reader.records_in(file))
 
 
-def find_data(key: str, path: object, suffixes: Sequence[str], splits: Sequence[str]) -> list[Path]:
-    """One file, a glob's matches, a saved dataset's tables, or a folder's files of these kinds, packed or not."""
-    if not os.path.isdir(folder := expand(key, path)):
-        return find_files(key, path, suffixes)
-    below = files_below(folder)
-    found = []
-    others = set(below)
-    # Sorted by depth, a dict of splits comes before the splits that it holds.
-    for file in sorted(below, key=lambda file: len(file.parts)):
-        if file in others and _describes_dataset(file):
-            found += _saved_tables(key, file, splits)
-            others = {other for other in others if file.parent not in other.parents}
-    # An archive often lies beside what was unpacked from it.
-    others -= {file for file in others if file != unpacked_name(file) and unpacked_name(file) in others}
-    loose = {file for file in others if _is_data(file, suffixes)}
-    if not found and not loose:  # beside other data, these are notes about it
-        loose = {file for file in others if file.suffix.lower() == ".json"}
-    if not found and not loose:
+def find_data(
+    key: str,
+    path: object,
+    suffixes: Sequence[str] = RECORDS,
+    split: str | tuple[str, ...] | None = None,
+    field: str = "text",
+) -> list[Path]:
+    """The files of `split`. Without one, all of a folder or glob, or the training split of a dataset that has several.
+
+    `path` is a file, a glob, a folder with files of these kinds, a saved dataset, or an `hf://` name.
+    """
+    found = Found(key, path, suffixes, field)
+    if isinstance(split, tuple):
+        return found.choose(split) if found.declared else found.files
+    if split is not None:
+        return found.split(split)
+    return found.choose(TRAINING) if found.declared else found.files
+
+
+def without(files: list[Path], held_out: list[Path], section: str) -> list[Path]:
+    return _without(files, held_out) or files
+
+
+class Splits(NamedTuple):
+    """No file is in `train` and in another, unless that would leave nothing to train on."""
+
+    train: list[Path]
+    val: list[Path]
+    test: list[Path]
+
+
+def find_splits(
+    path: object,
+    val_path: object = None,
+    test_path: object = None,
+    split: str | None = None,
+    suffixes: Sequence[str] = RECORDS,
+    field: str = "text",
+    section: str = "data",
+) -> Splits:
+    """What is trained on, and what is held out: the files that are named, or else the splits that `path` has."""
+    found = Found(f"{section}.path", path, suffixes, field)
+    train = found.choose(TRAINING) if split is None else found.split(split)
+    held_out = []
+    for key, given, names in (("val_path", val_path, VALIDATION), ("test_path", test_path, TESTING)):
+        if given is not None:
+            other = Found(f"{section}.{key}", given, suffixes, field)
+            held_out.append(other.choose((*names, *TESTING)) if other.has_splits else other.files)
+        else:
+            held_out.append(found.first(names) if split is None else [])
+    val, test = held_out
+    if val_path is None and test_path is not None:
+        val = _without(val, test)
+    if test_path is None:
+        test = _without(test, val)
+    if not (kept := _without(train, [*val, *test])):
+        log.warning(
+            f"{section}.val_path or test_path names every file of its path, so it scores what it trains on.",
+            extra={"kept": True},
+        )
+    for files, given, purpose in ((val, val_path, "validation"), (test, test_path, "testing")):
+        if files and (given is None or _without(train, files) != train):
+            log.info(f"{section}.path has files for {purpose}. They are not trained on: {abridge(files, 3)}.")
+    return Splits(kept or train, val, test)
+
+
+def text_sets(
+    path: object, val_path: object, test_path: object, split: str | None, encoding: str | None, field: str
+) -> dict[str, TextFiles]:
+    """A reader for each of `path`, `val_path` and `test_path` that has files."""
+    given = {"path": path, "val_path": val_path, "test_path": test_path}
+    found = find_splits(path, val_path, test_path, split, TEXTS, str(field))
+    return {
+        key: TextFiles(f"data.{key if given[key] else 'path'}", given[key] or path, encoding, field, files)
+        for key, files in zip(given, found, strict=True)
+        if files
+    }
+
+
+def _without(files: list[Path], others: list[Path]) -> list[Path]:
+    real = {os.path.realpath(file) for file in others}
+    return [file for file in files if os.path.realpath(file) not in real]
+
+
+class Found:
+    """Owns what one setting names: the splits that a dataset declares, and loose files, whose names may tell theirs."""
+
+    def __init__(self, key: str, path: object, suffixes: Sequence[str], field: str) -> None:
+        self._key = key
+        self._path = path
+        self.declared: dict[str, Callable[[], list[Path]]] = {}
+        self.files: list[Path] = []
+        if isinstance(path, str) and path.startswith("hf://"):
+            dataset = HubDataset(key, path)
+            self.declared = dataset.declared_splits()
+            path = None if self.declared else dataset.download()
+        if not self.declared:
+            folder = expand(key, path)
+            self.files = (
+                self._search(folder, suffixes, field) if folder.is_dir() else find_files(key, path, ())
+            )
+        root = os.path.commonpath([file.absolute().parent for file in self.files] or ["."])
+        self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
+        # A repository's train.py and tests are no splits.
+        code = any(map(is_source_code, self.files))
+        self._roles = {file: None if code else _role(name) for file, name in self._names.items()}
+        self.has_splits = bool(self.declared) or (TRAINING in self._roles.values() and len(self.files) > 1)
+        if not self.has_splits:  # then only the plainest names count
+            plain = r"val(id|idation)?(/|[-_.\d]*(of[-_.\d]*)?\.)"
+            named = [file for file, name in self._names.items() if re.match(plain, name) and not code]
+            self._roles = dict.fromkeys(named if len(named) < len(self.files) else [], VALIDATION)
+
+    def first(self, names: Sequence[str]) -> list[Path]:
+        """The files of the first of these splits that there is. Those that are named for none are for training."""
+        for name in names:
+            loose = [file for file in self.files if name in (self._roles.get(file) or TRAINING)]
+            if files := self.declared.get(name, list)() + loose:
+                return files
+        return []
+
+    def choose(self, names: Sequence[str]) -> list[Path]:
+        only = list(self.declared) if len(self.declared) == 1 and names is TRAINING else []
+        return self.first([*names, *only]) or self.split(names[0])
+
+    def split(self, name: str) -> list[Path]:
+        word = re.compile(rf"(?<![a-z]){re.escape(str(name).lower())}(?![a-z])")
+        if files := self.first([name]) or [file for file, each in self._names.items() if word.search(each)]:
+            return files
         raise InputError(
-            f"{key}={path} has no {', '.join(suffixes)} files. Name a file, or a glob such as '{folder}/*'."
+            f"{self._key}={self._path} has no {name} split, only {abridge(self.declared or self._names.values())}. "
+            + (
+                f"Set {self._key.removesuffix('path')}split to one."
+                if self._key.endswith(".path")
+                else "Name files."
+            )
         )
-    if left_out := sorted(others - loose, key=name_order):
-        names = (file.relative_to(folder) for file in left_out)
-        log.warning("%s=%s has files of other kinds, which are left out: %s.", key, path, abridge(names, 3))
-    return found + sorted(loose, key=name_order)
+
+    def _search(self, folder: Path, suffixes: Sequence[str], field: str) -> list[Path]:
+        below = files_below(folder)
+        saved = []
+        others = set(below)
+        # Sorted by depth, a dict of splits comes before the splits that it holds.
+        for file in sorted(below, key=lambda file: len(file.parts)):
+            if file in others and _describes_dataset(file):
+                saved += self._saved_tables(file)
+                others = {other for other in others if file.parent not in other.parents}
+        # An archive often lies beside what was unpacked from it.
+        others -= {file for file in others if file != unpacked_name(file) and unpacked_name(file) in others}
+        others -= {file for file in others if NOTES.fullmatch(file.name)}
+        readable = {file for file in others if suffix(file) in suffixes}
+        loose = sure = {file for file in readable if _is_data(file, field)}
+        if not saved and not self.declared:
+            loose = sure or readable
+            code = {file for file in others if is_source_code(file) or suffix(file) in PROSE}
+            if ".txt" in suffixes and len(code) > len(sure) and _size(code - loose) > _size(loose):
+                loose = code  # a repository, and not data with a script beside it
+        if not (saved or self.declared or loose):
+            raise InputError(
+                f"{self._key}={self._path} has no {', '.join(suffixes)} files. "
+                f"Name a file, or a glob such as '{folder}/*'."
+            )
+        if left_out := sorted(others - loose, key=name_order):
+            names = abridge((file.relative_to(folder) for file in left_out), 3)
+            log.warning(
+                f"{self._key}={self._path} has files of other kinds, which are left out: {names}.",
+                extra={"kept": True},
+            )
+        return saved + sorted(loose, key=name_order)
+
+    def _saved_tables(self, index: Path) -> list[Path]:
+        """What `save_to_disk` wrote. The folder may also hold the tables that `map` has cached since."""
+        try:
+            listed = json.loads(index.read_bytes())
+            if index.name == "state.json":
+                return [index.with_name(each["filename"]) for each in listed["_data_files"]]
+            names = list(listed["splits"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{index} is not as `datasets` saves it. Save the dataset again.") from None
+        for name in names:
+            tables = self.declared.get(name, list)() + self._saved_tables(index.parent / name / "state.json")
+            self.declared[name] = tables.copy
+        return []
 
 
-def without(files: list[Path], held_out: Sequence[Path], section: str) -> list[Path]:
-    """Validation files often lie in the folder that is trained on."""
-    real = {os.path.realpath(file) for file in held_out}
-    kept = [file for file in files if os.path.realpath(file) not in real]
-    if not kept:
-        log.warning(
-            f"{section}.val_path or test_path names every file of its path, so it scores what it trains on."
-        )
-    elif len(kept) < len(files):
-        log.info(f"{section}.path includes files of its val_path or test_path. They are not trained on.")
-    if others := _of_other_splits(kept or files):
-        log.warning(
-            f"{section}.path trains on files that are named for validation or testing: {abridge(others, 3)}. "
-            f"To keep them out, set it to a glob of the training files, or name them in {section}.val_path."
-        )
-    return kept or files
+def _role(name: str) -> Sequence[str] | None:
+    """The split that the outermost part of a path names. Words among spaces are those of a title."""
+    for part in Path(name).parts:
+        words = set() if " " in part else set(re.findall("[a-z]+", part))
+        if roles := [role for role in (TRAINING, VALIDATION, TESTING) if words.intersection(role)]:
+            return roles[0]
+    return None
 
 
-def _of_other_splits(files: list[Path]) -> list[str]:
-    """As a download from the Hub has them, beside files that are named for training."""
-    root = os.path.commonpath([file.parent for file in files])
-    names = [str(file.relative_to(root)) for file in files]
-    words = {name: set(re.findall("[a-z]+", name.lower())) for name in names}
-    others = [name for name in names if words[name].isdisjoint(TRAINING)]
-    return [name for name in others if words[name] & {*VALIDATION}] if len(others) < len(names) else []
+def _size(files: set[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def _is_data(file: Path, suffixes: Sequence[str]) -> bool:
-    name = unpacked_name(file)
-    return name.suffix.lower() in suffixes or (name != file and name.suffix.lower() == ".json")
+def _is_data(file: Path, field: str) -> bool:
+    """JSON and CSV files are as often notes about the data beside them."""
+    if file.suffix.lower() not in (".json", *DELIMITED):
+        return True
+    reader = TextFiles("", file, "latin-1", field, [file])
+    with suppress(InputError, StopIteration), closing(reader.records_in(file)) as rows:
+        return not next(rows)[0].keys().isdisjoint((field, *FIELDS))
+    return False
 
 
 def _describes_dataset(file: Path) -> bool:
     return file.name == "dataset_dict.json" or (
         file.name == "state.json" and file.with_name("dataset_info.json").is_file()
     )
-
-
-def _saved_tables(key: str, index: Path, splits: Sequence[str]) -> list[Path]:
-    """What `save_to_disk` wrote. The folder may also hold the tables that `map` has cached since."""
-    try:
-        listed = json.loads(index.read_bytes())
-        if index.name == "state.json":
-            return [index.with_name(each["filename"]) for each in listed["_data_files"]]
-        names = list(listed["splits"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{index} is not as `datasets` saves it. Save the dataset again.") from None
-    chosen = [name for name in splits if name in names]
-    if not chosen:
-        raise InputError(
-            f"{index.parent} has no {splits[0]} split, only {abridge(names)}. Set {key} to one split's folder."
-        )
-    if len(names) > 1:
-        log.info("%s reads the %s split of %s.", key, chosen[0], index.parent)
-    return _saved_tables(key, index.parent / chosen[0] / "state.json", splits)

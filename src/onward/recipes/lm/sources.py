@@ -15,20 +15,21 @@ from onward import InputError
 from onward.errors import abridge, suggest
 from onward.recipes.checks import number
 from onward.recipes.lm.cache import Entry, Writer, digest
-from onward.recipes.lm.records import RECORDS, TESTING, TRAINING, VALIDATION, find_data, without
+from onward.recipes.lm.records import TEXTS, find_splits
 from onward.recipes.paths import unreadable
-from onward.recipes.text_files import TextFiles, check_document, unpacked_name
+from onward.recipes.text_files import TextFiles, check_document, default_unit, suffix
 
 DEFAULTS = {
     "path": None,
+    "split": None,
     "weight": 1,
     "field": "text",
     "val_path": None,
     "test_path": None,
-    "document": "paragraph",
+    "document": None,
     "encoding": None,
 }
-KINDS = (".txt", *RECORDS)
+PATHS = ("path", "val_path", "test_path")
 TRIED_FILES = 32
 
 
@@ -48,6 +49,7 @@ class Texts:
         )
         self.section = f"data.sources.{name}"
         self.files = files
+        key = "path" if options[key] is None else key
         self.reader = TextFiles(
             f"{self.section}.{key}", options[key], options["encoding"], options["field"], files, self.section
         )
@@ -104,7 +106,7 @@ class Texts:
                 content.update(block)
                 writer.progressed(partial(self.fraction, index))
             self.check_unchanged(index)
-            kind = unpacked_name(self.files[index]).suffix.lower()  # decides how the bytes are read
+            kind = suffix(self.files[index]), default_unit(self.files[index])  # decide how the bytes are read
             writer.state.update(
                 files=index + 1, content=digest(writer.state.get("content"), kind, content.hexdigest())
             )
@@ -157,12 +159,10 @@ def _source(name: str, given: object) -> Source:
     options = {**DEFAULTS, **{key: value for key, value in given.items() if value is not None}}
     weight = number(f"{section}.weight", options["weight"])
     check_document(f"{section}.document", options["document"])
-    files = find_data(f"{section}.path", options["path"], KINDS, TRAINING)
-    held_out = {
-        key: Texts(name, key, options, find_data(f"{section}.{key}", options[key], KINDS, splits))
-        for key, splits in (("val_path", VALIDATION), ("test_path", TESTING))
-        if options[key] is not None
-    }
-    files = without(files, [file for texts in held_out.values() for file in texts.files], section)
-    train = Texts(name, "path", options, files)
-    return Source(name, weight, train, held_out.get("val_path"), held_out.get("test_path"))
+    paths = [options[key] for key in PATHS]
+    found = find_splits(*paths, options["split"], TEXTS, str(options["field"]), section)
+    val, test = (
+        Texts(name, key, options, files) if files else None
+        for key, files in zip(PATHS[1:], found[1:], strict=True)
+    )
+    return Source(name, weight, Texts(name, "path", options, found.train), val, test)
