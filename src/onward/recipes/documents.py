@@ -14,6 +14,7 @@ from onward import Data, InputError
 from onward.recipes.checks import number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.records import text_sets
+from onward.recipes.lm.tokenizing import encode
 from onward.recipes.orders import Bucketed
 from onward.recipes.text_files import TextFiles, check_document
 from onward.recipes.tokenizers import Pretrained, from_json
@@ -50,12 +51,8 @@ def tokenize(files: TextFiles, unit: str | None, tokenizer: Pretrained, context:
     tokens = array("H" if len(tokenizer) <= 1 << 16 else "I")
     bounds = array("q")
     for document in (each for file in files.files for each in files.documents_in(file, unit)):
-        ids = tokenizer.encode(document)
-        # With the start token in front, the first word is trained too, and sampling needs no prompt.
-        ids = [tokenizer.start] * (ids[:1] != [tokenizer.start]) + ids
-        ids += [tokenizer.end] * (len(ids) < 2 or ids[-1] != tokenizer.end)
         first = len(tokens)
-        tokens.extend(ids)
+        tokens += encode(tokenizer, tokens.typecode, [document])[0]
         for start in range(first, len(tokens) - 1, context):
             bounds.extend((start, min(start + context + 1, len(tokens))))
     if not bounds:

@@ -1,7 +1,10 @@
 """`data=text`: text as characters."""
 
+import re
 import sys
+import unicodedata
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +34,21 @@ class PythonReference:
         yield "\n\n".join({" ".join(part.split()): part for part in paragraphs if part.strip()}.values())
 
 
-Source = TextFiles | PythonReference
+class Composed:
+    """Text as weights know it that have only seen composed accents and plain line ends."""
+
+    def __init__(self, source: "Source") -> None:
+        self.name: str = source.name
+        self._source = source
+
+    def text(self) -> Iterator[str]:
+        rest = ""
+        for piece in chain(self._source.text(), ["\n"]):
+            lines, end, rest = (rest + piece).rpartition("\n")
+            yield unicodedata.normalize("NFC", re.sub("\r\n?", "\n", re.sub("[\ufeff\x1a]", "", lines + end)))
+
+
+Source = TextFiles | PythonReference | Composed
 
 
 def code_points(source: Source) -> Iterator[NDArray[np.uint32]]:
@@ -101,6 +118,11 @@ def text(
     saved = Characters("") if tokenizer_json is None else from_json(tokenizer_json)
     if not isinstance(saved, Characters):
         raise InputError("These weights were trained on a pretrained tokenizer's ids. Use data=documents.")
+    if saved.characters and not set().union(*alphabets) <= set(saved.characters):
+        composed: dict[str, Source] = {key: Composed(source) for key, source in sources.items()}
+        sizes, letters = zip(*map(length_and_characters, composed.values()), strict=True)
+        if set().union(*letters) <= set(saved.characters):  # the embedding has no row for another
+            sources, lengths, alphabets = composed, sizes, letters
     tokenizer = Characters([*saved.characters, *sorted(set().union(*alphabets))])
 
     tokens = {

@@ -66,9 +66,10 @@ class Rows:
         rows = np.zeros(len(packs), self.layout)
         rows["used"] = used
         rows["ids"] = self._end
-        rows["ids"][np.arange(context + 1) < used[:, None]] = ids[
-            np.repeat(firsts, lengths) + _ramps(lengths)
-        ]
+        # In 32 bits, since one document may be all of `ids`.
+        places = np.repeat((firsts - np.cumsum(lengths) + lengths).astype(np.int32), lengths)
+        places += np.arange(len(places), dtype=np.int32)
+        rows["ids"][np.arange(context + 1) < used[:, None]] = ids[places]
         rows["ids"][np.arange(len(packs)), used] = ids[firsts[lasts] + lengths[lasts]]
         breaks = np.zeros((len(packs), 8 * rows["breaks"].shape[1]), bool)
         breaks[owners, columns] = columns > 0

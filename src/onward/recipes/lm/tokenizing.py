@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import time
 import zlib
@@ -11,6 +12,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,8 @@ from onward.recipes.tokenizers import Pretrained
 log = logging.getLogger(__name__)
 
 BATCH = 1 << 18  # characters
+LONG = 1 << 17  # a longer document is tokenized in parts, since that takes hundreds of bytes a character
+MARGIN = 1 << 10  # characters on either side of a cut that may bear on its tokens
 DOCUMENT = np.dtype([("end", "<i8"), ("hash", "<u4")])  # where its ids end, and a hash of its text
 
 
@@ -116,19 +120,56 @@ def _batches(texts: Texts, start: Place, writer: Writer) -> Generator[tuple[list
 
 
 def _encode(tokenizer: Pretrained, code: str, batch: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The ids, with each document between a start and an end token, and the documents' records."""
-    ids = array(code)
-    ends = []
-    for encoding in tokenizer.backend.encode_batch_fast(batch):
-        own = encoding.ids
-        first = len(ids)
-        if not own or own[0] != tokenizer.start:
-            ids.append(tokenizer.start)
-        ids.fromlist(own)
-        if len(ids) < first + 2 or ids[-1] != tokenizer.end:
-            ids.append(tokenizer.end)
-        ends.append(len(ids))
+    """The ids, and the documents' records."""
+    ids, ends = encode(tokenizer, code, batch)
     documents = np.empty(len(batch), DOCUMENT)
     documents["end"] = ends
     documents["hash"] = [zlib.crc32(text.encode()) for text in batch]
     return np.asarray(ids), documents
+
+
+def encode(tokenizer: Pretrained, code: str, batch: list[str]) -> tuple["array[int]", list[int]]:
+    """The ids, of the type `code`, and where each document's end.
+
+    With the start token in front, the first word is trained too, and sampling needs no prompt.
+    """
+    ids = array(code)
+    ends = []
+    short = iter(tokenizer.backend.encode_batch_fast([text for text in batch if len(text) <= LONG]))
+    for text in batch:
+        own = array(code, next(short).ids) if len(text) <= LONG else _in_parts(tokenizer.backend, code, text)
+        first = len(ids)
+        if not own or own[0] != tokenizer.start:
+            ids.append(tokenizer.start)
+        ids += own
+        if len(ids) < first + 2 or ids[-1] != tokenizer.end:
+            ids.append(tokenizer.end)
+        ends.append(len(ids))
+    return ids, ends
+
+
+def _in_parts(backend: Any, code: str, text: str) -> "array[int]":
+    """The ids of the whole. Each part is read after the text before it, and ends where a token does."""
+
+    def span(start: int, stop: int) -> list[int]:
+        part = text[max(0, start) : stop]
+        return list(backend.encode_batch_fast([part], add_special_tokens=False)[0].ids)
+
+    def parts_tokens(at: int) -> bool:
+        before = span(at - MARGIN, at)
+        return span(at - MARGIN, at + MARGIN)[: len(before)] == before
+
+    marked = backend.encode("a")  # shows what the tokenizer puts around a text
+    inner = [index for index, sequence in enumerate(marked.sequence_ids) if sequence is not None] or [
+        len(marked)
+    ]
+    ids = array(code, marked.ids[: inner[0]])
+    start = 0
+    while start < len(text):
+        near = start + LONG
+        words = (word.end() for word in re.compile(r"\S(?=\s)").finditer(text, near, near + LONG))
+        stop = next(filter(parts_tokens, chain(islice(words, 8), range(near, near + MARGIN))), len(text))
+        ids.fromlist(span(start - MARGIN, stop)[len(span(start - MARGIN, start)) :])
+        start = stop
+    ids.fromlist(marked.ids[inner[-1] + 1 :])
+    return ids
