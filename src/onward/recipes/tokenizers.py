@@ -51,6 +51,7 @@ class Pretrained:
 
     `files` are those that transformers keeps beside tokenizer.json, with the chat template.
     `chat` is true if the model is trained on chats, and `stops` are then the ids that end a reply.
+    `split` tells how those chats were split, so that a run which starts from the weights holds out the same.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Pretrained:
         files: Mapping[str, str] | None = None,
         stops: Iterable[int] = (),
         chat: bool = False,
+        split: str | dict[str, Any] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -68,6 +70,7 @@ class Pretrained:
         self.files = dict(files or {})
         self.stops = sorted(stops)
         self.chat = chat
+        self.split = split
         opening = self.encode("")
         self.start = opening[0] if opening else end or 0
 
@@ -83,7 +86,7 @@ class Pretrained:
 
     def to_json(self) -> str:
         return tokenizer_json.of_backend(
-            self.backend, self.end, files=self.files, stops=self.stops, chat=self.chat
+            self.backend, self.end, files=self.files, stops=self.stops, chat=self.chat, split=self.split
         )
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -154,7 +157,10 @@ def from_json(text: str) -> Tokenizer:
             return Characters(characters)
         case {"type": "pretrained", "end": int() | None as end, "tokenizer": dict(described)}:
             backend = hf_extra("tokenizers").Tokenizer.from_str(json.dumps(described))
-            return Pretrained(backend, end, saved.get("files"), saved.get("stops", ()), "chat" in saved)
+            split = saved.get("split", {"files": saved.get("files", {})} if "chat" in saved else None)
+            return Pretrained(
+                backend, end, saved.get("files"), saved.get("stops", ()), "chat" in saved, split
+            )
         case {"type": "transformers", "files": dict(files)}:
             return Slow({name: base64.b64decode(data) for name, data in files.items()})
     raise InputError(

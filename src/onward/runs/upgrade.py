@@ -1,6 +1,8 @@
 """What runs of earlier releases meant by what they stored."""
 
+import json
 from collections.abc import Mapping
+from datetime import date
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,30 @@ def data_seed(checkpoint: Checkpoint) -> int | None:
     first: Any = run.read().data_seed if run.exists() else None
     seed = config.get("seed", 0) if first is None else first
     return int(resolvers.resolve({"seed": seed}, "seed")) if "data" in config else None
+
+
+def splits_by_tokens(tokenizer: str) -> bool:
+    """Whether a saved tokenizer is that of a run on chats from before they were split by their messages."""
+    return tokenizer.endswith('"chat": true}')
+
+
+def with_split(tokenizer: str, checkpoint: Checkpoint, fingerprint: str | None) -> str:
+    """Such a tokenizer, with all that decided its run's split: the templates, the day and the settings."""
+    saved = json.loads(tokenizer)
+    data = (
+        disk.read_yaml(checkpoint.path / "config.yaml").get("data")
+        if "config.yaml" in checkpoint.files
+        else None
+    )
+    given = {key: each for key, each in (data or {}).items() if key in ("context", "pack", "val_fraction")}
+    split = {**resolvers.resolve(given), "files": saved.get("files", {}), "fingerprint": fingerprint}
+    if data and data.get("val_path") is not None:
+        split["val_fraction"] = 0
+    run = Run(checkpoint.path.parent.parent)
+    attempts = run.read().attempts if run.exists() else []
+    began = [each.started for each in attempts if each.start_step < checkpoint.step <= each.step]
+    split["day"] = date.fromtimestamp(max(began, default=checkpoint.path.stat().st_mtime)).isoformat()
+    return json.dumps({**saved, "split": split})
 
 
 def splits_by_seed(run: Run) -> bool:

@@ -88,8 +88,8 @@ def test_reasoning_and_calls_are_trained_as_rendered_and_results_of_tools_are_no
     thought = "<think>\nhm\n</think>\n\n"
     called = [*turns("Q"), CALL, {"role": "tool", "content": "7"}, {"role": "assistant", "content": "Seven"}]
     assert scored_texts(read("qwen3", [turns("Q", thought + "A", "R", thought + "B"), called])) == [
-        "A<|im_end|>",  # the template drops earlier reasoning
         thought + "B<|im_end|>",
+        thought + "A<|im_end|>",  # in a row of its own, since the template drops earlier reasoning
         '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call><|im_end|>',
         "Seven<|im_end|>",
     ]
@@ -181,7 +181,7 @@ def test_prompts_and_completions_are_chats_whose_earlier_replies_are_not_trained
         ({"prompt": "Q"}, "is no chat"),
         ({"messages": "Q"}, "is not a list"),
         ({"messages": []}, "is empty"),
-        ({"messages": [{"from": "gpt", "value": "A"}]}, "has no role"),
+        ({"messages": [{"speaker": "gpt", "value": "A"}]}, "has no role"),
         ({"messages": [{"role": "asistant", "content": "A"}]}, "'asistant'"),
         ({"messages": turns("Q", 7)}, "message 2 .* no text"),
         ({"messages": [*turns("Q"), CALL]}, "leaves out the tool_calls"),

@@ -150,7 +150,13 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
     if "tokenizer.json" not in checkpoint.files:
         return None
     checkpoint.verify(["tokenizer.json"])
-    return disk.read_bytes(checkpoint.path / "tokenizer.json").decode()
+    text = disk.read_bytes(checkpoint.path / "tokenizer.json").decode()
+    if not upgrade.splits_by_tokens(text):
+        return text
+    checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
+    with closing(CheckpointReader(checkpoint)) as reader:
+        fingerprint = reader.state("fingerprint") if reader.has(layout.paths("fingerprint")[None]) else {}
+    return upgrade.with_split(text, checkpoint, fingerprint.get("content of train"))
 
 
 def data_seed_of(checkpoint: Checkpoint) -> int | None:

@@ -1,41 +1,36 @@
 """`data=chat`: conversations under the model's own template, with the loss on the replies alone."""
 
 import copy
+import datetime
 import logging
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from onward import Data, InputError
 from onward.errors import abridge
-from onward.recipes.chat_template import EXTRAS, Message, Reply, Template, TemplateError
+from onward.recipes.chat_template import Template, dated, is_dated
 from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
-from onward.recipes.lm.conversations import Conversation, conversation
+from onward.recipes.lm.chat_reader import Chat, Reader, Tokenized
+from onward.recipes.lm.earlier_chats import EarlierTemplate
 from onward.recipes.lm.packing import best_fit
-from onward.recipes.lm.records import RECORDS, TESTING, TRAINING, VALIDATION, find_data, records, without
+from onward.recipes.lm.records import find_splits, records
+from onward.recipes.text_files import Record
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
 
 log = logging.getLogger(__name__)
 
-BATCH = 512  # conversations that are tokenized together
-
-
-class Chat(NamedTuple):
-    """A conversation's ids, and which of them the loss covers."""
-
-    ids: NDArray[np.int32]
-    scored: NDArray[np.bool_]
+CONTEXT = 1024
+DAY = datetime.date(2024, 7, 26)  # what Llama 3's templates print where they have no clock
 
 
 class Chats:
@@ -86,97 +81,39 @@ def pad(samples: list[tuple[Tensor, Tensor, Tensor]], packed: bool) -> tuple[Ten
     return (inputs, targets, positions) if packed else (inputs, targets)
 
 
-class Reader:
-    """Turns records into chats, and reports those that it cuts or leaves out."""
+def report(key: str, path: object, read: list[Tokenized], context: int, *, truncate: bool) -> None:
+    """Tell what is cut or left out. Without `truncate`, most of the conversations must fit."""
+    if not read:
+        raise InputError(f"{key}={path} is empty. Name a file that has conversations in it.")
+    long = [each for each in read if each.length is None or each.length > context]
+    lengths = [each.length for each in long if each.length]
+    too_long = f"longer than data.context={context}"
+    cure = "Raise data.context, or split them."
+    if long and len(lengths) == len(long):
+        cure = f"data.context={max(lengths)} would keep them whole."
 
-    def __init__(self, template: Template, tokenizer: Pretrained, context: int, encoding: str | None) -> None:
-        self._template = template
-        self._backend = tokenizer.backend
-        self._context = context
-        self._encoding = encoding
-        self.example: list[Message] = []  # the opening of the conversation that was last seen to have one
-        self.stops: set[int] = set()
+    def counted(found: list[Tokenized], what: str, advice: str) -> str:
+        places = abridge([each.place for each in found], 3)
+        return f"{len(found):,} of {len(read):,} conversations in {key} {what} ({places}). {advice}"
 
-    def read(self, key: str, path: object, files: list[Path]) -> list[Chat]:
-        chats = []
-        cut: list[str] = []
-        beyond: list[str] = []
-        silent: list[str] = []
-        longest = 0
-        for place, (ids, scored) in self._tokenized(key, path, files):
-            if not scored.any():
-                silent.append(place)
-                continue
-            length = int(np.flatnonzero(scored)[-1])  # what follows the last reply teaches nothing
-            longest = max(longest, length)
-            kept = slice(min(length, self._context) + 1)
-            if not scored[kept].any():
-                beyond.append(place)
-                continue
-            if length > self._context:
-                cut.append(place)
-            chats.append(Chat(ids[kept], scored[kept]))
-        total = len(chats) + len(beyond) + len(silent)
-        if not total:
-            raise InputError(f"{key}={path} is empty. Name a file that has conversations in it.")
-        too_long = f"longer than data.context={self._context}"
-        cure = f"data.context={longest} would keep them whole."
-        reports = [
-            f"{len(places):,} of {total:,} conversations in {key} {what} ({abridge(places, 3)}). {advice}"
-            for places, what, advice in (
-                (cut, f"are {too_long}, and are truncated", cure),
-                (beyond, f"are {too_long}, have no reply tokens within it, and are left out", cure),
-                (silent, "have no reply tokens, and are left out", "Give each a turn of the assistant."),
-            )
-            if places
-        ]
-        if not chats:
-            raise InputError(" ".join(reports))
-        for report in reports:
-            log.warning(report)
-        return chats
-
-    def _tokenized(self, key: str, path: object, files: list[Path]) -> Iterator[tuple[str, Chat]]:
-        rendered = (
-            (place, *self._render(conversation(record, place), place))
-            for record, place in records(key, path, self._encoding, files)
+    if not truncate and 2 * len(long) > len(read):
+        raise InputError(counted(long, f"are {too_long}", f"{cure} To cut them, set data.truncate=true."))
+    cut = [each for each in long if each.chats]
+    beyond = [each for each in long if not each.chats]
+    silent = [each for each in read if each.length == 0]
+    reports = [
+        counted(found, what, advice)
+        for found, what, advice in (
+            (cut, f"are {too_long}, and are truncated", cure),
+            (beyond, f"are {too_long}, have no reply tokens within it, and are left out", cure),
+            (silent, "have no reply tokens, and are left out", "Give each a turn of the assistant."),
         )
-        while batch := list(islice(rendered, BATCH)):
-            # The template writes any start token itself.
-            encodings = self._backend.encode_batch([text for _, text, _ in batch], add_special_tokens=False)
-            for (place, text, replies), encoding in zip(batch, encodings, strict=True):
-                ids = np.array(encoding.ids, np.int32)
-                starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
-                scored = np.zeros(len(ids), bool)
-                for reply in replies:
-                    # A token that begins in the heading counts, unless it takes only white space from the reply.
-                    solid = reply.stop - len(text[reply.start : reply.stop].lstrip())
-                    inside = (starts >= reply.start) & (stops > reply.start)
-                    scored |= (inside | (stops > solid)) & (starts < reply.stop)
-                    closing = ids[(stops > reply.closing) & (starts < reply.stop)]
-                    self.stops.update(closing.tolist() if len(closing) == 1 else ())
-                scored[:1] = False
-                yield place, Chat(ids, scored)
-
-    def _render(self, chat: Conversation, place: str) -> tuple[str, list[Reply]]:
-        try:
-            text, replies = self._template.replies(chat.messages, chat.options)
-        except TemplateError as error:
-            raise InputError(f"{place}: {error}") from None
-        turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not self.example and turns:
-            self.example = chat.messages[: turns[0]]
-        return text, [
-            reply
-            for turn, reply in zip(turns, replies, strict=True)
-            if turn >= chat.first and _is_trained(chat.messages[turn])
-        ]
-
-
-def _is_trained(message: Message) -> bool:
-    """An empty reply would teach the model to say nothing."""
-    said = message["content"].strip() or any(message.get(name) for name in EXTRAS)
-    return bool(said) and message.get("weight", 1) != 0
+        if found
+    ]
+    if not any(each.chats for each in read):
+        raise InputError(" ".join(reports))
+    for text in reports:
+        log.warning(text, extra={"kept": True})
 
 
 def read_template(name: object) -> str:
@@ -201,7 +138,7 @@ def read_template(name: object) -> str:
     return str(other.get_chat_template())
 
 
-def chat_tokenizer(name: object, template: object, saved: str | None) -> tuple[Pretrained, Template]:
+def chat_tokenizer(name: object, template: object, saved: str | None) -> Pretrained:
     tokenizer = pretrained_tokenizer("data.tokenizer", name) if saved is None else from_json(saved)
     if not isinstance(tokenizer, Pretrained):
         raise InputError("These weights were not trained with a tokenizer.json, which data=chat needs.")
@@ -212,28 +149,73 @@ def chat_tokenizer(name: object, template: object, saved: str | None) -> tuple[P
         tokenizer.files["chat_template.jinja"] = read_template(template)
     tokenizer.chat = True
     tokenizer.stops = []
-    return tokenizer, Template(tokenizer)
+    return tokenizer
 
 
-def hold_out(chats: list[Chat], fraction: float) -> tuple[list[Chat], list[Chat]]:
-    """By a hash of each, so that a sorted file gives a fair sample, and copies stay on one side."""
-    hashes = [zlib.crc32(chat.ids.astype("<i4").tobytes()) for chat in chats]
-    ranked = sorted(hashes)
-    limit = ranked[min(max(1, round(fraction * len(chats))), len(chats) - 1)]
+def set_date(tokenizer: Pretrained, day: datetime.date, *, replace: bool) -> None:
+    for name, text in tokenizer.files.items():
+        if name.endswith(".jinja") and (replace or not is_dated(text)):
+            tokenizer.files[name] = dated(text, day)
+
+
+def hold_out(hashes: Mapping[int, int], fraction: float) -> set[int]:
+    """Records by a hash of each, so that a sorted file gives a fair sample, and copies stay on one side."""
+    if len(hashes) < 2 or not fraction:
+        return set()
+    ranked = sorted(hashes.values())
+    limit = ranked[min(max(1, round(fraction * len(ranked))), len(ranked) - 1)]
     limit = limit if limit > ranked[0] else next((each for each in ranked if each > limit), 0)
-    count = max(1, int(fraction * len(chats)))
-    # Where all are copies of one, the last are held out.
-    held = [each < limit if limit else index >= len(chats) - count for index, each in enumerate(hashes)]
-    return (
-        [chat for chat, out in zip(chats, held, strict=True) if not out],
-        [chat for chat, out in zip(chats, held, strict=True) if out],
-    )
+    if not limit:  # all are copies of one
+        return set(list(hashes)[-max(1, int(fraction * len(ranked))) :])
+    return {index for index, each in hashes.items() if each < limit}
+
+
+def validation(read: list[Tokenized], fraction: float, earlier: Mapping[int, int]) -> set[int]:
+    """The records to hold out. `earlier` has the hashes by which a run of an earlier release split some of them."""
+    usable = {index for index, each in enumerate(read) if each.chats}
+    if len(usable) < 2:
+        raise InputError("data.path has too few conversations to split. Set data.val_fraction=0.")
+    # Those that are too long count too, so that data.context moves no other.
+    keys = {index: each.key for index, each in enumerate(read) if each.length != 0 and index not in earlier}
+    held = hold_out(earlier, fraction) | hold_out(keys, fraction)
+    if usable & held and usable - held:
+        return held
+    return hold_out({index: read[index].key for index in sorted(usable)}, fraction)
+
+
+class Earlier(NamedTuple):
+    """How a run of an earlier release read the data."""
+
+    day: datetime.date
+    hashes: dict[int, int]
+    same: bool  # it was this very data
+
+
+def read_as_before(
+    tokenizer: Pretrained, given: Callable[[], Iterable[Record]], before: Mapping[str, Any]
+) -> Earlier:
+    tokenizer = copy.copy(tokenizer)
+    began = datetime.date.fromisoformat(before.get("day", DAY.isoformat()))
+    tried = []
+    # Its date was that of its own time zone, which only the fingerprint of its tokens tells.
+    for days in (0, -1, 1, -2, 2) if "strftime_now" in repr(before["files"]) else (0,):
+        tokenizer.files = dict(before["files"])
+        set_date(tokenizer, day := began + datetime.timedelta(days), replace=False)
+        read = list(Reader(EarlierTemplate(tokenizer), before["context"]).read(given()))
+        kept = {index: each.chats[0] for index, each in enumerate(read) if each.chats}
+        hashes = {index: zlib.crc32(each.ids.astype("<i4").tobytes()) for index, each in kept.items()}
+        held = hold_out(hashes, before["val_fraction"])
+        train = [each for index, each in kept.items() if index not in held]
+        if train and Chats(train, before["context"], before["pack"]).fingerprint == before.get("fingerprint"):
+            return Earlier(day, hashes, True)
+        tried.append(Earlier(day, hashes, False))
+    return tried[0]
 
 
 def chat(
     path: str | None = None,
     tokenizer: str | None = None,
-    context: int = 1024,
+    context: int = CONTEXT,
     val_fraction: float = 0.1,
     val_path: str | None = None,
     pack: bool = True,
@@ -241,38 +223,63 @@ def chat(
     encoding: str | None = None,
     tokenizer_json: str | None = None,
     test_path: str | None = None,
+    split: str | None = None,
+    date: str | None = None,
+    truncate: bool = False,
 ) -> Data:
     context = whole("data.context", context)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
     pack = flag("data.pack", pack)
-    loaded, layout = chat_tokenizer(tokenizer, template, tokenizer_json)
-    reader = Reader(layout, loaded, context, encoding)
-    files = find_data("data.path", path, RECORDS, TRAINING)
-    val_files = []
-    held_out = []
-    if val_path is not None:
-        val_files = find_data("data.val_path", val_path, RECORDS, (*VALIDATION, *TRAINING))
-        held_out = reader.read("data.val_path", val_path, val_files)
-    test_files = [] if test_path is None else find_data("data.test_path", test_path, RECORDS, TESTING)
-    chats = reader.read("data.path", path, without(files, [*val_files, *test_files], "data"))
-    if val_path is None and val_fraction:
-        if len(chats) < 2:
-            raise InputError(f"data.path={path} has too few conversations to split. Set data.val_fraction=0.")
-        chats, held_out = hold_out(chats, val_fraction)
-    loaded.stops = sorted(reader.stops)
+    truncate = flag("data.truncate", truncate) or context != CONTEXT
+    try:
+        day = None if date is None else datetime.date.fromisoformat(str(date))
+    except ValueError:
+        raise InputError(f"data.date={date} is no date. Write it as {DAY}.") from None
+    loaded = chat_tokenizer(tokenizer, template, tokenizer_json)
+    files = find_splits(path, val_path, test_path, split)
+    earlier = None
+    if isinstance(loaded.split, dict):
+        before = {
+            "context": context,
+            "val_fraction": 0 if files.val else val_fraction,
+            "pack": pack,
+            **loaded.split,
+        }
+        earlier = read_as_before(loaded, partial(records, "data.path", path, encoding, files.train), before)
+        loaded.split = {**before, "day": earlier.day.isoformat()}
+    loaded.split = loaded.split or "messages"
+    set_date(loaded, day or (earlier.day if earlier else DAY), replace=day is not None)
+    same = bool(earlier and earlier.same)
+    reader = Reader(Template(loaded, lenient=same), context)
+
+    def read(key: str, named: object, found: list[Path]) -> list[Tokenized]:
+        tokenized = list(reader.read(records(key, named, encoding, found)))
+        report(key, named, tokenized, context, truncate=truncate or same or found is not files.train)
+        return tokenized
+
+    val = read("data.val_path", val_path or path, files.val) if files.val else []
+    train = read("data.path", path, files.train)
+    if not files.val and val_fraction:
+        held = validation(train, val_fraction, earlier.hashes if earlier else {})
+        val = [each for index, each in enumerate(train) if index in held]
+        train = [each for index, each in enumerate(train) if index not in held]
+    loaded.stops = reader.stops()
     if not loaded.stops:
         log.warning(
             "The chat template ends a reply with several tokens of this vocabulary, so generation will not stop "
-            "by itself. Set data.template to one that writes {{ eos_token }} there."
+            "by itself. Set data.template to one that writes {{ eos_token }} there.",
+            extra={"kept": True},
         )
+    test = read("data.test_path", test_path or path, files.test) if files.test else []
 
-    train = Chats(chats, context, pack)
-    val = Chats(held_out, context, pack) if held_out else None
-    replies = sum(int(chat.scored.sum()) for chat in chats)
-    filled = f" They fill {train.tokens / len(train) / context:.1%} of {len(train):,} packs." if pack else ""
-    log.info(
-        f"{len(chats):,} conversations have {train.tokens:,} tokens, {replies:,} of them in replies.{filled}"
-    )
+    def dataset(found: list[Tokenized]) -> Any:
+        return Chats([chat for each in found for chat in each.chats], context, pack) if found else None
+
+    chats = dataset(train)
+    replies = sum(int(chat.scored.sum()) for each in train for chat in each.chats)
+    filled = f" They fill {chats.tokens / len(chats) / context:.1%} of {len(chats):,} packs." if pack else ""
+    count = sum(bool(each.chats) for each in train)
+    log.info(f"{count:,} conversations have {chats.tokens:,} tokens, {replies:,} of them in replies.{filled}")
     info: dict[str, Any] = {
         "vocab_size": len(loaded),
         "context": context,
@@ -281,5 +288,4 @@ def chat(
     }
     if reader.example:
         info["example"] = reader.example
-    test = Chats(reader.read("data.test_path", test_path, test_files), context, pack) if test_files else None
-    return Data(train, val, test=test, collate=partial(pad, packed=pack), info=info)
+    return Data(chats, dataset(val), test=dataset(test), collate=partial(pad, packed=pack), info=info)
