@@ -1,6 +1,7 @@
 """What is meant to learn does: in float32, in train mode, and by an optimizer."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -155,6 +156,16 @@ class Plain:
         return square(model, batch) * self.scale
 
 
+class Uncertain:
+    """Its weights are a plain tensor, in an object of its own."""
+
+    def __init__(self):
+        self.balance = SimpleNamespace(log_variances=torch.zeros(2, requires_grad=True))
+
+    def __call__(self, model, batch):
+        return (square(model, batch) * self.balance.log_variances.exp()).sum()
+
+
 def closure():
     heads = [nn.Linear(1, 1)]
     return lambda model, batch: heads[0](model(batch)).mean()
@@ -166,7 +177,7 @@ def bound():
     )
 
 
-@pytest.mark.parametrize("make", [Weighted, Plain, closure, bound])
+@pytest.mark.parametrize("make", [Weighted, Plain, Uncertain, closure, bound])
 def test_a_weight_that_the_task_holds_and_nothing_trains_is_refused(make):
     with pytest.raises(InputError, match=r"depends on task\..*Make each weight a parameter of the model"):
         train("run", layers(), make())
@@ -186,11 +197,14 @@ def test_so_is_a_hooks_weight_and_a_layer_in_a_plain_list():
         train("list", model, lambda model, batch: model.heads[0](model(batch)).mean())
 
 
-def test_points_that_a_loss_differentiates_by_are_no_weights():
-    points = X.clone().requires_grad_()
+@pytest.mark.parametrize("shape", [X.shape, (-1,)])
+def test_points_that_a_loss_differentiates_by_are_no_weights(shape):
+    points = X.reshape(shape).clone().requires_grad_()
 
     def slope(model, batch):
-        return torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean()
+        values = model(points.view_as(X))
+        gradient = torch.autograd.grad(values.sum(), points, create_graph=True)[0]
+        return gradient.square().mean() + values.mean()
 
     assert fit("run", layers(), Data(X), slope).state.step == 10
 

@@ -28,8 +28,9 @@ class Strays:
         self._model = model
         self._holders = holders
         self._objections = objections
-        self._watches: dict[str, Any] = {}
+        self._watches: dict[str, list[Any]] = {}
         self._reached: dict[str, torch.Tensor] = {}
+        self._inputs: set[str] = set()  # by which the task differentiates, as a physics loss does
 
     def watch(self) -> None:
         """Once `before_fit` has made what it makes."""
@@ -41,32 +42,46 @@ class Strays:
         for name, each in found:
             if isinstance(each, torch.Tensor) and id(each) not in stepped:
                 note = partial(self._reached.__setitem__, name)
-                self._watches[name] = each.register_post_accumulate_grad_hook(note)
+                self._watches[name] = [
+                    each.register_post_accumulate_grad_hook(note),
+                    each.register_hook(partial(self._note_gradient, name)),
+                ]
+
+    def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if torch.is_grad_enabled():  # under `create_graph`
+            self._inputs.add(name)
 
     def check(self) -> None:
         """Between updates. Code that trains a weight by hand has cleared its gradient by now."""
         if not self._reached:
             return
         names = [name for name, each in self._reached.items() if each.grad is not None and each.grad.any()]
-        # A plain tensor may be an input, by which a physics loss differentiates.
-        weights = [
-            name for name in names if isinstance(each := self._reached[name], nn.Parameter) or not each.ndim
-        ]
+        weights = list(filter(self._is_weight, names))
         self._reached.clear()
         text = (
             f"The loss depends on {abridge(sorted(weights or names), 3)}, but only the model's parameters are trained. "
             "Make each weight a parameter of the model, or freeze it with requires_grad_(False)."
         )
         for name in names:
-            self._watches.pop(name).remove()
+            self._unwatch(name)
         if weights:
             self._objections.refuse(text, "task", "hooks")
         elif names:
             log.warning(text, extra={"kept": True})
 
+    def _is_weight(self, name: str) -> bool:
+        """A plain tensor with rows may be a batch of inputs."""
+        tensor = self._reached[name]
+        is_list = tensor.ndim == 1 and name not in self._inputs
+        return isinstance(tensor, nn.Parameter) or not tensor.ndim or is_list
+
+    def _unwatch(self, name: str) -> None:
+        for watch in self._watches.pop(name):
+            watch.remove()
+
     def close(self) -> None:
-        while self._watches:
-            self._watches.popitem()[1].remove()
+        for name in list(self._watches):
+            self._unwatch(name)
 
 
 def _held(value: Any, name: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
@@ -104,4 +119,7 @@ def _members(value: Any, *, is_holder: bool) -> Mapping[Any, Any]:
         with suppress(ValueError):  # a variable that is not assigned yet
             variables = inspect.getclosurevars(value)
             return {**variables.globals, **variables.nonlocals}
-    return getattr(value, "__dict__", {}) if is_holder else {}
+    # A hook may hold the trainer, and through it everything.
+    is_foreign = str(type(value).__module__).startswith(("onward.", "logging")) or inspect.ismodule(value)
+    members = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    return members if is_holder or not (is_foreign or len(members) > _MOST_ITEMS) else {}
