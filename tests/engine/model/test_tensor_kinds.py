@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from onward import Data, InputError
+from onward import Data, InputError, Run
 from onward.cli import arguments, export
 from onward.engine.model import precision
 from onward.hooks.ema import EMA
@@ -220,3 +220,17 @@ def test_on_two_ranks_each_kind_trains_as_on_one_or_is_refused():
                 torch.testing.assert_close(weights(run), weights(alone), rtol=0, atol=tolerance)
                 for name, curve in curves(alone).items():
                     assert curves(run)[name] == pytest.approx(curve, rel=tolerance * 100), (run, name)
+
+
+def test_an_export_that_would_lose_state_is_refused():
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"unit": "km"}
+
+        def set_extra_state(self, state):
+            pass
+
+    fit("run", Scaled(1, 1), Data(torch.ones(4, 1)), lambda model, batch: model(batch).sum(), duration=1)
+    with pytest.raises(InputError, match=r"_extra_state.*torch\.save"):
+        exported("run", "model.safetensors")
+    assert Run("run").weights()["_extra_state"] == {"unit": "km"}

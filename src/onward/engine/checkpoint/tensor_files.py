@@ -17,6 +17,7 @@ from onward.errors import InputError, abridge
 log = logging.getLogger(__name__)
 
 _LARGEST_MADE_DENSE = 1 << 28  # elements
+_PICKLE = 'Save the whole state with torch.save(onward.Run(RUN).weights(), "model.pt").'
 
 
 def storable(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -24,15 +25,14 @@ def storable(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     tensors = {}
     changed: dict[str, list[str]] = {}
     for key, value in weights.items():
-        if not isinstance(value, torch.Tensor):
-            changed.setdefault("Left out, since they are not tensors", []).append(key)
+        if value is None:
+            changed.setdefault("Left out, since they are None", []).append(key)
             continue
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"{key} is a {type(value).__name__}, which safetensors cannot hold. {_PICKLE}")
         if value.layout is not torch.strided:
             if value.numel() > _LARGEST_MADE_DENSE:
-                changed.setdefault("Left out, since they are sparse and too large to write dense", []).append(
-                    key
-                )
-                continue
+                raise InputError(f"{key} is sparse, and too large to write dense for safetensors. {_PICKLE}")
             changed.setdefault("Written dense, since safetensors has no sparse tensors", []).append(key)
             value = value.to_dense()
         if value.is_complex() and value.dtype != torch.complex64:
