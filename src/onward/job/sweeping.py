@@ -16,7 +16,7 @@ from onward.job import checks, launching, overrides
 from onward.job.composing import Composed, Composer
 from onward.job.search import budget, rounds
 from onward.job.search.space import Space, axes_of, trial_of
-from onward.runs import creation, mirror, status, swept
+from onward.runs import creation, mirror, status, swept, upgrade
 from onward.runs.directory import Run
 from onward.runs.record import Trial
 from onward.runs.sweep import Plan, Sweep
@@ -89,6 +89,9 @@ class _Launch:
         """Returns those to launch."""
         assert self.sweep
         places = [self.sweep.path / f"run_{len(self.runs) + index}" for index in range(len(jobs))]
+        oldest = upgrade.stored_in({"dir": self.sweep.path})
+        for job in jobs if oldest and not self._is_new else ():
+            job.composed = job.composed._replace(config=upgrade.with_direction(job.composed.config, oldest))
         unfinished = [
             job
             for job, place, trial in zip(jobs, places, trials, strict=True)

@@ -103,10 +103,16 @@ def _flat_config(path: Path) -> dict[str, Any]:
     """Built from libyaml's nodes: for a thousand configs that takes 0.3 s, and `yaml_files.load` 1.5 s."""
     try:
         root = yaml.compose(yaml_files.read_text(path), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        return _leaves(root, "") if isinstance(root, yaml.MappingNode) else {}
+        return {**_defaults(), **_leaves(root, "")} if isinstance(root, yaml.MappingNode) else {}
     except (OSError, InputError, yaml.YAMLError, RecursionError) as error:
         log.warning(f"{path} cannot be read: {' '.join(str(error).split())}")
         return {}
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    """For the settings that are newer than a run."""
+    return trees.flatten(trees.with_defaults({}))
 
 
 def _leaves(mapping: yaml.MappingNode, prefix: str) -> dict[str, Any]:
