@@ -117,6 +117,17 @@ class Attempt:
     def saved_steps(self) -> list[int]:
         return self._ranks.on_first(lambda: [each.step for each in self.run.checkpoints.all()])
 
+    def inherited_scores(self) -> list[tuple[float, int]] | None:
+        """With their steps, best first. None unless this is a fork that has not saved yet."""
+
+        def read() -> list[tuple[float, int]] | None:
+            origin = self.run.read().forked_from
+            if origin is None or origin["step"] != self.saved_step:
+                return None
+            return [(each.score or 0.0, each.step) for each in self.run.checkpoints.ranked()]
+
+        return self._ranks.on_first(read)
+
     def first_sound(self, steps: list[int]) -> Checkpoint | None:
         """The first of these checkpoints that verifies, with a warning for each before it."""
         for step in steps:
@@ -260,6 +271,7 @@ class Attempt:
         texts: dict[str, str],
         *,
         score: float | None,
+        era: int,
         keep: bool,
         anchors: list[int],
     ) -> None:
@@ -279,6 +291,7 @@ class Attempt:
             score=score,
             keep=keep,
             files={},
+            era=era,
         )
         self.saved_step = checkpoint.step
         self._anchors = anchors

@@ -46,7 +46,7 @@ from onward.engine.optim.partition import partition
 from onward.engine.recovery.memory import MicroBatchSizes
 from onward.engine.recovery.policy import SpikePolicy
 from onward.engine.recovery.rewind import Rewind
-from onward.engine.results import Results
+from onward.engine.results import Results, changes_in
 from onward.engine.steps import turns
 from onward.engine.steps.evaluate import EvalStep, look_for_repeats
 from onward.engine.steps.loss_scale import LossScale
@@ -309,6 +309,8 @@ class Engine:
             self._initialise(tokenizer)
         else:
             self._resume()
+            if (scores := attempt.inherited_scores()) is not None:
+                self._best.inherit(scores)
         if described := huggingface.describe(job.model):  # now that hooks have had their say
             texts[huggingface.FILE] = described
         summary.describe_rates(self.components, self._changes, job.state.step)
@@ -317,6 +319,8 @@ class Engine:
             self.progress, self.components, job.hooks, settings, self._objections, validated=validated
         )
         self._check_streams()
+        if leak := getattr(job.data.test, "leak", None):
+            self._objections.refuse(leak, "data")
         self._strays.watch()
         if attempt.next_rung() and not validated:
             raise InputError(NO_VALIDATION)
@@ -368,10 +372,17 @@ class Engine:
             skipped.add("anchors")
         assert self._checkpoint is not None
         watched = self._job.settings.eval
-        rescored = (self._checkpoint.metric, self._checkpoint.mode) != (watched.metric, watched.mode)
+        other_set = "eval.batches" in self._changes or (
+            self._changed("data") and bool(changes_in(self._job.data, "val", self._checkpoint))
+        )
+        rule = (watched.metric, watched.mode)
+        rescored = other_set or (self._checkpoint.metric, self._checkpoint.mode) != rule
         for component in self.components if rescored else ():
             component.schedule.expect_other_scores()
         seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        if other_set:
+            self._best.begin_era()
+            log.info("The validation set has changed, so only its scores choose the run's result.")
         for hook in self._job.hooks.values() if rescored else ():
             getattr(hook, "forget_scores", lambda: None)()
         self._logger.timings["speed/load_time"] = seconds

@@ -363,6 +363,7 @@ class Loop:
                 self.checkpoints.encode,
                 self.texts,
                 score=score,
+                era=self.best.era,
                 keep=keep,
                 anchors=[*self.spikes.anchors.steps(), *self._drops.advised],
             )

@@ -98,14 +98,19 @@ class Results:
         return []
 
 
-def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:
-    """A set that has changed would give another score than the run's, and may hold what it trained on."""
+def changes_in(data: Data, split: str, checkpoint: Checkpoint) -> list[str]:
+    """How the sets of `split` differ from the checkpoint's. Every rank must call."""
     with closing(CheckpointReader(checkpoint)) as reader:
         held = [path for path in ("loop/fingerprint", "loop/test_fingerprint") if reader.has(path)]
         saved = {key: value for path in held for key, value in reader.read(path).items()}
     sets = {"train": data.train, **validation_sets(data), **test_sets(data)}
     chosen = {name: each for name, each in sets.items() if split in (name, name.partition("/")[0])}
-    if changes := Fingerprint(chosen, ranks.join()).differences(saved):
+    return Fingerprint(chosen, ranks.join()).differences(saved)
+
+
+def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:
+    """A set that has changed would give another score than the run's, and may hold what it trained on."""
+    if changes := changes_in(data, split, checkpoint):
         raise InputError(
             f"The data has changed since the run: {abridge(changes, 3)}. Restore it. To score it as it is now, "
             "name it, as in data.path=... or data=..."

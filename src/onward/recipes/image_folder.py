@@ -154,6 +154,8 @@ def labels_of(classes: Classes, names: list[str]) -> NDArray[np.int64]:
 class ImageFiles(Images):
     """Test images, whose predictions name their files."""
 
+    leak: str | None = None  # why a new run must not be tested on them
+
     def __init__(self, files: list[Path], labels: NDArray[np.int64], size: int, channels: int) -> None:
         super().__init__(load(files, size, channels), labels)
         self.files = files
@@ -250,4 +252,10 @@ def image_folder(
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
     test = None if test_path is None else test_images(test_path, names, size, channels)
+    validates_on_test = val_path is None and val_folder is not None and val_folder == parts.get("test")
+    if test and validates_on_test and parts["test"].samefile(find_folder("data.test_path", test_path)):
+        test.leak = (
+            f"{path} has no val folder, so the test images would also choose the best checkpoint. "
+            f"Set data.path={folder} to validate on a share of the training images."
+        )
     return Data(train, val, test=test, collate=collate, order=order, info=_info(shape, names))

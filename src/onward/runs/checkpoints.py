@@ -108,6 +108,7 @@ class Checkpoint:
     score: float | None  # the finite value of `metric` at this step, if it was evaluated
     keep: bool  # exempt from pruning
     files: dict[str, dict[str, Any]]  # name -> its `file_entry`
+    era: int = 0  # how often the validation set had changed. Scores of two eras cannot be compared
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -119,6 +120,7 @@ class Checkpoint:
                 files.check_format(content, path / "manifest.json", _format_of(_listed(content)))
             if not intact:
                 raise DamagedError(f"{path} is damaged: manifest.json does not match its checksum")
+            content.setdefault("era", 0)
             return cls(path, **{item.name: content[item.name] for item in fields(cls)[1:]})
         except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise DamagedError(f"{path} is damaged: manifest.json is missing or unreadable") from error
@@ -149,6 +151,8 @@ class Checkpoint:
     def manifest(self) -> str:
         content = {"format_version": _format_of(self.files), **asdict(self)}
         del content["path"]
+        if not self.era:
+            del content["era"]
         return files.to_json({**content, "sha256": _digest(content)})
 
     @property
@@ -212,11 +216,9 @@ class Checkpoints:
         return found
 
     def ranked(self) -> list[Checkpoint]:
-        """Those with a score under the newest one's metric, best first. The earlier wins a tie."""
+        """Those whose score can be compared with the newest one's, best first. The earlier wins a tie."""
         found = self.all()
-        rule = (found[-1].metric, found[-1].mode) if found else None
-        scored = [each for each in found if each.score is not None and (each.metric, each.mode) == rule]
-        return sorted(scored, key=lambda each: (each.score or 0.0) * (1 if each.mode == "min" else -1))
+        return _ranked([each for each in found if each.era == found[-1].era])
 
     def latest(self, verify: Verifier = Checkpoint.verify) -> Checkpoint | None:
         """The newest that verifies, with a warning for each newer one. None if there are none at all."""
@@ -305,7 +307,9 @@ class Checkpoints:
         """`spared` are further steps to keep."""
         with self._tidying():
             found = self.all()
-            needed = [*found[-(keep_last or len(found)) :], *self.ranked()[:keep_best]]
+            needed = found[-(keep_last or len(found)) :]
+            for era in {each.era for each in found}:
+                needed += _ranked([each for each in found if each.era == era])[:keep_best]
             needed += [each for each in found if each.step in spared]
             self.relink()
             self._remove(each.path for each in found if each not in needed and not each.keep)
@@ -358,6 +362,12 @@ class Checkpoints:
                 log.warning(
                     f"{self.path} could not be tidied ({error.strerror or error}). That is tried again at each save."
                 )
+
+
+def _ranked(found: list[Checkpoint]) -> list[Checkpoint]:
+    rule = (found[-1].metric, found[-1].mode) if found else None
+    scored = [each for each in found if each.score is not None and (each.metric, each.mode) == rule]
+    return sorted(scored, key=lambda each: (each.score or 0.0) * (1 if each.mode == "min" else -1))
 
 
 def _listed(content: Any) -> Iterable[str]:

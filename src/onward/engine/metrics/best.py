@@ -24,6 +24,7 @@ class BestScores:
         self._latest: float | None = None
         self._diverged = False  # the newest value was not finite
         self.outdated = False  # a rollback at its step has replaced the weights that it is of
+        self.era = 0  # as a checkpoint's
 
     def add(self, step: int, value: float) -> bool:
         """Whether this step's checkpoint is one to keep."""
@@ -37,6 +38,17 @@ class BestScores:
             )
             self._leaders = ranked[: max(1, self._keep)]
         return (value, step) in self._leaders[: self._keep]
+
+    def begin_era(self) -> None:
+        self.era += 1
+        self._leaders = []
+        self._latest = None
+        self._diverged = False
+
+    def inherit(self, scores: list[tuple[float, int]]) -> None:
+        """Those of the checkpoints that a fork was given, best first. Its source may have pruned a better one."""
+        if self._keep and self._leaders and self._leaders[0] not in scores:
+            self._leaders = scores[: self._keep]
 
     def note_rollback(self, step: int) -> None:
         self.outdated = self.outdated or step == self.evaluated_step
@@ -61,11 +73,13 @@ class BestScores:
             "step": self.evaluated_step,
             "latest": self._latest,
             **({"outdated": True} if self.outdated else {}),
+            **({"era": self.era} if self.era else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.evaluated_step = state["step"]
         self.outdated = state.get("outdated", False)
+        self.era = state.get("era", 0)
         comparable = state["rule"] == self._rule
         self._leaders = state["leaders"] if comparable else []
         self._latest = state["latest"] if comparable else None
