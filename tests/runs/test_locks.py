@@ -193,3 +193,23 @@ def test_without_locks_a_run_is_running_while_its_process_beats(python, run, no_
     trainer.kill()
     trainer.wait()
     assert status.read(run) == "lost"
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_locks_hold_in_a_python_that_lacks_linuxs_constants(python, tmp_path, platform):
+    """As conda's and uv's do, which are built against an old C library."""
+    code = f"""
+import fcntl, importlib, shutil
+{OPEN}
+for name in [name for name in vars(fcntl) if "OFD" in name]:
+    delattr(fcntl, name)
+sys.platform = {platform!r}
+lock = importlib.reload(locks).Lock(Path("lock"))
+print(lock.is_held(), lock.acquire(), bool(shutil.copy("lock", "copy")))
+"""
+    holder = python(code, "lock")
+    assert holder.stdout.readline() == "False True True\n"
+    assert python(code, "lock").stdout.readline() == "True False True\n"
+    holder.kill()
+    holder.wait()
+    assert python(code, "lock").stdout.readline() == "False True True\n"

@@ -2,7 +2,7 @@
 
 These are Linux's open file description locks, which NFS carries and which can be tested without being taken.
 A plain record lock would be lost when a hook copies the file. A fork inherits these, so it closes them at once:
-a loader worker must not keep the lock of a run that has died.
+a loader worker must not keep the lock of a run that has died. Other systems have `flock`, which is much the same.
 
 Under NFSv3 a lock outlives a node that dies. So a holder notes in the file which start of which SLURM job it
 belongs to, and a later start of that job puts a new file in its place: SLURM has ended the earlier one.
@@ -13,6 +13,7 @@ import fcntl
 import logging
 import os
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ _POLL_SECONDS = 0.01
 _CONFIRM_SECONDS = 1.0
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_OFD_GETLK, _OFD_SETLK = 36, 37  # a Python that was built against an old C library lacks their names
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _held: dict[str, "Lock"] = {}
@@ -69,7 +71,7 @@ class Lock:
         with _opening:
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                if _try_lock(descriptor):
+                if not _in_use(descriptor, fcntl.F_WRLCK):
                     self._descriptor = descriptor
                     _held[self._key] = self
             finally:
@@ -103,7 +105,7 @@ class Lock:
             with suppress(OSError):  # a note means nothing without the lock
                 os.ftruncate(self._descriptor, 0)
             with suppress(OSError):  # a child that is about to `exec` still shares the descriptor
-                _request(self._descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+                _in_use(self._descriptor, fcntl.F_UNLCK)
             self._close()
 
     def _close(self) -> None:
@@ -135,10 +137,10 @@ class Lock:
         except FileNotFoundError:
             return False
         try:
-            found = _request(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK)
+            found = _in_use(descriptor, None)
         finally:
             os.close(descriptor)
-        return without_locks if found is None else found != fcntl.F_UNLCK
+        return without_locks if found is None else found
 
 
 def _start_child() -> None:
@@ -166,20 +168,18 @@ def _own_start() -> tuple[str, int]:
     return job, int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _in_use(descriptor: int, kind: int | None) -> bool | None:
+    """Whether another's lock is in the way of setting this `kind`, or of any. None if the file system has none."""
     try:
-        _request(descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+        if sys.platform != "linux":
+            operations = {None: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}
+            fcntl.flock(descriptor, operations[kind] | fcntl.LOCK_NB)
+            return False
+        request = _FLOCK.pack(fcntl.F_WRLCK if kind is None else kind, os.SEEK_SET, 0, 0, 0)
+        answer = fcntl.fcntl(descriptor, _OFD_GETLK if kind is None else _OFD_SETLK, request)
+        return kind is None and _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK
     except (BlockingIOError, PermissionError):
-        return False
-    return True
-
-
-def _request(descriptor: int, command: int, kind: int) -> int | None:
-    """The kind of lock in the system's answer, or None if the file system has no locks."""
-    try:
-        return int(
-            _FLOCK.unpack(fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, 0, 0, 0)))[0]
-        )
+        return True
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
