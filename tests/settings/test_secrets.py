@@ -29,6 +29,19 @@ KEY = "hf_" + "madeUp" * 6
         ("headers", {"Authorization": "Bearer madeup000001"}, "madeup000001"),
         ("setup", ["module load cuda", "export WANDB_API_KEY='madeup'"], "madeup"),
         ("setup", ["hf auth login --token madeup01"], "madeup01"),
+        ("setup", ["export MY_TOKEN=made-up-one"], "made-up-one"),
+        ("setup", ["export KAGGLE_KEY=" + "0f" * 16], "0f0f"),
+        ("setup", ["export REDIS_PASS=madeup"], "madeup"),
+        ("setup", ["curl -sO -u me:madeup https://host/rows"], "madeup"),
+        ("setup", ["sshpass -p madeup scp host:rows ."], "madeup"),
+        ("setup", ["echo madeup | docker login --password=madeup"], "=madeup"),
+        ("db_token", "made-up-0001", "made-up-0001"),
+        ("comet_key", "madeUp01" * 3, "madeUp01"),
+        ("db", {"pass": "made-up-1"}, "made-up-1"),
+        ("credentials", "me:madeup", "madeup"),
+        ("headers", {"Authorization": "Token made-up-one"}, "made-up-one"),
+        ("anything", "sk-proj-" + "madeUp01" * 3, "madeUp01"),
+        ("notes", "the password: madeup1", "madeup1"),
     ],
 )
 def test_a_secret_is_found_and_blanked(key, value, secret):
@@ -59,6 +72,23 @@ def test_what_only_resembles_one_is_left_alone():
             "export TOKENIZERS_PARALLELISM=0",
         ],
         "prompt": "Keep this secret from the password checker.",
+        "prompts": [
+            "Tell me a secret: what is love?",
+            "Reset my password: please help",
+            "Next token: 12345678",
+        ],
+        "names": ["sk-learn-baseline-lr3e-4-seed0", "Basic resnet50-baseline", "Basic ResNet50Baseline"],
+        "api_key": "Bearer ${oc.env:KEY}",
+        "headers": {"Authorization": "Bearer ${oc.env:KEY}"},
+        "image_token": "image_patch_50257",
+        "placeholder_token": "my-new-concept",
+        "cache_key": "0f" * 16,
+        "sampler": {"pass": "forward", "credentials": "default"},
+        "more_setup": [
+            "export EOS_TOKEN=endoftext",
+            "export SORT_KEY=length",
+            "docker run -u 1000:1000 mine",
+        ],
     }
     assert trees.secrets_in(config) == {}
     assert trees.without_secrets(config) == config

@@ -8,27 +8,44 @@ _SHAPED = re.compile(
     "|".join(
         (
             r"\b(?:hf|gh[pousr]|api_org)_[A-Za-z0-9]{30,}",
-            r"(?<![\w-])(?:sk-|glpat-|xox[a-z]-|github_pat_|wandb_v1_)(?=[\w-]*\d)[\w-]{20,}",
+            r"(?<![\w-])(?:glpat-|xox[a-z]-|github_pat_|wandb_v1_)(?=[\w-]*\d)[\w-]{20,}",
+            r"(?<![\w-])sk-(?=[\w-]*\d)(?=(?:proj|ant|or|live|test)-|[\w-]*[A-Za-z0-9]{14})[\w-]{20,}",
             r"\b(?:A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|dapi[0-9a-f]{32})\b",
             r"(?<![\w-])eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+",
             r"(?<=PRIVATE KEY-----)[A-Za-z0-9+/=\s\\]{64,}",
-            r"(?:(?<=Bearer )|(?<=Basic )|(?<=wandb login )|(?<=[?&]sig=))(?=[\w.+/=%-]*\d)[\w.+/=%-]{12,}",
+            r"(?:(?<=Bearer )|(?<=wandb login )|(?<=[?&]sig=))(?=[\w.+/=%-]*\d)[\w.+/=%-]{12,}",
             r"(?<=hooks\.slack\.com/services/)[\w/]{20,}",
         )
     )
+)
+# The group is the secret.
+_IN_A_COMMAND = re.compile(
+    r"""(?:\bsshpass -p ?|\bdocker login .{0,200}?-p |\bcurl .{0,200}?(?:-u|--user) ["']?[\w.@-]+:"""
+    r"""|[Aa]uthorization["']?: ["']?[A-Z][a-z]+ )["']?([^\s"'$`{<*\\][^\s"']*)"""
 )
 _URI_PASSWORD = re.compile(
     r"""(?<=://)(?:\$\{[^{}]*\}|[^/:@\s"'{}]*):(?!\\?\$\{|\$[A-Z_]+@|\{|%s@)[^\s/"']+(?=@(?!sha256:))"""
 )
 # Not any `_token` or `_key`: most of those belong to a vocabulary or a dict.
 _NAMES = (
-    r"passw(?:or)?d|passphrase|secret|(?<![a-z])(?:pwd|(?:db|ftp|smtp|proxy)_pass)"
+    r"passw(?:or)?d|passphrase|secret|(?<![a-z])(?:pwd|(?:db|ftp|smtp|proxy)_pass)|(?-i:_PASS)"
     r"|(?:api|access|account|secret|private|license|wandb|openai)[_.-]?key"
     r"|(?:api|access|auth|bearer|hf|hub|gh|gitlab|huggingface|refresh|session|tracking)[_.-]?token"
 )
 _NAME = re.compile(rf"(?i)(?:{_NAMES})$")
+# Under these names it takes a value that is no mere word. A capital name is a variable's.
+_DOUBTFUL = {
+    r"(?i)(?:^|[.-])token$": r"(?=.{16}|.*[\d-])[\w.:+/=~-]{8,}",
+    r"(?<!EOS)(?<!BOS)(?<!PAD)_TOKEN$": r"(?=.{16}|.*[\d-])[\w.:+/=~-]{8,}",
+    r"(?i)token$": r"(?=.*\d[A-Za-z]+\d|.*-\d{4}|.*\d{6}|.*(?=[A-Za-z]{0,99}\d)[A-Za-z0-9]{16})[\w.:+/=~-]{8,}",
+    r"_KEY$": r"(?=.*\d)[\w+/=-]{20,}",
+    r"(?i)key$": r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9]{20,}",
+    r"(?i)(?:^|[._])pass$": r"(?=.*\d)\S{6,}",
+    r"(?i)(?:^|[._])(?:auth|credentials)$": r"[\w.@-]+:[^\s/:]+",
+    r"(?i)authorization$": r"[A-Z][a-z]+ \S+",
+}
 _ASSIGNED = re.compile(
-    rf"(?i)(?<![\w.-])(?=[\w.-]{{0,80}}(?:pass|pwd|secret|key|token))(?P<name>[\w.-]{{0,80}}?(?:{_NAMES}|token))"
+    rf"(?i)(?<![\w.-])(?=[\w.-]{{0,80}}(?:pass|pwd|secret|key|token))(?P<name>[\w.-]{{0,80}}?(?:{_NAMES}|token|_key))"
     r"""(?:["']?\]?(?: ?: ?str)?[ \t]*(?P<sign>[:=])[ \t]*|[ ])"""
     r"""(?:(?P<quote>["'])(?P<quoted>[^"'\n]*)(?P=quote)|(?P<bare>[^\s"'&;,)\]}]+))"""
 )
@@ -45,24 +62,25 @@ def is_secret(name: str, value: object) -> bool:
     if type(value) not in (str, int) or (isinstance(value, int) and "pass" not in name.lower()):
         return False
     text = _DEFAULT.sub(r"\1", str(value))
-    if _STAND_IN.fullmatch(text):
+    if _STAND_IN.fullmatch(text) or "${oc.env:" in text:
         return False
     if _NAME.search(name):
         return len(text) > 3 or "pass" in name.lower()
-    if not name.lower().endswith("token") or not re.fullmatch(r"[\w.:+/=~-]{8,}", text, re.ASCII):
-        return False
-    if name.lower().rpartition(".")[2].lstrip("-") == "token":
-        return len(text) >= 16 or bool(re.search(r"[\d-]", text))
-    return any(re.search(r"\d", run) for run in re.findall(r"[A-Za-z0-9]{16,}", text))
+    return any(
+        re.search(ending, name) and re.fullmatch(shape, text, re.ASCII) for ending, shape in _DOUBTFUL.items()
+    )
 
 
 def find(text: str, *, code: bool = False) -> list[tuple[int, int]]:
     """Where the secrets in `text` start and end. In `code`, only a string can be one."""
     spans = [match.span() for pattern in (_SHAPED, _URI_PASSWORD) for match in pattern.finditer(text)]
+    spans += [match.span(1) for match in _IN_A_COMMAND.finditer(text)]
     position = 0
     while match := _ASSIGNED.search(text, position):
         part = "quoted" if match["quote"] else "bare"
         given = match["sign"] or match["name"].startswith("--")
+        if match["sign"] == ":" and re.fullmatch(r"\w ", text[max(0, match.start() - 2) : match.start()]):
+            given = bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]|\w[_-]\w", match[part]))  # else it is a sentence
         position = match.end("name")  # the value may hold another assignment
         if given and (match["quote"] or not code) and is_secret(match["name"], match[part]):
             spans.append(match.span(part))
