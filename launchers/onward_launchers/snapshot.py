@@ -26,8 +26,8 @@ from onward_launchers.sources import Selection, TooLargeError, installed_in, is_
 
 log = logging.getLogger("onward.launchers")
 
-_IMPORT = re.compile(rb"[\n;:][ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))")
-_NAME_IN_A_PATH = re.compile(rb"""(?<=["'/])[^"'/\n]+(?=["'/])""")
+_IMPORT = re.compile(rb"[\n;:][ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t\\\n]+import|import[ \t]+([\w., \t]+))")
+_LOOKS_BESIDE_ITSELF = re.compile(rb"__file__|__path__|getfile|pkgutil|(?:importlib|pkg).*resources")
 
 
 def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = True) -> None:
@@ -179,20 +179,17 @@ class _Snapshot:
 
     def _links(self, copy: Path) -> dict[str, Path]:
         """What is left out, and yet may be reached by a path that the user's code builds from `__file__`."""
-        texts = [
-            text
+        if not any(
+            _LOOKS_BESIDE_ITSELF.search(text)
             for place, text in self._files.items()
-            if place.endswith((".py", ".yaml")) and not place.startswith("packages/onward")
-        ]
-        beside = any(b"__file__" in text or b"resources" in text for text in texts)
-        names = {os.fsdecode(name) for text in texts if beside for name in _NAME_IN_A_PATH.findall(text)}
-        if not names:
+            if place.endswith(".py") and not place.startswith("packages/onward")
+        ):
             return {}
         taken = {folder for place in self._files for folder in (Path(place), *Path(place).parents)}
         return {
             place: path
             for place, path in self._absent.items()
-            if names.intersection(place.split("/")[1:])
+            if not is_code(place)
             and Path(place) not in taken
             and not any(map(Path(place).is_relative_to, self._oversized))
             and self._absent.keys().isdisjoint(str(each) for each in Path(place).parents if each not in taken)

@@ -189,13 +189,14 @@ def test_ignored_modules_are_frozen_if_they_are_imported(here, monkeypatch):
 
 
 def test_data_beside_the_code_is_found_from_the_copy(here):
-    text = "from pathlib import Path\nHOME = Path(__file__).parent\nNAMES = 'rows/a.txt', 'big.txt', 'runs'"
-    write(here, {"mine.py": text, "rows/a.txt": "ab", "big.txt": "x" * (2 << 20), "keys.txt": ""})
-    write(here, {".gitignore": "rows/\nruns/\nkeys.txt"})
+    text = "from pathlib import Path\nHOME = Path(__file__).parent\n"
+    text += "PATHS = [*HOME.glob('*/*.txt'), *sorted(HOME.glob('*.txt'))]"
+    write(here, {"mine.py": text, "rows/a.txt": "ab", "big.txt": "x" * (2 << 20), "small.txt": "abc"})
+    write(here, {".gitignore": "rows/\nruns/\nscratch.py", "scratch.py": ""})
     run = new_run("runs/run")
     snapshot.freeze([run], run.path, ["mine"])
-    sizes = "from mine import *; print(*(len((HOME / name).read_text()) for name in NAMES[:2]))"
-    assert evaluate(run, sizes) == f"2 {2 << 20}"
+    sizes = "from mine import *; print(*(len(each.read_text()) for each in PATHS))"
+    assert evaluate(run, sizes) == f"2 {2 << 20} 3"
     copy = Path(environment.frozen_path(run)[0])
     assert {path.name for path in copy.iterdir() if path.is_symlink()} == {"rows", "big.txt"}
 
