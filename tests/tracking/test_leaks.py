@@ -92,3 +92,12 @@ def test_a_private_runs_fork_and_uploads_are_private(home, store):
     assert [path for path in uploads() if path.stat().st_mode & 0o077] == []
     home.onward("resume", "private/run", "--fork", "fork", "duration=3")
     assert not Path("fork").stat().st_mode & 0o077
+
+
+def test_a_private_runs_export_and_predictions_are_private(home):
+    home.train("private/run", "duration=2")
+    for mode in (0o755, 0o700):
+        Path("private").chmod(mode)
+        for command, out in (("export", f"{mode}.safetensors"), ("predict", f"{mode}.jsonl")):
+            home.onward(command, "private/run", out)
+            assert bool(Path(out).stat().st_mode & 0o077) == (mode == 0o755)

@@ -78,6 +78,6 @@ def _write_file(source: Trained, target: Path, *, scored: bool, dtype: str | Non
         tensors = {name: rounded(name, each, dtype) for name, each in tensors.items()}
     about = {"tokenizer": tokenizer_of(checkpoint), "data_seed": data_seed_of(checkpoint)}
     metadata = {key: str(value) for key, value in about.items() if value is not None}
-    with files.appearing(target) as temporary:
+    with files.appearing(target, checkpoint.path) as temporary:
         tensor_files.write(temporary, tensors, metadata)
     log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} of {source} to {target}.")

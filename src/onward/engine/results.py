@@ -78,7 +78,9 @@ class Results:
                 "eval.batches=null scores them all."
             )
 
-    def predict(self, split: str | None, out: Path | None) -> list[dict[str, Any]]:
+    def predict(
+        self, split: str | None, out: Path | None, source: Path | None = None
+    ) -> list[dict[str, Any]]:
         """The rows, or none if they go to the file `out`. After a signal they are not whole."""
         name = split or ("val" if self.data.test is None and self.data.val is not None else "test")
         splits = choose_splits(self.data, name, self.mesh)
@@ -92,7 +94,7 @@ class Results:
                 for _ in batches:
                     pass
                 return []
-            count = predictions.write(out, batches)
+            count = predictions.write(out, batches, source)
         if not signals.pending():
             log.info(f"Wrote {count:,} rows of {name} to {out}.")
         return []

@@ -64,7 +64,7 @@ def _write(trained: Trained, config: dict[str, Any], keys: list[str], split: str
     if placement.own().rank == 0:
         terminal.log.info(f"Predicting with step {trained.checkpoint.step} of {trained}.")
     with trained.results(config, keys) as results, signals.caught():
-        results.predict(split or None, out)
+        results.predict(split or None, out, trained.checkpoint.path)
         if number := signals.pending():
             terminal.log.error(f"The prediction was interrupted, so {out} was not written. Start it again.")
     return 128 + number if number else 0

@@ -43,10 +43,11 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
 
 
 @contextmanager
-def appearing(target: Path) -> Iterator[Path]:
+def appearing(target: Path, source: Path | None = None) -> Iterator[Path]:
     """A hidden path for a file or folder, which becomes `target` once it is whole, and else leaves no trace.
 
     A folder takes the place of an empty one only. A signal raises `signals.Interrupted`.
+    It is no more readable than the `source` that it is made from.
     """
     place = target.resolve() if os.path.isdir(target) else target.absolute()
     if place == Path.cwd() or os.path.ismount(place):
@@ -63,10 +64,15 @@ def appearing(target: Path) -> Iterator[Path]:
                         shutil.rmtree(left)
             cleanup.callback(shutil.rmtree, hidden, ignore_errors=True)
             disk.writing(target, lambda: hidden.mkdir(parents=True, exist_ok=True))
+            if source:
+                keep_private(source, hidden)
+            closed = 0o077 & ~hidden.stat().st_mode if source else 0
             cleanup.enter_context(locks.Lock(hidden / "lock"))
             ours = False
             yield path
             ours = True
+            if closed:
+                path.chmod(path.stat().st_mode & ~closed)
             _put_in_place(path, place)
     except Exception as error:
         # Libraries that are written in Rust give the system's error as text.

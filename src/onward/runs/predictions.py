@@ -53,10 +53,10 @@ def _plain(value: Any) -> Any:
     )
 
 
-def write(path: Path, batches: Iterable[Columns]) -> int:
+def write(path: Path, batches: Iterable[Columns], source: Path | None = None) -> int:
     """Returns the number of rows. After an error, or a signal that the caller has caught, `path` is as it was."""
     count = 0
-    with suppress(signals.Interrupted), files.appearing(path) as temporary:
+    with suppress(signals.Interrupted), files.appearing(path, source) as temporary:
         temporary.touch()
         count = (_write_lines if path.suffix.lower() == ".jsonl" else _write_parquet)(temporary, batches)
     return count
