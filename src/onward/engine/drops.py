@@ -8,6 +8,7 @@ from typing import Any
 from onward.engine.attempt import Attempt
 from onward.engine.core.batch import NON_FINITE, Batch, StepResult
 from onward.engine.core.progress import Progress
+from onward.engine.core.ranks import Ranks
 from onward.engine.loop_state import LoopState
 from onward.engine.optim.components import Components
 from onward.engine.recovery import advice
@@ -33,6 +34,7 @@ class Drops:
     spikes: SpikePolicy
     attempt: Attempt
     settings: Settings
+    ranks: Ranks
     restore_anchor: Callable[[Checkpoint], None]
     collect_save: Callable[[], None]
     fail: Callable[[str], None]
@@ -106,16 +108,24 @@ class Drops:
         """The run is saved from before those batches, so that it trains on them once they are mended."""
         drops = self.state.drops
         self.collect_save()
+        whole = self.may_save()
         self.attempt.cut_journal(self.rewind.go_back())
         cure = "Mend the data or the task, then resume."
         if fault == NON_FINITE and (self.spikes.has_diverged() or not self.train_step.weights_are_finite()):
             cure = f"Its weights are ruined. {self.advise()}"
         elif fault == NON_FINITE:
             cure = f"If the data is at fault, mend it and resume. If not, its weights are ruined. {self.advise()}"
-        self.fail(
-            f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is "
-            f"{self.settings.non_finite_retries}. Step {self.progress.state.step} is saved. {cure}"
+        cap = self.settings.non_finite_retries
+        cause = (
+            f"{drops} batches in a row were dropped, the last for {fault}, and non_finite_retries is {cap}."
         )
+        if not whole:
+            raise RunError(f"{cause} A resume goes on from the last checkpoint. {cure}")
+        self.fail(f"{cause} Step {self.progress.state.step} is saved. {cure}")
+
+    def may_save(self) -> bool:
+        """Not in a streak that cannot be taken back from all of the state. The last checkpoint is from before it."""
+        return not any(self.ranks.gather(self.rewind.is_partial()))
 
     def advise(self) -> str:
         warmup = max(component.schedule.warmup() for component in self.components)

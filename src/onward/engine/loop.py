@@ -91,6 +91,7 @@ class Loop:
             spikes=self.spikes,
             attempt=self.attempt,
             settings=self.settings,
+            ranks=self.ranks,
             restore_anchor=self.restore_anchor,
             collect_save=self._collect_save,
             fail=self._fail,
@@ -126,11 +127,8 @@ class Loop:
         at_rung = self._at_rung()
         if not (self.signal or at_rung):
             self._log_and_evaluate_last()
-        if (
-            self.signal
-            and self.attempt.saved_step == self.progress.state.step
-            and self.spikes.has_left_step()
-        ):
+        has_left = self.attempt.saved_step == self.progress.state.step and self.spikes.has_left_step()
+        if self.signal and (has_left or not self._drops.may_save()):
             self._collect_save()  # a resume drops the same batches again
         else:
             self._save(wait=True)
@@ -416,7 +414,8 @@ class Loop:
             return self._agree()
         if all(map(math.isnan, metrics.values())):
             log.warning(
-                "The test scores are not numbers. If that set has no labels, it is for `onward predict`."
+                "The test scores are not numbers. If that set has no labels, it is for `onward predict`.",
+                extra={"kept": True},
             )
         self.console.tested(best.step, metrics)
         self.recorder.add(metrics)

@@ -75,7 +75,8 @@ def find_files(key: str, path: object, suffixes: Collection[str]) -> list[Path]:
                 f"{key}={path} has no {kinds} files. Name a file, or a glob such as '{place}/*'."
             )
         if others:
-            log.warning("Only %s files are read from %s. Left out: %s.", kinds, place, abridge(others, 3))
+            text = f"Only {kinds} files are read from {place}. Left out: {abridge(others, 3)}."
+            log.warning(text, extra={"kept": True})
         return chosen
     if os.path.exists(place):
         raise InputError(

@@ -87,10 +87,16 @@ def test_the_fp16_scale_goes_back_too():
     assert_same("clean", "mended")
 
 
-def test_state_that_is_too_large_to_copy_is_named(caplog):
-    with pytest.raises(RunError, match="Step 3 is saved"):
-        train("run", Baseline(bad=True, size=1 << 17))
-    assert "The state of task is too large to copy" in caplog.text
+@pytest.mark.parametrize("pause_at", [None, 12])
+def test_state_that_is_too_large_to_copy_comes_back_from_a_checkpoint(pause_at):
+    size, saving = 1 << 17, {"every": 2}
+    train("clean", Baseline(size=size), checkpoint=saving)
+    with pytest.raises(RunError, match="A resume goes on from the last checkpoint"):
+        for pause in (pause_at, None):
+            with suppress(SystemExit):
+                train("mended", Baseline(bad=True, size=size, pause_at=pause), checkpoint=saving)
+    train("mended", Baseline(size=size), checkpoint=saving)
+    assert_same("clean", "mended")
 
 
 @pytest.mark.parametrize("factor", [torch.nan, 1.0])

@@ -1,7 +1,6 @@
 """The state from before a streak of dropped batches, to which the run goes back if the streak makes it fail."""
 
 import copy
-import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -13,8 +12,6 @@ from torch import nn
 
 from onward.engine.core.hook_runner import HookRunner
 from onward.engine.core.stateful import Stateful
-
-log = logging.getLogger(__name__)
 
 # What a batch can change without an update. The events stay, since they tell why the run failed.
 _OWN = ("progress", "batching", "freezing", "loss_scale", "recorder", "logger", "loop", "spike_policy")
@@ -57,6 +54,10 @@ class Rewind:
     def end_streak(self) -> None:
         self._before_streak = None
 
+    def is_partial(self) -> bool:
+        """Whether a streak may have changed state of which there is no copy."""
+        return self._before_streak is not None and bool(self._too_large)
+
     def go_back(self) -> int:
         """Returns the size that the journal had."""
         states = self._before_streak
@@ -65,12 +66,6 @@ class Rewind:
         for name, owner in self.owners.items():
             if name in states:
                 owner.load_state_dict(states[name])
-        if seen := [name for name in self._too_large if name in self._early]:
-            log.warning(
-                f"The state of {' and '.join(seen)} is too large to copy before every batch, so it keeps what the "
-                "dropped batches did to it. To undo that too, fork the run from an earlier checkpoint.",
-                extra={"kept": True},
-            )
         return self._journal_bytes
 
     def _copies(self, names: list[str]) -> dict[str, Any]:
