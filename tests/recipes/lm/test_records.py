@@ -68,6 +68,14 @@ def test_a_saved_dataset_gives_its_own_rows_and_one_split(tmp_path):
         read(tmp_path / "saved", split="dev")
 
 
+def test_a_dataset_with_one_split_is_read_whatever_that_is_called(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    for name in ("train", "test"):
+        datasets.DatasetDict({name: datasets.Dataset.from_list(ROWS)}).save_to_disk(tmp_path / name)
+    found = find_splits(tmp_path / "test", val_path=tmp_path / "train")
+    assert [[file.parent.name for file in files] for files in found] == [["test"], ["train"], []]
+
+
 @pytest.mark.parametrize(
     ("train", "val", "test"),
     [
@@ -75,7 +83,9 @@ def test_a_saved_dataset_gives_its_own_rows_and_one_split(tmp_path):
         ("extra.txt wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
         ("train/0.jsonl train/test.jsonl", "validation/0.jsonl", ""),
         ("Training.csv", "dev.csv", "test.csv"),
-        ("part-0.jsonl part-1.jsonl", "validation.jsonl", ""),
+        ("part-0.jsonl part-1.jsonl", "validation.jsonl", "test.jsonl"),
+        ("data.jsonl", "", "test.jsonl"),
+        ("test-0.jsonl test-1.jsonl", "", ""),
         ("test/latest.jsonl test/train-0.jsonl test/train-1.jsonl", "", ""),
         ("a.txt test.txt valley.txt", "", ""),
         ("test_model.py train.py val.py", "", ""),

@@ -31,6 +31,8 @@ TRAINING = ("train", "training")
 VALIDATION = ("validation", "val", "valid", "dev", "eval")
 TESTING = ("test", "testing")
 FIELDS = ("text", "messages", "conversations", "prompt", "instruction")  # by which a table is told from notes
+# Beside no file that is named for training, other names may mean anything.
+PLAINLY_HELD_OUT = re.compile(r"(val|valid|validation|test(?!\.txt|/))(/|[-_.\d]*(of[-_.\d]*)?\.)")
 NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|md|rst|json))?", re.IGNORECASE)
 
 
@@ -54,7 +56,7 @@ def find_data(
     key: str,
     path: object,
     suffixes: Sequence[str] = RECORDS,
-    split: str | tuple[str, ...] | None = None,
+    split: str | None = None,
     field: str = "text",
 ) -> list[Path]:
     """The files of `split`. Without one, all of a folder or glob, or the training split of a dataset that has several.
@@ -62,15 +64,9 @@ def find_data(
     `path` is a file, a glob, a folder with files of these kinds, a saved dataset, or an `hf://` name.
     """
     found = Found(key, path, suffixes, field)
-    if isinstance(split, tuple):
-        return found.choose(split) if found.declared else found.files
     if split is not None:
         return found.split(split)
     return found.choose(TRAINING) if found.declared else found.files
-
-
-def without(files: list[Path], held_out: list[Path], section: str) -> list[Path]:
-    return _without(files, held_out) or files
 
 
 class Splits(NamedTuple):
@@ -97,9 +93,9 @@ def find_splits(
     for key, given, names in (("val_path", val_path, VALIDATION), ("test_path", test_path, TESTING)):
         if given is not None:
             other = Found(f"{section}.{key}", given, suffixes, field)
-            held_out.append(other.choose((*names, *TESTING)) if other.has_splits else other.files)
+            held_out.append(other.choose((*names, *TESTING)))
         else:
-            held_out.append(found.first(names) if split is None else [])
+            held_out.append(_without(found.first(names), train) if split is None else [])
     val, test = held_out
     if val_path is None and test_path is not None:
         val = _without(val, test)
@@ -155,12 +151,10 @@ class Found:
         self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
         # A repository's train.py and tests are no splits.
         code = any(map(is_source_code, self.files))
-        self._roles = {file: None if code else _role(name) for file, name in self._names.items()}
-        self.has_splits = bool(self.declared) or (TRAINING in self._roles.values() and len(self.files) > 1)
-        if not self.has_splits:  # then only the plainest names count
-            plain = r"val(id|idation)?(/|[-_.\d]*(of[-_.\d]*)?\.)"
-            named = [file for file, name in self._names.items() if re.match(plain, name) and not code]
-            self._roles = dict.fromkeys(named if len(named) < len(self.files) else [], VALIDATION)
+        roles = {file: _role(name) for file, name in self._names.items()}
+        announced = TRAINING in roles.values() or any(map(PLAINLY_HELD_OUT.match, self._names.values()))
+        trained = [role in (TRAINING, None) for role in roles.values()]
+        self._roles = roles if announced and not code and any(trained) and not all(trained) else {}
 
     def first(self, names: Sequence[str]) -> list[Path]:
         """The files of the first of these splits that there is. Those that are named for none are for training."""
@@ -171,8 +165,10 @@ class Found:
         return []
 
     def choose(self, names: Sequence[str]) -> list[Path]:
-        only = list(self.declared) if len(self.declared) == 1 and names is TRAINING else []
-        return self.first([*names, *only]) or self.split(names[0])
+        """The first of these splits, or all the files if there is only one."""
+        if len(self.declared) < 2 and not self._roles:
+            return self.first([*self.declared, *TRAINING])
+        return self.first(names) or self.split(names[0])
 
     def split(self, name: str) -> list[Path]:
         word = re.compile(rf"(?<![a-z]){re.escape(str(name).lower())}(?![a-z])")
@@ -200,7 +196,13 @@ class Found:
         others -= {file for file in others if file != unpacked_name(file) and unpacked_name(file) in others}
         others -= {file for file in others if NOTES.fullmatch(file.name)}
         readable = {file for file in others if suffix(file) in suffixes}
-        loose = sure = {file for file in readable if _is_data(file, field)}
+        sure = {file for file in readable if _is_data(file, field)}
+        # A shard or a split that starts wrong is refused when it is read, and not passed over.
+        shards = {re.sub(r"\d", "", file.name) for file in sure}
+        sure |= {file for file in readable if re.sub(r"\d", "", file.name) in shards}
+        loose = sure = sure | {
+            file for file in readable if file.stem.lower() in (*TRAINING, *VALIDATION, *TESTING)
+        }
         if not saved and not self.declared:
             loose = sure or readable
             code = {file for file in others if is_source_code(file) or suffix(file) in PROSE}
