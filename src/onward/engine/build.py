@@ -53,6 +53,7 @@ from onward.engine.steps.loss_scale import LossScale
 from onward.engine.steps.rehearsal import Rehearsal
 from onward.engine.steps.train import TrainStep
 from onward.errors import InputError
+from onward.runs import upgrade
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.events import EventLog
 from onward.settings import trees
@@ -223,6 +224,7 @@ class Engine:
             "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
             "info": Entry(self._info),  # to build the model without the data
             "data_seed": Entry(_saved_only(lambda: job.settings.data_seed)),
+            "verbatim_text": Entry(_saved_only(lambda: True)),  # tells `upgrade` how the data was read
             "test_fingerprint": Entry(_saved_only(tests.state_dict)),  # for `onward eval`
         }
 
@@ -231,7 +233,12 @@ class Engine:
 
     def require_same_data(self) -> None:
         assert self._checkpoint is not None
-        self.checkpoints.restore(self._checkpoint, {"fingerprint"})
+        differences = (changes_in(self._job.data, split, self._checkpoint) for split in ("train", "val"))
+        if upgrade.read_language_otherwise(self._checkpoint) and any(differences):
+            log.warning(upgrade.READ_ANEW, extra={"kept": True})
+            self._changes = [*self._changes, "data"]
+        else:
+            self.checkpoints.restore(self._checkpoint, {"fingerprint"})
 
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
@@ -365,7 +372,9 @@ class Engine:
             self.hooks.call("before_fit", skip=skip)
 
     def _resume(self) -> None:
-        skipped = {"progress", "batching", *(["fingerprint"] if self._changed("data") else [])}
+        if not self._changed("data"):
+            self.require_same_data()
+        skipped = {"progress", "batching", "fingerprint"}
         if any(map(self._changed, _NEW_LOSS)):
             skipped |= {"spike_window", "loss_level"}
         if any(map(self._changed, _NEW_STATE)):
@@ -380,6 +389,8 @@ class Engine:
         for component in self.components if rescored else ():
             component.schedule.expect_other_scores()
         seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        if self.progress.epoch_over and "epoch" not in self.loop_state.pending_actions:
+            self.loop_state.pending_actions.append("epoch")  # the data now ends before the run's place in it
         if other_set:
             self._best.begin_era()
             log.info("The validation set has changed, so only its scores choose the run's result.")

@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from onward.runs import disk
-from onward.runs.checkpoints import Checkpoint
+from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.runs.directory import Run
 from onward.settings import resolvers
+
+READ_ANEW = (
+    "This run's data is read correctly from here on. Its files now give other tokens than they did under the "
+    "release that trained it, so new losses may not compare with the earlier ones."
+)
 
 
 def data_seed(checkpoint: Checkpoint) -> int | None:
@@ -44,6 +49,18 @@ def with_split(tokenizer: str, checkpoint: Checkpoint, fingerprint: str | None) 
     began = [each.started for each in attempts if each.start_step < checkpoint.step <= each.step]
     split["day"] = date.fromtimestamp(max(began, default=checkpoint.path.stat().st_mtime)).isoformat()
     return json.dumps({**saved, "split": split})
+
+
+def read_language_otherwise(checkpoint: Checkpoint) -> bool:
+    """Whether a language recipe read this checkpoint's files when it still normalised, stripped and split them."""
+    tree = checkpoint.path / (WEIGHTS_TREE if checkpoint.has_only_weights else "state.rank0.json")
+    if not tree.exists() or "config.yaml" not in checkpoint.files:
+        return False
+    data = disk.read_yaml(checkpoint.path / "config.yaml").get("data") or {}
+    recipe = str(data.get("_target_")).removeprefix("onward.recipes.")
+    reads = recipe in ("text.text", "documents.documents", "lm.corpus.corpus", "lm.chat.chat")
+    named = any(map(data.get, ("path", "val_path", "test_path", "sources")))
+    return reads and named and "verbatim_text" not in json.loads(disk.read_bytes(tree))["loop"]
 
 
 def splits_by_seed(run: Run) -> bool:

@@ -27,7 +27,15 @@ log = logging.getLogger(__name__)
 WEIGHTS_LIMIT_BYTES = 500_000_000
 _COPIES = 5  # in a whole checkpoint: the weights, their average, two moments, and room for the rest
 _TREE = "state.rank0.json"
-_ABOUT_THE_DATA = ("info", "info_names", "info_digests", "data_seed", "fingerprint", "test_fingerprint")
+_ABOUT_THE_DATA = (
+    "info",
+    "info_names",
+    "info_digests",
+    "data_seed",
+    "fingerprint",
+    "test_fingerprint",
+    "verbatim_text",
+)
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
 _THUMBNAIL = 256  # pixels, as MLflow's own

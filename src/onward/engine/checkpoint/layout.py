@@ -41,6 +41,7 @@ _PATHS: dict[str, str | dict[str, str]] = {
         "digests": "loop/info_digests",
     },
     "data_seed": "loop/data_seed",
+    "verbatim_text": "loop/verbatim_text",
     "test_fingerprint": "loop/test_fingerprint",
 }
 
