@@ -11,6 +11,20 @@ from safetensors.torch import load_file
 from support import curves, record
 
 FIXTURE = Path(__file__).parent / "release_1"
+SPLIT = """
+import torch
+from onward import Data, Loss
+
+def model():
+    return torch.nn.Linear(1, 1)
+
+def data():
+    rows = torch.rand(8, 1)
+    return Data(rows, rows)
+
+def task(model, batch):
+    return Loss(model(batch).sum(), 1, {"accuracy": batch.mean()})
+"""
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -57,3 +71,20 @@ def test_the_command_that_began_a_run_still_fits_it_when_its_options_have_gained
     assert "another task.chunk" in project.onward("train", "-m", "lr=0.1", *words, "task.chunk=4", code=2).err
     project.onward("resume", "old", "lr=0.1,0.2")
     assert record("old/run_1")["status"] == "finished"
+
+
+def test_runs_that_join_an_older_sweep_take_its_direction_and_its_split_for_each_seed(project):
+    (project / "split.py").write_text(SPLIT)
+    job = [f"{part}._target_=split.{part}" for part in ("model", "data", "task")]
+    job += ["-m", "eval.metric=val/accuracy", "mlflow.live=false", "run.dir=old"]
+    project.onward("train", *job, "duration=1", "seed=0", "eval.mode=min", env={"FORKED_RUNS": "0"})
+    stored = Path("old/run_0/config.yaml")
+    config = yaml.safe_load(stored.read_text())
+    del config["data_seed"]
+    stored.write_text(yaml.safe_dump(config))
+    project.onward("resume", "old", "duration=2", env={"FORKED_RUNS": "0"})
+    said = project.onward("train", *job, "duration=2", "seed=0,1", env={"FORKED_RUNS": "0"}).out
+    first, second = (record(f"old/run_{number}")["best"] for number in (0, 1))
+    assert second["mode"] == "min"
+    assert second["value"] != first["value"]
+    assert "Winner" in said and "data_seed" not in said

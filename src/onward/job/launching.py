@@ -10,7 +10,7 @@ from onward import signals
 from onward.errors import InputError, abridge
 from onward.job import checks, execution
 from onward.job.composing import Composed
-from onward.runs import changes, creation, disk, files, lifecycle, placement, rungs, status, stores
+from onward.runs import changes, creation, disk, files, lifecycle, placement, rungs, status, stores, upgrade
 from onward.runs.directory import Run, find_runs
 from onward.runs.record import Record
 from onward.runs.sweep import Sweep
@@ -151,7 +151,7 @@ class Claims:
         """Give a run that is not training another config. `before` is its record from before this launch."""
         self._changed.append((run, before or run.read(), disk.read_bytes(run.path / "config.yaml").decode()))
         if trees.diff(execution.stored_config(run), composed.config):
-            changes.show(run.change_config(composed.config))
+            changes.show(run.change_config(upgrade.keeping_split(composed.config, run)))
         with run.editing() as record:
             record.references = composed.references
         return run

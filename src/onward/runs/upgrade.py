@@ -70,6 +70,12 @@ def splits_by_seed(run: Run) -> bool:
     return any("data_seed" not in each.config() for each in runs)
 
 
+def keeping_split(config: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    """`config` as it may replace the run's: a default `data_seed` would hide that the run is from before it."""
+    idle = config.get("data_seed") is None and "data_seed" not in run.config()
+    return {key: value for key, value in config.items() if not (idle and key == "data_seed")}
+
+
 def with_direction(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """`config` with the `eval.mode` of `stored`, or of the run in its `run.dir`, if it leaves that open.
 
