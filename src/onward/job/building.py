@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onward.engine.checkpoint import init_weights
+from onward.engine.checkpoint import huggingface, init_weights
 from onward.engine.checkpoint.reader import data_seed_of, tokenizer_of
 from onward.engine.core import seeds
 from onward.engine.data.dataset import Data
@@ -33,6 +33,7 @@ class Origin(NamedTuple):
     seed: int
     tokenizer: str | None = None
     class_names: Any = None
+    new_token_ids: list[int] | None = None  # for the model
 
 
 def check_node(node: Any, key: str, *, complete: bool = True) -> None:
@@ -184,18 +185,25 @@ def check_metric(name: str, task: Any, hooks: Mapping[str, Any]) -> None:
         )
 
 
-def training_origin(run: Run | None, settings: Settings) -> Origin:
+def names_tokenizer(config: Mapping[str, Any]) -> bool:
+    """Whether `data.tokenizer` is other than its default, the model's."""
+    data, model = (node if isinstance(node := config.get(key), Mapping) else {} for key in ("data", "model"))
+    return data.get("tokenizer") not in (None, model.get("name"))
+
+
+def training_origin(run: Run | None, settings: Settings, config: Mapping[str, Any]) -> Origin:
     """The run's own, or else that of `init.path`."""
     checkpoints = run.checkpoints.all() if run else []
     for checkpoint in reversed(checkpoints):
         try:
-            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint))
+            ids = huggingface.new_token_ids(checkpoint)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), new_token_ids=ids)
         except DamagedError:  # the attempt names it when it passes it over
             continue
     origin = Origin(0)
     if settings.init.path is not None and not checkpoints:
         with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
-            origin = Origin(source.data_seed or 0, source.tokenizer)
+            origin = Origin(source.data_seed or 0, None if names_tokenizer(config) else source.tokenizer)
         if source.data_seed is not None and settings.data_seed not in (None, source.data_seed):
             log.warning(
                 f"data_seed is {settings.data_seed}, and that of init.path was {source.data_seed}. If they split "
@@ -207,15 +215,18 @@ def training_origin(run: Run | None, settings: Settings) -> Origin:
 
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     settings = fields.fill(Settings, settings_in(config))
-    origin = training_origin(run, settings)
+    origin = training_origin(run, settings, config)
     seed = origin.seed if settings.data_seed is None else settings.data_seed
-    return trainer_for(build_data(config, origin._replace(seed=seed)), {**config, "data_seed": seed})
+    data = build_data(config, origin._replace(seed=seed))
+    return trainer_for(data, {**config, "data_seed": seed}, origin.new_token_ids)
 
 
-def trainer_for(data: Data, config: Mapping[str, Any]) -> Trainer:
+def trainer_for(data: Data, config: Mapping[str, Any], new_token_ids: list[int] | None) -> Trainer:
     given = settings_in(config)
     settings = fields.fill(Settings, given)
-    model = build_model(config, settings.seed, data.info, meta=settings.memory.meta_init)
+    model = build_model(
+        config, settings.seed, {"new_token_ids": new_token_ids, **data.info}, meta=settings.memory.meta_init
+    )
     task = build_task(config, settings.seed)
     hooks = build_hooks(config, settings.seed)
     check_metric(settings.eval.metric, task, hooks)

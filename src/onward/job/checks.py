@@ -140,7 +140,7 @@ def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) ->
     from onward.job import building, preparing
 
     with preparing.checking_only():
-        data = building.build_data(config, building.training_origin(run, settings))
+        data = building.build_data(config, building.training_origin(run, settings, config))
     if data.train is preparing.NOT_PREPARED:
         return DataFacts(data.info, None, True)
     counted = data.order is None and not dataset.is_stream(data.train)

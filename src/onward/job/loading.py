@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.engine.checkpoint import huggingface
 from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.engine.core import seeds
 from onward.engine.data.dataset import Data
@@ -31,6 +32,7 @@ def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) ->
     config, settings = _config(checkpoint)
     with seeds.preserved(_CPU), closing(CheckpointReader(checkpoint)) as reader:
         info = data_info(checkpoint) if info is None else info
+        info = {"new_token_ids": huggingface.new_token_ids(checkpoint), **info}
         model: nn.Module = building.build_model(config, settings.seed, info)
         if settings.precision == "fp64":
             precision.to_float64(model)

@@ -120,6 +120,7 @@ class Trained:
         self, config: Mapping[str, Any], typed: Collection[str], scored: str | None = None
     ) -> Iterator["Results"]:
         """Build the job around the checkpoint. `scored` is the split whose labels are to be trusted."""
+        from onward.engine.checkpoint import huggingface
         from onward.engine.results import require_same_data
         from onward.engine.trainer import results_of
         from onward.job import building, loading
@@ -141,9 +142,8 @@ class Trained:
                     name: each for name, each in saved.items() if name in takes or type(each) is not bool
                 }
             data.info = {**data.info, **saved}
-            with results_of(
-                building.trainer_for(data, resolved), self.run, self.checkpoint, changes
-            ) as results:
+            trainer = building.trainer_for(data, resolved, huggingface.new_token_ids(self.checkpoint))
+            with results_of(trainer, self.run, self.checkpoint, changes) as results:
                 yield results
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import textwrap
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
@@ -11,8 +12,9 @@ import torch
 from torch import nn
 
 from onward import InputError, tokenizer_json
+from onward.errors import abridge
 from onward.recipes.checks import flag, hf_extra, number, whole
-from onward.recipes.tokenizers import Pretrained, from_json
+from onward.recipes.tokenizers import Pretrained, from_info, from_json
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,8 @@ def bare_tokenizer(key: str, path: Path) -> Pretrained:
     return Pretrained(backend, special[0] if end is None else end)
 
 
-def load(name: str, weights: bool, dtype: Any, attention: str | None) -> nn.Module:
+def load(name: str, weights: bool, dtype: Any, attention: str | None) -> tuple[Any, list[str]]:
+    """The model, and the parameters that its files lack."""
     folder = Path(str(name)).expanduser()
     if (
         weights
@@ -117,15 +120,25 @@ def load(name: str, weights: bool, dtype: Any, attention: str | None) -> nn.Modu
             f"model.name={name} cannot be loaded: it has no file of weights, such as model.safetensors. "
             "Check the folder, or set model.pretrained=false to train from its config."
         )
+    config = pretrained("AutoConfig", "model.name", name)
+    # Of these the library would load the decoder alone, or an encoder that sees what it is to predict.
+    masked = type(config) in hf_extra("transformers").MODEL_FOR_MASKED_LM_MAPPING
+    causal = getattr(config, "is_decoder", True) or getattr(config, "causal", False)
+    if config.is_encoder_decoder or (masked and not causal):
+        kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
+        raise InputError(
+            f"model.name={name} is an {kind}. model=causal_lm needs a decoder-only language model."
+        )
     # A login node may lack the GPU and the package that a kernel needs.
     tried = attention is not None and (attention in PLAIN_ATTENTION or not shapes_only.get())
     options = {"attn_implementation": attention} if tried else {}
     try:
         if weights and not shapes_only.get():
-            return cast(
-                nn.Module, pretrained("AutoModelForCausalLM", "model.name", name, dtype=dtype, **options)
+            model, report = pretrained(
+                "AutoModelForCausalLM", "model.name", name, dtype=dtype, output_loading_info=True, **options
             )
-        return from_config(name, **options, **({} if dtype == "auto" else {"dtype": dtype}))
+            return model, sorted(dict(model.named_parameters()).keys() & report["missing_keys"])
+        return from_config(name, **options, **({} if dtype == "auto" else {"dtype": dtype})), []
     except (ImportError, InputError) as error:
         if not tried or not re.search("att(entio)?n", str(error).replace(str(name), ""), re.I):
             raise
@@ -144,8 +157,15 @@ def causal_lm(
     dtype: str | None = "float32",
     attention: str | None = None,
     pretrained: bool = True,
+    vocab_size: int | None = None,
+    tokenizer: Any = None,
+    new_token_ids: list[int] | None = None,
 ) -> nn.Module:
-    """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects."""
+    """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects.
+
+    The data gives `vocab_size` and `tokenizer`, and the embeddings grow to fit. LoRA also trains the rows of
+    `new_token_ids`, by default those of the tokens that the base does not have.
+    """
     if torch.get_default_device().type == "meta" and not shapes_only.get():
         raise InputError(
             "memory.meta_init would replace the weights of model=causal_lm with random ones. Turn it off."
@@ -166,36 +186,81 @@ def causal_lm(
     if not weights and not shapes_only.get():
         log.info(f"The model is built from the config of {name}, with random weights.")
     # Small updates vanish in half-precision weights, so peft too keeps its adapters in float32.
-    model = load(name, weights, frozen if rank else torch.float32, attention)
-    config: Any = model.config
-    config.use_cache = False
-    if rank:
-        peft = hf_extra("peft")
-        if isinstance(lora_targets, str) and lora_targets != "all-linear":
-            lora_targets = [lora_targets]
-        lora = peft.LoraConfig(
-            r=rank,
-            lora_alpha=2 * rank if lora_alpha is None else number("model.lora_alpha", lora_alpha),
-            lora_dropout=number("model.lora_dropout", lora_dropout, below=1),
-            target_modules=lora_targets,
-            # GPT-2 stores its matrices transposed.
-            fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-            task_type="CAUSAL_LM",
-        )
-        try:
-            model = peft.get_peft_model(model, lora)
-        except ValueError as error:
-            if not re.search("target.module", str(error), re.I):
-                raise InputError(
-                    f"peft cannot adapt {name}: {str(error).rstrip('.')}. Change the model.lora_ settings."
-                ) from None
-            layers = {path.rpartition(".")[2] for path, layer in model.named_modules() if is_matrix(layer)}
+    model, missing = load(name, weights, frozen if rank else torch.float32, attention)
+    if missing:
+        lack = f"model.name={name} has no weights for {abridge(missing, 3)}"
+        if rank:
             raise InputError(
-                f"model.lora_targets={lora_targets} does not name layers that LoRA can adapt. "
-                f"Write all-linear, or choose from {', '.join(sorted(layers))}."
-            ) from None
-    return model.train()
+                f"{lack}, which LoRA would leave random. Name a language model, or set model.lora_rank=0."
+            )
+        log.warning(f"{lack}, so those start at random.", extra={"kept": True})
+    for config in (model.config, model.config.get_text_config()):
+        config.use_cache = False
+    rows = model.get_input_embeddings().weight.size(0)
+    size = rows if vocab_size is None else max(rows, whole("model.vocab_size", vocab_size))
+    if new_token_ids is None:
+        changed = unknown_ids(name, tokenizer, grows=size > rows) if weights and (rank or size > rows) else []
+        new_token_ids = sorted({*changed, *range(rows, size)})
+    if size > rows:
+        model.resize_token_embeddings(size, mean_resizing=weights and not shapes_only.get())
+    if rank:
+        alpha = 2 * rank if lora_alpha is None else number("model.lora_alpha", lora_alpha)
+        dropout = number("model.lora_dropout", lora_dropout, below=1)
+        model = adapt(model, lora_targets, new_token_ids, r=rank, lora_alpha=alpha, lora_dropout=dropout)
+    return cast(nn.Module, model.train())
+
+
+def unknown_ids(name: str, tokenizer: Any, *, grows: bool) -> list[int]:
+    """The ids at which the base's own tokenizer has another token, or none. A base often has rows to spare."""
+    ours = from_info(tokenizer)
+    if not isinstance(ours, Pretrained):
+        return []
+    try:
+        theirs = pretrained_tokenizer("model.name", name).backend.get_vocab()
+    except InputError as error:
+        log.debug(f"The data's tokenizer is not compared with the base's. {error}")
+        return []
+    ids = [index for token, index in ours.backend.get_vocab().items() if theirs.get(token) != index]
+    if grows and len(ours) - len(ids) < len(theirs) / 2:
+        raise InputError(
+            f"The data's tokenizer is not that of {name} with tokens added, so the embeddings would stand for "
+            "the wrong tokens. Leave out data.tokenizer, or set model.pretrained=false."
+        )
+    return ids
+
+
+def adapt(model: Any, targets: str | list[str], token_ids: list[int], **settings: Any) -> nn.Module:
+    peft = hf_extra("peft")
+    names = {module: path for path, module in model.named_modules()}
+    choices = {path.rpartition(".")[2] for layer, path in names.items() if is_matrix(layer)}
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    # peft itself follows a tie.
+    tables = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    # Llama 4's is a linear layer that returns its choices too.
+    routers = [
+        path
+        for layer, path in names.items()
+        if isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Router")
+    ]
+    lora = peft.LoraConfig(
+        exclude_modules=routers or None,
+        target_modules=[targets] if isinstance(targets, str) and targets != "all-linear" else targets,
+        trainable_token_indices={names[table]: list(token_ids) for table in tables} if token_ids else None,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in names),  # GPT-2's are transposed
+        task_type="CAUSAL_LM",
+        **settings,
+    )
+    try:
+        return cast(nn.Module, peft.get_peft_model(model, lora))
+    except (ValueError, TypeError) as error:
+        reason = textwrap.shorten(str(error), 400).rstrip(".")
+        choices -= set(re.findall(r"\w+", reason.partition("Incompatible modules")[2]))
+        raise InputError(
+            f"peft cannot adapt {model.name_or_path} with model.lora_targets={targets}: {reason}. "
+            f"Change the model.lora_ settings; for targets, choose from {', '.join(sorted(choices))}."
+        ) from None
 
 
 def is_matrix(layer: nn.Module) -> bool:
-    return any(weight.ndim == 2 for weight in layer.parameters(recurse=False))
+    return any(name == "weight" and each.ndim == 2 for name, each in layer.named_parameters(recurse=False))

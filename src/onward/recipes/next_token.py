@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,8 +14,9 @@ from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes.checks import pair, whole
 from onward.recipes.generation import context_of, logits_of, show
-from onward.recipes.lm import packs, predictions
+from onward.recipes.lm import packs, predictions, probes
 from onward.recipes.lm.chunked import ChunkedHead, find_head
+from onward.recipes.lm.own_loss import AuxiliaryLoss, find_auxiliary
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 class NextToken(Hook):
     """Cross-entropy summed over the targets that are not -100. At the end it shows a sample.
+
+    What a model of transformers adds to that in its own loss is trained on too, and logged as `aux_loss`.
 
     A batch is `(inputs, targets)`. If `info["packed"]` is true, it is `(inputs, targets, positions)`, where each
     document's positions count from 0, and no document sees another.
@@ -42,6 +45,8 @@ class NextToken(Hook):
         self._model: nn.Module | None = None  # the one that was examined
         self._takes_packs = False
         self._head: ChunkedHead | None = None
+        self._auxiliary: AuxiliaryLoss | None = None
+        self._options: dict[str, Any] = {}
 
     def before_fit(self, trainer: Trainer) -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
@@ -49,9 +54,7 @@ class NextToken(Hook):
         info = trainer.data.info
         self._info = info
         self._vocab_size = info.get("vocab_size") or 0
-        config = getattr(model, "config", None)
-        size = getattr(model, "vocab_size", None) or getattr(config, "vocab_size", None)
-        if isinstance(size, int) and size < self._vocab_size:
+        if (size := probes.vocabulary_of(model)) and size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
         if (limit := context_of(model)) and limit < (info.get("context") or 0):
             raise InputError(
@@ -60,18 +63,28 @@ class NextToken(Hook):
             )
         # Chunks round differently, so they are the default only for data that says how it is packed.
         chunked = "packed" in info if self.chunk is None else self.chunk > 0
+        if not trainer.state.step and (self._vocab_size or probes.is_transformers(model)):
+            with trainer.evaluating():
+                probes.require_causal(model, self._vocab_size)
         self._examine(model, bool(info.get("packed")), chunked, trainer.evaluating)
 
     def _examine(self, model: nn.Module, packed: bool, chunked: bool, evaluating: Callable[[], Any]) -> None:
-        """Try out whether the model can take packed rows, and whether its head can be applied in chunks."""
+        """Try out what the model's loss holds, whether it takes packed rows, and whether its head can be chunked."""
         self._model = model
+        self._options = probes.standing_options(model)
         self._takes_packs = False
         self._head = None
-        if not packed and not chunked:
+        self._auxiliary = None
+        if not (packed or chunked or probes.is_transformers(model)):
             return
         with evaluating():
+            self._auxiliary = find_auxiliary(model)
             self._takes_packs = packed and packs.keeps_apart(model)
             self._head = find_head(model, self.chunk) if chunked else None
+            if self._auxiliary and self._head:
+                ids = probes.tokens(model, 2)
+                terms = [self._forward(model, ids, ids, head)[1] for head in (self._head, None)]
+                self._head = self._head if torch.allclose(*terms) else None  # Bamba's is of all the logits
         if packed and not self._takes_packs:
             log.info("The model does not keep packed documents apart, so each is given a row of its own.")
         if chunked and self._head is None:
@@ -82,26 +95,23 @@ class NextToken(Hook):
         if isinstance(batch, tuple | list) and len(batch) == 3:
             *batch, positions = batch
         inputs, targets = pair("next_token", batch)
-        if self._model is not model and (positions is not None or self.chunk):  # outside a trainer
-            self._examine(model, positions is not None, self.chunk != 0, partial(in_eval_mode, model))
+        if self._model is not model:  # outside a trainer
+            packed = positions is not None
+            chunked = packed if self.chunk is None else self.chunk > 0
+            self._examine(model, packed, chunked, partial(in_eval_mode, model))
         if positions is not None:
             check_positions(positions, targets)
             if not self._takes_packs:
                 inputs, targets = packs.unpack(inputs, targets, positions)
-            elif packs.wants_one_row(model):
-                inputs, targets, positions = (each.reshape(1, -1) for each in (inputs, targets, positions))
-
-        def forward() -> Tensor:
-            if positions is not None and self._takes_packs:
-                return packs.packed_logits(model, inputs, positions)
-            return logits_of(model(inputs))
-
-        head = self._head if self._model is model else None
+                positions = None
+        head = self._head
         try:
-            output = head.hidden(forward) if head else forward()
+            output, term = self._forward(model, inputs, targets, head, positions)
         except IndexError:
             refuse_short_tables(model, inputs)
             raise
+        if positions is not None and packs.wants_one_row(model):
+            targets = targets.reshape(1, -1)
         size = head.size if head else output.size(-1)
         if output.shape[:-1] != targets.shape:
             raise InputError(
@@ -116,7 +126,37 @@ class NextToken(Hook):
             if targets.max() >= size:
                 raise small_vocabulary(size, int(targets.max()) + 1) from None
             raise InputError(f"The data has a negative target. Mark padding with {PADDING}.") from None
-        return Loss(total, (targets != PADDING).sum())
+        count = (targets != PADDING).sum()
+        if term is None:
+            return Loss(total, count)
+        # The term depends on which rows share a micro-batch, so a score leaves it out.
+        trained = model.training or torch.is_grad_enabled()
+        return Loss(total + term * count if trained else total, count, {"aux_loss": term * count})
+
+    def _forward(
+        self,
+        model: nn.Module,
+        inputs: Tensor,
+        targets: Tensor,
+        head: ChunkedHead | None,
+        positions: Any = None,
+    ) -> tuple[Tensor, Any]:
+        """The logits, or with `head` its input; and the auxiliary loss, if the model has one."""
+        packed = positions is not None
+        with ExitStack() as stack:
+            given = {"position_ids": positions} if packed else {}
+            if self._auxiliary:
+                given |= stack.enter_context(
+                    self._auxiliary.options(targets, chunked=bool(head), packed=packed)
+                )
+            if packed and packs.wants_one_row(model):
+                inputs = inputs.reshape(1, -1)
+                given = {
+                    key: each.reshape(1, -1) if torch.is_tensor(each) else each for key, each in given.items()
+                }
+            forward = partial(model, inputs, **self._options, **given)
+            values, output = head.hidden(forward) if head else (None, forward())
+        return logits_of(output) if values is None else values, output.loss if self._auxiliary else None
 
     @cached_property
     def _tokenizer(self) -> Any:

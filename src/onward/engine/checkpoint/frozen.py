@@ -43,6 +43,12 @@ def frozen_keys(weights: Mapping[str, Any]) -> set[str]:
     return parameters | {key for key, size in sizes.items() if size >= _LARGE_BUFFER}
 
 
+def task_keys(state: Tensors) -> set[str]:
+    """Those of a rank's state that are the task's, such as a teacher's weights. Empty unless they are many bytes."""
+    keys = {key for key in state if key.startswith(f"{layout.paths('task')['own']}/")}
+    return keys if sum(state[key].nbytes for key in keys) >= _WORTH_A_FILE else set()
+
+
 class FrozenFiles:
     """Owns one rank's part of one save: which tensors leave their table's own file, and where they go."""
 
@@ -96,7 +102,7 @@ class FrozenFiles:
                 widened = tensor.dtype is torch.float32 and weight.dtype in (torch.bfloat16, torch.float16)
                 if _same_bytes(tensor, weight.float() if widened else weight):
                     places[key] = place._replace(dtype=type_name(tensor.dtype))
-            if names and key not in places:
+            if (names or key in frozen) and key not in places:
                 still[key] = tensor
         return places | self._store(name, still)
 

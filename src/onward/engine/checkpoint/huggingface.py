@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from onward.engine.core.tensors import plain_key
+from onward.runs import disk
+from onward.runs.checkpoints import Checkpoint
 
 FILE = "huggingface.json"
 
@@ -32,6 +34,7 @@ def describe(model: nn.Module) -> str | None:
     content = {
         "prefix": plain_key(prefix),
         "classes": [f"{kind.__module__}:{kind.__qualname__}" for kind in classes],
+        "own_forward": not type(base).forward.__module__.startswith("transformers."),
         "config": base.config.to_dict(),
         "generation": generation.to_diff_dict() if generation else None,
         "name": os.path.abspath(name) if os.path.exists(name) else name,
@@ -42,6 +45,16 @@ def describe(model: nn.Module) -> str | None:
         "active": list(tuned[0].active_adapters) if tuned else list(adapters)[:1],
     }
     return json.dumps(content, default=_plain, skipkeys=True)
+
+
+def new_token_ids(checkpoint: Checkpoint) -> list[int] | None:
+    """The rows of the embeddings that its adapter trains, which decide the model's keys. None without an adapter."""
+    if FILE not in checkpoint.files:
+        return None
+    checkpoint.verify([FILE])
+    adapter = json.loads(disk.read_bytes(checkpoint.path / FILE))["adapters"].get("default")
+    ids = adapter and (adapter.get("trainable_token_indices") or [])
+    return next(iter(ids.values())) if isinstance(ids, dict) else ids
 
 
 def _is(module: nn.Module, library: str, name: str) -> bool:

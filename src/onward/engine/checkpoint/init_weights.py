@@ -116,19 +116,45 @@ def _with_origin(source: Source, folder: Path) -> Source:
         return source
 
 
+def _with_new_tokens(weights: Mapping[str, Any], model: Any) -> Mapping[str, Any]:
+    """Tokens that a Hugging Face model has gained since `weights` start as the mean of the others."""
+    if not hasattr(model, "get_output_embeddings"):
+        return weights
+    layers = [
+        each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None
+    ]
+    parameters = {id(each) for layer in layers for each in layer.parameters()}
+    tables = {key: each for key, each in structure.weights(model).items() if id(each) in parameters}
+    # Under LoRA, peft wraps a table to train the new rows apart.
+    wrapped = {key: key.replace(".token_adapter.base_layer", "") for key in tables if key not in weights}
+    origins = {key: key for key in weights if key not in wrapped.values()}
+    origins |= {key: plain for key, plain in wrapped.items() if plain in weights}
+    fresh = [key for key in wrapped if ".trainable_tokens_delta." in key]
+
+    def read(key: str) -> Any:
+        saved = tables[key].detach() if key in fresh else weights[origins[key]]
+        if key not in tables or len(saved) >= len(tables[key]) or saved.shape[1:] != tables[key].shape[1:]:
+            return saved
+        return torch.cat([saved, saved.mean(0).expand(len(tables[key]) - len(saved), *saved.shape[1:])])
+
+    return LazyWeights(dict.fromkeys([*origins, *fresh]), read)
+
+
 def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> None:
     path = str(init.path)
     with open_source(path, init.checkpoint, structure.weights(model)) as source:
-        report = load_weights(model, source.weights)
+        both = [each for each in (source.tokenizer, tokenizer) if each]
+        other_vocabulary = len(both) == 2 and not same_vocabulary(*both)
+        may_grow = len(both) == 2 and not other_vocabulary
+        report = load_weights(model, _with_new_tokens(source.weights, model) if may_grow else source.weights)
     if not report.loaded:
         raise InputError(
             f"Nothing in init.path={path} fits the model ({report.problems()}). Name its own weights."
         )
-    other_vocabulary = source.tokenizer and tokenizer and not same_vocabulary(source.tokenizer, tokenizer)
     if other_vocabulary and not report.reshaped:
         raise InputError(
             f"init.path={path} was trained with another vocabulary, so its embeddings would stand for the wrong "
-            "tokens. Use its tokenizer, or weights without the embeddings."
+            "tokens. Use its tokenizer by leaving out data.tokenizer, or weights without the embeddings."
         )
     if problems := report.problems():
         cause = "has another vocabulary" if other_vocabulary else "does not fit the model"

@@ -11,7 +11,7 @@ import torch
 
 from onward.engine.checkpoint import layout, tensor_files
 from onward.engine.checkpoint.codec import Encoder
-from onward.engine.checkpoint.frozen import frozen_keys
+from onward.engine.checkpoint.frozen import frozen_keys, task_keys
 from onward.engine.checkpoint.reader import CheckpointReader
 from onward.engine.checkpoint.writer import Contents
 from onward.engine.core.mesh import Mesh
@@ -76,6 +76,7 @@ class CheckpointManager:
                     frozen = frozen_keys(value)
                 elif path != layout.DTYPES:
                     node[last] = rest.encode(value, path)
+        frozen |= task_keys(rest.tensors)
         tensors = {layout.state_file(rank): rest.tensors}
         if layout.WEIGHTS in tree:
             tensors[layout.model_file(rank, self._mesh.sharded)] = weights.tensors

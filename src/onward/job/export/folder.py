@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pkgutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -57,6 +58,8 @@ def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: st
         dtype = dtype or saved.exact_dtype()
         _replace_foreign_ids(saved, loading.saved_tokenizer(checkpoint))
         _write_model(folder, saved, stops, dtype)
+        with Code(run.folders(required=False)).active():
+            _require_same_without_code(folder, about)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
 
 
@@ -146,6 +149,36 @@ def _write_model(folder: Path, saved: SavedModel, stops: list[int], dtype: str) 
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
 
 
+def _require_same_without_code(folder: Path, about: Mapping[str, Any]) -> None:
+    """A folder has no code, so whoever loads a subclass of the library's model gets the library's."""
+    own, *_ = classes = about["classes"]
+    stock = next((each for each in classes if each.startswith("transformers.models.")), "")
+    if own == stock:
+        return
+    if not stock or stock.endswith("PreTrainedModel"):
+        log.warning(f"The folder has no code, so load it with {own}.")
+        return
+    try:
+        ours = _outputs(folder, own)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:  # as for a class in a script
+        log.debug(f"{own} cannot be tried: {error}")
+        same = not about.get("own_forward")
+    else:
+        same = _close(_outputs(folder, stock), ours)
+    if not same:
+        raise InputError(
+            f"{own} has a computation of its own, and a folder would load as {stock.partition(':')[2]}, "
+            f"which is another model. {ONE_FILE}"
+        )
+
+
+def _outputs(folder: Path, kind: str) -> torch.Tensor:
+    model = pkgutil.resolve_name(kind).from_pretrained(folder)
+    with torch.no_grad():
+        output = model(torch.tensor([[0, 2, 1, 2]]))
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
 def _write_adapter(folder: Path, saved: SavedModel, base: str) -> None:
     if not base or os.path.isfile(base):  # a config.json
         raise InputError(
@@ -173,12 +206,16 @@ def _unlike_the_run(folder: Path, saved: SavedModel, name: str) -> list[str]:
         if os.path.exists(name):
             raise InputError(f"{name} has no weights to put an adapter on. Leave out --adapter.") from None
         cause = str(error).strip().partition("\n")[0]
-        log.warning(f"The adapter was not checked against its base, {name}, which cannot be loaded: {cause}")
-        return []
-    size = getattr(saved.base.config, "vocab_size", None)
-    if getattr(base.config, "vocab_size", None) != size:
+        raise InputError(
+            f"The adapter cannot be checked against its base, {name}: {cause.rstrip('.')}. "
+            "Export where the base can be loaded, or leave out --adapter."
+        ) from None
+    size = getattr(saved.base.config.get_text_config(), "vocab_size", None)
+    if getattr(base.config.get_text_config(), "vocab_size", None) != size:
         base.resize_token_embeddings(size, mean_resizing=False)
-        log.warning(f"Before you load the adapter, call resize_token_embeddings({size}) on its base.")
+        log.warning(
+            f"The embeddings have grown. Call resize_token_embeddings({size}) on the base, or the adapter will not load."
+        )
     active = saved.about["active"][0]
     place = folder if active == "default" else folder / active  # as peft lays them out
     loaded = hf_extra("peft").PeftModel.from_pretrained(base, str(place), active, torch_device="cpu")

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import pkgutil
 import warnings
 from collections.abc import Mapping
@@ -17,7 +18,9 @@ from onward.recipes.checks import hf_extra
 log = logging.getLogger(__name__)
 
 ONE_FILE = "Export its weights as one file instead: onward export RUN model.safetensors"
-_NOTICEABLE = 0.02  # of what an adapter has learnt
+_NOTICEABLE = 0.02  # of what the run has learnt
+# Without the auxiliary terms, the folder's own `.loss` is the run's score.
+_AFTER_TRAINING = {"use_cache": True, "output_router_logits": False, "z_loss_coefficient": 0.0}
 _WRAPPED = "base_model.model."  # what peft puts before a model's keys
 
 
@@ -28,6 +31,27 @@ def rounded(name: str, weight: torch.Tensor, dtype: str) -> torch.Tensor:
     if (weight.isfinite() & ~result.isfinite()).any():
         raise InputError(f"{name} has values that {dtype} cannot hold. Leave out --dtype, or use bfloat16.")
     return result
+
+
+class _Rounding:
+    """Adds up how much of training's change is lost in `dtype`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._learnt = 0.0  # the squared size of the change
+        self._lost = 0.0  # how much of that the rounding takes back
+
+    def add(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        change = after - before
+        self._learnt += float(change.square().sum())
+        self._lost += float(((after - after.to(self._dtype)) * change).sum())
+
+    def report(self, cure: str) -> None:
+        if self._lost > self._learnt * _NOTICEABLE:
+            log.warning(
+                f"Rounding to {str(self._dtype).removeprefix('torch.')} undoes {self._lost / self._learnt:.0%} of the "
+                f"run's small change, so the folder may score worse than the run. {cure}"
+            )
 
 
 class SavedModel:
@@ -75,10 +99,6 @@ class SavedModel:
             if odd := model.state_dict().keys() ^ keys.keys():
                 problem = f"{name.partition(':')[2]} and the checkpoint differ in {abridge(sorted(odd), 3)}"
                 continue
-            if not own.startswith("transformers."):
-                log.warning(
-                    f"The folder has no code, so load it with {own} if that changes what is computed."
-                )
             return model
         raise InputError(f"from_pretrained could not load this model: {problem}. {ONE_FILE}")
 
@@ -119,6 +139,8 @@ class SavedModel:
         tied = getattr(model.config, "tie_word_embeddings", False)
         if self.about["adapters"]:
             self._merge(getattr(torch, dtype))
+        elif dtype != self.exact_dtype():
+            self._compare_with_base(getattr(torch, dtype))
         if tied and (head := model.get_output_embeddings()) is not None:
             embeddings = model.get_input_embeddings().weight
             # An adapter on only one of the two has parted them.
@@ -135,14 +157,30 @@ class SavedModel:
                 raise InputError(
                     f"{name} is not finite in {dtype}. Name an earlier --checkpoint, or a wider --dtype."
                 )
-        if hasattr(model.config, "use_cache"):
-            model.config.use_cache = True  # training turns it off
+        for config in (model.config, model.config.get_text_config()):
+            config.update({key: value for key, value in _AFTER_TRAINING.items() if hasattr(config, key)})
         return model
+
+    def _compare_with_base(self, dtype: torch.dtype) -> None:
+        if not (name := self.about["name"]) or os.path.isfile(name):  # it began at random
+            return
+        try:
+            start = type(self.base).from_pretrained(name, local_files_only=True).state_dict()
+        except (OSError, ValueError, RuntimeError):
+            log.warning(
+                f"Rounding can undo a short fine-tune, and {name} is not at hand to tell. Leaving out --dtype loses nothing."
+            )
+            return
+        rounding = _Rounding(dtype)
+        for key, weight in self.base.named_parameters():
+            if key in start and start[key].shape[1:] == weight.shape[1:] and weight.ndim:
+                rows = min(len(weight), len(start[key]))
+                rounding.add(start[key][:rows], weight.data[:rows])
+        rounding.report("Leaving out --dtype loses nothing.")
 
     def _merge(self, dtype: torch.dtype) -> None:
         tuner = hf_extra("peft").tuners.tuners_utils.BaseTunerLayer
-        learnt = 0.0  # the squared size of the adapter's change
-        lost = 0.0  # how much of that the rounding takes back
+        rounding = _Rounding(dtype)
         try:
             if self.model.active_peft_config.is_prompt_learning:
                 raise NotImplementedError
@@ -156,17 +194,11 @@ class SavedModel:
                 layer.merge()
                 for name, before in own.items():
                     weight = getattr(inner, name)
-                    change = weight.data - before.data
-                    learnt += float(change.square().sum())
-                    lost += float(((weight.data - weight.data.to(dtype)) * change).sum())
+                    rounding.add(before.data, weight.data)
                     weight.data = weight.data.to(dtype)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that they are merged already
                 self.model.merge_and_unload()
         except NotImplementedError:
             raise InputError("peft cannot merge this kind of adapter into its base. Add --adapter.") from None
-        if lost > learnt * _NOTICEABLE:
-            log.warning(
-                f"Rounding to {str(dtype).removeprefix('torch.')} undoes {lost / learnt:.0%} of the adapter's small "
-                "change, so the merged model may score worse than the run. --adapter loses nothing."
-            )
+        rounding.report("--adapter loses nothing.")

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from onward.recipes.generation import logits_of
-from onward.recipes.lm.packs import is_transformers
+from onward.recipes.lm import probes
 from onward.recipes.windows import PADDING
 
 # Logits in a chunk. A GPU needs larger products to be busy.
@@ -75,16 +75,16 @@ class ChunkedHead:
         # How many targets count differs with each batch, and the compiler would unroll the chunks.
         self.loss: Callable[[Tensor, Tensor], Tensor] = torch.compiler.disable(self._loss)
 
-    def hidden(self, forward: Callable[[], Tensor]) -> Tensor:
-        """What `forward` hands to the head."""
+    def hidden(self, forward: Callable[[], Any]) -> tuple[Tensor, Any]:
+        """What `forward` hands to the head, and what it returns."""
         self.tap.open = True
         try:
-            forward()
+            output = forward()
         finally:
             self.tap.open = False
         hidden: Tensor = self.tap.hidden
         self.tap.hidden = None
-        return hidden
+        return hidden, output
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         scored = targets != PADDING
@@ -157,12 +157,14 @@ class _Linear(torch.autograd.Function):
 
 def find_head(model: Any, rows: int | None) -> ChunkedHead | None:
     """None unless a trial shows that the logits follow from the head's output in a way that is known here."""
-    if is_transformers(model):
+    head: Any
+    if probes.is_transformers(model):
         head = model.get_output_embeddings()
     else:
         head = getattr(model, "lm_head", None) or getattr(model, "head", None)
     # Other kinds of head may mix positions. peft's adapters hold the layer that they adapt.
-    if not isinstance(getattr(head, "base_layer", head), nn.Linear):
+    adapter = getattr(head, "token_adapter", head)
+    if not isinstance(linear := getattr(adapter, "base_layer", adapter), nn.Linear):
         return None
     modes = {module: module.training for module in model.modules()}
     try:
@@ -171,7 +173,7 @@ def find_head(model: Any, rows: int | None) -> ChunkedHead | None:
         for module, training in modes.items():
             module.training = training
     tail = found.pop()
-    return None if found or tail is None else ChunkedHead(head, tail, head.out_features, rows)
+    return None if found or tail is None else ChunkedHead(head, tail, linear.out_features, rows)
 
 
 def _try_head(model: Any, head: nn.Module) -> Tail | None:
@@ -186,7 +188,7 @@ def _try_head(model: Any, head: nn.Module) -> Tail | None:
         return ramp
 
     with torch.no_grad(), head.register_forward_hook(replace):
-        logits = logits_of(model(inputs))
+        logits = logits_of(probes.call(model, inputs))
     if len(calls) != 1:
         return None
     given, ramp = calls[0]
@@ -201,7 +203,7 @@ def _try_head(model: Any, head: nn.Module) -> Tail | None:
 
 def _tails(model: Any) -> list[Tail]:
     """Only the library's own models are known to do the same throughout a run."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = probes.unwrapped(model)
     if not type(inner).__module__.startswith("transformers."):
         return []
     config = inner.config.get_text_config()

@@ -1,24 +1,11 @@
 """Batches of `(inputs, targets, positions)`, in whose rows a position of 0 begins another document."""
 
-import inspect
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from onward.recipes.generation import context_of, logits_of
+from onward.recipes.generation import logits_of
+from onward.recipes.lm import probes
 from onward.recipes.windows import PADDING
-
-
-def is_transformers(model: nn.Module) -> bool:
-    """peft's wrappers pass the question on to their model."""
-    return hasattr(model, "prepare_inputs_for_generation")
-
-
-def packed_logits(model: nn.Module, inputs: Tensor, positions: Tensor) -> Tensor:
-    # transformers looks for documents only when it has no cache.
-    options: dict[str, Any] = {"use_cache": False} if is_transformers(model) else {}
-    return logits_of(model(inputs, position_ids=positions, **options))
 
 
 def wants_one_row(model: nn.Module) -> bool:
@@ -27,26 +14,35 @@ def wants_one_row(model: nn.Module) -> bool:
 
 
 def keeps_apart(model: nn.Module) -> bool:
-    """Whether the model, given `position_ids`, hides a document from the next. Recurrent ones cannot."""
-    named = "position_ids" in inspect.signature(model.forward).parameters
-    if not (named or is_transformers(model)) or (context_of(model) or 4) < 4:
+    """Whether the model, given `position_ids`, treats each document as if it were alone. Recurrent ones cannot."""
+    named = "position_ids" in probes.parameters(model)
+    ids = probes.tokens(model, 2)
+    half = ids.size(1) // 2
+    if not (named or (probes.is_transformers(model) and probes.takes(model, "position_ids"))) or half < 2:
         return False
-    device = next(model.parameters()).device
-    inputs = torch.tensor([[1, 1, 2, 1], [2, 2, 2, 1]], device=device)
-    positions = torch.tensor([[0, 1, 0, 1], [0, 1, 0, 1]], device=device)
-    if wants_one_row(model):
-        inputs = inputs.view(1, -1)
-        positions = positions.view(1, -1)
+    one, other = ids[:, :half]
+
+    def logits(*rows: list[Tensor], packed: bool = True) -> Tensor:
+        """Of each document."""
+        inputs = torch.stack([torch.cat(row) for row in rows])
+        inputs = inputs.view(1, -1) if packed and wants_one_row(model) else inputs
+        positions = torch.arange(inputs.numel(), device=inputs.device).view_as(inputs) % half
+        output = probes.call(model, inputs, **({"position_ids": positions} if packed else {}))
+        return logits_of(output).float().reshape(inputs.numel() // half, -1)
+
     try:
-        logits = packed_logits(model, inputs, positions)
+        first, second, third, fourth = logits([one, one], [other, one])
     except TypeError as error:
         if "position_ids" not in str(error):
             raise
         return False
-    one, other = logits.float().reshape(2, 4, -1)
-    change = (one - other).abs().amax(-1)
+    change = (first - third).abs().max()
+    # RoBERTa's kind counts its own positions from 2.
+    renumbered = logits([one]) - logits([one], packed=False)
+    exact = max((second - fourth).abs().max(), renumbered.abs().max()) <= 1e-5 * change
+    moved = (second - first).abs().max() > 4 * probes.rounding(model) * change
     # A head that starts at zero shows nothing either way. Then the model's signature is its word.
-    return bool(change[2:].max() <= 1e-5 * change[:2].max()) and (named or bool(change.any()))
+    return bool(exact and not moved and (named or change))
 
 
 def unpack(inputs: Tensor, targets: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
