@@ -113,6 +113,8 @@ def test_added_tokens_get_rows_that_train_and_are_exported(family, rows, tied, r
 def test_another_vocabulary_is_not_taken_for_added_tokens():
     with pytest.raises(InputError, match=r"Leave out data\.tokenizer"):
         causal_lm(save_tiny_gpt2("base"), vocab_size=265, tokenizer=extended())
+    with pytest.raises(InputError, match="seem to be another tokenizer's"):
+        causal_lm("base", vocab_size=265)
 
 
 def test_init_path_grows_the_embeddings_of_a_run_with_fewer_tokens():

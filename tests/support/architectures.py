@@ -47,7 +47,7 @@ USUAL += ["qwen3_moe", "gpt_oss"]
 MORE = """bloom cohere cohere2 data2vec-text deepseek_v3 ernie4_5_moe exaone4 falcon flex_olmo gemma gemma3_text glm4
 glm4_moe gpt_bigcode gpt_neox gptj granite granitemoe granitemoehybrid jetmoe lfm2 llama4_text mamba2 minimax
 minimax_m2 olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_text qwen3_5_moe_text qwen3_next
-roberta smollm3 stablelm starcoder2 xglm""".split()
+roberta smollm3 stablelm starcoder2 xglm""".split()  # noqa: SIM905
 
 
 def tiny_config(family, **options):

@@ -198,6 +198,11 @@ def causal_lm(
         config.use_cache = False
     rows = model.get_input_embeddings().weight.size(0)
     size = rows if vocab_size is None else max(rows, whole("model.vocab_size", vocab_size))
+    if weights and tokenizer is None and size > 1.1 * rows:
+        raise InputError(
+            f"The data has {size} tokens and {name} has {rows}, so its ids seem to be another tokenizer's. "
+            "Tokenize it with the model's own, or set model.pretrained=false."
+        )
     if new_token_ids is None:
         changed = unknown_ids(name, tokenizer, grows=size > rows) if weights and (rank or size > rows) else []
         new_token_ids = sorted({*changed, *range(rows, size)})

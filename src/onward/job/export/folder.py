@@ -213,9 +213,7 @@ def _unlike_the_run(folder: Path, saved: SavedModel, name: str) -> list[str]:
     size = getattr(saved.base.config.get_text_config(), "vocab_size", None)
     if getattr(base.config.get_text_config(), "vocab_size", None) != size:
         base.resize_token_embeddings(size, mean_resizing=False)
-        log.warning(
-            f"The embeddings have grown. Call resize_token_embeddings({size}) on the base, or the adapter will not load."
-        )
+        log.warning(f"The adapter loads only after resize_token_embeddings({size}) on its base.")
     active = saved.about["active"][0]
     place = folder if active == "default" else folder / active  # as peft lays them out
     loaded = hf_extra("peft").PeftModel.from_pretrained(base, str(place), active, torch_device="cpu")

@@ -164,19 +164,18 @@ class SavedModel:
     def _compare_with_base(self, dtype: torch.dtype) -> None:
         if not (name := self.about["name"]) or os.path.isfile(name):  # it began at random
             return
+        cure = "Leaving out --dtype loses nothing."
         try:
             start = type(self.base).from_pretrained(name, local_files_only=True).state_dict()
         except (OSError, ValueError, RuntimeError):
-            log.warning(
-                f"Rounding can undo a short fine-tune, and {name} is not at hand to tell. Leaving out --dtype loses nothing."
-            )
+            log.warning(f"Rounding can undo a short fine-tune, and {name} is not at hand to tell. {cure}")
             return
         rounding = _Rounding(dtype)
         for key, weight in self.base.named_parameters():
             if key in start and start[key].shape[1:] == weight.shape[1:] and weight.ndim:
                 rows = min(len(weight), len(start[key]))
                 rounding.add(start[key][:rows], weight.data[:rows])
-        rounding.report("Leaving out --dtype loses nothing.")
+        rounding.report(cure)
 
     def _merge(self, dtype: torch.dtype) -> None:
         tuner = hf_extra("peft").tuners.tuners_utils.BaseTunerLayer
