@@ -19,7 +19,7 @@ from onward.engine.metrics.console import Console
 from onward.engine.steps.evaluate import EvalStep, OnBatch
 from onward.engine.steps.predict import PredictStep
 from onward.errors import InputError, abridge
-from onward.runs import predictions
+from onward.runs import predictions, upgrade
 from onward.runs.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,10 @@ def changes_in(data: Data, split: str, checkpoint: Checkpoint) -> list[str]:
 
 def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:
     """A set that has changed would give another score than the run's, and may hold what it trained on."""
-    if changes := changes_in(data, split, checkpoint):
+    changes = changes_in(data, split, checkpoint)
+    if changes and upgrade.read_language_otherwise(checkpoint):
+        log.warning(upgrade.READ_ANEW)
+    elif changes:
         raise InputError(
             f"The data has changed since the run: {abridge(changes, 3)}. Restore it. To score it as it is now, "
             "name it, as in data.path=... or data=..."

@@ -47,7 +47,7 @@ class HubDataset:
         if not (listed := _listed(subset.get("data_files"))):
             self._inside = subset.get("data_dir", "" if subset else self._inside)
             return {}
-        splits = listed if isinstance(listed[0], dict) else [{"split": "train", "path": listed}]
+        splits: list[Any] = listed if isinstance(listed[0], dict) else [{"split": "train", "path": listed}]
         folder = Path(subset.get("data_dir", ""))
         return {
             each["split"]: partial(self._files, [(folder / one).as_posix() for one in _listed(each["path"])])

@@ -147,7 +147,7 @@ class Found:
             self.files = (
                 self._search(folder, suffixes, field) if folder.is_dir() else find_files(key, path, ())
             )
-        root = os.path.commonpath([file.absolute().parent for file in self.files] or ["."])
+        root = os.path.commonpath([file.absolute().parent for file in self.files] or [Path()])
         self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
         # A repository's train.py and tests are no splits.
         code = any(map(is_source_code, self.files))

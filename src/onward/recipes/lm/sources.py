@@ -159,8 +159,8 @@ def _source(name: str, given: object) -> Source:
     options = {**DEFAULTS, **{key: value for key, value in given.items() if value is not None}}
     weight = number(f"{section}.weight", options["weight"])
     check_document(f"{section}.document", options["document"])
-    paths = [options[key] for key in PATHS]
-    found = find_splits(*paths, options["split"], TEXTS, str(options["field"]), section)
+    path, val_path, test_path = (options[key] for key in PATHS)
+    found = find_splits(path, val_path, test_path, options["split"], TEXTS, str(options["field"]), section)
     val, test = (
         Texts(name, key, options, files) if files else None
         for key, files in zip(PATHS[1:], found[1:], strict=True)
