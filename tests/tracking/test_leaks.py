@@ -12,6 +12,8 @@ from onward.runs import checkpoints, disk
 from onward.runs.directory import Run, find_runs
 from onward.settings import yaml_files
 from support.commands import Project
+from support.project import mine
+from support.training import Calls, fit
 
 SECRET = "made_up-secret-1"
 
@@ -101,3 +103,17 @@ def test_a_private_runs_export_and_predictions_are_private(home):
         for command, out in (("export", f"{mode}.safetensors"), ("predict", f"{mode}.jsonl")):
             home.onward(command, "private/run", out)
             assert bool(Path(out).stat().st_mode & 0o077) == (mode == 0o755)
+
+
+@pytest.mark.parametrize("upload", ["weights", "full"])
+def test_a_secret_that_the_data_or_a_hook_keeps_is_in_no_uploaded_checkpoint(store, sync, upload):
+    data = mine.data()
+    data.train.fingerprint = data.info["source"] = f"db://me:{SECRET}@host/rows"
+    hook = Calls(state_dict=lambda: {"api_key": SECRET, "secret": torch.ones(2)}, load_state_dict=print)
+    fit("run", data=data, hooks=[hook], duration=1, mlflow={"live": False, "checkpoints": upload})
+    assert sync(Run("run"))
+    assert uploads() and [path for path in uploads() if SECRET.encode() in path.read_bytes()] == []
+    if upload == "full":
+        (manifest,) = Path("mlruns").rglob("manifest.json")
+        checkpoints.Checkpoint.open(manifest.parent).verify()
+        assert '/secret"' in manifest.with_name("state.rank0.json").read_text()

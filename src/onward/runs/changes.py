@@ -44,7 +44,18 @@ def check_secrets(config: Mapping[str, Any], folder: str | Path | None) -> None:
 
 
 def shareable(path: Path) -> bytes:
-    """A stored config.yaml as it may leave the run. An earlier release let secrets into it."""
+    """A config.yaml, or a checkpoint's tree of state, as it may leave the run.
+
+    An earlier release let secrets into the first. The data, task or a hook may put one into the second.
+    """
+    if path.suffix == ".json":
+        raw = disk.read_bytes(path)
+        tree = json.loads(raw)
+        clean = {
+            key: trees.without_secrets(part) if key in ("loop", "holders", "stream", "rewind") else part
+            for key, part in tree.items()
+        }
+        return raw if clean == tree else json.dumps(clean).encode()
     config = disk.read_yaml(path)
     if trees.secrets_in(config):
         return yaml_files.dump(trees.without_secrets(config)).encode()

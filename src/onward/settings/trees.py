@@ -82,6 +82,8 @@ def secrets_in(config: Mapping[str, Any]) -> dict[str, list[str]]:
 def without_secrets(node: Any, key: str = "") -> Any:
     """A config, or the value of its `key`, as it may leave the run."""
     if isinstance(node, Mapping):
+        if node.get("$") == "tensor":  # a checkpoint's, whose `key` says where it is
+            return node
         return {name: without_secrets(item, f"{key}.{name}") for name, item in node.items()}
     if isinstance(node, list):
         return [without_secrets(item, key) for item in node]

@@ -19,6 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from onward.runs import changes, disk, stores
 from onward.runs.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.runs.directory import Run
+from onward.settings import trees
 from onward.tracking import bookkeeping, datasets, description, names
 from onward.tracking.store import Store
 
@@ -36,6 +37,7 @@ _ABOUT_THE_DATA = (
     "test_fingerprint",
     "verbatim_text",
 )
+_MAY_HOLD_SECRETS = re.compile(r"config\.yaml|state\.rank\d+\.json")
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
 _THUMBNAIL = 256  # pixels, as MLflow's own
@@ -194,7 +196,7 @@ class Artifacts:
             copy = Path(scratch, leaf)  # MLflow names an artifact after its file
             if source.make is not None:
                 source.make(copy)
-            elif leaf == "config.yaml" and not name.startswith("media/"):
+            elif _MAY_HOLD_SECRETS.fullmatch(leaf) and not name.startswith("media/"):
                 copy.write_bytes(changes.shareable(source.path))
             elif copy.suffix in _TEXTS and not name.startswith("checkpoints/"):
                 text = source.path.read_bytes().decode(errors="surrogateescape")
@@ -238,16 +240,16 @@ def _parsed(path: Path, version: str) -> dict[str, Any]:
 
 
 def _write_manifest(checkpoint: Checkpoint, path: Path) -> None:
-    """It vouches for the config as that is uploaded."""
+    """It vouches for the files as they are uploaded."""
     listed = dict(checkpoint.files)
-    if "config.yaml" in listed:
-        config = changes.shareable(checkpoint.path / "config.yaml")
-        listed["config.yaml"] = {"bytes": len(config), "sha256": hashlib.sha256(config).hexdigest()}
+    for name in filter(_MAY_HOLD_SECRETS.fullmatch, checkpoint.files):
+        content = changes.shareable(checkpoint.path / name)
+        listed[name] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     path.write_text(replace(checkpoint, files=listed).manifest())
 
 
 def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], path: Path) -> None:
-    loop = {key: value for key, value in tree["loop"].items() if key in _ABOUT_THE_DATA}
+    loop = trees.without_secrets({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})
     about = {"step": checkpoint.step, "files": checkpoint.weight_files()}
     path.write_text(
         json.dumps({"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": loop, **about})

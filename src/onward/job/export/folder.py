@@ -50,7 +50,7 @@ def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: st
     name = (
         os.path.abspath(name) if os.path.exists(name) and not os.path.exists(about["name"]) else about["name"]
     )
-    with _appearing(target) as folder:
+    with _appearing(target, checkpoint.path) as folder:
         stops = _write_tokenizer(folder, checkpoint, config, name)
         if adapter:
             _write_adapter(folder, saved, name)
@@ -233,8 +233,8 @@ def _close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _appearing(target: Path) -> Iterator[Path]:
-    with files.appearing(target) as folder:
+def _appearing(target: Path, source: Path) -> Iterator[Path]:
+    with files.appearing(target, source) as folder:
         disk.make_folder(folder)
         yield folder
         mode = folder.stat().st_mode & 0o666
