@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ from omegaconf import OmegaConf
 
 from onward.errors import InputError
 from onward.job.composing import Composer
-from onward.settings import resolvers
+from onward.runs.directory import Run
+from onward.settings import resolvers, yaml_files
 
 
 def compose(*words):
@@ -98,3 +100,16 @@ def test_so_is_a_huge_range_that_is_shuffled(values):
 
 def test_variables_that_hydra_would_set_are_refused(project):
     assert "without FAST" in project.train("run", "+hydra.job.env_set.FAST=1", code=2).err
+
+
+def test_a_date_that_an_earlier_release_left_open_stays_that_of_the_launch(project):
+    (project / "2020").write_text("0")
+    project.train("run", "duration=2", "data.path=2020")
+    run = Run("run")
+    config = run.config()
+    config["data"]["path"] = "${oc.env:UNSET,.}/${date:%Y}"
+    (run.path / "config.yaml").write_text(yaml_files.dump(config))
+    with run.editing() as record:
+        record.created = datetime(2020, 6, 1).timestamp()
+    project.onward("resume", "run", "duration=3")
+    assert run.read().step == 3

@@ -7,7 +7,7 @@ from typing import Any
 from onward.job import execution
 from onward.job.composing import Composed, Composer
 from onward.job.rebasing import rebased
-from onward.runs import disk
+from onward.runs import disk, upgrade
 from onward.runs.checkpoints import Checkpoint
 from onward.runs.directory import Run
 from onward.settings import trees
@@ -42,7 +42,8 @@ class Changer:
         stored = Composed(trees.with_defaults(config or run.config()), run.read().references)
         if self._composer is None:
             return stored
-        return self._composer.change(stored, self._overrides)
+        dated = Composed(upgrade.with_launch_date(stored.config, run), stored.references)
+        return self._composer.change(dated, self._overrides)
 
 
 def show_rates(checkpoint: Checkpoint, composed: Composed, settings: Settings) -> None:

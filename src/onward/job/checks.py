@@ -74,7 +74,7 @@ class Checker:
     def check(
         self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool
     ) -> DataFacts | None:
-        config = resolvers.resolve(stored)
+        config = resolvers.resolve(upgrade.with_launch_date(stored, run))
         try:
             self.check_targets(config, settings)
             if run is None and not upgrade.stored_in(config["run"]):  # else the job judges, by the run's age

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
-from onward.runs import leftovers, logs, mirror, placement
+from onward.runs import leftovers, logs, mirror, placement, upgrade
 from onward.runs.directory import Run
 from onward.settings import fields, resolvers, trees
 from onward.settings.schema import Settings
@@ -79,7 +79,7 @@ def execute(run: Run) -> int:
     with logs.logging_to(run, rank):
         try:
             with failures.recorded(run, rank):
-                config = resolvers.resolve(stored_config(run))
+                config = resolvers.resolve(upgrade.with_launch_date(stored_config(run), run))
                 timeout = fields.fill(Settings, {"watchdog": config["watchdog"]}).watchdog
                 peers = ranks.join(ranks.patience(timeout))
                 with watchdog.watching(run, timeout) as watch:

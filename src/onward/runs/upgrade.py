@@ -1,6 +1,7 @@
 """What runs of earlier releases meant by what they stored."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import date
 from os import PathLike
@@ -94,3 +95,16 @@ def stored_in(place: object) -> dict[str, Any]:
     folder = place.get("dir") if isinstance(place, Mapping) else None
     runs = [Run(folder), Run(Path(folder, "run_0"))] if isinstance(folder, str | PathLike) else []
     return next((run.config() for run in runs if run.exists()), {})
+
+
+def with_launch_date(node: Any, run: Run | None) -> Any:
+    """A stored config. `${date:}` beside `${oc.env:...}` used to be left in it, to be worked out at each start."""
+    if run is None or "${date:" not in repr(node):
+        return node
+    if isinstance(node, Mapping):
+        return {key: with_launch_date(item, run) for key, item in node.items()}
+    if isinstance(node, list):
+        return [with_launch_date(item, run) for item in node]
+    day = date.fromtimestamp(run.read().created)
+    call = r"""(?<!\\)\$\{date:\s*['"]?([^${}'"]*)['"]?\}"""
+    return re.sub(call, lambda match: day.strftime(match[1] or "%Y-%m-%d"), node)
