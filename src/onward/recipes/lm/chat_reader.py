@@ -133,12 +133,12 @@ def _is_trained(message: Message) -> bool:
 
 def _beginning(messages: list[Message], reach: int) -> list[Message]:
     """Those within about `reach` characters, and on to a question, so that they are rendered as earlier turns."""
-    sizes = accumulate(64 + len(message["content"]) for message in messages)
+    sizes = accumulate(256 + len(message["content"]) for message in messages)
     last = next((turn for turn, size in enumerate(sizes) if size > reach), len(messages))
     asked = (
         turn for turn, message in enumerate(messages[last : 2 * last + 2], last) if message["role"] == "user"
     )
-    return messages[: next(asked, 2 * last + 2) + 1]
+    return messages[: next(asked, last + 1) + 1]
 
 
 def _key(chat: Conversation) -> int:
