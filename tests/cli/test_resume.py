@@ -96,7 +96,7 @@ def test_export_and_eval_give_what_training_saw(project):
         found = json.loads(project.onward("eval", "run", "--json", *choice).out)
         assert (found["step"], found["val/loss"]) == (step, logged[step])
     assert json.loads(project.onward("eval", "run", "data.val=3", "--json").out)["val/index"] == 1
-    project.onward("export", "run", "plain.safetensors")
+    project.onward("export", "run", "plain.safetensors", "--no-ema")
     project.onward("export", "run", "out/ema.safetensors", "--ema")
     torch.testing.assert_close(
         load_file(project / "plain.safetensors"), weights(project / "run"), rtol=0, atol=0
@@ -217,7 +217,9 @@ def test_eval_obeys_a_setting_that_the_model_keeps_in_a_buffer(project):
     (project / "conf/model/scaled.yaml").write_text("_target_: scaled.net\nscale: 1\n")
     project.train("run", "model=scaled")
     losses = [
-        json.loads(project.onward("eval", "run", "--json", f"model.scale={n}").out)["val/loss"]
+        json.loads(project.onward("eval", "run", "--json", "--checkpoint=12", f"model.scale={n}").out)[
+            "val/loss"
+        ]
         for n in (1, 100)
     ]
     assert losses[0] == curves(project / "run")["val/loss"][12] < losses[1] / 100

@@ -138,6 +138,8 @@ def test_other_weights_and_other_code_are_had_by_naming_them(study):
     (study / "study.py").write_text(STUDY.replace("* {", "* 7 * {").replace(".square()", ".square().mul(2)"))
     assert scores(study, "run", "task._target_=study.task")["val/loss"] == pytest.approx(2 * best["value"])
 
+    shutil.copytree("run/checkpoints/best", "lone")
+    assert "no frozen code" in study.onward("eval", "lone").err
     shutil.rmtree("run/code")
     assert "--code current" in study.onward("eval", "run", code=2).err
 

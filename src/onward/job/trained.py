@@ -83,16 +83,18 @@ class Trained:
         if self.current_code:
             return []
         home = self.run.launch_dir() if self.run else Path.cwd()
-        if self.run is None:
-            logged = self.checkpoint.path / LOGGED_CODE
-            return [str(logged), str(home)] if logged.is_dir() else [str(home)]
-        frozen = environment.frozen_path(self.run, self.checkpoint.step)
+        if self.run is None and (logged := self.checkpoint.path / LOGGED_CODE).is_dir():
+            return [str(logged), str(home)]
+        targets = _targets(self.config()).values()
+        needed = required and any(not target.startswith(("onward.", "torch.")) for target in targets)
+        frozen = environment.frozen_path(self.run, self.checkpoint.step) if self.run else [str(home)]
         if frozen == [str(home)]:
+            if needed:
+                log.warning(f"{self} has no frozen code, so today's computes with it, edited or not.")
             return frozen
         if os.path.isdir(frozen[0]):
             return imports.in_place_if_unedited(list(filter(os.path.isdir, frozen)), home)
-        targets = _targets(self.config()).values()
-        if required and any(not target.startswith(("onward.", "torch.")) for target in targets):
+        if needed:
             raise InputError(
                 f"The code that trained {self} is gone from {frozen[0]}. Put it back: a sweep keeps it for "
                 "all its runs. Or use today's code, with --code current."
