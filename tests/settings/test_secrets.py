@@ -82,6 +82,9 @@ def test_what_only_resembles_one_is_left_alone():
         "headers": {"Authorization": "Bearer ${oc.env:KEY}"},
         "image_token": "image_patch_50257",
         "placeholder_token": "my-new-concept",
+        "label_key": "DiagnosisCodeICD10Primary",
+        "second_pass": "epoch10",
+        "TWO_PASS": "yes",
         "cache_key": "0f" * 16,
         "sampler": {"pass": "forward", "credentials": "default"},
         "more_setup": [

@@ -28,7 +28,7 @@ _URI_PASSWORD = re.compile(
 )
 # Not any `_token` or `_key`: most of those belong to a vocabulary or a dict.
 _NAMES = (
-    r"passw(?:or)?d|passphrase|secret|(?<![a-z])(?:pwd|(?:db|ftp|smtp|proxy)_pass)|(?-i:_PASS)"
+    r"passw(?:or)?d|passphrase|secret|(?<![a-z])(?:pwd|(?:db|ftp|smtp|proxy)_pass)"
     r"|(?:api|access|account|secret|private|license|wandb|openai)[_.-]?key"
     r"|(?:api|access|auth|bearer|hf|hub|gh|gitlab|huggingface|refresh|session|tracking)[_.-]?token"
 )
@@ -39,13 +39,14 @@ _DOUBTFUL = {
     r"(?<!EOS)(?<!BOS)(?<!PAD)_TOKEN$": r"(?=.{16}|.*[\d-])[\w.:+/=~-]{8,}",
     r"(?i)token$": r"(?=.*\d[A-Za-z]+\d|.*-\d{4}|.*\d{6}|.*(?=[A-Za-z]{0,99}\d)[A-Za-z0-9]{16})[\w.:+/=~-]{8,}",
     r"_KEY$": r"(?=.*\d)[\w+/=-]{20,}",
-    r"(?i)key$": r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9]{20,}",
-    r"(?i)(?:^|[._])pass$": r"(?=.*\d)\S{6,}",
+    r"(?i)key$": r"(?=\d*(?:\D+\d+){3})(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9]{20,}",
+    r"_PASS$": r"\S{6,}",
+    r"(?i)(?:^|\.)pass$": r"(?=.*\d)\S{6,}",
     r"(?i)(?:^|[._])(?:auth|credentials)$": r"[\w.@-]+:[^\s/:]+",
     r"(?i)authorization$": r"[A-Z][a-z]+ \S+",
 }
 _ASSIGNED = re.compile(
-    rf"(?i)(?<![\w.-])(?=[\w.-]{{0,80}}(?:pass|pwd|secret|key|token))(?P<name>[\w.-]{{0,80}}?(?:{_NAMES}|token|_key))"
+    rf"(?i)(?<![\w.-])(?=[\w.-]{{0,80}}(?:pass|pwd|secret|key|token))(?P<name>[\w.-]{{0,80}}?(?:{_NAMES}|token|_key|_pass))"
     r"""(?:["']?\]?(?: ?: ?str)?[ \t]*(?P<sign>[:=])[ \t]*|[ ])"""
     r"""(?:(?P<quote>["'])(?P<quoted>[^"'\n]*)(?P=quote)|(?P<bare>[^\s"'&;,)\]}]+))"""
 )
