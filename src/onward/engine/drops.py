@@ -125,7 +125,7 @@ class Drops:
 
     def may_save(self) -> bool:
         """Not in a streak that cannot be taken back from all of the state. The last checkpoint is from before it."""
-        return not any(self.ranks.gather(self.rewind.is_partial()))
+        return not any(self.ranks.gather(self.rewind.is_partial(self.attempt.journal_bytes())))
 
     def advise(self) -> str:
         warmup = max(component.schedule.warmup() for component in self.components)

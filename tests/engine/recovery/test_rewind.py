@@ -10,7 +10,7 @@ from onward import Hook
 from onward.errors import RunError
 from support import assert_same, curves, record
 from support.project import mine, mishaps
-from support.training import fit, interrupt
+from support.training import Calls, fit, interrupt
 
 
 class Baseline:
@@ -123,3 +123,20 @@ def test_two_ranks_go_back_together_each_to_its_own_place_in_a_stream(project, s
     (project / "spoil").unlink()
     project.ranks(2, "mended", *words)
     assert_same(project / "clean", project / "mended")
+
+
+@pytest.mark.parametrize(("retries", "ending"), [(0, "Step 3 is saved"), (3, "from the last checkpoint")])
+def test_large_state_that_changes_by_the_epoch_counts_only_if_the_streak_ends_one(retries, ending):
+    hook = Calls(after_epoch=print, state_dict=lambda: {"sum": torch.ones(1 << 17)}, load_state_dict=print)
+    with pytest.raises(RunError, match=ending):
+        data = mishaps.data(size=20)
+        fit("run", data=data, task=Baseline(bad=True), hooks=[hook], non_finite_retries=retries)
+
+
+def test_a_pause_that_cannot_be_saved_before_any_checkpoint_starts_afresh():
+    size = 1 << 17
+    train("clean", Baseline(size=size))
+    with pytest.raises(SystemExit):
+        train("mended", Baseline(bad=True, size=size, pause_at=12))
+    train("mended", Baseline(size=size))
+    assert_same("clean", "mended")

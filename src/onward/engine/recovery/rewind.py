@@ -54,9 +54,15 @@ class Rewind:
     def end_streak(self) -> None:
         self._before_streak = None
 
-    def is_partial(self) -> bool:
+    def is_partial(self, journal_bytes: int) -> bool:
         """Whether a streak may have changed state of which there is no copy."""
-        return self._before_streak is not None and bool(self._too_large)
+        if self._before_streak is None:
+            return False
+        epoch = self.owners["progress"].state_dict()["state"]["epoch"]
+        late = (
+            epoch != self._before_streak["progress"]["state"]["epoch"] or journal_bytes != self._journal_bytes
+        )
+        return any(late or name in self._early for name in self._too_large)
 
     def go_back(self) -> int:
         """Returns the size that the journal had."""
