@@ -186,6 +186,7 @@ class Other(LlamaForCausalLM):
 @pytest.mark.parametrize("module", ["own_classes", "__main__"])
 def test_a_class_that_computes_something_else_is_refused(module, monkeypatch):
     holder = type(sys)(module)
+    holder.__file__ = __file__  # transformers reads the source of a model's class
     exec(SUBCLASSES, vars(holder))
     monkeypatch.setitem(sys.modules, "own_classes", holder)
 

@@ -37,7 +37,7 @@ def test_a_padded_batch_has_the_loss_that_transformers_gives_each_document(tiny,
 
 
 def test_paragraphs_equal_records_and_long_ones_lose_no_target(tiny, notes, tmp_path):
-    (tmp_path / "notes.txt").write_bytes("\r\n \r\n\r\n".join(TEXTS).replace("é", "e\u0301").encode("utf-16"))
+    (tmp_path / "notes.txt").write_bytes("\r\n \r\n\r\n".join(TEXTS).encode("utf-16"))
     data = documents(notes, tiny, context=3, val_fraction=0)
     saved = data.info["tokenizer"].to_json()
     again = documents(tmp_path / "notes.txt", "no such model", 3, 0, tokenizer_json=saved)

@@ -42,7 +42,7 @@ def own_loss(model, rows=slice(None)):
     if has_auxiliary_loss(model):
         return model(inputs, attention_mask=mask, labels=inputs, shift_labels=targets).loss
     labels = F.pad(targets, (1, 0), value=-100)
-    return model(F.pad(inputs, (0, 1)), attention_mask=F.pad(mask, (0, 1)), labels=labels).loss
+    return model(padded(DOCUMENTS)[rows], attention_mask=F.pad(mask, (1, 0), value=1), labels=labels).loss
 
 
 def has_auxiliary_loss(model):
