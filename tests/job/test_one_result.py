@@ -249,6 +249,20 @@ def test_classes_stay_the_runs_own_and_a_changed_set_is_scored_only_by_name(proj
     assert scores(project, "run", "--split", "test", "data.test_path=held")["test/accuracy"] == 1
 
 
+def test_an_earlier_best_reads_the_data_where_a_resume_has_named_it(project):
+    paint("pets", ["green", "red"])
+    paint("held", ["green", "red"], 2)
+    job = "model=mlp data=image_folder task=classify data.path=pets data.size=4 lr=0 eval.every=1"
+    project.onward("train", *job.split(), "duration=2", "mlflow.live=false", "run.dir=run")
+    Path("pets").rename("moved")
+    project.onward("resume", "run", "duration=3", "data.path=moved", "data.test_path=held")
+    assert scores(project, "run") == {
+        "step": 1,
+        **{f"val/{n}": logged("run", f"val/{n}") for n in ("loss", "accuracy")},
+    }
+    assert scores(project, "run", "--split", "test")["test/loss"] == logged("run", "test/loss")
+
+
 def test_labels_that_mean_other_classes_are_not_scored(study):
     named = STUDY.replace('info={"unit": min(', 'info={"unit": "m", "class_names": sorted(')
     (study / "study.py").write_text(named)

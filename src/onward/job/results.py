@@ -29,7 +29,7 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._run = directory.Run(path)
+        self._run = directory.Run(result.unwrapped(path))
         self.path = self._run.path
         if not (is_checkpoint(self.path) or self._run.exists() or directory.find_runs(self.path)):
             raise InputError(f"{path} is not a run or a sweep. `onward status` lists the runs.")

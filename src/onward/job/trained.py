@@ -57,12 +57,22 @@ class Trained:
 
         self.require_buildable()
         if self.run is not None:
-            config = Changer(self.run, words)(self.run, self.config()).config
+            config = Changer(self.run, words)(self.run, self._with_newest_data(self.run)).config
         else:
             composer = Composer()
             config = composer.change(Composed(self.config(), {}), composer.parse(words)).config
         self.enter()
         return config
+
+    def _with_newest_data(self, run: Run) -> dict[str, Any]:
+        """A later resume may have named the data's new place, or a test set, and left the validation set as it was."""
+        config = self.config()
+        newest = run.checkpoints.all()[-1]
+        data = disk.read_yaml(newest.path / "config.yaml").get("data")
+        alike = newest.era == self.checkpoint.era and _targets({"data": data}) == _targets(
+            {"data": config["data"]}
+        )
+        return {**config, "data": data} if alike else config
 
     def require_buildable(self) -> None:
         if "model" not in self.config():

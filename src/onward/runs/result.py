@@ -1,5 +1,6 @@
 """The result of a run or a sweep. Everything that uses trained weights finds them here."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +24,7 @@ class Result(NamedTuple):
 
 def find(given: str | Path, which: str | int | None = None) -> Result:
     """`given` is a run, a sweep, a checkpoint or a logged model. `which` names another checkpoint than the result."""
-    path = Run(given).path
-    if not Run(path).exists() and (path / "MLmodel").is_file():
-        path /= "data/checkpoint"
+    path = unwrapped(given)
     if Run(path).exists() or not is_checkpoint(path):
         run = run_of(given)
         return Result(checkpoint_of(run, which), run)
@@ -35,6 +34,12 @@ def find(given: str | Path, which: str | int | None = None) -> Result:
     around = Run(checkpoint.path.parent.parent)
     in_a_run = checkpoint.path.parent == around.checkpoints.path and around.exists()
     return Result(checkpoint, around if in_a_run else None)
+
+
+def unwrapped(given: str | os.PathLike[str]) -> Path:
+    """The absolute path, or the checkpoint inside it if it is a logged model."""
+    path = Run(given).path
+    return path / "data/checkpoint" if not Run(path).exists() and (path / "MLmodel").is_file() else path
 
 
 def run_of(given: str | Path) -> Run:

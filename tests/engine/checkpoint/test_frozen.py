@@ -89,7 +89,7 @@ def test_the_base_is_stored_once_and_a_checkpoint_opens_alone(links, monkeypatch
     for step in saved_steps("copy"):
         Path(f"copy/checkpoints/step_{step:08d}").rename(f"alone{step}")
         for path in (f"alone{step}", f"alone{step}/model.safetensors"):
-            with open_source(path) as source:
+            with open_source(path, scored=False) as source:
                 assert raw(source.weights) == seen[step]
         shutil.rmtree(f"alone{step}")
 

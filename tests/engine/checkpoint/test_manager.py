@@ -109,7 +109,7 @@ def test_no_file_of_a_checkpoint_stays_open_or_mapped_after_loading(source):
     if source == "a resume":
         fit("run", hooks=[Calls(before_step=look)])
     else:
-        fit("other", hooks=[Calls(before_step=look)], init={"path": "run"})
+        fit("other", hooks=[Calls(before_step=look)], init={"path": "run", "checkpoint": "latest"})
     assert any(path.endswith("metrics.jsonl") for path in held[0])
     assert not [path for path in held[0] if "/checkpoints/" in path]
 
