@@ -151,5 +151,5 @@ def test_a_chat_model_replies_to_each_packed_conversation_as_transformers_does(p
         turns = [{"role": "user", "content": pair["prompt"]}]
         given = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**given, max_new_tokens=6, do_sample=False)[0, given["input_ids"].size(1) :]
-        assert row["text"] == new["text"] == tokenizer.decode(ids, skip_special_tokens=True)
+        assert row["text"] == new["text"] == tokenizer.decode(ids)
         assert (row["reference"], new["prompt"]) == (pair["completion"], pair["prompt"])

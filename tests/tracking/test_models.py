@@ -187,7 +187,7 @@ def test_a_fine_tune_writes_text_without_its_base(home, store, sync, tmp_path_fa
     ids = torch.tensor([[2, 3]])
     model = onward.Run("run").model()
     drawn = model.generate(input_ids=ids, max_new_tokens=4, do_sample=False)[0, 2:].tolist()
-    text = " ".join(support.pretrained.WORDS[each] for each in drawn if each)
+    text = "".join(" " + support.pretrained.WORDS[each] for each in drawn if each)
     assert sync(Run("run"))
     shutil.rmtree("base")
     uri = store.of(Run("run")).data.tags["onward.model"]

@@ -23,30 +23,33 @@ def run(arguments: Namespace) -> int:
     trained.enter()
     print(f"Sampling from step {checkpoint.step} of {trained}.", file=sys.stderr)
     with Code(trained.folders()).active():
-        print(terminal.printable(_generate(trained, arguments)))
+        text = _generate(trained, arguments)
+    print(terminal.printable(text) if sys.stdout.isatty() else text)
     return 0
 
 
 def _generate(trained: Trained, arguments: Namespace) -> str:
-    from onward.engine.checkpoint.reader import tokenizer_of
     from onward.engine.core.device import Device
     from onward.job import loading
     from onward.recipes import generation, tokenizers
 
     checkpoint = trained.checkpoint
     settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.config())))
-    tokenizer = tokenizers.from_json(tokenizer_of(checkpoint) or "")
-    chat = arguments.chat
-    if chat is None:
-        chat = arguments.system is not None or generation.is_chat(tokenizer)
+    tokenizer = tokenizers.from_json(loading.saved_tokenizer_json(checkpoint) or "")
+    prompter = generation.Prompter(tokenizer, arguments.system is not None or arguments.chat)
+    turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    prompt = prompter(messages if prompter.chat else arguments.prompt)
     info = loading.data_info(checkpoint)
     model = loading.load_model(checkpoint, info)
+    generation.require_fit(model, info.get("context"), len(prompt.ids))
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)
     model.to(device.torch).eval()
     options = {name: getattr(arguments, name) for name in ("tokens", "temperature", "top_k")}
-    if chat:
-        turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-        return generation.reply(model, tokenizer, messages, context=info.get("context"), **options)
-    return generation.generate(model, tokenizer, arguments.prompt, context=info.get("context"), **options)
+    drawn = generation.complete(model, tokenizer, prompt, context=info.get("context"), **options)
+    if drawn.finish_reason == "context":
+        print("The text is cut short, since the model's context is full.", file=sys.stderr)
+    elif drawn.finish_reason == "length" and getattr(tokenizer, "end", None) is not None:
+        print(f"The text is cut short at --tokens {arguments.tokens}.", file=sys.stderr)
+    return drawn.text if prompter.chat else str(arguments.prompt) + drawn.text

@@ -1,7 +1,8 @@
 """A checkpoint's model and data, built again from its config as they were in training. Needs no run."""
 
+import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from onward.engine.model.buffers import Buffers
 from onward.engine.model.state import ModelState
 from onward.errors import InputError
 from onward.job import building
-from onward.recipes import tokenizers
+from onward.recipes import generation, tokenizers
+from onward.recipes.checks import hf_extra
 from onward.runs import disk
 from onward.runs.checkpoints import Checkpoint
 from onward.settings import fields, options, resolvers
@@ -61,7 +63,7 @@ def build_data(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Data:
     seed = fields.fill(Settings, {"data_seed": config.get("data_seed")}).data_seed
     seed = data_seed_of(checkpoint) or 0 if seed is None else seed
     names = saved_info(checkpoint).get("class_names")
-    data = building.build_data(config, building.Origin(seed, tokenizer_of(checkpoint), names))
+    data = building.build_data(config, building.Origin(seed, saved_tokenizer_json(checkpoint), names))
     takes = options.parameters(building.target_of(config, "model"))
     with closing(CheckpointReader(checkpoint)) as reader:
         unstored = reader.read("loop/info_digests") if reader.has("loop/info_digests") else {}
@@ -101,9 +103,33 @@ def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
 def saved_tokenizer(checkpoint: Checkpoint) -> Any:
     """None also for a user's own format, which only their code can read."""
     try:
-        return tokenizers.from_json(tokenizer_of(checkpoint) or "")
+        return tokenizers.from_json(saved_tokenizer_json(checkpoint) or "")
     except InputError:
         return None
+
+
+def saved_tokenizer_json(checkpoint: Checkpoint) -> str | None:
+    """A user's own data does not say whether it was chats. It counts as such if the model is a chat model."""
+    text = tokenizer_of(checkpoint)
+    data = disk.read_yaml(checkpoint.path / "config.yaml").get("data") or {}
+    if text is None or "chat_template" not in text or str(data.get("_target_")).startswith("onward.recipes."):
+        return text
+    with suppress(InputError):  # a format of their own
+        tokenizer = tokenizers.from_json(text)
+        if isinstance(tokenizer, tokenizers.Pretrained) and generation.ends_turns(
+            tokenizer, saved_generation(checkpoint)
+        ):
+            tokenizer.chat = True
+            return tokenizer.to_json()
+    return text
+
+
+def saved_generation(checkpoint: Checkpoint) -> Any:
+    """The generation config of a model of transformers, or None."""
+    if huggingface.FILE not in checkpoint.files:
+        return None
+    saved = json.loads(disk.read_bytes(checkpoint.path / huggingface.FILE))["generation"]
+    return saved and hf_extra("transformers").GenerationConfig(**saved)
 
 
 def _guess_info(config: Mapping[str, Any], tokenizer: str | None) -> dict[str, Any] | None:

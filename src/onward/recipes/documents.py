@@ -1,7 +1,9 @@
 """`data=documents`: records or paragraphs under a pretrained tokenizer, in padded batches."""
 
+import sys
 from array import array
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from onward import Data, InputError
 from onward.recipes.checks import number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
+from onward.recipes.lm.prompting import Prompts, of_documents
 from onward.recipes.lm.records import text_sets
 from onward.recipes.lm.tokenizing import encode
 from onward.recipes.orders import Bucketed
@@ -24,9 +27,20 @@ from onward.recipes.windows import PADDING, digest
 class Documents:
     """Each sample is the ids of one document, or of a part of one that is longer than the context."""
 
-    def __init__(self, tokens: NDArray[Any], bounds: NDArray[np.int64]) -> None:
+    def __init__(
+        self, tokens: NDArray[Any], bounds: NDArray[np.int64], prompts: Callable[..., Prompts]
+    ) -> None:
         self.tokens = tokens
         self.bounds = bounds
+        self.prompts = prompts
+
+    def split(self, cut: int) -> tuple["Documents", "Documents"]:
+        """The samples before `cut`, and the rest. As a prompt, a document that is cut in two is on both sides."""
+        owners = np.cumsum(np.append(False, self.bounds[1:, 0] == self.bounds[:-1, 1]))
+        return (
+            Documents(self.tokens, self.bounds[:cut], partial(self.prompts, range(owners[cut - 1] + 1))),
+            Documents(self.tokens, self.bounds[cut:], partial(self.prompts, range(owners[cut], sys.maxsize))),
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -57,7 +71,8 @@ def tokenize(files: TextFiles, unit: str | None, tokenizer: Pretrained, context:
             bounds.extend((start, min(start + context + 1, len(tokens))))
     if not bounds:
         raise InputError(f"{files.name} is empty. Name a file that has text in it.")
-    return Documents(np.asarray(tokens), np.asarray(bounds).reshape(-1, 2))
+    prompts = partial(of_documents, files, unit, tokenizer)
+    return Documents(np.asarray(tokens), np.asarray(bounds).reshape(-1, 2), prompts)
 
 
 def documents(
@@ -95,8 +110,7 @@ def documents(
                 f"data.path={path} is too short to split. Give more text, or set data.val_fraction=0."
             )
         cut = max(1, min(int(len(train) * (1 - val_fraction)), len(train) - 1))
-        val = Documents(train.tokens, train.bounds[cut:])
-        train = Documents(train.tokens, train.bounds[:cut])
+        train, val = train.split(cut)
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], whole("data.bucket", bucket))
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
     return Data(train, val, test=tokenized.get("test_path"), collate=pad, order=order, info=info)

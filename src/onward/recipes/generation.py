@@ -1,18 +1,72 @@
-"""Sampling text from a language model."""
+"""Text from a language model: what it is given, where it stops, and how its tokens are read."""
 
+import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from onward import InputError
 from onward.errors import RunError
-from onward.recipes.chat_template import Template
+from onward.recipes.chat_template import Message, Template, shared_start
 from onward.recipes.checks import number, whole
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
+
+LONGEST = 2_000_000  # characters in a prompt; tokenizing takes hundreds of bytes for each
+CACHES = ("cache", "past_key_values")  # by the version of transformers
+SAMPLING: dict[str, Any] = {"tokens": 200, "temperature": 0.8, "slide": True}
+
+
+class Prompt(NamedTuple):
+    """The ids that a model is given. `stops` end its reply, and are None if it is to continue a text."""
+
+    ids: list[int]
+    stops: Sequence[int] | None = None
+
+
+class Completion(NamedTuple):
+    """What follows a prompt, without the id that ends it. `finish_reason` is stop, length or context."""
+
+    ids: list[int]
+    text: str
+    finish_reason: str
+
+
+class Prompter:
+    """Renders texts and conversations as training does. If `chat`, a text is a question: by default, after chats."""
+
+    def __init__(self, tokenizer: Tokenizer, chat: bool | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.chat = is_chat(tokenizer) if chat is None else chat
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
+
+    @cached_property
+    def _stops(self) -> list[int]:
+        return self.template.stops()
+
+    def __call__(self, given: str | list[Message], options: Mapping[str, Any] | None = None) -> Prompt:
+        if len(str(given)) > LONGEST:
+            raise InputError(f"The prompt is longer than the limit of {LONGEST:,} characters. Shorten it.")
+        if isinstance(given, str) and not self.chat:
+            return Prompt(self._opening(given) or [getattr(self.tokenizer, "start", 0)])
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return Prompt(self.template.prompt(messages, options), self._stops)
+
+    def _opening(self, text: str) -> list[int]:
+        tokenizer = self.tokenizer
+        ids = list(tokenizer.encode(text))
+        if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [
+            tokenizer.end
+        ]:
+            ids.pop()  # this tokenizer closes every text, but the prompt is to go on
+        return ids
 
 
 def logits_of(output: Any) -> Tensor:
@@ -46,86 +100,154 @@ def sample_token(logits: Tensor, temperature: float, top_k: int | None) -> int:
     return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(-1), 1))
 
 
-@torch.no_grad()
-def generate(
-    model: nn.Module,
-    tokenizer: Tokenizer,
-    prompt: str = "",
-    *,
-    tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int | None = None,
-    context: int | None = None,
-) -> str:
-    """`prompt` and up to `tokens` more, drawn with torch's global generator. Temperature 0 is greedy.
-
-    The model sees the last `context` tokens; by default, as many as it says that it takes.
-    """
-    tokenizer = from_info(tokenizer)
-    ids = _opening(tokenizer, prompt)
-    start = ids or [getattr(tokenizer, "start", 0)]
-    return str(tokenizer.decode(ids + _draw(model, tokenizer, start, tokens, temperature, top_k, context)))
-
-
-@torch.no_grad()
-def reply(
-    model: nn.Module,
-    tokenizer: Tokenizer,
-    messages: list[dict[str, Any]],
-    *,
-    tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int | None = None,
-    context: int | None = None,
-) -> str:
-    """The assistant's next turn, under the tokenizer's chat template."""
-    template = Template(from_info(tokenizer))
-    ids = template.prompt(messages)
-    drawn = _draw(model, template.tokenizer, ids, tokens, temperature, top_k, context, template.stops())
-    return template.tokenizer.decode(drawn)
-
-
-def _opening(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    ids = list(tokenizer.encode(prompt))
-    if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [tokenizer.end]:
-        ids.pop()  # this tokenizer closes every text, but the prompt is to go on
-    return ids
-
-
-def prompt_encoder(tokenizer: Tokenizer) -> Callable[[str | list[dict[str, Any]]], list[int]]:
-    """From a text or a chat's messages to the ids that generation starts from. After chats, a text is a question."""
-    template = cache(lambda: Template(tokenizer))
-
-    def encode(prompt: str | list[dict[str, Any]]) -> list[int]:
-        if isinstance(prompt, str) and not is_chat(tokenizer):
-            return _opening(tokenizer, prompt) or [getattr(tokenizer, "start", 0)]
-        return template().prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-
-    return encode
-
-
-@torch.no_grad()
 def complete(
     model: nn.Module,
     tokenizer: Any,
-    prompt: list[int],
+    prompt: Prompt,
     *,
     tokens: int | None = None,
     temperature: float = 0.0,
+    top_k: int | None = None,
     context: int | None = None,
-) -> list[int]:
-    """The ids that follow. `tokenizer` may be the vocabulary's `range`."""
-    most = usual_length(tokenizer) if tokens is None else tokens
-    return _draw(model, tokenizer, prompt, most, temperature, None, context, getattr(tokenizer, "stops", ()))
+    slide: bool = False,
+) -> Completion:
+    """Up to `tokens` more, drawn with torch's global generator. `tokenizer` may be the vocabulary's `range`.
+
+    A model of transformers sees all that it has written, as in its own `generate`, and ends where its positions do.
+    Any other, or any with `slide`, goes on from the last `context` tokens.
+    """
+    usual = usual_length(prompt.stops is not None)
+    tokens = usual if tokens is None else whole("tokens", tokens, least=0)
+    temperature = number("temperature", temperature)
+    top_k = None if top_k is None else whole("top_k", top_k)
+    limit = (context or context_of(model)) if slide else limit_of(model, context)
+    ends = {*ends_of(tokenizer, getattr(model, "generation_config", None)), *(prompt.stops or ())}
+    device = next(model.parameters()).device
+    step = Cached(model) if can_generate(model) else None
+    ids = list(prompt.ids)
+    reason = "length"
+    for _ in range(tokens):
+        full = limit is not None and len(ids) > limit
+        if full and step and not slide:
+            reason = "context"
+            break
+        with torch.no_grad():
+            window = torch.tensor([ids[-limit:] if limit else ids], device=device)
+            output = step(window) if step and not full else model(window)
+        # A model's vocabulary may be padded beyond the tokenizer's.
+        token = sample_token(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
+        if token in ends:
+            reason = "stop"
+            break
+        ids.append(token)
+    drawn = ids[len(prompt.ids) :]
+    return Completion(drawn, "" if isinstance(tokenizer, range) else said(tokenizer, prompt, drawn), reason)
 
 
-def usual_length(tokenizer: Any) -> int:
-    return 256 if is_chat(tokenizer) else 64
+def can_generate(model: nn.Module) -> bool:
+    """Whether it is a language model of transformers, with or without peft."""
+    return hasattr(model, "prepare_inputs_for_generation")
+
+
+class Cached:
+    """Calls a model of transformers on a sequence that grows by one token each time."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        takes = inspect.signature(base.forward).parameters
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        # Bamba does not count on from its cache. Learned positions, as RoBERTa's, need not start at 0.
+        self._counts = "position_ids" in takes and hasattr(base.config, "rope_parameters")
+        self._past: dict[str, Any] = {}
+
+    def __call__(self, ids: Tensor) -> Any:
+        if self._past and self._counts:
+            self._past["position_ids"] = ids.new_full((1, 1), ids.size(1) - 1)
+        output = self._model(
+            ids[:, -1:] if self._past else ids, use_cache=True, **self._options, **self._past
+        )
+        self._past = next(({name: output[name]} for name in CACHES if name in output), {})
+        return output
+
+
+def limit_of(model: nn.Module, context: int | None) -> int | None:
+    """The longest prompt for a model that trained on rows of `context` tokens."""
+    return context_of(model) if can_generate(model) else context or context_of(model)
+
+
+def require_fit(model: nn.Module, context: int | None, length: int, place: str = "The prompt") -> None:
+    if (limit := limit_of(model, context)) and length > limit:
+        raise InputError(f"{place} has {length:,} tokens, and the model takes {limit:,} at most. Shorten it.")
+
+
+def ends_of(tokenizer: Any, config: Any) -> list[int]:
+    """The ids that end any text: the run's, and those of the base's generation config, if it has this vocabulary."""
+    end = getattr(tokenizer, "end", None)
+    own = [*getattr(tokenizer, "stops", ()), *([] if end is None else [end])]
+    named = getattr(config, "eos_token_id", None)
+    if end is None or named is None:
+        return own
+    named = [named] if isinstance(named, int) else list(named)
+    if isinstance(tokenizer, Pretrained) and {*own, *tokenizer.backend.get_added_tokens_decoder()}.isdisjoint(
+        named
+    ):
+        return own
+    return list(dict.fromkeys([*own, *named]))
+
+
+def ends_turns(tokenizer: Pretrained, config: Any) -> bool:
+    """Whether the model stops where its template ends a reply. Some base models have a template too, and do not."""
+    with suppress(InputError):  # it has no template that can show a reply
+        return not set(Template(tokenizer).stops()).isdisjoint(ends_of(tokenizer, config))
+    return False
+
+
+def verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
+    """With its special tokens, which mark reasoning and calls."""
+    if isinstance(tokenizer, Pretrained):
+        return str(tokenizer.backend.decode(list(ids), skip_special_tokens=False))
+    return str((tokenizer.tokenizer if isinstance(tokenizer, Slow) else tokenizer).decode(list(ids)))
+
+
+def said(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
+    """A continuation is read with its prompt, since many tokenizers drop the space that a text begins with."""
+    if prompt.stops is not None or not tokenizer.decode(prompt.ids):
+        return verbatim(tokenizer, ids)
+    text = verbatim(tokenizer, prompt.ids + ids)
+    return text[len(shared_start(text, verbatim(tokenizer, prompt.ids))) :]
+
+
+def as_served(model: nn.Module) -> AbstractContextManager[Any]:
+    """Without the run's autocast, which no logged or exported model has, unless the model cannot do without."""
+    weights = list(model.parameters())
+    flash = "flash" in str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
+    if flash or any(each.element_size() < 4 for each in weights):
+        return nullcontext()
+    return torch.autocast(weights[0].device.type, enabled=False)
+
+
+def usual_length(chat: bool) -> int:
+    return 256 if chat else 64
 
 
 def is_chat(tokenizer: Any) -> bool:
-    """Whether `data=chat` made it."""
+    """Whether its model was trained on chats."""
     return getattr(tokenizer, "chat", False)
+
+
+def generate(model: nn.Module, tokenizer: Tokenizer, prompt: str = "", **options: Any) -> str:
+    """`prompt` and a sample of what follows. The options are those of `complete`."""
+    tokenizer = from_info(tokenizer)
+    drawn = complete(model, tokenizer, Prompter(tokenizer, chat=False)(prompt), **{**SAMPLING, **options})
+    return str(tokenizer.decode(tokenizer.encode(prompt))) + drawn.text
+
+
+def reply(model: nn.Module, tokenizer: Tokenizer, messages: list[Message], **options: Any) -> str:
+    """A sample of the assistant's next turn."""
+    tokenizer = from_info(tokenizer)
+    prompt = Prompter(tokenizer)(messages)
+    return complete(model, tokenizer, prompt, **{**SAMPLING, **options}).text
 
 
 def show(model: nn.Module, tokenizer: Any, info: Mapping[str, Any], prompt: str = "", **options: Any) -> str:
@@ -136,39 +258,3 @@ def show(model: nn.Module, tokenizer: Any, info: Mapping[str, Any], prompt: str 
     answer = reply(model, tokenizer, messages, context=info.get("context"), **options)
     turns = [*messages[-1:], {"role": "assistant", "content": answer}]
     return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in turns)
-
-
-def _draw(
-    model: nn.Module,
-    tokenizer: Tokenizer,
-    prompt: list[int],
-    tokens: int,
-    temperature: float,
-    top_k: int | None,
-    context: int | None,
-    stops: Collection[int] = (),
-) -> list[int]:
-    """The ids that follow `prompt`, without the one that ends them."""
-    tokens = whole("tokens", tokens, least=0)
-    temperature = number("temperature", temperature)
-    top_k = None if top_k is None else whole("top_k", top_k)
-    context = context or context_of(model)
-    ids = list(prompt)
-    device = next(model.parameters()).device
-    caches = hasattr(model, "prepare_inputs_for_generation")  # a Hugging Face model
-    past: dict[str, Any] = {}
-    for _ in range(tokens):
-        window = ids[-context:] if context else ids
-        if caches and len(window) == len(ids):
-            unseen = torch.tensor([window[-1:] if past else window], device=device)
-            output = model(unseen, use_cache=True, **past)
-            name = "cache" if "cache" in output else "past_key_values"  # by the version of transformers
-            past = {name: output[name]} if name in output else {}
-        else:
-            output = model(torch.tensor([window], device=device))
-        # A model's vocabulary may be padded beyond the tokenizer's.
-        token = sample_token(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
-        if token == getattr(tokenizer, "end", None) or token in stops:
-            break
-        ids.append(token)
-    return ids[len(prompt) :]

@@ -33,6 +33,7 @@ class NextToken(Hook):
     """
 
     perplexity = True
+    generates = True  # so `predict` is given a dataset's `prompts()`
 
     def __init__(
         self, sample_tokens: int = 300, chunk: int | None = None, predict_tokens: int | None = None

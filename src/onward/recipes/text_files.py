@@ -94,12 +94,15 @@ class TextFiles:
             else:
                 yield from self._pieces(file)
 
-    def documents_in(self, file: Path, unit: str | None = None) -> Iterator[str]:
-        """Each record, or each `unit` of plain text: by default a file of source code, or a paragraph of others."""
+    def documents_in(self, file: Path, unit: str | None = None, *, whole: bool = False) -> Iterator[str]:
+        """Each record, or each `unit` of plain text: by default a file of source code, or a paragraph of others.
+
+        A long unit comes in parts. With `whole`, only one that is longer than a record may be.
+        """
         if has_records(file):
             return filter(str.strip, self._texts(file))
         unit = unit or default_unit(file)
-        parts = filter(str.strip, _split(self._pieces(file), BREAKS[unit]))
+        parts = filter(str.strip, _split(self._pieces(file), BREAKS[unit], LONGEST if whole else PIECE))
         return parts if unit == "file" else (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
 
     def records_in(self, file: Path, column: str | None = None) -> Iterator[Record]:
@@ -391,12 +394,12 @@ def _join_into_pieces(texts: Iterator[str]) -> Iterator[str]:
     yield "".join(waiting)
 
 
-def _split(pieces: Iterator[str], at: str) -> Iterator[str]:
+def _split(pieces: Iterator[str], at: str, most: int) -> Iterator[str]:
     rest = ""
     for piece in pieces:
         *whole, rest = re.split(at, rest + piece)
         yield from whole
-        if len(rest) > PIECE:
+        if len(rest) > most:
             # A file with no blank lines would otherwise be held whole.
             cut = max(rest.rfind("\n"), 0) or max(rest.rfind(" "), 0) or len(rest)
             yield rest[:cut]

@@ -89,7 +89,11 @@ def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, A
     from mlflow.types import ParamSchema, ParamSpec
 
     writing = ParamSchema(
-        [ParamSpec("tokens", "long", answer["tokens"] or 0), ParamSpec("temperature", "double", 0.0)]
+        [
+            ParamSpec("tokens", "long", answer["tokens"] or 0),
+            ParamSpec("temperature", "double", 0.0),
+            ParamSpec("finish_reason", "boolean", False),
+        ]
     )
     folder = scratch / "model"
     with store.progress.working(), warnings.catch_warnings():

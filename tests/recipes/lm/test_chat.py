@@ -307,7 +307,7 @@ def test_a_run_keeps_any_tokenizer_of_hugging_face(kind):
     if kind == "fast":
         ids = fast.apply_chat_template(turns("Q"), add_generation_prompt=True, return_tensors="pt")
         expected = model.eval().generate(**ids, max_new_tokens=5, suppress_tokens=range(262, 384))
-        text = fast.decode(expected[0, ids["input_ids"].size(1) :], skip_special_tokens=True)
+        text = fast.decode(expected[0, ids["input_ids"].size(1) :])
         assert reply(model, saved, turns("Q"), tokens=5, temperature=0) == text
     else:
         with pytest.raises(InputError, match="no chat template"):

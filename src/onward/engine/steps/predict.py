@@ -57,7 +57,10 @@ class PredictStep:
 
     def _of_split(self, split: Split, on_batch: OnBatch) -> Iterator[Columns]:
         batching = copy.copy(self._eval.batching)
-        if hasattr(split.dataset, "unpacked"):
+        if getattr(self._eval.task, "generates", False) and hasattr(split.dataset, "prompts"):
+            prompts = split.dataset.prompts()
+            split = replace(split, dataset=prompts, collate=prompts.collate)
+        elif hasattr(split.dataset, "unpacked"):
             split = replace(split, dataset=split.dataset.unpacked())
         dataset = split.dataset
         total = None if is_stream(dataset) else math.ceil(len(dataset) / batching.batch_size)
@@ -184,4 +187,5 @@ def _indexed(columns: Columns, indices: Any, dataset: Any) -> Columns:
     if "index" in columns and not np.array_equal(columns["index"], indices):
         raise InputError("The column index is a sample's place in the dataset. Give yours another name.")
     own = dataset.prediction_columns(indices.tolist()) if hasattr(dataset, "prediction_columns") else {}
-    return {"index": indices, **own, **columns}
+    # A dataset that was drawn from a file may know its samples by their places there.
+    return {"index": indices, **own, **{name: each for name, each in columns.items() if name != "index"}}

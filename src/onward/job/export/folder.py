@@ -29,6 +29,19 @@ from onward.tokenizer_json import dumps, same_vocabulary
 
 log = logging.getLogger(__name__)
 
+# Settings of a generation config that change even a greedy text.
+_STEERING = (
+    *(
+        "repetition_penalty",
+        "encoder_repetition_penalty",
+        "no_repeat_ngram_size",
+        "encoder_no_repeat_ngram_size",
+    ),
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "stop_strings"),
+    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id", "guidance_scale"),
+    *("num_beams", "length_penalty", "early_stopping", "exponential_decay_length_penalty", "penalty_alpha"),
+)
+
 
 def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: str | None) -> str:
     """Returns what was written, in words. `target` is absolute, and is not there yet or is empty."""
@@ -57,7 +70,7 @@ def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: st
             return f"the adapter's {weights}, for the base {name},"
         dtype = dtype or saved.exact_dtype()
         _replace_foreign_ids(saved, loading.saved_tokenizer(checkpoint))
-        _write_model(folder, saved, stops, dtype)
+        _write_model(folder, saved, stops, dtype, loading.saved_tokenizer(checkpoint))
         with Code(run.folders(required=False)).active():
             _require_same_without_code(folder, about)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
@@ -133,15 +146,19 @@ def _replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
         generation.update(ids, pad_token_id=tokenizer.end)
 
 
-def _write_model(folder: Path, saved: SavedModel, stops: list[int], dtype: str) -> None:
+def _write_model(folder: Path, saved: SavedModel, stops: list[int], dtype: str, tokenizer: Any) -> None:
     model = saved.merged(dtype)
     model.save_pretrained(folder)
     model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
     model.config.save_pretrained(folder)
     if (generation := saved.about["generation"]) is not None:
-        generation = {
-            key: value for key, value in generation.items() if key not in ("use_cache", "_from_model_config")
-        }
+        if steering := [key for key in _STEERING if generation.get(key)]:
+            log.info(f"The base's {abridge(steering)} would change the run's text, so the folder has none.")
+        left_out = ("use_cache", "_from_model_config", *_STEERING)
+        generation = {key: value for key, value in generation.items() if key not in left_out}
+        size = getattr(model.config.get_text_config(), "vocab_size", 0)
+        if hasattr(tokenizer, "save_pretrained") and size > len(tokenizer):  # a padded vocabulary
+            generation["suppress_tokens"] = list(range(len(tokenizer), size))
         ends = generation.get("eos_token_id")
         ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
         if set(stops) - set(ends):

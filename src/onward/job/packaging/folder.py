@@ -52,7 +52,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     return {
         "requirements": code.requirements(copied.libraries),
         "warnings": copied.warnings,
-        "tokens": model.tokenizer and generation.usual_length(model.tokenizer),
+        "tokens": model.tokenizer and generation.usual_length(generation.is_chat(model.tokenizer)),
     }
 
 

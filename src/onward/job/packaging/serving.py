@@ -12,6 +12,7 @@ from onward.errors import InputError
 from onward.job import imports, loading
 from onward.job.trained import LOGGED_CODE
 from onward.recipes import generation
+from onward.recipes.lm import prompting
 from onward.runs.checkpoints import Checkpoint
 
 
@@ -26,30 +27,43 @@ class Model:
             self._model = loading.load_model(checkpoint)
         self._context = loading.saved_info(checkpoint).get("context")
         self.tokenizer = loading.saved_tokenizer(checkpoint)
-        self._encode = generation.prompt_encoder(self.tokenizer)
+        self._prompter = generation.Prompter(self.tokenizer)
+        if generation.can_generate(self._model) and (config := loading.saved_generation(checkpoint)):
+            self._model.generation_config = config  # it was built from the base's config.json alone
 
     def get_raw_model(self) -> nn.Module:
         return self._model
 
     @torch.no_grad()
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
-        """An array, or a dict of the model's arguments, gives its output. Texts give a list of what follows each."""
+        """An array, or a dict of the model's arguments, gives its output. Prompts give what follows each."""
         with self._code.active():
-            return self._predict(data.to_numpy() if hasattr(data, "to_numpy") else data, params)
+            if self.tokenizer is not None and (records := _records(data)) is not None:
+                return self._write(records, params or {})
+            return self._compute(data.to_numpy() if hasattr(data, "to_numpy") else data)
 
-    def _predict(self, data: Any, params: Mapping[str, Any] | None) -> Any:
-        if self.tokenizer is not None and (prompts := _prompts(data)) is not None:
-            return [self._write(prompt, params or {}) for prompt in prompts]
+    def _compute(self, data: Any) -> Any:
         if isinstance(data, Mapping):
             return _arrays(self._model(**{name: self._tensor(each) for name, each in data.items()}))
         return _arrays(self._model(self._tensor(data)))
 
-    def _write(self, prompt: Any, params: Mapping[str, Any]) -> str:
+    def _write(self, records: list[Any], params: Mapping[str, Any]) -> list[Any]:
+        given = []
+        for number, record in enumerate(records, 1):
+            place = f"Prompt {number}"
+            question = (
+                record if isinstance(record, str) else prompting.question(record, place, self._prompter.chat)
+            )
+            given.append(prompting.Record(question, place).encoded(self._prompter))
+            generation.require_fit(self._model, self._context, len(given[-1].ids), place)
         options = {name: params[name] for name in ("tokens", "temperature") if name in params}
-        ids = generation.complete(
-            self._model, self.tokenizer, self._encode(prompt), context=self._context, **options
-        )
-        return str(self.tokenizer.decode(ids))
+        drawn = [
+            generation.complete(self._model, self.tokenizer, each, context=self._context, **options)
+            for each in given
+        ]
+        if params.get("finish_reason"):
+            return [{"text": each.text, "finish_reason": each.finish_reason} for each in drawn]
+        return [each.text for each in drawn]
 
     def _tensor(self, data: Any) -> torch.Tensor:
         array = np.asarray(data)
@@ -65,20 +79,48 @@ class Model:
         return tensor.to(weight.dtype) if real and weight is not None else tensor
 
 
-def _prompts(data: Any) -> list[Any] | None:
-    """Texts, or chats as lists of messages. None for numbers."""
-    if isinstance(data, Mapping) and "messages" in data:
-        return [list(data["messages"])]
-    items = np.asarray(data, dtype=object).ravel().tolist() if not isinstance(data, Mapping) else []
-    if items and all(isinstance(each, str) for each in items):
-        return items
-    if items and all(isinstance(each, Mapping) for each in items):
-        return [items] if isinstance(data[0], Mapping) else [list(each) for each in data]
-    return (
-        items
-        if items and all(isinstance(each, list) and isinstance(each[0], Mapping) for each in items)
-        else None
-    )
+def _records(data: Any) -> list[Any] | None:
+    """Texts, or records as `data=prompts` reads them. None for numbers."""
+    if hasattr(data, "columns"):  # a table of pandas, which has NaN where a row lacks a field
+        if all(kind.kind in "biufc" for kind in data.dtypes):
+            return None
+        rows = data.astype(object).where(data.notna(), None)
+        alone = len(data.columns) == 1 and data.columns[0] not in prompting.FIELDS
+        data = rows.iloc[:, 0] if alone else rows.to_dict("records")
+    if isinstance(data, Mapping):
+        if (field := next((name for name in prompting.FIELDS if name in data), None)) is None:
+            return None
+        data = _plain(data)
+        if isinstance(data[field], str) or _is_conversation(data[field]):
+            return [data]
+        columns = {
+            name: each if isinstance(each, list) else [each] * len(data[field]) for name, each in data.items()
+        }
+        if any(len(each) != len(data[field]) for each in columns.values()):
+            raise InputError("The columns differ in length. Give a list of records, one for each prompt.")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if getattr(getattr(data, "dtype", None), "kind", "O") in "biufc":
+        return None
+    data = _plain(data)
+    items = [data] if isinstance(data, str) or _is_conversation(data) else data
+    if not isinstance(items, list):
+        return None
+    items = [{"messages": each} if _is_conversation(each) else each for each in items]
+    items = [each[0] if isinstance(each, list) and len(each) == 1 else each for each in items]  # a column
+    return items if items and all(isinstance(each, str | Mapping) for each in items) else None
+
+
+def _is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def _plain(value: Any) -> Any:
+    """MLflow's server makes an array of every list and text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _arrays(output: Any) -> Any:

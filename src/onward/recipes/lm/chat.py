@@ -22,8 +22,9 @@ from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.chat_reader import Chat, Reader, Tokenized
 from onward.recipes.lm.earlier_chats import EarlierTemplate
 from onward.recipes.lm.packing import best_fit
+from onward.recipes.lm.prompting import Prompts, of_chats
 from onward.recipes.lm.records import find_splits, records
-from onward.recipes.text_files import Record
+from onward.recipes.text_files import Record, TextFiles
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
 
@@ -35,6 +36,9 @@ DAY = datetime.date(2024, 7, 26)  # what Llama 3's templates print where they ha
 
 class Chats:
     """Each sample is `(inputs, targets, positions)`, for one conversation or for a pack of them."""
+
+    prompts: Callable[[], Prompts]
+    numbers: list[int]  # of each chat's record, in its files
 
     def __init__(self, chats: Sequence[Chat], context: int, pack: bool) -> None:
         lengths = [len(chat.ids) - 1 for chat in chats]
@@ -56,6 +60,9 @@ class Chats:
         alone = copy.copy(self)
         alone.packs = [[index] for index in range(len(self._bounds) - 1)]
         return alone
+
+    def prediction_columns(self, indices: list[int]) -> dict[str, list[int]]:
+        return {"index": [self.numbers[self.packs[index][0]] for index in indices]}
 
     def __len__(self) -> int:
         return len(self.packs)
@@ -252,17 +259,16 @@ def chat(
     same = bool(earlier and earlier.same)
     reader = Reader(Template(loaded, lenient=same), context)
 
-    def read(key: str, named: object, found: list[Path]) -> list[Tokenized]:
+    def read(key: str, named: object, found: list[Path]) -> dict[int, Tokenized]:
         tokenized = list(reader.read(records(key, named, encoding, found)))
         report(key, named, tokenized, context, truncate=truncate or same or found is not files.train)
-        return tokenized
+        return dict(enumerate(tokenized))
 
-    val = read("data.val_path", val_path or path, files.val) if files.val else []
+    val = read("data.val_path", val_path or path, files.val) if files.val else {}
     train = read("data.path", path, files.train)
     if not files.val and val_fraction:
-        held = validation(train, val_fraction, earlier.hashes if earlier else {})
-        val = [each for index, each in enumerate(train) if index in held]
-        train = [each for index, each in enumerate(train) if index not in held]
+        held = validation(list(train.values()), val_fraction, earlier.hashes if earlier else {})
+        val = {index: train.pop(index) for index in sorted(held)}
     loaded.stops = reader.stops()
     if not loaded.stops:
         log.warning(
@@ -270,15 +276,22 @@ def chat(
             "by itself. Set data.template to one that writes {{ eos_token }} there.",
             extra={"kept": True},
         )
-    test = read("data.test_path", test_path or path, files.test) if files.test else []
+    test = read("data.test_path", test_path or path, files.test) if files.test else {}
 
-    def dataset(found: list[Tokenized]) -> Any:
-        return Chats([chat for each in found for chat in each.chats], context, pack) if found else None
+    def dataset(found: dict[int, Tokenized], sources: list[Path]) -> Any:
+        if not found:
+            return None
+        chats = Chats([chat for each in found.values() for chat in each.chats], context, pack)
+        chats.numbers = [index for index, each in found.items() for _ in each.chats]
+        chats.prompts = partial(
+            of_chats, TextFiles("data.path", path, encoding, "", sources), loaded, set(found)
+        )
+        return chats
 
-    chats = dataset(train)
-    replies = sum(int(chat.scored.sum()) for each in train for chat in each.chats)
+    chats = dataset(train, files.train)
+    replies = sum(int(chat.scored.sum()) for each in train.values() for chat in each.chats)
     filled = f" They fill {chats.tokens / len(chats) / context:.1%} of {len(chats):,} packs." if pack else ""
-    count = sum(bool(each.chats) for each in train)
+    count = sum(bool(each.chats) for each in train.values())
     log.info(f"{count:,} conversations have {chats.tokens:,} tokens, {replies:,} of them in replies.{filled}")
     info: dict[str, Any] = {
         "vocab_size": len(loaded),
@@ -288,4 +301,5 @@ def chat(
     }
     if reader.example:
         info["example"] = reader.example
-    return Data(chats, dataset(val), test=dataset(test), collate=partial(pad, packed=pack), info=info)
+    val_set = dataset(val, files.val or files.train)
+    return Data(chats, val_set, test=dataset(test, files.test), collate=partial(pad, packed=pack), info=info)

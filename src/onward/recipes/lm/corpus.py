@@ -11,7 +11,8 @@ from onward.recipes.checks import flag, number, whole
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.cache import digest
 from onward.recipes.lm.preparing import NOT_PREPARED, check_only
-from onward.recipes.lm.rows import Packs, Rows, open_packs
+from onward.recipes.lm.prompting import of_documents, of_packs
+from onward.recipes.lm.rows import Packs, Rows, held_out_documents, open_packs
 from onward.recipes.lm.sources import Texts, read_sources
 from onward.recipes.lm.tokenizing import Tokens
 from onward.recipes.mixture import Mixture
@@ -74,7 +75,12 @@ def corpus(
     def packs(texts: Texts, fraction: float | None) -> tuple[Packs, Packs | None]:
         key = digest(texts.content(folder), texts.settings, vocabulary)
         place = folder / f"packs-{digest(key, context, fraction)}"
-        return open_packs(place, texts, partial(tokenize, texts, key), rows, fraction)
+        kept, held_out = open_packs(place, texts, partial(tokenize, texts, key), rows, fraction)
+        documents = partial(of_documents, texts.reader, texts.unit, loaded)
+        kept.prompts = documents
+        if held_out:
+            held_out.prompts = lambda: documents(held_out_documents(tokenize(texts, key), texts, fraction))
+        return kept, held_out
 
     train = {}
     val = {}
@@ -86,4 +92,5 @@ def corpus(
             val[source.name] = held_out
     test = {source.name: packs(source.test, 0.0)[0] for source in chosen if source.test is not None}
     mixture = Mixture(train, [source.weight for source in chosen])
+    mixture.prompts = of_packs  # type: ignore[attr-defined]
     return Data(mixture, val or None, test=test or None, collate=rows, info=info)

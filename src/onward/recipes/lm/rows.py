@@ -104,6 +104,8 @@ def _ramps(lengths: Integers) -> Integers:
 class Packs:
     """A file of rows, mapped into memory. A sample is a row's bytes. A loader process gets only the path."""
 
+    prompts: Callable[[], Any]  # its documents, for `onward predict`
+
     def __init__(self, file: Path, width: int, length: int, tokens: int, checksum: int) -> None:
         self._arguments = file, width, length, tokens, checksum
         self._width = width
@@ -166,6 +168,16 @@ def _held_out_below(tokens: Tokens, texts: Texts, fraction: float | None) -> int
     if np.searchsorted(ranks, past_copies) <= min(wanted + max(wanted, len(ranks) // 20), len(ranks) - 1):
         return past_copies
     return int(ranks[wanted])
+
+
+def held_out_documents(tokens: Tokens, texts: Texts, fraction: float | None) -> set[int]:
+    limit = _held_out_below(tokens, texts, fraction)
+    found: set[int] = set()
+    for first in range(0, tokens.count, SAMPLE):
+        found.update(
+            (first + np.flatnonzero(_ranks(tokens.documents(first, SAMPLE), first) < limit)).tolist()
+        )
+    return found
 
 
 def _pack(tokens: Tokens, rows: Rows, limit: int, writer: Writer) -> None:
