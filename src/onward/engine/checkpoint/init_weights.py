@@ -110,6 +110,7 @@ def _with_origin(source: Source, folder: Path) -> Source:
         return source
     try:
         checkpoint = Checkpoint.read(folder)
+        checkpoint.verify([layout.tree_file(0)])
         return source._replace(tokenizer=tokenizer_of(checkpoint), data_seed=data_seed_of(checkpoint))
     except DamagedError as error:  # naming the file is the way to save its weights from such a checkpoint
         log.warning(f"{error}, so its tokenizer and data_seed are not taken over.", extra={"kept": True})

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -160,10 +160,13 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
 
 
 def data_seed_of(checkpoint: Checkpoint) -> int | None:
-    """None if a script built the data."""
-    checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
-    with closing(CheckpointReader(checkpoint)) as reader:
-        seed: int | None = (
-            reader.state("data_seed") if reader.has("loop/data_seed") else upgrade.data_seed(checkpoint)
-        )
-    return seed
+    """None if a script built the data. Every rank asks, so the tree's checksum is left to their shared check."""
+    try:
+        with closing(CheckpointReader(checkpoint)) as reader:
+            if reader.has("loop/data_seed"):
+                return cast(int | None, reader.state("data_seed"))
+    except (ValueError, FileNotFoundError):
+        checkpoint.verify()  # names the damage
+        raise
+    checkpoint.verify(["config.yaml"])
+    return upgrade.data_seed(checkpoint)
