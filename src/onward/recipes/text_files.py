@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from io import BufferedReader, TextIOWrapper
@@ -22,7 +22,7 @@ from pygments.lexers import get_all_lexers  # type: ignore[import-untyped]
 
 from onward import InputError
 from onward.errors import abridge
-from onward.recipes.paths import find_files, unreadable
+from onward.recipes.paths import unreadable
 
 PIECE = 1 << 18  # characters read at a time
 LONGEST = 32_000_000  # characters in a record, or bytes in a table's row
@@ -32,6 +32,7 @@ DELIMITED = (".csv", ".tsv")
 TABLES = (".parquet", ".arrow")
 RECORDS = (".jsonl", ".ndjson", ".json", *DELIMITED, *TABLES)
 BREAKS = {"paragraph": r"\n[ \t]*\n", "line": r"\n", "file": r"\A(?!)"}  # the last matches nowhere
+BLOCKS = r"(?<=\n\n)(?=[ \t]*\S)"  # paragraphs that keep the blank lines after them
 BLANK_LINES = re.compile(r"\A\s*\n")
 SPACE = re.compile(r"\s*")
 
@@ -70,7 +71,7 @@ class TextFiles:
         path: object,
         encoding: str | None,
         field: str,
-        files: list[Path] | None = None,
+        files: list[Path],
         section: str = "data",
     ) -> None:
         try:
@@ -82,7 +83,7 @@ class TextFiles:
         self.name = f"{key}={path}"
         self.encoding = encoding
         self.field = str(field)
-        self.files = files or find_files(key, path, (".txt", *RECORDS))
+        self.files = files
         self._field_cure = f"{section}.field to the one that holds the text."
         self._section = section
 
@@ -97,15 +98,18 @@ class TextFiles:
     def documents_in(self, file: Path, unit: str | None = None, *, whole: bool = False) -> Iterator[str]:
         """Each record, or each `unit` of plain text: by default a file of source code, or a paragraph of others.
 
-        A long unit comes in parts. With `whole`, only one that is longer than a record may be.
+        A long unit comes in parts. Of a file, or with `whole`, only one that is longer than a record may be.
         """
         if has_records(file):
             return filter(str.strip, self._texts(file))
         unit = unit or default_unit(file)
-        parts = filter(str.strip, _split(self._pieces(file), BREAKS[unit], LONGEST if whole else PIECE))
-        return parts if unit == "file" else (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
+        most = LONGEST if whole or unit == "file" else PIECE
+        parts = filter(str.strip, _split(self._pieces(file), BREAKS.get(unit, BLOCKS), most))
+        return (
+            parts if unit in ("file", "block") else (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
+        )
 
-    def records_in(self, file: Path, column: str | None = None) -> Iterator[Record]:
+    def records_in(self, file: Path, column: str | None = None) -> Generator[Record, None, None]:
         """Each object or row, with its place. Of Parquet, only `column` is read, if one is given."""
         kind = suffix(file)
         if kind in TABLES:
@@ -271,12 +275,13 @@ def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
     delimiter = "\t" if suffix(Path(name)) == ".tsv" else ","
     with suppress(csv.Error):  # a single column has none
         delimiter = csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
-    rows = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header
+    rows = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     place = f"Line 1 of {name}"
     try:
         for row in rows:
-            if not any(row):
+            if not "".join(row).strip():
                 pass
             elif not names:
                 names = [cell.strip() for cell in row]

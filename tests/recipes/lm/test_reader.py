@@ -194,6 +194,22 @@ def test_a_repository_is_read_by_the_file_and_loses_no_character():
     assert trained_on(data.train, data.collate) == sorted(files.values())
 
 
+def test_a_csv_that_was_typed_by_hand_gives_its_cells():
+    Path("a.csv").write_text('id, text\n1, "a, b"\n  \n2, c\n')
+    assert corpus_of("a.csv")[0] == ["a, b", "c"]
+
+
+def test_a_single_source_file_is_cut_between_its_blocks_only_to_hold_some_out(monkeypatch):
+    blocks = ["import a\n\n\n", "def f():\n    b = 1\n\n", "    return b\n"]
+    Path("a.py").write_text("".join(blocks))
+    data = corpus({"a": {"path": "a.py"}}, "tokenizer.json", 256, cache="cache")
+    assert sorted(trained_on(data.train, data.collate) + trained_on(data.val["a"], data.collate)) == sorted(
+        blocks
+    )
+    monkeypatch.setattr(text_files, "PIECE", 7)
+    assert corpus_of("a.py")[0] == ["".join(blocks)]
+
+
 def test_a_plain_document_keeps_its_indentation():
     Path("a.txt").write_text(" \n    one\n  two \n \n\t\n\n\tthree\n")
     assert corpus_of("a.txt")[0] == ["\tthree", "    one\n  two "]
@@ -246,6 +262,14 @@ def test_a_record_beyond_the_limit_is_refused_by_its_place_and_is_not_held(monke
         assert name.endswith(("parquet", "arrow")) or tracemalloc.get_traced_memory()[1] < 2e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["part-1.json", "train.csv"])
+def test_a_shard_that_starts_wrong_is_not_taken_for_notes(name):
+    save("data/part-0.json", [{"text": "a"}])
+    Path("data", name).write_text('[{"text": "cut\na,b')
+    with pytest.raises(InputError, match=name):
+        list(records("data.path", "data"))
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -42,7 +42,7 @@ def corpus(
     val_fraction = None if val_fraction is None else number("data.val_fraction", val_fraction, below=1)
     separate = flag("data.separate", separate)
     folder = cache_folder(cache)
-    chosen = read_sources(sources)
+    chosen = read_sources(sources, hold_out=val_fraction != 0)
     loaded = (
         pretrained_tokenizer("data.tokenizer", tokenizer)
         if tokenizer_json is None

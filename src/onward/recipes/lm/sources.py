@@ -17,7 +17,7 @@ from onward.recipes.checks import number
 from onward.recipes.lm.cache import Entry, Writer, digest
 from onward.recipes.lm.records import TEXTS, find_splits
 from onward.recipes.paths import unreadable
-from onward.recipes.text_files import TextFiles, check_document, default_unit, suffix
+from onward.recipes.text_files import PIECE, TextFiles, check_document, default_unit, suffix
 
 DEFAULTS = {
     "path": None,
@@ -131,7 +131,7 @@ class Source(NamedTuple):
     test: Texts | None
 
 
-def read_sources(sources: object) -> list[Source]:
+def read_sources(sources: object, hold_out: bool = False) -> list[Source]:
     """In the order of their names, so that the order in a config or a command does not matter."""
     given = (
         {str(name): each for name, each in sources.items() if each is not None}
@@ -140,13 +140,13 @@ def read_sources(sources: object) -> list[Source]:
     )
     if not given:
         raise InputError("data.sources names no source. Give each a name, as in data.sources.web.path=PATH.")
-    found = [_source(name, given[name]) for name in sorted(given)]
+    found = [_source(name, given[name], hold_out) for name in sorted(given)]
     if not any(source.weight for source in found):
         raise InputError("Every weight in data.sources is 0. Raise one, to have something to train on.")
     return found
 
 
-def _source(name: str, given: object) -> Source:
+def _source(name: str, given: object, hold_out: bool) -> Source:
     section = f"data.sources.{name}"
     if not isinstance(given, Mapping):
         example = f"data.sources.web.{name}" if name in DEFAULTS else f"{section}.path"
@@ -161,6 +161,11 @@ def _source(name: str, given: object) -> Source:
     check_document(f"{section}.document", options["document"])
     path, val_path, test_path = (options[key] for key in PATHS)
     found = find_splits(path, val_path, test_path, options["split"], TEXTS, str(options["field"]), section)
+    first, *others = found.train
+    if hold_out and not found.val and not others:  # nothing can be held out of one document
+        unit = options["document"] or default_unit(first)
+        if unit == "file" and (options["document"] is None or stat(first).st_size > PIECE):
+            options["document"] = "block"
     val, test = (
         Texts(name, key, options, files) if files else None
         for key, files in zip(PATHS[1:], found[1:], strict=True)
