@@ -15,7 +15,8 @@ from onward import signals, terminal
 from onward.engine import failures, identity
 from onward.engine.attempt import Attempt
 from onward.engine.build import Engine
-from onward.engine.checkpoint import mending
+from onward.engine.checkpoint import init_weights, mending
+from onward.engine.checkpoint.reader import tokenizer_of
 from onward.engine.core import ranks, seeds
 from onward.engine.core.device import Device
 from onward.engine.core.hook_runner import name_hooks
@@ -261,8 +262,20 @@ def _build(
     trainer.rank = ranks.join().rank
     trainer.world_size = ranks.join().size
     trainer._run = run
+    _keep_split(trainer, checkpoint)
     trainer._engine = Engine(trainer, Hook, checkpoint, changes, cleanup, device)
     return trainer._engine
+
+
+def _keep_split(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
+    """A script builds a recipe's data without the saved tokenizer, which says how the weights' run split it."""
+    rebuild = getattr(trainer.data, "rebuild", None)
+    init = trainer.settings.init
+    if rebuild and checkpoint:
+        trainer.data = rebuild(tokenizer_of(checkpoint)) or trainer.data
+    elif rebuild and init.path is not None:
+        with init_weights.open_source(init.path, init.checkpoint) as source:
+            trainer.data = rebuild(source.tokenizer) or trainer.data
 
 
 def fit_run(trainer: Trainer, run: Run) -> int:

@@ -6,18 +6,23 @@ import logging
 import random
 import re
 import time
+import zlib
 from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from onward import InputError
 from onward.recipes.chat_template import Template, dated
 from onward.recipes.lm.chat import chat
 from onward.recipes.lm.chat_reader import Reader
+from onward.recipes.next_token import NextToken
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
-from support.chats import TEMPLATE, byte_tokenizer, scored_texts, turns, write_chats
+from support import assert_same
+from support.chats import TEMPLATE, byte_tokenizer, scored_texts, tiny_model, turns, write_chats
+from support.training import fit, pause_at, paused
 
 pytest.importorskip("transformers", reason="needs the hf extra")
 if (TRL := find_spec("trl")) is None:
@@ -213,15 +218,15 @@ def zone(monkeypatch):
     time.tzset()
 
 
-def test_a_stopped_clock_renders_what_the_template_does_on_that_day():
-    for file in TEMPLATES.values():
-        if "strftime_now" in (text := file.read_text()) and "training" not in file.stem:
-            render = byte_tokenizer(text).apply_chat_template
-            options = {"tokenize": False, "add_generation_prompt": True}
-            today = date.today()
-            right = render(turns("Q"), **options)
-            ours = render(turns("Q"), chat_template=dated(dated(text, date(2001, 2, 3)), today), **options)
-            assert ours == right or date.today() != today, file.stem
+@pytest.mark.parametrize("name", ["llama3_2", "gptoss"])
+def test_a_stopped_clock_renders_what_the_template_does_on_that_day(name):
+    tokenizer = saved(name)
+    today = date.today()
+    right = tokenizer.apply_chat_template(turns("Q"), tokenize=False)
+    tokenizer.chat_template = dated(tokenizer.chat_template, date(2001, 2, 3))
+    assert "2001" in tokenizer.apply_chat_template(turns("Q"), tokenize=False)
+    tokenizer.chat_template = dated(tokenizer.chat_template, today)
+    assert tokenizer.apply_chat_template(turns("Q"), tokenize=False) == right or date.today() != today
 
 
 def test_a_date_is_kept_with_the_tokenizer_whatever_the_day(zone):
@@ -253,6 +258,51 @@ def test_the_split_is_the_same_under_any_template_and_context():
     one, *others = (held_out(read(name, records, context=n, val_fraction=0.2)) for name, n in splits)
     assert len(one) == 10
     assert others == [one, one]
+
+
+def as_an_earlier_release(name, records, **options):
+    """Data whose split is by a hash of the tokens, with a tokenizer that is saved without saying so."""
+    earlier = read(name, records).info["tokenizer"]
+    earlier.split = None
+    data = read(name, records, tokenizer_json=earlier.to_json(), **options)
+    data.info["tokenizer"].split = None
+    return data
+
+
+def test_a_run_of_an_earlier_release_keeps_its_split_and_so_does_one_that_starts_from_it():
+    tokenizer = saved()
+    records = [turns(f"q{n}", "yes") for n in range(40)]
+    ids = {n: tokenizer.apply_chat_template(each, return_dict=False)[:-1] for n, each in enumerate(records)}
+    ranked = sorted(ids, key=lambda n: zlib.crc32(np.array(ids[n], "<i4").tobytes()))
+    right = {f"q{n}" for n in ranked[:8]}
+    assert held_out(read("own", records, val_fraction=0.2)) != right
+
+    def train(run, data, *hooks, **settings):
+        model = tiny_model(vocab_size=300)
+        return fit(run, model, data, NextToken(sample_tokens=0), hooks, duration=4, batch_size=2, **settings)
+
+    with paused():
+        train("paused", as_an_earlier_release("own", records, val_fraction=0.2), pause_at(2))
+    train("unbroken", as_an_earlier_release("own", records, val_fraction=0.2))
+    assert held_out(train("paused", read("own", records, val_fraction=0.2)).data) == right
+    assert_same("paused", "unbroken")
+    other = read("own", records, val_fraction=0.2, template=TEMPLATE.replace("\n", " "))
+    assert held_out(train("child", other, init={"path": "unbroken"}).data) == right
+    kept = Path("child/checkpoints/step_00000004/tokenizer.json").read_text()
+    assert held_out(read("own", records, val_fraction=0.2, tokenizer_json=kept)) == right
+
+
+def test_a_run_that_split_a_folder_s_validation_file_with_the_rest_still_does():
+    saved()
+    records = [turns(f"q{n}", "yes") for n in range(40)]
+    before = as_an_earlier_release("own", records, val_fraction=0.2)
+    tokenizer = before.info["tokenizer"]
+    tokenizer.split = {"files": tokenizer.files, "val_fraction": 0.2, "fingerprint": before.train.fingerprint}
+    Path("folder").mkdir()
+    write_chats(Path("folder/train.jsonl"), records[:30])
+    write_chats(Path("folder/validation.jsonl"), records[30:])
+    now = chat("folder", val_fraction=0.2, pack=False, tokenizer_json=tokenizer.to_json())
+    assert held_out(now) == held_out(before)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])

@@ -23,7 +23,7 @@ from onward.recipes.lm.chat_reader import Chat, Reader, Tokenized
 from onward.recipes.lm.earlier_chats import EarlierTemplate
 from onward.recipes.lm.packing import best_fit
 from onward.recipes.lm.prompting import Prompts, of_chats
-from onward.recipes.lm.records import find_splits, records
+from onward.recipes.lm.records import Splits, find_data, find_splits, records
 from onward.recipes.text_files import Record, TextFiles
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from onward.recipes.windows import PADDING, digest
@@ -234,6 +234,7 @@ def chat(
     date: str | None = None,
     truncate: bool = False,
 ) -> Data:
+    arguments = dict(locals())
     context = whole("data.context", context)
     val_fraction = number("data.val_fraction", val_fraction, below=1)
     pack = flag("data.pack", pack)
@@ -246,6 +247,18 @@ def chat(
     files = find_splits(path, val_path, test_path, split)
     earlier = None
     if isinstance(loaded.split, dict):
+        if (
+            loaded.split.get("val_fraction")
+            and val_path is None
+            and split is None
+            and files != (files.train, [], [])
+        ):
+            # It knew of no splits among its files, so it may have trained on those for validation and testing.
+            test_files = files.test if test_path is not None else []
+            whole_path = [file for file in find_data("data.path", path) if file not in test_files]
+            given = partial(records, "data.path", path, encoding, whole_path)
+            if read_as_before(loaded, given, {"context": context, "pack": pack, **loaded.split}).same:
+                files = Splits(whole_path, [], test_files)
         before = {
             "context": context,
             "val_fraction": 0 if files.val else val_fraction,
@@ -302,4 +315,15 @@ def chat(
     if reader.example:
         info["example"] = reader.example
     val_set = dataset(val, files.val or files.train)
-    return Data(chats, val_set, test=dataset(test, files.test), collate=partial(pad, packed=pack), info=info)
+    data = Data(chats, val_set, test=dataset(test, files.test), collate=partial(pad, packed=pack), info=info)
+    if tokenizer_json is None:
+        data.rebuild = partial(_with_earlier_split, arguments)  # type: ignore[attr-defined]
+    return data
+
+
+def _with_earlier_split(arguments: Mapping[str, Any], saved: str | None) -> Data | None:
+    """For a script that carries on from a run of an earlier release."""
+    if saved is None or not saved.startswith('{"type": "pretrained"'):
+        return None
+    earlier = isinstance(getattr(from_json(saved), "split", None), dict)
+    return chat(**{**arguments, "tokenizer_json": saved}) if earlier else None
