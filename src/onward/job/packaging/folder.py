@@ -18,7 +18,7 @@ from onward.recipes import generation
 from onward.runs import changes, disk
 from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.runs.directory import Run
-from onward.settings import options
+from onward.settings import options, trees
 
 _CAUSAL_LM = "onward.recipes.huggingface.causal_lm"
 
@@ -64,7 +64,7 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
         tree = {
             layout.WEIGHTS: {key: weights.encode(value, key) for key, value in scored.items()},
             "loop": {
-                "info": rest.encode(info, "info"),
+                "info": trees.without_secrets(rest.encode(info, "info")),
                 "info_names": [],
                 "data_seed": data_seed_of(checkpoint),
             },
