@@ -122,7 +122,7 @@ class Trainer:
         if path is not None:
             predictions.check(path)
         with self._holding(checkpoint) as results:
-            return results.predict(split, path)
+            return results.predict(split, path, self.run_dir)
 
     def _identify(self) -> dict[str, str]:
         """The job as it came, since a later call finds the model trained."""
