@@ -292,6 +292,34 @@ def test_a_run_of_an_earlier_release_keeps_its_split_and_so_does_one_that_starts
     assert held_out(read("own", records, val_fraction=0.2, tokenizer_json=kept)) == right
 
 
+def test_a_tokenizer_with_added_tokens_is_used_on_the_split_of_an_earlier_run():
+    tokenizer = saved()
+    records = [turns(f"q{n}", "yes") for n in range(40)]
+    before = as_an_earlier_release("own", records, val_fraction=0.2)
+    fit("parent", tiny_model(vocab_size=300), before, NextToken(sample_tokens=0), duration=1, batch_size=2)
+    tokenizer.add_tokens(["yes"])
+    tokenizer.save_pretrained("more")
+    job = (
+        "child",
+        tiny_model(vocab_size=300),
+        read("more", records, val_fraction=0.2),
+        NextToken(sample_tokens=0),
+    )
+    data = fit(*job, duration=1, batch_size=2, init={"path": "parent"}).data
+    assert held_out(data) == held_out(before)
+    assert tokenizer.convert_tokens_to_ids("yes") in data.train[0][1]
+    kept = Path("child/checkpoints/step_00000001/tokenizer.json").read_text()
+    assert (
+        read("more", records, val_fraction=0.2, tokenizer_json=kept).val.fingerprint == data.val.fingerprint
+    )
+
+
+def test_a_prompt_and_completion_may_have_a_column_that_names_their_conversation():
+    saved()
+    given = read("own", [{"prompt": "Q", "completion": "A", "conversation": "a7f3"}])
+    assert given.train.fingerprint == read("own", [turns("Q", "A")]).train.fingerprint
+
+
 def test_a_run_that_split_a_folder_s_validation_file_with_the_rest_still_does():
     saved()
     records = [turns(f"q{n}", "yes") for n in range(40)]

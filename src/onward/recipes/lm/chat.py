@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import json
 import logging
 import os
 import zlib
@@ -202,6 +203,9 @@ def read_as_before(
     tokenizer: Pretrained, given: Callable[[], Iterable[Record]], before: Mapping[str, Any]
 ) -> Earlier:
     tokenizer = copy.copy(tokenizer)
+    if "added_tokens" in before:
+        described = {**json.loads(tokenizer.backend.to_str()), "added_tokens": before["added_tokens"]}
+        tokenizer.backend = tokenizer.backend.from_str(json.dumps(described))
     began = datetime.date.fromisoformat(before.get("day", DAY.isoformat()))
     tried = []
     # Its date was that of its own time zone, which only the fingerprint of its tokens tells.
@@ -322,8 +326,14 @@ def chat(
 
 
 def _with_earlier_split(arguments: Mapping[str, Any], saved: str | None) -> Data | None:
-    """For a script that carries on from a run of an earlier release."""
+    """For a job with a tokenizer of its own, that carries on from a run of an earlier release."""
     if saved is None or not saved.startswith('{"type": "pretrained"'):
         return None
-    earlier = isinstance(getattr(from_json(saved), "split", None), dict)
-    return chat(**{**arguments, "tokenizer_json": saved}) if earlier else None
+    earlier = json.loads(saved)
+    if not isinstance(split := getattr(from_json(saved), "split", None), dict):
+        return None
+    own = pretrained_tokenizer("data.tokenizer", arguments["tokenizer"])
+    own.split = split
+    if (added := earlier["tokenizer"]["added_tokens"]) != json.loads(own.backend.to_str())["added_tokens"]:
+        own.split = {"added_tokens": added, **split}
+    return chat(**{**arguments, "tokenizer_json": own.to_json()})

@@ -34,7 +34,8 @@ def conversation(record: dict[str, Any], place: str) -> Conversation:
         if each != "" or name in ("prompt", "completion")
     }
     first = 0
-    if field := next((name for name in TURNS if name in record), None):
+    names = TURNS[:1] if record.get("prompt") and "completion" in record else TURNS
+    if field := next((name for name in names if name in record), None):
         messages = _messages(record[field], field, place)
     elif "prompt" in record and "completion" in record and (record["prompt"] or "instruction" not in record):
         prompt, completion = _sides(record["prompt"], record["completion"])
@@ -102,7 +103,7 @@ def _from_sharegpt(turn: dict[str, Any], place: str) -> Message:
     rest = {name: each for name, each in turn.items() if name not in ("from", "value")}
     speaker = str(turn["from"]).strip().lower()
     if speaker != "function_call":
-        return _present({**rest, "role": SPEAKERS.get(speaker, speaker), "content": turn.get("value")})
+        return dict(_present({**rest, "role": SPEAKERS.get(speaker, speaker), "content": turn.get("value")}))
     calls = decoded(turn.get("value"))
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and "name" in call for call in calls):

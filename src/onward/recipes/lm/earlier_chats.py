@@ -33,7 +33,7 @@ class EarlierTemplate(Template):
             return super().rows(messages, options, turns)[:1]
         return []
 
-    def _losses(self, *_: Any) -> dict[int, TemplateError]:  # type: ignore[override]
+    def _losses(self, *_: Any) -> dict[int, TemplateError]:
         return {}
 
     def _opening_of_next_turn(self, options: Mapping[str, Any], reply: Message) -> str:
