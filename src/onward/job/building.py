@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from onward.engine.data.dataset import Data
 from onward.engine.metrics import mlflow_calls
 from onward.engine.trainer import Hook, Trainer
 from onward.errors import InputError
+from onward.recipes.paths import earlier_paths
 from onward.runs import upgrade
 from onward.runs.checkpoints import DamagedError
 from onward.runs.directory import Run
@@ -34,6 +35,7 @@ class Origin(NamedTuple):
     tokenizer: str | None = None
     class_names: Any = None
     new_token_ids: list[int] | None = None  # for the model
+    earlier_paths: Sequence[object] = ()
 
 
 def check_node(node: Any, key: str, *, complete: bool = True) -> None:
@@ -94,7 +96,11 @@ def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
     takes = options.parameters(target_of(config, "data"))
     offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
     supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
-    data = _make(config["data"], "data", origin.seed, **supplied)
+    token = earlier_paths.set(origin.earlier_paths)
+    try:
+        data = _make(config["data"], "data", origin.seed, **supplied)
+    finally:
+        earlier_paths.reset(token)
     if not isinstance(data, Data):
         Data(data)  # has better advice for a DataLoader
         raise InputError(
@@ -197,7 +203,8 @@ def training_origin(run: Run | None, settings: Settings, config: Mapping[str, An
     for checkpoint in reversed(checkpoints):
         try:
             ids = huggingface.new_token_ids(checkpoint)
-            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), new_token_ids=ids)
+            paths = upgrade.earlier_paths(checkpoint)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, ids, paths)
         except DamagedError:  # the attempt names it when it passes it over
             continue
     origin = Origin(0)

@@ -20,7 +20,7 @@ from onward.errors import InputError
 from onward.job import building
 from onward.recipes import generation, tokenizers
 from onward.recipes.checks import hf_extra
-from onward.runs import disk
+from onward.runs import disk, upgrade
 from onward.runs.checkpoints import Checkpoint
 from onward.settings import fields, options, resolvers
 from onward.settings.schema import Settings
@@ -63,7 +63,8 @@ def build_data(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Data:
     seed = fields.fill(Settings, {"data_seed": config.get("data_seed")}).data_seed
     seed = data_seed_of(checkpoint) or 0 if seed is None else seed
     names = saved_info(checkpoint).get("class_names")
-    data = building.build_data(config, building.Origin(seed, saved_tokenizer_json(checkpoint), names))
+    origin = building.Origin(seed, saved_tokenizer_json(checkpoint), names)
+    data = building.build_data(config, origin._replace(earlier_paths=upgrade.earlier_paths(checkpoint)))
     takes = options.parameters(building.target_of(config, "model"))
     with closing(CheckpointReader(checkpoint)) as reader:
         unstored = reader.read("loop/info_digests") if reader.has("loop/info_digests") else {}

@@ -4,13 +4,17 @@ import glob
 import logging
 import os
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from onward import InputError
 from onward.errors import abridge
 
 log = logging.getLogger(__name__)
+
+# Set by a job, to the paths that its run began with if a CSV was plain text then.
+earlier_paths: ContextVar[Sequence[object]] = ContextVar("earlier_paths", default=())
 
 
 def name_order(path: Path) -> tuple[str, ...]:

@@ -4,11 +4,13 @@ import bz2
 import csv
 import gzip
 import json
+import logging
 import lzma
 import re
 import shutil
 import tempfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -22,7 +24,9 @@ from pygments.lexers import get_all_lexers  # type: ignore[import-untyped]
 
 from onward import InputError
 from onward.errors import abridge
-from onward.recipes.paths import unreadable
+from onward.recipes.paths import earlier_paths, unreadable
+
+log = logging.getLogger(__name__)
 
 PIECE = 1 << 18  # characters read at a time
 LONGEST = 32_000_000  # characters in a record, or bytes in a table's row
@@ -86,11 +90,24 @@ class TextFiles:
         self.files = files
         self._field_cure = f"{section}.field to the one that holds the text."
         self._section = section
+        earlier = self.field and path in earlier_paths.get()
+        self.prose = [file for file in files if earlier and self._lacks_column(file)]
+
+    def _lacks_column(self, file: Path) -> bool:
+        try:
+            deque(self._texts(file) if suffix(file) in DELIMITED else (), 0)
+        except InputError as error:
+            log.warning(f"{file} is read as plain text, as when its run began. {error}", extra={"kept": True})
+            return True
+        return False
+
+    def has_records(self, file: Path) -> bool:
+        return suffix(file) in RECORDS and file not in self.prose
 
     def text(self) -> Iterator[str]:
         """All the files end to end, in pieces. A record is followed by a newline."""
         for file in self.files:
-            if has_records(file):
+            if self.has_records(file):
                 yield from _join_into_pieces(record + "\n" for record in self._texts(file))
             else:
                 yield from self._pieces(file)
@@ -100,7 +117,7 @@ class TextFiles:
 
         A long unit comes in parts. Of a file, or with `whole`, only one that is longer than a record may be.
         """
-        if has_records(file):
+        if self.has_records(file):
             return filter(str.strip, self._texts(file))
         unit = unit or default_unit(file)
         most = LONGEST if whole or unit == "file" else PIECE
@@ -125,6 +142,8 @@ class TextFiles:
                 named, mark = identify_sig_or_bom(raw.peek(4))
                 marked = not mark.isascii()  # UTF-7's mark is also ordinary text.
                 encoding = str(named if marked else self.encoding or "utf-8")
+                if not marked and "\0" in raw.peek(4)[:4].decode(encoding, "ignore"):
+                    raise UnicodeError
                 yield TextIOWrapper(raw, encoding, newline=newline)
         except UnicodeError:
             if marked:
@@ -350,10 +369,6 @@ def unpacked_name(file: Path) -> Path:
 
 def suffix(file: Path) -> str:
     return unpacked_name(file).suffix.lower()
-
-
-def has_records(file: Path) -> bool:
-    return suffix(file) in RECORDS
 
 
 @cache

@@ -64,6 +64,20 @@ def read_language_otherwise(checkpoint: Checkpoint) -> bool:
     return reads and named and "verbatim_text" not in json.loads(disk.read_bytes(tree))["loop"]
 
 
+def earlier_paths(checkpoint: Checkpoint) -> list[Any]:
+    """The data of a run from before `data_seed`, when a CSV too was read as plain text."""
+    if "config.yaml" not in checkpoint.files:
+        return []
+    checkpoint.verify(["config.yaml"])
+    config = disk.read_yaml(checkpoint.path / "config.yaml")
+    data = None if "data_seed" in config else config.get("data")
+    if not isinstance(data, Mapping):
+        return []
+    sources = data["sources"].values() if isinstance(data.get("sources"), Mapping) else [data]
+    keys = ("path", "val_path", "test_path")
+    return [each[key] for each in sources if isinstance(each, Mapping) for key in keys if each.get(key)]
+
+
 def splits_by_seed(run: Run) -> bool:
     """Whether the run was made before `data_seed`, or has been added to a sweep that was."""
     oldest = Run(run.path.with_name("run_0"))

@@ -98,3 +98,30 @@ def test_files_that_are_named_for_validation_or_testing_are_held_out(tmp_path, g
         file.parent.mkdir(exist_ok=True)
         file.write_text("text\n")
     assert list(find_splits(tmp_path / glob, suffixes=TEXTS)) == expected
+
+
+def test_code_is_held_out_where_its_folders_are_all_named_for_splits(tmp_path):
+    expected = [[tmp_path / name] for name in ("train/test_a.py", "validation/b.py", "test/train.py")]
+    for file in chain(*expected):
+        file.parent.mkdir()
+        file.write_text("pass\n")
+    assert list(find_splits(tmp_path, suffixes=TEXTS)) == expected
+    (tmp_path / "setup.py").write_text("pass\n")
+    assert len(find_splits(tmp_path, suffixes=TEXTS).train) == 4
+
+
+def test_rows_are_not_read_again_from_the_file_that_they_were_converted_from(tmp_path, caplog):
+    (tmp_path / "rows.jsonl").write_bytes(LINES)
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    (tmp_path / "rows.csv").write_text("text,n\n" + "".join(f"{row['text']},0\n" for row in ROWS))
+    assert read(tmp_path) == ROWS
+    assert "left out: rows.csv, rows.json" in caplog.text
+    (tmp_path / "rows.jsonl").unlink()
+    assert read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.jsonl", LINES.decode()), ("a.csv", "text\na\n")])
+def test_records_in_unmarked_utf_16_are_refused_for_their_encoding(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-16-le")
+    with pytest.raises(InputError, match=r"data\.encoding=utf-16-le"):
+        read(tmp_path / name)

@@ -14,7 +14,7 @@ from onward.recipes import tokenizers
 from onward.recipes.chat_template import EXTRAS
 from onward.recipes.generation import Prompt, Prompter, verbatim
 from onward.recipes.lm.conversations import TURNS, Conversation, conversation
-from onward.recipes.text_files import TextFiles, has_records
+from onward.recipes.text_files import TextFiles
 
 FIELDS = (*TURNS, "prompt", "instruction", "text")
 SETTING = ("system", "tools", "chat_template_kwargs")
@@ -132,7 +132,7 @@ def question(
 def each_record(files: TextFiles, unit: str | None, *, whole: bool) -> Iterator[tuple[Any, str]]:
     """Each record, or each `unit` of plain text, with its place."""
     for file in files.files:
-        if has_records(file):
+        if files.has_records(file):
             yield from files.records_in(file)
         else:
             texts = enumerate(files.documents_in(file, unit, whole=whole), 1)

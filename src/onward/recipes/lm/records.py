@@ -149,12 +149,13 @@ class Found:
             )
         root = os.path.commonpath([file.absolute().parent for file in self.files] or [Path()])
         self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
-        # A repository's train.py and tests are no splits.
-        code = any(map(is_source_code, self.files))
         roles = {file: _role(name) for file, name in self._names.items()}
+        if any(map(is_source_code, self.files)):  # a repository's train.py and tests are no splits
+            roles = {file: _role(os.path.dirname(name)) for file, name in self._names.items()}
+            roles = roles if all(roles.values()) else {}
         announced = TRAINING in roles.values() or any(map(PLAINLY_HELD_OUT.match, self._names.values()))
         trained = [role in (TRAINING, None) for role in roles.values()]
-        self._roles = roles if announced and not code and any(trained) and not all(trained) else {}
+        self._roles = roles if announced and any(trained) and not all(trained) else {}
 
     def first(self, names: Sequence[str]) -> list[Path]:
         """The files of the first of these splits that there is. Those that are named for none are for training."""
@@ -208,6 +209,7 @@ class Found:
             code = {file for file in others if is_source_code(file) or suffix(file) in PROSE}
             if ".txt" in suffixes and len(code) > len(sure) and _size(code - loose) > _size(loose):
                 loose = code  # a repository, and not data with a script beside it
+        loose -= _converted(loose)
         if not (saved or self.declared or loose):
             raise InputError(
                 f"{self._key}={self._path} has no {', '.join(suffixes)} files. "
@@ -243,6 +245,15 @@ def _role(name: str) -> Sequence[str] | None:
         if roles := [role for role in (TRAINING, VALIDATION, TESTING) if words.intersection(role)]:
             return roles[0]
     return None
+
+
+def _converted(files: set[Path]) -> set[Path]:
+    """The JSON and CSV files that lie beside a namesake of another kind, as `a.csv` does beside `a.jsonl`."""
+    kinds = (".json", *DELIMITED)
+    data = sorted((file for file in files if suffix(file) in TEXTS), key=name_order)
+    data.sort(key=lambda file: kinds.index(suffix(file)) if suffix(file) in kinds else -1)
+    first = {unpacked_name(file).with_suffix(""): file for file in reversed(data)}
+    return {file for file in data if suffix(file) in kinds} - set(first.values())
 
 
 def _size(files: set[Path]) -> int:

@@ -54,7 +54,12 @@ class Texts:
             f"{self.section}.{key}", options[key], options["encoding"], options["field"], files, self.section
         )
         self.unit = options["document"]
-        self.settings = [self.reader.field, self.reader.encoding, self.unit]
+        self.settings = [
+            self.reader.field,
+            self.reader.encoding,
+            self.unit,
+            *map(files.index, self.reader.prose),
+        ]
         self._stats = [stat(file) for file in files]
         self._offsets = [0, *accumulate(each.st_size for each in self._stats)]
 
