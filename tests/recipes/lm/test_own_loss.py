@@ -153,6 +153,8 @@ UNSUITED = {
         tiny_config("t5", is_decoder=False, d_ff=8)
     ),
     "needs logits": lambda: transformers.LlamaModel(tiny_config("llama")),
+    "logits of shape": lambda: transformers.LlamaForSequenceClassification(tiny_config("llama")),
+    "vocabulary has 2 tokens": lambda: transformers.LlamaForTokenClassification(tiny_config("llama")),
     r"returns the model's \.loss": lambda: Smoothed(tiny_config("llama")),
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onward import InputError
+from onward.recipes.generation import logits_of
 from onward.recipes.lm import probes
 from onward.recipes.windows import PADDING
 
@@ -53,8 +54,11 @@ def find_auxiliary(model: nn.Module) -> AuxiliaryLoss | None:
     if not probes.is_transformers(model) or "labels" not in probes.parameters(model):
         return None
     ids = probes.tokens(model, 2)
+    *shape, size = logits_of(probes.call(model, ids)).shape
+    if shape != list(ids.shape) or size <= ids.max():  # a classifier, which its first batch refuses
+        return None
     output = probes.call(model, ids, labels=ids)
-    if getattr(output, "loss", None) is None or output.logits.shape[:-1] != ids.shape:
+    if getattr(output, "loss", None) is None:
         return None
     logits = output.logits.float().transpose(1, 2)
     term = 0.0
