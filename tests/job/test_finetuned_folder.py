@@ -110,6 +110,31 @@ def test_added_tokens_get_rows_that_train_and_are_exported(family, rows, tied, r
         assert score(peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), ids) == expected
 
 
+@pytest.mark.parametrize(
+    ("tables", "tied"),
+    [
+        (["embed_tokens", "lm_head"], True),
+        (["embed_tokens"], False),
+        (["lm_head"], False),
+    ],
+)
+def test_an_adapter_on_the_embeddings_trains_added_tokens_itself(tables, tied):
+    byte_tokenizer().save_pretrained(save_tiny("base", "llama", tie_word_embeddings=tied))
+    ids = IDS.clone()
+    ids[:, 3:6] = torch.tensor([262, 263, 264])
+    model = causal_lm("base", lora_rank=2, lora_targets=tables, vocab_size=265, tokenizer=extended())
+    start = model.get_base_model().lm_head.weight.clone(), model.get_input_embeddings()(ids).detach()
+    expected = train(model, ids, tokenizer=extended())
+    exported("run", "out")
+    out = Auto.from_pretrained("out")
+    assert score(out, ids) == expected
+    assert (out.lm_head.weight != start[0])[262:].any(1).all()
+    assert (out.get_input_embeddings()(ids) != start[1])[:, 3:6].any(2).all()
+    if tied:
+        with pytest.raises(InputError, match="Name both"):
+            causal_lm("base", lora_rank=2, lora_targets="lm_head", vocab_size=265, tokenizer=extended())
+
+
 def test_another_vocabulary_is_not_taken_for_added_tokens():
     with pytest.raises(InputError, match=r"Leave out data\.tokenizer"):
         causal_lm(save_tiny_gpt2("base"), vocab_size=265, tokenizer=extended())

@@ -240,8 +240,18 @@ def adapt(model: Any, targets: str | list[str], token_ids: list[int], **settings
     choices = {path.rpartition(".")[2] for layer, path in names.items() if is_matrix(layer)}
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    # peft itself follows a tie.
-    tables = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+    targets = [targets] if isinstance(targets, str) and targets != "all-linear" else targets
+    # An adapter on a table trains all its rows. peft itself follows a tie.
+    adapted = tuple(f".{each}" for each in targets) if targets != "all-linear" else ()
+    tables = [each for each in (embeddings, head) if each and not f".{names[each]}".endswith(adapted)]
+    if token_ids and head is not None and head.weight is embeddings.weight:
+        if len(tables) == 1:
+            raise InputError(
+                f"Added tokens must train in {names[embeddings]} and in {names[head]}, which are tied. "
+                "Name both in model.lora_targets, or neither."
+            )
+        del tables[1:]
+    rows = {names[table]: list(token_ids) for table in tables if token_ids}
     # Llama 4's is a linear layer that returns its choices too.
     routers = [
         path
@@ -250,8 +260,8 @@ def adapt(model: Any, targets: str | list[str], token_ids: list[int], **settings
     ]
     lora = peft.LoraConfig(
         exclude_modules=routers or None,
-        target_modules=[targets] if isinstance(targets, str) and targets != "all-linear" else targets,
-        trainable_token_indices={names[table]: list(token_ids) for table in tables} if token_ids else None,
+        target_modules=targets,
+        trainable_token_indices=rows or None,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in names),  # GPT-2's are transposed
         task_type="CAUSAL_LM",
         **settings,
