@@ -65,12 +65,15 @@ def export(run: Trained, target: Path, *, adapter: bool, scored: bool, dtype: st
     )
     with _appearing(target, checkpoint.path) as folder:
         stops = _write_tokenizer(folder, checkpoint, config, name)
+        tokenizer = loading.saved_tokenizer(checkpoint)
+        _replace_foreign_ids(saved, tokenizer)
         if adapter:
             _write_adapter(folder, saved, name)
+            _write_generation(folder, saved, stops, tokenizer)
             return f"the adapter's {weights}, for the base {name},"
         dtype = dtype or saved.exact_dtype()
-        _replace_foreign_ids(saved, loading.saved_tokenizer(checkpoint))
-        _write_model(folder, saved, stops, dtype, loading.saved_tokenizer(checkpoint))
+        _write_model(folder, saved, dtype)
+        _write_generation(folder, saved, stops, tokenizer)
         with Code(run.folders(required=False)).active():
             _require_same_without_code(folder, about)
         return f"the {weights} in {dtype}{', with the adapter merged,' * bool(about['adapters'])}"
@@ -146,24 +149,28 @@ def _replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
         generation.update(ids, pad_token_id=tokenizer.end)
 
 
-def _write_model(folder: Path, saved: SavedModel, stops: list[int], dtype: str, tokenizer: Any) -> None:
+def _write_model(folder: Path, saved: SavedModel, dtype: str) -> None:
     model = saved.merged(dtype)
     model.save_pretrained(folder)
     model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
     model.config.save_pretrained(folder)
-    if (generation := saved.about["generation"]) is not None:
-        if steering := [key for key in _STEERING if generation.get(key)]:
-            log.info(f"The base's {abridge(steering)} would change the run's text, so the folder has none.")
-        left_out = ("use_cache", "_from_model_config", *_STEERING)
-        generation = {key: value for key, value in generation.items() if key not in left_out}
-        size = getattr(model.config.get_text_config(), "vocab_size", 0)
-        if hasattr(tokenizer, "save_pretrained") and size > len(tokenizer):  # a padded vocabulary
-            generation["suppress_tokens"] = list(range(len(tokenizer), size))
-        ends = generation.get("eos_token_id")
-        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
-        if set(stops) - set(ends):
-            generation["eos_token_id"] = list(dict.fromkeys([*stops, *ends]))
-        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _write_generation(folder: Path, saved: SavedModel, stops: list[int], tokenizer: Any) -> None:
+    if (generation := saved.about["generation"]) is None:
+        return
+    if steering := [key for key in _STEERING if generation.get(key)]:
+        log.info(f"The base's {abridge(steering)} would change the run's text, so the folder has none.")
+    left_out = ("use_cache", "_from_model_config", *_STEERING)
+    generation = {key: value for key, value in generation.items() if key not in left_out}
+    size = getattr(saved.base.config.get_text_config(), "vocab_size", 0)
+    if hasattr(tokenizer, "save_pretrained") and size > len(tokenizer):  # a padded vocabulary
+        generation["suppress_tokens"] = list(range(len(tokenizer), size))
+    ends = generation.get("eos_token_id")
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    if set(stops) - set(ends):
+        generation["eos_token_id"] = list(dict.fromkeys([*stops, *ends]))
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
 
 
 def _require_same_without_code(folder: Path, about: Mapping[str, Any]) -> None:
