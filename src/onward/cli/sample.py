@@ -42,7 +42,7 @@ def _generate(trained: Trained, arguments: Namespace) -> str:
     prompt = prompter(messages if prompter.chat else arguments.prompt)
     info = loading.data_info(checkpoint)
     model = loading.load_model(checkpoint, info)
-    generation.require_fit(model, info.get("context"), len(prompt.ids))
+    generation.require_fit(model, info.get("context"), len(prompt.ids), "The prompt", chat=prompter.chat)
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)
     model.to(device.torch).eval()

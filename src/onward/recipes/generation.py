@@ -1,10 +1,11 @@
 """Text from a language model: what it is given, where it stops, and how its tokens are read."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from onward.errors import RunError
 from onward.recipes.chat_template import Message, Template, shared_start
 from onward.recipes.checks import number, whole
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
+
+log = logging.getLogger(__name__)
 
 LONGEST = 2_000_000  # characters in a prompt; tokenizing takes hundreds of bytes for each
 CACHES = ("cache", "past_key_values")  # by the version of transformers
@@ -176,9 +179,16 @@ def limit_of(model: nn.Module, context: int | None) -> int | None:
     return context_of(model) if can_generate(model) else context or context_of(model)
 
 
-def require_fit(model: nn.Module, context: int | None, length: int, place: str = "The prompt") -> None:
-    if (limit := limit_of(model, context)) and length > limit:
+def require_fit(model: nn.Module, context: int | None, length: int, place: str, *, chat: bool) -> None:
+    """A model that writes on from its last tokens can do so with any text. A chat would lose its template."""
+    if not (limit := limit_of(model, context)) or length <= limit:
+        return
+    if chat or can_generate(model):
         raise InputError(f"{place} has {length:,} tokens, and the model takes {limit:,} at most. Shorten it.")
+    _warn_once(f"{place} has {length:,} tokens, so the model continues its last {limit:,}.")
+
+
+_warn_once = lru_cache(1)(log.warning)
 
 
 def ends_of(tokenizer: Any, config: Any) -> list[int]:

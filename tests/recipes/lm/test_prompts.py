@@ -209,9 +209,8 @@ def test_every_way_gives_the_reply_of_the_exported_folder(project, capsys, famil
     assert served.predict("Hi", params) == served.predict(ASKED[0][0], params) == texts[:1]
 
 
-@pytest.mark.parametrize(
-    ("family", "start"), [("gemma3_text", True), pytest.param("gpt2", False, marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("family", "start"), [("gemma3_text", True), ("gpt2", False)])
 def test_every_way_continues_a_text_as_the_exported_folder_does(project, capsys, family, start):
     save_base(family, start=start)
     texts = ["  def f(x):", "The", "A text that is longer than the context ", *string.ascii_letters[:12]]
@@ -369,9 +368,41 @@ def test_a_corpus_has_a_row_for_each_document_that_is_held_out():
 def test_a_prompt_that_does_not_fit_is_refused_before_any_is_answered(own):
     model = GPT(262, 16, 1, 1, 8) if own else tiny_model("gpt2", max_position_embeddings=16)
     write_chats(Path("a.jsonl"), [{"text": "x" * length} for length in (1, 13, 16)])
-    data = prompts("a.jsonl", tokenizer_json=saved_tokenizer(chatting=False))
-    with pytest.raises(InputError, match=r"Line 3 of a.jsonl has 17 tokens, and the model takes 16"):
+    data = prompts("a.jsonl", tokenizer_json=saved_tokenizer(chatting=own))
+    with pytest.raises(InputError, match=r"Line 3 of a.jsonl has \d+ tokens, and the model takes 16"):
         NextToken().predict(model, data.collate(data.test.__getitems__([0])))
+
+
+def test_a_model_that_slides_continues_a_long_text_from_its_end_and_says_so(project, capsys, caplog):
+    Path("abc.txt").write_text("abcdefg " * 200)
+    small = ("model.layers=1", "model.width=16", "model.heads=1", "data.context=8", "task.sample_tokens=0")
+    project.onward("train", *small, "data.path=abc.txt", "duration=1", "mlflow.live=false", "run.dir=run")
+    text = "gfedcba abcdefg"
+    Path("a.txt").write_text(f"{text[-8:]}\n{text}\n")
+    short, long = predicted("data=prompts", "data.path=a.txt", "batch_size=1")
+    assert (long["prompt"], long["text"]) == (text, short["text"])
+    said = capsys.readouterr().err + caplog.text
+    assert "Prompt 2 of a.txt has 15 tokens, so the model continues its last 8" in said
+    assert project.onward("sample", "run", "--temperature=0", "--tokens=24", f"--prompt={text}").out == (
+        f"{text}{short['text']}\n"
+    )
+    assert logged().predict([text], {"tokens": 24}) == [short["text"]]
+
+
+@slow
+def test_an_adapter_has_the_generation_config_that_gives_the_reply_of_predict(project):
+    import peft
+
+    tokenizer = save_base()
+    write_chats(Path("a.jsonl"), RECORDS[:1])
+    train(
+        project, "experiment=finetune_chat", "data.path=a.jsonl", "data.val_fraction=0", "model.lora_rank=2"
+    )
+    command(export, "run", "out", "--adapter")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained("out")
+    model.generation_config = transformers.GenerationConfig.from_pretrained("out")
+    ids = tokenizer.apply_chat_template(turns("Hi"), add_generation_prompt=True)["input_ids"]
+    assert tokenizer.decode(generated(model, ids)[0]) == predicted("--split=train")[0]["text"]
 
 
 def test_a_completion_says_why_it_ended():

@@ -54,8 +54,9 @@ class Model:
             question = (
                 record if isinstance(record, str) else prompting.question(record, place, self._prompter.chat)
             )
-            given.append(prompting.Record(question, place).encoded(self._prompter))
-            generation.require_fit(self._model, self._context, len(given[-1].ids), place)
+            ids, stops = prompt = prompting.Record(question, place).encoded(self._prompter)
+            generation.require_fit(self._model, self._context, len(ids), place, chat=stops is not None)
+            given.append(prompt)
         options = {name: params[name] for name in ("tokens", "temperature") if name in params}
         drawn = [
             generation.complete(self._model, self.tokenizer, each, context=self._context, **options)

@@ -25,7 +25,10 @@ def columns(
     else:
         prompts, found = _of_rows(batch, tokenizer)
     longest = max(len(each.ids) for each in prompts), "A sample"
-    generation.require_fit(model, context, *(batch.get("longest", longest) if not found else longest))
+    length, place = longest if found else batch.get("longest", longest)
+    generation.require_fit(
+        model, context, length, place, chat=any(each.stops is not None for each in prompts)
+    )
     vocabulary = tokenizer or range(info.get("vocab_size") or sys.maxsize)
     with generation.as_served(model):
         drawn = [
