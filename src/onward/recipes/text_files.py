@@ -232,7 +232,7 @@ def _objects(stream: TextIO, name: str) -> Iterator[Record]:
     *blank, start = start.split("\n")
     lines = _lines(stream, name, start + stream.readline(LONGEST))
     for number, line in enumerate(lines, 1 + len(blank)):
-        if line := line.strip().lstrip("\ufeff"):
+        if line := line.strip().strip("\ufeff\x1a"):
             place = f"Line {number} of {name}"
             try:
                 record = DECODER.decode(line)
@@ -290,12 +290,16 @@ def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
     """Every cell is text, as it was written: nothing is taken for a number, a date or a missing value."""
     csv.field_size_limit(max(LONGEST, csv.field_size_limit()))
     lines = _lines(stream, name)
-    header = next(lines, "").removeprefix("\ufeff")
-    delimiter = "\t" if suffix(Path(name)) == ".tsv" else ","
+    first = [next(lines, "").removeprefix("\ufeff")]
+    while first[-1].isspace():
+        first.append(next(lines, ""))
+    header = first[-1]
+    delimiters = "\t" if suffix(Path(name)) == ".tsv" else ",;\t|"
+    delimiter = delimiters[0]
     with suppress(csv.Error):  # a single column has none
-        delimiter = csv.Sniffer().sniff(header[:4096], ",;\t|").delimiter
-    spaced = f"{delimiter} " in header
-    rows = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        delimiter = csv.Sniffer().sniff(header[:4096].rstrip("\r\n"), delimiters).delimiter
+    spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
+    rows = csv.reader(chain(first, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     place = f"Line 1 of {name}"
     try:

@@ -399,3 +399,16 @@ def test_the_default_context_cuts_a_few_chats_but_not_most(caplog):
         read("own", [long, long, short])
     assert len(read("own", [long, long, short], truncate=True).train) == 3
     assert len(read("own", [long, long, short], context=2005).train) == 3
+
+
+def test_a_test_split_without_replies_is_passed_over_unless_it_is_named(caplog):
+    saved()
+    Path("folder").mkdir()
+    write_chats(Path("folder/train.jsonl"), [turns("Q", "A"), turns("R", "B")])
+    for record in (turns("S"), {"prompt": "S"}):
+        caplog.clear()
+        write_chats(Path("folder/test.jsonl"), [record])
+        assert chat("folder", "own").test is None
+        assert "test split is not scored" in caplog.text
+        with pytest.raises(InputError, match=r"Line 1 of folder/test\.jsonl"):
+            chat("folder", "own", test_path="folder/test.jsonl")

@@ -125,3 +125,29 @@ def test_records_in_unmarked_utf_16_are_refused_for_their_encoding(tmp_path, nam
     (tmp_path / name).write_text(content, "utf-16-le")
     with pytest.raises(InputError, match=r"data\.encoding=utf-16-le"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "data/trainset.jsonl"])
+def test_the_scripts_and_prompts_beside_a_corpus_are_not_taken_for_it(tmp_path, name):
+    (tmp_path / "data").mkdir()
+    for each in (name, name.replace("train", "test")):
+        (tmp_path / each).write_bytes(LINES)
+    for script in ("fetch.sh", "clean.py", "count.py"):
+        (tmp_path / script).write_text("#\n" * 1000)
+    assert find_splits(tmp_path, suffixes=TEXTS).train == [tmp_path / name]
+    (tmp_path / "prompts.json").write_text('[{"prompt": "Once"}]')
+    assert find_splits(tmp_path, suffixes=TEXTS).train == [tmp_path / name]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,"size, cm"\n  a,1\n'),
+        ("a.tsv", "text\tsize, cm\n  a\t1\n"),
+        ("a.csv", '\ufeff\r\n\r\ntext;"size, cm"\r\n  a;1\r\n'),
+        ("a.jsonl", '{"text": "  a", "size, cm": "1"}\r\n\x1a'),
+    ],
+)
+def test_what_is_around_the_rows_does_not_change_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert [(row["text"], row["size, cm"]) for row in read(tmp_path / name)] == [("  a", "1")]

@@ -293,7 +293,13 @@ def chat(
             "by itself. Set data.template to one that writes {{ eos_token }} there.",
             extra={"kept": True},
         )
-    test = read("data.test_path", test_path or path, files.test) if files.test else {}
+    try:
+        test = read("data.test_path", test_path or path, files.test) if files.test else {}
+    except InputError as error:
+        if test_path is not None:
+            raise
+        test = {}  # a benchmark often withholds its replies
+        log.warning(f"data.path's test split is not scored. {error}", extra={"kept": True})
 
     def dataset(found: dict[int, Tokenized], sources: list[Path]) -> Any:
         if not found:

@@ -30,7 +30,8 @@ TEXTS = (".txt", *RECORDS)
 TRAINING = ("train", "training")
 VALIDATION = ("validation", "val", "valid", "dev", "eval")
 TESTING = ("test", "testing")
-FIELDS = ("text", "messages", "conversations", "prompt", "instruction")  # by which a table is told from notes
+# By these a table of chats or prompts is told from notes.
+FIELDS = ("text", "messages", "conversations", "conversation", "prompt", "instruction")
 # Beside no file that is named for training, other names may mean anything.
 PLAINLY_HELD_OUT = re.compile(r"(val|valid|validation|test(?!\.txt|/))(/|[-_.\d]*(of[-_.\d]*)?\.)")
 NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|md|rst|json))?", re.IGNORECASE)
@@ -197,7 +198,8 @@ class Found:
         others -= {file for file in others if file != unpacked_name(file) and unpacked_name(file) in others}
         others -= {file for file in others if NOTES.fullmatch(file.name)}
         readable = {file for file in others if suffix(file) in suffixes}
-        sure = {file for file in readable if _is_data(file, field)}
+        fields = (field,) if ".txt" in suffixes and field != "prompt" else FIELDS
+        sure = {file for file in readable if _is_data(file, fields)}
         # A shard or a split that starts wrong is refused when it is read, and not passed over.
         shards = {re.sub(r"\d", "", file.name) for file in sure}
         sure |= {file for file in readable if re.sub(r"\d", "", file.name) in shards}
@@ -207,8 +209,10 @@ class Found:
         if not saved and not self.declared:
             loose = sure or readable
             code = {file for file in others if is_source_code(file) or suffix(file) in PROSE}
+            tables = [file.relative_to(folder) for file in sure if suffix(file) in RECORDS]
             if ".txt" in suffixes and len(code) > len(sure) and _size(code - loose) > _size(loose):
-                loose = code  # a repository, and not data with a script beside it
+                dataset = any(len(file.parts) == 1 or _role(str(file).lower()) == TRAINING for file in tables)
+                loose = loose if dataset else code  # a repository, and not data with scripts beside it
         loose -= _converted(loose)
         if not (saved or self.declared or loose):
             raise InputError(
@@ -241,7 +245,7 @@ class Found:
 def _role(name: str) -> Sequence[str] | None:
     """The split that the outermost part of a path names. Words among spaces are those of a title."""
     for part in Path(name).parts:
-        words = set() if " " in part else set(re.findall("[a-z]+", part))
+        words = set() if " " in part else {word.removesuffix("set") for word in re.findall("[a-z]+", part)}
         if roles := [role for role in (TRAINING, VALIDATION, TESTING) if words.intersection(role)]:
             return roles[0]
     return None
@@ -260,13 +264,13 @@ def _size(files: set[Path]) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def _is_data(file: Path, field: str) -> bool:
+def _is_data(file: Path, fields: Sequence[str]) -> bool:
     """JSON and CSV files are as often notes about the data beside them."""
     if file.suffix.lower() not in (".json", *DELIMITED):
         return True
-    reader = TextFiles("", file, "latin-1", field, [file])
+    reader = TextFiles("", file, "latin-1", "", [file])
     with suppress(InputError, StopIteration), closing(reader.records_in(file)) as rows:
-        return not next(rows)[0].keys().isdisjoint((field, *FIELDS))
+        return not next(rows)[0].keys().isdisjoint(fields)
     return False
 
 
