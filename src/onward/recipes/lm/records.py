@@ -108,7 +108,7 @@ def find_splits(
             extra={"kept": True},
         )
     for files, given, purpose in ((val, val_path, "validation"), (test, test_path, "testing")):
-        if files and (given is None or _without(train, files) != train):
+        if kept and files and (given is None or _without(train, files) != train):
             log.info(f"{section}.path has files for {purpose}. They are not trained on: {abridge(files, 3)}.")
     return Splits(kept or train, val, test)
 
