@@ -97,6 +97,7 @@ def lay_out_what_the_pages_name(page):
             Image.new("RGB", (8, 8), (number, len(folder), ord(folder[-1]))).save(f"{folder}/{number}.png")
     for name in ("a", "b"):
         Path(f"books/{name}.txt").write_text(f"The end of {name}.\n\n" * 300)
+    Path("reviews.csv").write_text("stars,review\n" + "5,The end of it.\n" * 300)
     for name in ("train.bin", "val.bin"):
         np.arange(999, dtype="<u2").tofile(name)
     rows = "\n".join(json.dumps({"text": each, "content": each}) for each in TEXTS)

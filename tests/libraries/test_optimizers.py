@@ -174,5 +174,7 @@ def test_schedule_free_on_shards_resumes_and_exports_the_scored_weights(project)
     project.ranks(2, "two", *sharded, code=143)
     project.ranks(2, "two", *sharded)
     project.onward("export", "two", "two.safetensors")
-    torch.testing.assert_close(load_file(project / "two.safetensors"), weights("one"), rtol=0, atol=1e-9)
+    torch.testing.assert_close(
+        load_file(project / "two.safetensors"), weights("one", "best"), rtol=0, atol=1e-9
+    )
     assert curves("two")["val/loss"] == pytest.approx(curves("one")["val/loss"])

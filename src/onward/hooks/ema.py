@@ -47,7 +47,7 @@ class EMA(Hook):
         self._trainer = trainer
         self._step = trainer.state.step
         first_names: dict[int, str] = {}
-        self._norms = norms_of(trainer.model)
+        self._norms = {} if trainer.rank else norms_of(trainer.model)  # all ranks evaluate with the first's
         weights = averaged(trainer, self._norms)
         self._names = {name: first_names.setdefault(id(weight), name) for name, weight in weights.items()}
         self.average = {}
