@@ -39,7 +39,7 @@ def files():
 def test_each_option_builds_and_starts_near_a_uniform_guess(files, line):
     composer = Composer()
     config = composer.compose([composer.reader.parse(word) for word in line.split()]).config
-    data = building.build_data(config, 0, None)
+    data = building.build_data(config, building.Origin(0))
     model, task = building.build_model(config, 0, data.info), building.build_task(config, 0)
     assert len(building.build_hooks(config, 0)) == (6 if "hooks" in line else 0)
     loss = task(model.eval(), data.collate(data.train.__getitems__([0, 1])))

@@ -127,7 +127,8 @@ def test_a_real_allocation_fails_under_a_memory_cap(project):
     project.train(
         "run", "micro_batch_size=auto", cap, f"hooks.greedy={{_target_:mishaps.Greedy,each:{2**30 + 2**20}}}"
     )
-    assert [each["size"] for each in record(project / "run")["shrinks"]] == [3, 2]
+    sizes = [(each["phase"], each["size"]) for each in record(project / "run")["shrinks"]]
+    assert sizes == [("training", 3), ("training", 2), ("evaluation", 3), ("evaluation", 2)]
 
 
 def test_ruined_weights_that_a_resume_takes_as_its_anchor_are_not_called_sound(project):

@@ -11,6 +11,7 @@ from onward.engine.data.digests import Digests
 log = logging.getLogger(__name__)
 
 WATCHED = 512  # samples of each reader
+TOLD_AT_ONCE = 64  # of those, the first, which other ranks hear of as they come
 WATCHED_READERS = (
     3  # of the ranks, and of each one's workers. The first few show it, and there may be thousands.
 )

@@ -2,9 +2,10 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from onward.engine.data.batching import Batching
 from onward.engine.data.dataset import Split
 from onward.engine.data.digests import Digests, digests
 from onward.engine.data.fetching import add_note, collated
-from onward.engine.data.repeats import WATCHED, WATCHED_READERS, Repeats
+from onward.engine.data.repeats import TOLD_AT_ONCE, WATCHED, WATCHED_READERS, Reader, Repeats
 from onward.engine.data.workers import Workers
 from onward.errors import InputError
 
@@ -122,6 +123,8 @@ class StreamLoader:
             Repeats(split.name, batching.objections) if several and split.watch_for_repeats else None
         )
         self._watched = False
+        self._unsent: dict[int, list[Digests]] = {}  # by worker
+        self._sent = Counter[int]()
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
         self._ahead: _Piece | None = None
@@ -133,6 +136,23 @@ class StreamLoader:
             "divided": True,
             "marks": [{"made": 0, "done": False}] * max(1, self._batching.workers),
         }
+
+    def _news(self, piece: _Piece | None) -> list[tuple[Reader, list[Digests]]]:
+        """Telling other ranks costs an exchange, so a reader's later samples are told all at once."""
+        if piece and piece.watched:
+            self._unsent.setdefault(piece.worker, []).extend(piece.watched)
+        news = []
+        for worker, samples in list(self._unsent.items()):
+            sent = self._sent[worker]
+            if (
+                self._ranks.size == 1
+                or not self._ahead
+                or sent < TOLD_AT_ONCE
+                or sent + len(samples) >= WATCHED
+            ):
+                self._sent[worker] += len(samples)
+                news.append(((self._batching.data_rank, worker), self._unsent.pop(worker)))
+        return news
 
     def next(self, epoch: int, offset: int) -> Batch:
         if self._workers is None and epoch == self._cursor["epoch"]:
@@ -147,7 +167,7 @@ class StreamLoader:
             marks[piece.worker] = piece.mark
             self._cursor = {**self._cursor, "turn": (piece.worker + 1) % len(marks), "marks": marks}
         micros = piece.micros if piece else []
-        news = ((self._batching.data_rank, piece.worker), piece.watched) if piece and piece.watched else None
+        news = self._news(piece)
         own = sum(micro.size for micro in micros), bool(self._ahead), bool(news)
         counts, more, watching = zip(*self._ranks.gather_numbers(own), strict=True)
         size = self._batching.micro_batch_size
@@ -156,7 +176,7 @@ class StreamLoader:
             all_news = self._ranks.gather(news)
             if self._repeats is not None:
                 self._watched = True
-                self._repeats.add(filter(None, all_news), ended=not any(more))
+                self._repeats.add(chain.from_iterable(all_news), ended=not any(more))
         if not any(watching) or not any(more):
             self._split.watch_for_repeats = False  # each evaluation has a new loader
         if not any(shares):
