@@ -10,5 +10,6 @@ def test_a_real_allocation_fails_and_the_result_is_that_of_a_run_with_room(proje
     launch(1, "roomy", *job)
     cap = f"hooks.cap={{_target_:mishaps.Cap,room:{3 * 2**30}}}"
     launch(1, "cramped", *job, cap, f"hooks.greedy={{_target_:mishaps.Greedy,each:{2**30 + 2**20}}}")
-    assert [each["size"] for each in record(project / "cramped")["shrinks"]] == [3, 2]
+    sizes = [(each["phase"], each["size"]) for each in record(project / "cramped")["shrinks"]]
+    assert sizes == [("training", 3), ("training", 2), ("evaluation", 3), ("evaluation", 2)]
     assert_same(project / "cramped", project / "roomy", 1e-9)
