@@ -25,7 +25,7 @@ test-oldest: .venv/torch-$(TORCH)/installed
 
 # ONWARD_SEED=1 draws other jobs.
 test-differential: .venv/installed
-	ONWARD_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest tests/engine/test_differential.py $(ARGS)
+	ONWARD_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest tests/train/test_differential.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -40,7 +40,7 @@ reference: .venv/installed
 	$(BIN)/python docs/generate.py
 
 test-gpu: $(GPU_VENV)/installed
-	$(GPU_VENV)/bin/python -m pytest tests/gpu tests/engine tests/recipes -m gpu -n auto --maxprocesses 10 \
+	$(GPU_VENV)/bin/python -m pytest tests -m gpu -n auto --maxprocesses 10 \
 		--junitxml $(RESULTS)/test-gpu.xml $(ARGS)
 
 bench-gpu: $(GPU_VENV)/installed

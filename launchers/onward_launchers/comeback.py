@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs.backlog import Contents
-from onward.runs.directory import Run
-from onward.settings.launcher import LauncherSettings
+from onward.run.backlog import Contents
+from onward.run.directory import Run
 from onward_launchers import outcomes, sbatch, scontrol
-from onward_launchers.handover import Handover
+from onward_launchers.handover import SweepScheduler
 from onward_launchers.submitter import Submitter
 
 log = logging.getLogger("onward.launchers")
@@ -18,7 +18,7 @@ log = logging.getLogger("onward.launchers")
 _RESUBMIT_SECONDS = 600
 
 
-class Comeback:
+class Requeuer:
     """Owns what SLURM has been asked for on a run's behalf, in one start of its job."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Comeback:
         job: str,
         settings: LauncherSettings,
         variables: Mapping[str, str],
-        handover: Handover | None,
+        handover: SweepScheduler | None,
     ) -> None:
         self._run = run
         self._id = job

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.settings.launcher import LauncherSettings
 
 ALL_TAKEN = (
     "Waiting for GPUs that another launch holds. To share them, set launcher.runs_per_gpu=2; "

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from onward.runs import result
-from onward.runs.directory import Run
+from onward.checkpoint import result
+from onward.run.directory import Run
 
 
 def frozen_path(run: Run, step: int | None = None) -> list[str]:

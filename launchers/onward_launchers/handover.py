@@ -6,13 +6,14 @@ import time
 from collections.abc import Mapping
 
 from onward import signals
+from onward.config import fields, resolvers
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs import disk, files, lifecycle, rungs
-from onward.runs.backlog import Backlog, Contents, Job
-from onward.runs.directory import Run
-from onward.runs.record import Ticket
-from onward.settings import fields, resolvers
-from onward.settings.launcher import LauncherSettings
+from onward.run import disk, files, lifecycle
+from onward.run.backlog import Backlog, Contents, Job
+from onward.run.directory import Run
+from onward.run.record import LaunchOwner
+from onward.search import rungs
 from onward_launchers import outcomes, scontrol, submitter
 
 log = logging.getLogger("onward.launchers")
@@ -21,7 +22,7 @@ log = logging.getLogger("onward.launchers")
 _LAST_JOB_SECONDS = 120
 
 
-class Handover:
+class SweepScheduler:
     """One job's place in its launch's backlog."""
 
     def __init__(
@@ -41,7 +42,9 @@ class Handover:
                     if record.status == "paused" and rungs.is_promoted(record):
                         lifecycle.apply(record, "queue")
                         cluster = record.ticket.cluster if record.ticket else None
-                        record.ticket = Ticket(time.time(), socket.gethostname(), int(pid), float(started))
+                        record.ticket = LaunchOwner(
+                            time.time(), socket.gethostname(), int(pid), float(started)
+                        )
                         record.ticket.cluster = cluster
                         record.ticket.backlog = self.backlog.path.name
                 # Also one that an earlier start of this job had come this far with.

@@ -4,9 +4,9 @@ import logging
 import time
 
 from onward import signals
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs.directory import Run
-from onward.settings.launcher import LauncherSettings
+from onward.run.directory import Run
 from onward_launchers import devices, outcomes
 
 log = logging.getLogger("onward.launchers")

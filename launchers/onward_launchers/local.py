@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from onward import signals
+from onward.config import fields, resolvers
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs import disk, files
-from onward.runs.directory import Run
-from onward.settings import fields, resolvers
-from onward.settings.launcher import LauncherSettings
+from onward.run import disk, files
+from onward.run.directory import Run
 from onward_launchers import devices, environment, executors, local_job, outcomes
 from onward_launchers.logs import Echo
 from onward_launchers.progress import Board

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from onward import signals
-from onward.runs import disk
-from onward.runs.directory import Run
+from onward.run import disk
+from onward.run.directory import Run
 from onward_launchers import environment, outcomes, rank
 
 _POLL_SECONDS = 0.05

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from onward import terminal
-from onward.runs import disk
-from onward.runs.directory import Run
+from onward.run import disk
+from onward.run.directory import Run
 
 log = logging.getLogger("onward.launchers")
 

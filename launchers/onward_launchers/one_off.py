@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from onward import signals
-from onward.runs import status
-from onward.settings import resolvers
-from onward.settings.launcher import LauncherSettings
+from onward.config import resolvers
+from onward.config.launcher import LauncherSettings
+from onward.run import status
 from onward_launchers import devices, environment, executors, outcomes, rank, sbatch, scontrol, srun
 
 log = logging.getLogger("onward.launchers")

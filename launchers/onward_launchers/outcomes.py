@@ -5,10 +5,11 @@ import signal
 import socket
 from pathlib import Path
 
-from onward.runs import disk, lifecycle, mirror, writer
-from onward.runs.directory import Run
-from onward.runs.record import Record
-from onward.settings import trees
+from onward.config import trees
+from onward.run import disk, lifecycle, writer
+from onward.run.directory import Run
+from onward.run.record import Record
+from onward.tracking import mirror
 
 MOST_EXCLUDED = 8  # nodes that one run avoids at a time
 

@@ -12,9 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from onward.runs import journal, lifecycle, status
-from onward.runs.directory import Run
-from onward.runs.record import Record
+from onward.run import journal, lifecycle, status
+from onward.run.directory import Run
+from onward.run.record import Record
 from onward.terminal import printable
 
 log = logging.getLogger("onward.launchers")

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from onward import signals
+from onward.config import fields
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.settings import fields
-from onward.settings.launcher import LauncherSettings
 from onward_launchers import executors, rank, scontrol, srun
 
 log = logging.getLogger("onward.launchers")

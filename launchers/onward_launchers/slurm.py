@@ -9,12 +9,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from onward import signals
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs import status
-from onward.runs.backlog import Contents
-from onward.runs.directory import Run
-from onward.runs.record import Record
-from onward.settings.launcher import LauncherSettings
+from onward.run import status
+from onward.run.backlog import Contents
+from onward.run.directory import Run
+from onward.run.record import Record
 from onward_launchers import environment, outcomes, sbatch, scontrol
 from onward_launchers.submitter import Submitter, forget_ended
 

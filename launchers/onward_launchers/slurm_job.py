@@ -15,16 +15,18 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from onward import signals, terminal
-from onward.runs import disk, files, lifecycle, mirror, rungs, status
-from onward.runs.backlog import Backlog
-from onward.runs.directory import Run
-from onward.runs.record import Record
-from onward.runs.sweep import Sweep
-from onward.settings import fields, resolvers
-from onward.settings.launcher import LauncherSettings
+from onward.config import fields, resolvers
+from onward.config.launcher import LauncherSettings
+from onward.run import disk, files, lifecycle, status
+from onward.run.backlog import Backlog
+from onward.run.directory import Run
+from onward.run.record import Record
+from onward.search import rungs
+from onward.search.sweep import Sweep
+from onward.tracking import mirror
 from onward_launchers import environment, outcomes, scontrol, srun
-from onward_launchers.comeback import Comeback
-from onward_launchers.handover import Handover
+from onward_launchers.comeback import Requeuer
+from onward_launchers.handover import SweepScheduler
 
 log = logging.getLogger("onward.launchers")
 
@@ -48,9 +50,9 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
     settings, variables = _read_input(run)
     os.environ.pop("SLURM_CLUSTERS", None)  # the job is on one of them by now
     job = str(status.own_slurm_job())
-    handover = Handover(Backlog(backlog), job, settings, variables) if backlog else None
+    handover = SweepScheduler(Backlog(backlog), job, settings, variables) if backlog else None
     while True:
-        comeback = Comeback(run, job, settings, variables, handover)
+        comeback = Requeuer(run, job, settings, variables, handover)
         code = _Start(run, job, settings, submitter, comeback).supervise()
         if comeback.job == job:
             return code
@@ -68,7 +70,7 @@ def _serve(run: Run, submitter: int, backlog: Path | None = None) -> int:
             os.dup2(output.fileno(), 2)
 
 
-def _hand_over(ended: Run, handover: Handover) -> Run | None:
+def _hand_over(ended: Run, handover: SweepScheduler) -> Run | None:
     """Decide the rung that waited only for this run, and launch what waits. Returns a run to train here."""
     sweep = Sweep(ended.path.parent)
     pruned = False
@@ -109,7 +111,7 @@ class _Start:
     """One start of a run in a SLURM job: its srun, and its count of retries."""
 
     def __init__(
-        self, run: Run, job: str, settings: LauncherSettings, submitter: int, comeback: Comeback
+        self, run: Run, job: str, settings: LauncherSettings, submitter: int, comeback: Requeuer
     ) -> None:
         self._run = run
         self._id = job

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from onward import signals
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs.directory import Run
-from onward.settings.launcher import LauncherSettings
+from onward.run.directory import Run
 from onward_launchers import environment, outcomes, rank, scontrol
 
 # The options on which the ranks' meeting, saving and logs rest, each with what to use instead.

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward import signals
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs import disk, status
-from onward.runs.backlog import Backlog, Contents, Job
-from onward.runs.directory import Run
-from onward.settings.launcher import LauncherSettings
+from onward.run import disk, status
+from onward.run.backlog import Backlog, Contents, Job
+from onward.run.directory import Run
 from onward_launchers import environment, sbatch, scontrol
 
 log = logging.getLogger("onward.launchers")

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onward.engine.core.loss import Loss
-    from onward.engine.data.dataset import Data
-    from onward.engine.trainer import Hook, Trainer
+    from onward.data.dataset import Data
     from onward.errors import InputError
-    from onward.job.results import Run
+    from onward.loss import Loss
+    from onward.results.run import Run
+    from onward.train.trainer import Hook, Trainer
 
 __all__ = ["Data", "Hook", "InputError", "Loss", "Run", "Trainer"]
 
 _HOMES = {
-    "Data": "onward.engine.data.dataset",
-    "Hook": "onward.engine.trainer",
+    "Data": "onward.data.dataset",
+    "Hook": "onward.train.trainer",
     "InputError": "onward.errors",
-    "Loss": "onward.engine.core.loss",
-    "Run": "onward.job.results",
-    "Trainer": "onward.engine.trainer",
+    "Loss": "onward.loss",
+    "Run": "onward.results.run",
+    "Trainer": "onward.train.trainer",
 }
 
 if not TYPE_CHECKING:

@@ -20,7 +20,7 @@ import updates
 import workloads
 from players import HERE, ONWARD, Player, peer, project, table, training
 
-from onward.runs import journal
+from onward.run import journal
 from onward_launchers.environment import reserved_port
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -112,13 +112,13 @@ def corpus_size(scratch, options):
 
 
 def corpus_delivery(scratch, options):
-    from onward.engine.core import ranks
-    from onward.engine.core.mesh import Mesh
-    from onward.engine.data.batching import Batching
-    from onward.engine.data.dataset import Split
-    from onward.engine.data.loader import open_loader
-    from onward.settings import fields
-    from onward.settings.schema import Settings
+    from onward.config import fields
+    from onward.config.schema import Settings
+    from onward.data.batching import Batching
+    from onward.data.dataset import Split
+    from onward.data.loader import open_loader
+    from onward.parallel import ranks
+    from onward.parallel.mesh import Mesh
 
     tokenizer, vocabulary = whole_words(scratch)
     source = write_text(Path(scratch, "a.jsonl"), options.megabytes, vocabulary)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from players import HERE, ONWARD
 
-from onward.runs import events, journal
-from onward.runs.directory import Run
+from onward.run import events, journal
+from onward.run.directory import Run
 
 ROOT = HERE.parents[1]
 # The context that is scored doubles twice, and the loss of the new positions is lower.

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from players import HERE, ONWARD
 
-from onward.runs import journal, rungs
-from onward.runs.sweep import Sweep
+from onward.run import journal
+from onward.search import rungs
+from onward.search.sweep import Sweep
 
 SEEDS = (0, 1, 2)
 

@@ -21,7 +21,7 @@ os.environ.update(OMP_NUM_THREADS="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import support
-from onward.runs import events, journal
+from onward.run import events, journal
 from support import disk_faults
 from support.commands import Project
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from support import ROOT, curves, record
 
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

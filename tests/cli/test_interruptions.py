@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from support import assert_same, record, saved_steps, wait_for
 
 

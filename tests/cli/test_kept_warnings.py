@@ -1,7 +1,7 @@
 import json
 import logging
 
-from onward.runs import creation, logs
+from onward.run import creation, logs
 from support import record
 
 HOOK = """

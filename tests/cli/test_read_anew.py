@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 
-from onward.runs.checkpoints import Checkpoints, file_entry
+from onward.run.checkpoints import Checkpoints, file_entry
 
 SAID = "read correctly from here on"
 JOB = [

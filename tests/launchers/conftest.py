@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from onward.runs import journal, status
-from onward.runs.directory import Run
+from onward.run import journal, status
+from onward.run.directory import Run
 from support import wait_for
 
 collect_ignore = ["project"]

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from onward.config.fields import fill
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.settings.fields import fill
-from onward.settings.launcher import LauncherSettings
 from onward_launchers import launch, srun
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm", "run.dir=out")

@@ -1,7 +1,7 @@
 import pytest
 
-from onward.runs import creation
-from onward.runs.record import Attempt
+from onward.run import creation
+from onward.run.record import Attempt
 from onward_launchers import outcomes
 
 

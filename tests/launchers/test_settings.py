@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
+from onward.config import yaml_files
+from onward.config.fields import fill
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.runs import creation
-from onward.settings import yaml_files
-from onward.settings.fields import fill
-from onward.settings.launcher import LauncherSettings
+from onward.run import creation
 from onward_launchers import devices, launch, sbatch
 
 

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from onward.runs import creation
-from onward.runs.record import Attempt
+from onward.run import creation
+from onward.run.record import Attempt
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm")
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]

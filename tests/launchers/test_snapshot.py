@@ -10,10 +10,11 @@ from types import ModuleType
 import pytest
 
 from onward.errors import InputError
-from onward.runs import creation
-from onward.runs.checkpoints import Checkpoint
-from onward.runs.directory import Run, find_runs
-from onward_launchers import environment, rank, snapshot, sources
+from onward.launch import snapshot, snapshot_files
+from onward.run import creation
+from onward.run.checkpoints import Checkpoint
+from onward.run.directory import Run, find_runs
+from onward_launchers import environment, rank
 
 
 def write(root, contents):
@@ -78,7 +79,7 @@ def test_code_and_small_files_are_frozen_and_nothing_else(here, said):
             "mlflow.db": "",
             "mlruns/1/a.py": "",
             "__pycache__/mine.pyc": "",
-            "corpus.txt": "x" * (sources.DATA_FILE_BYTES + 1),
+            "corpus.txt": "x" * (snapshot_files.DATA_FILE_BYTES + 1),
             **{f"images/{n % 30}/{n}.png": "" for n in range(600)},
             **{f"{n}.jpg": "" for n in range(600)},
         },
@@ -158,7 +159,7 @@ def test_a_fork_gets_its_own_copy_and_hears_of_a_change(here, said):
 def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_keeps_what_it_imports(here):
     write(here, {"mine.py": "import os; import helper", "helper.py": "", "other.py": ""})
     with (here / "huge.so").open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)
+        file.truncate(snapshot_files.MAX_BYTES + 1)
     run = new_run("run")
     with pytest.raises(InputError, match=r"100 MB.*\.gitignore"):
         snapshot.freeze([run], run.path, ["mine"])
@@ -169,7 +170,7 @@ def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_keeps_what_it_i
 def test_a_package_that_is_too_large_is_imported_in_place_and_the_run_says_so(here, said):
     write(here, {".gitignore": "*.so", "big/__init__.py": "VALUE = 1"})
     with (here / "big/huge.so").open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)
+        file.truncate(snapshot_files.MAX_BYTES + 1)
     run = new_run("run")
     snapshot.freeze([run], run.path, ["big"])
     assert evaluate(run, "import big; print(big.VALUE)") == "1"
@@ -209,7 +210,7 @@ def test_what_is_installed_on_pythonpath_is_imported_in_place(here, monkeypatch,
         folder, {"library/__init__.py": "", "library-1.dist-info/RECORD": record, "own.py": "import library"}
     )
     with (folder / "library/huge.so").open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)
+        file.truncate(snapshot_files.MAX_BYTES + 1)
     monkeypatch.setenv("PYTHONPATH", str(folder))
     monkeypatch.syspath_prepend(folder)
     run = new_run("run")
@@ -267,7 +268,7 @@ def test_a_large_data_folder_is_not_looked_through(here, monkeypatch):
     write(here, {f"images/{n % 50}/{n}.png": "" for n in range(5000)})
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    assert sources.Selection(here).scan().left_out == [here / "images"]
+    assert snapshot_files.Selection(here).scan().left_out == [here / "images"]
     assert len(listed) < 10
 
 

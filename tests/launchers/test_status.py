@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from onward.runs import creation
-from onward.runs.record import Attempt
+from onward.run import creation
+from onward.run.record import Attempt
 
 
 @pytest.fixture

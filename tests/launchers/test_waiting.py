@@ -3,7 +3,7 @@
 import pytest
 from mlflow import MlflowClient
 
-from onward.runs import status
+from onward.run import status
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
 

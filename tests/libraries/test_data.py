@@ -199,7 +199,7 @@ def test_a_shuffle_without_a_seed_is_refused():
 def test_an_epoch_that_release_1_began_with_a_shuffles_state_is_replayed():
     fit("whole", seeded(jobs.linear), stream_data("shuffled"), jobs.row_task)
     with pytest.MonkeyPatch.context() as patch, paused():
-        patch.setattr("onward.engine.data.hf_streams.has_shuffle_buffer", lambda dataset: False)
+        patch.setattr("onward.data.hf_streams.has_shuffle_buffer", lambda dataset: False)
         fit("run", seeded(jobs.linear), stream_data("shuffled"), jobs.row_task, [pause_at(2)])
     assert "examples_iterable" in Path("run/checkpoints/latest/state.rank0.json").read_text()
     fit("run", seeded(jobs.linear), stream_data("shuffled"), jobs.row_task)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onward.job import building
-from onward.job.composing import Composer
+from onward.config.composing import Composer
+from onward.train import from_config
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -39,9 +39,9 @@ def files():
 def test_each_option_builds_and_starts_near_a_uniform_guess(files, line):
     composer = Composer()
     config = composer.compose([composer.reader.parse(word) for word in line.split()]).config
-    data = building.build_data(config, building.Origin(0))
-    model, task = building.build_model(config, 0, data.info), building.build_task(config, 0)
-    assert len(building.build_hooks(config, 0)) == (6 if "hooks" in line else 0)
+    data = from_config.build_data(config, from_config.Origin(0))
+    model, task = from_config.build_model(config, 0, data.info), from_config.build_task(config, 0)
+    assert len(from_config.build_hooks(config, 0)) == (6 if "hooks" in line else 0)
     loss = task(model.eval(), data.collate(data.train.__getitems__([0, 1])))
     choices = data.info.get("vocab_size") or data.info["num_classes"]
     assert (loss.total / loss.count).item() == pytest.approx(np.log(choices), abs=0.5)

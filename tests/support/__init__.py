@@ -37,8 +37,8 @@ def curves(run):
 
 @contextmanager
 def reading(run, which="latest"):
-    from onward.engine.checkpoint.reader import CheckpointReader
-    from onward.runs.directory import Run
+    from onward.checkpoint.reader import CheckpointReader
+    from onward.run.directory import Run
 
     with closing(CheckpointReader(Run(run).checkpoints.choose(str(which)))) as reader:
         yield reader

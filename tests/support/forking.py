@@ -16,7 +16,8 @@ def install():
         return
     from onward import terminal
     from onward.job import execution
-    from onward.runs import files, mirror
+    from onward.run import files
+    from onward.tracking import mirror
     from onward_launchers import launch, outcomes
 
     chance = random.Random(os.environ["FORKED_RUNS"])

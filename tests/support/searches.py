@@ -1,8 +1,9 @@
 """The directories of a search with one rung, made without training."""
 
-from onward.runs import creation, journal, swept, writer
-from onward.runs.record import Trial
-from onward.runs.sweep import Plan, Sweep
+from onward.run import creation, journal, writer
+from onward.run.record import Trial
+from onward.search import swept
+from onward.search.sweep import Plan, Sweep
 
 
 def waiting_sweep(path, count, mode="min", values=lambda number: {"lr": 0.001 * (1 + number)}):

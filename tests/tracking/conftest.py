@@ -16,10 +16,10 @@ from pathlib import Path
 
 import pytest
 
-from onward.runs import creation, files, journal, status, stores
-from onward.runs.checkpoints import Checkpoint
-from onward.runs.record import Attempt
-from onward.tracking import connection, server
+from onward.run import creation, files, journal, status
+from onward.run.checkpoints import Checkpoint
+from onward.run.record import Attempt
+from onward.tracking import connection, server, stores
 from onward.tracking.progress import Progress
 from onward.tracking.syncing import Sync
 from onward_launchers.environment import reserved_port
@@ -59,7 +59,7 @@ class Trainee:
         with self.run.editing() as record:
             now = time.time()
             attempt = Attempt(uuid.uuid4().hex, socket.gethostname(), os.getpid(), now, now, start_step=step)
-            record.status, record.ticket = "running", status.own_ticket()
+            record.status, record.ticket = "running", status.this_owner()
             record.attempts.append(attempt)
             record.rewrites += [step] if rewrite else []
         self._journal = journal.Journal(self.run.journal)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from onward.runs.directory import Run
+from onward.run.directory import Run
 
 
 def checkpoints(store, run):

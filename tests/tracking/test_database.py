@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from onward.runs import creation, mirror
-from onward.runs.directory import Run
+from onward.run import creation
+from onward.run.directory import Run
+from onward.tracking import mirror
 from support import curves
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("postgres")]

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from onward.runs import creation
-from onward.runs.directory import Run
+from onward.run import creation
+from onward.run.directory import Run
 from onward.tracking import names
 
 AWKWARD = ["a@b", "a#b", "a_b", "", ".", "..", "../x", "/x", "x/", "x//y", "x/./y", "x/y", "é/损失", "a\nb"]

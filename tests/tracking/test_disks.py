@@ -9,7 +9,8 @@ import tempfile
 
 import pytest
 
-from onward.runs import creation, mirror
+from onward.run import creation
+from onward.tracking import mirror
 
 # Run in the test's process and in the mirror's. `fails(path, writing)` gives an errno, or nothing.
 FAULTS = """
@@ -39,7 +40,7 @@ def inject(folder, fails, replace=setattr):
 # Each path fails the first two times that it is used, and the journal also in the middle of a reading.
 FLAKY = """
 import collections, errno
-from onward.runs import journal
+from onward.run import journal
 
 uses = collections.Counter()
 

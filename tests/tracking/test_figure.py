@@ -1,6 +1,6 @@
 """A sweep's figure."""
 
-from onward.runs import ranking, rungs
+from onward.search import ranking, rungs
 from onward.tracking import figure
 from support.searches import arrive, waiting_sweep
 

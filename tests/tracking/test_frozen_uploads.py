@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from onward import InputError
-from onward.engine.checkpoint.init_weights import open_source
-from onward.runs.directory import Run
+from onward.checkpoint.init_weights import open_source
+from onward.run.directory import Run
 from support.training import fit, net, pause_at, paused
 
 

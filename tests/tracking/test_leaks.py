@@ -8,9 +8,9 @@ import torch
 
 import onward
 import support
-from onward.runs import checkpoints, disk
-from onward.runs.directory import Run, find_runs
-from onward.settings import yaml_files
+from onward.config import yaml_files
+from onward.run import checkpoints, disk
+from onward.run.directory import Run, find_runs
 from support.commands import Project
 from support.project import mine
 from support.training import Calls, fit

@@ -15,7 +15,7 @@ import torch
 
 import onward
 import support
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from onward.tracking import store as stores
 from onward_launchers.environment import reserved_port
 from support import curves, record, wait_for

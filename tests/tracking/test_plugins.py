@@ -7,8 +7,8 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from onward.runs import mirror, stores
-from onward.runs.directory import Run
+from onward.run.directory import Run
+from onward.tracking import mirror, stores
 
 SAGEMAKER = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/ours"
 AZURE = "azureml://region.invalid/mlflow/v1.0/subscriptions/0/resourceGroups/g/workspaces/w"

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from onward.runs import journal
-from onward.runs.directory import Run
+from onward.run import journal
+from onward.run.directory import Run
 from onward.tracking import connection, points
 from onward.tracking.progress import Progress
 
@@ -20,10 +20,10 @@ def line(first, last, scale=1.0):
 @pytest.fixture
 def follow(store):
     """One replica for many passes, as the live mirror keeps."""
-    from onward.tracking.replica import Replica
+    from onward.tracking.replica import MlflowRunMirror
 
     def follow(run):
-        replica = Replica(run, connection.connect(store.uri, Progress()), own=True)
+        replica = MlflowRunMirror(run, connection.connect(store.uri, Progress()), own=True)
         return lambda: replica.update(run.read(), run.read().status)
 
     return follow

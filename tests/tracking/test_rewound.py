@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from onward.errors import RunError
-from onward.runs import journal
-from onward.runs.directory import Run
+from onward.run import journal
+from onward.run.directory import Run
 from support.project import mine, mishaps
 from support.training import Calls, fit
 

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from onward.runs import mirror
-from onward.runs.directory import Run
+from onward.run.directory import Run
+from onward.tracking import mirror
 from support import curves
 
 pytestmark = pytest.mark.xdist_group("server")  # so that the server is started once

@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from support import ROOT, curves
 
 

@@ -3,7 +3,7 @@
 import html
 import json
 
-from onward.runs import ranking, rungs, swept
+from onward.search import ranking, rungs, swept
 from onward.tracking import figure
 from onward.tracking.syncing import Sync
 from support.searches import arrive, ended_sweep, waiting_sweep

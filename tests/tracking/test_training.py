@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from onward.runs import journal, mirror
-from onward.runs.directory import Run
+from onward.run import journal
+from onward.run.directory import Run
+from onward.tracking import mirror
 
 SCRIPT = """
 import sys, time

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy
 
 from onward.errors import InputError
-from onward.runs import mirror, stores
+from onward.tracking import mirror, stores
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None, *, command: str | None = None) -> NoRetu
     if arguments.command in ("train", "resume", "drill", "doctor"):
         signals.catch_until_exit()
     if arguments.command in ("train", "resume"):
-        from onward.runs import leftovers
+        from onward.run import leftovers
 
         atexit.register(leftovers.end)  # now, to run last: libraries end their own processes in good order
     runs_users_code = arguments.command in ("train", "resume", "eval", "predict")

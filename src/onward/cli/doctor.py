@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from onward.cli.hydra_flags import read_flags
+from onward.diagnose.doctor.runner import doctor
 from onward.errors import InputError
-from onward.job.doctor.runner import doctor
 
 
 def run(arguments: Namespace) -> int:

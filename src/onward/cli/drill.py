@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from onward.cli.hydra_flags import read_flags
+from onward.diagnose.drill.runner import drill
 from onward.errors import InputError
-from onward.job.drill.runner import drill
 
 
 def run(arguments: Namespace) -> int:

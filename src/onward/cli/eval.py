@@ -5,14 +5,16 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 
-from onward.job import checks
-from onward.job.trained import Trained, keys_of
-from onward.runs import files
+from onward.launch import checks
+from onward.results.checkpoint_source import CheckpointSource, keys_of
+from onward.run import files
 
 
 def run(arguments: Namespace) -> int:
     with redirect_stdout(sys.stderr):
-        trained = Trained.open(arguments.run, arguments.checkpoint, current_code=arguments.code == "current")
+        trained = CheckpointSource.open(
+            arguments.run, arguments.checkpoint, current_code=arguments.code == "current"
+        )
         config = trained.changed_config(arguments.overrides)
         checks.settings_of(config)
         with trained.results(config, keys_of(arguments.overrides), arguments.split) as results:

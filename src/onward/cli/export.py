@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 from onward.errors import InputError, abridge
-from onward.job.trained import Trained
-from onward.runs import disk, files
+from onward.results.checkpoint_source import CheckpointSource
+from onward.run import disk, files
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ def run(arguments: Namespace) -> int:
         raise InputError("--adapter writes the adapter as it was trained. Leave out --dtype.")
     if (target.resolve().parent / "manifest.json").exists():
         raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
-    source = Trained.open(arguments.run, arguments.checkpoint)
+    source = CheckpointSource.open(arguments.run, arguments.checkpoint)
     checkpoint = source.checkpoint
     if not one_file:
         _require_free(target, source)
-    from onward.engine.checkpoint.reader import CheckpointReader
+    from onward.checkpoint.reader import CheckpointReader
 
     with closing(CheckpointReader(checkpoint)) as reader:
         if arguments.ema and not reader.has_average():
@@ -40,9 +40,9 @@ def run(arguments: Namespace) -> int:
     if one_file:
         _write_file(source, target, scored=arguments.ema is not False, dtype=arguments.dtype)
         return 0
-    from onward.job.export import folder
+    from onward.results import export
 
-    written = folder.export(
+    written = export.export(
         source,
         target.resolve(),
         adapter=arguments.adapter,
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _require_free(target: Path, source: Trained) -> None:
+def _require_free(target: Path, source: CheckpointSource) -> None:
     place = target.resolve()
     kept = source.run.checkpoints.path if source.run else source.checkpoint.path
     if place.is_relative_to(kept.resolve()):
@@ -66,10 +66,10 @@ def _require_free(target: Path, source: Trained) -> None:
         raise InputError(f"{target} holds other files ({abridge(names, 3)}). Name a new or empty folder.")
 
 
-def _write_file(source: Trained, target: Path, *, scored: bool, dtype: str | None) -> None:
-    from onward.engine.checkpoint import tensor_files
-    from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
-    from onward.job.export.model import rounded
+def _write_file(source: CheckpointSource, target: Path, *, scored: bool, dtype: str | None) -> None:
+    from onward.checkpoint import tensor_files
+    from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
+    from onward.results.export_model import rounded
 
     checkpoint = source.checkpoint
     with closing(CheckpointReader(checkpoint)) as reader:

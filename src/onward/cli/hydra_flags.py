@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from typing import Any, NoReturn
 
+from onward.config import hydra_adapter, yaml_files
+from onward.config.composing import Composer
 from onward.errors import InputError
-from onward.job import execution, hydra_adapter
-from onward.job.composing import Composer
-from onward.settings import yaml_files
+from onward.job import execution
 
 
 def read_flags(words: list[str]) -> tuple[Namespace, Composer]:

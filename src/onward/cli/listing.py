@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.runs import disk, events, ranking, rungs, status
-from onward.runs.directory import Run
-from onward.runs.record import Record, Status
-from onward.runs.sweep import Plan, Sweep
+from onward.run import disk, events, status
+from onward.run.directory import Run
+from onward.run.record import Record, Status
+from onward.search import ranking, rungs
+from onward.search.sweep import Plan, Sweep
 from onward_launchers import outcomes
 
 log = logging.getLogger(__name__)

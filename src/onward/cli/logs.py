@@ -7,8 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from onward import capture
-from onward.runs import status
-from onward.runs.directory import Run
+from onward.run import status
+from onward.run.directory import Run
 from onward_launchers.logs import Tail
 
 log = logging.getLogger(__name__)

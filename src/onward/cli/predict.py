@@ -3,7 +3,8 @@
 import os
 from argparse import Namespace
 
-from onward.job import execution, predicting
+from onward.job import execution
+from onward.launch import predicting
 
 
 def run(arguments: Namespace) -> int:
@@ -16,4 +17,4 @@ def run(arguments: Namespace) -> int:
         code=arguments.code,
         overrides=arguments.overrides,
     )
-    return execution.concluded(predicting.predict(request))
+    return execution.finish_process(predicting.predict(request))

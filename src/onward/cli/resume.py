@@ -4,10 +4,10 @@ from argparse import Namespace
 
 from onward.cli.status import show_sweep
 from onward.errors import InputError
-from onward.job import execution, resuming
-from onward.job.search import resuming as sweep_resuming
-from onward.runs.directory import Run
-from onward.runs.sweep import Sweep
+from onward.job import execution
+from onward.launch import resuming, sweep_resuming
+from onward.run.directory import Run
+from onward.search.sweep import Sweep
 
 
 def run(arguments: Namespace) -> int:
@@ -27,4 +27,4 @@ def run(arguments: Namespace) -> int:
         show_sweep(runs)
     else:
         code = resuming.resume(trial, arguments.overrides)
-    return execution.concluded(code)
+    return execution.finish_process(code)

@@ -5,17 +5,19 @@ from argparse import Namespace
 from dataclasses import replace
 
 from onward import terminal
+from onward.config import fields, resolvers
+from onward.config.schema import Settings, settings_in
 from onward.errors import InputError
-from onward.job.imports import Code
-from onward.job.trained import Trained
-from onward.settings import fields, resolvers
-from onward.settings.schema import Settings, settings_in
+from onward.results.checkpoint_source import CheckpointSource
+from onward.results.imports import Code
 
 
 def run(arguments: Namespace) -> int:
     if arguments.system is not None and arguments.chat is False:
         raise InputError("--system is a turn of a chat. Leave it out, or leave out --no-chat.")
-    trained = Trained.open(arguments.run, arguments.checkpoint, current_code=arguments.code == "current")
+    trained = CheckpointSource.open(
+        arguments.run, arguments.checkpoint, current_code=arguments.code == "current"
+    )
     trained.require_buildable()
     checkpoint = trained.checkpoint
     if "tokenizer.json" not in checkpoint.files:
@@ -28,10 +30,10 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _generate(trained: Trained, arguments: Namespace) -> str:
-    from onward.engine.core.device import Device
-    from onward.job import loading
+def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
+    from onward.backend.device import Device
     from onward.recipes import generation, tokenizers
+    from onward.results import loading
 
     checkpoint = trained.checkpoint
     settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.config())))

@@ -9,8 +9,9 @@ from typing import Any
 from onward.cli import listing, spreadsheet, tables
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
-from onward.runs import files, mirror
-from onward.runs.directory import Run, default_root, find_runs
+from onward.run import files
+from onward.run.directory import Run, default_root, find_runs
+from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import time
 from argparse import Namespace
 
 from onward.errors import InputError
-from onward.runs import lifecycle, status
-from onward.runs.directory import Run, find_runs
+from onward.run import lifecycle, status
+from onward.run.directory import Run, find_runs
 from onward_launchers import scontrol
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from onward.errors import InputError
-from onward.runs import stores
-from onward.runs.directory import Run, default_root, find_runs
+from onward.run.directory import Run, default_root, find_runs
+from onward.tracking import stores
 from onward.tracking.syncing import Sync
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 
 from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
-from onward.runs import events, ranking, swept
-from onward.runs.ranking import Group
-from onward.runs.record import Record
+from onward.run import events
+from onward.run.record import Record
+from onward.search import ranking, swept
+from onward.search.ranking import Group
 from onward.terminal import printable
 
 _MOST_KEYS = 6

@@ -7,7 +7,8 @@ from argparse import Namespace
 from onward.cli.hydra_flags import answer_flags, read_flags
 from onward.cli.status import show_sweep
 from onward.errors import InputError
-from onward.job import execution, launching, sweeping
+from onward.job import execution
+from onward.launch import launching, sweeping
 
 log = logging.getLogger(__name__)
 
@@ -42,4 +43,4 @@ def run(arguments: Namespace) -> int:
         if typed := [each.input_line for each in fixed if each.key_or_group in _SEARCHING and each.value()]:
             raise InputError(f"{typed[0]} compares the runs of a sweep. Add -m, or leave it out.")
         code = launching.train(composer.compose(composer.parse(flags.overrides)))
-    return execution.concluded(code)
+    return execution.finish_process(code)

@@ -9,10 +9,10 @@ from argparse import Namespace
 
 from onward.cli.sync import runs_below, summarise
 from onward.errors import InputError, RunError
-from onward.runs import journal, status, stores
-from onward.runs.directory import Run, default_root, find_runs
+from onward.run import journal, status
+from onward.run.directory import Run, default_root, find_runs
 from onward.signals import PAUSING
-from onward.tracking import server
+from onward.tracking import server, stores
 from onward.tracking.syncing import Sync
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""From a command line to checked configs, to launched runs, and from a run directory to a trained model."""
+"""The processes that are started with a path: a rank, and the packager of a model."""

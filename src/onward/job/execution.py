@@ -8,14 +8,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onward.config import fields, resolvers, trees
+from onward.config.schema import Settings
 from onward.errors import InputError, RunError
-from onward.runs import leftovers, logs, mirror, placement, upgrade
-from onward.runs.directory import Run
-from onward.settings import fields, resolvers, trees
-from onward.settings.schema import Settings
+from onward.run import leftovers, logs, placement, upgrade
+from onward.run.directory import Run
+from onward.tracking import mirror
 
 if TYPE_CHECKING:  # a rank's process does without Hydra
-    from onward.job.composing import Composed
+    from onward.config.composing import Composed
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,10 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished." if status == "finished" else f"{run} has been pruned.")
         return 0
     load_torch(optimizers=True)
-    from onward.engine import attempt, failures, trainer, watchdog
-    from onward.engine.core import ranks
-    from onward.engine.metrics import console
-    from onward.job import building, preparing
+    from onward.job import preparing
+    from onward.metrics import console
+    from onward.parallel import ranks
+    from onward.train import attempt, failures, from_config, trainer, watchdog
 
     rank = placement.own().rank
     with logs.logging_to(run, rank):
@@ -85,7 +86,7 @@ def execute(run: Run) -> int:
                 with watchdog.watching(run, timeout) as watch:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
                     with preparing.pausable(run, watch.progressed, queued=status == "queued"):
-                        built = building.build_trainer(config, run)
+                        built = from_config.build_trainer(config, run)
                     number = trainer.fit_run(built, run)
         except preparing.Paused as pause:
             log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")
@@ -105,7 +106,7 @@ def execute(run: Run) -> int:
     return 128 + number if number else 0
 
 
-def concluded(code: int) -> int:
+def finish_process(code: int) -> int:
     """The exit code of a process that has trained. A rank that failed exits here and now."""
     if code in (1, 2) and placement.own().size > 1:
         # Tearing down a process group can wait for a rank that will never answer.

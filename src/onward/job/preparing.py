@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from onward import signals
 from onward.recipes.lm.preparing import NOT_PREPARED as NOT_PREPARED
 from onward.recipes.lm.preparing import check_only, keep_alive
-from onward.runs import lifecycle
-from onward.runs.directory import Run
+from onward.run import lifecycle
+from onward.run.directory import Run
 
 
 class Paused(BaseException):

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from onward import InputError
-from onward.settings.fields import check
+from onward.config.fields import check
 
 
 def whole(key: str, value: object, least: int = 1) -> int:

@@ -6,7 +6,7 @@ import sys
 import time
 
 from onward import terminal
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from onward.tracking.live import LiveMirror
 
 

@@ -16,11 +16,11 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from onward.runs import changes, disk, stores
-from onward.runs.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
-from onward.runs.directory import Run
-from onward.settings import trees
-from onward.tracking import bookkeeping, datasets, description, names
+from onward.config import trees
+from onward.run import changes, disk
+from onward.run.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
+from onward.run.directory import Run
+from onward.tracking import bookkeeping, datasets, description, names, stores
 from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)

@@ -4,10 +4,9 @@ import os
 import sys
 
 from onward import terminal
-from onward.runs import mirror, stores
-from onward.runs.directory import Run
-from onward.runs.sweep import Sweep
-from onward.tracking import figure
+from onward.run.directory import Run
+from onward.search.sweep import Sweep
+from onward.tracking import figure, mirror, stores
 from onward.tracking.syncing import Sync
 
 

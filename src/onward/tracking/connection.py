@@ -11,9 +11,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
-from onward.runs import stores
-from onward.runs.directory import Run
-from onward.tracking import bookkeeping, names
+from onward.run.directory import Run
+from onward.tracking import bookkeeping, names, stores
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:

@@ -7,10 +7,9 @@ from typing import Any
 from mlflow.entities import Dataset, DatasetInput, InputTag
 from mlflow.entities import Run as MlflowRun
 
-from onward.runs import stores
-from onward.runs.directory import Run
-from onward.settings import trees
-from onward.tracking import names
+from onward.config import trees
+from onward.run.directory import Run
+from onward.tracking import names, stores
 from onward.tracking.store import Store
 
 _CONTEXTS = {"train": "training", "val": "validation"}

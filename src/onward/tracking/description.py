@@ -5,14 +5,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from onward.config import fields, trees
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, abridge
-from onward.runs import events, stores, swept
-from onward.runs.directory import Run
-from onward.runs.record import Record
-from onward.runs.sweep import Sweep
-from onward.settings import fields, trees
-from onward.settings.launcher import LauncherSettings
-from onward.tracking import names
+from onward.run import events
+from onward.run.directory import Run
+from onward.run.record import Record
+from onward.search import swept
+from onward.search.sweep import Sweep
+from onward.tracking import names, stores
 from onward.tracking.labels import as_text
 
 # Tags that a later attempt may make untrue.

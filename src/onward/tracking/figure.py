@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from onward.runs import disk, journal, ranking
-from onward.runs.ranking import Entry, Group
-from onward.runs.sweep import Sweep
+from onward.run import disk, journal
+from onward.search import ranking
+from onward.search.ranking import Entry, Group
+from onward.search.sweep import Sweep
 from onward.terminal import printable
 from onward.tracking import bookkeeping
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from onward.runs import mirror, status, stores
-from onward.runs.directory import Run
-from onward.tracking import bookkeeping, connection
+from onward.run import status
+from onward.run.directory import Run
+from onward.tracking import bookkeeping, connection, mirror, stores
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:
     from onward.tracking.artifacts import Artifacts
-    from onward.tracking.replica import Replica
+    from onward.tracking.replica import MlflowRunMirror
     from onward.tracking.store import Store
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class LiveMirror:
         self._progress = Progress()
         self._uploader = ThreadPoolExecutor(1)  # so that a large file does not hold back points
         self._upload: Future[None] | None = None
-        self._mirroring: tuple[Store, Replica] | None = None
+        self._mirroring: tuple[Store, MlflowRunMirror] | None = None
         self._artifacts: Artifacts | None = None
         self._next_upload = 0.0
         self._log_sent = -math.inf
@@ -139,7 +139,7 @@ class LiveMirror:
             from onward.tracking import models
         models.update(self._run, store, target)
 
-    def _connect(self) -> "tuple[Store, Replica]":
+    def _connect(self) -> "tuple[Store, MlflowRunMirror]":
         if self._lock is None:
             self._config = self._run.config()
             self._uri = stores.tracking_uri(self._run)
@@ -148,12 +148,12 @@ class LiveMirror:
                 time.sleep(0.1)
             self._lock = lock
         store = connection.connect(self._uri, self._progress)
-        from onward.tracking.replica import Replica
+        from onward.tracking.replica import MlflowRunMirror
 
         if not self._priority_lowered:  # only now, or a busy trainer would stretch the import
             os.nice(_NICENESS)
             self._priority_lowered = True
-        return store, Replica(self._run, store, own=True)
+        return store, MlflowRunMirror(self._run, store, own=True)
 
     def _is_over(self, wait: float = 0.0) -> bool:
         # The trainer's loader workers may outlive it and keep the pipe open, hence the second test.

@@ -11,10 +11,10 @@ from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
-from onward.runs import result, stores
-from onward.runs.checkpoints import Checkpoint, DamagedError
-from onward.runs.directory import Run
-from onward.tracking import description, names, packager
+from onward.checkpoint import result
+from onward.run.checkpoints import Checkpoint, DamagedError
+from onward.run.directory import Run
+from onward.tracking import description, names, packager, stores
 from onward.tracking.artifacts import WEIGHTS_LIMIT_BYTES
 from onward.tracking.store import Store
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onward.runs.directory import Run
+from onward.run.directory import Run
 
 _HOME = Path(__file__).parents[2]
 

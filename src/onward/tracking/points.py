@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from onward.runs import journal
-from onward.settings import direction
+from onward.config import direction
+from onward.run import journal
 from onward.tracking import names
 
 Point = tuple[str, int, int, float]  # key, step, time in milliseconds, value

@@ -14,10 +14,10 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 
 from onward.errors import InputError
-from onward.runs import ranking, stores
-from onward.runs.directory import Run
-from onward.runs.record import Record, Status
-from onward.tracking import bookkeeping, description, names, points, sweeps
+from onward.run.directory import Run
+from onward.run.record import Record, Status
+from onward.search import ranking
+from onward.tracking import bookkeeping, description, names, points, stores, sweeps
 from onward.tracking.labels import NAME, NOTE, Labels, as_text
 from onward.tracking.store import STATUSES, Store
 
@@ -49,7 +49,7 @@ class Cursor:
         return {_CURSOR: json.dumps(asdict(self))}
 
 
-class Replica:
+class MlflowRunMirror:
     """Owns a run's MLflow run in one store. The id of that in its `own` store is kept in `run.json`."""
 
     def __init__(self, run: Run, store: Store, *, own: bool) -> None:

@@ -16,8 +16,7 @@ import psutil
 
 from onward import signals
 from onward.errors import InputError, RunError
-from onward.runs import stores
-from onward.tracking import shadows_mlflow
+from onward.tracking import shadows_mlflow, stores
 
 HOST = "127.0.0.1"
 _USUAL_PORT = 5000

@@ -11,7 +11,7 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import URL, make_url
 
 from onward.errors import RunError
-from onward.runs import locks
+from onward.run import locks
 from onward.tracking.progress import Progress
 
 _ARTIFACTS = "mlruns/onward"

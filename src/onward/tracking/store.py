@@ -15,8 +15,8 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from onward.errors import InputError
-from onward.runs import files, stores
-from onward.tracking import names
+from onward.run import files
+from onward.tracking import names, stores
 from onward.tracking.points import Point
 from onward.tracking.progress import Progress
 

@@ -9,12 +9,13 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 
 from onward.errors import InputError
-from onward.runs import files, ranking, status, stores, swept
-from onward.runs.directory import Run, find_runs
-from onward.runs.ranking import Group
-from onward.runs.record import Record
-from onward.runs.sweep import Sweep
-from onward.tracking import bookkeeping, description, names, points
+from onward.run import files, status
+from onward.run.directory import Run, find_runs
+from onward.run.record import Record
+from onward.search import ranking, swept
+from onward.search.ranking import Group
+from onward.search.sweep import Sweep
+from onward.tracking import bookkeeping, description, names, points, stores
 from onward.tracking.labels import NOTE, Labels, as_text
 from onward.tracking.store import STATUSES, Store
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.errors import InputError, RunError
-from onward.runs import disk, mirror, status, stores
-from onward.runs.directory import Run
-from onward.runs.sweep import Sweep
-from onward.tracking import bookkeeping, connection
+from onward.run import disk, status
+from onward.run.directory import Run
+from onward.search.sweep import Sweep
+from onward.tracking import bookkeeping, connection, mirror, stores
 from onward.tracking.progress import Progress
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Sync:
         if (store := self._store(uri, config)) is None:
             return False
         from onward.tracking.artifacts import Artifacts
-        from onward.tracking.replica import Replica
+        from onward.tracking.replica import MlflowRunMirror
 
         lock = connection.lock(run, uri)
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
@@ -124,7 +124,7 @@ class Sync:
         try:
             now = status.read(run, queue=queue)
             own = self._is_own(run, uri)
-            if (target := Replica(run, store, own=own).update(run.read(), now)) is None:
+            if (target := MlflowRunMirror(run, store, own=own).update(run.read(), now)) is None:
                 self._synced[run.path] = stamp
                 return False
             self._synced[run.path] = None

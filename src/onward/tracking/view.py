@@ -5,7 +5,7 @@ from typing import Any
 
 from mlflow.entities import Run as MlflowRun
 
-from onward.runs.directory import Run, find_runs
+from onward.run.directory import Run, find_runs
 from onward.tracking import names, points, sweeps
 from onward.tracking.store import Store
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from onward import InputError
-from onward.job import launching
-from onward.job.composing import Composer
+from onward.config.composing import Composer
+from onward.launch import launching
 from onward.recipes.gpt import GPT
 from onward.recipes.lm import cache, rows, tokenizing
 from onward.recipes.lm.corpus import corpus

@@ -25,7 +25,7 @@ from onward.recipes.lm.chat import chat
 from onward.recipes.lm.corpus import corpus
 from onward.recipes.next_token import NextToken
 from onward.recipes.prompts import prompts
-from onward.runs.directory import Run
+from onward.run.directory import Run
 from support.chats import SPECIAL, TEMPLATE, byte_tokenizer, tiny_model, turns, write_chats
 from support.training import fit
 

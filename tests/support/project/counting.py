@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from onward import Hook
-from onward.engine import loop
+from onward.train import loop
 
 
 class Counting:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.job import execution
-from onward.runs.directory import Run
+from onward.run.directory import Run
 
 _MOST_SECONDS = 600
 

@@ -14,10 +14,10 @@ from packaging.requirements import Requirement
 
 import onward
 import onward_launchers
-from onward.job.imports import OURS
-from onward.runs import files
-from onward.settings import options, secrets
-from onward_launchers.sources import Selection
+from onward.config import options, secrets
+from onward.launch.snapshot_files import Selection
+from onward.results.imports import OURS
+from onward.run import files
 
 LOADER = "onward_model"
 _LOADER_SOURCE = '''"""Loads this model with the installed Onward, or else with the one that trained it."""

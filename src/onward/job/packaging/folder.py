@@ -8,17 +8,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from onward.engine.checkpoint import huggingface, layout, tensor_files
-from onward.engine.checkpoint.codec import Encoder
-from onward.engine.checkpoint.reader import CheckpointReader, data_seed_of
-from onward.job import building, checks, imports, loading
+from onward.checkpoint import huggingface, layout, tensor_files
+from onward.checkpoint.codec import Encoder
+from onward.checkpoint.reader import CheckpointReader, data_seed_of
+from onward.config import options, trees
 from onward.job.packaging import code, serving
-from onward.job.trained import LOGGED_CODE, Trained
+from onward.launch import checks
 from onward.recipes import generation
-from onward.runs import changes, disk
-from onward.runs.checkpoints import WEIGHTS_TREE, Checkpoint
-from onward.runs.directory import Run
-from onward.settings import options, trees
+from onward.results import imports, loading
+from onward.results.checkpoint_source import LOGGED_CODE, CheckpointSource
+from onward.run import changes, disk
+from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run.directory import Run
+from onward.train import from_config
 
 _CAUSAL_LM = "onward.recipes.huggingface.causal_lm"
 
@@ -30,9 +32,9 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     data = out / "checkpoint"
     data.mkdir()
     os.chdir(run.launch_dir())
-    folders = Trained(checkpoint, run).folders()
+    folders = CheckpointSource(checkpoint, run).folders()
     with imports.Code(folders).active():
-        takes = options.parameters(building.target_of(config, "model"))
+        takes = options.parameters(from_config.target_of(config, "model"))
         info = {name: value for name, value in loading.data_info(checkpoint).items() if name in takes}
     if "tokenizer.json" in checkpoint.files and loading.saved_tokenizer(checkpoint) is not None:
         info.pop("tokenizer", None)

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from onward.errors import InputError
-from onward.job import imports, loading
-from onward.job.trained import LOGGED_CODE
 from onward.recipes import generation
 from onward.recipes.lm import prompting
-from onward.runs.checkpoints import Checkpoint
+from onward.results import imports, loading
+from onward.results.checkpoint_source import LOGGED_CODE
+from onward.run.checkpoints import Checkpoint
 
 
 class Model:

@@ -1,0 +1,1 @@
+"""What Onward asks of torch and of a device."""

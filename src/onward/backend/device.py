@@ -1,0 +1,185 @@
+"""All that differs between the CPU, CUDA and MPS."""
+
+import os
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from onward.backend import attention, compat, seeds
+from onward.backend.tensors import is_flat, map_tensors, with_precision
+from onward.config.schema import Settings
+from onward.errors import InputError
+from onward.parallel.ranks import Ranks
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+
+
+class Device:
+    """Owns this rank's device, the precision, and the choice of kernels."""
+
+    def __init__(self, settings: Settings, local_rank: int = 0) -> None:
+        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        best = next(kind for kind in present if present[kind])
+        self.kind = best if settings.device == "auto" else settings.device
+        if not present[self.kind]:
+            raise InputError(f"device={self.kind}, but torch sees no such device here. Use device=auto.")
+        self.torch = torch.device(self.kind)
+        self.name = self.kind
+        self.precision: str = "fp32" if settings.precision == "auto" else settings.precision
+        if self.kind == "mps" and self.precision == "fp64":
+            raise InputError("MPS has no float64. Use device=cpu with precision=fp64.")
+        if self.kind == "cuda":
+            self._callers_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            # A task that SLURM bound to its own GPU sees only that one.
+            self.torch = torch.device("cuda", local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.torch)
+            self.name = f"cuda ({torch.cuda.get_device_name()})"
+            self._copies = torch.cuda.Stream()
+            if settings.precision == "auto":
+                self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        self._deterministic = settings.deterministic
+        self._compiled = settings.compile
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the host only queues the device's work, and is free meanwhile."""
+        return self.kind != "cpu"
+
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Choose kernels as the settings say, and put torch's choices back afterwards."""
+        wanted = self._deterministic
+        backends = torch.backends
+        with ExitStack() as undo:
+
+            def change(owner: object, name: str, value: object) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("warn" if wanted else "default")
+            if self._compiled:
+                undo.enter_context(compat.compiling_deterministically(wanted))
+                undo.enter_context(compat.compiling_for_what_is_frozen())
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            change(backends.cudnn, "benchmark", not wanted)
+            if wanted:  # cuDNN's attention has no deterministic backward
+                undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+                backends.cuda.enable_cudnn_sdp(False)
+            if self.kind == "cuda":
+                if self._callers_gpu is not None:
+                    undo.callback(torch.cuda.set_device, self._callers_gpu)
+                if _CUBLAS not in os.environ:  # cuBLAS is not deterministic without it
+                    undo.callback(os.environ.pop, _CUBLAS, None)
+                    os.environ[_CUBLAS] = ":4096:8"
+                if wanted:
+                    undo.enter_context(attention.strictly(attention.CUDA_OPERATORS))
+                if self.precision in _AUTOCAST:
+                    undo.enter_context(compat.tf32())
+            yield
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision in _AUTOCAST:
+            return torch.autocast(self.kind, _AUTOCAST[self.precision])
+        return nullcontext()
+
+    def seed(self, seed: int) -> None:
+        seeds.apply(seed)
+        if self.kind == "cuda":
+            torch.cuda.default_generators[self.torch.index].manual_seed(seed)
+        elif self.kind == "mps":
+            torch.mps.manual_seed(seed)
+
+    def put(self, batch: Any) -> Any:
+        """The batch, with its tensors on the device. An object that has a `to` method moves itself."""
+        if self.kind == "cpu" and self.precision != "fp64" and is_flat(batch):
+            return batch
+        return map_tensors(batch, self._put, self._put_object)
+
+    def _put(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.kind == "cpu":
+            return self._cast(tensor.cpu()) if self.precision == "fp64" else tensor
+        if self.kind == "mps":
+            return self._cast(tensor).to(self.torch)
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
+            # On a stream of its own, the copy overlaps the work that the last update left queued.
+            with torch.cuda.stream(self._copies):
+                tensor = tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
+            torch.cuda.current_stream().wait_stream(self._copies)
+            tensor.record_stream(torch.cuda.current_stream())
+        return self._cast(tensor.to(self.torch))
+
+    def _put_object(self, value: Any) -> Any:
+        # Its `to` gets no dtype: some take none, and others would cast their indices too.
+        if self.kind == "mps":
+            value = map_tensors(value, self._cast)
+        if (moved := value.to(self.torch)) is None:  # it has moved in place
+            moved = value
+        return map_tensors(moved, self._cast) if self.precision == "fp64" else moved
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.precision == "fp64":
+            return with_precision(tensor, torch.float64)
+        if self.kind == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+            return with_precision(tensor, torch.float32)
+        return tensor
+
+    def floats(self, values: Sequence[Any]) -> list[float]:
+        """Scalars and one-element tensors as floats, for one synchronisation with the device."""
+        if self.kind == "cpu":
+            return [float(value) for value in values]
+        on_device = [isinstance(value, torch.Tensor) and not value.is_cpu for value in values]
+        wide = torch.float32 if self.kind == "mps" else torch.float64
+        tensors = [
+            value.reshape(()).to(wide) for value, there in zip(values, on_device, strict=True) if there
+        ]
+        fetched = iter(torch.stack(tensors).tolist() if tensors else [])
+        return [
+            next(fetched) if there else float(value) for value, there in zip(values, on_device, strict=True)
+        ]
+
+    def gather_floats(self, values: Sequence[Any], ranks: Ranks) -> list[list[float]]:
+        """Every rank's `floats`. Between GPUs the exchange is queued too, so the host waits only once."""
+        if self.kind != "cuda" or ranks.size == 1:
+            return ranks.gather_numbers(self.floats(values))
+        on_host = [0.0 if getattr(value, "is_cuda", False) else float(value) for value in values]
+        rows = torch.zeros((ranks.size, len(values)), dtype=torch.float64, device=self.torch)
+        own = rows[ranks.rank]
+        own.copy_(
+            torch.tensor(on_host, dtype=torch.float64, device="cpu", pin_memory=True), non_blocking=True
+        )
+        for index, value in enumerate(values):
+            if getattr(value, "is_cuda", False):
+                own[index] = value.reshape(())
+        dist.all_reduce(rows)
+        return rows.tolist()
+
+    def synchronize(self) -> None:
+        if self.kind != "cpu":
+            torch.accelerator.synchronize()
+
+    def peak_memory(self) -> int:
+        """In bytes: the most that the GPU, or on the CPU this process, has held."""
+        if self.kind == "cuda":
+            return torch.cuda.max_memory_allocated()
+        if self.kind == "mps":
+            return torch.mps.driver_allocated_memory()
+        if sys.platform == "linux":  # where getrusage would count the peak of this process's parent
+            with open("/proc/self/status") as status:
+                for line in status:
+                    if line.startswith("VmHWM"):
+                        return int(line.split()[1]) * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return type(error) is RuntimeError and any(phrase in str(error) for phrase in phrases)

@@ -1,0 +1,172 @@
+"""Reads a checkpoint into any layout of ranks."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing
+from functools import cache, partial
+from typing import Any, cast
+
+import torch
+
+from onward.checkpoint import codec, layout
+from onward.checkpoint.tables import Table
+from onward.parallel.mesh import is_shard, local, own_rows
+from onward.run import disk, upgrade
+from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+
+
+class LazyWeights(Mapping[str, Any]):
+    """Reads each tensor when it is asked for, so that loading needs no second copy of the model."""
+
+    def __init__(self, keys: Collection[str], read: Callable[[str], Any]) -> None:
+        self._keys = keys
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+class CheckpointReader:
+    """Owns the open files of a verified checkpoint. Tensors that were on an accelerator come back on `device`."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+        self._ranks = range(checkpoint.ranks)
+        self._sharded = layout.model_file(0, False) not in checkpoint.files
+        self._device = device
+        files = ExitStack()
+        self.close = files.close
+        self._open = cache(lambda name: files.enter_context(closing(_table(checkpoint, name))))
+        self._tree = cache(partial(self._read_tree, checkpoint))
+
+    def _read_tree(self, checkpoint: Checkpoint, rank: int) -> Any:
+        if not checkpoint.has_only_weights:
+            return json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank)))
+        if WEIGHTS_TREE in checkpoint.files:
+            return json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE))
+        keys = self._open(layout.model_file(0, False)).names()
+        weights = {key: {"$": "tensor", "key": key, "on_device": False} for key in keys}
+        return {layout.WEIGHTS: weights, "ties": [], "buffers": {}}
+
+    def _node(self, path: str, rank: int) -> Any:
+        node = self._tree(rank)
+        for key in layout.split(path):
+            node = node.get(key, ...) if node is not ... else node
+        return node
+
+    def has(self, path: str, rank: int = 0) -> bool:
+        return path == layout.DTYPES or self._node(path, rank) is not ...
+
+    def read(self, path: str, like: Any = None, rank: int = 0) -> Any:
+        """Part of `rank`'s tree. Where `like` has a shard, only this rank's rows are read, as a shard."""
+        if path == layout.WEIGHTS:
+            return self.weights(like)
+        if path == layout.DTYPES:
+            return self._dtypes()
+        names = [layout.state_file(each) for each in self._ranks]
+        return codec.decode(self._node(path, rank), partial(self._tensor, names, rank), like)
+
+    def state(self, name: str, key: str | None = None, rank: int = 0) -> Any:
+        """The state saved under `name`, or one key of it, with its shards joined."""
+        return self.read(layout.paths(name)[key], rank=rank)
+
+    def weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
+        nodes = self._node(layout.WEIGHTS, 0)
+        read = partial(self._tensor, [layout.model_file(rank, self._sharded) for rank in self._ranks], 0)
+        return LazyWeights(nodes, lambda key: codec.decode(nodes[key], read, (like or {}).get(key)))
+
+    def has_average(self) -> bool:
+        """Whether evaluation used a hook's `eval_weights` in place of some of `weights`."""
+        return self.has("eval_weights") and bool(self._node("eval_weights", 0))
+
+    def scored_weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
+        """Those that evaluation used: a hook's `eval_weights`, and the model's own where it gave none."""
+        weights = self.weights(like)
+        averaged = self.read("eval_weights", like) if self.has_average() else {}
+        for names in self.state("model", "ties"):  # an average may be listed under one name of a tied weight
+            averaged.update({name: averaged[twin] for twin in names if twin in averaged for name in names})
+        return LazyWeights(
+            weights, lambda key: averaged[key].to(weights[key].dtype) if key in averaged else weights[key]
+        )
+
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        """Of the weights that are floats. For a complex one, that of its parts."""
+        file = self._open(layout.model_file(0, self._sharded))
+        nodes = {key: node for key, node in self._node(layout.WEIGHTS, 0).items() if isinstance(node, dict)}
+        stored = {
+            key: node["parts"][-1] if node.get("$") == "sparse" else node for key, node in nodes.items()
+        }
+        types = {
+            key: file.float_type(node["key"]) for key, node in stored.items() if node.get("$") == "tensor"
+        }
+        return {key: dtype for key, dtype in types.items() if dtype is not None}
+
+    def _tensor(self, names: list[str], rank: int, node: dict[str, Any], like: Any) -> torch.Tensor:
+        key = node["key"]
+        holders = names[: node.get("shards")] if node.get("sharded") else [names[rank]]
+        files = [self._open(name) for name in holders]
+        shapes = [file.shape(key) for file in files]
+        whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
+        if is_shard(like) and (whole[:-1] if node.get("complex") else whole) == list(like.shape):
+            start, stop = own_rows(like)
+            pieces = []
+            for file, (rows, *_) in zip(files, shapes, strict=True):
+                if max(0, start) < min(stop, rows):
+                    pieces.append(file.rows(key, max(0, start), min(stop, rows)))
+                start -= rows
+                stop -= rows
+            own = torch.cat(pieces) if pieces else files[0].tensor(key)[:0]
+            own = torch.view_as_complex(own) if node.get("complex") else own
+            shard = torch.empty_like(like.detach(), dtype=own.dtype)
+            local(shard).copy_(own)
+            return shard
+        pieces = [file.tensor(key) for file in files]
+        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()  # in memory that torch aligned
+        if node.get("complex"):
+            tensor = torch.view_as_complex(tensor)
+        if "strides" in node:
+            tensor = tensor.new_empty_strided(tensor.shape, node["strides"]).copy_(tensor)
+        return tensor.to(self._device) if node["on_device"] else tensor
+
+
+def _table(checkpoint: Checkpoint, name: str) -> Table:
+    index = layout.index_file(name)
+    return Table(
+        checkpoint.path / name,
+        checkpoint.path / index if index in checkpoint.files else None,
+        checkpoint.file,
+    )
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> str | None:
+    if "tokenizer.json" not in checkpoint.files:
+        return None
+    checkpoint.verify(["tokenizer.json"])
+    text = disk.read_bytes(checkpoint.path / "tokenizer.json").decode()
+    if not upgrade.splits_by_tokens(text):
+        return text
+    checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
+    with closing(CheckpointReader(checkpoint)) as reader:
+        fingerprint = reader.state("fingerprint") if reader.has(layout.paths("fingerprint")[None]) else {}
+    return upgrade.with_split(text, checkpoint, fingerprint.get("content of train"))
+
+
+def data_seed_of(checkpoint: Checkpoint) -> int | None:
+    """None if a script built the data. Every rank asks, so the tree's checksum is left to their shared check."""
+    try:
+        with closing(CheckpointReader(checkpoint)) as reader:
+            if reader.has("loop/data_seed"):
+                return cast(int | None, reader.state("data_seed"))
+    except (ValueError, FileNotFoundError):
+        checkpoint.verify()  # names the damage
+        raise
+    checkpoint.verify(["config.yaml"])
+    return upgrade.data_seed(checkpoint)

@@ -1,0 +1,98 @@
+"""The result of a run or a sweep. Everything that uses trained weights finds them here."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onward.errors import InputError, abridge
+from onward.run import status
+from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
+from onward.run.directory import Run
+from onward.run.record import Record
+from onward.search import ranking
+from onward.search.sweep import Sweep
+
+
+class Result(NamedTuple):
+    """A verified checkpoint, and its run if it lies in one."""
+
+    checkpoint: Checkpoint
+    run: Run | None
+
+    def __str__(self) -> str:
+        return f"step {self.checkpoint.step} of {self.run or Run(self.checkpoint.path)}"
+
+
+def find(given: str | Path, which: str | int | None = None) -> Result:
+    """`given` is a run, a sweep, a checkpoint or a logged model. `which` names another checkpoint than the result."""
+    path = unwrapped(given)
+    if Run(path).exists() or not is_checkpoint(path):
+        run = run_of(given)
+        return Result(checkpoint_of(run, which), run)
+    checkpoint = Checkpoint.open(path.resolve())
+    if which is not None and str(which).removeprefix("step_").lstrip("0") != str(checkpoint.step).lstrip("0"):
+        raise InputError(f"{given} is one checkpoint, so there is no {which} to choose. Name its run.")
+    around = Run(checkpoint.path.parent.parent)
+    in_a_run = checkpoint.path.parent == around.checkpoints.path and around.exists()
+    return Result(checkpoint, around if in_a_run else None)
+
+
+def unwrapped(given: str | os.PathLike[str]) -> Path:
+    """The absolute path, or the checkpoint inside it if it is a logged model."""
+    path = Run(given).path
+    return path / "data/checkpoint" if not Run(path).exists() and (path / "MLmodel").is_file() else path
+
+
+def run_of(given: str | Path) -> Run:
+    """The run itself, or a sweep's winner."""
+    sweep = Sweep(Run(given).path)
+    if not sweep.exists():
+        return Run.open(given)
+    if (winner := ranking.winner(sweep.path)) is None:
+        raise InputError(
+            f"{given} has no winner: its runs have no scores, or not by one metric. Name one of them."
+        )
+    return winner.run
+
+
+def checkpoint_of(run: Run, which: str | int | None = None) -> Checkpoint:
+    """The one named, or else the best, or the last if none has a score."""
+    if which is not None:
+        return run.checkpoints.choose(str(which))
+    _require_best_kept(run)
+    return run.checkpoints.choose("best" if run.checkpoints.ranked() else "latest")
+
+
+def _require_best_kept(run: Run) -> None:
+    """The next best must not take the place of a checkpoint that is damaged or was deleted."""
+    record = run.read()
+    if record.best is None or record.best["step"] in (each.step for each in run.checkpoints.all()):
+        return
+    folder = run.checkpoints.path / f"step_{record.best['step']:08d}"
+    was_kept = record.status == "finished" and run.config()["checkpoint"]["keep_best"]
+    if was_kept or folder.exists():
+        raise DamagedError(
+            f"{folder}, the run's best checkpoint, is damaged or gone. Name another checkpoint"
+        )
+
+
+def code_of(record: Record, step: int) -> dict[str, Any] | None:
+    """The frozen code that trained the checkpoint of `step`. A resume after an edit goes on with another."""
+    earlier = record.code.get("earlier", []) if record.code else []
+    return next((each for each in earlier if step <= each["until"]), record.code)
+
+
+def describe_unfinished(given: str | Path) -> str | None:
+    """Why the result of a run or sweep may yet change, or is not that of a whole run."""
+    sweep = Sweep(Run(given).path)
+    if sweep.exists():
+        records = sweep.records().items()
+        ended = ("finished", "pruned")
+        left = [name for name, each in records if each.status not in ended and not each.failed_for_good()]
+        if left or sweep.plan().driver:
+            return f"{given} has not finished: {abridge(left, 3) or 'its sweeper'} has more to do"
+    elif not Run(given).exists():
+        return None
+    run = run_of(given)
+    state = status.read(run)
+    return None if state == "finished" else f"{run} has not finished: it is {state} at step {run.read().step}"

@@ -1,0 +1,1 @@
+"""The settings of a run, and how a command line becomes them."""

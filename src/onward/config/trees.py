@@ -1,0 +1,148 @@
+"""Configs as plain nested data: flattening, comparing, and keeping secrets out of sight."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from onward.config import fields, secrets
+from onward.config.schema import FREE_KEYS, Settings
+from onward.config.spans import Span, parse_span
+from onward.errors import InputError
+
+ABSENT = "<absent>"
+_ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+_SPAN_KEYS = ("duration", "every", "keep_every", "warmup", "start_after", "stop_after")
+# Shorter values are too likely to stand in a message by chance.
+_SHORTEST_SECRET = 6
+
+Diff = dict[str, tuple[Any, Any]]
+
+
+def flatten(tree: Any, prefix: str = "", *, lists: bool = False) -> dict[str, Any]:
+    """Dotted keys and their values. With `lists`, list items get keys too, as in `betas[1]`."""
+    if isinstance(tree, Mapping):
+        items = [(f"{prefix}.{key}" if prefix else str(key), value) for key, value in tree.items()]
+    elif lists and isinstance(tree, list) and tree:
+        items = [(f"{prefix}[{index}]", value) for index, value in enumerate(tree)]
+    else:
+        return {prefix: tree}
+    return {key: leaf for path, value in items for key, leaf in flatten(value, path, lists=lists).items()}
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Diff:
+    """The keys whose values differ, each with its old and new value."""
+    before = flatten(old, lists=True)
+    after = flatten(new, lists=True)
+    pairs = {key: (before.get(key, ABSENT), after.get(key, ABSENT)) for key in {**before, **after}}
+    return {key: pair for key, pair in pairs.items() if not _same(key, *pair)}
+
+
+def _same(key: str, old: Any, new: Any) -> bool:
+    if old == new or repr(old) == repr(new):
+        return True
+    with suppress(InputError):
+        return key.rpartition(".")[2] in _SPAN_KEYS and parse_span(old) == parse_span(new)
+    return False
+
+
+def spans(config: Mapping[str, Any]) -> dict[str, Span]:
+    """The spans in a config, by key. A user's own object may mean something else by such a key."""
+    found = {}
+    for key, value in flatten(config).items():
+        if key.rpartition(".")[2] in _SPAN_KEYS:
+            with suppress(InputError):
+                found[key] = parse_span(value)
+    return found
+
+
+def section(key: str) -> str:
+    """The top-level name of a dotted key."""
+    return re.split(r"[.\[]", key, maxsplit=1)[0]
+
+
+def keys_affecting_training(keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that change what a run computes by more than rounding."""
+    return [key for key in keys if key not in FREE_KEYS and section(key) not in FREE_KEYS]
+
+
+def secrets_in(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The secrets that are written out in `config`, by key."""
+    found = {}
+    for key, value in flatten(config, lists=True).items():
+        if secrets.is_secret(re.sub(r"\[\d+\]", "", key), value):
+            found[key] = [str(value)]
+        elif isinstance(value, str) and (places := secrets.find(value)):
+            found[key] = [value[start:end] for start, end in places]
+    return found
+
+
+def without_secrets(node: Any, key: str = "") -> Any:
+    """A config, or the value of its `key`, as it may leave the run."""
+    if isinstance(node, Mapping):
+        if node.get("$") == "tensor":  # a checkpoint's, whose `key` says where it is
+            return node
+        return {name: without_secrets(item, f"{key}.{name}") for name, item in node.items()}
+    if isinstance(node, list):
+        return [without_secrets(item, key) for item in node]
+    if secrets.is_secret(key, node):
+        return secrets.BLANK
+    return secrets.blank(node) if isinstance(node, str) else node
+
+
+def redactor(config: Mapping[str, Any]) -> Callable[[str], str]:
+    """Takes out of a text what looks like a secret, the secrets here, and the variables that `config` reads."""
+    read = set(_ENV.findall(repr(config)))
+    known = {value: secrets.BLANK for values in secrets_in(config).values() for value in values}
+    for name, value in os.environ.items():
+        if name in read or secrets.is_secret(name, value):
+            known[value] = f"${{oc.env:{name}}}"
+    values = sorted((value for value in known if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, values)) or "(?!)")
+    return lambda text: secrets.blank(pattern.sub(lambda match: known[match[0]], text))
+
+
+def redact(text: str, config: Mapping[str, Any]) -> str:
+    return redactor(config)(text)
+
+
+def plain(value: Any) -> Any:
+    """Settings from a script as YAML can hold them: a class or function by its name."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, partial):
+        return plain({"_target_": value.func, **value.keywords})
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike | Span | str):
+        return str(value)
+    if hasattr(value, "__float__"):
+        return float(value)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if nested else value
+    return merged
+
+
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` with the default of each setting that it lacks, such as one that is newer than a run."""
+    return merge(fields.defaults(Settings), config)
+
+
+def escape(node: Any) -> Any:
+    """Resolved values as OmegaConf must be given them: any `${` that is left is text."""
+    if isinstance(node, Mapping):
+        return {key: escape(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [escape(item) for item in node]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node

@@ -1,0 +1,156 @@
+"""The checks of this machine: its libraries, its devices, the folder for runs and the tracking store."""
+
+import os
+import platform
+import resource
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+from packaging.requirements import Requirement
+
+from onward.config.schema import Settings
+from onward.diagnose.doctor.finding import Finding
+from onward.errors import InputError, RunError
+from onward.job import execution
+from onward.run import changes, creation, files, locks
+from onward.tracking import connection, stores
+from onward.tracking.progress import Progress
+from onward_launchers import devices
+
+_SHOWN = ("onward", "torch", "hydra-core", "submitit", "mlflow")
+_LITTLE_SPACE = 1 << 30
+_TRY_LOCK = """
+import os, sys
+try:
+    os.lockf(os.open(sys.argv[1], os.O_RDWR), os.F_TLOCK, 0)
+except (BlockingIOError, PermissionError):
+    print("held")
+"""
+
+
+def _version(name: str) -> str | None:
+    for each in (name, f"{name}-skinny"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(each)
+    return None
+
+
+def versions() -> Iterator[Finding]:
+    required = map(Requirement, (metadata.requires("onward") or []) if _version("onward") else [])
+    unmet = [
+        each
+        for each in required
+        if each.marker is None
+        and (found := _version(each.name))
+        and not each.specifier.contains(found, prereleases=True)
+    ]
+    listed = ", ".join(f"{name} {_version(name) or 'missing'}" for name in _SHOWN)
+    text = f"Python {platform.python_version()}, {listed}."
+    if unmet:
+        wanted = " ".join(f"'{each}'" for each in unmet)
+        yield Finding("FAILED", "versions", f"{text} Onward needs others: run `pip install {wanted}`.")
+    else:
+        yield Finding("ok", "versions", text)
+
+
+def own_devices(settings: Settings) -> Iterator[Finding]:
+    execution.load_torch(optimizers=False)
+    import torch
+
+    from onward.backend.device import Device
+
+    if devices.wants_gpus(settings.device) and devices.gpus() and not torch.cuda.is_available():
+        raise RunError(
+            f"This machine has GPUs, but torch {torch.__version__} cannot use them. "
+            "Install a build of torch that fits the driver, or set device=cpu."
+        )
+    device = Device(settings)
+    count = torch.cuda.device_count() if device.kind == "cuda" else 1
+    for index in range(count):
+        torch.ones(8, 8, device=torch.device(device.kind, index)).square().sum().item()
+    many = f"{count} of " if count > 1 else ""
+    yield Finding("ok", "devices", f"{many}{device.name}, in {device.precision}.")
+
+
+def writable(root: Path, scratch: Path) -> Iterator[Finding]:
+    with creation.writing(root):
+        files.write_atomically(scratch / "written", "x" * 65536)
+    free = shutil.disk_usage(scratch).free
+    text = f"{root} can be written, and has {free / 1e9:,.1f} GB free."
+    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        cure = f"No file may be over {limit / 1e6:,.1f} MB: raise `ulimit -f` if a checkpoint could be."
+        yield Finding("warning", "run.root", f"{text} {cure}")
+    elif free < _LITTLE_SPACE:
+        yield Finding("warning", "run.root", f"{text} Free some space, or set run.root to a larger disk.")
+    else:
+        yield Finding("ok", "run.root", text)
+
+
+def lockable(scratch: Path) -> Iterator[Finding]:
+    with locks.Lock(path := scratch / "locked"):
+        answer = subprocess.run([sys.executable, "-ISc", _TRY_LOCK, path], capture_output=True, text=True)
+    if answer.stdout.strip() != "held":
+        raise RunError(
+            "A lock in run.root does not keep a second process out, so a run could be resumed twice. "
+            "Mount it with locks (NFS without `nolock`, Lustre with `flock`), or set another run.root."
+        )
+    yield Finding("ok", "locks", "A lock in run.root keeps a second process out.")
+
+
+def sharing(scratch: Path) -> Iterator[Finding]:
+    real = scratch.resolve()
+    kinds = {Path(disk.mountpoint): disk.fstype for disk in psutil.disk_partitions(all=True)}
+    kind = next((kinds[folder] for folder in real.parents if folder in kinds), "an unknown file system")
+    text = f"run.root is on {kind}. With launcher=slurm, a job tries whether the nodes share it."
+    yield Finding("ok", "shared", text)
+
+
+def tracking(config: dict[str, Any]) -> Iterator[Finding]:
+    """Reads only: opening a new database as a run does would create its tables."""
+    changes.check_store(config)
+    with tempfile.TemporaryDirectory(prefix="onward-doctor-") as folder:
+        run = creation.create_run(Path(folder, "run"), config)
+        assert run is not None
+        uri = stores.tracking_uri(run)
+        live = stores.is_live(run)
+        if obstacle := stores.describe_obstacle(run):
+            raise InputError(obstacle)
+    shown = stores.conceal(uri, config)
+    try:
+        if file := stores.sqlite_file(uri):
+            _try_sqlite(file)
+        elif uri.startswith(stores.DATABASES):
+            from sqlalchemy import NullPool, create_engine
+
+            create_engine(uri, poolclass=NullPool).connect().close()
+        else:
+            connection.connect(uri, Progress()).experiments(stores.setting(config, "experiment") or "Default")
+    except Exception as error:
+        raise RunError(
+            f"{shown} cannot be used. {connection.explain(error, config).rstrip('.')}. "
+            "Mend that, or set another mlflow.uri or MLFLOW_TRACKING_URI."
+        ) from None
+    if not live and stores.setting(config, "live") is None:
+        cure = "`onward sync` fills it. For live curves, set mlflow.uri to a server."
+        yield Finding("warning", "tracking", f"{shown} is SQLite on a network disk, so only {cure}")
+    else:
+        yield Finding("ok", "tracking", f"{shown} {'can be written' if file else 'answers'}.")
+
+
+def _try_sqlite(file: Path) -> None:
+    folder = next(each for each in file.parents if each.exists())
+    tempfile.TemporaryFile(dir=folder).close()
+    if file.exists():
+        if not os.access(file, os.W_OK):
+            raise RunError("It may not be written.")
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=20)) as database:
+            database.execute("PRAGMA schema_version")

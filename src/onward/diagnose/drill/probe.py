@@ -1,0 +1,74 @@
+"""The hook that `onward drill` adds to a job: it notes a hash of each piece of state, and interrupts on cue."""
+
+import hashlib
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.backend.tensors import map_tensors
+from onward.checkpoint.codec import Encoder
+from onward.model import structure
+from onward.train.trainer import Hook, Trainer, engine_of
+
+
+def _hash(value: Any) -> str:
+    encoder = Encoder(share=False, sort_keys=True)  # a dict that is filled from a set has that set's order
+    digest = hashlib.sha256(json.dumps(encoder.encode(value, "state")).encode())
+    for tensor in encoder.tensors.values():
+        digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class Probe(Hook):
+    """Owns this rank's file of hashes, and the cues to interrupt on."""
+
+    def __init__(self, pause_at: int | None = None, kill_at: int | None = None) -> None:
+        self._cues = {pause_at: signal.SIGTERM, kill_at: signal.SIGKILL}
+        self._batch = ""  # the last that was fetched: one before it was dropped, or did not fit
+
+    def before_fit(self, trainer: Trainer) -> None:
+        self._file = trainer.run_dir / f"probe_{trainer.rank}.jsonl"
+        source = engine_of(trainer).loader
+        fetch = source.next
+
+        def noting(*position: Any) -> Any:
+            batch = fetch(*position)
+            tensors = list[torch.Tensor]()
+            map_tensors([micro.data for micro in batch.micros], tensors.append)
+            self._batch = _hash(tensors)
+            return batch
+
+        source.next = noting  # type: ignore[assignment, method-assign]
+        if trainer.state.step == 0:
+            self._note(trainer, {"the starting weights": _hash(structure.weights(trainer.model))})
+
+    def after_step(self, trainer: Trainer) -> None:
+        """Causes come before their effects, so that the first difference points to the first cause."""
+        engine = engine_of(trainer)
+        step = trainer.state.step
+        pieces = {"the batch": self._batch, "the learning rate": _hash(engine.components.rates())}
+        for name, hook in engine.hooks.stateful().items():
+            if name == "task":
+                pieces["the state of the task"] = _hash(hook.state_dict())
+        pieces["the gradients"] = _hash([each.grad for each in engine.strategy.parameters])
+        pieces["the optimizer's state"] = _hash(engine.components.state_dict())
+        pieces.update(
+            {f"the weight {key}": _hash(value) for key, value in structure.weights(trainer.model).items()}
+        )
+        for name, hook in engine.hooks.stateful().items():
+            if name != "task":
+                pieces[f"the state of {name}"] = _hash(hook.state_dict())
+        self._note(trainer, pieces)
+        cued = Path(trainer.run_dir, f".cued_{step}")
+        if step in self._cues and trainer.rank == 0 and not cued.exists():
+            cued.touch()
+            os.kill(os.getpid(), self._cues[step])
+
+    def _note(self, trainer: Trainer, pieces: dict[str, str]) -> None:
+        with self._file.open("a") as file:
+            file.write(json.dumps({"step": trainer.state.step, "pieces": pieces}) + "\n")

@@ -1,0 +1,113 @@
+"""Trains a short stretch of the user's job, unbroken and then interrupted, in a scratch folder."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from onward import signals
+from onward.config import fields, trees
+from onward.config.launcher import LauncherSettings
+from onward.config.schema import Settings
+from onward.diagnose.drill import verdict
+from onward.errors import InputError, RunError
+from onward.launch import checks
+from onward.run import creation, events, lifecycle
+from onward.run.directory import Run
+
+log = logging.getLogger(__name__)
+
+_UPDATES = 12
+_EVAL_BATCHES = 2
+
+
+def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
+    """Returns the exit code. A duration in updates that the user has typed is the length of the drill."""
+    settings = checks.settings_of(config)
+    updates = int(settings.duration.amount) if settings.duration.unit == "updates" else None
+    length = max(4, updates if typed_duration and updates else min(updates or _UPDATES, _UPDATES))
+    pause_at = length // 3
+    kill_at = length * 3 // 4
+    config = trees.merge(config, _shortened(settings, length))
+    with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
+        log.info(f"Training {length} updates unbroken.")
+        unbroken = _make(Path(scratch, "unbroken"), config, {})
+        _attempt(unbroken)
+        log.info(f"Training them again, with a pause at step {pause_at} and a kill at step {kill_at}.")
+        broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
+        while not _attempt(broken):
+            continue
+        difference = verdict.first_difference(unbroken, broken)
+        interruptions = len(list(broken.path.glob(".cued_*")))
+        recoveries = events.summarise(broken.read().events)
+    if difference is not None:
+        log.info(difference.explain(pause_at))
+        return 1
+    if interruptions < 2:
+        raise RunError(
+            "The job ended before the drill could interrupt it. Lift its limits or early stopping."
+        )
+    if recoveries:
+        log.info(f"Both went through {recoveries}.")
+    log.info("The runs match, bit for bit: batches, weights, optimizer, task, hooks and curves.")
+    return 0
+
+
+def _shortened(settings: Settings, length: int) -> dict[str, Any]:
+    # Between the checkpoint and the kill, so that the recoveries are met twice.
+    trouble = {
+        "_target_": "onward.diagnose.drill.trouble.Trouble",
+        "step": length // 2,
+        "action": settings.spikes.action,
+    }
+    return {
+        "duration": length,
+        "hooks": {"drill_trouble": trouble},
+        "spikes": {"rollbacks": settings.spikes.rollbacks + 1},
+        "log": {"every": 1},
+        "eval": {
+            "every": max(2, length // 4),
+            "batches": min(settings.eval.batches or _EVAL_BATCHES, _EVAL_BATCHES),
+        },
+        "checkpoint": {"every": length // 2, "keep_last": 1, "keep_best": 0, "keep_every": None},
+        "mlflow": {"live": False},
+        "launcher": {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks},
+    }
+
+
+def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
+    hooks = {"drill": {"_target_": "onward.diagnose.drill.probe.Probe", **cues}}
+    run = creation.create_run(path, trees.merge(config, {"hooks": hooks}))
+    assert run is not None
+    with run.editing() as record:
+        lifecycle.apply(record, "withdraw")  # another process is to start it
+    return run
+
+
+def _attempt(run: Run) -> bool:
+    """Start the run as a user would, and return whether it has finished."""
+    cued = set(run.path.glob(".cued_*"))
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        command = [sys.executable, "-m", "onward", "resume", str(run.path)]
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, start_new_session=True
+        )
+        while process.poll() is None:
+            if signals.pending():
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                sys.exit(128 + signals.pending())
+            time.sleep(0.05)
+        output.seek(0)
+        text = output.read().strip()
+    if process.returncode == 2:
+        raise InputError(text.rpartition("Error: ")[2])
+    finished = run.read().status == "finished"
+    if not finished and set(run.path.glob(".cued_*")) == cued:  # the probe has not interrupted it
+        raise RunError(f"The job failed{' on resuming' if cued else ''}:\n{text}")
+    return finished

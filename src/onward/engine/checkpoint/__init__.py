@@ -1,1 +1,0 @@
-"""State on its way to and from files."""

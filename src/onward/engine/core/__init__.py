@@ -1,1 +1,0 @@
-"""What every other part uses: ranks, the device, counters, losses, seeds and hooks."""

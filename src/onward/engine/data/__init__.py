@@ -1,1 +1,0 @@
-"""From datasets to batches."""

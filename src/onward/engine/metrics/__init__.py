@@ -1,1 +1,0 @@
-"""What is reported: the journal, the console and the best score."""

@@ -1,1 +1,0 @@
-"""The model on its device and ranks, and its state."""

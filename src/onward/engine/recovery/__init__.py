@@ -1,1 +1,0 @@
-"""How a run heals itself: from loss spikes, divergence and running out of memory."""

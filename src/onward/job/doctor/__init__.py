@@ -1,1 +1,0 @@
-"""`onward doctor`: checks what a long run will depend on at this site."""

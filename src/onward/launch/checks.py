@@ -1,0 +1,148 @@
+"""Refuses a config before anything is made or queued."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onward.config import choices, fields, options, resolvers, search_path, trees
+from onward.config.schema import OBJECT_KEYS, SearchSettings, Settings, settings_in
+from onward.errors import InputError, suggest
+from onward.run import changes, upgrade
+from onward.run.directory import Run
+
+
+def settings_of(config: Mapping[str, Any]) -> Settings:
+    """The checks that need no torch, so that a typing mistake is answered at once."""
+    known = {*fields.defaults(Settings), *OBJECT_KEYS}
+    for key in config:
+        if key not in known:
+            raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *search_path.GROUPS})}")
+    try:
+        settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
+        changes.check_store(config)
+    except InputError as error:
+        raise InputError(trees.redact(str(error), config)) from None
+    return settings
+
+
+def search_settings(config: Mapping[str, Any]) -> SearchSettings:
+    return fields.fill(SearchSettings, resolvers.resolve(config, "search"), "search.")
+
+
+def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    flat = (item for config in configs for item in trees.flatten(config, lists=True).items())
+    return sorted({str(value).partition(".")[0] for key, value in flat if key.endswith("._target_")})
+
+
+def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
+    kept = upgrade.with_direction(config, stored)
+    for group in ("model", "data", "task"):
+        node = config.get(group)
+        old = stored.get(group)
+        if not (isinstance(node, Mapping) and isinstance(old, Mapping)) or node.keys() <= old.keys():
+            continue
+        if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
+            takes = options.parameters(options.locate(target, group))
+            idle = {
+                key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
+            }
+            kept[group] = {key: value for key, value in node.items() if key not in idle}
+    return kept
+
+
+class DataFacts(NamedTuple):
+    """What building the data has shown."""
+
+    info: Mapping[str, Any]
+    length: int | None  # of an epoch, in samples
+    validated: bool
+
+
+class Checker:
+    """The checks that import the user's code. Runs of a sweep that share a part have it checked once."""
+
+    def __init__(self) -> None:
+        self._passed: set[str] = set()
+        self._data: dict[str, DataFacts] = {}
+
+    def _is_new(self, *parts: object) -> bool:
+        known = len(self._passed)
+        self._passed.add(repr(parts))
+        return len(self._passed) > known
+
+    def check(
+        self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool
+    ) -> DataFacts | None:
+        config = resolvers.resolve(upgrade.with_launch_date(stored, run))
+        try:
+            self.check_targets(config, settings)
+            if run is None and not upgrade.stored_in(config["run"]):  # else the job judges, by the run's age
+                _check_plateaus(settings)
+            if build:
+                self._try_building(config, settings, run)
+        except InputError as error:
+            raise InputError(trees.redact(str(error), stored)) from None
+        return self._data.get(_data_key(config))
+
+    def check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
+        from onward.optim import optimizers, schedule
+        from onward.train import from_config
+
+        for key in ("model", "data", "task"):
+            if self._is_new(key, config.get(key)):
+                from_config.target_of(config, key)
+                from_config.check_node(config[key], key, complete=False)
+        for key, node in from_config.hook_nodes(config).items():
+            from_config.check_node(node, key)
+        for name in {"default", *settings.components}:
+            _, optimizer, scheduler = choices.of_component(name, settings)
+            if self._is_new(optimizer.spec, scheduler.spec):
+                optimizers.check(optimizer)
+                schedule.check(scheduler)
+
+    def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
+        from onward.launch import build_check
+        from onward.train import from_config
+
+        matches = {name: component.match for name, component in settings.components.items()}
+        built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
+        if not self._is_new(built, matches, settings.eval.metric, settings.memory.meta_init):
+            return
+        try:
+            if _data_key(config) not in self._data:
+                self._data[_data_key(config)] = _try_data(config, settings, run)
+            task = from_config.build_task(config, settings.seed)
+            hooks = from_config.build_hooks(config, settings.seed)
+            from_config.check_metric(settings.eval.metric, task, hooks)
+        except InputError:
+            raise
+        except Exception as error:
+            build_check.warn(f"{type(error).__name__}: {error}")
+        else:
+            build_check.check_model(config, settings, self._data[_data_key(config)].info)
+
+
+def _check_plateaus(settings: Settings) -> None:
+    from onward.optim import schedule
+
+    for name in {"default", *settings.components}:
+        scheduler = choices.of_component(name, settings).scheduler
+        if contradiction := schedule.describe_contradiction(scheduler, settings.eval):
+            raise InputError(contradiction)
+
+
+def _data_key(config: Mapping[str, Any]) -> str:
+    return repr([config["data"], config["init"]])
+
+
+def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
+    from onward.data import dataset
+    from onward.job import preparing
+    from onward.train import from_config
+
+    with preparing.checking_only():
+        data = from_config.build_data(config, from_config.training_origin(run, settings, config))
+    if data.train is preparing.NOT_PREPARED:
+        return DataFacts(data.info, None, True)
+    counted = data.order is None and not dataset.is_stream(data.train)
+    return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))

@@ -1,0 +1,1 @@
+"""Ranks, and the strategies that spread a model over them."""

@@ -1,0 +1,204 @@
+"""The model that a user names, as it was trained: its checkpoint, its config and its code."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onward.checkpoint import result
+from onward.config import options, resolvers, trees
+from onward.errors import InputError, abridge
+from onward.job import execution
+from onward.results import imports
+from onward.run import disk
+from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run.directory import Run
+from onward_launchers import environment
+
+if TYPE_CHECKING:
+    from onward.train.scoring import Results
+
+log = logging.getLogger(__name__)
+
+LOGGED_CODE = "project"  # in a logged model's folder
+
+
+@dataclass(frozen=True)
+class CheckpointSource:
+    """A verified checkpoint, its run if it lies in one, and whether today's code is to compute with it."""
+
+    checkpoint: Checkpoint
+    run: Run | None
+    current_code: bool = False
+
+    @classmethod
+    def open(cls, given: str | Path, which: str | None, *, current_code: bool = False) -> "CheckpointSource":
+        """The result of `given`, unless `which` names another checkpoint."""
+        found = result.find(given, which)
+        if lack := _describe_lack(found.checkpoint):
+            log.warning(lack)
+        if which is None and (unfinished := result.describe_unfinished(given)):
+            log.warning(f"{unfinished}. Its result so far is {found}.")
+        return cls(*found, current_code)
+
+    def __str__(self) -> str:
+        return str(self.run or Run(self.checkpoint.path))
+
+    def config(self) -> dict[str, Any]:
+        """The one that the checkpoint was made with."""
+        return trees.with_defaults(disk.read_yaml(self.checkpoint.path / "config.yaml"))
+
+    def changed_config(self, words: list[str]) -> dict[str, Any]:
+        """With the overrides that were typed. This enters the launch directory."""
+        from onward.config.composing import Composed, Composer
+        from onward.launch.changing import Changer
+
+        self.require_buildable()
+        if self.run is not None:
+            config = Changer(self.run, words)(self.run, self._with_newest_data(self.run)).config
+        else:
+            composer = Composer()
+            config = composer.change(Composed(self.config(), {}), composer.parse(words)).config
+        self.enter()
+        return config
+
+    def _with_newest_data(self, run: Run) -> dict[str, Any]:
+        """A later resume may have named the data's new place, or a test set, and left the validation set as it was."""
+        config = self.config()
+        newest = run.checkpoints.all()[-1]
+        data = disk.read_yaml(newest.path / "config.yaml").get("data")
+        alike = newest.era == self.checkpoint.era and _targets({"data": data}) == _targets(
+            {"data": config["data"]}
+        )
+        return {**config, "data": data} if alike else config
+
+    def require_buildable(self) -> None:
+        if "model" not in self.config():
+            raise InputError(
+                f"{self} was made by a script, which alone can build its model. Run the script again, "
+                "and call its trainer's evaluate() or predict()."
+            )
+
+    def enter(self) -> None:
+        """Stand where the config's relative paths and today's modules are found."""
+        if self.run is None:
+            execution.make_importable()
+        else:
+            execution.enter(self.run)
+
+    def folders(self, *, required: bool = True) -> list[str]:
+        """Where the code is that computes with the weights. Unless `required`, today's may replace what is gone."""
+        if self.current_code:
+            return []
+        home = self.run.launch_dir() if self.run else Path.cwd()
+        if self.run is None and (logged := self.checkpoint.path / LOGGED_CODE).is_dir():
+            return [str(logged), str(home)]
+        targets = _targets(self.config()).values()
+        needed = required and any(not target.startswith(("onward.", "torch.")) for target in targets)
+        frozen = environment.frozen_path(self.run, self.checkpoint.step) if self.run else [str(home)]
+        if frozen == [str(home)]:
+            if needed:
+                log.warning(f"{self} has no frozen code, so today's computes with it, edited or not.")
+            return frozen
+        if os.path.isdir(frozen[0]):
+            return imports.in_place_if_unedited(list(filter(os.path.isdir, frozen)), home)
+        if needed:
+            raise InputError(
+                f"The code that trained {self} is gone from {frozen[0]}. Put it back: a sweep keeps it for "
+                "all its runs. Or use today's code, with --code current."
+            )
+        return [str(home)]
+
+    @contextmanager
+    def importing(self, config: Mapping[str, Any], typed: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+        """Inside, imports give the run's code. The config that is yielded holds today's for what an override names.
+
+        `typed` are the overrides' keys.
+        """
+        resolved = resolvers.resolve(config)
+        stored = _targets(self.config())
+        named = {
+            key: options.locate(target, key.removesuffix("._target_"))
+            for key, target in _targets(resolved).items()
+            if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
+        }
+        with imports.Code(self.folders()).active():
+            yield _with_targets(resolved, named)
+
+    @contextmanager
+    def results(
+        self, config: Mapping[str, Any], typed: Collection[str], scored: str | None = None
+    ) -> Iterator["Results"]:
+        """Build the job around the checkpoint. `scored` is the split whose labels are to be trusted."""
+        from onward.checkpoint import huggingface
+        from onward.results import loading
+        from onward.train import from_config
+        from onward.train.scoring import require_same_data
+        from onward.train.trainer import results_of
+
+        if lack := _describe_lack(self.checkpoint):
+            raise InputError(lack)
+        changes = trees.diff(self.config(), config)
+        named = {"data", "data_seed"} & {*map(trees.section, [*changes, *typed])}
+        saved = loading.saved_info(self.checkpoint)
+        with self.importing(config, typed) as resolved:
+            data = loading.build_data(self.checkpoint, resolved)
+            if scored is not None:
+                _require_same_classes(data.info.get("class_names"), saved.get("class_names"))
+            if scored is not None and not (named or self.current_code):
+                require_same_data(data, scored, self.checkpoint)
+            if named:  # a flag that the model does not take describes the batches
+                takes = options.parameters(from_config.target_of(resolved, "model"))
+                saved = {
+                    name: each for name, each in saved.items() if name in takes or type(each) is not bool
+                }
+            data.info = {**data.info, **saved}
+            trainer = from_config.trainer_for(data, resolved, huggingface.new_token_ids(self.checkpoint))
+            with results_of(trainer, self.run, self.checkpoint, changes) as results:
+                yield results
+
+
+def _require_same_classes(now: Any, trained: Any) -> None:
+    if now is not None and trained is not None and list(now) != list(trained)[: len(now)]:
+        raise InputError(
+            f"The data's classes are {abridge(now)}, and the run's were {abridge(trained)}, so its labels mean "
+            "other things. Give your data function the argument class_names, and it is handed the run's."
+        )
+
+
+def keys_of(words: list[str]) -> list[str]:
+    """Of overrides."""
+    return [word.lstrip("+~").partition("=")[0] for word in words]
+
+
+def _targets(config: Mapping[str, Any]) -> dict[str, str]:
+    flat = trees.flatten(config, lists=True)
+    return {key: str(value) for key, value in flat.items() if key.endswith("._target_")}
+
+
+def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:
+    if isinstance(node, Mapping):
+        return {name: _with_targets(each, targets, f"{key}.{name}") for name, each in node.items()}
+    if isinstance(node, list):
+        return [_with_targets(each, targets, f"{key}[{index}]") for index, each in enumerate(node)]
+    return targets.get(key[1:], node)
+
+
+def _describe_lack(checkpoint: Checkpoint) -> str | None:
+    """A logged model has no task, and earlier releases uploaded large checkpoints without their average."""
+    if not checkpoint.has_only_weights:
+        return None
+    if WEIGHTS_TREE in checkpoint.files:
+        lacking = json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE)).get("unscored")
+    else:
+        lacking = "hooks.ema" in str(disk.read_yaml(checkpoint.path / "config.yaml").get("hooks"))
+    if not lacking:
+        return None
+    return (
+        f"{checkpoint.path} has weights alone, and the run's scores also rest on the task's state or an average. "
+        "Name the run, or download the checkpoint from its artifacts after `onward sync RUN`."
+    )

@@ -1,0 +1,73 @@
+"""A config on its way into a run directory: how it differs from the stored one, and what may not enter."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.config import resolvers, secrets, trees, yaml_files
+from onward.errors import InputError
+from onward.run import disk
+from onward.run.directory import find_runs
+from onward.tracking import stores
+
+log = logging.getLogger(__name__)
+
+_RED = 31
+_GREEN = 32
+
+
+def show(differences: trees.Diff) -> None:
+    if differences:
+        log.info("The config differs from the run's:")
+    for key, (old, new) in differences.items():
+        for sign, value, colour in (("-", old, _RED), ("+", new, _GREEN)):
+            if value != trees.ABSENT:
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                log.info(f"  {sign} {key}: {text}", extra={"colour": colour})
+
+
+def check_secrets(config: Mapping[str, Any], folder: str | Path | None) -> None:
+    """Refuse a secret that is written out, unless a run in `folder` has it already, and must be able to go on."""
+    found = trees.secrets_in(config)
+    stored = [trees.secrets_in(run.config()) for run in find_runs(folder)] if found and folder else []
+    for key, values in found.items():
+        if not any(each.get(key) == values for each in stored):
+            cure = "write ${oc.env:NAME} in its place (in single quotes, in a shell)"
+            if key.startswith("launcher.setup"):
+                cure = "leave it out here: jobs inherit your environment, and ${oc.env:NAME} reads it"
+            raise InputError(
+                f"{key} holds a password or token, which would be stored with the run and its checkpoints. "
+                f"Export it as a variable, and {cure}."
+            )
+
+
+def shareable(path: Path) -> bytes:
+    """A config.yaml, or a checkpoint's tree of state, as it may leave the run.
+
+    An earlier release let secrets into the first. The data, task or a hook may put one into the second.
+    """
+    if path.suffix == ".json":
+        raw = disk.read_bytes(path)
+        tree = json.loads(raw)
+        clean = {
+            key: trees.without_secrets(part) if key in ("loop", "holders", "stream", "rewind") else part
+            for key, part in tree.items()
+        }
+        return raw if clean == tree else json.dumps(clean).encode()
+    config = disk.read_yaml(path)
+    if trees.secrets_in(config):
+        return yaml_files.dump(trees.without_secrets(config)).encode()
+    return disk.read_bytes(path)
+
+
+def check_store(config: Mapping[str, Any]) -> None:
+    if secrets.find(str(config["mlflow"]["uri"])):
+        raise InputError(
+            "mlflow.uri holds a password, which would be written to the run's files. Use MLFLOW_TRACKING_USERNAME "
+            "and MLFLOW_TRACKING_PASSWORD, or write ${oc.env:NAME} in its place."
+        )
+    if uri := resolvers.resolve(config, "mlflow")["uri"] or os.environ.get("MLFLOW_TRACKING_URI"):
+        stores.check_uri(uri)

@@ -1,0 +1,189 @@
+"""A run directory: where its parts are, and how its record and config are read and changed."""
+
+import errno
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+from onward.config import trees, yaml_files
+from onward.errors import InputError
+from onward.run import disk, files, locks, rebuilding
+from onward.run.checkpoints import Checkpoints
+from onward.run.record import Record
+
+log = logging.getLogger(__name__)
+
+_NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages", "mlruns", "mlartifacts"}
+_BLANK = b" \t\r\n\0"  # a crash can leave a file of zeros
+_warned: set[str] = set()
+
+
+class Run:
+    """The paths in one run directory, its record and its stored config."""
+
+    # Where the command was typed, if this process has since moved to a launch directory.
+    typed_in: ClassVar[Path | None] = None
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.journal = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
+        self.logs = self.path / "logs"
+        self.media = self.path / "media"
+        self.compile_cache = self.path / "compile_cache"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        # While this file exists, the run pauses and nothing starts it again but a person.
+        self.stop_request = self.path / ".stop"
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Run":
+        """The run at `path`, which a user named."""
+        run = cls(path)
+        if not run.exists():
+            inside = find_runs(run.path) if run.path.is_dir() else []
+            cure = (
+                f"Name one inside it, such as {inside[0]}." if inside else "`onward status` lists the runs."
+            )
+            raise InputError(f"{path} is not a run: it has no run.json. {cure}")
+        if run._load()[1]:
+            with suppress(disk.DiskError), run.editing():  # a run that cannot be written is rebuilt each time
+                pass
+        return run
+
+    def __str__(self) -> str:
+        """The path as a person would type it in the shell that started this process."""
+        here = Run.typed_in or Path.cwd()
+        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
+
+    @property
+    def writer_lock(self) -> locks.Lock:
+        return locks.Lock(self.path / ".writer.lock", self._last_job_elsewhere)
+
+    def _last_job_elsewhere(self) -> str | None:
+        """The SLURM job of the newest attempt, if that was on another host."""
+        attempts = self.read().attempts
+        return attempts[-1].slurm_job if attempts and attempts[-1].host != socket.gethostname() else None
+
+    def log_file(self, rank: int = 0) -> Path:
+        return self.logs / f"rank_{rank}.log"
+
+    def exists(self) -> bool:
+        path = self.path / "run.json"
+        return disk.reading(path, path.is_file) or rebuilding.has_trained(self.path)
+
+    def read(self) -> Record:
+        return self._load()[0]
+
+    def _raw(self) -> bytes | None:
+        try:
+            return disk.read_bytes(self.path / "run.json")
+        except FileNotFoundError:
+            return None
+
+    def _load(self) -> tuple[Record, bool]:
+        """The record, and whether it had to be rebuilt."""
+        path = self.path / "run.json"
+        raw = self._raw()
+        try:
+            return rebuilding.parse(raw or b"", path), False
+        except rebuilding.DAMAGE as error:
+            state = "gone" if raw is None else f"damaged ({error})" if raw.strip(_BLANK) else "empty"
+        if raw is None and not self.exists():
+            message = f"The run {self.path} has been deleted or moved. Resume a copy, or start it again."
+            raise disk.DiskError(errno.ENOENT, message)
+        if state != "empty" and not rebuilding.has_trained(self.path):
+            raise InputError(f"{path} is {state}. Restore it, or start the run again in another directory.")
+        record, source = rebuilding.rebuild(self.path, self.config())
+        if (warning := f"{path} is {state}, so it is rebuilt from {source}") not in _warned:
+            _warned.add(warning)
+            log.warning(warning)
+        return record, True
+
+    def write(self, record: Record, *, durable: bool = True, copied: bool = True) -> None:
+        path = self.path / "run.json"
+        text = files.to_json(asdict(record))
+        spare = rebuilding.Spare(self.path)
+        try:
+            files.write_atomically(path, text, durable=durable)
+        except disk.DiskError as error:
+            # The spare's space is kept for the last word, which says why the run has ended.
+            no_room = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (no_room and record.status not in ("queued", "running") and spare.spend(text, path)):
+                raise
+        else:
+            if record.attempts and copied:
+                spare.keep(text)
+
+    @contextmanager
+    def editing(self, *, copied: bool = True) -> Iterator[Record]:
+        """Change the record. The trainer, launcher and mirror all do, each in turn.
+
+        A change that can be made again from other files need not be `copied` to the spare.
+        """
+        with locks.exclusively(self.path / ".record.lock", self._last_job_elsewhere):
+            record, rebuilt = self._load()
+            path = self.path / "run.json"
+            if rebuilt and (damaged := self._raw()) and damaged.strip(_BLANK):  # perhaps a person's edit
+                copy = path.with_name("damaged_run.json")
+                disk.writing(copy, lambda: copy.write_bytes(damaged))
+            yield record
+            self.write(record, copied=copied)
+
+    def config(self) -> dict[str, Any]:
+        """The stored config, in which `${oc.env:...}` is unresolved."""
+        path = self.path / "config.yaml"
+        if not disk.reading(path, path.is_file):
+            raise InputError(f"{path} is missing. Copy it back from one of the run's checkpoints.")
+        return disk.read_yaml(path)
+
+    def change_config(self, config: dict[str, Any]) -> trees.Diff:
+        """Store another config in a queued run, and keep how it differs in the run's history."""
+        changes = trees.diff(trees.with_defaults(self.config()), trees.with_defaults(config))
+        if changes:
+            with self.editing() as record:
+                entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
+                record.config_history.append(entry)
+            files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))
+        return changes
+
+    def launch_dir(self) -> Path:
+        """Where relative paths start: the launch directory, or the current one if that is gone."""
+        path = Path(self.read().launch_dir)
+        return path if disk.reading(path, path.is_dir) else Path.cwd()
+
+
+def default_root() -> Path:
+    return Path(os.environ.get("ONWARD_RUNS") or "runs").expanduser()
+
+
+def find_runs(path: str | os.PathLike[str]) -> list[Run]:
+    """Every run at or below `path`, with run_9 before run_10."""
+    folder = Path(os.path.expanduser(path))
+    try:
+        # Not `os.walk`, which passes over a folder in silence when the disk falters.
+        names, subfolders = disk.reading(folder, lambda: _listed(folder))
+    except OSError as error:
+        if error.errno in disk.PASSING:
+            raise
+        return []
+    if "run.json" in names and ("config.yaml" in names or "checkpoints" in names):
+        return [Run(folder)]
+    if {"config.yaml", "checkpoints"} <= names and rebuilding.has_trained(folder):
+        return [Run(folder)]
+    skipped = _NOT_SEARCHED | {"code"} if "sweep.json" in names else _NOT_SEARCHED
+    searched = [name for name in subfolders if name not in skipped and not name.startswith(".")]
+    searched.sort(key=lambda name: (name.rstrip("0123456789"), len(name), name))
+    return [run for name in searched for run in find_runs(folder / name)]
+
+
+def _listed(folder: Path) -> tuple[set[str], list[str]]:
+    """All names in `folder`, and those of them that are folders and not links."""
+    entries = list(os.scandir(folder))
+    folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return {entry.name for entry in entries}, folders

@@ -1,0 +1,170 @@
+"""What `run.json` holds."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from onward.run.files import FORMAT_VERSION
+
+Status = Literal["queued", "running", "paused", "finished", "pruned", "failed", "lost"]
+Phase = Literal["training", "evaluation"]
+
+
+@dataclass
+class LaunchOwner:
+    """The process or SLURM job that launches this run."""
+
+    time: float
+    host: str
+    pid: int
+    pid_started: float
+    slurm_job: str | None = None  # as scancel takes it: `12`, or `12_3` for a task of an array
+    cluster: str | None = None  # the job's, if sbatch was told to choose one
+    backlog: str | None = None  # of the sweep's launch, which holds the run while it has no job
+    shrinks: int | None = None  # how many the run had when its supervisor last started the ranks
+    retries: int = 0  # starts that followed a failure
+    excluded: list[str] = field(default_factory=list)  # the nodes that it failed on, and now avoids
+
+
+@dataclass
+class Attempt:
+    """One stretch of work by one set of processes."""
+
+    id: str
+    host: str
+    pid: int  # rank 0's
+    started: float
+    heartbeat: float  # renewed while it runs; afterwards, when it ended
+    slurm_job: str | None = None
+    ranks: int = 1
+    device: str = "cpu"
+    precision: str | None = None  # never `auto`
+    start_step: int = 0
+    step: int = 0
+    status: Status = "running"  # stays `running` if it died without recording its end
+    signal: int | None = None  # the one that paused it
+    error: str | None = None  # the first failure on any rank
+    transient: bool = False  # the failure was a hang or the machine's, so another attempt may get past it
+    bad_host: str | None = None  # the node whose fault the failure was
+    note: str | None = None  # why its numbers differ from those that the earlier attempts would have led to
+    # Seconds spent `queued`, `starting`, `training`, `evaluating` and `saving`, and the part of
+    # `training` that a later attempt has `redone`.
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Arrival:
+    """A trial's evaluation at a rung."""
+
+    step: int
+    score: float | None  # None if it is not finite
+    attempts: int  # how many the run had made by then
+    metrics: dict[str, Any]  # what the journal got after the rung's checkpoint was taken
+
+
+@dataclass
+class Trial:
+    """A run's place in a search that prunes."""
+
+    setting: str  # shared by the runs that are repeats of each other
+    rungs: list[list[Any]]  # each an amount and its unit
+    arrivals: list[Arrival] = field(default_factory=list)
+    passed: int = 0  # rungs that no longer stop it
+
+    def waits(self) -> bool:
+        """Whether it stands at a rung that it has not been let past."""
+        return len(self.arrivals) > self.passed
+
+    def leave(self) -> None:
+        self.passed = len(self.rungs)
+
+
+@dataclass
+class Shrink:
+    """A halving of the micro-batch size, under `micro_batch_size=auto`."""
+
+    phase: Phase
+    step: int
+    place: list[int]  # the epoch and the offset in it, since several batches may be tried at one step
+    size: int  # from there on
+
+
+@dataclass
+class Record:
+    """All of `run.json`: the run's identity, status, progress and attempts."""
+
+    id: str  # the run's identity, which a copy shares and a fork does not
+    name: str
+    created: float
+    launch_dir: str  # relative paths in the config start here
+    command: str
+    format_version: int = FORMAT_VERSION
+    status: Status = "queued"  # changed by `lifecycle` alone; `status.read` works out `lost`
+    step: int = 0
+    total_steps: int | None = None
+    checkpoint_step: int | None = None  # of the newest checkpoint that was completed
+    best: dict[str, Any] | None = None  # metric, mode, value, step
+    last: float | str | None = None  # the newest value of that metric; text if it is not finite
+    stop_reason: str | None = None
+    warning: str | None = None  # of a finished run whose loss has ended far too high
+    warnings: list[str] = field(default_factory=list)  # those that were logged as `kept`, oldest first
+    events: dict[str, int] = field(default_factory=dict)  # how many of each kind `events.jsonl` has
+    shrinks: list[Shrink] = field(default_factory=list)
+    data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
+    threads: int | None = None
+    ticket: LaunchOwner | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    git_commit: str | None = None
+    code: dict[str, Any] | None = None  # what the launcher froze
+    sweep: dict[str, str] | None = None  # id, name
+    trial: Trial | None = None
+    forked_from: dict[str, Any] | None = None  # id, step
+    mlflow_uri: str | None = None  # the default at launch, used while `mlflow.uri` is null
+    mlflow_run_id: str | None = None
+    # The config's `${key}` references, so that an override on resume reaches the keys that follow it.
+    references: dict[str, str] = field(default_factory=dict)
+    # Each change of config: time, attempt (the index of the first one that used it), changes {key: [old, new]}.
+    config_history: list[dict[str, Any]] = field(default_factory=list)
+    # Each step from which an attempt went on with a config that changes the curves.
+    rewrites: list[int] = field(default_factory=list)
+
+    def failed_before_saving(self) -> bool:
+        """Such a run has nothing that other settings could spoil."""
+        return self.status == "failed" and self.checkpoint_step is None
+
+    def cause(self) -> str:
+        """The last line of the newest attempt's error."""
+        error = self.attempts[-1].error if self.attempts else None
+        return error.strip().splitlines()[-1] if error and error.strip() else ""
+
+    def all_warnings(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self.warnings, self.warning])))
+
+    def waits_at_rung(self) -> bool:
+        return self.status == "paused" and self.trial is not None and self.trial.waits()
+
+    def failed_for_good(self) -> bool:
+        """Whether it has failed in a way that no launcher will try to get past."""
+        return self.status == "failed" and not (self.attempts and self.attempts[-1].transient)
+
+    def ended_to_shrink(self) -> bool:
+        """Whether the attempt has ended only to halve its micro-batches, so that another is to follow at once."""
+        before = self.ticket.shrinks if self.ticket else None
+        may_pass = self.status == "failed" and not self.failed_for_good() and not self.attempts[-1].bad_host
+        return may_pass and before is not None and len(self.shrinks) > before
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Record":
+        record = cls(**_known(cls, content))
+        record.attempts = [Attempt(**_known(Attempt, attempt)) for attempt in content.get("attempts", [])]
+        record.ticket = (
+            LaunchOwner(**_known(LaunchOwner, content["ticket"])) if content.get("ticket") else None
+        )
+        record.shrinks = [Shrink(**_known(Shrink, each)) for each in content.get("shrinks", [])]
+        if trial := content.get("trial"):
+            record.trial = Trial(**_known(Trial, trial))
+            record.trial.arrivals = [Arrival(**_known(Arrival, each)) for each in trial["arrivals"]]
+        return record
+
+
+def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
+    return {item.name: content[item.name] for item in fields(kind) if item.name in content}

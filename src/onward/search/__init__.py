@@ -1,0 +1,1 @@
+"""A sweep's settings, rungs and ranking."""

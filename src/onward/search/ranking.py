@@ -1,0 +1,168 @@
+"""The runs of one folder in order of merit, alone and as groups of repeats."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onward.config import trees
+from onward.errors import abridge
+from onward.run.directory import Run
+from onward.run.record import Record, Status
+from onward.search import rungs, swept
+from onward.search.sweep import Plan, Sweep
+
+
+@dataclass
+class Entry:
+    """A run, and its values of the keys that vary in its folder."""
+
+    run: Run
+    record: Record
+    varying: dict[str, Any]
+
+    @property
+    def score(self) -> float | None:
+        """Its best value of `eval.metric`."""
+        value = float(self.record.best["value"]) if self.record.best else math.nan
+        return value if math.isfinite(value) else None
+
+    @property
+    def last(self) -> float | None:
+        return None if self.record.last is None else float(self.record.last)
+
+    @property
+    def reach(self) -> float:
+        """The rung at which its score was taken: infinite once it has finished, and 0 if it is under way or failed."""
+        record = self.record
+        if record.trial and (
+            record.status == "pruned" or record.waits_at_rung() or rungs.is_promoted(record)
+        ):
+            return len(record.trial.arrivals)
+        return math.inf if record.status == "finished" else 0
+
+    def has_diverged(self) -> bool:
+        return self.last is not None and not math.isfinite(self.last)
+
+
+@dataclass
+class Group:
+    """The runs that repeat one setting."""
+
+    settings: dict[str, Any]
+    entries: list[Entry]
+
+    @property
+    def reach(self) -> float:
+        return max((each.reach for each in self.entries if each.score is not None), default=0)
+
+    @property
+    def counted(self) -> list[Entry]:
+        """The runs that got as far as the setting did. A score from part of the way would spoil their mean."""
+        reach = self.reach
+        return [each for each in self.entries if each.score is not None and each.reach == reach > 0]
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.entries) - len(self.counted)
+
+    @property
+    def scores(self) -> list[float]:
+        return _scores(self.counted)
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    def count(self) -> str:
+        return f"{len(self.counted)} of {len(self.entries)}" if self.unfinished else str(len(self.entries))
+
+
+def winner(folder: Path) -> Entry | None:
+    """The best run of the best setting, which leads every table. None unless one score tells the runs apart."""
+    sweep = Sweep(folder)
+    entries = rank(folder, sweep.records(), sweep.plan())
+    return entries[0] if len(entries) == 1 or are_comparable(entries) else None
+
+
+def are_comparable(entries: Sequence[Entry]) -> bool:
+    """Whether any has a score, and all scores are by one metric."""
+    bests = [each.record.best for each in entries if each.record.best and each.score is not None]
+    return len({(each["metric"], each["mode"]) for each in bests}) == 1
+
+
+def shareable(groups: list[Group]) -> list[Group]:
+    """For what leaves the sweep's folder."""
+    return [
+        Group(
+            trees.without_secrets(group.settings),
+            [replace(each, varying=trees.without_secrets(each.varying)) for each in group.entries],
+        )
+        for group in groups
+    ]
+
+
+def word(record: Record, status: Status) -> str:
+    """A run's status as tables show it."""
+    return "waiting" if status == "paused" and record.waits_at_rung() else status
+
+
+def announce(groups: list[Group]) -> str:
+    """A sentence that names the winner."""
+    if not are_comparable([each for group in groups for each in group.entries]):
+        return "There is no winner, since the runs do not share one eval.metric and eval.mode."
+    best = groups[0]
+    statuses = {each.record.status for group in groups for each in group.entries}
+    title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"
+    words = abridge((f"{key}={swept.text(value)}" for key, value in best.settings.items()), 6)
+    setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
+    return f"{title}: {best.entries[0].run.path.name}{setting if words else ''}."
+
+
+def rank(folder: Path, records: Mapping[str, Record], plan: Plan) -> list[Entry]:
+    """The runs of the best setting first, and the best of those first."""
+    varying = swept.read(folder, dict(records)) if len(records) > 1 else {}
+    entries = [Entry(Run(folder / name), record, varying.get(name, {})) for name, record in records.items()]
+    return [entry for each in group(entries, plan) for entry in each.entries]
+
+
+def group(entries: list[Entry], plan: Plan) -> list[Group]:
+    """Best first, by the mean. A tie goes to the earlier run."""
+    groups: dict[str, Group] = {}
+    for entry in sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name)):
+        settings = {key: value for key, value in entry.varying.items() if not plan.is_repeated(key)}
+        identity = repr([swept.comparable(value) for value in settings.values()])
+        groups.setdefault(identity, Group(settings, [])).entries.append(entry)
+    for each in groups.values():
+        each.entries.sort(
+            key=lambda entry: (entry.score is None, -entry.reach, _merit(Group({}, [entry]), plan))
+        )
+    return sorted(groups.values(), key=lambda each: _merit(each, plan))
+
+
+def _merit(group: Group, plan: Plan) -> tuple[Any, ...]:
+    """Finished settings come first, then those that passed more rungs, and last those that only failed."""
+    scored = group.counted or [each for each in group.entries if each.score is not None]
+    if not scored:
+        return (True,)
+    judged = [each for each in scored if each.record.status != "failed"] or scored
+    best = judged[0].record.best or {}
+    mean = statistics.fmean(_scores(judged))
+    is_finished = group.reach == math.inf
+    has_failed = judged[0].record.status == "failed"
+    has_diverged = plan.is_search and any(each.has_diverged() for each in group.entries)
+    passed = (
+        0 if is_finished else max(each.record.trial.passed if each.record.trial else 0 for each in judged)
+    )
+    sign = 1 if best["mode"] == "min" else -1
+    return False, not is_finished, has_failed or has_diverged, -passed, best["metric"], sign * mean
+
+
+def _scores(entries: list[Entry]) -> list[float]:
+    return [each.score for each in entries if each.score is not None]

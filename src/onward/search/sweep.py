@@ -1,0 +1,87 @@
+"""A sweep's directory: its runs, and what `sweep.json` says of how it was launched."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError
+from onward.run import disk, files, locks, status
+from onward.run.directory import Run, find_runs
+from onward.run.record import LaunchOwner, Record
+
+
+@dataclass
+class Plan:
+    """What a sweep was asked for: enough to add runs to it, and to rank them."""
+
+    words: list[str] = field(default_factory=list)  # the overrides, with those of later resumes
+    folders: list[str] = field(default_factory=list)  # searched for configs
+    primary: str | None = None
+    repeated: list[str] = field(default_factory=lambda: ["seed"])  # keys that tell no two settings apart
+    is_search: bool = False
+    rungs: list[str] = field(default_factory=list)  # as they were typed
+    reduction: float = 3
+    mode: str = "min"
+    sweeper: str | None = None  # Hydra's, where it chooses the runs
+    driver: dict[str, Any] | None = None  # that sweeper's process, until it has asked for its last run
+
+    def is_repeated(self, key: str) -> bool:
+        """Another split is a repeat too: the luckiest one is no better setting."""
+        return any(f"{key}.".startswith(f"{each}.") for each in (*self.repeated, "data_seed"))
+
+    def was_cut_short(self) -> bool:
+        """Whether its sweeper ended before it had asked for all its runs."""
+        if self.driver is None:
+            return False
+        ticket = LaunchOwner(**self.driver)
+        return ticket.pid == os.getpid() or not status.is_alive(ticket)
+
+
+class Sweep:
+    """The paths in one sweep's directory. For any other folder of runs it gives the defaults."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = path / "sweep.json"
+        self.figure = path / "sweep.png"
+
+    def __str__(self) -> str:
+        return str(Run(self.path))
+
+    def exists(self) -> bool:
+        return disk.reading(self.file, self.file.is_file)
+
+    def read(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # the runs are whole without it
+            return dict(json.loads(disk.read_bytes(self.file)))
+        return {}
+
+    def update(self, **entries: Any) -> None:
+        with locks.exclusively(self.path / ".record.lock"):
+            content = {**json.loads(disk.read_bytes(self.file)), **entries}
+            files.write_atomically(self.file, files.to_json(content))
+
+    def plan(self) -> Plan:
+        return Plan(**self.read().get("plan", {}))
+
+    def store(self, plan: Plan) -> None:
+        self.update(plan=asdict(plan))
+
+    def run(self, name: str) -> Run:
+        return Run(self.path / name)
+
+    def records(self) -> dict[str, Record]:
+        """By the name of the run, with run_9 before run_10."""
+        return {run.path.name: run.read() for run in find_runs(self.path) if run.path.parent == self.path}
+
+    def is_at_work(self) -> bool:
+        """By the stored statuses. The newest runs are read first, since they are the last to end."""
+        for name in sorted(disk.names(self.path), key=lambda name: (len(name), name), reverse=True):
+            with suppress(InputError):  # a damaged record, which `onward status` reports
+                run = self.run(name)
+                if name.startswith("run_") and run.exists() and run.read().status in ("queued", "running"):
+                    return True
+        return False

@@ -1,0 +1,138 @@
+"""Which settings differ between the runs of one folder, and each run's values of them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onward.config import trees, yaml_files
+from onward.errors import InputError
+from onward.run.record import Record
+from onward.search.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+_WIDEST_VALUE = 28
+
+# Each run's settings as dotted keys, by the name of its directory.
+Table = dict[str, dict[str, Any]]
+
+
+@dataclass
+class Axes:
+    """What was typed to be swept, which the configs do not tell."""
+
+    keys: list[str] = field(default_factory=list)  # those that were given several values
+    options: Table = field(default_factory=dict)  # each run's choices among groups, such as `optimizer=sgd`
+    followers: list[str] = field(default_factory=list)  # keys that differ only as a result of those
+
+    def has(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") for each in self.keys)
+
+
+def store(sweep: Path, configs: Table, references: Sequence[Mapping[str, str]]) -> None:
+    """Note the swept values in sweep.json, which spares `onward status` the reading of every config."""
+    Sweep(sweep).update(swept=_varying(configs, references, axes_of(sweep)))
+
+
+def store_axes(sweep: Path, axes: Axes) -> None:
+    """The runs that `axes` leaves out keep their options."""
+    options = {**axes_of(sweep).options, **axes.options}
+    Sweep(sweep).update(axes={**asdict(axes), "options": options})
+
+
+def axes_of(folder: Path) -> Axes:
+    content = Sweep(folder).read()
+    return Axes(**content.get("axes", {"keys": list(next(iter(content.get("swept", {}).values()), {}))}))
+
+
+def renew(sweep: Path, records: dict[str, Record]) -> None:
+    """After runs were added."""
+    Sweep(sweep).update(swept=read(sweep, records))
+
+
+def read(folder: Path, records: dict[str, Record]) -> Table:
+    """The values from the launch while they hold for just these runs, and else those in the configs."""
+    stored: Table = Sweep(folder).read().get("swept", {})  # a sweep of release 1 has none
+    if stored.keys() == records.keys() and not any(each.config_history for each in records.values()):
+        return stored
+    configs = {name: _flat_config(folder / name / "config.yaml") for name in records}
+    axes = axes_of(folder)
+    history = (entry for each in records.values() for entry in each.config_history)
+    changed = {key.partition("[")[0] for entry in history for key in entry["changes"]}
+    axes.followers = [key for key in axes.followers if key not in changed]
+    if stored:  # a seed that was resumed with a longer time limit still repeats its setting
+        keys = {key for config in configs.values() for key in config if not axes.has(key)}
+        axes.followers += keys - set(trees.keys_affecting_training(keys))
+    return _varying(configs, [each.references for each in records.values()], axes)
+
+
+def comparable(value: Any) -> Any:
+    """1 and 1.0 are one rate."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def text(value: Any, digits: int = 6) -> str:
+    """For a table's cell."""
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    whole = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return whole if len(whole) <= _WIDEST_VALUE else "..." + whole[3 - _WIDEST_VALUE :]
+
+
+def _varying(configs: Table, references: Sequence[Mapping[str, str]], axes: Axes) -> Table:
+    groups = dict.fromkeys(key for options in axes.options.values() for key in options)
+    configs = {name: config and {**config, **axes.options.get(name, {})} for name, config in configs.items()}
+    readable = [config for config in configs.values() if config]
+    # A key that only follows another says nothing new, and each run has a directory of its own.
+    implied = {"run.dir", "search.trials", *axes.followers} - groups.keys()
+    keys = [
+        key
+        for key in dict.fromkeys([*groups, *(key for config in readable for key in config)])
+        if key not in implied and not all(key in each for each in references)
+        if len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1
+    ]
+    return {name: {key: config.get(key) for key in keys} for name, config in configs.items()}
+
+
+def _flat_config(path: Path) -> dict[str, Any]:
+    """Built from libyaml's nodes: for a thousand configs that takes 0.3 s, and `yaml_files.load` 1.5 s."""
+    try:
+        root = yaml.compose(yaml_files.read_text(path), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        return {**_defaults(), **_leaves(root, "")} if isinstance(root, yaml.MappingNode) else {}
+    except (OSError, InputError, yaml.YAMLError, RecursionError) as error:
+        log.warning(f"{path} cannot be read: {' '.join(str(error).split())}")
+        return {}
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    """For the settings that are newer than a run."""
+    return trees.flatten(trees.with_defaults({}))
+
+
+def _leaves(mapping: yaml.MappingNode, prefix: str) -> dict[str, Any]:
+    leaves = {}
+    for key, node in mapping.value:
+        if isinstance(node, yaml.MappingNode):
+            leaves.update(_leaves(node, f"{prefix}{key.value}."))
+        else:
+            leaves[f"{prefix}{key.value}"] = _value(node)
+    return leaves
+
+
+def _value(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else _unquoted(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item) for item in node.value]
+    return {key.value: _value(item) for key, item in node.value}
+
+
+@cache
+def _unquoted(text: str) -> Any:
+    return yaml_files.parse(f"value: {text}", "A config.yaml")["value"]

@@ -1,0 +1,374 @@
+"""One attempt's dealings with its run directory, from taking it over to leaving it with a true status."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from onward.backend.device import Device
+from onward.checkpoint import result, verifying
+from onward.checkpoint.compile_cache import CompileCache
+from onward.checkpoint.staging import Staging
+from onward.checkpoint.writer import CheckpointWriter, Contents, Saved
+from onward.config import trees, yaml_files
+from onward.config.schema import Settings
+from onward.config.spans import Span
+from onward.errors import InputError
+from onward.metrics import console
+from onward.metrics.progress import State
+from onward.metrics.timing import Stopwatch
+from onward.parallel import allocation
+from onward.parallel.ranks import Ranks
+from onward.run import disk, files, writer
+from onward.run import record as records
+from onward.run.checkpoints import Checkpoint, DamagedError, Verifier
+from onward.run.directory import Run
+from onward.run.journal import Journal
+from onward.tracking.mirror import Mirror
+from onward.train.watchdog import watching
+
+log = logging.getLogger(__name__)
+
+
+def reuse_threads(run: Run, ranks: int) -> None:
+    """The thread count changes the rounding, so it is kept for as long as the rank count is."""
+    record = run.read()
+    began = [attempt for attempt in record.attempts if "starting" in attempt.seconds]
+    if record.threads not in (None, torch.get_num_threads()) and (not began or began[-1].ranks == ranks):
+        log.info(
+            f"Using {record.threads} thread(s), as the first attempt did: the count changes the rounding."
+        )
+        torch.set_num_threads(record.threads or 1)
+
+
+class RunSummary(NamedTuple):
+    """The fields of the run's record that change as it trains."""
+
+    total_steps: int | None
+    best: dict[str, Any] | None
+    last: float | None
+    stop_reason: str | None
+    warning: str | None
+    events: dict[str, int]
+
+
+class Attempt:
+    """Owns the watchdog and the save in flight, and on rank 0 the run's lock, record, journal and mirror."""
+
+    def __init__(
+        self,
+        run: Run,
+        settings: Settings,
+        ranks: Ranks,
+        cleanup: ExitStack,
+        mend: Callable[[Checkpoint], bool],
+    ) -> None:
+        """`mend` is offered each damaged checkpoint, and says whether it is worth another look."""
+        self.run = run
+        self._mend = mend
+        self._settings = settings
+        self._ranks = ranks
+        self._cleanup = cleanup
+        self._entered = time.time()
+        self._writer: writer.Writer | None = None
+        self._mirror: Mirror | None = None
+        self.journal: Journal | None = None
+        self._warned_short_grace_period = False
+        self._saver: CheckpointWriter | None = None
+        self._anchors: list[int] = []  # that the checkpoint in flight counts on
+        self._note_of_change: str | None = None
+        self.stopwatch = Stopwatch()
+        self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
+        self.checkpoint, self._config = verifying.together(ranks, self._take_over)
+        self.saved_step = self.checkpoint.step if self.checkpoint else None
+        self.trial = ranks.on_first(lambda: run.read().trial)
+        # What a resume changes, against the config that the checkpoint was made with.
+        self.changes: trees.Diff = {}
+        if self.checkpoint:
+            earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
+            now = yaml_files.parse(self._config, run.path)
+            self.changes = trees.diff(trees.with_defaults(earlier), trees.with_defaults(now))
+            if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
+                log.warning(
+                    f"The run has trained on {self.checkpoint.ranks} rank(s), and launcher.ranks=auto now gives "
+                    f"{ranks.size}, which changes the rounding. For the same bits, give it as many as before.",
+                    extra={"kept": True},
+                )
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        reuse_threads(run, ranks.size)
+        self.watchdog.progressed()
+
+    def next_rung(self) -> Span | None:
+        """Where a search makes this attempt stop."""
+        ahead = self.trial.rungs[self.trial.passed :] if self.trial else []
+        return Span(*ahead[0]) if ahead else None
+
+    def logged_at_rung(self) -> dict[str, Any]:
+        """If the attempt starts at a rung that it has passed, what was logged there after the checkpoint."""
+        passed = self.trial.arrivals[: self.trial.passed] if self.trial else []
+        return next((each.metrics for each in passed if each.step == self.saved_step and each.metrics), {})
+
+    def saved_steps(self) -> list[int]:
+        return self._ranks.on_first(lambda: [each.step for each in self.run.checkpoints.all()])
+
+    def inherited_scores(self) -> list[tuple[float, int]] | None:
+        """With their steps, best first. None unless this is a fork that has not saved yet."""
+
+        def read() -> list[tuple[float, int]] | None:
+            origin = self.run.read().forked_from
+            if origin is None or origin["step"] != self.saved_step:
+                return None
+            return [(each.score or 0.0, each.step) for each in self.run.checkpoints.ranked()]
+
+        return self._ranks.on_first(read)
+
+    def first_sound(self, steps: list[int]) -> Checkpoint | None:
+        """The first of these checkpoints that verifies, with a warning for each before it."""
+        for step in steps:
+            try:
+                return self._ranks.on_first(partial(self.run.checkpoints.choose, str(step)))
+            except (DamagedError, InputError) as error:  # the second, if it is gone
+                log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
+        return None
+
+    def result_and_last(self) -> tuple[Checkpoint, Checkpoint]:
+        run = self.run
+        return self._ranks.on_first(lambda: (result.checkpoint_of(run), run.checkpoints.all()[-1]))
+
+    def has_edited_code_since(self, step: int) -> bool:
+        record = self._ranks.on_first(self.run.read)
+        return result.code_of(record, step) is not record.code
+
+    def claim_device(self) -> Device:
+        earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
+        device = allocation.claim_device(self._settings, self._ranks, earlier)
+        self._compiled = CompileCache(self.run.compile_cache, device.name, self._ranks, self._cleanup)
+        self._compiled.restore()
+        return device
+
+    def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
+        def verify_or_mend(checkpoint: Checkpoint) -> None:
+            try:
+                verify(checkpoint)
+            except DamagedError:
+                if not self._mend(checkpoint):
+                    raise
+                verify(checkpoint)
+
+        self._writer = writer.Writer(self.run)
+        self._cleanup.callback(self._release, self._writer)
+        config = self.run.path / "config.yaml"
+        checkpoint = self._writer.starting_point(verify_or_mend)
+        return checkpoint, disk.reading(config, lambda: yaml_files.read_text(config))
+
+    def _release(self, held: writer.Writer) -> None:
+        self.watchdog.stop_heartbeat()
+        if self.journal is not None:
+            self.journal.close()
+        held.release()
+        self.watchdog.disarm()
+        if self._mirror is not None:
+            self._mirror.finish()
+
+    def note_rounded_weights(self) -> None:
+        """Release 1, whose attempts record no precision, gathered FSDP's weights in float32."""
+        if self._writer is None or self.checkpoint is None or "model.safetensors" in self.checkpoint.files:
+            return
+        if "precision" not in self.changes and not any(each.precision for each in self.run.read().attempts):
+            self._note_of_change = (
+                f"FSDP gathered this run's weights in float32 up to step {self.checkpoint.step}, and now gathers "
+                "them in half precision. From here on its numbers differ from release 1's by rounding."
+            )
+            log.warning(self._note_of_change, extra={"kept": True})
+
+    def begin(self, counters: State, standing: Callable[[], RunSummary], device: Device) -> None:
+        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""
+        self._counters = counters
+        self._standing = standing
+        self._time_before = counters.time
+        self._id = self._ranks.on_first(lambda: self._begin_writing(device))
+        self.watchdog.began(self._id)
+        self._pins = device.kind == "cuda"
+        self._staging = Staging(device)
+        self._cleanup.callback(self._staging.close)
+        self._saver = CheckpointWriter(self._staging, self._ranks, self._commit, self.checkpoint)
+        self.stopwatch.restart()
+
+    def _begin_writing(self, device: Device) -> str:
+        assert self._writer is not None
+        ticket = self.run.read().ticket
+        # A script may have been busy with other things since its process began.
+        born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
+        details = {"ranks": self._ranks.size, "device": device.name, "precision": device.precision}
+        attempt = self._writer.begin(
+            self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
+        )
+        self.journal = Journal(self.run.journal)
+        with self._writer.editing() as (record, own):
+            record.threads = torch.get_num_threads()
+            if self._note_of_change:
+                own.note = self._note_of_change
+                record.rewrites.append(own.start_step)
+            self._note(record, own)
+        self.watchdog.heartbeat = self._keep_alive
+        if len(record.attempts) > 1:
+            self.start_mirror()
+        return attempt
+
+    def journal_bytes(self) -> int:
+        return self.journal.size if self.journal else 0
+
+    def cut_journal(self, size: int) -> None:
+        """Take back what was logged at this step since the journal had that size, from the mirror too."""
+        if self._writer is not None and self.journal is not None and size < self.journal.size:
+            with self._writer.editing() as (record, _):
+                self.journal.cut(size)
+                record.rewrites.append(self._counters.step - 1)
+
+    def start_mirror(self) -> None:
+        """Start the mirror, once. A new run waits for an update, since until then it may be refused."""
+        if self._mirror is None and self.journal is not None:
+            self._mirror = Mirror(self.run)
+
+    def _note(self, record: records.Record, attempt: records.Attempt) -> None:
+        standing = self._standing()
+        record.total_steps = standing.total_steps
+        record.best = standing.best
+        record.last = standing.last
+        record.stop_reason = standing.stop_reason
+        record.warning = standing.warning
+        record.events = standing.events
+        record.step = attempt.step = self._counters.step
+        attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
+
+    def heartbeat(self) -> None:
+        if self._writer is not None and self.journal is not None:
+            with self._writer.editing() as (record, attempt):
+                self._note(record, attempt)
+
+    def _keep_alive(self) -> None:
+        self.heartbeat()
+        if self._mirror is not None:
+            self._mirror.revive()
+
+    def prepare_to_save(self, encode: Callable[[], Contents]) -> None:
+        """At the start, and after the first update, which makes the optimizers' state. A CPU pins nothing."""
+        with self.stopwatch.setting_aside("saving"):
+            contents = encode()  # state that cannot be stored is refused now, and not at the first save
+            if self._pins:
+                self._staging.reserve(contents.tensors)
+            self._compiled.keep()
+
+    def save(
+        self,
+        encode: Callable[[], Contents],
+        texts: dict[str, str],
+        *,
+        score: float | None,
+        era: int,
+        keep: bool,
+        anchors: list[int],
+    ) -> None:
+        """Start a checkpoint, with `texts` as further files. The last one must have been collected."""
+        assert self._saver is not None
+        since = time.perf_counter()
+        contents = encode()
+        if self._ranks.rank == 0:
+            contents.texts.update({"config.yaml": self._config, **texts})
+        checkpoint = Checkpoint(
+            path=self.run.checkpoints.staging(self._counters.step, self._id),
+            step=self._counters.step,
+            ranks=self._ranks.size,
+            journal_bytes=self.journal_bytes(),
+            metric=self._settings.eval.metric,
+            mode=self._settings.eval.mode,
+            score=score,
+            keep=keep,
+            files={},
+            era=era,
+        )
+        self.saved_step = checkpoint.step
+        self._anchors = anchors
+        self._saver.start(contents, checkpoint, since)
+        self._compiled.keep()
+
+    def _commit(self, checkpoint: Checkpoint) -> Path:
+        assert self._writer is not None
+        files.sync(self.run.journal)
+        with self._writer.editing() as (record, attempt):
+            path = self.run.checkpoints.commit(checkpoint)
+            record.checkpoint_step = checkpoint.step
+            self._note(record, attempt)
+        # A run that is extended keeps the checkpoint that it had finished with.
+        ends = [each.step for each in record.attempts if each.status == "finished"]
+        saving = self._settings.checkpoint
+        self.run.checkpoints.prune(saving.keep_last, saving.keep_best, [*ends, *self._anchors])
+        return path
+
+    def save_is_ready(self) -> bool:
+        return self._saver is not None and self._saver.ready()
+
+    def collect_save(self, timeout: float | None = None) -> Saved | None:
+        saved = self._saver.collect(timeout) if self._saver else None
+        if saved is not None:
+            took = console.seconds(saved.seconds)
+            log.info(
+                f"Saved checkpoint {saved.path.name} in {took}; training waited {console.seconds(saved.blocked)}."
+            )
+            self.check_grace_period(saved.seconds)
+        return saved
+
+    def check_grace_period(self, save_seconds: float) -> None:
+        launcher = self._settings.launcher
+        needed = save_seconds + self._counters.time / max(1, self._counters.step)
+        if (
+            launcher.kind == "slurm"
+            and launcher.warning_seconds < needed
+            and not self._warned_short_grace_period
+        ):
+            self._warned_short_grace_period = True
+            log.warning(
+                f"launcher.warning leaves {launcher.warning_seconds}s, but a step and a save take at least "
+                f"{console.seconds(needed)}. Raise it, or the time limit may cost the work since the last checkpoint."
+            )
+
+    def end(self, outcome: records.Status, signal: int | None = None) -> None:
+        self._end(lambda held: held.end(outcome, signal))
+
+    def end_at_rung(self, score: float | None, metrics: dict[str, float]) -> None:
+        def arrive(held: writer.Writer) -> None:
+            files.sync(self.run.journal)
+            held.arrive(self._counters.step, score, metrics, self._standing().best)
+
+        self._end(arrive)
+
+    def _end(self, record_end: Callable[[writer.Writer], None]) -> None:
+        self.watchdog.progressed()
+        self.watchdog.stop_heartbeat()
+        self._ranks.on_first(lambda: self._end_writing(record_end))
+        self.watchdog.disarm()
+
+    def _end_writing(self, record_end: Callable[[writer.Writer], None]) -> None:
+        assert self._writer is not None
+        self.start_mirror()
+        self.heartbeat()
+        record_end(self._writer)
+
+    def abort(self, error: BaseException) -> None:
+        """After a failure, keep what can be kept: the save in flight, and the account of the time."""
+        if self._saver is None or isinstance(error, writer.DisownedError):
+            return
+        try:
+            if not isinstance(error, InputError):
+                self.start_mirror()
+            self.collect_save(None if self._ranks.size == 1 else 4)
+            self.heartbeat()
+        except Exception as other:  # the first failure is the one to raise
+            if str(other) not in str(error):
+                log.warning(f"After the failure: {other}")

@@ -1,0 +1,240 @@
+"""Builds the user's objects from a resolved config."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from onward.backend import seeds
+from onward.checkpoint import huggingface, init_weights
+from onward.checkpoint.reader import data_seed_of, tokenizer_of
+from onward.config import fields, options
+from onward.config.schema import Settings, settings_in
+from onward.data.dataset import Data
+from onward.errors import InputError
+from onward.metrics import mlflow_calls
+from onward.recipes.paths import earlier_paths
+from onward.run import upgrade
+from onward.run.checkpoints import DamagedError
+from onward.run.directory import Run
+from onward.train.trainer import Hook, Trainer
+
+log = logging.getLogger(__name__)
+
+_RESERVED = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+
+
+class Origin(NamedTuple):
+    """What data is built with so that it fits weights that were trained before."""
+
+    seed: int
+    tokenizer: str | None = None
+    class_names: Any = None
+    new_token_ids: list[int] | None = None  # for the model
+    earlier_paths: Sequence[object] = ()
+
+
+def check_node(node: Any, key: str, *, complete: bool = True) -> None:
+    """Refuse a `_target_`, at any depth, that does not import or whose arguments do not fit."""
+    if isinstance(node, Mapping) and "_target_" in node:
+        given = [name for name in node if name not in _RESERVED]
+        whole = complete and not node.get("_partial_") and not node.get("_args_")
+        options.check_arguments(
+            options.locate(node["_target_"], key), given, key, supplied=() if whole else None
+        )
+        if node.get("_recursive_") is False:
+            return
+    children = (
+        node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, list) else ()
+    )
+    for name, child in children:
+        check_node(child, f"{key}.{name}")
+
+
+def target_of(config: Mapping[str, Any], key: str) -> Callable[..., Any]:
+    node = config.get(key)
+    if not isinstance(node, Mapping) or "_target_" not in node:
+        raise InputError(
+            f"{key} has no _target_. Give its file in conf/{key} a line such as `_target_: mine.Name`."
+        )
+    return options.locate(node["_target_"], key)
+
+
+def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
+    """Each object has a random stream of its own, so that adding a hook cannot change the model."""
+    node = {name: value for name, value in node.items() if name not in supplied}
+    check_node(node, key, complete=False)
+    torch.manual_seed(number := seeds.derive(seed, "build", key))
+    seeds.apply(number)
+    try:
+        with mlflow_calls.routed_to(None):
+            return options.instantiate(node, key, supplied)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
+    except (TypeError, ValueError) as error:
+        if not isinstance(error, InputError):
+            _refuse_text_for_numbers(node, key)
+        raise
+
+
+def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
+    """Asked only after a failure, since a parameter with a number for its default may also take text."""
+    for name, each in options.parameters(options.locate(node["_target_"], key)).items():
+        numeric = type(each.default) in (int, float) or each.annotation in (int, float, "int", "float")
+        if numeric and isinstance(node.get(name), str):
+            raise InputError(
+                f"{key}.{name}={node[name]} must be a number. Write it in digits, as in 1000 or 1e-3."
+            )
+
+
+def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
+    takes = options.parameters(target_of(config, "data"))
+    offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
+    supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
+    token = earlier_paths.set(origin.earlier_paths)
+    try:
+        data = _make(config["data"], "data", origin.seed, **supplied)
+    finally:
+        earlier_paths.reset(token)
+    if not isinstance(data, Data):
+        Data(data)  # has better advice for a DataLoader
+        raise InputError(
+            f"data._target_ made a {type(data).__name__}. Return onward.Data(train, val), "
+            "or use `_target_: onward.Data` with the dataset under `train`."
+        )
+    return data
+
+
+def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *, meta: bool = False) -> Any:
+    takes = options.parameters(target_of(config, "model"))
+    node = config["model"]
+    supplied = {name: value for name, value in info.items() if name in takes and node.get(name) is None}
+    given = node.get("vocab_size")
+    needed = info.get("vocab_size")
+    if isinstance(given, int) and isinstance(needed, int) and given < needed:
+        raise InputError(
+            f"model.vocab_size={given} is less than the data's {needed}. Leave it out to take the data's."
+        )
+    if not meta:
+        return _make(node, "model", seed, **supplied)
+    with torch.device("meta"), _NoDraws(), warnings.catch_warnings():
+        # torch only warns that it drops the weights. transformers raises an error.
+        warnings.filterwarnings("error", ".*copying from a non-meta parameter")
+        try:
+            return _make(node, "model", seed, **supplied)
+        except (UserWarning, RuntimeError) as error:
+            if "from a non-meta parameter" in str(error) or "meta device context manager" in str(error):
+                raise InputError(
+                    "memory.meta_init would replace the weights that the model loads with random ones. "
+                    "Turn it off, or load them with init.path."
+                ) from None
+            raise
+
+
+class _NoDraws(TorchFunctionMode):
+    """Drawing normals for a meta tensor does nothing, but imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.nn.init.normal_, torch.Tensor.normal_):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **(kwargs or {}))
+
+
+def build_task(config: Mapping[str, Any], seed: int) -> Any:
+    target = target_of(config, "task")
+    node = config["task"]
+    unfilled = [
+        name
+        for name, each in options.parameters(target).items()
+        if each.default is each.empty and name not in node
+    ]
+    # A function of (model, batch) is the task itself; any other makes one.
+    return _make(
+        {**node, "_partial_": True} if inspect.isfunction(target) and len(unfilled) >= 2 else node,
+        "task",
+        seed,
+    )
+
+
+def hook_nodes(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config.get("hooks") or {}, Mapping):
+        raise InputError(
+            "hooks must be chosen as a group. In a config file, write `override /hooks: [...]` under defaults."
+        )
+    hooks = {f"hooks.{name}": node for name, node in (config.get("hooks") or {}).items() if node is not None}
+    for key, node in hooks.items():
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            raise InputError(
+                f"{key} has no _target_. Choose it with hooks=[{key[6:]}], or set {key}._target_."
+            )
+    return hooks
+
+
+def build_hooks(config: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    return {key[6:]: _make(node, key, seed) for key, node in hook_nodes(config).items()}
+
+
+def check_metric(name: str, task: Any, hooks: Mapping[str, Any]) -> None:
+    """Onward's own metrics all have a prefix, so only a user's hook can log a name without one."""
+    built_in = all(type(hook).__module__.startswith("onward.") for hook in hooks.values())
+    if "/" not in name and built_in and not isinstance(task, Hook):
+        meant = name.removeprefix("val_").removeprefix("val.")
+        raise InputError(
+            f"eval.metric={name} is never logged: evaluation's names begin with val/. Try val/{meant}."
+        )
+
+
+def names_tokenizer(config: Mapping[str, Any]) -> bool:
+    """Whether `data.tokenizer` is other than its default, the model's."""
+    data, model = (node if isinstance(node := config.get(key), Mapping) else {} for key in ("data", "model"))
+    return data.get("tokenizer") not in (None, model.get("name"))
+
+
+def training_origin(run: Run | None, settings: Settings, config: Mapping[str, Any]) -> Origin:
+    """The run's own, or else that of `init.path`."""
+    checkpoints = run.checkpoints.all() if run else []
+    for checkpoint in reversed(checkpoints):
+        try:
+            ids = huggingface.new_token_ids(checkpoint)
+            paths = upgrade.earlier_paths(checkpoint)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, ids, paths)
+        except DamagedError:  # the attempt names it when it passes it over
+            continue
+    origin = Origin(0)
+    if settings.init.path is not None and not checkpoints:
+        with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
+            origin = Origin(source.data_seed or 0, None if names_tokenizer(config) else source.tokenizer)
+        if source.data_seed is not None and settings.data_seed not in (None, source.data_seed):
+            log.warning(
+                f"data_seed is {settings.data_seed}, and that of init.path was {source.data_seed}. If they split "
+                "the same data at random, this run is scored on samples that its starting weights trained on.",
+                extra={"kept": True},
+            )
+    return origin._replace(seed=settings.seed) if run and upgrade.splits_by_seed(run) else origin
+
+
+def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
+    settings = fields.fill(Settings, settings_in(config))
+    origin = training_origin(run, settings, config)
+    seed = origin.seed if settings.data_seed is None else settings.data_seed
+    data = build_data(config, origin._replace(seed=seed))
+    return trainer_for(data, {**config, "data_seed": seed}, origin.new_token_ids)
+
+
+def trainer_for(data: Data, config: Mapping[str, Any], new_token_ids: list[int] | None) -> Trainer:
+    given = settings_in(config)
+    settings = fields.fill(Settings, given)
+    model = build_model(
+        config, settings.seed, {"new_token_ids": new_token_ids, **data.info}, meta=settings.memory.meta_init
+    )
+    task = build_task(config, settings.seed)
+    hooks = build_hooks(config, settings.seed)
+    check_metric(settings.eval.metric, task, hooks)
+    return Trainer(model, data, task, hooks, **given)

@@ -1,0 +1,1 @@
+"""What a run does about spikes, bad batches and a lack of memory."""

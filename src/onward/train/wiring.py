@@ -1,0 +1,474 @@
+"""The only wiring: builds each object, hands it what it uses, and brings all to where the run stands."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from torch import nn
+
+from onward import tokenizer_json
+from onward.backend import seeds
+from onward.backend.device import Device
+from onward.backend.stateful import is_stateful
+from onward.checkpoint import huggingface, init_weights
+from onward.checkpoint.manager import CheckpointManager, Entry, Scope
+from onward.checkpoint.model_state import ModelState, TaskState, check_filled
+from onward.config import trees
+from onward.config.schema import NO_VALIDATION, Settings
+from onward.data import hf_streams
+from onward.data.batching import Batching
+from onward.data.dataset import Data, is_stream, test_sets, validation_sets
+from onward.data.fingerprint import Fingerprint
+from onward.data.info import SavedInfo
+from onward.data.loader import open_loader
+from onward.data.splits import choose_splits, make_splits
+from onward.errors import InputError
+from onward.metrics import console, mlflow_calls
+from onward.metrics.best import BestScores
+from onward.metrics.flops import FlopMeter
+from onward.metrics.logger import MetricLogger
+from onward.metrics.progress import Progress, State
+from onward.metrics.recorder import Recorder
+from onward.model import structure
+from onward.model.buffers import Buffers
+from onward.model.freezing import Freezing
+from onward.model.strays import Strays
+from onward.optim.averaging import AveragedModelState
+from onward.optim.components import Components
+from onward.optim.partition import partition
+from onward.parallel import choosing, ranks
+from onward.parallel.mesh import Mesh
+from onward.run import upgrade
+from onward.run.checkpoints import Checkpoint
+from onward.run.events import EventLog
+from onward.train import garbage, summary
+from onward.train.attempt import Attempt
+from onward.train.hook_runner import HookRunner
+from onward.train.loop import Loop
+from onward.train.loop_state import LoopState
+from onward.train.recovery.memory import MicroBatchSizes
+from onward.train.recovery.policy import SpikePolicy
+from onward.train.recovery.rewind import Rewind
+from onward.train.scoring import Results, changes_in
+from onward.train.steps import turns
+from onward.train.steps.evaluate import EvalStep, look_for_repeats
+from onward.train.steps.loss_scale import LossScale
+from onward.train.steps.sanity_check import SanityCheck
+from onward.train.steps.train import TrainStep
+
+log = logging.getLogger(__name__)
+
+# After a change in these, earlier losses are no measure, or earlier state may not fit.
+_NEW_LOSS = ("model", "task", "data", "batch_size")
+_NEW_STATE = (*_NEW_LOSS, "hooks", "components", "optimizer", "precision")
+
+
+class Job(Protocol):
+    """What the user gave, as `Trainer` holds it. Hooks are called with this object."""
+
+    model: nn.Module
+    data: Data
+    task: Any
+    hooks: dict[str, Any]
+    settings: Settings
+    state: State
+
+
+class Engine:
+    """Owns the objects of one attempt or evaluation. `Trainer` delegates to them; none of them sees this."""
+
+    def __init__(
+        self,
+        job: Job,
+        hook_class: type,
+        checkpoint: Checkpoint | None,
+        changes: Collection[str],
+        cleanup: ExitStack,
+        device: Device | None = None,
+    ) -> None:
+        """`changes` are the config's keys that differ from those of `checkpoint`."""
+        self._job = job
+        self._checkpoint = checkpoint
+        self._changes = changes
+        settings = job.settings
+        self.mesh = mesh = Mesh(ranks.join(), settings.strategy, settings.memory.shard_ranks)
+        self.device = device = device or Device(settings, mesh.ranks.local)
+        cleanup.enter_context(device.kernels())
+        cleanup.enter_context(seeds.preserved(device.torch))
+        if mesh.ranks.size > 1:
+            cleanup.enter_context(garbage.collected_by_hand())
+
+        data = job.data
+        batching = Batching(settings, mesh, pin=device.kind == "cuda")
+        train, validation = make_splits(data, settings.drop_last, mesh)
+        self.batching = batching
+        self.loader = open_loader(train, batching, mesh.ranks, arrange=data.order)
+        cleanup.callback(self.loader.close)
+        self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
+        entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
+        self._objections = batching.objections
+        self._objections.strict = checkpoint is None or checkpoint.has_only_weights  # until it is restored
+        self._objections.changed = self._changed
+        entries["objections"] = Entry(self._objections, optional=True)
+        self.checkpoints = CheckpointManager(entries, mesh, device.torch)
+        # Now, since the components count their updates by it.
+        if checkpoint and not checkpoint.has_only_weights:
+            self.checkpoints.restore(checkpoint)
+
+        called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
+        self.strategy = choosing.place(job.model, called, settings, device, mesh)
+        self._buffers = [Buffers(job.model), Buffers(job.task)]
+        parts = partition(job.model, settings)
+        self._freezing = Freezing(job.model, parts)
+        cleanup.callback(self._freezing.close)
+        self.components = Components(job.model, parts, self._freezing, settings, self.progress)
+        self._strays = Strays(
+            job.model, {"task": job.task, **{f"hooks.{k}": v for k, v in job.hooks.items()}}, self._objections
+        )
+        cleanup.callback(self._strays.close)
+        self._scale = LossScale(device.precision == "fp16")
+        self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device)
+        self._events = EventLog()
+        self.spikes = SpikePolicy(
+            settings.spikes,
+            job.state,
+            self.components,
+            self._events,
+            loss_should_fall=not turns.takes_turns(job.task),
+        )
+        self.sizes = MicroBatchSizes(
+            batching, self.progress, mesh.ranks, self._events, auto=settings.micro_batch_size == "auto"
+        )
+        self.eval_step = EvalStep(
+            splits=validation,
+            batching=batching,
+            max_batches=settings.eval.batches,
+            model=job.model,
+            task=job.task,
+            buffers=self._buffers[0],
+            strategy=self.strategy,
+            eval_weights=self.hooks.eval_weights,
+            averaging=self.components.averaging,
+            device=device,
+            ranks=mesh.ranks,
+            fitted=self.sizes.evaluate,
+        )
+
+        self.recorder = Recorder(job.state, self.hooks)
+        cleanup.enter_context(mlflow_calls.routed_to(self.recorder))
+        perplexity = getattr(job.task, "perplexity", False) is True
+        self.console = console.Console(show_perplexity=perplexity, attended=mesh.ranks.rank == 0)
+        cleanup.callback(self.console.close)
+        self._flops = FlopMeter(device, mesh.ranks, lambda: tuple(self._freezing.flags))
+        self._logger = MetricLogger(
+            self.progress,
+            self.components.rates,
+            self.recorder,
+            self.console,
+            device,
+            self._flops,
+            self.spikes.counts,
+        )
+        self._best = BestScores(settings.eval, settings.checkpoint.keep_best)
+        self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
+        self._rewind = Rewind(self.hooks, enabled=settings.non_finite_retries is not None)
+        self._info = SavedInfo(data.info)
+        entries.update(self._entries())
+        self._rewind.owners = {name: entry.stateful for name, entry in entries.items()}
+        self.results = Results(
+            data=data, eval_step=self.eval_step, mesh=mesh, console=self.console, load=self._load_scored
+        )
+
+    def _entries(self) -> dict[str, Entry]:
+        """The rest of what a checkpoint holds, in the order of a restore."""
+        job = self._job
+        model_buffers, task_buffers = self._buffers
+        model = ModelState(job.model, model_buffers, self.device.torch, rebuilt=self._changed("model"))
+        # Averaged weights are as large as the model and the same on every rank, so they are saved once.
+        hooks = {
+            name: Entry(hook, Scope.SHARDED if name == self.hooks.eval_weights_hook else Scope.PER_RANK)
+            for name, hook in self.hooks.stateful().items()
+        }
+        if "task" in hooks:
+            task = TaskState(job.task, task_buffers, model, rebuilt=self._changed("task"))
+            hooks["task"] = Entry(task, Scope.PER_RANK)
+        tests = Fingerprint(test_sets(job.data), self.mesh.ranks)
+        return {
+            "fingerprint": Entry(
+                Fingerprint({"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks)
+            ),
+            "model": Entry(
+                AveragedModelState(model, self.components.averaging),
+                Scope.SHARDED,
+                per_rank_keys=("buffers", "attributes"),
+            ),
+            "freezing": Entry(self._freezing),
+            "components": Entry(self.components, Scope.SHARDED),
+            "loss_scale": Entry(self._scale),
+            "recorder": Entry(self.recorder),
+            "logger": Entry(self._logger),
+            "best": Entry(self._best),
+            "loop": Entry(self.loop_state),
+            "spike_policy": Entry(self.spikes, optional=True),
+            "spike_window": Entry(self.spikes.detector, optional=True),
+            "loss_level": Entry(self.spikes.level, optional=True),
+            "anchors": Entry(self.spikes.anchors, optional=True),
+            "micro_batch_sizes": Entry(self.sizes, optional=True),
+            "events": Entry(self._events, optional=True),
+            **hooks,
+            "loader": Entry(self.loader, Scope.PER_RANK),
+            "rewind": Entry(self._rewind, Scope.PER_RANK, optional=True),
+            "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
+            "info": Entry(self._info),  # to build the model without the data
+            "data_seed": Entry(_saved_only(lambda: job.settings.data_seed)),
+            "verbatim_text": Entry(_saved_only(lambda: True)),  # tells `upgrade` how the data was read
+            "test_fingerprint": Entry(_saved_only(tests.state_dict)),  # for `onward eval`
+        }
+
+    def _changed(self, section: str) -> bool:
+        return any(f"{key}.".startswith(f"{section}.") for key in self._changes)
+
+    def require_same_data(self) -> None:
+        assert self._checkpoint is not None
+        differences = (changes_in(self._job.data, split, self._checkpoint) for split in ("train", "val"))
+        if upgrade.read_language_otherwise(self._checkpoint) and any(differences):
+            log.warning(upgrade.READ_ANEW, extra={"kept": True})
+            self._changes = [*self._changes, "data"]
+        else:
+            self.checkpoints.restore(self._checkpoint, {"fingerprint"})
+
+    def restore_for_evaluation(self) -> None:
+        """Model, task and hooks as the checkpoint has them, with no training to follow."""
+        self.components.averaging.finish()
+        assert self._checkpoint is not None
+        if self._checkpoint.has_only_weights:
+            self.eval_step.eval_weights = dict  # a hook that has no state has no average either
+            self._restore({"model"})
+        else:
+            self._restore({"model", "freezing", "micro_batch_sizes", *self.hooks.hooks_and_task})
+
+    def _load_scored(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The average is the one that was saved, so no hook has to go back in time."""
+        self.checkpoints.restore(checkpoint, {"model", "task"})
+        averaged: dict[str, Any] = {}
+        like = partial(structure.weights, self._job.model)
+        saved = SimpleNamespace(state_dict=like, load_state_dict=averaged.update)
+        entries = {"eval_weights": Entry(saved, Scope.SHARDED, optional=True)}
+        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
+        return averaged
+
+    def _roll_back(self, checkpoint: Checkpoint) -> None:
+        """Weights, optimizers, hooks and task as they were then. Counters, data and schedule go on."""
+        names = {"model", "loss_scale", "spike_window", "loss_level", *self.hooks.hooks_and_task}
+        self.checkpoints.restore(checkpoint, names)
+        optimizers = SimpleNamespace(
+            state_dict=self.components.state_dict,
+            state_layout=self.components.state_layout,
+            load_state_dict=self.components.roll_back,
+        )
+        entries = {"components": Entry(optimizers, Scope.SHARDED)}
+        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
+        self._best.note_rollback(self._job.state.step)
+        for component in self.components if checkpoint.step == 0 else ():
+            component.begin()
+
+    def _restore(self, names: set[str]) -> float:
+        """Restore `names`, with `before_fit` in between. Returns the seconds that loading took before that call.
+
+        What `before_fit` does to the model it did at the first start, and training has moved on from there.
+        So that is undone, except for a hook or task that is new or has other settings.
+        """
+        assert self._checkpoint is not None
+        start = time.perf_counter()
+        later = {*self.hooks.hooks_and_task, "loader", "rewind"}
+        self.checkpoints.restore(self._checkpoint, names - later)
+        seconds = time.perf_counter() - start
+        if trees.keys_affecting_training(self._changes):
+            self.loop_state.stop_reason = None
+        if self.strategy.was_meta:
+            check_filled(self._job.model)
+        if self.hooks.wanted("before_fit"):
+            changed = set(filter(self._changed, self.hooks.hooks_and_task))
+            media = self.recorder.media
+            self.recorder.media = None  # the first start has written them
+            self._before_fit(skip=changed)
+            self.recorder.media = media
+            self.checkpoints.restore(self._checkpoint, names & {"model", "freezing"})
+            self._before_fit(skip=self.hooks.hooks_and_task.keys() - changed)
+        self.checkpoints.restore(self._checkpoint, names & later)
+        return seconds
+
+    def start(self, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
+        """Bring all to where the run stands, and refuse whatever can be refused before the run is touched."""
+        job = self._job
+        settings = job.settings
+        tokenizer = tokenizer_json.dumps(job.data.info.get("tokenizer"))
+        texts = {} if tokenizer is None else {"tokenizer.json": tokenizer}
+        self._info.leave_out_secrets(trees.redactor(attempt.run.config()))
+        self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
+        summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
+        summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
+        summary.describe_repeats(job.data.train, self.progress, self.loader.epoch_length, settings)
+        if self._checkpoint is None:
+            self._initialise(tokenizer)
+        else:
+            self._resume()
+            if (scores := attempt.inherited_scores()) is not None:
+                self._best.inherit(scores)
+        if described := huggingface.describe(job.model):  # now that hooks have had their say
+            texts[huggingface.FILE] = described
+        summary.describe_rates(self.components, self._changes, job.state.step)
+        validated = bool(self.eval_step.splits)
+        summary.check_settings(
+            self.progress, self.components, job.hooks, settings, self._objections, validated=validated
+        )
+        self._check_streams()
+        if leak := getattr(job.data.test, "leak", None):
+            self._objections.refuse(leak, "data")
+        self._strays.watch()
+        if attempt.next_rung() and not validated:
+            raise InputError(NO_VALIDATION)
+        self.recorder.skip_repeated_opening()
+        if unregistered := self.components.describe_unregistered_parameters():
+            raise InputError(unregistered)
+        # State that cannot be stored is refused now, and not at the first preemption.
+        self.checkpoints.encode()
+        if is_stream(job.data.train) and is_stateful(job.data.train):
+            CheckpointManager(
+                {"loader": Entry(job.data.train, Scope.PER_RANK)}, self.mesh, self.device.torch
+            ).encode()
+        loop = self._loop(attempt, texts)
+        if self.strategy.rounds_weights:
+            attempt.note_rounded_weights()
+        attempt.begin(job.state, loop.standing, self.device)
+        self.recorder.journal = attempt.journal
+        self.sizes.attach(attempt.run)
+        if attempt.journal:
+            self._events.open(attempt.run.events)
+        if logged := attempt.logged_at_rung():
+            self.recorder.restate(logged)
+        return loop
+
+    def _check_streams(self) -> None:
+        data = self._job.data
+        hf_streams.check_seed(data.train, "train", self._objections)
+        if self._checkpoint is None and self._job.settings.eval.check:
+            tests = choose_splits(data, "test", self.mesh) if test_sets(data) else []
+            look_for_repeats([*self.eval_step.splits, *tests], self.batching, self.mesh.ranks)
+
+    def _initialise(self, tokenizer: str | None) -> None:
+        init = self._job.settings.init
+        if init.path is not None:
+            init_weights.initialise(self._job.model, init, tokenizer)
+        if self.strategy.was_meta:
+            check_filled(self._job.model)
+        self._before_fit(skip=())
+
+    def _before_fit(self, skip: Collection[str]) -> None:
+        with self._buffers[0].building(), self._buffers[1].building():
+            self.hooks.call("before_fit", skip=skip)
+
+    def _resume(self) -> None:
+        if not self._changed("data"):
+            self.require_same_data()
+        skipped = {"progress", "batching", "fingerprint"}
+        if any(map(self._changed, _NEW_LOSS)):
+            skipped |= {"spike_window", "loss_level"}
+        if any(map(self._changed, _NEW_STATE)):
+            skipped.add("anchors")
+        assert self._checkpoint is not None
+        watched = self._job.settings.eval
+        other_set = "eval.batches" in self._changes or (
+            self._changed("data") and bool(changes_in(self._job.data, "val", self._checkpoint))
+        )
+        rule = (watched.metric, watched.mode)
+        rescored = other_set or (self._checkpoint.metric, self._checkpoint.mode) != rule
+        for component in self.components if rescored else ():
+            component.schedule.expect_other_scores()
+        seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        if self.progress.epoch_over and "epoch" not in self.loop_state.pending_actions:
+            self.loop_state.pending_actions.append("epoch")  # the data now ends before the run's place in it
+        if other_set:
+            self._best.begin_era()
+            log.info("The validation set has changed, so only its scores choose the run's result.")
+        for hook in self._job.hooks.values() if rescored else ():
+            getattr(hook, "forget_scores", lambda: None)()
+        self._logger.timings["speed/load_time"] = seconds
+        log.info(
+            f"Resuming from step {self._job.state.step}: loaded its checkpoint in {console.seconds(seconds)}."
+        )
+
+    def _rehearsal(self) -> SanityCheck | None:
+        """None where an evaluation under these settings has already passed."""
+        settings = self._job.settings
+        tried = self._best.evaluated_step is not None and not trees.keys_affecting_training(self._changes)
+        if tried or not (settings.eval.check and self.eval_step.splits) or settings.eval.at_start:
+            return None
+        alone_on_cpu = self.device.kind == "cpu" and self.mesh.ranks.size == 1
+        return SanityCheck(
+            eval_step=self.eval_step,
+            metric=settings.eval.metric,
+            may_fork=alone_on_cpu and not (settings.compile or self.sizes.auto),
+            users_events=self.hooks.users_events(),
+            logged=self.recorder.current,
+            recorder=self.recorder,
+        )
+
+    def _loop(self, attempt: Attempt, texts: dict[str, str]) -> Loop:
+        events = self.hooks.users_events()
+        # A hook may change the dataset for the very next batch, unless workers read ahead anyway.
+        hooked = events - {"before_fit", "after_fit", "on_pause", "before_epoch", "after_epoch"}
+        reads_ahead = self.device.is_async and (self._job.settings.workers or not hooked)
+        train_step = TrainStep(
+            strategy=self.strategy,
+            buffers=self._buffers,
+            freezing=self._freezing,
+            strays=self._strays,
+            task=self._job.task,
+            components=self.components,
+            scale=self._scale,
+            counters=self._job.state,
+            clock=attempt.stopwatch.elapsed,
+            counting_flops=self._flops.watching,
+            settings=self._job.settings,
+            device=self.device,
+            mesh=self.mesh,
+            needs_sync=partial(self.loop_state.needs_sync, attempt),
+            takes_turns=turns.takes_turns(self._job.task),
+            watched=bool(events),
+        )
+        return Loop(
+            state=self.loop_state,
+            progress=self.progress,
+            loader=self.loader,
+            train_step=train_step,
+            eval_step=self.eval_step,
+            results=self.results if test_sets(self._job.data) else None,
+            rehearsal=self._rehearsal(),
+            components=self.components,
+            hooks=self.hooks,
+            logger=self._logger,
+            recorder=self.recorder,
+            console=self.console,
+            best=self._best,
+            checkpoints=self.checkpoints,
+            texts=texts,
+            attempt=attempt,
+            settings=self._job.settings,
+            ranks=self.mesh.ranks,
+            spikes=self.spikes,
+            restore_anchor=self._roll_back,
+            rewind=self._rewind,
+            sizes=self.sizes,
+            events=self._events,
+            rung=attempt.next_rung(),
+            read_ahead=partial(self.loader.read_ahead, self.device.put) if reads_ahead else None,
+        )
+
+
+def _saved_only(state_dict: Callable[[], Any]) -> object:
+    return SimpleNamespace(state_dict=state_dict)

@@ -1,0 +1,125 @@
+"""Restoring at an update boundary, in a process that has trained on, against restoring in a new one."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import assert_equal, training_state, weights
+from support.training import Calls, fit, pause_at, paused
+
+REWIND = '''
+import mine, onward, torch
+from onward.train.loop import Loop
+
+
+class Counting(mine.Net):
+    """Has a buffer that grows."""
+
+    def __init__(self):
+        super().__init__(batch_norm=True)
+        self.register_buffer("recent", torch.zeros(0))
+
+    def forward(self, x):
+        if self.training:
+            self.recent = torch.cat([self.recent, x.mean()[None]])
+        return super().forward(x) + self.recent.sum() / 100
+
+
+def rewind(at=None, to=4, names=None):
+    """Once the loop has nothing pending after update `at`, restore the checkpoint of step `to`."""
+    run_pending = Loop.run_pending
+
+    def then_restore(loop):
+        nonlocal at
+        run_pending(loop)
+        if loop.progress.state.step == at and not loop.signal:
+            at = None
+            loop.attempt.collect_save()  # it is written in the background
+            loop.checkpoints.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
+            run_pending(loop)
+
+    Loop.run_pending = then_restore
+    return onward.Hook()
+'''
+
+JOB = [
+    "model._target_=more.Counting",
+    "data.size=24",
+    "hooks=[trouble,ema]",
+    "hooks.rewind._target_=more.rewind",
+    "checkpoint={every:null,keep_every:4,keep_best:0}",
+    "eval.every=2",
+    "components.late={match:blocks.0.*,start_after:5,scheduler:linear}",
+]
+VARIANTS = {
+    "fp16 and plateau": (1, ["precision=fp16", "scheduler=plateau", "scheduler.patience=0", "workers=1"]),
+    "a replayed stream": (1, ["data.kind=stream", "data.size=36", "data.val=6"]),
+    "a stream with state": (1, ["data.kind=stateful", "data.size=36", "data.val=6"]),
+    "ddp": (2, []),
+    "fsdp": (2, ["strategy=fsdp", "memory.blocks=blocks.*"]),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def job(project, request):
+    (project / "more.py").write_text(REWIND)
+    ranks, words = VARIANTS[request.param]
+
+    def train(run, *more, code=0):
+        if ranks == 1:
+            project.train(run, *JOB, *words, *more, code=code)
+        else:
+            project.ranks(ranks, run, *JOB, *words, *more, code=code)
+        return {"weights": weights(run), **training_state(run, ranks)}
+
+    return train
+
+
+@pytest.mark.slow
+def test_restoring_everything_in_a_live_process_equals_resuming_in_a_new_one(job):
+    job("new", "hooks.trouble.at={step4:TERM}", code=143)
+    resumed = job("new", "hooks.trouble.at={step4:TERM}")
+    assert_equal(job("live", "hooks.rewind.at=7"), resumed)
+
+
+@pytest.mark.slow
+def test_restoring_some_objects_in_a_live_process_equals_doing_so_in_a_new_one(job):
+    rewind = "hooks.rewind={at:7,names:[model,components,hooks.ema]}"
+    job("new", rewind, "hooks.trouble.at={step7:TERM}", code=143)
+    resumed = job("new", rewind, "hooks.trouble.at={step7:TERM}")
+    live = job("live", rewind)
+    assert_equal(live, resumed)
+    # Three updates are gone from the model, while the run's count went on.
+    assert live["schedules"]["default"]["done"] == 12 - 3
+
+
+@pytest.mark.parametrize("source", ["a resume", "init.path"])
+def test_no_file_of_a_checkpoint_stays_open_or_mapped_after_loading(source):
+    """On NFS, a folder with such a file cannot be pruned."""
+    with paused():
+        fit("run", hooks=[pause_at(3)])
+    held = []
+
+    def look(trainer):
+        process = psutil.Process()
+        held.append([each.path for each in [*process.memory_maps(), *process.open_files()]])
+
+    if source == "a resume":
+        fit("run", hooks=[Calls(before_step=look)])
+    else:
+        fit("other", hooks=[Calls(before_step=look)], init={"path": "run", "checkpoint": "latest"})
+    assert any(path.endswith("metrics.jsonl") for path in held[0])
+    assert not [path for path in held[0] if "/checkpoints/" in path]
+
+
+@pytest.mark.parametrize("mask", [0o002, 0o077])
+def test_a_checkpoints_files_follow_the_umask(mask):
+    before = os.umask(mask)
+    try:
+        fit("run", duration=1)
+    finally:
+        os.umask(before)
+    modes = {path.stat().st_mode & 0o777 for path in Path("run/checkpoints/latest").iterdir()}
+    assert modes == {0o666 & ~mask}
