@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
+from onward.retrying import backoff, tries
 from onward.run.backlog import Contents
 from onward.run.directory import Run
 from onward_launchers import outcomes, sbatch, scontrol
@@ -102,7 +103,7 @@ class Requeuer:
 
     def arrange(self) -> bool:
         """Once the ranks have ended, try every way. False if the run is to stay paused."""
-        for _ in scontrol.backoff(_RESUBMIT_SECONDS):
+        for _ in tries(backoff(_RESUBMIT_SECONDS)):
             if self.requeue():
                 return True
             stopped = self._run.stop_request.exists() or not outcomes.holds_ticket(self._run.read(), self._id)

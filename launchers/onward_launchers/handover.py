@@ -9,12 +9,13 @@ from onward import signals
 from onward.config import fields, resolvers
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
+from onward.retrying import backoff, tries
 from onward.run import disk, files, lifecycle
 from onward.run.backlog import Backlog, Contents, Job
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner
 from onward.search import rungs
-from onward_launchers import outcomes, scontrol, submitter
+from onward_launchers import outcomes, submitter
 
 log = logging.getLogger("onward.launchers")
 
@@ -63,7 +64,7 @@ class SweepScheduler:
 
     def next_run(self, ended: Run) -> Run | None:
         """Submit waiting runs. If none fits, as this job still counts, returns one for it to train itself."""
-        for _ in scontrol.backoff(_LAST_JOB_SECONDS):
+        for _ in tries(backoff(_LAST_JOB_SECONDS)):
             with self.backlog.editing() as contents:
                 if (own := contents.jobs.pop(self._id, None)) is None or not any(contents.waiting.values()):
                     return None

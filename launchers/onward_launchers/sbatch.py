@@ -15,6 +15,7 @@ from onward import signals
 from onward.config import fields
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
+from onward.retrying import backoff, tries
 from onward_launchers import executors, rank, scontrol, srun
 
 log = logging.getLogger("onward.launchers")
@@ -203,7 +204,7 @@ class Script:
         patience: float | None,
     ) -> tuple[list[str], str | None]:
         exported = _variables(self.settings, variables)
-        for _ in scontrol.backoff(patience or _LOGIN_PATIENCE):
+        for _ in tries(backoff(patience or _LOGIN_PATIENCE)):
             try:
                 job, cluster = executors.sbatch(
                     command, self.parameters(count, changes), exported, self.launch_dir

@@ -4,29 +4,17 @@ import logging
 import os
 import re
 import subprocess
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from onward import signals
+from onward.retrying import backoff, tries
 
 log = logging.getLogger("onward.launchers")
 
 # How long to wait for a controller that is away. Meanwhile it gives a job's nodes to nobody else.
 JOB_PATIENCE = 6 * 3600
 _BRIEF_PATIENCE = 3
-_LONGEST_PAUSE = 30
 _DEFAULT_ARRAY_SIZE = 1001
-
-
-def backoff(seconds: float) -> Iterator[None]:
-    """Yields at once, and then after ever longer pauses until `seconds` have passed."""
-    deadline = time.monotonic() + seconds
-    pause = 1
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
-        yield
 
 
 def is_away(message: str) -> bool:
@@ -41,8 +29,8 @@ def ask(
     # These variables filter what a command acts on, or change the form of its answer.
     hidden = ("SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT")
     kept = {name: value for name, value in variables.items() if not name.startswith(hidden)}
-    for tries, _ in enumerate(backoff(patience)):
-        if tries == 1 and patience > _BRIEF_PATIENCE:
+    for failed, _ in enumerate(tries(backoff(patience))):
+        if failed == 1 and patience > _BRIEF_PATIENCE:
             log.warning("SLURM's controller does not answer. Waiting for it.")
         # A job that is being ended gets SIGTERM in every process, this helper included.
         with signals.blocked():

@@ -38,7 +38,7 @@ def test_a_second_save_at_one_step_replaces_the_first(run, save):
     assert os.listdir(run.checkpoints.path) == ["step_00000005"]
 
 
-@pytest.mark.parametrize("renames", range(4))
+@pytest.mark.parametrize("renames", range(5))
 def test_a_kill_at_any_rename_of_a_replacement_leaves_one_whole_checkpoint(run, save, monkeypatch, renames):
     save(5, weights="first")
     rename = Path.rename
@@ -57,7 +57,7 @@ def test_a_kill_at_any_rename_of_a_replacement_leaves_one_whole_checkpoint(run, 
     run.checkpoints.recover()
     assert os.listdir(run.checkpoints.path) == ["step_00000005"]
     survivor = (run.checkpoints.latest().path / "model.safetensors").read_text()
-    assert survivor == ("first" if renames < 2 else "second")
+    assert survivor == ("first" if renames < 3 else "second")  # the manifest has the first rename
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,7 @@ import logging
 import os
 import platform
 import sys
-import uuid
 import zipfile
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ import psutil
 import torch
 
 from onward.parallel.ranks import Ranks
+from onward.run import files
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +42,15 @@ class CompileCache:
             return
         try:
             with zipfile.ZipFile(path) as archive:
-                files = {name: archive.read(name) for name in archive.namelist()}  # checks each one's CRC
-            keys = set(json.loads(files.pop(_KEYS)))
-            torch.compiler.load_cache_artifacts(files.pop(_GRAPHS))
+                members = {name: archive.read(name) for name in archive.namelist()}  # checks each one's CRC
+            keys = set(json.loads(members.pop(_KEYS)))
+            torch.compiler.load_cache_artifacts(members.pop(_GRAPHS))
             root = _node_cache()
-            for name, content in files.items():
+            for name, content in members.items():
                 target = (root / name).resolve()
                 if target.is_relative_to(root) and not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    _replace(target, lambda new: new.write_bytes(content))  # noqa: B023
+                    files.replace(target, lambda new: new.write_bytes(content), durable=False)  # noqa: B023
         except Exception as error:  # a damaged archive raises errors of many kinds
             log.warning(f"{path} cannot be used ({error}), so the model is compiled again.")
         else:
@@ -89,7 +88,7 @@ class CompileCache:
                     archive.write(library, name)
 
         self._path.parent.mkdir(exist_ok=True)
-        _replace(self._path, write)
+        files.replace(self._path, write, durable=False)
         self._kept = keys
 
     def _put_off_headers(self) -> None:
@@ -142,13 +141,3 @@ def _machine(device_name: str) -> str:
     with suppress(FileNotFoundError), open("/proc/cpuinfo") as lines:
         facts.append(next((line for line in lines if line.lower().startswith(("flags", "features"))), ""))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
-
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    """Other ranks and runs may read or write the same file meanwhile."""
-    new = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        write(new)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)

@@ -12,7 +12,6 @@ import site
 import stat
 import sys
 import sysconfig
-import tempfile
 from codecs import BOM_UTF8
 from contextlib import suppress
 from importlib.util import find_spec
@@ -210,9 +209,11 @@ class _Snapshot:
         parent.mkdir(parents=True, exist_ok=True)
         (parent / ".gitignore").write_text("*\n")  # for git, editors, and the next snapshot
         newest = max(parent.glob("[!.]*"), key=os.path.getmtime, default=None)
-        with tempfile.TemporaryDirectory(prefix=".", dir=parent) as scratch:
-            draft = Path(scratch, "draft")
+
+        def write(draft: Path) -> None:
             (draft / "project").mkdir(parents=True)
+            usual = draft.stat().st_mode
+            draft.chmod(0o700)  # until what is private has been closed
             for name in {**self._files, **links}:
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
             for name, content in self._files.items():
@@ -225,11 +226,13 @@ class _Snapshot:
             for name, path in links.items():
                 (draft / name).symlink_to(path)
             self._keep_private(draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # else another launch has just frozen the same code
-                    raise
+            draft.chmod(usual)
+
+        try:
+            files.replace(folder, write, durable=False)
+        except OSError:
+            if not folder.is_dir():  # else another launch has just frozen the same code
+                raise
         return folder
 
     def _keep_private(self, copy: Path) -> None:

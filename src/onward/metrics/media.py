@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from onward.errors import InputError
+from onward.run import files
 
 
 def is_media(value: Any) -> bool:
@@ -29,14 +30,16 @@ def write(folder: Path, name: str, step: int, value: Any) -> None:
     ]
     path = folder.joinpath(*parts, f"step_{step:08d}.{'txt' if isinstance(value, str) else 'png'}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}")
+    files.replace(path, lambda draft: _save(name, value, draft), durable=False)
+
+
+def _save(name: str, value: Any, path: Path) -> None:
     if isinstance(value, str):
-        temporary.write_text(value, encoding="utf-8", errors="backslashreplace")
+        path.write_text(value, encoding="utf-8", errors="backslashreplace")
     elif (figure := _figure(value)) is not None:
-        figure.savefig(temporary, format="png")
+        figure.savefig(path, format="png")
     else:
-        (value if hasattr(value, "getbands") else _image(name, value)).save(temporary, format="PNG")
-    temporary.replace(path)
+        (value if hasattr(value, "getbands") else _image(name, value)).save(path, format="PNG")
 
 
 def _image(name: str, value: Any) -> Any:

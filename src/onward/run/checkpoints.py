@@ -290,7 +290,6 @@ class Checkpoints:
     def share(self, sound: Checkpoint, names: Iterable[str]) -> None:
         """Link these frozen files of `sound` into the checkpoints that have a copy, which may be a damaged one."""
         names = list(names)
-        temporary = self.path / ".linking"
         for other in self.all() if names else ():
             for name in names:
                 source = sound.path / name
@@ -298,10 +297,7 @@ class Checkpoints:
                 same = name in other.files and other.files[name]["sha256"] == sound.files[name]["sha256"]
                 with suppress(OSError):  # there are no hard links here, and each keeps its own
                     if same and not (target.exists() and target.samefile(source)):
-                        temporary.unlink(missing_ok=True)
-                        os.link(source, temporary)
-                        temporary.replace(target)
-                        temporary.unlink(missing_ok=True)  # it stays if the two were one file after all
+                        files.replace(target, partial(os.link, source), durable=False, alone=True)
 
     def prune(self, keep_last: int | None, keep_best: int, spared: Collection[int] = ()) -> None:
         """`spared` are further steps to keep."""
@@ -380,10 +376,7 @@ def _point(link: Path, checkpoint: Checkpoint | None) -> None:
     if checkpoint is None:
         link.unlink(missing_ok=True)
         return
-    temporary = link.with_name(f".{link.name}")
-    temporary.unlink(missing_ok=True)
-    temporary.symlink_to(checkpoint.path.name)
-    temporary.replace(link)
+    files.replace(link, lambda draft: draft.symlink_to(checkpoint.path.name), durable=False, alone=True)
 
 
 def _digest(content: dict[str, Any]) -> str:

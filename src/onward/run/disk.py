@@ -2,13 +2,13 @@
 
 import errno
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from onward.config import yaml_files
 from onward.errors import RunError
+from onward.retrying import retry
 
 T = TypeVar("T")
 
@@ -57,18 +57,17 @@ def writing(path: Path, work: Callable[[], T]) -> T:
 
 
 def _patiently(path: Path, work: Callable[[], T], verb: str) -> T:
-    pauses = iter(_PAUSES)
-    while True:
-        try:
-            return work()
-        except DiskError:  # work within this work has had its tries
+    try:
+        return retry(work, _may_pass, _PAUSES)
+    except OSError as error:
+        if (told := explained(error, path, verb)) is error:
             raise
-        except OSError as error:
-            if error.errno not in PASSING or (pause := next(pauses, None)) is None:
-                if (told := explained(error, path, verb)) is error:
-                    raise
-                raise told from error
-        time.sleep(pause)
+        raise told from error
+
+
+def _may_pass(error: Exception) -> bool:
+    """A `DiskError` comes from work within this work, which has had its tries."""
+    return isinstance(error, OSError) and error.errno in PASSING and not isinstance(error, DiskError)
 
 
 def explained(error: OSError, path: Path, verb: str = "written") -> OSError:

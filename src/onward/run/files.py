@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,23 +23,39 @@ FORMAT_VERSION = 1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+def replace(
+    path: Path, write: Callable[[Path], object], *, durable: bool = True, alone: bool = False
+) -> None:
+    """Have `write` make a file, folder or link under a hidden name, and then rename it to `path`.
 
-    def write() -> None:
-        with temporary.open("w", encoding="utf-8") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        temporary.replace(path)
+    After a passing fault of the disk `write` is called again. With `durable`, it is synced before it is renamed.
+    A caller who is `alone`, by a lock, always gets the same hidden name, so killed writers' drafts never pile up.
+    """
+    draft = path.with_name(f".{path.name[:50]}.{'' if alone else uuid.uuid4().hex[:12]}tmp")
+
+    def write_anew() -> None:
+        _discard(draft)
+        write(draft)
+        if durable:
+            _sync_all(draft)
 
     try:
-        disk.writing(path, write)
-    except BaseException:
-        with suppress(OSError):  # the first error is the one to tell
-            temporary.unlink()
-        raise
+        disk.writing(path, write_anew)
+        disk.rename(draft, path)
+    finally:
+        _discard(draft)  # it also stays where it was a hard link to `path`
+
+
+def _discard(draft: Path) -> None:
+    with suppress(OSError):  # there is none, or an earlier error is the one to tell
+        try:
+            draft.unlink()
+        except (IsADirectoryError, PermissionError):  # as Linux and macOS say it
+            shutil.rmtree(draft)
+
+
+def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+    replace(path, lambda draft: draft.write_text(text, encoding="utf-8"), durable=durable)
 
 
 @contextmanager
@@ -84,14 +100,18 @@ def appearing(target: Path, source: Path | None = None) -> Iterator[Path]:
 
 
 def _put_in_place(path: Path, place: Path) -> None:
-    for each in (*path.rglob("*"), path):
-        if not each.is_symlink():
-            sync(each)
+    _sync_all(path)
     if number := signals.pending():
         raise signals.Interrupted(128 + number)
     if place.exists():  # it may have been closed to others
         path.chmod(place.stat().st_mode & (path.stat().st_mode | ~0o077))
     disk.rename(path, place)
+
+
+def _sync_all(path: Path) -> None:
+    for each in (*path.rglob("*"), path):
+        if not each.is_symlink():
+            sync(each)
 
 
 def sync(path: Path) -> None:

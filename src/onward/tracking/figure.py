@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from onward.run import disk, journal
+from onward.run import files, journal
 from onward.search import ranking
 from onward.search.ranking import Entry, Group
 from onward.search.sweep import Sweep
@@ -55,12 +55,10 @@ def renew(sweep: Sweep) -> None:
     import matplotlib
 
     entries = ranking.rank(sweep.path, records, sweep.plan())
-    draft = sweep.figure.with_name(f".{os.getpid()}.png")
     with bookkeeping.if_writable(), matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         figure = draw(sweep, entries)
-        disk.writing(draft, lambda: figure.savefig(draft, dpi=120))
-        disk.rename(draft, sweep.figure)
+        files.replace(sweep.figure, lambda draft: figure.savefig(draft, format="png", dpi=120), durable=False)
 
 
 def draw(sweep: Sweep, entries: list[Entry]) -> Any:

@@ -1,6 +1,5 @@
 """A SQLite store's file: creates the database atomically, and places artifacts beside it."""
 
-import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +10,7 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import URL, make_url
 
 from onward.errors import RunError
-from onward.run import locks
+from onward.run import files, locks
 from onward.tracking.progress import Progress
 
 _ARTIFACTS = "mlruns/onward"
@@ -51,11 +50,13 @@ def _is_missing(file: Path) -> bool:
 
 def _create(file: Path) -> None:
     """Built under another name, because MLflow can neither open nor repair a half-made store."""
-    draft = file.with_name(f"{file.name}.new")
-    for leftover in (draft, Path(f"{draft}-journal"), Path(f"{file}-journal")):
-        leftover.unlink(missing_ok=True)
-    SqlAlchemyStore(_sqlalchemy_uri(draft), str(file.parent / "mlruns"))
-    os.replace(draft, file.resolve())
+
+    def write(draft: Path) -> None:
+        for leftover in (draft, file):
+            Path(f"{leftover}-journal").unlink(missing_ok=True)
+        SqlAlchemyStore(_sqlalchemy_uri(draft), str(file.parent / "mlruns"))
+
+    files.replace(file.resolve(), write, alone=True)
 
 
 def _mend_artifact_paths(file: Path, old: str) -> None:

@@ -15,6 +15,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from onward.errors import InputError
+from onward.retrying import retry
 from onward.run import files
 from onward.tracking import names, stores
 from onward.tracking.points import Point
@@ -202,12 +203,10 @@ def _nth(name: str, earlier: list[Experiment]) -> str:
 def _retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Ride out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
     started = time.monotonic()
-    for pause in (0.05, 0.2, 0.5):
-        try:
-            return call(*args, **kwargs)
-        except MlflowException as error:
-            refused = error.get_http_status_code() < 500 and error.get_http_status_code() != 429
-            if refused or time.monotonic() - started > 2:
-                raise
-        time.sleep(pause)
-    return call(*args, **kwargs)
+
+    def may_pass(error: Exception) -> bool:
+        if not isinstance(error, MlflowException) or time.monotonic() - started > 2:
+            return False
+        return error.get_http_status_code() >= 500 or error.get_http_status_code() == 429
+
+    return retry(lambda: call(*args, **kwargs), may_pass, (0.05, 0.2, 0.5))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.errors import InputError, RunError
+from onward.retrying import retry
 from onward.run import disk, status
 from onward.run.directory import Run
 from onward.search.sweep import Sweep
@@ -182,20 +183,16 @@ def _log_model(run: Run, store: "Store", target: "MlflowRun") -> None:
 
 
 def _despite_disk(call: Callable[[], T]) -> T:
-    fault = ""
-    repeats = 0
-    for _ in range(_DISK_TRIES - 1):
-        try:
-            return call()
-        except disk.DiskError:  # it has had its tries
-            raise
-        except Exception as error:
-            repeats = repeats + 1 if str(error) == fault else 0
-            fault = str(error)
-            if not mirror.is_disk_fault(error) or repeats == len(_DISK_PAUSES):
-                raise
-        time.sleep(_DISK_PAUSES[repeats])
-    return call()
+    faults: list[str] = []
+
+    def may_pass(error: Exception) -> bool:
+        if str(error) not in faults:
+            faults.clear()
+        faults.append(str(error))
+        had_its_tries = isinstance(error, disk.DiskError) or len(faults) > len(_DISK_PAUSES)
+        return mirror.is_disk_fault(error) and not had_its_tries
+
+    return retry(call, may_pass, (_DISK_PAUSES[len(faults) - 1] for _ in range(_DISK_TRIES - 1)))
 
 
 def _stamp(run: Run, queue: status.Queue) -> object:

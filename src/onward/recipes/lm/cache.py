@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from onward import InputError
 from onward.recipes.lm.preparing import Bar, keep_alive
+from onward.run import files
 
 log = logging.getLogger(__name__)
 
@@ -131,13 +131,5 @@ class Writer:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
-        scratch = self._folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            with scratch.open("w") as note:
-                json.dump(self.state, note)
-                note.flush()
-                os.fsync(note.fileno())
-            scratch.replace(self._folder / "state.json")
-        finally:
-            scratch.unlink(missing_ok=True)
+        files.write_atomically(self._folder / "state.json", json.dumps(self.state))
         self._committed = time.monotonic()
