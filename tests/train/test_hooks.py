@@ -9,6 +9,7 @@ from PIL import Image
 
 from onward import Hook, InputError
 from onward.errors import RunError
+from onward.hooks.early_stopping import EarlyStopping
 from onward.metrics import console
 from onward.metrics.timing import Speed
 from support import curves, record, saved_steps
@@ -151,3 +152,24 @@ def test_rates_are_smoothed_once_an_interval_and_shown_to_two_digits():
         "1234",
     ]
     assert console.perplexity(1e6) == "inf"
+
+
+# What a user gets who copies the class into a file of their own.
+CopiedStopping = type("CopiedStopping", (Hook,), {**vars(EarlyStopping), "__module__": __name__})
+
+
+class ExtendedStopping(EarlyStopping):
+    def after_eval(self, trainer, metrics):
+        trainer.log({"val/own": 1.0})
+
+
+@pytest.mark.parametrize("kind", [EarlyStopping, CopiedStopping])
+def test_a_copied_hook_acts_like_the_original(kind):
+    with pytest.raises(InputError, match="Did you mean val/error"):
+        fit("run", hooks=[kind()], eval={"every": 5, "metric": "val/eror", "mode": "min"})
+    assert record("run")["step"] == 1
+
+
+def test_a_subclass_of_a_self_contained_hook_may_log_the_metric():
+    fit("run", hooks=[ExtendedStopping()], eval={"every": 5, "metric": "val/own", "mode": "min"})
+    assert record("run")["best"]["value"] == 1

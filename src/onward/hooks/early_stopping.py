@@ -11,6 +11,8 @@ from onward.recipes.checks import number, whole
 class EarlyStopping(Hook):
     """Stops after `patience` evaluations in a row that do not beat the best `eval.metric` by `min_delta`."""
 
+    self_contained = True
+
     def __init__(self, patience: int = 3, min_delta: float = 0.0) -> None:
         self.patience = whole("hooks.early_stopping.patience", patience)
         self.min_delta = number("hooks.early_stopping.min_delta", min_delta)

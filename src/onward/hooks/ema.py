@@ -36,6 +36,8 @@ class EMA(Hook):
     After n averagings the decay is `min(decay, (1 + n) / (1 + n + warmup))`, so the start fades quickly.
     """
 
+    self_contained = True
+
     def __init__(self, decay: float = 0.999, warmup: float = 9, every: int | str | None = 1) -> None:
         self.decay = number("hooks.ema.decay", decay, below=1)
         self.warmup = number("hooks.ema.warmup", warmup)

@@ -12,6 +12,8 @@ from onward.recipes.checks import whole
 class GradNorms(Hook):
     """Logs `grad_norm/<module>`, before clipping. `depth=2` joins `blocks.0.up` and `blocks.0.down`."""
 
+    self_contained = True
+
     def __init__(self, every: int | str | None = 10, depth: int | None = None) -> None:
         self.every = every
         self.depth = None if depth is None else whole("hooks.grad_norms.depth", depth)

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 class Profile(Hook):
     """Profiles `updates` updates, once, when the span `after` has passed. Each rank writes its own files."""
 
+    self_contained = True
+
     def __init__(self, after: int | str | None = 5, updates: int = 3) -> None:
         self.after = after
         self.updates = whole("hooks.profile.updates", updates)

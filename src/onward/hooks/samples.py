@@ -9,6 +9,8 @@ from onward.recipes.tokenizers import from_info
 class Samples(Hook):
     """Logs a continuation of `prompt` as `sample`."""
 
+    self_contained = True
+
     def __init__(
         self,
         every: int | str | None = "25%",

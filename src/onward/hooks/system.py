@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 class System(Hook):
     """Logs CPU, memory and GPU use under `system/`, as rank 0 sees them."""
 
+    self_contained = True
+
     def __init__(self, every: int | str | None = 10) -> None:
         self.every = every
 

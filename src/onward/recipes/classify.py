@@ -15,6 +15,8 @@ from onward.recipes.windows import PADDING
 class Classify(Hook):
     """Cross-entropy and accuracy. Labels are smoothed in training only, so `val/loss` stays comparable."""
 
+    self_contained = True
+
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = number("task.label_smoothing", label_smoothing, below=1)
         self._classes: int | None = None

@@ -32,6 +32,8 @@ class NextToken(Hook):
     document's positions count from 0, and no document sees another.
     """
 
+    self_contained = True
+
     perplexity = True
     generates = True  # so `predict` is given a dataset's `prompts()`
 

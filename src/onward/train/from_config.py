@@ -21,6 +21,7 @@ from onward.recipes.paths import earlier_paths
 from onward.run import upgrade
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
+from onward.train.hook_runner import is_self_contained
 from onward.train.trainer import Hook, Trainer
 
 log = logging.getLogger(__name__)
@@ -182,9 +183,8 @@ def build_hooks(config: Mapping[str, Any], seed: int) -> dict[str, Any]:
 
 
 def check_metric(name: str, task: Any, hooks: Mapping[str, Any]) -> None:
-    """Onward's own metrics all have a prefix, so only a user's hook can log a name without one."""
-    built_in = all(type(hook).__module__.startswith("onward.") for hook in hooks.values())
-    if "/" not in name and built_in and not isinstance(task, Hook):
+    """Onward's own metrics all have a prefix, so only a hook can log a name without one."""
+    if "/" not in name and all(map(is_self_contained, hooks.values())) and not isinstance(task, Hook):
         meant = name.removeprefix("val_").removeprefix("val.")
         raise InputError(
             f"eval.metric={name} is never logged: evaluation's names begin with val/. Try val/{meant}."

@@ -28,6 +28,15 @@ def name_hooks(hooks: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
+def is_self_contained(hook: object) -> bool:
+    """Whether its class says that the loop need take no care for it. A subclass must say so anew.
+
+    Such a hook changes no dataset, keeps no gradient past its update, reads nothing that the task gathers
+    while evaluating, and logs nothing to serve as `eval.metric`.
+    """
+    return vars(type(hook)).get("self_contained") is True
+
+
 class HookRunner:
     """Owns the hooks and the task, by the names under which their state is saved, and calls their events."""
 
@@ -63,12 +72,8 @@ class HookRunner:
         return {name for event in events for name in self._methods[event]}
 
     def users_events(self) -> set[str]:
-        """The events at which code runs that is not Onward's own."""
-        users = {
-            name
-            for name, hook in self.hooks_and_task.items()
-            if not type(hook).__module__.startswith("onward.")
-        }
+        """The events at which a hook runs that is not self-contained."""
+        users = {name for name, hook in self.hooks_and_task.items() if not is_self_contained(hook)}
         return {event for event, methods in self._methods.items() if users & methods.keys()}
 
     def call(self, event: str, *arguments: Any, skip: Collection[str] = ()) -> None:

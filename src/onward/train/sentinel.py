@@ -6,17 +6,19 @@ It reports and ends a rank that makes no progress, and ends what a dead rank has
 import ctypes
 import mmap
 import os
+import re
 import signal
 import sys
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import FrameSummary, StackSummary
 
 import psutil
 
 from onward.run import leftovers, placement
-from onward.train import stacks
 
 # Asks for a dump of the stacks. A process that has no handler for it ignores it.
 DUMP_SIGNAL = signal.SIGURG
@@ -27,6 +29,12 @@ _POLL_SECONDS = 0.25
 _LINGER_SECONDS = 3
 # For a disk or a terminal, which may be what hangs.
 _PATIENCE_SECONDS = 5
+
+_THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
+
+Stack = list[FrameSummary]  # the innermost frame comes last
 
 
 class Shared(ctypes.Structure):
@@ -108,7 +116,7 @@ class Sentinel:
             with suppress(psutil.Error):
                 child.kill()
 
-    def _dump(self, process: psutil.Process, seconds: float) -> dict[int, stacks.Stack]:
+    def _dump(self, process: psutil.Process, seconds: float) -> dict[int, Stack]:
         start = size = os.fstat(self._dumps).st_size
         with suppress(psutil.Error):
             process.send_signal(DUMP_SIGNAL)
@@ -118,13 +126,13 @@ class Sentinel:
             earlier, size = size, os.fstat(self._dumps).st_size
             if start < earlier == size:
                 break
-        return stacks.parse(os.pread(self._dumps, size - start, start).decode(errors="replace"))
+        return _parse_stacks(os.pread(self._dumps, size - start, start).decode(errors="replace"))
 
     def _intervene(self) -> None:
         self._shared.order = WAIT
         threads = self._dump(self._rank, 2)
         own = threads.pop(self._shared.thread, [])
-        if stacks.in_debugger(own):
+        if _in_debugger(own):
             self._shared.order = WORK
             return
         try:
@@ -139,20 +147,20 @@ class Sentinel:
             if self._rank_lives():  # it holds the GIL, and heeds no signal
                 self._rank.kill()
 
-    def _report(self, own: stacks.Stack, threads: list[stacks.Stack]) -> None:
+    def _report(self, own: Stack, threads: list[Stack]) -> None:
         rank = self._shared.rank
-        parts = [stacks.show(f"another thread of rank {rank}", stack) for stack in threads]
+        parts = [_show(f"another thread of rank {rank}", stack) for stack in threads]
         children = []
         for child in self._family.members(self._children):
             # A fork's main thread is the one that made it.
             if stack := self._dump(child, 0.3).get(self._shared.thread):
                 children.append(stack)
-                parts.append(stacks.show(f"process {child.pid}, which rank {rank} started", stack))
-        parts.append(stacks.show(f"rank {rank}", own))
-        waiting = self._shared.ranks > 1 and stacks.in_collective(own)
+                parts.append(_show(f"process {child.pid}, which rank {rank} started", stack))
+        parts.append(_show(f"rank {rank}", own))
+        waiting = self._shared.ranks > 1 and _in_collective(own)
         reason = (
             f"The watchdog saw no progress for {self._timeout} on {placement.host()}: "
-            f"{stacks.culprit(rank, own, children, waiting=waiting)}. If that is no hang, raise `watchdog`."
+            f"{_culprit(rank, own, children, waiting=waiting)}. If that is no hang, raise `watchdog`."
         )
         text = "".join(parts) + reason  # the last line is what `onward status` shows
         self._write(lambda: print(f"Error: {text}", file=sys.stderr, flush=True))
@@ -177,6 +185,50 @@ class Sentinel:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in self._writers:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def _parse_stacks(dump: str) -> dict[int, Stack]:
+    """The stack of each thread in what `faulthandler` has dumped, by its identifier."""
+    return {int(thread, 16): _frames(lines) for thread, lines in _THREAD.findall(dump)}
+
+
+def _frames(lines: str) -> Stack:
+    plain = lines.encode("ascii", "replace").decode("unicode_escape", "replace")
+    stack = [FrameSummary(file, int(line), name) for file, line, name in reversed(_FRAME.findall(plain))]
+    # A forked worker still has the frames that its parent had.
+    return stack[next((n for n, frame in enumerate(stack) if frame.name == "_worker_loop"), 0) :]
+
+
+def _show(title: str, stack: Stack) -> str:
+    return f"The stack of {title}:\n{''.join(StackSummary.from_list(stack).format())}"
+
+
+def _in_debugger(stack: Stack) -> bool:
+    return any(os.path.basename(frame.filename).startswith(("bdb.py", "pydevd")) for frame in stack)
+
+
+def _in_collective(stack: Stack) -> bool:
+    return bool(stack) and any(folder in stack[-1].filename for folder in _COLLECTIVES)
+
+
+def _place(stack: Stack) -> str | None:
+    """The innermost line that is neither Python's nor torch's."""
+    for frame in reversed(stack):
+        file = frame.filename
+        pythons = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages/" not in file
+        if not pythons and "/torch/" not in file:
+            return f"{os.path.basename(file)}:{frame.lineno} in {frame.name}"
+    return None
+
+
+def _culprit(rank: int, own: Stack, children: list[Stack], *, waiting: bool) -> str:
+    """Who is stuck, and where. `waiting`: the rank is in an exchange with others."""
+    if any(frame.filename.endswith("/utils/data/dataloader.py") for frame in own):
+        for stack in children:
+            if stack[0].name == "_worker_loop" and (line := _place(stack)):
+                return f"a loader worker of rank {rank} is stuck at {line}"
+    state = "waits for another rank, the network or its device" if waiting else "is stuck"
+    return f"rank {rank} {state} at {_place(own) or 'a place that it could not report'}"
 
 
 if __name__ == "__main__":

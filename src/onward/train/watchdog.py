@@ -1,6 +1,6 @@
 """A rank's side of the watchdog. A thread renews the heartbeat and looks for `onward stop`.
 
-Hangs are judged by `runs.sentinel`, in a process of its own, since a hang may hold the GIL.
+Hangs are judged by `sentinel.py`, in a process of its own, since a hang may hold the GIL.
 """
 
 import faulthandler

@@ -29,6 +29,8 @@ def task(model: nn.Module, batch: Any) -> torch.Tensor:
 class Witness(Hook):
     """Owns this rank's note of what it finds on its node."""
 
+    self_contained = True
+
     def __init__(self, pause_at: int) -> None:
         self._pause_at = pause_at
 

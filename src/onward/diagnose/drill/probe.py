@@ -27,6 +27,8 @@ def _hash(value: Any) -> str:
 class Probe(Hook):
     """Owns this rank's file of hashes, and the cues to interrupt on."""
 
+    self_contained = True
+
     def __init__(self, pause_at: int | None = None, kill_at: int | None = None) -> None:
         self._cues = {pause_at: signal.SIGTERM, kill_at: signal.SIGKILL}
         self._batch = ""  # the last that was fetched: one before it was dropped, or did not fit

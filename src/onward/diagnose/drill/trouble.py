@@ -11,6 +11,8 @@ from onward.train.trainer import Hook, Trainer, engine_of
 class Trouble(Hook):
     """After `step` updates, batches count as spikes until the job has recovered, and rank 0 runs out of memory."""
 
+    self_contained = True
+
     def __init__(self, step: int, action: str) -> None:
         self._step = step
         self._action = action
