@@ -10,8 +10,8 @@ from types import ModuleType
 import pytest
 
 from onward.errors import InputError
-from onward.launch import snapshot, snapshot_files
-from onward.run import creation
+from onward.launch import frozen_code
+from onward.run import creation, source_files
 from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run, find_runs
 from onward_launchers import environment, rank
@@ -79,7 +79,7 @@ def test_code_and_small_files_are_frozen_and_nothing_else(here, said):
             "mlflow.db": "",
             "mlruns/1/a.py": "",
             "__pycache__/mine.pyc": "",
-            "corpus.txt": "x" * (snapshot_files.DATA_FILE_BYTES + 1),
+            "corpus.txt": "x" * (source_files.DATA_FILE_BYTES + 1),
             **{f"images/{n % 30}/{n}.png": "" for n in range(600)},
             **{f"{n}.jpg": "" for n in range(600)},
         },
@@ -89,7 +89,7 @@ def test_code_and_small_files_are_frozen_and_nothing_else(here, said):
     (here / "broken.py").symlink_to("nowhere")
     write(new_run("runs/toy/run_0").path, {"code/old.py": ""})
     run = new_run("runs/toy/run_1")
-    snapshot.freeze([run], run.path, [])
+    frozen_code.freeze([run], run.path, [])
     assert frozen(run) == set(kept)
     assert said == [
         "The frozen code leaves out, as data: corpus.txt, *.jpg, images. Jobs read those in place."
@@ -103,7 +103,7 @@ def test_a_repositorys_rules_hold_in_a_subfolder(here, monkeypatch):
     )
     monkeypatch.chdir("sub")
     run = new_run("run")
-    snapshot.freeze([run], run.path, [])
+    frozen_code.freeze([run], run.path, [])
     assert frozen(run) == {"c.py"}
 
 
@@ -117,7 +117,7 @@ def test_edits_after_freezing_reach_neither_the_project_nor_editable_installs(he
     monkeypatch.syspath_prepend(tmp_path / "lib")
     monkeypatch.syspath_prepend(here / "src")
     runs = [new_run(f"sweep/run_{index}") for index in range(2)]
-    snapshot.freeze(runs, here / "sweep", ["mine", "inner.models", "named", "torch.nn", "no_such_module"])
+    frozen_code.freeze(runs, here / "sweep", ["mine", "inner.models", "named", "torch.nn", "no_such_module"])
     for path in [*here.glob("*.py"), *here.glob("src/*/*.py"), *(tmp_path / "lib").rglob("*.py")]:
         path.write_text("VALUE = 0")
     moved = shutil.move(here / "sweep", tmp_path / "moved")
@@ -133,12 +133,12 @@ def test_edits_after_freezing_reach_neither_the_project_nor_editable_installs(he
 def test_resuming_after_a_fix_says_so_and_leaves_a_siblings_copy_alone(here, said):
     write(here, {"mine.py": "VALUE = 1"})
     first, second = (new_run(f"sweep/run_{index}") for index in range(2))
-    snapshot.freeze([first, second], here / "sweep", ["mine"])
+    frozen_code.freeze([first, second], here / "sweep", ["mine"])
     write(here, {"predictions.csv": "1,2"})
-    snapshot.freeze([first], here / "sweep", [])
+    frozen_code.freeze([first], here / "sweep", [])
     assert said == []
     write(here, {"mine.py": "VALUE = 2"})
-    snapshot.freeze([first], here / "sweep", ["mine"])
+    frozen_code.freeze([first], here / "sweep", ["mine"])
     assert said == ["The code has changed since the last launch (mine.py). Using the current code."]
     assert [evaluate(run, "import mine; print(mine.VALUE)") for run in (first, second)] == ["2", "1"]
     assert len(find_runs(here)) == 2
@@ -147,11 +147,11 @@ def test_resuming_after_a_fix_says_so_and_leaves_a_siblings_copy_alone(here, sai
 def test_a_fork_gets_its_own_copy_and_hears_of_a_change(here, said):
     write(here, {"mine.py": "VALUE = 1"})
     original = new_run("original")
-    snapshot.freeze([original], original.path, ["mine"])
+    frozen_code.freeze([original], original.path, ["mine"])
     for name, value in (("same", 1), ("other", 2)):
         write(here, {"mine.py": f"VALUE = {value}"})
         fork = creation.create_run(here / name, original.config(), code=original.read().code)
-        snapshot.freeze([fork], fork.path, ["mine"])
+        frozen_code.freeze([fork], fork.path, ["mine"])
         assert evaluate(fork, "import mine; print(mine.VALUE)") == str(value)
         assert len(said) == value - 1
 
@@ -159,20 +159,20 @@ def test_a_fork_gets_its_own_copy_and_hears_of_a_change(here, said):
 def test_past_the_limit_a_launch_is_refused_and_a_foreground_run_keeps_what_it_imports(here):
     write(here, {"mine.py": "import os; import helper", "helper.py": "", "other.py": ""})
     with (here / "huge.so").open("wb") as file:
-        file.truncate(snapshot_files.MAX_BYTES + 1)
+        file.truncate(source_files.MAX_BYTES + 1)
     run = new_run("run")
     with pytest.raises(InputError, match=r"100 MB.*\.gitignore"):
-        snapshot.freeze([run], run.path, ["mine"])
-    snapshot.freeze([run], run.path, ["mine"], required=False)
+        frozen_code.freeze([run], run.path, ["mine"])
+    frozen_code.freeze([run], run.path, ["mine"], required=False)
     assert frozen(run) == {"mine.py", "helper.py"}
 
 
 def test_a_package_that_is_too_large_is_imported_in_place_and_the_run_says_so(here, said):
     write(here, {".gitignore": "*.so", "big/__init__.py": "VALUE = 1"})
     with (here / "big/huge.so").open("wb") as file:
-        file.truncate(snapshot_files.MAX_BYTES + 1)
+        file.truncate(source_files.MAX_BYTES + 1)
     run = new_run("run")
-    snapshot.freeze([run], run.path, ["big"])
+    frozen_code.freeze([run], run.path, ["big"])
     assert evaluate(run, "import big; print(big.VALUE)") == "1"
     assert "big is too large to freeze" in run.read().warnings[0]
 
@@ -185,7 +185,7 @@ def test_ignored_modules_are_frozen_if_they_are_imported(here, monkeypatch):
     monkeypatch.setitem(sys.modules, "late_one", ModuleType("late_one"))
     sys.modules["late_one"].__file__ = str(here / "plugins/late_one.py")
     run = new_run("run")
-    snapshot.freeze([run], run.path, ["mine"])
+    frozen_code.freeze([run], run.path, ["mine"])
     assert frozen(run) == set(modules)
 
 
@@ -195,7 +195,7 @@ def test_data_beside_the_code_is_found_from_the_copy(here):
     write(here, {"mine.py": text, "rows/a.txt": "ab", "big.txt": "x" * (2 << 20), "small.txt": "abc"})
     write(here, {".gitignore": "rows/\nruns/\nscratch.py", "scratch.py": ""})
     run = new_run("runs/run")
-    snapshot.freeze([run], run.path, ["mine"])
+    frozen_code.freeze([run], run.path, ["mine"])
     sizes = "from mine import *; print(*(len(each.read_text()) for each in PATHS))"
     assert evaluate(run, sizes) == f"2 {2 << 20} 3"
     copy = Path(environment.frozen_path(run)[0])
@@ -210,11 +210,11 @@ def test_what_is_installed_on_pythonpath_is_imported_in_place(here, monkeypatch,
         folder, {"library/__init__.py": "", "library-1.dist-info/RECORD": record, "own.py": "import library"}
     )
     with (folder / "library/huge.so").open("wb") as file:
-        file.truncate(snapshot_files.MAX_BYTES + 1)
+        file.truncate(source_files.MAX_BYTES + 1)
     monkeypatch.setenv("PYTHONPATH", str(folder))
     monkeypatch.syspath_prepend(folder)
     run = new_run("run")
-    snapshot.freeze([run], run.path, ["library", "own"])
+    frozen_code.freeze([run], run.path, ["library", "own"])
     own, library = evaluate(run, "import own; print(own.__file__, own.library.__file__)").split()
     assert Path(own).is_relative_to(run.path) and Path(library).is_relative_to(folder)
     assert not run.read().warnings
@@ -228,7 +228,7 @@ def test_no_copy_is_more_readable_than_its_source(here, tmp_path):
         folder.chmod(0o700)
 
     def readable(run):
-        snapshot.freeze([run], run.path, [])
+        frozen_code.freeze([run], run.path, [])
         copy = Path(environment.frozen_path(run)[0])
         closed = [path for path in [copy, *copy.rglob("*")] if not path.stat().st_mode & 0o055]
         return {
@@ -245,7 +245,7 @@ def test_no_copy_is_more_readable_than_its_source(here, tmp_path):
 def test_each_checkpoint_keeps_the_code_that_trained_it_in_a_fork_too(here):
     def launch(run, value, *steps):
         write(here, {"mine.py": f"VALUE = {value}"})
-        snapshot.freeze([run], run.path, ["mine"])
+        frozen_code.freeze([run], run.path, ["mine"])
         for step in steps:
             folder = run.checkpoints.staging(step, "test")
             write(folder, {"config.yaml": "run: {name: toy}"})
@@ -268,7 +268,7 @@ def test_a_large_data_folder_is_not_looked_through(here, monkeypatch):
     write(here, {f"images/{n % 50}/{n}.png": "" for n in range(5000)})
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    assert snapshot_files.Selection(here).scan().left_out == [here / "images"]
+    assert source_files.Selection(here).scan().left_out == [here / "images"]
     assert len(listed) < 10
 
 
@@ -283,5 +283,5 @@ def test_a_listing_that_falters_loses_no_folder(here, monkeypatch):
 
     run = new_run("run")
     monkeypatch.setattr(os, "scandir", faltering)
-    snapshot.freeze([run], run.path, [])
+    frozen_code.freeze([run], run.path, [])
     assert not faults and frozen(run) == {"pack/__init__.py"}

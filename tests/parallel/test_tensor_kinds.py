@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from onward import Data, InputError, Run
-from onward.cli import arguments, export
+from onward.cli import arguments
+from onward.cli.results import export
 from onward.hooks.ema import EMA
 from onward.hooks.grad_norms import GradNorms
 from onward.model import precision
@@ -31,7 +32,7 @@ def train(run, model, hooks=(), dtype=torch.float32, **settings):
 
 
 def exported(*words):
-    export.run(arguments.parse(["export", *words]))
+    export(arguments.parse(["export", *words]))
 
 
 def dense(state):

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from onward import Data, InputError
-from onward.cli import arguments, export
+from onward.cli import arguments
+from onward.cli.results import export
 from onward.hooks.ema import EMA
 from onward.recipes.huggingface import causal_lm
 from onward.run.checkpoints import Checkpoint
@@ -47,7 +48,7 @@ def train(model, hooks=(), tokenizer=None):
 
 
 def exported(*words):
-    export.run(arguments.parse(["export", *words]))
+    export(arguments.parse(["export", *words]))
 
 
 def score(folder):

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from onward import Data, InputError
 from onward.checkpoint import huggingface
-from onward.cli import arguments, export
+from onward.cli import arguments
+from onward.cli.results import export
 from onward.recipes.huggingface import causal_lm
 from onward.recipes.next_token import NextToken
 from onward.results import loading
@@ -43,7 +44,7 @@ def train(model, ids=IDS, run="run", tokenizer=None, **settings):
 
 
 def exported(*words):
-    export.run(arguments.parse(["export", *words]))
+    export(arguments.parse(["export", *words]))
 
 
 def score(model, ids=IDS):

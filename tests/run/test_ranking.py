@@ -7,11 +7,11 @@ from support.searches import arrive, ended_sweep, waiting_sweep
 
 
 def order(sweep):
-    return [each.run.path.name for each in ranking.rank(sweep.path, sweep.records(), sweep.plan())]
+    return [each.run.path.name for each in ranking.entries_of(ranking.rank(sweep, sweep.records()))]
 
 
 def groups(sweep):
-    found = ranking.group(ranking.rank(sweep.path, sweep.records(), sweep.plan()), sweep.plan())
+    found = ranking.rank(sweep, sweep.records())
     return [(each.settings["lr"], len(each.scores), each.mean, each.unfinished) for each in found]
 
 

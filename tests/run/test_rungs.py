@@ -7,7 +7,7 @@ import pytest
 
 from onward.errors import InputError
 from onward.search import rungs
-from onward.search.sweep import Plan
+from onward.search.sweep import SweepSpec
 from support.searches import arrive, waiting_sweep
 
 
@@ -52,7 +52,9 @@ def test_latecomers_are_ranked_among_all_that_reached_the_rung():
     earlier = {"a": rungs.Verdict(2.0, True), "b": rungs.Verdict(3.0, False), "c": rungs.Verdict(4.0, False)}
     settings = {name: name for name in "abcdef"}
     for late, goes_on in [((1.0, 1.5, 5.0), ["d", "e"]), ((3.5, 5.0, 6.0), [])]:
-        verdicts = rungs.judge(rungs.Rung(earlier, dict(zip("def", late, strict=True))), settings, Plan())
+        verdicts = rungs.judge(
+            rungs.Rung(earlier, dict(zip("def", late, strict=True))), settings, SweepSpec()
+        )
         assert verdicts.keys() == set("def")
         assert [name for name, verdict in verdicts.items() if verdict.goes_on] == goes_on
 

@@ -5,7 +5,7 @@ import pytest
 from onward.config import trees
 from onward.run import creation
 from onward.run.directory import Run
-from onward.search import swept
+from onward.search import varying
 
 VALUES = [1e-8, "1e-8", 10, "010", "12:00", True, "true", None, "", "a: b\n# c", [0.9, {"x": ["1"]}], "thé"]
 EXPECTED = {f"run_{number}": {"model.value": value} for number, value in enumerate(VALUES)}
@@ -27,21 +27,21 @@ def records(tmp_path, configs):
 
 @pytest.fixture
 def noted(tmp_path, configs, records):
-    swept.store(tmp_path, {name: trees.flatten(config) for name, config in configs.items()}, [{}])
+    varying.store(tmp_path, {name: trees.flatten(config) for name, config in configs.items()}, [{}])
 
 
 def test_a_sweep_without_a_note_gives_each_value_with_its_type(tmp_path, records):
-    assert repr(swept.read(tmp_path, records)) == repr(EXPECTED)
+    assert repr(varying.read(tmp_path, records)) == repr(EXPECTED)
 
 
 def test_a_note_spares_reading_the_configs(tmp_path, records, noted):
     for name in records:
         (tmp_path / name / "config.yaml").unlink()
-    assert repr(swept.read(tmp_path, records)) == repr(EXPECTED)
+    assert repr(varying.read(tmp_path, records)) == repr(EXPECTED)
 
 
 def test_a_note_gives_way_to_a_config_that_was_changed(tmp_path, configs, records, noted):
     run = Run(tmp_path / "run_0")
     run.change_config(trees.merge(configs["run_0"], {"model": {"depth": 3}}))
-    found = swept.read(tmp_path, {**records, "run_0": run.read()})
+    found = varying.read(tmp_path, {**records, "run_0": run.read()})
     assert [row["model.depth"] for row in found.values()] == [3] + [2] * (len(VALUES) - 1)

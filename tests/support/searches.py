@@ -2,20 +2,20 @@
 
 from onward.run import creation, journal, writer
 from onward.run.record import Trial
-from onward.search import swept
-from onward.search.sweep import Plan, Sweep
+from onward.search import varying
+from onward.search.sweep import Sweep, SweepSpec
 
 
 def waiting_sweep(path, count, mode="min", values=lambda number: {"lr": 0.001 * (1 + number)}):
     path.mkdir()
     identity = creation.open_sweep(path, "search")
     sweep = Sweep(path)
-    sweep.store(Plan(is_search=True, rungs=["10"], mode=mode))
+    sweep.store(SweepSpec(is_search=True, rungs=["10"], mode=mode))
     table = {f"run_{number}": values(number) for number in range(count)}
     for name, config in table.items():
         trial = Trial(name, [[10, "updates"]])
         creation.create_run(path / name, {**config, "run": {"name": "search"}}, sweep=identity, trial=trial)
-    swept.store(path, table, [{}])
+    varying.store(path, table, [{}])
     return sweep
 
 
@@ -36,7 +36,7 @@ def ended_sweep(path, ends, mode="min"):
     path.mkdir()
     identity = creation.open_sweep(path, "grid")
     sweep = Sweep(path)
-    sweep.store(Plan(mode=mode))
+    sweep.store(SweepSpec(mode=mode))
     table = {}
     for lr, seeds in ends.items():
         for seed, end in enumerate(seeds):
@@ -46,5 +46,5 @@ def ended_sweep(path, ends, mode="min"):
             with run.editing() as record:
                 record.status = status
                 record.best = score and {"metric": "val/loss", "mode": mode, "value": score, "step": 10}
-    swept.store(path, table, [{}])
+    varying.store(path, table, [{}])
     return sweep

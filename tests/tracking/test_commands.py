@@ -10,7 +10,7 @@ from argparse import Namespace
 import psutil
 import pytest
 
-from onward.cli import sync as sync_command
+from onward.cli.tracking import sync as sync_command
 from onward.errors import InputError
 from onward.tracking import server
 
@@ -23,21 +23,21 @@ def test_sync_reports_a_bad_run_and_a_dead_server_and_syncs_the_rest(trainee, st
         trainee("run_1", settings)
         trainee("run_2", settings)
         good = trainee("run_3").start().train(1, 2).end("lost")
-        assert sync_command.run(Namespace(path=None, uri=None)) == 1
+        assert sync_command(Namespace(path=None, uri=None)) == 1
     damaged, unreachable, summary = said
     assert "runs/run_0 is not synced" in damaged and "damaged" in damaged
     assert "cannot be reached" in unreachable
     assert summary == f"1 run is up to date in {store.uri}."
     assert store.of(good.run).info.status == "KILLED"
-    assert sync_command.run(Namespace(path="runs/run_1", uri="sqlite:///mlflow.db")) == 0
+    assert sync_command(Namespace(path="runs/run_1", uri="sqlite:///mlflow.db")) == 0
     assert len(store.runs()) == 2
 
 
 def test_a_folder_without_runs_a_bad_uri_and_a_taken_port_are_refused(project):
     with pytest.raises(InputError, match="no runs in nowhere"):
-        sync_command.run(Namespace(path="nowhere", uri=None))
+        sync_command(Namespace(path="nowhere", uri=None))
     with pytest.raises(InputError, match="names a folder"):
-        sync_command.run(Namespace(path=None, uri="mlruns"))
+        sync_command(Namespace(path=None, uri="mlruns"))
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="leave out --port"):
         server.free_port(taken.getsockname()[1])
 

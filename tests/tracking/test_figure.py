@@ -20,7 +20,7 @@ def test_pruned_runs_are_fainter_and_one_that_blew_up_flattens_nothing(tmp_path)
     sweep = decided(tmp_path / "sweep", [1e9, 2.0, 1.0, 3.0, None, 2.5, 2.6, 2.7, 2.8], values=values)
     figure.renew(sweep)
     assert sweep.figure.read_bytes().startswith(b"\x89PNG")
-    drawn = figure.draw(sweep, ranking.rank(sweep.path, sweep.records(), sweep.plan()))
+    drawn = figure.draw(sweep, ranking.rank(sweep, sweep.records()))
     _, curves, by_rate, by_note = drawn.axes
     faint = {line.get_ydata()[0] for line in curves.lines if line.get_alpha() < 0.5}
     assert {1e9, 3.0, 2.6} < faint and not faint & {1.0, 2.0, 2.5}
@@ -31,7 +31,7 @@ def test_pruned_runs_are_fainter_and_one_that_blew_up_flattens_nothing(tmp_path)
 
 def drawn_for(path, table):
     sweep = decided(path, [1.0 + number for number in range(len(table))], values=table.__getitem__)
-    drawn = figure.draw(sweep, ranking.rank(sweep.path, sweep.records(), sweep.plan()))
+    drawn = figure.draw(sweep, ranking.rank(sweep, sweep.records()))
     drawn.draw_without_rendering()
     return drawn
 

@@ -3,7 +3,7 @@
 import html
 import json
 
-from onward.search import ranking, rungs, swept
+from onward.search import ranking, rungs, varying
 from onward.tracking import figure
 from onward.tracking.syncing import Sync
 from support.searches import arrive, ended_sweep, waiting_sweep
@@ -46,7 +46,7 @@ def test_the_figure_draws_means_and_names_the_winner(tmp_path):
     for run in runs_of(sweep):
         metrics = {"train/loss": 1.0, "val/loss": run.read().best["value"]}
         run.journal.write_text(json.dumps({"step": 10, "time": 0, "metrics": metrics}) + "\n")
-    drawn = figure.draw(sweep, ranking.rank(sweep.path, sweep.records(), sweep.plan()))
+    drawn = figure.draw(sweep, ranking.rank(sweep, sweep.records()))
     _, curves, by_rate = drawn.axes
     assert sorted(line.get_ydata()[0] for line in curves.lines) == [3.0, 5.0]
     assert sorted(line.get_ydata()[0] for line in by_rate.lines) == [3.0, 5.0]
@@ -68,8 +68,8 @@ def test_the_table_has_the_status_of_a_killed_run_and_of_one_at_a_rung(project, 
 def test_a_run_is_named_and_tagged_by_the_option_that_was_typed(project, store, sync):
     sweep = ended_sweep(project / "sweep_0", {0.1: [1.0], 0.2: [2.0]})
     options = {"run_0": {"experiment": "slow"}, "run_1": {"experiment": "fast"}}
-    swept.store_axes(sweep.path, swept.Axes(options=options, followers=["lr"]))
-    swept.store(sweep.path, {name: sweep.run(name).config() for name in options}, [{}])
+    varying.store_axes(sweep.path, varying.Axes(options=options, followers=["lr"]))
+    varying.store(sweep.path, {name: sweep.run(name).config() for name in options}, [{}])
     assert sync(*runs_of(sweep))
     (found,) = store.runs("tags.experiment = 'fast'")
     assert found.info.run_name == "experiment=fast (sweep_0/run_1)"

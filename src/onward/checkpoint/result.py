@@ -89,8 +89,10 @@ def describe_unfinished(given: str | Path) -> str | None:
         records = sweep.records().items()
         ended = ("finished", "pruned")
         left = [name for name, each in records if each.status not in ended and not each.failed_for_good()]
-        if left or sweep.plan().driver:
+        if left or sweep.spec().driver:
             return f"{given} has not finished: {abridge(left, 3) or 'its sweeper'} has more to do"
+        if any(each.status == "finished" and ranking.score_of(each) is not None for _, each in records):
+            return None  # such a run ranks above any that is unfinished
     elif not Run(given).exists():
         return None
     run = run_of(given)

@@ -1,10 +1,12 @@
-"""The commands and their flags."""
+"""The commands and their flags, and tab completion of them."""
 
+import os
 import re
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
+from contextlib import suppress
 from typing import NoReturn
 
-from onward.errors import suggest
+from onward.errors import InputError, suggest
 
 _TRAIN = """\
 examples:
@@ -16,7 +18,7 @@ examples:
 groups: model data task optimizer scheduler launcher hooks experiment
 Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
 
-
+_COMPOSING = ("train", "drill", "doctor")  # the commands that take Hydra's flags
 _SPLITS = "train, val, test, or one named set such as test/hard"
 
 
@@ -125,17 +127,44 @@ def flags_by_command() -> dict[str, list[str]]:
     return {name: re.findall(r"--[\w-]+", parser.format_help()) for name, parser in _parsers()[1].items()}
 
 
-def parse(words: list[str]) -> Namespace:
+def parse(argv: list[str]) -> Namespace:
     top, commands = _parsers()
-    if not words or words[0] in ("-h", "--help"):
+    if not argv or argv[0] in ("-h", "--help"):
         top.print_help()
-        top.exit(0 if words else 2)
-    name, *rest = words
+        top.exit(0 if argv else 2)
+    name, *rest = argv
     for flag in ("-sc", "--shell-completion"):
-        if flag in words and name in (flag, "train", "drill", "doctor"):
-            return Namespace(command="completion", words=words[words.index(flag) + 1 :])
+        if flag in argv and name in (flag, *_COMPOSING):
+            return Namespace(command="complete", argv=argv[argv.index(flag) + 1 :])
     if name not in commands:
         top.exit(2, f"Error: {name} is not a command. {suggest(name, commands)}\n")
-    if name in ("train", "drill", "doctor") and not {"-h", "--help"} & set(rest):
-        return Namespace(command=name, words=rest)  # Hydra's parser reads these
+    if name in _COMPOSING and not {"-h", "--help"} & set(rest):
+        return Namespace(command=name, argv=rest)  # Hydra's parser reads these
     return commands[name].parse_intermixed_args(rest)
+
+
+def complete(arguments: Namespace) -> int:
+    """Hydra's shell code knows nothing of commands, so it asks `onward -sc query=SHELL`."""
+    action, _, shell = " ".join(arguments.argv).partition("=")
+    if action not in ("install", "uninstall", "query") or shell not in ("bash", "zsh", "fish"):
+        raise InputError("-sc takes install=SHELL or uninstall=SHELL, where SHELL is bash, zsh or fish.")
+    if action != "query":
+        _ask_hydra(arguments.argv[0], [])
+        return 0
+    line = os.environ.get("COMP_LINE", "")
+    line = line[: int(os.environ.get("COMP_POINT") or len(line))]
+    *before, word = (line.split()[1:] + ([""] if line[-1:].isspace() else [])) or [""]
+    commands = flags_by_command()
+    if not before or word.startswith("-"):
+        choices = commands.get(before[0], []) if before else commands
+        print("\n".join(choice for choice in choices if choice.startswith(word)))
+    elif before[0] in _COMPOSING or (before[0] in ("resume", "eval") and len(before) > 1):
+        with suppress(InputError):  # a mistake earlier in the line is told of when the command runs
+            _ask_hydra(arguments.argv[0], before[1:] if before[0] in _COMPOSING else [], word)
+    return 0  # the shell offers files where nothing else is
+
+
+def _ask_hydra(request: str, before: list[str], word: str = "") -> None:
+    from onward.cli import hydra_flags  # commands and flags are completed without the wait for Hydra
+
+    hydra_flags.complete(request, before, word)

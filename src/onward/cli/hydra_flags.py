@@ -1,5 +1,6 @@
-"""Hydra's own flags: those that say where configs are, and those that print instead of running."""
+"""Hydra's own flags: those that say where configs are, print instead of running, or complete a line."""
 
+import os
 import sys
 from argparse import Namespace
 from typing import Any, NoReturn
@@ -10,14 +11,14 @@ from onward.errors import InputError
 from onward.job import execution
 
 
-def read_flags(words: list[str]) -> tuple[Namespace, Composer]:
+def read_flags(argv: list[str]) -> tuple[Namespace, Composer]:
     def refuse(message: str) -> NoReturn:
         raise InputError(f"{message}. Settings are written key=value; see `onward train --help`.")
 
     execution.make_importable()  # for the plugins in ./hydra_plugins
     parser = hydra_adapter.flag_parser()
     parser.error = refuse  # type: ignore[method-assign]
-    flags = parser.parse_intermixed_args(words)
+    flags = parser.parse_intermixed_args(argv)
     if flags.experimental_rerun:
         raise InputError("--experimental-rerun is not supported. Use `onward resume RUN`.")
     folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
@@ -46,3 +47,16 @@ def _print_package(node: Any, package: str | None) -> None:
             raise InputError(f"The config has no {package}. Leave out --package to see what it has.")
         node = node[name]
     sys.stdout.write(yaml_files.dump(node))
+
+
+def complete(request: str, before: list[str], word: str = "") -> None:
+    """Answer a `request` of `-sc`, for the `word` that is being typed after the arguments `before`."""
+    flags, composer = read_flags(before)
+    # Only the choices of files change which keys there are, and Hydra would refuse a key without its +.
+    chosen = [each for each in composer.parse(flags.overrides, sweeping=True) if not each.is_sweep_override()]
+    lines = [composer.for_hydra(each) for each in chosen if composer.is_for_hydra(each)]
+    composer.base(chosen)
+    os.environ["COMP_LINE"] = " ".join(["onward", *lines, word])
+    sys.argv[0] = "onward"  # the command that Hydra's shell code completes
+    flags.shell_completion = True
+    composer.hydra.show(flags, [request])

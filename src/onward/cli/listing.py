@@ -13,7 +13,7 @@ from onward.run import disk, events, status
 from onward.run.directory import Run
 from onward.run.record import Record, Status
 from onward.search import ranking, rungs
-from onward.search.sweep import Plan, Sweep
+from onward.search.sweep import Sweep, SweepSpec
 from onward_launchers import outcomes
 
 log = logging.getLogger(__name__)
@@ -81,26 +81,24 @@ class Folder:
     """A sweep or another folder, and its runs, best first."""
 
     sweep: Sweep
-    plan: Plan
+    spec: SweepSpec
+    groups: list[ranking.Group]
     rows: list[Row]
-
-    def groups(self) -> list[ranking.Group]:
-        return ranking.group(list(self.rows), self.plan)
 
     def describe_search(self) -> list[str]:
         """A line for each rung, or one for a sweeper that has not finished."""
-        if self.plan.was_cut_short():
+        if self.spec.was_cut_short():
             return [
-                f"This search is not complete: {self.plan.sweeper} was interrupted, and only its own process "
+                f"This search is not complete: {self.spec.sweeper} was interrupted, and only its own process "
                 "chooses more runs. Start it again, or use search.trials, which needs no such process."
             ]
-        if not self.plan.rungs:
+        if not self.spec.rungs:
             return []
         rows = self.rows if len(self.rows) > 1 else self._all_rows()
         words = {row.run.path.name: row.word for row in rows}
         records = {row.run.path.name: row.record for row in rows}
-        standing = rungs.standing(records, rungs.read_verdicts(self.sweep, len(self.plan.rungs)))
-        lines = [_describe_rung(*pair, words) for pair in zip(self.plan.rungs, standing, strict=True)]
+        standing = rungs.standing(records, rungs.read_verdicts(self.sweep, len(self.spec.rungs)))
+        lines = [_describe_rung(*pair, words) for pair in zip(self.spec.rungs, standing, strict=True)]
         trials = [each.trial for each in records.values() if each.trial]
         if any(unit == "seconds" for trial in trials for _, unit in trial.rungs):
             lines.append(rungs.BY_THE_CLOCK)
@@ -148,8 +146,9 @@ def folders(runs: list[Run]) -> list[Folder]:
     queue = status.Queue()
     found = []
     for path, own in records.items():
-        plan = Sweep(path).plan()
-        entries = ranking.rank(path, own, plan)
+        sweep = Sweep(path)
+        groups = ranking.rank(sweep, own)
+        entries = ranking.entries_of(groups)
         rows = [Row(**vars(each), status=status.read(each.run, each.record, queue)) for each in entries]
-        found.append(Folder(Sweep(path), plan, rows))
+        found.append(Folder(sweep, sweep.spec(), groups, rows))
     return found

@@ -1,12 +1,18 @@
 """`onward status`: the runs below a path, as tables, JSON or CSV."""
 
+import csv
+import io
+import json
 import logging
+import math
 import shlex
+import sys
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onward.cli import listing, spreadsheet, tables
+from onward.cli import listing, tables
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
 from onward.run import files
@@ -15,8 +21,10 @@ from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
 
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
-def run(arguments: Namespace) -> int:
+
+def status(arguments: Namespace) -> int:
     path = Path(arguments.path or default_root()).expanduser()
     runs = find_runs(path)
     if arguments.path and not runs and not path.is_dir():
@@ -27,7 +35,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print(files.to_json(_group_data(folders) if arguments.groups else _run_data(folders)), end="")
     elif arguments.csv:
-        spreadsheet.write(_group_cells(folders) if arguments.groups else _run_cells(folders))
+        _write_csv(_group_cells(folders) if arguments.groups else _run_cells(folders))
     elif runs:
         log.info("\n\n".join(tables.render(each, only_groups=arguments.groups) for each in folders))
     else:
@@ -64,7 +72,7 @@ def _group_data(folders: list[Folder]) -> list[dict[str, Any]]:
             "unfinished": group.unfinished,
         }
         for folder in folders
-        for group in folder.groups()
+        for group in folder.groups
     ]
 
 
@@ -121,3 +129,23 @@ def _as_json(row: Row) -> dict[str, Any]:
         "excluded_nodes": record.ticket.excluded if record.ticket else [],
         "mlflow_run_id": record.mlflow_run_id,
     }
+
+
+def _write_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    """In a form that a spreadsheet opens safely."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    if rows:
+        writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+    # Without the mark, Excel reads the file in the system's old encoding.
+    encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
+    sys.stdout.buffer.write(text.getvalue().encode(encoding, "backslashreplace"))
+
+
+def _cell(value: Any) -> Any:
+    if value is None or (type(value) in (int, float) and math.isfinite(value)):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"'{text}" if text.startswith(_FORMULA) or text.lstrip().startswith(_FORMULA) else text

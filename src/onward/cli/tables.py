@@ -8,7 +8,7 @@ from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
 from onward.run import events
 from onward.run.record import Record
-from onward.search import ranking, swept
+from onward.search import ranking, varying
 from onward.search.ranking import Group
 from onward.terminal import printable
 
@@ -24,8 +24,8 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
     rows = folder.rows
     counts = ", ".join(f"{count} {word}" for word, count in Counter(row.word for row in rows).items())
     lines = [f"{folder.sweep}: {counts}"]
-    groups = folder.groups()
-    has_repeats = any(map(folder.plan.is_repeated, rows[0].varying)) and len(groups) < len(rows)
+    groups = folder.groups
+    has_repeats = any(map(folder.spec.is_repeated, rows[0].varying)) and len(groups) < len(rows)
     if only_groups:
         lines += _group_table(groups)
     elif has_repeats and any(group.scores for group in groups):
@@ -65,7 +65,7 @@ def _group_table(groups: list[Group]) -> list[str]:
     keys = list(groups[0].settings)[:_MOST_KEYS]
     return _aligned(
         [
-            *((key, [swept.text(group.settings[key]) for group in groups]) for key in keys),
+            *((key, [varying.text(group.settings[key]) for group in groups]) for key in keys),
             (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
             ("deviation", ["" if group.deviation is None else f"{group.deviation:.2g}" for group in groups]),
             ("runs", [str(all_) if scored == all_ else f"{scored} of {all_}" for scored, all_ in counts]),
@@ -86,7 +86,7 @@ def _run_table(rows: list[Row]) -> list[str]:
     if any(lasts := [_score(row.last) if _has_moved_away(row) else "" for row in rows]):
         columns.append(("last", lasts))
     keys = list(rows[0].varying)
-    columns += [(key, [swept.text(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
+    columns += [(key, [varying.text(row.varying[key]) for row in rows]) for key in keys[:_MOST_KEYS]]
     if any(row.job for row in rows):
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]

@@ -32,6 +32,17 @@ def flatten(tree: Any, prefix: str = "", *, lists: bool = False) -> dict[str, An
     return {key: leaf for path, value in items for key, leaf in flatten(value, path, lists=lists).items()}
 
 
+def targets(config: Mapping[str, Any]) -> dict[str, str]:
+    """Each `_target_` at any depth, by its dotted key."""
+    flat = flatten(config, lists=True)
+    return {key: str(value) for key, value in flat.items() if key.endswith("._target_")}
+
+
+def target_modules(configs: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The top-level modules that the configs name."""
+    return sorted({target.partition(".")[0] for config in configs for target in targets(config).values()})
+
+
 def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Diff:
     """The keys whose values differ, each with its old and new value."""
     before = flatten(old, lists=True)

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,11 +11,11 @@ from onward.config import trees
 from onward.config.composing import Composed, Composer
 from onward.config.schema import Settings
 from onward.errors import InputError, abridge
-from onward.launch import checks
+from onward.run import upgrade
 from onward.run.record import Record, Trial
 from onward.search import drawing
 from onward.search.space import Flat, Space, axes_of, search_of, trial_of
-from onward.search.sweep import Plan, Sweep
+from onward.search.sweep import Sweep, SweepSpec
 
 
 class Addition:
@@ -34,13 +33,11 @@ class Addition:
         composer = Composer(before.folders, before.primary)
         self._records = records
         self._flat = {name: trees.flatten(each.config) for name, each in configs.items()}
-        self._space = Space(composer, _merged(composer, before.words, words))
+        self._space = Space(composer, _merged(composer, before.overrides, words))
         self.swept_keys = self._space.swept_keys
         self._check_typed(composer.parse(words, sweeping=True))
-        self._check_not_fewer(search_of(composer, composer.reader.axes(before.words)).trials)
-        self.plan = replace(
-            self._space.plan(), rungs=before.rungs, reduction=before.reduction, mode=before.mode
-        )
+        self._check_not_fewer(search_of(composer, composer.reader.axes(before.overrides)).trials)
+        self.plan = replace(self._space.spec(before.mode), rungs=before.rungs, reduction=before.reduction)
         present = {self._space.identity(each): name for name in records for each in self._versions(name)}
         missing = {
             self._space.identity(flat): point
@@ -53,7 +50,7 @@ class Addition:
         self.configs = {}
         for number, point in enumerate(self.points, first):
             config, references = composer.compose(point, number)
-            self.configs[f"run_{number}"] = Composed(checks.as_of(oldest, config), references)
+            self.configs[f"run_{number}"] = Composed(upgrade.as_of(oldest, config), references)
         self._check_comparable(sweep)
         points = {present[identity]: point for identity, point in missing.items() if identity in present}
         points.update(zip(self.configs, self.points, strict=True))
@@ -122,12 +119,11 @@ class Addition:
         return trials
 
 
-def plan_of(sweep: Sweep, records: Mapping[str, Record]) -> Plan:
+def plan_of(sweep: Sweep, records: Mapping[str, Record]) -> SweepSpec:
     """Release 1 stored none, but each run has the command."""
     if "plan" in sweep.read():
-        return sweep.plan()
-    command = shlex.split(next(iter(records.values())).command)
-    return Plan(words=[word for word in command if re.match(r"[+~]*\w[\w.@/$-]*=|~\w", word)])
+        return sweep.spec()
+    return SweepSpec(overrides=upgrade.launch_overrides(next(iter(records.values()))))
 
 
 def _merged(composer: Composer, stored: list[str], typed: list[str]) -> list[str]:

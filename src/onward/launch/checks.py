@@ -1,13 +1,14 @@
 """Refuses a config before anything is made or queued."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from onward.config import choices, fields, options, resolvers, search_path, trees
-from onward.config.schema import OBJECT_KEYS, SearchSettings, Settings, settings_in
+from onward.config import choices, fields, resolvers, search_path, trees
+from onward.config.schema import OBJECT_KEYS, Settings, settings_in
 from onward.errors import InputError, suggest
-from onward.run import changes, upgrade
+from onward.run import upgrade
 from onward.run.directory import Run
+from onward.tracking import stores
 
 
 def settings_of(config: Mapping[str, Any]) -> Settings:
@@ -18,36 +19,10 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
             raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *search_path.GROUPS})}")
     try:
         settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
-        changes.check_store(config)
+        stores.check_config(config)
     except InputError as error:
         raise InputError(trees.redact(str(error), config)) from None
     return settings
-
-
-def search_settings(config: Mapping[str, Any]) -> SearchSettings:
-    return fields.fill(SearchSettings, resolvers.resolve(config, "search"), "search.")
-
-
-def target_modules(configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    flat = (item for config in configs for item in trees.flatten(config, lists=True).items())
-    return sorted({str(value).partition(".")[0] for key, value in flat if key.endswith("._target_")})
-
-
-def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
-    kept = upgrade.with_direction(config, stored)
-    for group in ("model", "data", "task"):
-        node = config.get(group)
-        old = stored.get(group)
-        if not (isinstance(node, Mapping) and isinstance(old, Mapping)) or node.keys() <= old.keys():
-            continue
-        if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
-            takes = options.parameters(options.locate(target, group))
-            idle = {
-                key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
-            }
-            kept[group] = {key: value for key, value in node.items() if key not in idle}
-    return kept
 
 
 class DataFacts(NamedTuple):

@@ -87,7 +87,7 @@ def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
         groups.setdefault(key, (settings.launcher, []))[1].append(run)
     code = max(launch.launch(group, settings, wait=wait) for settings, group in groups.values())
     search = Sweep(runs[0].path.parent)
-    if sweep and code != 2 and groups.keys() == {""} and search.plan().rungs:
+    if sweep and code != 2 and groups.keys() == {""} and search.spec().rungs:
         return rounds._Rounds(search).finish(list(runs))
     return code
 

@@ -14,7 +14,7 @@ from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings, check_shard_ranks
 from onward.errors import InputError, abridge
 from onward.job import execution
-from onward.launch import checks, snapshot
+from onward.launch import checks, frozen_code
 from onward.run import changes, creation, disk, files, lifecycle, placement, status, upgrade
 from onward.run.directory import Run, find_runs
 from onward.run.record import Record
@@ -124,7 +124,7 @@ class LaunchTransaction:
         run = Run.open(path)
         job.run = run
         stored = execution.stored_config(run)
-        config = {**checks.as_of(stored, config), "run": stored["run"]}
+        config = {**upgrade.as_of(stored, config), "run": stored["run"]}
         differences = trees.diff(stored, config)
         refused = trees.keys_affecting_training(differences)
         if refused and not run.read().failed_before_saving():
@@ -202,8 +202,8 @@ def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -
         return 0
     foreground = in_foreground(jobs[0].settings.launcher, jobs[0].settings.device, sweep)
     if placement.own().rank == 0:
-        modules = checks.target_modules([job.composed.config for job in jobs])
-        snapshot.freeze(runs, home, modules, required=not foreground)
+        modules = trees.target_modules([job.composed.config for job in jobs])
+        frozen_code.freeze(runs, home, modules, required=not foreground)
         stores.announce(runs[0])
     if foreground:
         settings = jobs[0].settings

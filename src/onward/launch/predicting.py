@@ -9,7 +9,7 @@ from onward import signals, terminal
 from onward.config import trees, yaml_files
 from onward.errors import InputError
 from onward.job import execution
-from onward.launch import checks, snapshot
+from onward.launch import checks, frozen_code
 from onward.results.checkpoint_source import CheckpointSource, keys_of
 from onward.run import placement, predictions
 from onward_launchers import launch, one_off
@@ -50,7 +50,7 @@ def predict(request: Request) -> int:
             folder = out.with_name(f"{out.name}.job")
             code = []
             if launcher.kind == "slurm" and not launcher.dry_run:
-                code = snapshot.copy(Path.cwd(), folder, checks.target_modules([config]))
+                code = frozen_code.copy(Path.cwd(), folder, trees.target_modules([config]))
             call = "from onward.launch.predicting import main; main()"
             # The checkpoint itself, since a sweep or run may have another result by the time the job starts.
             found = str(trained.checkpoint.path)

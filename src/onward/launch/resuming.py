@@ -28,7 +28,7 @@ def is_in_a_search(run: Run) -> bool:
     """Whether a rung has yet to decide on the run."""
     record = run.read()
     sweep = Sweep(run.path.parent)
-    if record.trial is None or record.trial.passed == len(record.trial.rungs) or not sweep.plan().rungs:
+    if record.trial is None or record.trial.passed == len(record.trial.rungs) or not sweep.spec().rungs:
         return False
     return not rungs.is_given_up(sweep, run.path.name, record)
 

@@ -23,7 +23,7 @@ def start(sweep: Sweep, jobs: Sequence[launching.Job]) -> int:
     """Launch the `jobs`, and see to all that follows from their results. Returns the exit code."""
     code = launching.start(jobs, sweep.path, sweep=True)
     runs = [job.run for job in jobs if job.run]
-    if code != 2 and sweep.plan().rungs and all(job.settings.launcher.kind == "local" for job in jobs):
+    if code != 2 and sweep.spec().rungs and all(job.settings.launcher.kind == "local" for job in jobs):
         code = _Rounds(sweep).finish(runs)
     if not (signals.pending() or sweep.is_at_work()):
         mirror.close_sweep(sweep.path)

@@ -9,14 +9,14 @@ from onward.config import trees
 from onward.config.composing import Composed
 from onward.errors import InputError, abridge
 from onward.job import execution
-from onward.launch import budget, checks, launching, rounds, snapshot
+from onward.launch import budget, checks, frozen_code, launching, rounds
 from onward.launch.adding import Addition, plan_of
 from onward.launch.changing import Changer
 from onward.run import status
 from onward.run.directory import Run
 from onward.run.record import Record
-from onward.search import rungs, swept
-from onward.search.sweep import Plan, Sweep
+from onward.search import rungs, varying
+from onward.search.sweep import Sweep, SweepSpec
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
     if dry:
         return 0, []
     claims = launching.LaunchTransaction()
-    lasting = change.words_keeping_axes(plan.words)
+    lasting = change.words_keeping_axes(plan.overrides)
 
     def work() -> int:
         for name in wanted:
@@ -70,15 +70,15 @@ def resume(sweep: Sweep, words: list[str], only: Run | None = None) -> tuple[int
             claims.change(sweep.run(name), configs[name])
         if words and only is None and (jobs or waiting):
             claims.remember(sweep.file)
-            sweep.store(addition.plan if addition else replace(plan, words=[*plan.words, *lasting]))
+            sweep.store(addition.plan if addition else replace(plan, overrides=[*plan.overrides, *lasting]))
         for name, job in added.items():
             claims.open(job, sweep.path / name, sweep=next(iter(records.values())).sweep, trial=trials[name])
         if addition and added:
-            swept.store_axes(sweep.path, addition.axes)
-            swept.renew(sweep.path, sweep.records())
+            varying.store_axes(sweep.path, addition.axes)
+            varying.renew(sweep.path, sweep.records())
         if waiting and jobs:  # they are to go on with the same code as the others
-            modules = checks.target_modules([configs[name].config for name in waiting])
-            snapshot.freeze(list(map(sweep.run, waiting)), sweep.path, modules)
+            modules = trees.target_modules([configs[name].config for name in waiting])
+            frozen_code.freeze(list(map(sweep.run, waiting)), sweep.path, modules)
         return rounds.start(sweep, jobs) if jobs else 0
 
     code = claims.undo_if_refused(work)
@@ -123,7 +123,7 @@ def _show_resumed(sweep: Sweep, records: Mapping[str, Record], jobs: Sequence[la
         log.info(f"No run in {sweep} is left to resume.")
 
 
-def _check_changes(run: Run, composed: Composed, plan: Plan, *, alone: bool) -> None:
+def _check_changes(run: Run, composed: Composed, plan: SweepSpec, *, alone: bool) -> None:
     for key in trees.diff(execution.stored_config(run), composed.config):
         of_the_search = trees.section(key) == "search" and (alone or key != "search.trials")
         if of_the_search or (plan.rungs and key in _FIXED_BY_RUNGS):

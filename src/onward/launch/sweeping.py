@@ -19,9 +19,9 @@ from onward.launch import budget, checks, launching, rounds
 from onward.run import creation, status, upgrade
 from onward.run.directory import Run
 from onward.run.record import Trial
-from onward.search import swept
+from onward.search import varying
 from onward.search.space import Space, axes_of, trial_of
-from onward.search.sweep import Plan, Sweep
+from onward.search.sweep import Sweep, SweepSpec
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Launch:
         self.runs: list[Run] = []
         self.code = 0
 
-    def claim(self, settings: RunSettings, plan: Plan) -> Sweep:
+    def claim(self, settings: RunSettings, plan: SweepSpec) -> Sweep:
         if self.sweep is None:
             sweep = self.sweep = Sweep(creation.claim(settings, "sweep"))
             self._is_new = not sweep.exists()
@@ -56,7 +56,7 @@ class _Launch:
         """A grid or a search of Onward's own."""
         jobs = _check(space.configs)
         budget.check_rungs(jobs)
-        plan = space.plan()
+        plan = space.spec(jobs[0].settings.eval.mode)
         names = [f"run_{number}" for number in range(len(jobs))]
         settings: dict[str, str] = {}
         trials = [
@@ -103,9 +103,9 @@ class _Launch:
         self._points += points
         flat = {f"run_{number}": trees.flatten(each.config) for number, each in enumerate(self._configs)}
         named = dict(zip(flat, self._points, strict=True))
-        swept.store_axes(self.sweep.path, axes_of(self._composer, named, list(flat.values())))
+        varying.store_axes(self.sweep.path, axes_of(self._composer, named, list(flat.values())))
         if self._is_new:  # in one that is launched again, a refusal may yet put the earlier configs back
-            swept.store(self.sweep.path, flat, [each.references for each in self._configs])
+            varying.store(self.sweep.path, flat, [each.references for each in self._configs])
         return unfinished
 
 
@@ -116,8 +116,8 @@ def _check(configs: Sequence[Composed]) -> list[launching.Job]:
     return jobs
 
 
-def _require_same_rungs(sweep: Sweep, plan: Plan) -> None:
-    before = sweep.plan()
+def _require_same_rungs(sweep: Sweep, plan: SweepSpec) -> None:
+    before = sweep.spec()
     if before.rungs != plan.rungs or (plan.rungs and before.reduction != plan.reduction):
         raise InputError(
             f"{sweep} was started with other search.rungs or search.reduction. Name another run.dir."
@@ -143,14 +143,14 @@ def sweep(composer: Composer, words: list[str]) -> tuple[int, list[Run]]:
             if grid:  # refuses one that is too large, which Hydra would list whole
                 composer.reader.grid([*listed, *words])
             sweeper = None if grid else hydra.sweeper._target_.rpartition(".")[2]
-            _ask_sweeper(composer, given, state, Plan(words=[*listed, *words], sweeper=sweeper))
+            _ask_sweeper(composer, given, state, SweepSpec(overrides=[*listed, *words], sweeper=sweeper))
         return state.code
 
     code = state.claims.undo_if_refused(work)
     return code, [run for run in state.runs if run.exists()]
 
 
-def _ask_sweeper(composer: Composer, given: list[Override], state: _Launch, plan: Plan) -> None:
+def _ask_sweeper(composer: Composer, given: list[Override], state: _Launch, plan: SweepSpec) -> None:
     fixed = [each for each in given if not each.is_sweep_override()]
     own = [each for each in fixed if each.is_hydra_override()]
     settings = checks.settings_of(composer.compose(fixed).config)

@@ -14,7 +14,7 @@ from onward.config import options, resolvers, trees
 from onward.errors import InputError, abridge
 from onward.job import execution
 from onward.results import imports
-from onward.run import disk
+from onward.run import changes, disk
 from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.run.directory import Run
 from onward_launchers import environment
@@ -55,23 +55,20 @@ class CheckpointSource:
     def changed_config(self, words: list[str]) -> dict[str, Any]:
         """With the overrides that were typed. This enters the launch directory."""
         from onward.config.composing import Composed, Composer
-        from onward.launch.changing import Changer
 
         self.require_buildable()
-        if self.run is not None:
-            config = Changer(self.run, words)(self.run, self._with_newest_data(self.run)).config
-        else:
-            composer = Composer()
-            config = composer.change(Composed(self.config(), {}), composer.parse(words)).config
         self.enter()
-        return config
+        if self.run is not None:
+            return changes.apply_resume_overrides(self.run, words, self._with_newest_data(self.run)).config
+        composer = Composer()
+        return composer.change(Composed(self.config(), {}), composer.parse(words)).config
 
     def _with_newest_data(self, run: Run) -> dict[str, Any]:
         """A later resume may have named the data's new place, or a test set, and left the validation set as it was."""
         config = self.config()
         newest = run.checkpoints.all()[-1]
         data = disk.read_yaml(newest.path / "config.yaml").get("data")
-        alike = newest.era == self.checkpoint.era and _targets({"data": data}) == _targets(
+        alike = newest.era == self.checkpoint.era and trees.targets({"data": data}) == trees.targets(
             {"data": config["data"]}
         )
         return {**config, "data": data} if alike else config
@@ -97,7 +94,7 @@ class CheckpointSource:
         home = self.run.launch_dir() if self.run else Path.cwd()
         if self.run is None and (logged := self.checkpoint.path / LOGGED_CODE).is_dir():
             return [str(logged), str(home)]
-        targets = _targets(self.config()).values()
+        targets = trees.targets(self.config()).values()
         needed = required and any(not target.startswith(("onward.", "torch.")) for target in targets)
         frozen = environment.frozen_path(self.run, self.checkpoint.step) if self.run else [str(home)]
         if frozen == [str(home)]:
@@ -120,10 +117,10 @@ class CheckpointSource:
         `typed` are the overrides' keys.
         """
         resolved = resolvers.resolve(config)
-        stored = _targets(self.config())
+        stored = trees.targets(self.config())
         named = {
             key: options.locate(target, key.removesuffix("._target_"))
-            for key, target in _targets(resolved).items()
+            for key, target in trees.targets(resolved).items()
             if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
         }
         with imports.Code(self.folders()).active():
@@ -142,8 +139,8 @@ class CheckpointSource:
 
         if lack := _describe_lack(self.checkpoint):
             raise InputError(lack)
-        changes = trees.diff(self.config(), config)
-        named = {"data", "data_seed"} & {*map(trees.section, [*changes, *typed])}
+        differences = trees.diff(self.config(), config)
+        named = {"data", "data_seed"} & {*map(trees.section, [*differences, *typed])}
         saved = loading.saved_info(self.checkpoint)
         with self.importing(config, typed) as resolved:
             data = loading.build_data(self.checkpoint, resolved)
@@ -158,7 +155,7 @@ class CheckpointSource:
                 }
             data.info = {**data.info, **saved}
             trainer = from_config.trainer_for(data, resolved, huggingface.new_token_ids(self.checkpoint))
-            with results_of(trainer, self.run, self.checkpoint, changes) as results:
+            with results_of(trainer, self.run, self.checkpoint, differences) as results:
                 yield results
 
 
@@ -173,11 +170,6 @@ def _require_same_classes(now: Any, trained: Any) -> None:
 def keys_of(words: list[str]) -> list[str]:
     """Of overrides."""
     return [word.lstrip("+~").partition("=")[0] for word in words]
-
-
-def _targets(config: Mapping[str, Any]) -> dict[str, str]:
-    flat = trees.flatten(config, lists=True)
-    return {key: str(value) for key, value in flat.items() if key.endswith("._target_")}
 
 
 def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:

@@ -125,7 +125,7 @@ class Run:
         rows = []
         for folder in dict.fromkeys(run.path.parent for run in runs):
             records = {run.path.name: run.read() for run in runs if run.path.parent == folder}
-            for entry in ranking.rank(folder, records, Sweep(folder).plan()):
+            for entry in ranking.entries_of(ranking.rank(Sweep(folder), records)):
                 best = entry.record.best or {}
                 newest = journal.last(entry.run.journal)["metrics"]
                 rows.append(

@@ -2,21 +2,41 @@
 
 import json
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onward.config import resolvers, secrets, trees, yaml_files
+from onward.config import trees, yaml_files
 from onward.errors import InputError
-from onward.run import disk
-from onward.run.directory import find_runs
-from onward.tracking import stores
+from onward.run import disk, upgrade
+from onward.run.directory import Run, find_runs
+
+if TYPE_CHECKING:  # a script does without Hydra
+    from onward.config.composing import Composed, Composer
 
 log = logging.getLogger(__name__)
 
 _RED = 31
 _GREEN = 32
+
+
+def apply_resume_overrides(
+    run: Run,
+    overrides: Sequence[str],
+    config: Mapping[str, Any] | None = None,
+    composer: "Composer | None" = None,
+) -> "Composed":
+    """The run's config, or a checkpoint's `config`, with what was typed. Enter its launch directory first."""
+    from onward.config.composing import Composed, Composer
+    from onward.config.relative_paths import rebased
+
+    stored = trees.with_defaults(config or run.config())
+    references = run.read().references
+    if not overrides:
+        return Composed(stored, references)
+    composer = composer or Composer()
+    typed = composer.parse([rebased(each, Run.typed_in or Path.cwd(), stored) for each in overrides])
+    return composer.change(Composed(upgrade.with_launch_date(stored, run), references), typed)
 
 
 def show(differences: trees.Diff) -> None:
@@ -61,13 +81,3 @@ def shareable(path: Path) -> bytes:
     if trees.secrets_in(config):
         return yaml_files.dump(trees.without_secrets(config)).encode()
     return disk.read_bytes(path)
-
-
-def check_store(config: Mapping[str, Any]) -> None:
-    if secrets.find(str(config["mlflow"]["uri"])):
-        raise InputError(
-            "mlflow.uri holds a password, which would be written to the run's files. Use MLFLOW_TRACKING_USERNAME "
-            "and MLFLOW_TRACKING_PASSWORD, or write ${oc.env:NAME} in its place."
-        )
-    if uri := resolvers.resolve(config, "mlflow")["uri"] or os.environ.get("MLFLOW_TRACKING_URI"):
-        stores.check_uri(uri)

@@ -2,16 +2,18 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from datetime import date
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from onward.config import resolvers
+from onward.config import options, resolvers
 from onward.run import disk
 from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
 from onward.run.directory import Run
+from onward.run.record import Record
 
 READ_ANEW = (
     "This run's data is read correctly from here on. Its files now give other tokens than they did under the "
@@ -124,3 +126,25 @@ def with_launch_date(node: Any, run: Run | None) -> Any:
     day = date.fromtimestamp(run.read().created)
     call = r"""(?<!\\)\$\{date:\s*['"]?([^${}'"]*)['"]?\}"""
     return re.sub(call, lambda match: day.strftime(match[1] or "%Y-%m-%d"), node)
+
+
+def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
+    kept = with_direction(config, stored)
+    for group in ("model", "data", "task"):
+        node = config.get(group)
+        old = stored.get(group)
+        if not (isinstance(node, Mapping) and isinstance(old, Mapping)) or node.keys() <= old.keys():
+            continue
+        if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
+            takes = options.parameters(options.locate(target, group))
+            idle = {
+                key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
+            }
+            kept[group] = {key: value for key, value in node.items() if key not in idle}
+    return kept
+
+
+def launch_overrides(record: Record) -> list[str]:
+    """Those of a sweep that did not store them, from the command that each of its runs has."""
+    return [word for word in shlex.split(record.command) if re.match(r"[+~]*\w[\w.@/$-]*=|~\w", word)]

@@ -11,8 +11,14 @@ from onward.config import trees
 from onward.errors import abridge
 from onward.run.directory import Run
 from onward.run.record import Record, Status
-from onward.search import rungs, swept
-from onward.search.sweep import Plan, Sweep
+from onward.search import rungs, varying
+from onward.search.sweep import Sweep, SweepSpec
+
+
+def score_of(record: Record) -> float | None:
+    """A run's best value of `eval.metric`."""
+    value = float(record.best["value"]) if record.best else math.nan
+    return value if math.isfinite(value) else None
 
 
 @dataclass
@@ -25,9 +31,7 @@ class Entry:
 
     @property
     def score(self) -> float | None:
-        """Its best value of `eval.metric`."""
-        value = float(self.record.best["value"]) if self.record.best else math.nan
-        return value if math.isfinite(value) else None
+        return score_of(self.record)
 
     @property
     def last(self) -> float | None:
@@ -84,10 +88,14 @@ class Group:
         return f"{len(self.counted)} of {len(self.entries)}" if self.unfinished else str(len(self.entries))
 
 
+def entries_of(groups: Sequence[Group]) -> list[Entry]:
+    return [entry for group in groups for entry in group.entries]
+
+
 def winner(folder: Path) -> Entry | None:
     """The best run of the best setting, which leads every table. None unless one score tells the runs apart."""
     sweep = Sweep(folder)
-    entries = rank(folder, sweep.records(), sweep.plan())
+    entries = entries_of(rank(sweep, sweep.records()))
     return entries[0] if len(entries) == 1 or are_comparable(entries) else None
 
 
@@ -115,38 +123,34 @@ def word(record: Record, status: Status) -> str:
 
 def announce(groups: list[Group]) -> str:
     """A sentence that names the winner."""
-    if not are_comparable([each for group in groups for each in group.entries]):
+    if not are_comparable(entries_of(groups)):
         return "There is no winner, since the runs do not share one eval.metric and eval.mode."
     best = groups[0]
-    statuses = {each.record.status for group in groups for each in group.entries}
+    statuses = {each.record.status for each in entries_of(groups)}
     title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"
-    words = abridge((f"{key}={swept.text(value)}" for key, value in best.settings.items()), 6)
+    words = abridge((f"{key}={varying.text(value)}" for key, value in best.settings.items()), 6)
     setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
     return f"{title}: {best.entries[0].run.path.name}{setting if words else ''}."
 
 
-def rank(folder: Path, records: Mapping[str, Record], plan: Plan) -> list[Entry]:
-    """The runs of the best setting first, and the best of those first."""
-    varying = swept.read(folder, dict(records)) if len(records) > 1 else {}
-    entries = [Entry(Run(folder / name), record, varying.get(name, {})) for name, record in records.items()]
-    return [entry for each in group(entries, plan) for entry in each.entries]
-
-
-def group(entries: list[Entry], plan: Plan) -> list[Group]:
-    """Best first, by the mean. A tie goes to the earlier run."""
+def rank(sweep: Sweep, records: Mapping[str, Record]) -> list[Group]:
+    """The best setting first, by the mean, and in each the best run first. A tie goes to the earlier run."""
+    spec = sweep.spec()
+    table = varying.read(sweep.path, dict(records)) if len(records) > 1 else {}
     groups: dict[str, Group] = {}
-    for entry in sorted(entries, key=lambda each: (len(each.run.path.name), each.run.path.name)):
-        settings = {key: value for key, value in entry.varying.items() if not plan.is_repeated(key)}
-        identity = repr([swept.comparable(value) for value in settings.values()])
+    for name in sorted(records, key=lambda name: (len(name), name)):
+        entry = Entry(sweep.run(name), records[name], table.get(name, {}))
+        settings = {key: value for key, value in entry.varying.items() if not spec.is_repeated(key)}
+        identity = repr([varying.comparable(value) for value in settings.values()])
         groups.setdefault(identity, Group(settings, [])).entries.append(entry)
     for each in groups.values():
         each.entries.sort(
-            key=lambda entry: (entry.score is None, -entry.reach, _merit(Group({}, [entry]), plan))
+            key=lambda entry: (entry.score is None, -entry.reach, _merit(Group({}, [entry]), spec))
         )
-    return sorted(groups.values(), key=lambda each: _merit(each, plan))
+    return sorted(groups.values(), key=lambda each: _merit(each, spec))
 
 
-def _merit(group: Group, plan: Plan) -> tuple[Any, ...]:
+def _merit(group: Group, spec: SweepSpec) -> tuple[Any, ...]:
     """Finished settings come first, then those that passed more rungs, and last those that only failed."""
     scored = group.counted or [each for each in group.entries if each.score is not None]
     if not scored:
@@ -156,7 +160,7 @@ def _merit(group: Group, plan: Plan) -> tuple[Any, ...]:
     mean = statistics.fmean(_scores(judged))
     is_finished = group.reach == math.inf
     has_failed = judged[0].record.status == "failed"
-    has_diverged = plan.is_search and any(each.has_diverged() for each in group.entries)
+    has_diverged = spec.is_search and any(each.has_diverged() for each in group.entries)
     passed = (
         0 if is_finished else max(each.record.trial.passed if each.record.trial else 0 for each in judged)
     )

@@ -13,7 +13,7 @@ from onward.errors import InputError, abridge
 from onward.run import disk, files, lifecycle, locks
 from onward.run.directory import Run
 from onward.run.record import Record
-from onward.search.sweep import Plan, Sweep
+from onward.search.sweep import Sweep, SweepSpec
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,9 @@ def is_given_up(sweep: Sweep, name: str, record: Record) -> bool:
     return any(name in rung and not rung[name].goes_on for rung in read_verdicts(sweep))
 
 
-def judge(rung: Rung, settings: Mapping[str, str], plan: Plan, crashed: Collection[str] = ()) -> Verdicts:
+def judge(
+    rung: Rung, settings: Mapping[str, str], spec: SweepSpec, crashed: Collection[str] = ()
+) -> Verdicts:
     """Verdicts for the runs that have arrived. `settings` has each run's setting, in the order that breaks ties.
 
     They are ranked among all that ever reached the rung. A new repeat shares its setting's earlier verdict.
@@ -105,13 +107,13 @@ def judge(rung: Rung, settings: Mapping[str, str], plan: Plan, crashed: Collecti
             earlier[setting] = earlier.get(setting, False) or rung.verdicts[name].goes_on
         elif name in rung.arrived:
             scores[setting].append(rung.arrived[name])
-    sign = 1 if plan.mode == "min" else -1
+    sign = 1 if spec.mode == "min" else -1
     means = {
         setting: sign * statistics.fmean(each for each in values if each is not None)
         for setting, values in scores.items()
         if values and None not in values
     }
-    best = set(sorted(means, key=means.__getitem__)[: math.ceil(len(scores) / plan.reduction)])
+    best = set(sorted(means, key=means.__getitem__)[: math.ceil(len(scores) / spec.reduction)])
     return {
         name: Verdict(score, score is not None and earlier.get(settings[name], settings[name] in best))
         for name, score in rung.arrived.items()
@@ -127,13 +129,13 @@ class Advance(NamedTuple):
 
 def advance(sweep: Sweep) -> Advance:
     """Decide each rung that waits for no run, and carry out all decisions. A kill at any point loses nothing."""
-    plan = sweep.plan()
-    if not plan.rungs:
+    spec = sweep.spec()
+    if not spec.rungs:
         return Advance([], False)
     with locks.Lock(sweep.path / ".rungs.lock"):
         records = sweep.records()
-        verdicts = read_verdicts(sweep, len(plan.rungs))
-        _decide(sweep, plan, records, verdicts)
+        verdicts = read_verdicts(sweep, len(spec.rungs))
+        _decide(sweep, spec, records, verdicts)
         pruned = False
         for name, record in records.items():
             if record.trial and record.waits_at_rung() and name in verdicts[record.trial.passed]:
@@ -143,9 +145,9 @@ def advance(sweep: Sweep) -> Advance:
     return Advance([run for run in survivors if not run.stop_request.exists()], pruned)
 
 
-def _decide(sweep: Sweep, plan: Plan, records: Mapping[str, Record], verdicts: list[Verdicts]) -> None:
+def _decide(sweep: Sweep, spec: SweepSpec, records: Mapping[str, Record], verdicts: list[Verdicts]) -> None:
     settings = {name: record.trial.setting for name, record in records.items() if record.trial}
-    for index, span in enumerate(plan.rungs):
+    for index, span in enumerate(spec.rungs):
         rung = standing(records, verdicts)[index]
         if rung.awaited:
             return
@@ -158,7 +160,7 @@ def _decide(sweep: Sweep, plan: Plan, records: Mapping[str, Record], verdicts: l
             if (record := records.get(name)) and record.trial
             if record.status == "failed" and len(record.trial.arrivals) <= index
         }
-        new = judge(rung, settings, plan, crashed)
+        new = judge(rung, settings, spec, crashed)
         verdicts[index].update(new)
         _write_verdicts(sweep, verdicts)
         names = [name for name, verdict in new.items() if verdict.goes_on]

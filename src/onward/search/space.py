@@ -7,15 +7,14 @@ from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from onward.config import trees
+from onward.config import fields, resolvers, trees
 from onward.config.composing import Composer
 from onward.config.schema import SearchSettings, Settings
 from onward.errors import InputError, suggest
-from onward.launch import checks
 from onward.run.record import Trial
 from onward.search import drawing
-from onward.search.sweep import Plan
-from onward.search.swept import Axes, comparable
+from onward.search.sweep import SweepSpec
+from onward.search.varying import Axes, comparable
 
 Flat = Mapping[str, Any]  # a config by dotted keys
 
@@ -50,7 +49,8 @@ class Space:
         """Those that the words sweep, and not those that only follow them."""
         return sorted({*_varying(self._as_written), *(key for key in self.swept_keys if key in self.flat[0])})
 
-    def plan(self) -> Plan:
+    def spec(self, mode: str) -> SweepSpec:
+        """`mode` is the direction of the runs' `eval.metric`."""
         search = self.search
         references = [f"${{{key}}}" for key in search.repeats]
         followers = [
@@ -59,20 +59,20 @@ class Space:
             if key not in self.keys
             or any(each in str(config.get(key)) for config in self._as_written for each in references)
         ]
-        return Plan(
-            words=self._words,
+        return SweepSpec(
+            overrides=self._words,
             folders=list(self._composer.folders),
             primary=self._composer.hydra.primary,
             repeated=[*search.repeats, *followers],
             is_search=search.is_asked_for,
             rungs=[str(each) for each in search.rungs],
             reduction=search.reduction,
-            mode=checks.settings_of(self.configs[0].config).eval.mode,
+            mode=mode,
         )
 
-    def identity(self, config: Flat, plan: Plan | None = None) -> str:
-        """The same for two configs that are one run of this sweep. With a `plan`, for two that are one setting."""
-        keys = [key for key in self.keys if plan is None or not plan.is_repeated(key)]
+    def identity(self, config: Flat, spec: SweepSpec | None = None) -> str:
+        """The same for two configs that are one run of this sweep. With a `spec`, for two that are one setting."""
+        keys = [key for key in self.keys if spec is None or not spec.is_repeated(key)]
         return repr([comparable(config.get(key, trees.ABSENT)) for key in keys])
 
 
@@ -101,7 +101,7 @@ def search_of(composer: Composer, axes: Sequence[Override]) -> SearchSettings:
                 f"Give one, or for a list write {axis.key_or_group}=[a,b]."
             )
     first = [composer.reader.first_choice(axis) for axis in axes]
-    return checks.search_settings(composer.compose(first).config)
+    return fields.fill(SearchSettings, resolvers.resolve(composer.compose(first).config, "search"), "search.")
 
 
 def trial_of(settings: Settings, setting: str) -> Trial | None:

@@ -14,10 +14,10 @@ from onward.run.record import LaunchOwner, Record
 
 
 @dataclass
-class Plan:
+class SweepSpec:
     """What a sweep was asked for: enough to add runs to it, and to rank them."""
 
-    words: list[str] = field(default_factory=list)  # the overrides, with those of later resumes
+    overrides: list[str] = field(default_factory=list)  # with those of later resumes
     folders: list[str] = field(default_factory=list)  # searched for configs
     primary: str | None = None
     repeated: list[str] = field(default_factory=lambda: ["seed"])  # keys that tell no two settings apart
@@ -64,11 +64,13 @@ class Sweep:
             content = {**json.loads(disk.read_bytes(self.file)), **entries}
             files.write_atomically(self.file, files.to_json(content))
 
-    def plan(self) -> Plan:
-        return Plan(**self.read().get("plan", {}))
+    def spec(self) -> SweepSpec:
+        stored = self.read().get("plan", {})
+        return SweepSpec(overrides=stored.pop("words", []), **stored)
 
-    def store(self, plan: Plan) -> None:
-        self.update(plan=asdict(plan))
+    def store(self, spec: SweepSpec) -> None:
+        stored = asdict(spec)
+        self.update(plan={"words": stored.pop("overrides"), **stored})
 
     def run(self, name: str) -> Run:
         return Run(self.path / name)

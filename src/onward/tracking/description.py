@@ -11,7 +11,7 @@ from onward.errors import InputError, abridge
 from onward.run import events
 from onward.run.directory import Run
 from onward.run.record import Record
-from onward.search import swept
+from onward.search import varying
 from onward.search.sweep import Sweep
 from onward.tracking import names, stores
 from onward.tracking.labels import as_text
@@ -37,7 +37,7 @@ def chosen_experiment(config: dict[str, Any]) -> str:
 
 def title(run: Run, record: Record, config: dict[str, Any], status: str = "") -> str:
     """A legend shows only its start, so that has the swept values. MLflow has one icon for all early ends."""
-    words = (f"{key}={swept.text(value, 4)}" for key, value in swept_values(run, record, config).items())
+    words = (f"{key}={varying.text(value, 4)}" for key, value in swept_values(run, record, config).items())
     values = abridge(words, 4)
     name = stores.conceal(f"{values} ({place(run, record)})", config) if values else place(run, record)
     return f"[{status}] {name}" if status in ("paused", "lost", "failed", "pruned") else name
@@ -53,14 +53,14 @@ def swept_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, 
 
 
 @lru_cache(maxsize=64)
-def _swept(folder: Path, version: int) -> tuple[list[str], swept.Table]:
+def _swept(folder: Path, version: int) -> tuple[list[str], varying.Table]:
     sweep = Sweep(folder)
     try:
-        table = sweep.read().get("swept") or swept.read(folder, sweep.records())
+        table = sweep.read().get("swept") or varying.read(folder, sweep.records())
     except InputError:  # a damaged record, which `onward sync` reports for that run
         return [], {}
     keys = sorted(next(iter(table.values()), {}), key=lambda key: not key.endswith("._target_"))
-    return keys, swept.axes_of(folder).options
+    return keys, varying.axes_of(folder).options
 
 
 def untried_changes(record: Record) -> list[trees.Diff]:

@@ -54,18 +54,19 @@ def renew(sweep: Sweep) -> None:
         return
     import matplotlib
 
-    entries = ranking.rank(sweep.path, records, sweep.plan())
+    groups = ranking.rank(sweep, records)
     with bookkeeping.if_writable(), matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        figure = draw(sweep, entries)
+        figure = draw(sweep, groups)
         files.replace(sweep.figure, lambda draft: figure.savefig(draft, format="png", dpi=120), durable=False)
 
 
-def draw(sweep: Sweep, entries: list[Entry]) -> Any:
-    """`entries` are best first."""
+def draw(sweep: Sweep, groups: list[Group]) -> Any:
+    """`groups` are best first."""
     from matplotlib.figure import Figure
 
-    groups = ranking.shareable(ranking.group(entries, sweep.plan()))
+    entries = ranking.entries_of(groups)
+    groups = ranking.shareable(groups)
     verdict = _label(ranking.announce(groups), 120)
     if len(groups) == 1:  # only the repeats differ
         groups = [Group(each.varying, [each]) for each in groups[0].entries]

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
@@ -14,7 +15,7 @@ from urllib.parse import unquote
 
 import psutil
 
-from onward.config import resolvers, trees
+from onward.config import resolvers, secrets, trees
 from onward.errors import InputError
 from onward.run.directory import Run
 
@@ -86,6 +87,17 @@ def conceal(text: str, config: dict[str, Any]) -> str:
 def scheme(uri: str) -> str:
     """The kind of store, without a database's driver."""
     return uri.partition(":")[0].partition("+")[0]
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Refuse the store that a job names, or that the environment gives it."""
+    if secrets.find(str(config["mlflow"]["uri"])):
+        raise InputError(
+            "mlflow.uri holds a password, which would be written to the run's files. Use MLFLOW_TRACKING_USERNAME "
+            "and MLFLOW_TRACKING_PASSWORD, or write ${oc.env:NAME} in its place."
+        )
+    if uri := resolvers.resolve(config, "mlflow")["uri"] or os.environ.get("MLFLOW_TRACKING_URI"):
+        check_uri(uri)
 
 
 def check_uri(uri: str) -> None:

@@ -12,7 +12,7 @@ from onward.errors import InputError
 from onward.run import files, status
 from onward.run.directory import Run, find_runs
 from onward.run.record import Record
-from onward.search import ranking, swept
+from onward.search import ranking, varying
 from onward.search.ranking import Group
 from onward.search.sweep import Sweep
 from onward.tracking import bookkeeping, description, names, points, stores
@@ -61,8 +61,8 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
             statuses = {each.data.tags.get("onward.status", "") for each in children}
         statuses = {"finished" if each == "pruned" else each for each in statuses}
         sweep = Sweep(run.path.parent)
-        if (plan := sweep.plan()).driver:
-            statuses.add("paused" if plan.was_cut_short() else "running")
+        if (spec := sweep.spec()).driver:
+            statuses.add("paused" if spec.was_cut_short() else "running")
         overall = next((each for each in _PRECEDENCE if each in statuses), "paused")
         has_changed = (STATUSES[overall], overall) != (
             stored.info.status,
@@ -88,8 +88,7 @@ def _describe(
     sweep: Sweep, store: Store, stored: MlflowRun, config: dict[str, Any], *, only_table: bool
 ) -> None:
     """The ranking as the description, the swept values as params, and the winner's scores as metrics."""
-    plan = sweep.plan()
-    groups = ranking.shareable(ranking.group(ranking.rank(sweep.path, sweep.records(), plan), plan))
+    groups = ranking.shareable(ranking.rank(sweep, sweep.records()))
     if not groups:
         return
     entries = [each for group in groups for each in group.entries]
@@ -163,7 +162,7 @@ def _note(groups: list[Group], metric: str, config: dict[str, Any]) -> str:
 
 
 def _cells(values: dict[str, Any]) -> list[str]:
-    return [swept.text(value) for value in values.values()][:_MOST_KEYS]
+    return [varying.text(value) for value in values.values()][:_MOST_KEYS]
 
 
 def _number(value: float | None, digits: int = 5) -> str:

@@ -23,7 +23,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
         config[group] = trees.plain(choices.of_run(group, settings))
     name = settings.run.name or type(model).__name__.lower()
     config["run"] = {**config["run"], "name": name}
-    changes.check_store(config)
+    stores.check_config(config)
     changes.check_secrets(config, settings.run.dir)
     path = creation.claim(replace(settings.run, name=name))
     if run := creation.create_run(path, config):

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from onward import InputError
-from onward.cli import arguments, export, predict, sample
+from onward.cli import arguments
+from onward.cli.results import export, predict, sample
 from onward.job.packaging import folder, serving
 from onward.recipes.documents import documents
 from onward.recipes.generation import Prompt, complete
@@ -133,8 +134,8 @@ def train(project, *words):
     project.onward("train", *words, "model.name=base", "duration=1", *quiet, "run.dir=run")
 
 
-def command(module, *words):
-    assert module.run(arguments.parse([module.__name__.rpartition(".")[2], *words])) == 0
+def command(function, *words):
+    assert function(arguments.parse([function.__name__, *words])) == 0
 
 
 def predicted(*words):

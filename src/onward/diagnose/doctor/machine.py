@@ -21,7 +21,7 @@ from onward.config.schema import Settings
 from onward.diagnose.doctor.finding import Finding
 from onward.errors import InputError, RunError
 from onward.job import execution
-from onward.run import changes, creation, files, locks
+from onward.run import creation, files, locks
 from onward.tracking import connection, stores
 from onward.tracking.progress import Progress
 from onward_launchers import devices
@@ -116,7 +116,7 @@ def sharing(scratch: Path) -> Iterator[Finding]:
 
 def tracking(config: dict[str, Any]) -> Iterator[Finding]:
     """Reads only: opening a new database as a run does would create its tables."""
-    changes.check_store(config)
+    stores.check_config(config)
     with tempfile.TemporaryDirectory(prefix="onward-doctor-") as folder:
         run = creation.create_run(Path(folder, "run"), config)
         assert run is not None

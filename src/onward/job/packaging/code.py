@@ -15,9 +15,9 @@ from packaging.requirements import Requirement
 import onward
 import onward_launchers
 from onward.config import options, secrets
-from onward.launch.snapshot_files import Selection
 from onward.results.imports import OURS
 from onward.run import files
+from onward.run.source_files import Selection
 
 LOADER = "onward_model"
 _LOADER_SOURCE = '''"""Loads this model with the installed Onward, or else with the one that trained it."""

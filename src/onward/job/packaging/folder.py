@@ -13,7 +13,6 @@ from onward.checkpoint.codec import Encoder
 from onward.checkpoint.reader import CheckpointReader, data_seed_of
 from onward.config import options, trees
 from onward.job.packaging import code, serving
-from onward.launch import checks
 from onward.recipes import generation
 from onward.results import imports, loading
 from onward.results.checkpoint_source import LOGGED_CODE, CheckpointSource
@@ -46,7 +45,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
             about = json.loads(disk.read_bytes(path / huggingface.FILE))
             (data / loading.BASE_CONFIG).write_text(json.dumps(about["config"]))
     (data / "config.yaml").write_bytes(changes.shareable(path / "config.yaml"))
-    copied = code.copy(checks.target_modules([{"model": config["model"]}]), folders, data / LOGGED_CODE)
+    copied = code.copy(trees.target_modules([{"model": config["model"]}]), folders, data / LOGGED_CODE)
     code.write_loader(out / "code")
     with tempfile.TemporaryDirectory() as elsewhere:
         os.chdir(elsewhere)

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
-from onward.launch.snapshot_files import Selection, TooLargeError, installed_in, is_apart, is_code
 from onward.run import disk, files
 from onward.run.directory import Run
+from onward.run.source_files import Selection, TooLargeError, installed_in, is_apart, is_code
 
 log = logging.getLogger("onward.launchers")
 

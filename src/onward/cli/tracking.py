@@ -1,4 +1,4 @@
-"""`onward ui`: sync, then serve MLflow's UI on loopback, and keep syncing while it is open."""
+"""The commands that fill and show MLflow: `onward sync` and `ui`."""
 
 import logging
 import math
@@ -6,8 +6,8 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
-from onward.cli.sync import runs_below, summarise
 from onward.errors import InputError, RunError
 from onward.run import journal, status
 from onward.run.directory import Run, default_root, find_runs
@@ -20,16 +20,40 @@ log = logging.getLogger(__name__)
 _SYNC_SECONDS = 3
 
 
-def run(arguments: Namespace) -> int:
+def sync(arguments: Namespace) -> int:
+    uri = arguments.uri
+    if uri is not None:
+        stores.check_uri(uri)
+        uri = stores.absolute(uri, Path.cwd())
+    syncing = Sync(uri)
+    _summarise(syncing.update(_runs_below(arguments.path)))
+    return int(syncing.failed)
+
+
+def _runs_below(path: str | None) -> list[Run]:
+    folder = default_root() if path is None else path
+    if runs := find_runs(folder):
+        return runs
+    raise InputError(f"There are no runs in {folder}. Name a run, a sweep or a folder of them.")
+
+
+def _summarise(done: dict[str, list[Run]]) -> None:
+    for uri, runs in done.items():
+        count = "1 run is" if len(runs) == 1 else f"{len(runs):,} runs are"
+        log.info(f"{count} up to date in {stores.conceal(uri, runs[0].config())}.")
+
+
+def ui(arguments: Namespace) -> int:
+    """Sync, then serve MLflow's UI on loopback, and keep syncing while it is open."""
     for number in PAUSING:
         if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    runs = runs_below(arguments.path)
+    runs = _runs_below(arguments.path)
     server.free_port(arguments.port)  # refused before the wait, if it is taken
-    sync = Sync(models=False)
-    done = sync.update(filter(_is_there_to_stay, runs))
-    done = done or sync.update(runs)  # it needs a store to serve
-    summarise(done)
+    syncing = Sync(models=False)
+    done = syncing.update(filter(_is_there_to_stay, runs))
+    done = done or syncing.update(runs)  # it needs a store to serve
+    _summarise(done)
     if not done:
         raise RunError("No run is in MLflow, so there is nothing to show.")
     records = {run: (uri, run.read()) for uri, synced in done.items() for run in synced}
@@ -39,21 +63,21 @@ def run(arguments: Namespace) -> int:
     if len(done) > 1:
         log.info(f"Showing {shown}, the newest run's store. Name a run to see its store instead.")
     if uri.partition(":")[0].partition("+")[0] not in stores.DATABASES:
-        sync.log_models(math.inf)
-        page = f"/{sync.page(newest, uri)}" if uri.startswith("http") else ""
+        syncing.log_models(math.inf)
+        page = f"/{syncing.page(newest, uri)}" if uri.startswith("http") else ""
         log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
-        return int(sync.failed)
+        return int(syncing.failed)
     port = server.free_port(arguments.port)
-    with server.serving(uri, port) as ui:
+    with server.serving(uri, port) as served:
         log.info(
-            f"The MLflow UI is at http://{server.HOST}:{port}/{sync.page(newest, uri)} (Ctrl-C ends it)."
+            f"The MLflow UI is at http://{server.HOST}:{port}/{syncing.page(newest, uri)} (Ctrl-C ends it)."
         )
         log.info('If it turns to its GenAI pages, click "Model training" at the top left. It remembers that.')
         while True:
-            sync.log_models(_SYNC_SECONDS)
+            syncing.log_models(_SYNC_SECONDS)
             time.sleep(_SYNC_SECONDS)
-            ui.check()
-            sync.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
+            served.check()
+            syncing.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
 
 
 def _is_there_to_stay(run: Run) -> bool:
