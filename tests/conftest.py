@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 from importlib.metadata import version
@@ -11,6 +12,9 @@ from packaging.version import Version  # noqa: E402
 
 import support  # noqa: E402
 from support.commands import Project  # noqa: E402
+
+# As after any command. `caplog` misses a logger that stops propagating in the middle of a test.
+logging.getLogger("onward").propagate = False
 
 
 def pytest_runtest_setup(item):
