@@ -1,10 +1,15 @@
 """A batch, and what came of training on it."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.utils.data import default_collate
+
 from onward.errors import abridge
 from onward.loss import Feed, Sums
+
+log = logging.getLogger(__name__)
 
 NON_FINITE = "a non-finite gradient"
 
@@ -46,3 +51,23 @@ class StepResult(NamedTuple):
     seconds: float  # by rank 0's clock
     fault: str | None  # why the batch must be dropped
     feeds: list[Feed] | None = None  # this rank's, or None if no rank's task returned a metric object
+
+
+def collated(samples: Any, collate: Callable[[Any], Any] | None) -> Any:
+    if collate is not None:
+        return collate(samples)
+    try:
+        return default_collate(samples)
+    except (TypeError, RuntimeError) as error:
+        add_note(
+            error, "Samples that torch cannot stack, such as graphs or ragged ones, need Data(collate=...)."
+        )
+        raise
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Say more under the traceback, and leave the error what it is."""
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # Python 3.10
+        log.error(note)

@@ -1,19 +1,26 @@
-"""Tells whether the data is what a checkpoint trained on."""
+"""Tells whether the data is what a checkpoint trained on, and leaves the datasets as they were."""
 
+import copy
+import enum
 import hashlib
 import json
 import os
+import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from onward.backend import seeds
 from onward.backend.stateful import stable_repr
 from onward.data.dataset import is_stream, parts
-from onward.data.hf_streams import is_hf_stream
-from onward.data.sampling import Sampling
+from onward.data.digests import Digests, digests, same, steady
+from onward.data.hf_streams import first_rows, is_hf_stream
+from onward.data.order import is_own_generator, permute
 from onward.errors import InputError, abridge
 from onward.parallel.ranks import Ranks
 
@@ -27,6 +34,9 @@ _DEPTH = 6
 _SORTED = "sorted "
 # Words in the name of a number that may differ between attempts on the same data.
 _OF_THE_PROCESS = {"pid", "workers", "threads", "cpus", "gpus", "world", "device", "created", "timestamp"}
+_MOST_SAMPLES = 64
+_SECONDS = 1.0
+_REREADS = 8
 
 
 class Fingerprint:
@@ -40,13 +50,13 @@ class Fingerprint:
         self._ranks = ranks
         self.now: dict[str, str] = {}
         self._files: dict[str, tuple[Any, Any]] = {}
-        for name, dataset in datasets.items() if ranks.rank == 0 else ():
-            self._dataset(dataset, name, 0)
-        self._samplings: dict[str, Sampling] = {}
-        self._samples: dict[str, str] = {}
+        self._samples: dict[str, _Samples] = {}
         self._attributes: dict[str, list[tuple[Any, str, Any]]] = {}  # on which a key's value depends
-        for name, dataset in datasets.items() if ranks.rank == 0 else ():
-            self._add_samples(dataset, name)
+        if ranks.rank == 0:
+            for name, dataset in datasets.items():
+                self._dataset(dataset, name, 0)
+            for name, dataset in datasets.items():
+                self._add_samples(dataset, name)
 
     def _add_samples(self, dataset: Any, name: str) -> None:
         wrapped = [part for part in parts(dataset) if part is dataset or isinstance(part, Dataset)]
@@ -75,8 +85,7 @@ class Fingerprint:
                     self.now[key] = " ".join(str(each) for _, _, each in self._attributes[key])
         else:
             key = f"samples of {name}"
-            self._samplings[key] = Sampling(dataset)
-            self._samples[key] = json.dumps(list(self._samplings[key].digests.items()))
+            self._samples[key] = _Samples(dataset)
             self._attributes[key] = attributes
 
     def state_dict(self) -> dict[str, str]:
@@ -85,7 +94,8 @@ class Fingerprint:
         for key, attributes in self._attributes.items():
             if any(vars(part).get(name) is not value for part, name, value in attributes):
                 written.append(key)
-        return {key: value for key, value in {**self.now, **self._samples}.items() if key not in written}
+        samples = {key: each.saved for key, each in self._samples.items()}
+        return {key: value for key, value in {**self.now, **samples}.items() if key not in written}
 
     def load_state_dict(self, saved: Mapping[str, str]) -> None:
         """Data cannot be put back, so other data is refused."""
@@ -106,8 +116,8 @@ class Fingerprint:
         reordered = {key for key in changed if saved.get(_SORTED + key, "") == self.now.get(_SORTED + key)}
         changed = [key for key in changed if key not in reordered and not key.startswith(_SORTED)]
         changes = [f"{key} ({saved[key]} -> {self.now[key]})" for key in changed]
-        for key, sampling in self._samplings.items():
-            if not changed and (change := sampling.describe_change(dict(json.loads(saved.get(key, "[]"))))):
+        for key, samples in self._samples.items():
+            if not changed and (change := samples.describe_change(saved.get(key, "[]"))):
                 changes.append(f"{key} ({change})")
         return list(self._ranks.gather(changes)[0])
 
@@ -218,3 +228,103 @@ def _feed(digest: Any, value: Any, depth: int = 0, *, by_key: bool) -> None:
             )
         for item in items[:: 1 + len(items) // _MOST_ROWS]:
             _feed(digest, item, depth + 1, by_key=by_key)
+
+
+class _Samples:
+    """Owns the digests of some samples, by index, in the fields that are the same on every reading.
+
+    The global generators are seeded for each reading, so augmentation from them repeats. A field that a
+    generator of the dataset's own changes does not repeat, and is left out.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._is_stream = is_hf_stream(dataset)
+        if self._is_stream:
+            self.digests = dict(enumerate(first_rows(dataset)))
+            return
+        scratch = _scratch(dataset)
+        deadline = time.monotonic() + _SECONDS
+        first = {}
+        for index in permute(len(dataset), 0, 0, min(len(dataset), _MOST_SAMPLES)).tolist():
+            if time.monotonic() < deadline and (found := _read(scratch, index)):
+                first[index] = found
+        kept = list(first.values())
+        # Few samples are read more often, or a rare augmentation could go unnoticed.
+        for turn in range(max(1, _MOST_SAMPLES // max(1, len(first)))):
+            if not turn or time.monotonic() < deadline:
+                kept = steady(kept, [_read(scratch, index) for index in first])
+        self.digests = dict(zip(first, kept, strict=True))
+
+    @cached_property
+    def saved(self) -> str:
+        return json.dumps(list(self.digests.items()))
+
+    def describe_change(self, saved: str) -> str | None:
+        for index, fields in json.loads(saved):
+            now = self.digests.get(index, {})
+            for name in sorted(fields.keys() & now.keys()):
+                if not same(fields[name], now[name]) and self._repeats(index, name):
+                    return f"sample {index}" + (f", at {name}" if name else "")
+        return None
+
+    def _repeats(self, index: int, name: str) -> bool:
+        """Two readings of a field that is seldom augmented may have agreed by chance."""
+        if self._is_stream:
+            return True
+        scratch = _scratch(self._dataset)
+        return all(_read(scratch, index).get(name) == self.digests[index][name] for _ in range(_REREADS))
+
+
+def _read(dataset: Any, index: int) -> Digests:
+    seeds.apply(seeds.derive("fingerprint", position=index))
+    try:
+        return digests(dataset[index])
+    except Exception:
+        # Training raises this if it ever needs the sample. Mending the sample is then no change of the data.
+        return {}
+
+
+def _scratch(dataset: Any) -> Any:
+    scratch = _light_copy(dataset, {}, 0)
+    if hasattr(scratch, "set_epoch"):
+        seeds.apply(0)
+        try:
+            scratch.set_epoch(0)
+        except Exception:  # it may need what `before_fit` gives it; if not, training raises this too
+            return ()
+    return scratch
+
+
+def _light_copy(value: Any, copies: dict[int, Any], depth: int) -> Any:
+    """A copy of a dataset, its transforms, generators and caches, which shares its tables and open files."""
+    kind = type(value)
+    if id(value) in copies or depth > _DEPTH:
+        return copies.get(id(value), value)
+    if is_own_generator(value):
+        return copies.setdefault(id(value), copy.deepcopy(value))
+    if kind in (list, tuple, dict, set, OrderedDict, defaultdict):
+        if len(value) > _MOST_PARTS or kind not in (list, tuple, dict):
+            return copy.copy(value)
+        if kind is dict:
+            return {key: _light_copy(item, copies, depth + 1) for key, item in value.items()}
+        return kind(_light_copy(item, copies, depth + 1) for item in value)
+    # A copy with `__del__` would close the files of the original.
+    if (
+        not hasattr(value, "__dict__")
+        or not (
+            callable(value)
+            or hasattr(kind, "__getitem__")
+            or any(map(is_own_generator, vars(value).values()))
+        )
+        or hasattr(kind, "__del__")
+        or isinstance(value, enum.Enum)
+        or any(vars(base).get("__slots__") for base in kind.__mro__)
+    ):
+        return value
+    try:
+        twin = copies[id(value)] = object.__new__(kind)
+    except TypeError:  # written in C, as tensors and functions are
+        return value
+    vars(twin).update({name: _light_copy(item, copies, depth + 1) for name, item in vars(value).items()})
+    return twin

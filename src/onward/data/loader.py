@@ -3,17 +3,24 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch.utils.data import StackDataset, Subset, TensorDataset
+
 from onward.backend import seeds
-from onward.data.batch import Batch, MicroBatch, with_first_moved
+from onward.data.batch import Batch, MicroBatch, add_note, collated, with_first_moved
 from onward.data.batching import Batching
 from onward.data.dataset import Split, is_stream, shuffles_itself
-from onward.data.fetching import Fetching
-from onward.data.order import Indices, Order
-from onward.data.samplers import SamplerOrder
+from onward.data.order import Indices, Order, SamplerOrder
 from onward.data.stream import StreamLoader
 from onward.data.workers import Workers
-from onward.errors import InputError
+from onward.errors import InputError, abridge
 from onward.parallel.ranks import Ranks
+
+# `index_select` has no kernel for some of the others.
+_SELECTABLE = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
 
 
 class _Fetcher:
@@ -22,7 +29,11 @@ class _Fetcher:
     def __init__(self, split: Split, batching: Batching) -> None:
         self._split = split
         self._batching = batching
-        self._fetch = Fetching(split)
+        dataset = split.dataset
+        self._at_once = _fetches_at_once(dataset)
+        plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and split.collate is None
+        usable = plain and not self._at_once and all(map(_is_selectable, dataset.tensors))
+        self._tensors = dataset.tensors if usable else None
 
     def __getitem__(self, key: tuple[int, int, Indices, bool]) -> Batch:
         epoch, offset, indices, last = key
@@ -42,6 +53,30 @@ class _Fetcher:
             uneven = self._uneven(left) if size < left < size * batching.data_size else None
             micros.append(MicroBatch(self._fetch(chosen), len(chosen), seed, real, uneven))
         return Batch(micros, len(indices), len(indices), last, indices)
+
+    def _fetch(self, indices: Indices) -> Any:
+        """The collated samples, read in one call where that gives the same."""
+        name = self._split.name
+        dataset = self._split.dataset
+        if self._tensors is not None and self._tensors is dataset.tensors:
+            rows = torch.from_numpy(indices)
+            return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in self._tensors]
+        keys = indices.tolist()
+        suspects = keys
+        try:
+            if self._at_once:
+                samples = dataset.__getitems__(keys)
+            else:
+                samples = []
+                for key in keys:
+                    suspects = key
+                    samples.append(dataset[key])
+            suspects = keys
+            return collated(samples, self._split.collate)
+        except Exception as error:
+            which = f"samples {abridge(keys, 64)}" if suspects is keys else f"sample {suspects}"
+            add_note(error, f"This happened while loading {which} of the {name} dataset.")
+            raise
 
     def _uneven(self, left: int) -> str | None:
         """`left` samples are dealt out, too few to fill every rank's micro-batch."""
@@ -125,5 +160,29 @@ def open_loader(split: Split, batching: Batching, ranks: Ranks, **order: Any) ->
         split.dataset = split.dataset.shuffled_copy(seeds.derive(batching.seed, "order"))
         order["shuffle"] = False
     if order.get("arrange") is not None and not callable(order["arrange"]):
-        order["arrange"] = SamplerOrder(order["arrange"], batching, ranks)
+        order["arrange"] = SamplerOrder(order["arrange"], batching.seed, batching.batch_size, ranks)
     return MapLoader(split, batching, Order(len(split.dataset), batching.seed, **order))
+
+
+def _is_selectable(tensor: Any) -> bool:
+    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return plain and tensor.dtype in _SELECTABLE
+
+
+def _fetches_at_once(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that knows of its `__getitem__`.
+
+    One that is inherited from above an override does not, and nor does one that `__getattr__` finds elsewhere.
+    """
+    if not callable(getattr(dataset, "__getitems__", None)):
+        return False
+    for owner in (dataset, *type(dataset).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if "__getitems__" in own:
+            # These two call the `__getitems__` of what they hold.
+            held = [dataset.dataset] if owner is Subset else dataset.datasets if owner is StackDataset else []
+            held = held.values() if isinstance(held, dict) else held
+            return all(_fetches_at_once(each) for each in held if hasattr(each, "__getitems__"))
+        if "__getitem__" in own:
+            break
+    return False

@@ -11,10 +11,8 @@ from onward.run.objections import Objections
 log = logging.getLogger(__name__)
 
 WATCHED = 512  # samples of each reader
-TOLD_AT_ONCE = 64  # of those, the first, which other ranks hear of as they come
-WATCHED_READERS = (
-    3  # of the ranks, and of each one's workers. The first few show it, and there may be thousands.
-)
+WATCHED_READERS = 3  # of the ranks, and of each one's workers: the first few show it
+_TOLD_AT_ONCE = 64  # a reader's first samples, which other ranks hear of as they come
 _NO_CHANCE = 16  # samples in common
 
 Reader = tuple[int, int]  # a rank and its worker
@@ -29,6 +27,23 @@ class Repeats:
         self._objections = objections
         self._seen: dict[Reader, list[Sample]] = defaultdict(list)
         self._warned: set[tuple[str, bool]] = set()
+        self._untold: dict[Reader, list[Digests]] = {}
+
+    def has_begun(self) -> bool:
+        return bool(self._seen)
+
+    def news(
+        self, reader: Reader, samples: list[Digests], *, wait: bool
+    ) -> list[tuple[Reader, list[Digests]]]:
+        """What to tell all ranks now. That costs an exchange, so a reader's later samples `wait` for its last."""
+        if samples:
+            self._untold.setdefault(reader, []).extend(samples)
+        news = []
+        for each, untold in list(self._untold.items()):
+            told = len(self._seen.get(each, ()))
+            if not wait or told < _TOLD_AT_ONCE or told + len(untold) >= WATCHED:
+                news.append((each, self._untold.pop(each)))
+        return news
 
     def add(self, news: Iterable[tuple[Reader, list[Digests]]], *, ended: bool) -> None:
         for reader, samples in news:

@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -15,17 +14,20 @@ from onward.backend import seeds
 from onward.backend.stateful import is_stateful
 from onward.backend.tensors import map_tensors
 from onward.data import hf_streams
-from onward.data.batch import Batch, MicroBatch, with_first_moved
+from onward.data.batch import Batch, MicroBatch, add_note, collated, with_first_moved
 from onward.data.batching import Batching
 from onward.data.dataset import Split
 from onward.data.digests import Digests, digests
-from onward.data.fetching import add_note, collated
-from onward.data.repeats import TOLD_AT_ONCE, WATCHED, WATCHED_READERS, Reader, Repeats
+from onward.data.repeats import WATCHED, WATCHED_READERS, Repeats
 from onward.data.workers import Workers
 from onward.errors import InputError
 from onward.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
+
+# Batches of a stream that is scored whole. Only its length tells an endless one from a long one.
+LONG = 1_000
+ENDLESS = 100_000
 
 
 class _Piece(NamedTuple):
@@ -118,13 +120,8 @@ class StreamLoader:
         self._ranks = ranks
         self._replay = hf_streams.has_shuffle_buffer(split.dataset)
         self._unread_state: Any = None  # taken when it is first read
-        several = batching.data_size > 1 or batching.workers > 1
-        self._repeats = (
-            Repeats(split.name, batching.objections) if several and split.watch_for_repeats else None
-        )
-        self._watched = False
-        self._unsent: dict[int, list[Digests]] = {}  # by worker
-        self._sent = Counter[int]()
+        self._watch = split.watch_for_repeats and (batching.data_size > 1 or batching.workers > 1)
+        self._repeats = Repeats(split.name, batching.objections)
         self._cursor = self._start_of(0)
         self._workers: Workers | None = None
         self._ahead: _Piece | None = None
@@ -136,23 +133,6 @@ class StreamLoader:
             "divided": True,
             "marks": [{"made": 0, "done": False}] * max(1, self._batching.workers),
         }
-
-    def _news(self, piece: _Piece | None) -> list[tuple[Reader, list[Digests]]]:
-        """Telling other ranks costs an exchange, so a reader's later samples are told all at once."""
-        if piece and piece.watched:
-            self._unsent.setdefault(piece.worker, []).extend(piece.watched)
-        news = []
-        for worker, samples in list(self._unsent.items()):
-            sent = self._sent[worker]
-            if (
-                self._ranks.size == 1
-                or not self._ahead
-                or sent < TOLD_AT_ONCE
-                or sent + len(samples) >= WATCHED
-            ):
-                self._sent[worker] += len(samples)
-                news.append(((self._batching.data_rank, worker), self._unsent.pop(worker)))
-        return news
 
     def next(self, epoch: int, offset: int) -> Batch:
         if self._workers is None and epoch == self._cursor["epoch"]:
@@ -167,23 +147,27 @@ class StreamLoader:
             marks[piece.worker] = piece.mark
             self._cursor = {**self._cursor, "turn": (piece.worker + 1) % len(marks), "marks": marks}
         micros = piece.micros if piece else []
-        news = self._news(piece)
+        reader = self._batching.data_rank, piece.worker if piece else 0
+        wait = self._ranks.size > 1 and self._ahead is not None
+        news = self._repeats.news(reader, piece.watched if piece else [], wait=wait)
         own = sum(micro.size for micro in micros), bool(self._ahead), bool(news)
         counts, more, watching = zip(*self._ranks.gather_numbers(own), strict=True)
-        size = self._batching.micro_batch_size
-        shares = [[min(size, count - start) for start in range(0, count, size)] for count in map(int, counts)]
         if any(watching):
-            all_news = self._ranks.gather(news)
-            if self._repeats is not None:
-                self._watched = True
-                self._repeats.add(chain.from_iterable(all_news), ended=not any(more))
+            self._repeats.add(chain.from_iterable(self._ranks.gather(news)), ended=not any(more))
         if not any(watching) or not any(more):
             self._split.watch_for_repeats = False  # each evaluation has a new loader
-        if not any(shares):
+        if not any(counts):
             raise InputError(
                 f"The {self._split.name} stream gave no batch in epoch {epoch + 1}. "
                 "Check its source, and that it starts again each time it is iterated."
             )
+        origin = f"batch {offset + 1} of the stream's epoch {epoch + 1}"
+        return Batch(self._in_step(micros, counts), int(sum(counts)), 1, not any(more), origin)
+
+    def _in_step(self, micros: list[MicroBatch], counts: Sequence[float]) -> list[MicroBatch]:
+        """This rank's micro-batches, with stand-ins up to the number that any rank has. `counts` are their samples."""
+        size = self._batching.micro_batch_size
+        shares = [[min(size, count - start) for start in range(0, count, size)] for count in map(int, counts)]
         stand_in = micros[0] if micros else None
         lender = next(rank for rank, sizes in enumerate(shares) if sizes)
         if not all(shares):
@@ -198,8 +182,7 @@ class StreamLoader:
                     sizes[index] if index < len(sizes) else (sizes or shares[lender])[0] for sizes in shares
                 ]
                 micros[index] = micro._replace(uneven=self._batching.describe_uneven(row, cure))
-        origin = f"batch {offset + 1} of the stream's epoch {epoch + 1}"
-        return Batch(micros, sum(map(sum, shares)), 1, not any(more), origin)
+        return micros
 
     def read_ahead(self, put: Callable[[Any], Any]) -> None:
         """Send the next batch on its way to the device, and read the one after it."""
@@ -235,8 +218,10 @@ class StreamLoader:
             self._unread_state = copy.deepcopy(state)
         split = self._split
         if split.undivided is not None and not self._cursor.get("divided"):
-            split = replace(split, dataset=split.undivided)  # release 1 began this epoch, on the whole stream
-        watch = self._repeats is not None and not self._watched
+            split = replace(
+                split, dataset=split.undivided
+            )  # a stored run began this epoch on the whole stream
+        watch = self._watch and not self._repeats.has_begun()
         reader = _Reader(split, self._batching, self._cursor, replay=self._replay, watch=watch)
         self._workers = Workers(reader, self._batching.workers, pin=self._batching.pin)
         self._ahead = self._read()
@@ -261,7 +246,7 @@ class StreamLoader:
                 f"Resume with workers={state['workers']} on {state['ranks']} rank(s)."
             )
         self._cursor = state["cursor"]
-        if self._replay:  # release 1 saved such a stream's state
+        if self._replay:  # a stored run may hold the state that leaves out the buffer
             marks = [{"made": mark["made"], "done": mark["done"]} for mark in self._cursor["marks"]]
             self._cursor = {**self._cursor, "marks": marks}
         if state["batch_size"] != self._batching.batch_size and not self._has_state():
@@ -279,3 +264,15 @@ class StreamLoader:
         if self._workers is not None:
             self._workers.close()
             self._workers = None
+
+
+def check_end(split: Split, batches: int) -> None:
+    """Of a stream that is scored whole, and has more to give after `batches`."""
+    if batches not in (LONG, ENDLESS) or hasattr(split.dataset, "__len__"):
+        return
+    cause = f"The {split.name} stream has not ended after {batches:,} batches"
+    if batches == LONG:
+        log.warning(f"{cause}. It is taken for endless at {ENDLESS:,}, unless it has a __len__.")
+        return
+    cure = "A test is scored whole, so make it end" if split.name.startswith("test") else "Set eval.batches"
+    raise InputError(f"{cause}. {cure}. If it does end, give it a __len__, or raise batch_size.")

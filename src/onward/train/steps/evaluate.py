@@ -20,6 +20,7 @@ from onward.data.batching import Batching
 from onward.data.collectives import checked_exchanges
 from onward.data.dataset import Split, is_stream
 from onward.data.loader import open_loader
+from onward.data.stream import check_end
 from onward.errors import InputError
 from onward.loss import Sums, TaskOutput, add_sums, means, sum_terms, terms_of
 from onward.metrics.whole_set import WholeSetMetrics
@@ -144,6 +145,8 @@ class EvalStep:
                     add_sums(sums, parts)
                     whole_set.update(all_arguments)
                 on_batch(split.name, done, total)
+                if total is None and not batch.last:
+                    check_end(split, done)
         if components:
             sums["loss"] = turns.total_loss(sums, list(components))
         return sums

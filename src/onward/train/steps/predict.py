@@ -14,9 +14,8 @@ from torch import nn
 
 from onward import signals
 from onward.backend.tensors import map_tensors
-from onward.data.batch import MicroBatch
+from onward.data.batch import MicroBatch, collated
 from onward.data.dataset import Split, is_stream
-from onward.data.fetching import collated
 from onward.errors import InputError
 from onward.run.predictions import Columns
 from onward.train.steps import turns
