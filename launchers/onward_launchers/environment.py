@@ -1,22 +1,9 @@
 """The surroundings that a job starts in: its variables, and the port at which its ranks meet."""
 
-import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-
-from onward.checkpoint import result
-from onward.run.directory import Run
-
-
-def frozen_path(run: Run, step: int | None = None) -> list[str]:
-    """The folders of the run's frozen code that modules are imported from: the newest, or what trained `step`."""
-    record = run.read()
-    code = record.code if step is None else result.code_of(record, step)
-    if code is None:
-        return [str(run.launch_dir())]
-    return [os.path.normpath(run.path / code["path"] / folder) for folder in code["python_path"]]
 
 
 def for_ranks(

@@ -16,7 +16,7 @@ from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
 from onward.run import disk, files
 from onward.run.directory import Run
-from onward_launchers import devices, environment, executors, local_job, outcomes
+from onward_launchers import devices, executors, local_job, outcomes
 from onward_launchers.logs import Echo
 from onward_launchers.progress import Board
 
@@ -128,7 +128,7 @@ class _Queue:
             **devices.showing(gpus),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self.pool.threads),
         }
-        path = [*environment.frozen_path(run), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [*run.frozen_path(), *filter(None, [os.environ.get("PYTHONPATH")])]
         supervise = partial(local_job.supervise, run, ranks, variables, os.getpid(), self._pause)
         return executors.LocalJob(
             supervise, {**os.environ, "PYTHONPATH": os.pathsep.join(path)}, self._folder

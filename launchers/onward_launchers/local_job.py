@@ -58,7 +58,7 @@ def _start(run: Run, number: int, variables: dict[str, str], lifeline: int) -> "
     path = output_file(run, number)
     with disk.writing(path, lambda: path.open("ab")) as output, signals.blocked():
         return subprocess.Popen(
-            rank.command(f"hold_lifeline({lifeline})", environment.frozen_path(run), str(run.path)),
+            rank.command(f"hold_lifeline({lifeline})", run.frozen_path(), str(run.path)),
             cwd=run.launch_dir(),
             env={**variables, "RANK": str(number), "LOCAL_RANK": str(number)},
             stdin=subprocess.DEVNULL,

@@ -15,7 +15,7 @@ from onward.run import status
 from onward.run.backlog import Contents
 from onward.run.directory import Run
 from onward.run.record import Record
-from onward_launchers import environment, outcomes, sbatch, scontrol
+from onward_launchers import outcomes, sbatch, scontrol
 from onward_launchers.submitter import Submitter, forget_ended
 
 log = logging.getLogger("onward.launchers")
@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.5
 def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool) -> int:
     batches: dict[tuple[object, ...], list[Run]] = defaultdict(list)
     for run in runs:
-        batches[run.path.parent, run.launch_dir(), tuple(environment.frozen_path(run))].append(run)
+        batches[run.path.parent, run.launch_dir(), tuple(run.frozen_path())].append(run)
     placed: set[Run] = set()
     try:
         for members in batches.values():

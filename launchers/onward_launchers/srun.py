@@ -85,7 +85,7 @@ def _words(given: Any, key: str) -> list[str]:
 
 
 def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[bytes]":
-    task = rank.command("enter_slurm_task()", environment.frozen_path(run), str(run.path))
+    task = rank.command("enter_slurm_task()", run.frozen_path(), str(run.path))
     return start_task(task, settings, port)
 
 

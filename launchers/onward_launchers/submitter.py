@@ -13,7 +13,7 @@ from onward.errors import InputError
 from onward.run import disk, status
 from onward.run.backlog import Backlog, Contents, Job
 from onward.run.directory import Run
-from onward_launchers import environment, sbatch, scontrol
+from onward_launchers import sbatch, scontrol
 
 log = logging.getLogger("onward.launchers")
 
@@ -35,7 +35,7 @@ class Submitter:
         self._pid = record.ticket.pid
         name = f"{record.ticket.pid}_{record.ticket.pid_started:.0f}"
         self.backlog = Backlog.beside(first, name) if record.sweep else None
-        code = environment.frozen_path(first)
+        code = first.frozen_path()
         folder = self.backlog.path if self.backlog else None
         self._script = sbatch.Script(settings, record.name, first.launch_dir(), code, self._pid, folder)
         self.batch = hashlib.sha256(ascii(self._script).encode()).hexdigest()[:12]

@@ -14,7 +14,7 @@ from onward.launch import frozen_code
 from onward.run import creation, source_files
 from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run, find_runs
-from onward_launchers import environment, rank
+from onward_launchers import rank
 
 
 def write(root, contents):
@@ -28,12 +28,12 @@ def new_run(path):
 
 
 def frozen(run):
-    root = Path(environment.frozen_path(run)[0])
+    root = Path(run.frozen_path()[0])
     return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
 
 
 def evaluate(run, code):
-    return subprocess.check_output(rank.python(code, environment.frozen_path(run)), text=True).strip()
+    return subprocess.check_output(rank.python(code, run.frozen_path()), text=True).strip()
 
 
 @pytest.fixture
@@ -198,7 +198,7 @@ def test_data_beside_the_code_is_found_from_the_copy(here):
     frozen_code.freeze([run], run.path, ["mine"])
     sizes = "from mine import *; print(*(len(each.read_text()) for each in PATHS))"
     assert evaluate(run, sizes) == f"2 {2 << 20} 3"
-    copy = Path(environment.frozen_path(run)[0])
+    copy = Path(run.frozen_path()[0])
     assert {path.name for path in copy.iterdir() if path.is_symlink()} == {"rows", "big.txt"}
 
 
@@ -229,7 +229,7 @@ def test_no_copy_is_more_readable_than_its_source(here, tmp_path):
 
     def readable(run):
         frozen_code.freeze([run], run.path, [])
-        copy = Path(environment.frozen_path(run)[0])
+        copy = Path(run.frozen_path()[0])
         closed = [path for path in [copy, *copy.rglob("*")] if not path.stat().st_mode & 0o055]
         return {
             str(path.relative_to(copy))
@@ -252,7 +252,7 @@ def test_each_checkpoint_keeps_the_code_that_trained_it_in_a_fork_too(here):
             run.checkpoints.commit(Checkpoint(folder, step, 1, 0, "val/loss", "min", step, False, {}))
 
     def values(run, *steps):
-        return [int(Path(environment.frozen_path(run, step)[0], "mine.py").read_text()[-1]) for step in steps]
+        return [int(Path(run.frozen_path(step)[0], "mine.py").read_text()[-1]) for step in steps]
 
     run = new_run("run")
     for launched in [(1,), (2, 10, 20), (3,), (4, 30), (5,)]:

@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 from onward.config import hydra_adapter, yaml_files
 from onward.config.composing import Composer
 from onward.errors import InputError
-from onward.job import execution
+from onward.run.directory import make_importable
 
 
 def read_flags(argv: list[str]) -> tuple[Namespace, Composer]:
     def refuse(message: str) -> NoReturn:
         raise InputError(f"{message}. Settings are written key=value; see `onward train --help`.")
 
-    execution.make_importable()  # for the plugins in ./hydra_plugins
+    make_importable()  # for the plugins in ./hydra_plugins
     parser = hydra_adapter.flag_parser()
     parser.error = refuse  # type: ignore[method-assign]
     flags = parser.parse_intermixed_args(argv)

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 from onward.checkpoint import result
 from onward.config import options, resolvers, trees
 from onward.errors import InputError, abridge
-from onward.job import execution
 from onward.results import imports
 from onward.run import changes, disk
 from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
-from onward.run.directory import Run
-from onward_launchers import environment
+from onward.run.directory import Run, make_importable
 
 if TYPE_CHECKING:
     from onward.train.scoring import Results
@@ -83,9 +81,9 @@ class CheckpointSource:
     def enter(self) -> None:
         """Stand where the config's relative paths and today's modules are found."""
         if self.run is None:
-            execution.make_importable()
+            make_importable()
         else:
-            execution.enter(self.run)
+            self.run.enter()
 
     def folders(self, *, required: bool = True) -> list[str]:
         """Where the code is that computes with the weights. Unless `required`, today's may replace what is gone."""
@@ -96,7 +94,7 @@ class CheckpointSource:
             return [str(logged), str(home)]
         targets = trees.targets(self.config()).values()
         needed = required and any(not target.startswith(("onward.", "torch.")) for target in targets)
-        frozen = environment.frozen_path(self.run, self.checkpoint.step) if self.run else [str(home)]
+        frozen = self.run.frozen_path(self.checkpoint.step) if self.run else [str(home)]
         if frozen == [str(home)]:
             if needed:
                 log.warning(f"{self} has no frozen code, so today's computes with it, edited or not.")

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -156,6 +157,26 @@ class Run:
         """Where relative paths start: the launch directory, or the current one if that is gone."""
         path = Path(self.read().launch_dir)
         return path if disk.reading(path, path.is_dir) else Path.cwd()
+
+    def enter(self) -> None:
+        """Stand where the run was launched, so that its relative paths and modules are found."""
+        Run.typed_in = Path.cwd()
+        os.chdir(self.launch_dir())
+        make_importable()
+
+    def frozen_path(self, step: int | None = None) -> list[str]:
+        """The folders of the frozen code that modules are imported from: the newest, or what trained `step`."""
+        record = self.read()
+        code = record.code if step is None else record.code_of(step)
+        if code is None:
+            return [str(self.launch_dir())]
+        return [os.path.normpath(self.path / code["path"] / folder) for folder in code["python_path"]]
+
+
+def make_importable() -> None:
+    """Let the modules in the working directory be imported."""
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.insert(0, os.getcwd())
 
 
 def default_root() -> Path:

@@ -23,6 +23,16 @@ class LaunchOwner:
     shrinks: int | None = None  # how many the run had when its supervisor last started the ranks
     retries: int = 0  # starts that followed a failure
     excluded: list[str] = field(default_factory=list)  # the nodes that it failed on, and now avoids
+    job: str | None = None  # the handle that a launcher of the user's gave
+    requeued: bool = False  # its job is back in the queue, and has not started since
+    refused: bool = False  # its job found the input wrong
+
+    @property
+    def handle(self) -> str | None:
+        """What the launcher knows the job by. None: the run is with the process, and ends with it."""
+        if self.slurm_job:
+            return f"{self.slurm_job};{self.cluster}" if self.cluster else self.slurm_job
+        return f".backlog/{self.backlog}" if self.backlog else self.job
 
 
 @dataclass
@@ -135,6 +145,11 @@ class Record:
         """The last line of the newest attempt's error."""
         error = self.attempts[-1].error if self.attempts else None
         return error.strip().splitlines()[-1] if error and error.strip() else ""
+
+    def code_of(self, step: int) -> dict[str, Any] | None:
+        """The frozen code that trained the checkpoint of `step`. A resume after an edit goes on with another."""
+        earlier = self.code.get("earlier", []) if self.code else []
+        return next((each for each in earlier if step <= each["until"]), self.code)
 
     def all_warnings(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self.warnings, self.warning])))
