@@ -4,7 +4,6 @@ import tempfile
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from onward.checkpoint import tensor_files
-from onward.checkpoint.manager import CheckpointManager, Entry
+from onward.checkpoint import tensor_files, writer
+from onward.checkpoint.reader import CheckpointReader
 from onward.parallel import ranks
 from onward.parallel.mesh import Mesh
 from onward.run.checkpoints import Checkpoint
@@ -88,18 +87,17 @@ def described(value):
 
 
 def through_files(state):
-    loaded = []
-    hook = SimpleNamespace(state_dict=lambda: state, load_state_dict=loaded.append)
-    manager = CheckpointManager({"hooks.a": Entry(hook)}, Mesh(ranks.join(), "ddp"), torch.device("cpu"))
-    contents = manager.encode()
+    contents = writer.encode({"hooks.a": lambda: state}, Mesh(ranks.join(), "ddp"))
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for name, table in contents.tensors.items():
             tensor_files.write(Path(folder, name), {key: each.contiguous() for key, each in table.items()})
         for name, text in contents.texts.items():
             Path(folder, name).write_text(text)
         files = {name: {} for name in contents.texts}
-        manager.restore(Checkpoint(Path(folder), 0, 1, 0, "val/loss", "min", None, False, files))
-    return loaded[0]
+        with CheckpointReader(
+            Checkpoint(Path(folder), 0, 1, 0, "val/loss", "min", None, False, files)
+        ) as reader:
+            return reader.state("hooks.a")
 
 
 @settings(

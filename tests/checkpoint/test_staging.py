@@ -10,7 +10,6 @@ from torch import nn
 
 from onward import Data
 from onward.checkpoint import staging
-from onward.train.attempt import Attempt
 from support import assert_same, wait_for, weights
 from support.training import Calls, fit
 
@@ -43,7 +42,6 @@ def pins(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(staging, "_on_gpu", lambda _: True)
     monkeypatch.setattr(staging, "_small", lambda shape, dtype: torch.empty(shape, dtype=dtype))
-    monkeypatch.setattr(Attempt, "_pins", property(lambda _: True, lambda *_: None), raising=False)
     return found
 
 

@@ -26,7 +26,8 @@ from support.training import fit, interrupt, net
 REASONS = {
     "of one attempt, and not of the run": """
         Attempt Engine._checkpoint Loop.rehearsal Loop.updates RunSettings.dir Trainer._given Trainer._identity
-        Split.watch_for_repeats
+        Split.watch_for_repeats Checkpointer._reader Checkpointer._writer Checkpointer._staging
+        Checkpointer._texts Checkpointer.saved_step
     """,
     "of the clock": """
         Console Speed MetricLogger.timings MetricLogger._credit_spent_until Journal Rewind._journal_bytes

@@ -1,9 +1,17 @@
-"""Where each object's state lies in a checkpoint's tree. These paths are format 1, and never change."""
+"""A checkpoint's format: its files, and where each state lies in its tree. These paths never change."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+CONFIG = "config.yaml"
+TOKENIZER = "tokenizer.json"
+HUGGINGFACE = "huggingface.json"
 
 WEIGHTS = "model"  # its tensors have a file of their own, under the plain model's keys
 DTYPES = "dtypes"  # never written, since the weights' file tells them
 
-# A name has one path, or one for each key of its state.
+# In the order of a restore, with the hooks after the task. A name has one path, or one for each key of its state.
 _PATHS: dict[str, str | dict[str, str]] = {
     "progress": "loop/progress",
     "batching": {"micro_batch_size": "loop/micro_batch_size", "batch_size": "loop/progress/batch_size"},
@@ -44,6 +52,34 @@ _PATHS: dict[str, str | dict[str, str]] = {
     "verbatim_text": "loop/verbatim_text",
     "test_fingerprint": "loop/test_fingerprint",
 }
+# A checkpoint may lack these without a word, since it may be older than they are.
+OPTIONAL = {"objections", "spike_policy", "spike_window", "loss_level", "anchors"}
+OPTIONAL |= {"micro_batch_sizes", "events", "rewind"}
+
+
+class Scope(Enum):
+    """Whose state it is, and so which ranks write it."""
+
+    REPLICATED = auto()  # rank 0
+    SHARDED = auto()  # the ranks of one replica, each its own rows
+    PER_RANK = auto()  # all
+
+
+def scope(name: str, key: str | None, owner: object) -> Scope:
+    """Of one key of the state that `owner` has under `name`."""
+    if name not in _PATHS:
+        # A hook's averaged weights are as large as the model and the same on every rank, so they are saved once.
+        return Scope.SHARDED if hasattr(owner, "eval_weights") else Scope.PER_RANK
+    if name in ("task", "loader", "rewind") or (name == "model" and key in ("buffers", "attributes")):
+        return Scope.PER_RANK
+    return Scope.SHARDED if name in ("model", "components", "eval_weights") else Scope.REPLICATED
+
+
+def in_order(states: Mapping[str, Any]) -> dict[str, Any]:
+    names = list(_PATHS)
+    after_task = names.index("task") + 1
+    names[after_task:after_task] = [name for name in states if name.startswith("hooks.")]
+    return {name: states[name] for name in sorted(states, key=names.index)}
 
 
 def paths(name: str) -> dict[str | None, str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import cache, partial
 from typing import Any, cast
 
@@ -39,13 +39,28 @@ class CheckpointReader:
     """Owns the open files of a verified checkpoint. Tensors that were on an accelerator come back on `device`."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+        self.checkpoint = checkpoint
         self._ranks = range(checkpoint.ranks)
         self._sharded = layout.model_file(0, False) not in checkpoint.files
         self._device = device
-        files = ExitStack()
-        self.close = files.close
-        self._open = cache(lambda name: files.enter_context(closing(_table(checkpoint, name))))
+        self._tables: dict[str, Table] = {}
         self._tree = cache(partial(self._read_tree, checkpoint))
+
+    def __enter__(self) -> "CheckpointReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """What is read afterwards opens its file again."""
+        while self._tables:
+            self._tables.popitem()[1].close()
+
+    def _open(self, name: str) -> Table:
+        if name not in self._tables:
+            self._tables[name] = _table(self.checkpoint, name)
+        return self._tables[name]
 
     def _read_tree(self, checkpoint: Checkpoint, rank: int) -> Any:
         if not checkpoint.has_only_weights:
@@ -62,8 +77,13 @@ class CheckpointReader:
             node = node.get(key, ...) if node is not ... else node
         return node
 
-    def has(self, path: str, rank: int = 0) -> bool:
+    def holds(self, path: str, rank: int = 0) -> bool:
         return path == layout.DTYPES or self._node(path, rank) is not ...
+
+    def has(self, name: str, key: str | None = None, rank: int = 0) -> bool:
+        """Whether there is a state under `name`, or that key of it."""
+        paths = layout.paths(name)
+        return self.holds(next(iter(paths.values())) if key is None else paths[key], rank)
 
     def read(self, path: str, like: Any = None, rank: int = 0) -> Any:
         """Part of `rank`'s tree. Where `like` has a shard, only this rank's rows are read, as a shard."""
@@ -74,9 +94,14 @@ class CheckpointReader:
         names = [layout.state_file(each) for each in self._ranks]
         return codec.decode(self._node(path, rank), partial(self._tensor, names, rank), like)
 
-    def state(self, name: str, key: str | None = None, rank: int = 0) -> Any:
-        """The state saved under `name`, or one key of it, with its shards joined."""
-        return self.read(layout.paths(name)[key], rank=rank)
+    def state(self, name: str, key: str | None = None, rank: int = 0, like: Any = None) -> Any:
+        """The state saved under `name`, or one key of it. Shards are joined, unless `like` has one there."""
+        return self.read(layout.paths(name)[key], like, rank)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of all the data's sets."""
+        held = filter(self.has, ("fingerprint", "test_fingerprint"))
+        return {key: value for name in held for key, value in self.state(name).items()}
 
     def weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
         nodes = self._node(layout.WEIGHTS, 0)
@@ -87,10 +112,13 @@ class CheckpointReader:
         """Whether evaluation used a hook's `eval_weights` in place of some of `weights`."""
         return self.has("eval_weights") and bool(self._node("eval_weights", 0))
 
+    def average(self, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return self.read("eval_weights", like) if self.has_average() else {}
+
     def scored_weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
         """Those that evaluation used: a hook's `eval_weights`, and the model's own where it gave none."""
         weights = self.weights(like)
-        averaged = self.read("eval_weights", like) if self.has_average() else {}
+        averaged = self.average(like)
         for names in self.state("model", "ties"):  # an average may be listed under one name of a tied weight
             averaged.update({name: averaged[twin] for twin in names if twin in averaged for name in names})
         return LazyWeights(
@@ -155,7 +183,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
         return text
     checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
     with closing(CheckpointReader(checkpoint)) as reader:
-        fingerprint = reader.state("fingerprint") if reader.has(layout.paths("fingerprint")[None]) else {}
+        fingerprint = reader.state("fingerprint") if reader.has("fingerprint") else {}
     return upgrade.with_split(text, checkpoint, fingerprint.get("content of train"))
 
 
@@ -163,7 +191,7 @@ def data_seed_of(checkpoint: Checkpoint) -> int | None:
     """None if a script built the data. Every rank asks, so the tree's checksum is left to their shared check."""
     try:
         with closing(CheckpointReader(checkpoint)) as reader:
-            if reader.has("loop/data_seed"):
+            if reader.has("data_seed"):
                 return cast(int | None, reader.state("data_seed"))
     except (ValueError, FileNotFoundError):
         checkpoint.verify()  # names the damage

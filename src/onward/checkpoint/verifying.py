@@ -6,6 +6,10 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from torch import nn
+
+from onward.checkpoint import mending
+from onward.config.schema import InitSettings
 from onward.parallel.ranks import Ranks
 from onward.run import disk
 from onward.run.checkpoints import Checkpoint, DamagedError, Part, Verifier
@@ -13,16 +17,29 @@ from onward.run.checkpoints import Checkpoint, DamagedError, Part, Verifier
 T = TypeVar("T")
 
 
-def together(ranks: Ranks, choose: Callable[[Verifier], T]) -> T:
-    """Call `choose` on rank 0, while the others help with each checkpoint that it verifies. All get its result."""
+def together(ranks: Ranks, choose: Callable[[Verifier], T], model: nn.Module, init: InitSettings) -> T:
+    """Call `choose` on rank 0, while the others help with each checkpoint that it verifies. All get its result.
+
+    A damaged file of frozen weights is made again from `model` and `init`, if they still give its bytes.
+    """
 
     def lead() -> T:
         try:
-            return choose(verify)
+            return choose(verify_or_mend)
         finally:
             ranks.gather(None)
 
+    def verify_or_mend(checkpoint: Checkpoint) -> None:
+        try:
+            verify(checkpoint)
+        except DamagedError:
+            if not mending.mend(checkpoint, model, init):
+                raise
+            verify(checkpoint)
+
     def verify(checkpoint: Checkpoint) -> None:
+        if ranks.size == 1:
+            return checkpoint.verify()
         ranks.gather(checkpoint)
         for rank, part in enumerate(ranks.gather(_first_fault(checkpoint, ranks))):
             if part is not None:
@@ -36,7 +53,7 @@ def together(ranks: Ranks, choose: Callable[[Verifier], T]) -> T:
 
     while ranks.rank and (checkpoint := ranks.gather(None)[0]):
         ranks.gather(_first_fault(checkpoint, ranks))
-    return ranks.on_first(lead) if ranks.size > 1 else choose(Checkpoint.verify)
+    return ranks.on_first(lead)
 
 
 def _first_fault(checkpoint: Checkpoint, ranks: Ranks) -> Part | None:

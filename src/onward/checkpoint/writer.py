@@ -1,20 +1,24 @@
 """Saves a checkpoint: copies the state to reused buffers, then writes it while training goes on."""
 
 import errno
+import json
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from onward.checkpoint import tensor_files
-from onward.checkpoint.frozen import FrozenFiles, Tensors
+from onward.checkpoint import layout, tensor_files
+from onward.checkpoint.codec import Encoder
+from onward.checkpoint.frozen import FrozenFiles, Tensors, frozen_keys, task_keys
+from onward.checkpoint.layout import Scope
 from onward.checkpoint.staging import Staging
 from onward.errors import RunError
+from onward.parallel.mesh import Mesh
 from onward.parallel.ranks import Ranks
 from onward.run import disk, files
 from onward.run.checkpoints import Checkpoint, file_entry
@@ -40,6 +44,41 @@ class Saved(NamedTuple):
     seconds: float  # until it was complete
 
 
+def encode(states: Mapping[str, Any], mesh: Mesh) -> Contents:
+    """This rank's files. Their tensors are the live ones."""
+    rank = mesh.ranks.rank
+    writes = {Scope.REPLICATED: rank == 0, Scope.SHARDED: mesh.in_first_replica, Scope.PER_RANK: True}
+    weights = Encoder(share=False)
+    rest = Encoder(rows=mesh.in_first_replica)
+    tree: dict[str, Any] = {"holders": {}}
+    frozen: set[str] = set()
+    for name, owner in states.items():
+        paths = {
+            key: path for key, path in layout.paths(name).items() if writes[layout.scope(name, key, owner)]
+        }
+        state: Any = getattr(owner, "state_dict", owner)() if paths else None
+        if layout.scope(name, None, owner) is Scope.PER_RANK and mesh.sharded and mesh.replicas > 1:
+            rest.forget()  # or a shard might have another key in the first replica than in the others
+        for key, path in paths.items():
+            value = state if key is None else state[key]
+            *parents, last = layout.split(path)
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            if path == layout.WEIGHTS:
+                node[last] = {each: weights.encode(value[each], each) for each in value}
+                frozen = frozen_keys(value)
+            elif path != layout.DTYPES:
+                node[last] = rest.encode(value, path)
+    frozen |= task_keys(rest.tensors)
+    tensors = {layout.state_file(rank): rest.tensors}
+    if layout.WEIGHTS in tree:
+        tensors[layout.model_file(rank, mesh.sharded)] = weights.tensors
+    for table in tensors.values():
+        tensor_files.check(table)
+    return Contents(tensors, {layout.tree_file(rank): json.dumps(tree, allow_nan=False)}, frozen)
+
+
 def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:
     """A large base under small adapters. A copy would double its memory, so the loop waits for the save instead."""
     sizes = {
@@ -59,22 +98,18 @@ def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:
 class CheckpointWriter:
     """Owns the save in flight, and knows the one before it, whose frozen files it may use."""
 
-    def __init__(
-        self,
-        staging: Staging,
-        ranks: Ranks,
-        commit: Callable[[Checkpoint], Path],
-        previous: Checkpoint | None,
-    ) -> None:
+    def __init__(self, staging: Staging, ranks: Ranks, previous: Checkpoint | None) -> None:
         self._previous = previous
         self._staging = staging
         self._ranks = ranks
-        self._commit = commit
         self._thread: threading.Thread | None = None
         self._outcome: Saved | BaseException | None = None
 
-    def start(self, contents: Contents, checkpoint: Checkpoint, since: float) -> None:
-        """Returns as soon as the state may change again. The last save must have been collected."""
+    def start(
+        self, contents: Contents, checkpoint: Checkpoint, commit: Callable[[Checkpoint], Path], since: float
+    ) -> None:
+        """Returns as soon as the state may change again. Rank 0 calls `commit` once all ranks have written."""
+        self._commit = commit
         lent = _frozen_on_host(contents) if self._ranks.size == 1 else set()
         staged = self._staging.copy(contents.tensors, lent)
         arguments = contents._replace(tensors=staged), checkpoint, since, time.perf_counter() - since

@@ -27,7 +27,7 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> list[Component] | N
         states = {
             name: {key: reader.read(f"{parts}/{name}/{key}") for key in ("rate", "lr_used")}
             for name in dict.fromkeys(["default", *settings.components])
-            if reader.has(f"{parts}/{name}")
+            if reader.holds(f"{parts}/{name}")
         }
     progress = Progress(
         State(), settings.duration, settings.batch_size, None if is_stream else saved["length"]

@@ -45,7 +45,7 @@ def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) ->
                 weight.data = weight.data.to(saved)
         scored = reader.scored_weights()
         state: dict[str, Any] = {"weights": scored, "dtypes": dtypes}
-        state.update({key: reader.read(key) for key in ("buffers", "attributes") if reader.has(key)})
+        state.update({key: reader.read(key) for key in ("buffers", "attributes") if reader.holds(key)})
         state["buffers"] = {key: scored.get(key, own) for key, own in state["buffers"].items()}
         ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
     return model.eval()
@@ -54,7 +54,7 @@ def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) ->
 def saved_info(checkpoint: Checkpoint) -> dict[str, Any]:
     """What the checkpoint has of the data's `info`."""
     with closing(CheckpointReader(checkpoint)) as reader:
-        held = [path for path in ("loop/info", "loop/info_tables") if reader.has(path)]
+        held = [path for path in ("loop/info", "loop/info_tables") if reader.holds(path)]
         return {name: value for path in held for name, value in reader.read(path).items()}
 
 
@@ -67,7 +67,7 @@ def build_data(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Data:
     data = from_config.build_data(config, origin._replace(earlier_paths=upgrade.earlier_paths(checkpoint)))
     takes = options.parameters(from_config.target_of(config, "model"))
     with closing(CheckpointReader(checkpoint)) as reader:
-        unstored = reader.read("loop/info_digests") if reader.has("loop/info_digests") else {}
+        unstored = reader.read("loop/info_digests") if reader.holds("loop/info_digests") else {}
     for name in unstored.keys() & takes.keys() & data.info.keys():
         if config["model"].get(name) is None and has_changed(data.info[name], unstored[name]):
             raise InputError(
@@ -84,8 +84,8 @@ def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
     unset = {name: each for name, each in takes.items() if config["model"].get(name) is None}
     tokenizer = tokenizer_of(checkpoint)
     with closing(CheckpointReader(checkpoint)) as reader:
-        info = saved_info(checkpoint) if reader.has("loop/info") else _guess_info(config, tokenizer)
-        if reader.has("loop/info_names"):
+        info = saved_info(checkpoint) if reader.holds("loop/info") else _guess_info(config, tokenizer)
+        if reader.holds("loop/info_names"):
             wanted = unset.keys() & reader.read("loop/info_names")
         else:
             required = {name for name, each in unset.items() if each.default is each.empty}

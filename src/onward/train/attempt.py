@@ -2,20 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import nn
 
 from onward.backend.device import Device
 from onward.checkpoint import result, verifying
 from onward.checkpoint.compile_cache import CompileCache
-from onward.checkpoint.staging import Staging
-from onward.checkpoint.writer import CheckpointWriter, Contents, Saved
 from onward.config import trees, yaml_files
 from onward.config.schema import Settings
 from onward.config.spans import Span
@@ -27,7 +24,7 @@ from onward.parallel import allocation
 from onward.parallel.ranks import Ranks
 from onward.run import disk, files, writer
 from onward.run import record as records
-from onward.run.checkpoints import Checkpoint, DamagedError, Verifier
+from onward.run.checkpoints import Checkpoint, Verifier
 from onward.run.directory import Run
 from onward.run.journal import Journal
 from onward.tracking.mirror import Mirror
@@ -62,16 +59,10 @@ class Attempt:
     """Owns the watchdog and the save in flight, and on rank 0 the run's lock, record, journal and mirror."""
 
     def __init__(
-        self,
-        run: Run,
-        settings: Settings,
-        ranks: Ranks,
-        cleanup: ExitStack,
-        mend: Callable[[Checkpoint], bool],
+        self, run: Run, settings: Settings, ranks: Ranks, cleanup: ExitStack, model: nn.Module
     ) -> None:
-        """`mend` is offered each damaged checkpoint, and says whether it is worth another look."""
+        """`model` is as it was built, and may mend a damaged file of frozen weights."""
         self.run = run
-        self._mend = mend
         self._settings = settings
         self._ranks = ranks
         self._cleanup = cleanup
@@ -80,19 +71,18 @@ class Attempt:
         self._mirror: Mirror | None = None
         self.journal: Journal | None = None
         self._warned_short_grace_period = False
-        self._saver: CheckpointWriter | None = None
-        self._anchors: list[int] = []  # that the checkpoint in flight counts on
+        self._collect_save: Callable[[], None] | None = None
         self._note_of_change: str | None = None
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
-        self.checkpoint, self._config = verifying.together(ranks, self._take_over)
-        self.saved_step = self.checkpoint.step if self.checkpoint else None
+        self.checkpoint, self.config_text = verifying.together(ranks, self._take_over, model, settings.init)
+        self._start_step = self.checkpoint.step if self.checkpoint else None
         self.trial = ranks.on_first(lambda: run.read().trial)
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
             earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
-            now = yaml_files.parse(self._config, run.path)
+            now = yaml_files.parse(self.config_text, run.path)
             self.changes = trees.diff(trees.with_defaults(earlier), trees.with_defaults(now))
             if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
                 log.warning(
@@ -112,30 +102,18 @@ class Attempt:
     def logged_at_rung(self) -> dict[str, Any]:
         """If the attempt starts at a rung that it has passed, what was logged there after the checkpoint."""
         passed = self.trial.arrivals[: self.trial.passed] if self.trial else []
-        return next((each.metrics for each in passed if each.step == self.saved_step and each.metrics), {})
-
-    def saved_steps(self) -> list[int]:
-        return self._ranks.on_first(lambda: [each.step for each in self.run.checkpoints.all()])
+        return next((each.metrics for each in passed if each.step == self._start_step and each.metrics), {})
 
     def inherited_scores(self) -> list[tuple[float, int]] | None:
         """With their steps, best first. None unless this is a fork that has not saved yet."""
 
         def read() -> list[tuple[float, int]] | None:
             origin = self.run.read().forked_from
-            if origin is None or origin["step"] != self.saved_step:
+            if origin is None or origin["step"] != self._start_step:
                 return None
             return [(each.score or 0.0, each.step) for each in self.run.checkpoints.ranked()]
 
         return self._ranks.on_first(read)
-
-    def first_sound(self, steps: list[int]) -> Checkpoint | None:
-        """The first of these checkpoints that verifies, with a warning for each before it."""
-        for step in steps:
-            try:
-                return self._ranks.on_first(partial(self.run.checkpoints.choose, str(step)))
-            except (DamagedError, InputError) as error:  # the second, if it is gone
-                log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
-        return None
 
     def result_and_last(self) -> tuple[Checkpoint, Checkpoint]:
         run = self.run
@@ -148,23 +126,15 @@ class Attempt:
     def claim_device(self) -> Device:
         earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
         device = allocation.claim_device(self._settings, self._ranks, earlier)
-        self._compiled = CompileCache(self.run.compile_cache, device.name, self._ranks, self._cleanup)
-        self._compiled.restore()
+        self.compile_cache = CompileCache(self.run.compile_cache, device.name, self._ranks, self._cleanup)
+        self.compile_cache.restore()
         return device
 
     def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
-        def verify_or_mend(checkpoint: Checkpoint) -> None:
-            try:
-                verify(checkpoint)
-            except DamagedError:
-                if not self._mend(checkpoint):
-                    raise
-                verify(checkpoint)
-
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._release, self._writer)
         config = self.run.path / "config.yaml"
-        checkpoint = self._writer.starting_point(verify_or_mend)
+        checkpoint = self._writer.starting_point(verify)
         return checkpoint, disk.reading(config, lambda: yaml_files.read_text(config))
 
     def _release(self, held: writer.Writer) -> None:
@@ -187,17 +157,23 @@ class Attempt:
             )
             log.warning(self._note_of_change, extra={"kept": True})
 
-    def begin(self, counters: State, standing: Callable[[], RunSummary], device: Device) -> None:
-        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running."""
+    def begin(
+        self,
+        counters: State,
+        standing: Callable[[], RunSummary],
+        device: Device,
+        collect_save: Callable[[], None],
+    ) -> None:
+        """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running.
+
+        `collect_save` is called after a failure, to keep the save in flight.
+        """
         self._counters = counters
         self._standing = standing
         self._time_before = counters.time
-        self._id = self._ranks.on_first(lambda: self._begin_writing(device))
-        self.watchdog.began(self._id)
-        self._pins = device.kind == "cuda"
-        self._staging = Staging(device)
-        self._cleanup.callback(self._staging.close)
-        self._saver = CheckpointWriter(self._staging, self._ranks, self._commit, self.checkpoint)
+        self.id = self._ranks.on_first(lambda: self._begin_writing(device))
+        self.watchdog.began(self.id)
+        self._collect_save = collect_save
         self.stopwatch.restart()
 
     def _begin_writing(self, device: Device) -> str:
@@ -257,72 +233,19 @@ class Attempt:
         if self._mirror is not None:
             self._mirror.revive()
 
-    def prepare_to_save(self, encode: Callable[[], Contents]) -> None:
-        """At the start, and after the first update, which makes the optimizers' state. A CPU pins nothing."""
-        with self.stopwatch.setting_aside("saving"):
-            contents = encode()  # state that cannot be stored is refused now, and not at the first save
-            if self._pins:
-                self._staging.reserve(contents.tensors)
-            self._compiled.keep()
-
-    def save(
-        self,
-        encode: Callable[[], Contents],
-        texts: dict[str, str],
-        *,
-        score: float | None,
-        era: int,
-        keep: bool,
-        anchors: list[int],
-    ) -> None:
-        """Start a checkpoint, with `texts` as further files. The last one must have been collected."""
-        assert self._saver is not None
-        since = time.perf_counter()
-        contents = encode()
-        if self._ranks.rank == 0:
-            contents.texts.update({"config.yaml": self._config, **texts})
-        checkpoint = Checkpoint(
-            path=self.run.checkpoints.staging(self._counters.step, self._id),
-            step=self._counters.step,
-            ranks=self._ranks.size,
-            journal_bytes=self.journal_bytes(),
-            metric=self._settings.eval.metric,
-            mode=self._settings.eval.mode,
-            score=score,
-            keep=keep,
-            files={},
-            era=era,
-        )
-        self.saved_step = checkpoint.step
-        self._anchors = anchors
-        self._saver.start(contents, checkpoint, since)
-        self._compiled.keep()
-
-    def _commit(self, checkpoint: Checkpoint) -> Path:
+    @contextmanager
+    def recording_save(self, step: int) -> Iterator[None]:
         assert self._writer is not None
         files.sync(self.run.journal)
         with self._writer.editing() as (record, attempt):
-            path = self.run.checkpoints.commit(checkpoint)
-            record.checkpoint_step = checkpoint.step
+            yield
+            record.checkpoint_step = step
             self._note(record, attempt)
-        # A run that is extended keeps the checkpoint that it had finished with.
-        ends = [each.step for each in record.attempts if each.status == "finished"]
-        saving = self._settings.checkpoint
-        self.run.checkpoints.prune(saving.keep_last, saving.keep_best, [*ends, *self._anchors])
-        return path
 
-    def save_is_ready(self) -> bool:
-        return self._saver is not None and self._saver.ready()
-
-    def collect_save(self, timeout: float | None = None) -> Saved | None:
-        saved = self._saver.collect(timeout) if self._saver else None
-        if saved is not None:
-            took = console.seconds(saved.seconds)
-            log.info(
-                f"Saved checkpoint {saved.path.name} in {took}; training waited {console.seconds(saved.blocked)}."
-            )
-            self.check_grace_period(saved.seconds)
-        return saved
+    def waited_for_save(self, seconds: float | None) -> None:
+        self.watchdog.progressed()
+        if seconds is not None:
+            self.check_grace_period(seconds)
 
     def check_grace_period(self, save_seconds: float) -> None:
         launcher = self._settings.launcher
@@ -362,12 +285,12 @@ class Attempt:
 
     def abort(self, error: BaseException) -> None:
         """After a failure, keep what can be kept: the save in flight, and the account of the time."""
-        if self._saver is None or isinstance(error, writer.DisownedError):
+        if self._collect_save is None or isinstance(error, writer.DisownedError):
             return
         try:
             if not isinstance(error, InputError):
                 self.start_mirror()
-            self.collect_save(None if self._ranks.size == 1 else 4)
+            self._collect_save()
             self.heartbeat()
         except Exception as other:  # the first failure is the one to raise
             if str(other) not in str(error):

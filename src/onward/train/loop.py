@@ -11,7 +11,8 @@ from typing import Any
 
 from onward import signals
 from onward.backend.stateful import is_stateful
-from onward.checkpoint.manager import CheckpointManager
+from onward.checkpoint.checkpointer import Checkpointer
+from onward.checkpoint.writer import Saved
 from onward.config.schema import Settings
 from onward.config.spans import Span
 from onward.data.batch import Batch, StepResult
@@ -26,7 +27,7 @@ from onward.model import structure
 from onward.optim.components import Components
 from onward.parallel.ranks import Ranks
 from onward.run import events
-from onward.run.checkpoints import Checkpoint, DamagedError
+from onward.run.checkpoints import DamagedError
 from onward.run.events import EventLog
 from onward.train import garbage
 from onward.train.attempt import Attempt, RunSummary
@@ -64,14 +65,12 @@ class Loop:
     recorder: Recorder
     console: Console
     best: BestScores
-    checkpoints: CheckpointManager
-    texts: dict[str, str]  # further files of each checkpoint
+    checkpointer: Checkpointer
     attempt: Attempt
     settings: Settings
     ranks: Ranks
     read_ahead: Callable[[], None] | None  # called while the device works
     spikes: SpikePolicy
-    restore_anchor: Callable[[Checkpoint], None]
     rewind: Rewind
     sizes: MicroBatchSizes
     events: EventLog
@@ -82,6 +81,7 @@ class Loop:
     updates: int = 0  # in this attempt
 
     def __post_init__(self) -> None:
+        self.checkpointer.on_saved = self._after_save
         self._drops = BadBatchHandler(
             state=self.state,
             progress=self.progress,
@@ -92,14 +92,14 @@ class Loop:
             attempt=self.attempt,
             settings=self.settings,
             ranks=self.ranks,
-            restore_anchor=self.restore_anchor,
-            collect_save=self._collect_save,
+            checkpointer=self.checkpointer,
+            best=self.best,
             fail=self._fail,
         )
 
     def run(self) -> None:
-        self.attempt.prepare_to_save(self.checkpoints.encode)
-        if self.spikes.begin(self.attempt.saved_steps()):
+        self.checkpointer.prepare()
+        if self.spikes.begin(self.checkpointer.saved_steps()):
             self.state.pending_actions.append("save")
         self._drops.fail_if_out_of_rollbacks()
         self.run_pending()
@@ -127,9 +127,9 @@ class Loop:
         at_rung = self._at_rung()
         if not (self.signal or at_rung):
             self._log_and_evaluate_last()
-        has_left = self.attempt.saved_step == self.progress.state.step and self.spikes.has_left_step()
+        has_left = self.checkpointer.saved_step == self.progress.state.step and self.spikes.has_left_step()
         if self.signal and (has_left or not self._drops.may_save()):
-            self._collect_save()  # a resume drops the same batches again
+            self.checkpointer.collect()  # a resume drops the same batches again
         else:
             self._save(wait=True)
         if at_rung and not self.signal:
@@ -221,7 +221,7 @@ class Loop:
             self.train_step.apply(batch, result)
             self._drops.count_lost_turn()
         except NonFiniteError as error:
-            self._collect_save()
+            self.checkpointer.collect()
             raise RunError(f"{error} {self._drops.advise()}") from None
         except Exception as error:
             if self.train_step.applies_with_forward_passes():
@@ -270,7 +270,7 @@ class Loop:
                 with self.attempt.stopwatch.setting_aside("evaluating"):
                     self.rehearsal.run()
             self.attempt.start_mirror()
-            self.attempt.prepare_to_save(self.checkpoints.encode)
+            self.checkpointer.prepare()
             if self.components.lacks_a_trainable_parameter():  # the first forward pass has made it
                 raise InputError(self.components.describe_unregistered_parameters())
         elif self.updates == 2:
@@ -286,7 +286,7 @@ class Loop:
         """All ranks learn of any one's signal or stop, and of a save that all have completed."""
         self._tell_watchdog()
         saved = True
-        own = signals.pending(), self.state.stop_reason is not None, self.attempt.save_is_ready()
+        own = signals.pending(), self.state.stop_reason is not None, self.checkpointer.ready()
         for number, stops, ready in self.ranks.gather_numbers(own):
             self.signal = self.signal or int(number)
             self.stop_agreed = self.stop_agreed or bool(stops)
@@ -295,7 +295,7 @@ class Loop:
             if reason is not None:
                 self.state.stop_reason = reason
         if saved:
-            self._collect_save()
+            self.checkpointer.collect()
             self._agree()  # `after_save` may have asked to stop
 
     def _evaluate(self) -> None:
@@ -336,7 +336,7 @@ class Loop:
         """The first evaluation runs untried code. A rank cannot save alone, nor after a hook has stopped half-way."""
         step = self.progress.state.step
         exposed = self.ranks.size > 1 or "after_eval" in self.hooks.users_events()
-        if exposed and step > 1 and self.best.evaluated_step is None and self.attempt.saved_step != step:
+        if exposed and step > 1 and self.best.evaluated_step is None and self.checkpointer.saved_step != step:
             self._save(wait=True, announce=False)
 
     def _on_eval_batch(self, name: str, done: int, total: int | None) -> None:
@@ -350,34 +350,27 @@ class Loop:
         self.state.epoch_open = False
 
     def _save(self, *, wait: bool = False, announce: bool = True) -> None:
-        self._collect_save()
+        self.checkpointer.collect()
         self.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
             log.warning(unregistered, extra={"kept": True})
-        score = None if self.best.outdated else self.best.at(self.progress.state.step)
-        keep = self.progress.due(self.settings.checkpoint.keep_every)
-        with self.attempt.stopwatch.setting_aside("saving"):
-            self.attempt.save(
-                self.checkpoints.encode,
-                self.texts,
-                score=score,
-                era=self.best.era,
-                keep=keep,
-                anchors=[*self.spikes.anchors.steps(), *self._drops.advised],
-            )
+        step = self.progress.state.step
+        self.checkpointer.save(
+            step,
+            score=None if self.best.outdated else self.best.at(step),
+            era=self.best.era,
+            keep=self.progress.due(self.settings.checkpoint.keep_every),
+            spared=[*self.spikes.anchors.steps(), *self._drops.advised],
+        )
         if unregistered and self.components.lacks_a_trainable_parameter():
-            self._collect_save()
-            raise RunError(f"{unregistered} Step {self.progress.state.step} is saved, for init.path.")
+            self.checkpointer.collect()
+            raise RunError(f"{unregistered} Step {step} is saved, for init.path.")
         if wait:
-            self._collect_save(announce=announce)
+            self.checkpointer.collect(announce=announce)
 
-    def _collect_save(self, *, announce: bool = True) -> None:
-        with self.attempt.stopwatch.setting_aside("saving"):
-            saved = self.attempt.collect_save()
-        self.attempt.watchdog.progressed()
-        if saved is not None and announce:
-            self.logger.timings.update({"speed/save_time": saved.seconds, "speed/save_wait": saved.blocked})
-            self._call("after_save", saved.path)
+    def _after_save(self, saved: Saved) -> None:
+        self.logger.timings.update({"speed/save_time": saved.seconds, "speed/save_wait": saved.blocked})
+        self._call("after_save", saved.path)
 
     def _log_and_evaluate_last(self) -> None:
         """Where the intervals have not just done so."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward import signals
+from onward.checkpoint.checkpointer import Checkpointer
 from onward.data.batch import Batch
-from onward.train.attempt import Attempt
 
 
 class LoopState:
@@ -19,9 +19,9 @@ class LoopState:
         self.stop_reason: str | None = None
         self.batch: Batch | None = None  # for hooks, during an update
 
-    def needs_sync(self, attempt: Attempt) -> bool:
+    def needs_sync(self, checkpointer: Checkpointer) -> bool:
         """Whether this rank has something for all to agree on."""
-        return bool(signals.pending()) or self.stop_reason is not None or attempt.save_is_ready()
+        return bool(signals.pending()) or self.stop_reason is not None or checkpointer.ready()
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -100,19 +100,17 @@ class Results:
         return []
 
 
-def changes_in(data: Data, split: str, checkpoint: Checkpoint) -> list[str]:
+def changes_in(data: Data, split: str, reader: CheckpointReader) -> list[str]:
     """How the sets of `split` differ from the checkpoint's. Every rank must call."""
-    with closing(CheckpointReader(checkpoint)) as reader:
-        held = [path for path in ("loop/fingerprint", "loop/test_fingerprint") if reader.has(path)]
-        saved = {key: value for path in held for key, value in reader.read(path).items()}
     sets = {"train": data.train, **validation_sets(data), **test_sets(data)}
     chosen = {name: each for name, each in sets.items() if split in (name, name.partition("/")[0])}
-    return Fingerprint(chosen, ranks.join()).differences(saved)
+    return Fingerprint(chosen, ranks.join()).differences(reader.fingerprints())
 
 
 def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:
     """A set that has changed would give another score than the run's, and may hold what it trained on."""
-    changes = changes_in(data, split, checkpoint)
+    with CheckpointReader(checkpoint) as reader:
+        changes = changes_in(data, split, reader)
     if changes and upgrade.read_language_otherwise(checkpoint):
         log.warning(upgrade.READ_ANEW)
     elif changes:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 from onward import signals, terminal
 from onward.backend import seeds
 from onward.backend.device import Device
-from onward.checkpoint import init_weights, mending, result
+from onward.checkpoint import init_weights, result
 from onward.checkpoint.reader import tokenizer_of
 from onward.config import fields
 from onward.config.schema import Settings
@@ -200,6 +199,7 @@ class Trainer:
     def evaluating(self) -> Iterator[None]:
         """Inside, the model can be called as it is in evaluation. Every rank must enter."""
         engine = engine_of(self)
+        engine.hook_called_model = True
         with engine.eval_step.eval_mode(), engine.strategy.gathered(), engine.device.autocast():
             yield
 
@@ -295,8 +295,7 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
-                mend = partial(mending.mend, model=trainer.model, init=trainer.settings.init)
-                attempt = Attempt(run, trainer.settings, peers, cleanup, mend)
+                attempt = Attempt(run, trainer.settings, peers, cleanup, trainer.model)
                 engine = _build(
                     trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
                 )

@@ -1,11 +1,9 @@
 """The only wiring: builds each object, hands it what it uses, and brings all to where the run stands."""
 
 import logging
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 from torch import nn
@@ -14,8 +12,8 @@ from onward import tokenizer_json
 from onward.backend import seeds
 from onward.backend.device import Device
 from onward.backend.stateful import is_stateful
-from onward.checkpoint import huggingface, init_weights
-from onward.checkpoint.manager import CheckpointManager, Entry, Scope
+from onward.checkpoint import init_weights
+from onward.checkpoint.checkpointer import Checkpointer
 from onward.checkpoint.model_state import ModelState, TaskState, check_filled
 from onward.config import trees
 from onward.config.schema import NO_VALIDATION, Settings
@@ -62,10 +60,6 @@ from onward.train.steps.train import TrainStep
 
 log = logging.getLogger(__name__)
 
-# After a change in these, earlier losses are no measure, or earlier state may not fit.
-_NEW_LOSS = ("model", "task", "data", "batch_size")
-_NEW_STATE = (*_NEW_LOSS, "hooks", "components", "optimizer", "precision")
-
 
 class Job(Protocol):
     """What the user gave, as `Trainer` holds it. Hooks are called with this object."""
@@ -94,6 +88,7 @@ class Engine:
         self._job = job
         self._checkpoint = checkpoint
         self._changes = changes
+        self.hook_called_model = False
         settings = job.settings
         self.mesh = mesh = Mesh(ranks.join(), settings.strategy, settings.memory.shard_ranks)
         self.device = device = device or Device(settings, mesh.ranks.local)
@@ -109,15 +104,12 @@ class Engine:
         self.loader = open_loader(train, batching, mesh.ranks, arrange=data.order)
         cleanup.callback(self.loader.close)
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
-        entries = {"progress": Entry(self.progress), "batching": Entry(batching)}
         self._objections = batching.objections
         self._objections.strict = checkpoint is None or checkpoint.has_only_weights  # until it is restored
         self._objections.changed = self._changed
-        entries["objections"] = Entry(self._objections, optional=True)
-        self.checkpoints = CheckpointManager(entries, mesh, device.torch)
-        # Now, since the components count their updates by it.
-        if checkpoint and not checkpoint.has_only_weights:
-            self.checkpoints.restore(checkpoint)
+        position = {"progress": self.progress, "batching": batching, "objections": self._objections}
+        self.checkpointer = Checkpointer(position, checkpoint, self._changed, mesh, device, cleanup)
+        self.checkpointer.restore_position()
 
         called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
         self.strategy = choosing.place(job.model, called, settings, device, mesh)
@@ -177,137 +169,95 @@ class Engine:
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and self.eval_step.splits else [])
         self._rewind = Rewind(self.hooks, enabled=settings.non_finite_retries is not None)
         self._info = SavedInfo(data.info)
-        entries.update(self._entries())
-        self._rewind.owners = {name: entry.stateful for name, entry in entries.items()}
+        self.checkpointer.add(self._states())
+        self._rewind.owners = self.checkpointer.states
         self.results = Results(
             data=data, eval_step=self.eval_step, mesh=mesh, console=self.console, load=self._load_scored
         )
 
-    def _entries(self) -> dict[str, Entry]:
-        """The rest of what a checkpoint holds, in the order of a restore."""
+    def _states(self) -> dict[str, Any]:
+        """The rest of what a checkpoint holds."""
         job = self._job
         model_buffers, task_buffers = self._buffers
         model = ModelState(job.model, model_buffers, self.device.torch, rebuilt=self._changed("model"))
-        # Averaged weights are as large as the model and the same on every rank, so they are saved once.
-        hooks = {
-            name: Entry(hook, Scope.SHARDED if name == self.hooks.eval_weights_hook else Scope.PER_RANK)
-            for name, hook in self.hooks.stateful().items()
-        }
+        hooks: dict[str, Any] = self.hooks.stateful()
         if "task" in hooks:
-            task = TaskState(job.task, task_buffers, model, rebuilt=self._changed("task"))
-            hooks["task"] = Entry(task, Scope.PER_RANK)
+            hooks["task"] = TaskState(job.task, task_buffers, model, rebuilt=self._changed("task"))
         tests = Fingerprint(test_sets(job.data), self.mesh.ranks)
         return {
-            "fingerprint": Entry(
-                Fingerprint({"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks)
+            "fingerprint": Fingerprint(
+                {"train": job.data.train, **validation_sets(job.data)}, self.mesh.ranks
             ),
-            "model": Entry(
-                AveragedModelState(model, self.components.averaging),
-                Scope.SHARDED,
-                per_rank_keys=("buffers", "attributes"),
-            ),
-            "freezing": Entry(self._freezing),
-            "components": Entry(self.components, Scope.SHARDED),
-            "loss_scale": Entry(self._scale),
-            "recorder": Entry(self.recorder),
-            "logger": Entry(self._logger),
-            "best": Entry(self._best),
-            "loop": Entry(self.loop_state),
-            "spike_policy": Entry(self.spikes, optional=True),
-            "spike_window": Entry(self.spikes.detector, optional=True),
-            "loss_level": Entry(self.spikes.level, optional=True),
-            "anchors": Entry(self.spikes.anchors, optional=True),
-            "micro_batch_sizes": Entry(self.sizes, optional=True),
-            "events": Entry(self._events, optional=True),
+            "model": AveragedModelState(model, self.components.averaging),
+            "freezing": self._freezing,
+            "components": self.components,
+            "loss_scale": self._scale,
+            "recorder": self.recorder,
+            "logger": self._logger,
+            "best": self._best,
+            "loop": self.loop_state,
+            "spike_policy": self.spikes,
+            "spike_window": self.spikes.detector,
+            "loss_level": self.spikes.level,
+            "anchors": self.spikes.anchors,
+            "micro_batch_sizes": self.sizes,
+            "events": self._events,
             **hooks,
-            "loader": Entry(self.loader, Scope.PER_RANK),
-            "rewind": Entry(self._rewind, Scope.PER_RANK, optional=True),
-            "eval_weights": Entry(_saved_only(self.hooks.eval_weights), Scope.SHARDED),  # for `onward export`
-            "info": Entry(self._info),  # to build the model without the data
-            "data_seed": Entry(_saved_only(lambda: job.settings.data_seed)),
-            "verbatim_text": Entry(_saved_only(lambda: True)),  # tells `upgrade` how the data was read
-            "test_fingerprint": Entry(_saved_only(tests.state_dict)),  # for `onward eval`
+            "loader": self.loader,
+            "rewind": self._rewind,
+            "eval_weights": self.hooks.eval_weights,  # for `onward export`
+            "info": self._info,  # to build the model without the data
+            "data_seed": lambda: job.settings.data_seed,
+            "test_fingerprint": tests.state_dict,  # for `onward eval`
         }
 
     def _changed(self, section: str) -> bool:
         return any(f"{key}.".startswith(f"{section}.") for key in self._changes)
 
     def require_same_data(self) -> None:
-        assert self._checkpoint is not None
-        differences = (changes_in(self._job.data, split, self._checkpoint) for split in ("train", "val"))
-        if upgrade.read_language_otherwise(self._checkpoint) and any(differences):
+        start = self.checkpointer.start
+        differences = (changes_in(self._job.data, split, start) for split in ("train", "val"))
+        may_differ = not start.has("verbatim_text") and upgrade.read_language_otherwise(start.checkpoint)
+        if may_differ and any(differences):
             log.warning(upgrade.READ_ANEW, extra={"kept": True})
             self._changes = [*self._changes, "data"]
         else:
-            self.checkpoints.restore(self._checkpoint, {"fingerprint"})
+            self.checkpointer.require_same_data()
 
     def restore_for_evaluation(self) -> None:
         """Model, task and hooks as the checkpoint has them, with no training to follow."""
         self.components.averaging.finish()
-        assert self._checkpoint is not None
-        if self._checkpoint.has_only_weights:
+        if self.checkpointer.start.checkpoint.has_only_weights:
             self.eval_step.eval_weights = dict  # a hook that has no state has no average either
-            self._restore({"model"})
-        else:
-            self._restore({"model", "freezing", "micro_batch_sizes", *self.hooks.hooks_and_task})
+        self.checkpointer.load_result(self._set_up_again, self._set_up_new)
 
     def _load_scored(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The average is the one that was saved, so no hook has to go back in time."""
-        self.checkpoints.restore(checkpoint, {"model", "task"})
-        averaged: dict[str, Any] = {}
-        like = partial(structure.weights, self._job.model)
-        saved = SimpleNamespace(state_dict=like, load_state_dict=averaged.update)
-        entries = {"eval_weights": Entry(saved, Scope.SHARDED, optional=True)}
-        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
-        return averaged
+        return self.checkpointer.load_scored(checkpoint, structure.weights(self._job.model))
 
-    def _roll_back(self, checkpoint: Checkpoint) -> None:
-        """Weights, optimizers, hooks and task as they were then. Counters, data and schedule go on."""
-        names = {"model", "loss_scale", "spike_window", "loss_level", *self.hooks.hooks_and_task}
-        self.checkpoints.restore(checkpoint, names)
-        optimizers = SimpleNamespace(
-            state_dict=self.components.state_dict,
-            state_layout=self.components.state_layout,
-            load_state_dict=self.components.roll_back,
-        )
-        entries = {"components": Entry(optimizers, Scope.SHARDED)}
-        CheckpointManager(entries, self.mesh, self.device.torch).restore(checkpoint)
-        self._best.note_rollback(self._job.state.step)
-        for component in self.components if checkpoint.step == 0 else ():
-            component.begin()
-
-    def _restore(self, names: set[str]) -> float:
-        """Restore `names`, with `before_fit` in between. Returns the seconds that loading took before that call.
-
-        What `before_fit` does to the model it did at the first start, and training has moved on from there.
-        So that is undone, except for a hook or task that is new or has other settings.
-        """
-        assert self._checkpoint is not None
-        start = time.perf_counter()
-        later = {*self.hooks.hooks_and_task, "loader", "rewind"}
-        self.checkpoints.restore(self._checkpoint, names - later)
-        seconds = time.perf_counter() - start
+    def _set_up_again(self) -> bool:
+        """Once the model is restored: `before_fit` of the unchanged. Returns whether it may have touched the model."""
         if trees.keys_affecting_training(self._changes):
             self.loop_state.stop_reason = None
         if self.strategy.was_meta:
             check_filled(self._job.model)
+        changed = set(filter(self._changed, self.hooks.hooks_and_task))
         if self.hooks.wanted("before_fit"):
-            changed = set(filter(self._changed, self.hooks.hooks_and_task))
             media = self.recorder.media
             self.recorder.media = None  # the first start has written them
             self._before_fit(skip=changed)
             self.recorder.media = media
-            self.checkpoints.restore(self._checkpoint, names & {"model", "freezing"})
-            self._before_fit(skip=self.hooks.hooks_and_task.keys() - changed)
-        self.checkpoints.restore(self._checkpoint, names & later)
-        return seconds
+        # A forward pass may change weights too, as that of an embedding with `max_norm` does.
+        return self.hook_called_model or "before_fit" in self.hooks.users_events()
+
+    def _set_up_new(self) -> None:
+        if self.hooks.wanted("before_fit"):
+            self._before_fit(skip=[name for name in self.hooks.hooks_and_task if not self._changed(name)])
 
     def start(self, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
         """Bring all to where the run stands, and refuse whatever can be refused before the run is touched."""
         job = self._job
         settings = job.settings
         tokenizer = tokenizer_json.dumps(job.data.info.get("tokenizer"))
-        texts = {} if tokenizer is None else {"tokenizer.json": tokenizer}
         self._info.leave_out_secrets(trees.redactor(attempt.run.config()))
         self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
         summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
@@ -319,8 +269,7 @@ class Engine:
             self._resume()
             if (scores := attempt.inherited_scores()) is not None:
                 self._best.inherit(scores)
-        if described := huggingface.describe(job.model):  # now that hooks have had their say
-            texts[huggingface.FILE] = described
+        self.checkpointer.save_to(attempt, settings, job.model, tokenizer)
         summary.describe_rates(self.components, self._changes, job.state.step)
         validated = bool(self.eval_step.splits)
         summary.check_settings(
@@ -335,16 +284,13 @@ class Engine:
         self.recorder.skip_repeated_opening()
         if unregistered := self.components.describe_unregistered_parameters():
             raise InputError(unregistered)
-        # State that cannot be stored is refused now, and not at the first preemption.
-        self.checkpoints.encode()
+        self.checkpointer.check()
         if is_stream(job.data.train) and is_stateful(job.data.train):
-            CheckpointManager(
-                {"loader": Entry(job.data.train, Scope.PER_RANK)}, self.mesh, self.device.torch
-            ).encode()
-        loop = self._loop(attempt, texts)
+            self.checkpointer.check({"loader": job.data.train})
+        loop = self._loop(attempt)
         if self.strategy.rounds_weights:
             attempt.note_rounded_weights()
-        attempt.begin(job.state, loop.standing, self.device)
+        attempt.begin(job.state, loop.standing, self.device, self.checkpointer.collect_after_failure)
         self.recorder.journal = attempt.journal
         self.sizes.attach(attempt.run)
         if attempt.journal:
@@ -375,21 +321,16 @@ class Engine:
     def _resume(self) -> None:
         if not self._changed("data"):
             self.require_same_data()
-        skipped = {"progress", "batching", "fingerprint"}
-        if any(map(self._changed, _NEW_LOSS)):
-            skipped |= {"spike_window", "loss_level"}
-        if any(map(self._changed, _NEW_STATE)):
-            skipped.add("anchors")
         assert self._checkpoint is not None
         watched = self._job.settings.eval
         other_set = "eval.batches" in self._changes or (
-            self._changed("data") and bool(changes_in(self._job.data, "val", self._checkpoint))
+            self._changed("data") and bool(changes_in(self._job.data, "val", self.checkpointer.start))
         )
         rule = (watched.metric, watched.mode)
         rescored = other_set or (self._checkpoint.metric, self._checkpoint.mode) != rule
         for component in self.components if rescored else ():
             component.schedule.expect_other_scores()
-        seconds = self._restore(self.checkpoints.entries.keys() - skipped)
+        seconds = self.checkpointer.resume(self._set_up_again, self._set_up_new)
         if self.progress.epoch_over and "epoch" not in self.loop_state.pending_actions:
             self.loop_state.pending_actions.append("epoch")  # the data now ends before the run's place in it
         if other_set:
@@ -418,7 +359,7 @@ class Engine:
             recorder=self.recorder,
         )
 
-    def _loop(self, attempt: Attempt, texts: dict[str, str]) -> Loop:
+    def _loop(self, attempt: Attempt) -> Loop:
         events = self.hooks.users_events()
         # A hook may change the dataset for the very next batch, unless workers read ahead anyway.
         hooked = events - {"before_fit", "after_fit", "on_pause", "before_epoch", "after_epoch"}
@@ -437,7 +378,7 @@ class Engine:
             settings=self._job.settings,
             device=self.device,
             mesh=self.mesh,
-            needs_sync=partial(self.loop_state.needs_sync, attempt),
+            needs_sync=partial(self.loop_state.needs_sync, self.checkpointer),
             takes_turns=turns.takes_turns(self._job.task),
             watched=bool(events),
         )
@@ -455,20 +396,14 @@ class Engine:
             recorder=self.recorder,
             console=self.console,
             best=self._best,
-            checkpoints=self.checkpoints,
-            texts=texts,
+            checkpointer=self.checkpointer,
             attempt=attempt,
             settings=self._job.settings,
             ranks=self.mesh.ranks,
             spikes=self.spikes,
-            restore_anchor=self._roll_back,
             rewind=self._rewind,
             sizes=self.sizes,
             events=self._events,
             rung=attempt.next_rung(),
             read_ahead=partial(self.loader.read_ahead, self.device.put) if reads_ahead else None,
         )
-
-
-def _saved_only(state_dict: Callable[[], Any]) -> object:
-    return SimpleNamespace(state_dict=state_dict)

@@ -70,12 +70,12 @@ def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -
                 "data_seed": data_seed_of(checkpoint),
             },
             "step": checkpoint.step,
-            "unscored": reader.has("holders/task") and bool(reader.read("holders/task")),
+            "unscored": reader.holds("holders/task") and bool(reader.read("holders/task")),
         }
         buffers = {key: scored.get(key, own) for key, own in reader.read("buffers").items()}
         tree["buffers"] = rest.encode(buffers, "buffers")
         for key in ("ties", "attributes"):
-            if reader.has(key):
+            if reader.holds(key):
                 tree[key] = rest.encode(reader.read(key), key)
     tables = {layout.model_file(0, False): weights.tensors, layout.state_file(0): rest.tensors}
     tables = {name: tensors for name, tensors in tables.items() if tensors}

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from onward.checkpoint.checkpointer import Checkpointer
 from onward.config.schema import Settings
 from onward.data.batch import NON_FINITE, Batch, StepResult
 from onward.errors import RunError
+from onward.metrics.best import BestScores
 from onward.metrics.progress import Progress
 from onward.optim.components import Components
 from onward.parallel.ranks import Ranks
-from onward.run.checkpoints import Checkpoint
 from onward.train.attempt import Attempt
 from onward.train.loop_state import LoopState
 from onward.train.recovery import advice
@@ -35,8 +36,8 @@ class BadBatchHandler:
     attempt: Attempt
     settings: Settings
     ranks: Ranks
-    restore_anchor: Callable[[Checkpoint], None]
-    collect_save: Callable[[], None]
+    checkpointer: Checkpointer
+    best: BestScores
     fail: Callable[[str], None]
     advised: list[int] = field(default_factory=list)  # the step that the failure's own save must not prune
 
@@ -85,16 +86,17 @@ class BadBatchHandler:
             )
 
     def _roll_back(self, trouble: str) -> None:
-        self.collect_save()
-        with self.attempt.stopwatch.setting_aside("saving"):
-            anchor = self.attempt.first_sound(self.spikes.choices_of_anchor(self.attempt.saved_steps()))
-            if anchor is None:
-                raise RunError(
-                    f"{trouble}, and every checkpoint from before that is damaged. Restore step "
-                    f"{self.spikes.anchors.sound} from a copy and resume, or start again in another run.dir."
-                )
-            self.restore_anchor(anchor)
-            self.spikes.note_rollback(trouble, anchor.step)
+        self.checkpointer.collect()
+        step = self.checkpointer.roll_back(self.spikes.choices_of_anchor(self.checkpointer.saved_steps()))
+        if step is None:
+            raise RunError(
+                f"{trouble}, and every checkpoint from before that is damaged. Restore step "
+                f"{self.spikes.anchors.sound} from a copy and resume, or start again in another run.dir."
+            )
+        self.best.note_rollback(self.progress.state.step)
+        for component in self.components if step == 0 else ():
+            component.begin()
+        self.spikes.note_rollback(trouble, step)
         self.end_streak()
         self.fail_if_out_of_rollbacks()
 
@@ -107,7 +109,7 @@ class BadBatchHandler:
     def _fail_for_drops(self, fault: str) -> None:
         """The run is saved from before those batches, so that it trains on them once they are mended."""
         drops = self.state.drops
-        self.collect_save()
+        self.checkpointer.collect()
         whole = self.may_save()
         self.attempt.cut_journal(self.rewind.go_back())
         cure = "Mend the data or the task, then resume."

@@ -1,11 +1,20 @@
 """Restoring at an update boundary, in a process that has trained on, against restoring in a new one."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import nn
 
+from onward import Data, Hook
+from onward.checkpoint import tables
+from onward.hooks.ema import EMA
+from onward.run import disk
 from support import assert_equal, training_state, weights
 from support.training import Calls, fit, pause_at, paused
 
@@ -36,8 +45,8 @@ def rewind(at=None, to=4, names=None):
         run_pending(loop)
         if loop.progress.state.step == at and not loop.signal:
             at = None
-            loop.attempt.collect_save()  # it is written in the background
-            loop.checkpoints.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
+            loop.checkpointer.collect(announce=False)  # it is written in the background
+            loop.checkpointer.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
             run_pending(loop)
 
     Loop.run_pending = then_restore
@@ -112,6 +121,73 @@ def test_no_file_of_a_checkpoint_stays_open_or_mapped_after_loading(source):
         fit("other", hooks=[Calls(before_step=look)], init={"path": "run", "checkpoint": "latest"})
     assert any(path.endswith("metrics.jsonl") for path in held[0])
     assert not [path for path in held[0] if "/checkpoints/" in path]
+
+
+def test_a_resume_reads_its_checkpoint_once(monkeypatch):
+    with paused():
+        fit("run", hooks=[EMA(), pause_at(3)])
+    folder = Path("run/checkpoints/step_00000003").resolve()
+    stored = {(path.name, key) for path in folder.glob("*.safetensors") for key in load_file(path)}
+    reads = Counter()
+
+    class Counting:
+        def __init__(self, path, *arguments, **options):
+            self.name = Path(path).name
+            self.file = safe_open(path, *arguments, **options)
+            reads[self.name] += 1
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            self.file.__exit__(*error)
+
+        def get_slice(self, key):  # for its shape and type
+            return self.file.get_slice(key)
+
+        def get_tensor(self, key):
+            reads[self.name, key] += 1
+            return self.file.get_tensor(key)
+
+    def read_bytes(path, read=disk.read_bytes):
+        reads[path.name] += path.parent == folder and path.name.startswith("state.")
+        return read(path)
+
+    monkeypatch.setattr(tables, "safe_open", Counting)
+    monkeypatch.setattr(disk, "read_bytes", read_bytes)
+    with paused():
+        fit("run", hooks=[EMA(), pause_at(5)])
+    files = {"state.rank0.json", "state.rank0.safetensors", "model.safetensors"}
+    assert +reads == dict.fromkeys(files | stored, 1)
+
+
+def test_what_a_self_contained_hook_does_by_calling_the_model_is_undone_on_resume():
+    class Probing(Hook):
+        self_contained = True
+
+        def before_fit(self, trainer):
+            with trainer.evaluating():
+                trainer.model(torch.arange(8))
+
+    def train(run, *hooks):
+        torch.manual_seed(0)
+        model = nn.Embedding(8, 2, max_norm=0.5)  # shortens the rows that it looks up, in place
+        fit(
+            run,
+            model,
+            Data(torch.arange(8)),
+            lambda model, ids: -model(ids).square().sum(),
+            [Probing(), *hooks],
+            batch_size=1,
+            duration=6,
+            eval={"every": None},
+        )
+
+    train("unbroken", pause_at())
+    with paused():
+        train("broken", pause_at(3))
+    train("broken", pause_at(3))
+    assert_equal(weights("broken"), weights("unbroken"))
 
 
 @pytest.mark.parametrize("mask", [0o002, 0o077])
