@@ -97,12 +97,20 @@ def test_a_defaults_list_gives_what_hydra_composes(folder, defaults, own):
     assert options.expand("optimizer", "mine", "adamw", "optimizer") == expected
 
 
+def test_a_defaults_list_leaves_a_scripts_own_hydra_alone(folder):
+    (folder / "mine.yaml").write_text("defaults: [first, {/optimizer@rest: second}]\n")
+    GlobalHydra.instance().clear()
+    with initialize_config_dir(str(folder.parent), version_base="1.3"):
+        own = GlobalHydra.instance().hydra
+        assert options.expand("optimizer", "mine", "adamw", "optimizer")["rest"]["momentum"] == 2
+        assert GlobalHydra.instance().hydra is own
+
+
 @pytest.mark.parametrize(
     ("defaults", "message"),
     [
         ("[frist]", "Did you mean first"),
-        ("[{/optimizer@rest: sgd}]", "Write the rest inline"),
-        ("first", "Write the rest inline"),
+        ("first", "must be a list"),
         ("[other]", "each other"),
     ],
 )

@@ -1,8 +1,11 @@
 """`key=value` words: how they are read, multiplied into a grid, and applied."""
 
+from pathlib import Path
+
 import pytest
 
-from onward.config.overrides import OverrideParser, apply_overrides, quoted
+from onward.config.overrides import OverrideParser, apply_overrides, rebased
+from onward.config.resolvers import quoted
 from onward.errors import InputError
 
 
@@ -109,3 +112,39 @@ def test_a_comma_in_a_nested_interpolation_does_not_sweep(parser):
     first, second = "${times:${a},2}", "${times:${a},3}"
     assert [each.value() for (each,) in parser.grid([f"b={first}"])] == [first]
     assert [each.value() for (each,) in parser.grid([f"b={first},{second}"])] == [first, second]
+
+
+@pytest.fixture
+def elsewhere(tmp_path):
+    for name in ("typed/debug", "typed/a.txt", "typed/0.5", "typed/both", "both", "old"):
+        Path(name).mkdir(parents=True)
+    return tmp_path / "typed"
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "launcher.partition=debug",
+        "run.name=debug",
+        "mlflow.experiment=a.txt",
+        "data=debug",
+        "data.split=debug",
+        "data.share=0.5",
+        "data.path=absent",
+        "data.splits=[debug,both]",
+    ],
+)
+def test_a_name_stays_a_name(elsewhere, word):
+    assert rebased(word, elsewhere, {"data": {"split": "train"}}) == word
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["init.path=debug", "data.val_path=both", "+data.root=debug", "data.table=a.txt", "data.corpus=debug"],
+)
+def test_a_path_means_what_it_meant_where_it_was_typed(elsewhere, word):
+    assert rebased(word, elsewhere, {"data": {"corpus": "old"}}) == word.replace("=", f"={elsewhere}/")
+
+
+def test_the_paths_in_a_list_are_rebased(elsewhere):
+    assert rebased("data.path=[a.txt,old]", elsewhere, {}) == f"data.path=['{elsewhere}/a.txt','old']"

@@ -1,7 +1,6 @@
 """The `onward` command. Arguments are read here; a command's module is imported only when it runs."""
 
 import atexit
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -13,8 +12,6 @@ from onward.cli.arguments import complete, parse
 
 
 def main(argv: list[str] | None = None, *, command: str | None = None) -> NoReturn:
-    if argv is None:
-        _leave_ascii()
     given = sys.argv[1:] if argv is None else argv
     arguments = parse([command, *given] if command else given)
     if arguments.command in ("train", "resume", "drill", "doctor"):
@@ -61,16 +58,3 @@ def _command(name: str) -> Callable[[Namespace], int]:
         "drill": training.drill,
         "doctor": training.doctor,
     }[name]
-
-
-def _leave_ascii() -> None:
-    """Start again in Python's UTF-8 mode, if the locale could not even name a file with an accent.
-
-    The variable passes the mode on to every process that this one starts.
-    """
-    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1" and sys.argv[0] != "-":
-        os.execve(
-            sys.executable,
-            [sys.executable, "-X", "utf8", *sys.orig_argv[1:]],
-            {**os.environ, "PYTHONUTF8": "1"},
-        )

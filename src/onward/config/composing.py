@@ -3,20 +3,20 @@
 import copy
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import open_dict, read_write
 
-from onward.config import direction, fields, interpolating, options, search_path, trees, yaml_files
-from onward.config.hydra_adapter import HydraAdapter
+from onward.config import direction, fields, options, resolvers, trees, yaml_files
+from onward.config.hydra_adapter import Base, HydraAdapter
 from onward.config.launcher import LauncherSettings
 from onward.config.overrides import OverrideParser, apply_overrides
 from onward.config.schema import Settings
-from onward.errors import InputError, suggest
+from onward.errors import InputError
+
+_PRIMARY = "onward"
 
 
 class Composed(NamedTuple):
@@ -31,11 +31,11 @@ class Composer:
 
     def __init__(self, folders: Sequence[str] = (), primary: str | None = None) -> None:
         self.folders = folders
-        self.hydra = HydraAdapter(search_path.search_path(folders), primary or search_path.PRIMARY)
-        self._loader = self.hydra.loader
-        self.reader = OverrideParser(self._loader)
-        self._groups = {*search_path.GROUPS, *self._loader.list_groups("")}
-        self._cache: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any]]] = {}
+        self.hydra = HydraAdapter(options.search_path(folders), primary or _PRIMARY)
+        self.hydra.install()
+        self.reader = OverrideParser(self.hydra.loader)
+        self._groups = {*options.GROUPS, *self.hydra.loader.list_groups("")}
+        self._cache: dict[tuple[str, ...], Base] = {}
 
     def parse(self, typed: Sequence[str], *, sweeping: bool = False) -> list[Override]:
         return [self.reader.parse(word, sweeping) for word in typed]
@@ -58,51 +58,23 @@ class Composer:
             raise InputError(
                 f"{key} is not used. Type launcher=slurm and launcher.<key>=..., as in launcher.time=2h."
             )
-        if (
-            key in search_path.GROUPS
-            and override.package is None
-            and self.hydra.primary == search_path.PRIMARY
-        ):
+        if key in options.GROUPS and override.package is None and self.hydra.primary == _PRIMARY:
             return line.lstrip("+")  # these are always in the defaults list
         return line if self.is_for_hydra(override) or override.is_delete() else f"++{line.lstrip('+')}"
 
-    def base(self, overrides: Sequence[Override]) -> tuple[DictConfig, dict[str, Any]]:
-        """What Hydra composes from the choices among `overrides`: whole, and the job's part as plain data."""
+    def base(self, overrides: Sequence[Override]) -> Base:
+        """What Hydra composes from the choices among `overrides`."""
         lines = tuple(self.for_hydra(each) for each in overrides if self.is_for_hydra(each))
         if lines not in self._cache:
-            search_path.loaded.clear()
-            try:
-                whole = self._loader.load_configuration(self.hydra.primary, list(lines), RunMode.RUN)
-            except MissingConfigException as error:
-                raise InputError(self._describe_missing(str(error.missing_cfg_file))) from None
-            except InputError:
-                raise
-            except (HydraException, ValueError) as error:
-                message = str(error).strip().splitlines() + str(error.__cause__ or "").splitlines()[:1]
-                raise InputError(f"The config cannot be composed: {' '.join(message[:3])}") from None
-            job = {
-                key: OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
-                for key, node in whole.items_ex(resolve=False)
-                if key != "hydra"
-            }
-            self._cache[lines] = whole, _without_replaced_arguments(cast(dict[str, Any], job))
+            self._cache[lines] = self.hydra.compose(lines)
+            _drop_replaced_arguments(self._cache[lines])
         return self._cache[lines]
 
-    def _describe_missing(self, name: str) -> str:
-        group, _, option = name.rpartition("/")
-        if not group:
-            return f"There is no config {option}. Check --config-name, or put it in conf/."
-        if group.startswith("experiment/"):
-            line = f"- override /{group.partition('/')[2]}: {option}"
-            return f"An experiment chooses a group with `{line}`. Write its defaults that way."
-        cure = suggest(option, self._loader.get_group_options(group))
-        return f"There is no {group}={option} (conf/{group}/{option}.yaml). {cure}"
-
     def unresolved(self, overrides: Sequence[Override]) -> dict[str, Any]:
-        whole, job = self.base(overrides)
+        whole, job, _ = self.base(overrides)
         config = copy.deepcopy(job)
         apply_overrides(
-            config, [each for each in overrides if not self.is_for_hydra(each)], search_path.TARGET_GROUPS
+            config, [each for each in overrides if not self.is_for_hydra(each)], options.TARGET_GROUPS
         )
         config = _with_defaults(config)
         if _has_only_metric(overrides) and direction.describe_doubtful_mode(
@@ -117,7 +89,7 @@ class Composer:
     def compose(self, overrides: Sequence[Override], number: int = 0) -> Composed:
         config = self.unresolved(overrides)
         if "${hydra:" in repr(config):
-            whole = self.base(overrides)[0]
+            whole = self.base(overrides).whole
             with read_write(whole.hydra), open_dict(whole.hydra):
                 whole.hydra.job.num = number
                 whole.hydra.job.id = number
@@ -129,11 +101,11 @@ class Composer:
         config = copy.deepcopy(stored.config)
         chosen = [each for each in overrides if self.is_for_hydra(each)]
         for group in [each.key_or_group for each in chosen]:
-            if group not in search_path.GROUPS or group == "experiment":
+            if group not in options.GROUPS or group == "experiment":
                 raise InputError(
                     f"{group} cannot be chosen for a run that exists. Set the keys that you want changed."
                 )
-            fresh = copy.deepcopy(self.base(chosen)[1].get(group, {}))
+            fresh = copy.deepcopy(self.base(chosen).job.get(group, {}))
             if group == "launcher":  # it keeps its ranks, on which the bits depend
                 defaults = fields.defaults(LauncherSettings)
                 changed = {
@@ -173,18 +145,17 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _without_replaced_arguments(job: dict[str, Any]) -> dict[str, Any]:
+def _drop_replaced_arguments(base: Base) -> None:
     """Where a preset names its own `_target_`, the arguments in the group's file are not for it."""
-    for group in search_path.TARGET_GROUPS:
-        files = [tree for name, tree in search_path.loaded.items() if name.startswith(f"{group}/")]
-        presets = [tree[group] for tree in search_path.loaded.values() if isinstance(tree.get(group), dict)]
-        node = job.get(group)
+    for group in options.TARGET_GROUPS:
+        files = [tree for name, tree in base.files.items() if name.startswith(f"{group}/")]
+        presets = [tree[group] for tree in base.files.values() if isinstance(tree.get(group), dict)]
+        node = base.job.get(group)
         targets = [tree["_target_"] for tree in files if "_target_" in tree]
         if isinstance(node, dict) and targets and node.get("_target_") not in targets:
-            job[group] = {
-                key: value for key, value in node.items() if any(key in preset for preset in presets)
+            base.job[group] = {
+                key: value for key, value in node.items() if any(key in each for each in presets)
             }
-    return job
 
 
 def _resolved(config: dict[str, Any]) -> Composed:
@@ -205,4 +176,4 @@ def _resolved(config: dict[str, Any]) -> Composed:
         for key, value in flat.items()
         if isinstance(value, str) and re.fullmatch(r"\$\{[\w.]+\}", value)
     }
-    return Composed(interpolating.resolve(config), references)
+    return Composed(resolvers.for_storing(config), references)

@@ -2,19 +2,29 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onward.config import trees, yaml_files
+from onward.config import resolvers, trees, yaml_files
 from onward.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout keeps them at its top.
 PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 IF_NULL = {"optimizer": "adamw", "scheduler": "constant"}
+TARGET_GROUPS = ("model", "data", "task", "optimizer", "scheduler")
+GROUPS = (*TARGET_GROUPS, "launcher", "hooks", "experiment")
+
+
+def search_path(folders: Sequence[str] = ()) -> list[Path]:
+    """`folders`, then ./conf, then the configs that Onward ships."""
+    if missing := [folder for folder in folders if not Path(folder).expanduser().is_dir()]:
+        raise InputError(f"The config folder {missing[0]} does not exist. Check the path.")
+    paths = [Path(each).expanduser().resolve() for each in [*folders, "conf", str(PACKAGED)]]
+    return [path for path in dict.fromkeys(paths) if path.is_dir()]
 
 
 def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
@@ -39,27 +49,18 @@ def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
     return own if "_target_" in own else {**expand(group, base, None, key), **own}
 
 
-def _read_option(group: str, name: str, key: str, children: tuple[str, ...] = ()) -> dict[str, Any]:
-    """An option's file, merged in Hydra's order with the options that its `defaults` list names.
+def _read_option(group: str, name: str, key: str) -> dict[str, Any]:
+    """An option's file. Hydra, which is slow to import, is asked only if that has a `defaults` list."""
+    folders = search_path()
+    paths = {path.stem: path for folder in reversed(folders) for path in (folder / group).glob("*.yaml")}
+    if name not in paths:
+        raise InputError(f"{key}={name} is not an option. {suggest(name, paths)}")
+    content = yaml_files.load(paths[name])
+    if "defaults" not in content:
+        return content
+    from onward.config.hydra_adapter import HydraAdapter
 
-    Hydra's public composer needs its global instance, which may be the script's own, and reads no UTF-16.
-    """
-    options = {path.stem: path for root in (PACKAGED, "conf") for path in Path(root, group).glob("*.yaml")}
-    if name not in options:
-        raise InputError(f"{key}={name} is not an option. {suggest(name, options)}")
-    if name in children:
-        raise InputError(f"{options[name]} and {children[-1]} have each other as defaults. Remove one.")
-    content = yaml_files.load(options[name])
-    order = content.pop("defaults", [])
-    if not isinstance(order, list) or not all(isinstance(entry, str) for entry in order):
-        raise InputError(
-            f"{options[name]}: defaults may only list other {group}s here. Write the rest inline."
-        )
-    merged: dict[str, Any] = {}
-    for entry in order if "_self_" in order else [*order, "_self_"]:
-        layer = content if entry in ("_self_", name) else _read_option(group, entry, key, (*children, name))
-        merged = trees.merge(merged, layer)
-    return merged
+    return dict(HydraAdapter(folders).compose([f"+{group}={resolvers.quoted(name)}"]).job.get(group, {}))
 
 
 def locate(target: Any, key: str) -> Callable[..., Any]:

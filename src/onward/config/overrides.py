@@ -1,11 +1,12 @@
-"""`key=value` words: reading them as people type them, and applying them to a plain config."""
+"""`key=value` overrides: reading them as people type them, and applying them to a plain config."""
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, islice, product
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,6 +14,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from onward.config import options, trees, yaml_files
+from onward.config.resolvers import quoted
+from onward.config.schema import OBJECT_KEYS
 from onward.errors import InputError
 
 MAX_RUNS = 10_000
@@ -23,11 +26,9 @@ _WORD = re.compile(r"(\+{0,2}|~)([\w.@/$-]+)(?:=(.*))?", re.DOTALL)
 _NAMING = re.compile(r"run\.\w+|mlflow\.experiment|launcher\.(account|partition|qos)|.*[._](path|dir)")
 _BARE = re.compile(r"[\w.+-]+(,[\w.+-]+)*")
 _LONGEST = 100_000
-
-
-def quoted(text: str) -> str:
-    """`text` as a string in Hydra's grammar."""
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
+_PATH_SETTINGS = ("init.path", "run.dir", "run.root")
+_PATH_KEY = re.compile(r".*(paths?|[._](dir|directory|folder|root|file|filename)s?)")
+_LIKE_A_PATH = re.compile(r".*(/.*|\.[A-Za-z]\w*)")
 
 
 def _split(value: str) -> list[str]:
@@ -185,3 +186,31 @@ def _slot(node: Any, name: str, override: Override) -> Any:
     raise InputError(
         f"{override.key_or_group} reaches into {node!r}, which has no {name}. Set that value whole."
     )
+
+
+def rebased(word: str, typed_in: Path, config: Mapping[str, Any]) -> str:
+    """`word` with its relative paths as they were meant in `typed_in`. A name that merely matches a file stays."""
+    head, _, value = word.partition("=")
+    key = head.lstrip("+")
+    of_an_object = "." in key and trees.section(key) in OBJECT_KEYS and not key.endswith("._target_")
+    if typed_in == Path.cwd() or not (of_an_object or key in _PATH_SETTINGS):
+        return word
+    stored = trees.flatten(config).get(key)
+    was_a_path = isinstance(stored, str) and os.path.exists(stored)
+
+    def is_path(text: str) -> bool:
+        if not text or not os.path.exists(typed_in / text):
+            return False
+        may_be = was_a_path or _LIKE_A_PATH.fullmatch(text)
+        return bool(_PATH_KEY.fullmatch(key) or (may_be and not os.path.exists(text)))
+
+    if is_path(value):
+        return f"{head}={typed_in / value}"
+    if "," in value and all(map(is_path, swept := value.split(","))):
+        return f"{head}={','.join(quoted(str(typed_in / each)) for each in swept)}"
+    items = [item.strip() for item in value[1:-1].split(",")] if value[:1] + value[-1:] == "[]" else []
+    if any(map(is_path, items)):
+        return (
+            f"{head}=[{','.join(quoted(str(typed_in / each) if is_path(each) else each) for each in items)}]"
+        )
+    return word

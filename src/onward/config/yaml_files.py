@@ -12,6 +12,7 @@ from onward.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_SHORT = 4096  # characters, which without aliases cannot be too many or too deep to build
 
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+)$")
 _FLOAT = re.compile(
@@ -52,23 +53,23 @@ for _class in (_Loader, _Dumper):
 
 
 def read_text(path: Path) -> str:
-    """A config file's text: UTF-8, or UTF-16 with a byte order mark, with any line ending."""
+    """A config file's text, in the encoding that YAML's own reader finds."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(
             f"{path} is over the limit of 1 MB for a config. Keep data in a file, and name its path."
         )
     raw = path.read_bytes()
     try:
-        text = raw.decode(Reader(raw).encoding).removeprefix("\ufeff")
+        return raw.decode(Reader(raw).encoding).removeprefix("\ufeff")
     except ReaderError as error:
         raise InputError(f"{path} is not plain UTF-8 text: {error.reason}. Save it as such.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(text: str, source: object) -> dict[str, Any]:
     """The mapping in `text`. `source` names it in errors."""
     try:
-        _check_events(text, source)
+        if "*" in text or len(text) > _SHORT:
+            _check_events(text, source)
         tree = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from onward.config import trees
 from onward.config.composing import Composed, Composer
-from onward.config.relative_paths import rebased
+from onward.config.overrides import rebased
 from onward.config.schema import Settings
 from onward.job import execution
 from onward.run import disk, upgrade

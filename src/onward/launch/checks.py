@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from onward.config import choices, fields, resolvers, search_path, trees
+from onward.config import choices, fields, options, resolvers, trees
 from onward.config.schema import OBJECT_KEYS, Settings, settings_in
 from onward.errors import InputError, suggest
 from onward.run import upgrade
@@ -16,7 +16,7 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
     known = {*fields.defaults(Settings), *OBJECT_KEYS}
     for key in config:
         if key not in known:
-            raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *search_path.GROUPS})}")
+            raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *options.GROUPS})}")
     try:
         settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
         stores.check_config(config)

@@ -28,7 +28,7 @@ def apply_resume_overrides(
 ) -> "Composed":
     """The run's config, or a checkpoint's `config`, with what was typed. Enter its launch directory first."""
     from onward.config.composing import Composed, Composer
-    from onward.config.relative_paths import rebased
+    from onward.config.overrides import rebased
 
     stored = trees.with_defaults(config or run.config())
     references = run.read().references

@@ -3,11 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from onward.config import trees, yaml_files
 from onward.errors import InputError
@@ -100,39 +97,8 @@ def _varying(configs: Table, references: Sequence[Mapping[str, str]], axes: Axes
 
 
 def _flat_config(path: Path) -> dict[str, Any]:
-    """Built from libyaml's nodes: for a thousand configs that takes 0.3 s, and `yaml_files.load` 1.5 s."""
     try:
-        root = yaml.compose(yaml_files.read_text(path), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        return {**_defaults(), **_leaves(root, "")} if isinstance(root, yaml.MappingNode) else {}
-    except (OSError, InputError, yaml.YAMLError, RecursionError) as error:
+        return trees.flatten(trees.with_defaults(yaml_files.load(path)))
+    except (OSError, InputError) as error:
         log.warning(f"{path} cannot be read: {' '.join(str(error).split())}")
         return {}
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    """For the settings that are newer than a run."""
-    return trees.flatten(trees.with_defaults({}))
-
-
-def _leaves(mapping: yaml.MappingNode, prefix: str) -> dict[str, Any]:
-    leaves = {}
-    for key, node in mapping.value:
-        if isinstance(node, yaml.MappingNode):
-            leaves.update(_leaves(node, f"{prefix}{key.value}."))
-        else:
-            leaves[f"{prefix}{key.value}"] = _value(node)
-    return leaves
-
-
-def _value(node: yaml.Node) -> Any:
-    if isinstance(node, yaml.ScalarNode):
-        return node.value if node.style else _unquoted(node.value)
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(item) for item in node.value]
-    return {key.value: _value(item) for key, item in node.value}
-
-
-@cache
-def _unquoted(text: str) -> Any:
-    return yaml_files.parse(f"value: {text}", "A config.yaml")["value"]
