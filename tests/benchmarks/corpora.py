@@ -124,7 +124,7 @@ def corpus_delivery(scratch, options):
     source = write_text(Path(scratch, "a.jsonl"), options.megabytes, vocabulary)
     sources = {name: {**source, "weight": weight} for name, weight in zip("abc", (6, 3, 1), strict=True)}
     settings = fields.fill(Settings, {"batch_size": BATCH})
-    mesh = Mesh(ranks.join(), settings.strategy, None)
+    mesh = Mesh(ranks.join())
     batches = 200
 
     def onward(separate):

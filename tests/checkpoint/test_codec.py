@@ -87,7 +87,7 @@ def described(value):
 
 
 def through_files(state):
-    contents = writer.encode({"hooks.a": lambda: state}, Mesh(ranks.join(), "ddp"))
+    contents = writer.encode({"hooks.a": lambda: state}, Mesh(ranks.join()))
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for name, table in contents.tensors.items():
             tensor_files.write(Path(folder, name), {key: each.contiguous() for key, each in table.items()})

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onward import Data, Loss
-from onward.backend import attention
+from onward.backend import operators
 from onward.metrics import flops
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
@@ -170,7 +170,7 @@ def test_a_grouped_convolution(kind):
 
 def test_counting_and_deterministic_attention_share_an_operator():
     x = torch.randn(1, 2, 4, 8, requires_grad=True)
-    with attention.strictly(["_scaled_dot_product_flash_attention_for_cpu_backward"]):
+    with operators.strictly(["_scaled_dot_product_flash_attention_for_cpu_backward"]):
         for _ in range(2):
             found = count(lambda: nn.functional.scaled_dot_product_attention(x, x, x).sum().backward())
             assert found == 12 * 16 * 4 * 4

@@ -45,7 +45,7 @@ def test_a_parameter_of_any_layout_gets_plain_adamws_updates(cut):
 
 
 def test_fusing_is_kept_where_it_is_sound_and_refused_where_it_is_not():
-    from onward.optim.fusing import can_fuse
+    from onward.optim.optimizers import can_fuse
 
     flat = torch.zeros(8)
     assert can_fuse([nn.Parameter(flat[:4]), nn.Parameter(flat[4:].view(2, 2).T)])

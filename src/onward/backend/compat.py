@@ -1,21 +1,96 @@
-"""All that differs between the releases of torch that Onward supports, 2.8 and later."""
+"""All that a release of torch can break: what differs from 2.8 on, and every use of its private parts.
+
+tests/backend/test_compat.py checks each private part, so that a new torch fails there first and by name.
+"""
 
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.errors import InputError
+
+Convolution = _ConvNd  # of any dimension, transposed or not
+RunningNorm = _NormBase  # batch and instance norms
 
 
 def is_muon(target: object) -> bool:
     """torch has it from 2.9 on."""
     return isinstance(target, type) and issubclass(target, getattr(torch.optim, "Muon", ()))
+
+
+# Tensors, modules and operators
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's part on this rank. Its own methods go through a dispatcher that costs tens of microseconds."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    """The live table of what `register_hook` has added."""
+    return tensor._backward_hooks
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters, which unlike its attributes takes any tensor."""
+    return module._parameters
+
+
+def buffer_names(module: nn.Module) -> set[str]:
+    """With those that hold None."""
+    return set(module._buffers)
+
+
+def multiply_each(tensors: Sequence[torch.Tensor], factor: float) -> None:
+    """In place, and on a GPU in one kernel."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    """Take back its kernels at once, and not when it is collected."""
+    library._destroy()
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Inside, float32 matrix products may use TF32. From 2.9 on, torch keeps that choice by backend too."""
+    backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
+    chosen = {each: each.fp32_precision for each in backends if hasattr(each, "fp32_precision")}
+    for backend in chosen:  # torch refuses to tell the whole while a backend's choice contradicts it
+        backend.fp32_precision = "ieee"
+    whole = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(whole)
+        for backend, precision in chosen.items():
+            backend.fp32_precision = precision
+
+
+# Process groups and FSDP
+
+
+def default_store() -> Any:
+    """That of a process group that a script has made itself."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def flight_records() -> dict[str, bytes]:
+    """This rank's last collectives and how far each has got, as JSON, for each backend that torch records."""
+    names = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+    native = torch._C._distributed_c10d if dist.is_initialized() else None
+    return {backend: getattr(native, name)() for backend, name in names.items() if hasattr(native, name)}
 
 
 @contextmanager
@@ -77,6 +152,9 @@ def forget_forward_pass(root: Any, *, with_gradients: bool) -> None:
         )
 
 
+# The compiler
+
+
 def compile_only_inline(function: Any) -> None:
     """As with torch's own layers. Compiled on its own for each caller, it would soon pass the limit on recompiling."""
     from torch._dynamo.eval_frame import skip_code
@@ -101,20 +179,3 @@ def compiling_for_what_is_frozen() -> Iterator[None]:
     is_blind = torch.__version__ < "2.13"
     with config.patch({"skip_tensor_guards_with_matching_dict_tags": False} if is_blind else {}):
         yield
-
-
-@contextmanager
-def tf32() -> Iterator[None]:
-    """Inside, float32 matrix products may use TF32. From 2.9 on, torch keeps that choice by backend too."""
-    backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
-    chosen = {each: each.fp32_precision for each in backends if hasattr(each, "fp32_precision")}
-    for backend in chosen:  # torch refuses to tell the whole while a backend's choice contradicts it
-        backend.fp32_precision = "ieee"
-    whole = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(whole)
-        for backend, precision in chosen.items():
-            backend.fp32_precision = precision

@@ -8,15 +8,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from onward.backend import attention, compat, seeds
+from onward.backend import compat, operators, seeds
 from onward.backend.tensors import is_flat, map_tensors, with_precision
 from onward.config.schema import Settings
 from onward.errors import InputError
-from onward.parallel.ranks import Ranks
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -79,14 +77,14 @@ class Device:
                     undo.callback(os.environ.pop, _CUBLAS, None)
                     os.environ[_CUBLAS] = ":4096:8"
                 if wanted:
-                    undo.enter_context(attention.strictly(attention.CUDA_OPERATORS))
-                if self.precision in _AUTOCAST:
+                    undo.enter_context(operators.strictly(operators.CUDA_ATTENTION))
+                if self.precision in HALVES:
                     undo.enter_context(compat.tf32())
             yield
 
     def autocast(self) -> AbstractContextManager[Any]:
-        if self.precision in _AUTOCAST:
-            return torch.autocast(self.kind, _AUTOCAST[self.precision])
+        if self.precision in HALVES:
+            return torch.autocast(self.kind, HALVES[self.precision])
         return nullcontext()
 
     def seed(self, seed: int) -> None:
@@ -143,22 +141,6 @@ class Device:
         return [
             next(fetched) if there else float(value) for value, there in zip(values, on_device, strict=True)
         ]
-
-    def gather_floats(self, values: Sequence[Any], ranks: Ranks) -> list[list[float]]:
-        """Every rank's `floats`. Between GPUs the exchange is queued too, so the host waits only once."""
-        if self.kind != "cuda" or ranks.size == 1:
-            return ranks.gather_numbers(self.floats(values))
-        on_host = [0.0 if getattr(value, "is_cuda", False) else float(value) for value in values]
-        rows = torch.zeros((ranks.size, len(values)), dtype=torch.float64, device=self.torch)
-        own = rows[ranks.rank]
-        own.copy_(
-            torch.tensor(on_host, dtype=torch.float64, device="cpu", pin_memory=True), non_blocking=True
-        )
-        for index, value in enumerate(values):
-            if getattr(value, "is_cuda", False):
-                own[index] = value.reshape(())
-        dist.all_reduce(rows)
-        return rows.tolist()
 
     def synchronize(self) -> None:
         if self.kind != "cpu":

@@ -5,17 +5,23 @@ kernels are chosen.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+
+from onward.backend import compat
 
 # Called with the operator's name, a function that runs it, and its positional arguments.
 Wrapper = Callable[[str, Callable[[], Any], Sequence[Any]], Any]
 
 # Every call passes this key just before its kernel, and only operators that take no tensor have a use for it.
 _KEY = torch.DispatchKey.BackendSelect
+CUDA_ATTENTION = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
 _wrappers: dict[str, list[Wrapper]] = {}  # a key holds one kernel, so they share it
 
 
@@ -24,7 +30,7 @@ def wrapped(names: Sequence[str], wrapper: Wrapper) -> Iterator[None]:
     """Inside, all calls of these aten operators go through `wrapper`, on every thread."""
     with ExitStack() as undo:
         library = torch.library.Library("aten", "IMPL")
-        undo.callback(library._destroy)
+        undo.callback(compat.destroy_library, library)
         for name in names:
             if not _wrappers.setdefault(name, []):
                 for operator in _overloads(name):
@@ -45,3 +51,20 @@ def _call(name: str, operator: Any, keys: Any, /, *arguments: Any, **options: An
     for wrapper in _wrappers[name]:
         run = partial(wrapper, name, run, arguments)
     return run()
+
+
+def strictly(names: Sequence[str]) -> AbstractContextManager[None]:
+    """Inside, these operators alone run in torch's strict deterministic mode.
+
+    Fused attention takes its deterministic path only in that mode, where any operation that lacks one is an error.
+    """
+    return wrapped(names, _call_strictly)
+
+
+def _call_strictly(name: str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error" if mode else "default")  # the user may have turned it off
+    try:
+        return run()
+    finally:
+        torch.set_deterministic_debug_mode(mode)

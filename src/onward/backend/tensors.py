@@ -1,4 +1,4 @@
-"""Small facts about tensors: their keys, their containers, their types, and how their values lie in memory."""
+"""Small facts about tensors: their keys, their containers, their types, their memory and their graphs."""
 
 import copy
 import dataclasses
@@ -130,3 +130,19 @@ def is_writable(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided:
         return False
     return tensor.is_contiguous() or 0 not in tensor.stride()
+
+
+def leaves(loss: torch.Tensor | None) -> list[torch.Tensor]:
+    """The tensors that a backward pass from `loss` would give a gradient."""
+    return [node.variable for node in graph(loss) if hasattr(node, "variable")]
+
+
+def graph(loss: torch.Tensor | None) -> set[Any]:
+    """The nodes that a backward pass from `loss` would run."""
+    waiting = [None if loss is None else loss.grad_fn]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen

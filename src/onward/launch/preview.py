@@ -14,7 +14,7 @@ from onward.errors import InputError
 from onward.metrics.progress import Progress, State
 from onward.optim import optimizers
 from onward.optim.components import Component
-from onward.optim.schedulers import is_built_in
+from onward.optim.schedule import takes_clock
 from onward.run.checkpoints import Checkpoint
 
 
@@ -55,4 +55,4 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> list[Component] | N
 def _is_foreseeable(name: str, settings: Settings) -> bool:
     _, optimizer, scheduler = choices.of_component(name, settings)
     is_torchs = getattr(scheduler.target, "__module__", "").startswith("torch.")
-    return (is_built_in(scheduler.target) or is_torchs) and not optimizers.takes_model(optimizer)
+    return (takes_clock(scheduler.target) or is_torchs) and not optimizers.takes_model(optimizer)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from onward.backend import compat
 from onward.backend.tensors import copy_into, is_writable, plain_key, with_precision
 
 # A buffer that is larger and not persistent is taken for a mask or a table, and is not copied at every update.
@@ -36,7 +37,7 @@ class Buffers:
         """`owner` is a model, or a task, which need not be a module."""
         self._owner = owner if isinstance(owner, nn.Module) else nn.Module()
         self._as_built = {module: dict(vars(module)) for module in self._owner.modules()}
-        self._declared = {module: set(module._buffers) for module in self._owner.modules()}
+        self._declared = {module: compat.buffer_names(module) for module in self._owner.modules()}
         self._places: dict[str, _Place] = {}
         self.find()
         self._built_keys = set(self._places)

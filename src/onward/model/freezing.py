@@ -1,16 +1,19 @@
 """Which parameters train and which modules are in training mode, as hooks and the task leave them."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 from torch import nn
 
-from onward.backend.tensors import plain_key
 from onward.errors import InputError, abridge
-from onward.model.modes import PartModes
+from onward.model import structure
 
 log = logging.getLogger(__name__)
+
+# An untried part is trainable, and has not been through an update. An idle one got no gradient in it.
+PartMode = Literal["frozen", "untried", "idle", "trained"]
+_IN_TRAINING = ("untried", "trained")
 
 
 class Freezing:
@@ -20,7 +23,7 @@ class Freezing:
         self._model = model
         self._components = components
         self._named = {name: each for named in components.values() for name, each in named.items()}
-        self._modules = {plain_key(name): module for name, module in model.named_modules()}
+        self._modules = structure.modules(model)
         self.modes = PartModes(model)
         # For each component that is outside its window, the parameters to unfreeze when it opens.
         self.held: dict[str, list[nn.Parameter]] = {}
@@ -53,9 +56,6 @@ class Freezing:
             ]
             for parameter in self.held[component]:
                 parameter.requires_grad_(False)
-
-    def _eval_mode_modules(self) -> list[str]:
-        return [name for name, module in self._modules.items() if not module.training]
 
     def refresh(self) -> bool:
         """Keep the statistics of frozen norms still. True if what is trainable has changed."""
@@ -108,7 +108,9 @@ class Freezing:
                 name for (name, each), flag in built if (each.requires_grad or id(each) in held) != flag
             ],
             "frozen_by_task": self._frozen_by_task,
-            "resting": [name for name in self._eval_mode_modules() if self._modules[name] not in self._norms],
+            "resting": [
+                name for name, each in self._modules.items() if not (each.training or each in self._norms)
+            ],
             **({"parts": dict(self.modes.parts)} if self.modes.parts else {}),
         }
 
@@ -143,3 +145,73 @@ def _frozen_norms(module: nn.Module, frozen: bool) -> list[nn.Module]:
         frozen = not any(flags)
     own = [module] if frozen and module.training and getattr(module, "track_running_stats", False) else []
     return own + [norm for child in module.children() for norm in _frozen_norms(child, frozen)]
+
+
+class PartModes:
+    """Owns the modes of the parts that came in eval mode, as pretrained ones do.
+
+    Each is in train mode while any of it is trained. A mode is set only when that changes, so one that a hook or
+    the task has set holds meanwhile.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = structure.modules(model)
+        as_it_came = structure.modes(model)
+        parts = set(_parts_in_eval_mode(model))
+        model.train()
+        self._in_training = structure.modes(model)  # as any override of `train` wants them
+        self.parts: dict[str, PartMode] = {}
+        for name, part in self._modules.items():
+            if part in parts:
+                self.parts[name] = "untried" if _is_trainable(part) else "frozen"
+                if self.parts[name] == "frozen":
+                    structure.set_modes({each: as_it_came[each] for each in part.modules()})
+
+    def load(self, parts: Mapping[str, PartMode]) -> None:
+        self.parts = {name: mode for name, mode in parts.items() if name in self._modules}
+
+    def follow_freezing(self) -> None:
+        for name, mode in self.parts.items():
+            if _is_trainable(self._modules[name]) == (mode == "frozen"):
+                self._move(name, "untried" if mode == "frozen" else "frozen")
+
+    def any_untried(self) -> bool:
+        return "untried" in self.parts.values()
+
+    def follow_gradients(self, *, complete: bool) -> bool:
+        """After a backward pass. True if it used a teacher in train mode: one that only `no_grad` freezes.
+
+        Unless the gradients are `complete`, a part that has none may yet get some in this update.
+        """
+        mistaken = False
+        for name, mode in self.parts.items():
+            if mode not in ("untried", "idle"):
+                continue
+            part = self._modules[name]
+            if not complete or any(each.grad is not None for each in part.parameters()):
+                self._move(name, "trained")
+            elif mode == "untried":
+                log.info(f"{name} came in eval mode and gets no gradient, so it stays in eval mode.")
+                mistaken = mistaken or any(each.training for each in part.modules())
+                self._move(name, "idle")
+        return mistaken
+
+    def _move(self, name: str, mode: PartMode) -> None:
+        training = mode in _IN_TRAINING
+        if training != (self.parts[name] in _IN_TRAINING):
+            modules = self._modules[name].modules()
+            structure.set_modes({each: training and self._in_training.get(each, True) for each in modules})
+        self.parts[name] = mode
+
+
+def _is_trainable(part: nn.Module) -> bool:
+    return any(each.requires_grad for each in part.parameters())
+
+
+def _parts_in_eval_mode(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones below `module`. One without parameters, such as a dropout, goes with its parent."""
+    for child in module.children():
+        if child.training:
+            yield from _parts_in_eval_mode(child)
+        elif any(True for _ in child.parameters()):
+            yield child

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from onward.backend import compat
+from onward.backend.device import HALVES
 from onward.backend.tensors import plain_key, with_precision
 
 log = logging.getLogger(__name__)
 
-HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HALVES = tuple(HALVES.values())
 
 
@@ -33,7 +33,7 @@ def prepare(model: nn.Module, precision: str) -> None:
                 module.register_forward_pre_hook(_widen_inputs)
     widened = widen_trained(model, precision)
     for module in model.modules() if precision in HALVES else ():
-        if isinstance(module, nn.LayerNorm | nn.GroupNorm | _NormBase) and _half_type(module):
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm | compat.RunningNorm) and _half_type(module):
             module.register_forward_pre_hook(_match_input if widened else _match_input_on_cpu)
 
 

@@ -17,6 +17,16 @@ def weights(model: nn.Module) -> dict[str, Any]:
     return {plain_key(name): value for name, value in model.state_dict(keep_vars=True).items()}
 
 
+def modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Under plain keys. The model's own is empty."""
+    return {plain_key(name): module for name, module in model.named_modules()}
+
+
+def aliases(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters under plain keys, a tied one under each of its names."""
+    return {plain_key(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+
+
 def dtypes(model: nn.Module) -> dict[str, torch.dtype]:
     """Each parameter's type. For a complex one, that of its parts."""
     return {plain_key(name): each.dtype.to_real() for name, each in model.named_parameters()}
@@ -32,9 +42,20 @@ def changed_dtypes(
 def ties(model: nn.Module) -> list[list[str]]:
     """The groups of names that share a parameter."""
     names: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(plain_key(name))
+    for name, parameter in aliases(model).items():
+        names.setdefault(id(parameter), []).append(name)
     return [group for group in names.values() if len(group) > 1]
+
+
+def sparse_embeddings(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The weights that get sparse gradients, by the name of their layer."""
+    return {
+        name: module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module.sparse
+        and module.weight.requires_grad
+    }
 
 
 def modes(model: nn.Module) -> dict[nn.Module, bool]:
@@ -51,14 +72,14 @@ def set_modes(wanted: Mapping[nn.Module, bool]) -> None:
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
     """The outermost modules that `patterns` name, or else the repeated layers. None shares a parameter."""
-    modules = {plain_key(name): module for name, module in model.named_modules() if name}
+    named = {name: module for name, module in modules(model).items() if name}
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in modules):
-            raise InputError(f"memory.blocks: {pattern} matches no module. {suggest(pattern, modules)}")
+        if not any(fnmatchcase(name, pattern) for name in named):
+            raise InputError(f"memory.blocks: {pattern} matches no module. {suggest(pattern, named)}")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     blocks: dict[str, nn.Module] = {}
-    for name, module in modules.items():
-        parent = modules.get(name.rpartition(".")[0], model)
+    for name, module in named.items():
+        parent = named.get(name.rpartition(".")[0], model)
         if patterns:
             wanted = any(fnmatchcase(name, pattern) for pattern in patterns)
         else:

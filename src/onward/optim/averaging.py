@@ -8,17 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from onward.backend.stateful import Stateful
-from onward.backend.tensors import plain_key
-from onward.optim.optimizers import layers, parameters_of
+from onward.model import structure
+from onward.optim.optimizers import parameters_of, with_modes
 from onward.parallel.mesh import assign
-
-
-def with_modes(optimizer: Optimizer) -> Any:
-    """The outermost layer that has both methods, or None."""
-    for layer in layers(optimizer):
-        if callable(getattr(layer, "train", None)) and callable(getattr(layer, "eval", None)):
-            return layer
-    return None
 
 
 class Averaging:
@@ -27,8 +19,7 @@ class Averaging:
     def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         self._optimizers = [each for each in map(with_modes, optimizers) if each is not None]
         held = {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
-        aliases = model.named_parameters(remove_duplicate=False)
-        self.parameters = {plain_key(name): each for name, each in aliases if id(each) in held}
+        self.parameters = {name: each for name, each in structure.aliases(model).items() if id(each) in held}
         self.training = bool(self._optimizers)
 
     def copies(self) -> dict[str, Any]:

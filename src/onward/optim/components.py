@@ -2,7 +2,7 @@
 
 import copy
 import logging
-import re
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from onward.backend.tensors import plain_key
 from onward.config import choices, trees
 from onward.config.schema import Settings
+from onward.config.spans import Span
 from onward.errors import InputError, abridge
 from onward.metrics.progress import Progress
 from onward.model import structure
 from onward.model.freezing import Freezing
 from onward.optim import optimizers, sharding
-from onward.optim.averaging import Averaging, with_modes
-from onward.optim.partition import check_windows
+from onward.optim.averaging import Averaging
 from onward.optim.schedule import Schedule
 from onward.optim.state import kind, load_by_name, retyped, roll_back, state_by_name
 from onward.parallel.mesh import is_shard
@@ -28,40 +28,6 @@ log = logging.getLogger(__name__)
 
 # Steps an optimizer that takes a closure. The flag is `optimizers.searches`.
 StepWithClosure = Callable[[Optimizer, bool], None]
-
-# What some optimizers cannot train: a phrase of torch's error, a test of a parameter, the cause and the cure.
-_UNFIT: list[tuple[str, Callable[[Any], bool], str, str]] = [
-    (
-        "sparse",
-        lambda each: each.grad.is_sparse and not each.is_sparse,
-        "the sparse gradient of",
-        "Build the layer with sparse=False, or make it a component whose optimizer is torch.optim.SparseAdam.",
-    ),
-    (
-        "sparse",
-        lambda each: each.is_sparse,
-        "the sparse parameter",
-        "Make it a component with optimizer=sgd.",
-    ),
-    (
-        "memory format",
-        lambda each: each.is_sparse,
-        "the sparse parameter",
-        "Make it a component with optimizer=sgd.",
-    ),
-    (
-        "complex",
-        lambda each: each.is_complex(),
-        "the complex parameter",
-        "Make it a component with optimizer=adamw.",
-    ),
-    (
-        "view size is not compatible",
-        lambda each: not each.is_sparse and not each.is_contiguous(),
-        "the memory layout of",
-        "Build it from a contiguous() tensor.",
-    ),
-]
 
 
 class Component:
@@ -93,8 +59,6 @@ class Component:
         self._closures = [optimizers.takes_closure(each) for each in self.optimizers]
         self._searches = [optimizers.searches(each) for each in self.optimizers]
         self._own_groups = optimizers.takes_model(optimizer)
-        for each in filter(None, map(with_modes, self.optimizers)):
-            each.train()  # while it has no state, so that no weight moves
         self._first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
         last = progress.exact_updates(self._end)
         total = None if self._first is None or last is None else max(1, last - self._first)
@@ -128,8 +92,7 @@ class Component:
     def begin(self) -> None:
         """Lookahead and its like copy the weights as they are built. They need those that the run starts from."""
         built = [layer for each in self.optimizers for layer in optimizers.layers(each)]
-        theirs = [layer for layer in built if not type(layer).__module__.startswith("torch.")]
-        if any(getattr(layer, "state", None) for layer in theirs):
+        if any(getattr(layer, "state", None) and not optimizers.is_stock(layer) for layer in built):
             again = [layer for each in self._build() for layer in optimizers.layers(each)]
             for layer, fresh in zip(built, again, strict=True):
                 getattr(layer, "state", {}).update(getattr(fresh, "state", {}))
@@ -159,22 +122,12 @@ class Component:
                 else:
                     optimizer.step()
             except RuntimeError as error:
-                self._refuse_unfit(optimizer, error)
+                sharding.refuse_failed(kind(optimizer), error)
+                optimizers.refuse_unfit(optimizer, kind(optimizer), self._names, error)
                 raise
         # torch's schedulers build on the last value. An optimizer that tunes its own rate keeps its change.
         for group, base, rate in zip(self._groups(), scheduled, rates, strict=True):
             group["lr"] = base if group["lr"] is rate or not rate else base * (group["lr"] / rate)
-
-    def _refuse_unfit(self, optimizer: Optimizer, error: RuntimeError) -> None:
-        if re.search("DTensor|sharding strategy|placement changes", str(error)):  # the trial could not tell
-            raise sharding.refusal(kind(optimizer), error) from None
-        held = [each for each in optimizers.parameters_of(optimizer) if each.grad is not None]
-        for phrase, is_unfit, what, cure in _UNFIT:
-            names = [self._names[id(each)] for each in held if is_unfit(each)]
-            if names and phrase in str(error).lower():
-                raise InputError(
-                    f"{kind(optimizer)} cannot take {what} {abridge(names, 3)}. {cure}"
-                ) from None
 
     def advance(self) -> None:
         """Once for each update."""
@@ -269,10 +222,12 @@ class Components:
         self._all = {name: Component(name, named, model, settings, progress) for name, named in parts.items()}
         self._named = {name: each for named in parts.values() for name, each in named.items()}
         self.optimizers = [each for component in self._all.values() for each in component.optimizers]
+        # One of them may draw random numbers, or keep a gradient.
+        self.foreign = not all(map(optimizers.is_stock, self.optimizers))
         self.averaging = Averaging(model, self.optimizers)
         if not self._trainable():
             raise InputError("The model has no trainable parameters. Give it some, or unfreeze them.")
-        check_windows({each.name: (each.start, each.stop) for each in self._trainable()}, progress)
+        _check_windows({each.name: (each.start, each.stop) for each in self._trainable()}, progress)
 
     def _trainable(self) -> list[Component]:
         return [self._all[name] for name in self._freezing.trainable_components]
@@ -348,3 +303,35 @@ class Components:
                     states[name] = retyped(states[name], *changed[name])
         for component in self._all.values():
             component.load(state["parts"])
+
+
+def _check_windows(windows: Mapping[str, tuple[Span | None, Span | None]], progress: Progress) -> None:
+    """Refuse an empty window or a gap, where the limits can be compared before training."""
+    limits = {span: span.of(progress.duration) for window in windows.values() for span in window if span}
+    counted = {span: progress.exact_updates(span) for span in [*limits, progress.duration]}
+    units = {limit.unit for limit in limits.values()}
+    measures: dict[Span | None, float]
+    if all(counted[span] is not None for span in limits):
+        measures = {span: count for span, count in counted.items() if count is not None}
+    elif len(units) == 1:
+        limits[progress.duration] = progress.duration
+        measures = {span: limit.amount for span, limit in limits.items() if limit.unit in units}
+    else:
+        return
+    covered = 0.0
+    end = measures.get(progress.duration, math.inf)
+    ordered = sorted(
+        (measures.get(start, 0), measures.get(stop, math.inf), name)
+        for name, (start, stop) in windows.items()
+    )
+    for start, stop, name in ordered:
+        if 0 < start >= stop:
+            raise InputError(f"components.{name} stops before it starts. Put stop_after after start_after.")
+        if start > covered < end:
+            raise InputError(
+                f"Nothing is trainable in a gap before components.{name}.start_after={windows[name][0]}. "
+                "Start it earlier, or stop another component later."
+            )
+        covered = max(covered, stop)
+    if not covered:
+        raise InputError("Every component stops before the first update. Raise a stop_after.")

@@ -2,29 +2,32 @@
 
 import logging
 import math
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any, Literal
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau, SequentialLR
 
 from onward import schedules
+from onward.backend.stateful import is_stateful
 from onward.config import direction, fields, options, trees
 from onward.config.choices import Choice
 from onward.config.schema import EvalSettings
 from onward.config.spans import Span, parse_span
 from onward.errors import InputError
 from onward.metrics.progress import Progress
-from onward.optim import schedulers
-from onward.optim.schedulers import follows_metric, is_built_in, is_timm
 from onward.run.objections import Objections
 
 log = logging.getLogger(__name__)
 
 # A component that follows the run's scheduler steps it while still frozen.
 warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+
+Count = Callable[[Span, str], int]  # a span and its key, to the scheduler's own steps
 
 _NOT_A_PLATEAU = "{key}.metric is for a scheduler that watches one. Remove it, or choose {key}=plateau."
 
@@ -53,7 +56,7 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
             f"{key}.floor={common.floor} is a fraction of the peak rate. Give it a value up to 1."
         )
     arguments = {name: value for name, value in choice.given.items() if name not in ours}
-    if is_built_in(target):
+    if takes_clock(target):
         if common.metric:
             raise InputError(_NOT_A_PLATEAU.format(key=key))
         if common.interval == "epoch":
@@ -64,7 +67,7 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
             if name not in takes:
                 fields.fill(_Common, {name: value}, f"{key}.")
             parse_span(value, f"{key}.{name}")
-    supplied = [schedulers.optimizer_parameter(target), "total_steps", "max_lr"]
+    supplied = [_optimizer_parameter(target), "total_steps", "max_lr"]
     options.check_arguments(target, arguments, key, supplied=supplied)
     return common, arguments
 
@@ -82,7 +85,7 @@ def watched(choice: Choice, evaluation: EvalSettings) -> tuple[str, direction.Mo
 def describe_contradiction(choice: Choice, evaluation: EvalSettings, mode: object = None) -> str | None:
     """`mode` is that of the scheduler once it is built. Before, only a plateau scheduler's class can be judged."""
     metric, wanted = watched(choice, evaluation)
-    if mode is None and schedulers.is_a(choice.target, ReduceLROnPlateau):
+    if mode is None and _is_a(choice.target, ReduceLROnPlateau):
         mode = choice.given.get("mode")
     if mode not in ("min", "max") or mode == wanted:
         return None
@@ -113,7 +116,7 @@ class Schedule:
         self._progress = progress
         self._lr = lr
         self.key = choice.key
-        self._shape = choice.target if is_built_in(choice.target) else None
+        self._shape = choice.target if takes_clock(choice.target) else None
         self._optimizers = optimizers
         self._floors = [self._common.floor * group["lr"] for group in self._groups()]
         self.done = 0
@@ -126,8 +129,8 @@ class Schedule:
         own = choice.replace(*(choice.given.keys() - self._arguments.keys()))
         built = [] if self._shape else [self._build(own, each, total) for each in optimizers]
         self._schedulers = [each for each in built if each is not None]
-        self._timm = any(map(is_timm, self._schedulers))
-        self._plateau = any(map(follows_metric, self._schedulers))
+        self._timm = any(map(_is_timm, self._schedulers))
+        self._plateau = any(map(_follows_metric, self._schedulers))
         self.metric = metric if self._plateau else None
         built_mode = getattr(self._schedulers[0], "mode", None) if self._plateau else None
         self._contradiction = describe_contradiction(choice, evaluation, built_mode)
@@ -162,11 +165,11 @@ class Schedule:
         if "max_lr" in takes and "max_lr" not in given:
             peaks = [group["lr"] for group in optimizer.param_groups]
             supplied["max_lr"] = peaks if len(set(peaks)) > 1 else self._lr
-        scheduler = schedulers.build(choice, optimizer, supplied, self._count)
+        scheduler = _build_scheduler(choice, optimizer, supplied, self._count)
         steps = supplied.get("total_steps", given.get("total_steps"))
         self.total_steps = self._count(parse_span(steps), key) if isinstance(steps, str) else steps
         if "mode" not in given and getattr(scheduler, "mode", None) == "min":  # torch's default
-            schedulers.turn_towards(scheduler, self._mode)
+            _turn_towards(scheduler, self._mode)
         return scheduler
 
     def _updates_per_step(self, key: str) -> int:
@@ -296,7 +299,7 @@ class Schedule:
             scheduler.load_state_dict(saved)
             if self._outdated:
                 self._scores = []
-                schedulers.turn_towards(scheduler, self._mode)
+                _turn_towards(scheduler, self._mode)
 
     def seek(self, done: int, scores: list[float]) -> None:
         """Bring a new schedule to where the run stands."""
@@ -305,3 +308,116 @@ class Schedule:
         self.done = done
         for score in [] if self._outdated else scores:
             self.observe(score)
+
+
+def takes_clock(target: Callable[..., Any]) -> bool:
+    """Whether it is a function of the run's progress, as those in `onward.schedules` are, and no scheduler."""
+    return next(iter(options.parameters(target)), "") == "clock"
+
+
+def _is_a(target: object, *classes: type) -> bool:
+    return isinstance(target, type) and issubclass(target, classes)
+
+
+def _optimizer_parameter(target: Callable[..., Any]) -> str:
+    takes = options.parameters(target)
+    return "optimizer" if "optimizer" in takes else next(iter(takes), "")
+
+
+def _follows_metric(scheduler: object) -> bool:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return True
+    takes = options.parameters(type(scheduler).step)  # type: ignore[attr-defined]
+    return not _is_timm(scheduler) and any(
+        name.startswith("metric") and each.default is each.empty for name, each in takes.items()
+    )
+
+
+def _is_timm(scheduler: object) -> bool:
+    """Those are told the count of updates and of epochs, and apply each group's `lr_scale` themselves."""
+    return hasattr(scheduler, "step_update")
+
+
+def _build_scheduler(choice: Choice, optimizer: Optimizer, supplied: Mapping[str, Any], count: Count) -> Any:
+    """`supplied` are further arguments. None if a factory chose to make no scheduler."""
+    target = choice.target
+    key = choice.key
+    takes = options.inherited_parameters(target)
+    resolved = {}
+    inner = {}
+    for name, value in choice.given.items():
+        if name == "schedulers" and _is_a(target, SequentialLR, ChainedScheduler):
+            items = enumerate(value if isinstance(value, list | tuple) else [value])
+            inner[name] = [_build_inner(item, f"{key}.{name}[{i}]", optimizer, count) for i, item in items]
+        elif _is_unbound_scheduler(value, f"{key}.{name}"):
+            inner[name] = _build_inner(value, f"{key}.{name}", optimizer, count)
+        elif name == "lr_lambda" and isinstance(value, str):
+            resolved[name] = options.locate(value, f"{key}.{name}")
+        elif not _takes_text(takes.get(name)):
+            resolved[name] = _with_spans_counted(value, f"{key}.{name}", count)
+    arguments = {**choice.replace(**resolved).arguments(*inner), **inner, **supplied}
+    try:
+        if _is_a(target, ChainedScheduler):
+            scheduler = target(optimizer=optimizer, **arguments)
+        else:
+            scheduler = target(optimizer, **arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key} refuses its settings: {error}. Correct the values under {key}.") from None
+    if isinstance(scheduler, tuple):  # timm's factory also returns a count of epochs
+        scheduler = scheduler[0]
+        if scheduler is None:
+            return None
+    if not (hasattr(scheduler, "step") and is_stateful(scheduler)):
+        raise InputError(
+            f"{key}._target_ made a {type(scheduler).__name__}, which lacks step, state_dict or load_state_dict. "
+            "Name an LRScheduler, or a function that returns one."
+        )
+    if _is_timm(scheduler) and isinstance(getattr(scheduler, "lr_scheduler", None), ReduceLROnPlateau):
+        raise InputError(f"{key} saves only part of its state, so it cannot resume. Use scheduler=plateau.")
+    return scheduler
+
+
+def _is_unbound_scheduler(value: object, key: str) -> bool:
+    if not isinstance(value, Mapping) or "_target_" not in value or value.get("_partial_"):
+        return False
+    return _is_a(options.locate(value["_target_"], key), LRScheduler)
+
+
+def _build_inner(value: object, key: str, optimizer: Optimizer, count: Count) -> Any:
+    if isinstance(value, Mapping) and "_target_" not in value:
+        raise InputError(f"{key} has no _target_. Name a torch scheduler.")
+    choice = Choice(options.expand("scheduler", value, None, key), key)
+    if takes_clock(choice.target):
+        raise InputError(
+            f"{key} is one of Onward's schedules, which cannot be nested. Name a torch scheduler."
+        )
+    options.check_arguments(choice.target, choice.given, key, supplied=[_optimizer_parameter(choice.target)])
+    return _build_scheduler(choice, optimizer, {}, count)
+
+
+def _takes_text(parameter: Parameter | None) -> bool:
+    if parameter is None:
+        return False
+    return isinstance(parameter.default, str) or re.search(r"\bstr\b", str(parameter.annotation)) is not None
+
+
+def _with_spans_counted(value: Any, key: str, count: Count) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_with_spans_counted(item, key, count) for item in value)
+    if isinstance(value, Span):
+        return count(value, key)
+    if not isinstance(value, str) or not re.match(r"\s*\.?\d", value):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return count(parse_span(value, key), key)
+    return int(number) if number.is_integer() else number
+
+
+def _turn_towards(scheduler: object, mode: direction.Mode) -> None:
+    """Have a plateau scheduler look for `mode`, with no score to beat. The rate stays where it is."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.mode = mode
+        scheduler.mode_worse = scheduler.best = math.inf if mode == "min" else -math.inf
+        scheduler.num_bad_epochs = 0

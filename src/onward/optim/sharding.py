@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import textwrap
 import warnings
 from collections.abc import Callable
@@ -14,18 +15,29 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from onward.backend import compat, seeds
+from onward.backend import seeds
 from onward.backend.tensors import map_tensors
 from onward.config.choices import Choice
 from onward.errors import InputError
 from onward.optim import optimizers
-from onward.optim.averaging import with_modes
 from onward.parallel.mesh import is_shard, is_split_by_rows
 
 log = logging.getLogger(__name__)
 
-_NAMES = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-_KNOWN = {getattr(torch.optim, name) for name in _NAMES}
+# Of torch's own, those that are known to step shards as they step the whole.
+_SOUND = {
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "AdamW",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+}
 _STEPS = 8  # past the warm-up of RAdam's kind, and Lookahead's first average
 _TOLERANCE = 0.03  # some work in bfloat16
 
@@ -39,7 +51,9 @@ def checked(build: Callable[[], list[Optimizer]], choice: Choice, like: Any, lr:
     except Exception:
         _compare(choice, getattr(choice.target, "__name__", choice.key), like, lr)
         raise
-    if unknown := [each for each in built if type(each) not in _KNOWN and not _is_plain_muon(each)]:
+    if unknown := [
+        each for each in built if not (optimizers.is_stock(each) and type(each).__name__ in _SOUND)
+    ]:
         _compare(choice, type(unknown[0]).__name__, like, lr)
     return built
 
@@ -57,20 +71,22 @@ def _compare(choice: Choice, name: str, like: Any, lr: float) -> None:
     try:
         sharded = trial(sharded=True)
     except Exception as error:
-        raise refusal(name, error) from error
+        raise _refusal(name, error) from error
     for ours, right in zip(sharded, whole, strict=True):
         if right.isfinite().all() and not (ours - right).norm() <= _TOLERANCE * right.norm():
-            raise refusal(name, "its steps would differ from those of one process")
+            raise _refusal(name, "its steps would differ from those of one process")
 
 
-def refusal(name: str, cause: str | Exception) -> InputError:
+def refuse_failed(name: str, error: RuntimeError) -> None:
+    """If a step has failed on shards, though the trial could not tell."""
+    if re.search("DTensor|sharding strategy|placement changes", str(error)):
+        raise _refusal(name, error) from None
+
+
+def _refusal(name: str, cause: str | Exception) -> InputError:
     if isinstance(cause, Exception):
         cause = f"it fails on them ({textwrap.shorten(str(cause) or repr(cause), 100, placeholder=' ...')})"
     return InputError(f"{name} cannot train FSDP's shards: {cause}. Use strategy=ddp, or another optimizer.")
-
-
-def _is_plain_muon(optimizer: Optimizer) -> bool:
-    return compat.is_muon(type(optimizer)) and type(optimizer).__module__.startswith("torch.")
 
 
 def _change(choice: Choice, like: Any, lr: float, *, sharded: bool) -> list[torch.Tensor]:
@@ -87,8 +103,6 @@ def _change(choice: Choice, like: Any, lr: float, *, sharded: bool) -> list[torc
             for name, each in list(layer.named_parameters()):
                 layer.register_parameter(name, nn.Parameter(_split(each.detach(), like)))
         built = optimizers.build(choice, dict(model.named_parameters()), model, lr)
-        for optimizer in filter(None, map(with_modes, built)):
-            optimizer.train()
         for step, wanted in enumerate(targets):
             closure: Any = partial(_differentiate, model, [_split(e, like) if sharded else e for e in wanted])
             closure()

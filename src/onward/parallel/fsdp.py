@@ -1,12 +1,9 @@
-"""A shard of the model on every rank."""
+"""A shard of the model on every rank: FSDP over all ranks, and HSDP within groups of them."""
 
 import logging
-import re
-import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,68 +11,69 @@ import torch.distributed as dist
 from torch import nn
 
 from onward.backend import compat
-from onward.backend.device import Device
+from onward.backend.device import HALVES, Device
+from onward.backend.tensors import leaves
 from onward.config.schema import Settings
-from onward.errors import InputError, RunError
-from onward.loss import TaskOutput
-from onward.model.precision import HALVES
-from onward.parallel import gathering
-from onward.parallel.lockstep import Lockstep, digest
+from onward.errors import InputError, abridge
+from onward.model import structure
+from onward.parallel import half_precision
+from onward.parallel.ddp import DDP
+from onward.parallel.lockstep import Lockstep
 from onward.parallel.mesh import Mesh, is_shard
-from onward.parallel.routes import Route
-from onward.parallel.strategies import Strategy, Task, leaves
+from onward.parallel.ranks import Ranks
+from onward.parallel.strategy import Fetch, Strategy, TaskModule
 
 log = logging.getLogger(__name__)
 
 # A smaller block costs more in messages than it saves in memory, so it is sharded with the root.
 _SMALLEST_SHARDED_BLOCK = 100_000
-_TYPE_MISMATCH = re.compile(r"mixed dtype|(?=.*(bfloat16|half)).*(same|match|expected)", re.IGNORECASE)
 
 
 class FSDP(Strategy):
     """Every rank holds a shard. Gradients are exchanged for each micro-batch, so that none is held whole.
 
-    Under HSDP the mesh has several replicas. A scalar has no rows to share out, so every rank holds it.
+    A scalar has no rows to share out, so every rank holds it.
     """
 
-    def __init__(self, model: nn.Module, task: Task, settings: Settings, device: Device, mesh: Mesh) -> None:
+    averages = True
+    gradients_may_overlap = False
+
+    def for_ranks(self, ranks: Ranks, settings: Settings) -> Strategy:
+        self.shards = self._count_shards(ranks, settings)
+        return self if self.shards > 1 else DDP().for_ranks(ranks, settings)
+
+    def _count_shards(self, ranks: Ranks, settings: Settings) -> int:
+        return ranks.size
+
+    def setup(self, module: TaskModule, mesh: Mesh, device: Device, settings: Settings) -> None:
+        super().setup(module, mesh, device, settings)
+        if sparse := abridge(structure.sparse_embeddings(module.model), 1):
+            raise InputError(
+                f"FSDP cannot shard the sparse gradient of {sparse}. Build it with sparse=False, or use strategy=ddp."
+            )
         self._half = HALVES.get(device.precision)
-        self._rounded: set[nn.Parameter] = set()  # the shards that are gathered in half precision
-        self._exact: dict[nn.Parameter, None] = {}  # those that their units leave out, in order
+        self.rounds_weights = False
+        self._exact: dict[nn.Parameter, None] = {}  # what units in half precision leave out, in order
         self._roots: list[Any] = []  # the units that stay gathered from a forward pass to its backward pass
         self._lockstep = Lockstep(mesh.ranks)
-        self._route = Route()
+        self._scalars: dict[torch.dtype, list[nn.Parameter]] = {}
         self._used: set[int] = set()
         self._names: dict[int, str] = {}  # of the gathered parameters
-        super().__init__(model, task, settings, device, mesh)
-        self._may_differ = compat.allow_uneven_use(self._joint)
-        self._scalars: dict[torch.dtype, list[nn.Parameter]] = {}
-        for each in self.parameters:
-            if not each.ndim and each.dtype.to_real().is_floating_point:
-                self._scalars.setdefault(each.dtype, []).append(each)
-        self.rounds_weights = bool(self._rounded)
+        self._device_mesh = _device_mesh(mesh, device)
         if mesh.replicas > 1:
             log.info(f"The model has {mesh.replicas} replicas, each sharded over {mesh.shards} ranks.")
 
-    def __call__(self, batch: Any) -> tuple[TaskOutput, torch.Tensor | None]:
-        self._lockstep.begin()
-        self._route.begin()
-        try:
-            output, loss = super().__call__(batch)
-        except RuntimeError as error:
-            if self._rounded and type(error) is RuntimeError and _TYPE_MISMATCH.search(str(error)):
-                raise InputError(_describe_mismatch(error, self._device.precision)) from error
-            raise
-        reached = [] if self._may_differ else [self._names.get(id(each), "") for each in leaves(loss)]
-        own = loss is not None and loss.requires_grad, output is None, digest(sorted(filter(None, reached)))
-        self._outcomes = self._lockstep.end(output is None, (*own, digest(self._route.end(loss))))
-        return output, loss
-
-    def _distribute(self, unit: nn.Module) -> None:
-        is_root = unit is self._joint
-        size = sum(each.numel() for each in [*unit.parameters(), *unit.buffers()])
-        if not is_root and not self._memory.blocks and size < _SMALLEST_SHARDED_BLOCK:
+    def distribute(self, unit: nn.Module) -> None:
+        if unit is self.module:
+            self._shard_unit(unit)
+            self._finish_root()
             return
+        size = sum(each.numel() for each in [*unit.parameters(), *unit.buffers()])
+        if self.settings.memory.blocks or size >= _SMALLEST_SHARDED_BLOCK:
+            self._shard_unit(unit)
+            self._lockstep.add(unit)
+
+    def _shard_unit(self, unit: nn.Module) -> None:
         whole = {
             name: each
             for name, each in unit.named_parameters()
@@ -84,24 +82,27 @@ class FSDP(Strategy):
         _check_one_type(whole)
         for each in whole.values():
             each.data = each.data.contiguous()
-        if self._half and (rounded := gathering.narrowed(unit, whole, self._half)):
-            gathering.keep_computing_types(unit, rounded, self._half, self._device.kind)
+        if self._half and (rounded := half_precision.narrowed(unit, whole, self._half)):
+            half_precision.keep_computing_types(unit, rounded, self._half, self.device.kind)
             self._exact.update({each: None for each in whole.values() if each not in rounded})
             self._shard(unit, [name for name, each in whole.items() if each in rounded], self._half)
         else:
             self._shard(unit, list(whole))
-        if not is_root:
-            self._lockstep.add(unit)
-            self._route.add(unit)
-            return
-        self._roots.append(unit)
+
+    def _finish_root(self) -> None:
+        root = self.module
+        self._roots.append(root)
         if self._exact:
-            exact = gathering.Exact(list(self._exact), self._joint.model)
+            exact = half_precision.Exact(list(self._exact), root.model)
             self._shard(exact, [f"own.{index}" for index in range(len(self._exact))])
-            self._joint.exact = exact
-            unit.register_forward_pre_hook(lambda *_: exact())
+            root.exact = exact
+            root.register_forward_pre_hook(lambda *_: exact())
             self._roots.append(exact)
             self._exact.clear()
+        self._may_differ = compat.allow_uneven_use(root)
+        for each in root.model.parameters():
+            if not each.ndim and each.dtype.to_real().is_floating_point:
+                self._scalars.setdefault(each.dtype, []).append(each)
 
     def _shard(self, unit: nn.Module, names: list[str], half: torch.dtype | None = None) -> None:
         """Shard the parameters named, to be gathered as `half` if that is given."""
@@ -111,14 +112,13 @@ class FSDP(Strategy):
         policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
         fully_shard(
             unit,
-            mesh=self._mesh.device_mesh(self._device.kind),
+            mesh=self._device_mesh,
             mp_policy=policy,
-            reshard_after_forward=not (unit is self._joint or isinstance(unit, gathering.Exact)),
+            reshard_after_forward=not (unit is self.module or isinstance(unit, half_precision.Exact)),
             ignored_params=set(unit.parameters()) - set(map(unit.get_parameter, names)),
         )
-        compat.average_gradients(unit, self._device.kind)
-        if half:
-            self._rounded.update(map(unit.get_parameter, names))
+        compat.average_gradients(unit, self.device.kind)
+        self.rounds_weights |= half is not None
         unwatched = {name: id(unit.get_parameter(name)) for name in names}
 
         # FSDP gives an unused parameter a gradient of zeros, so uses are noted on the gathered parameters.
@@ -135,71 +135,90 @@ class FSDP(Strategy):
     def _note_use(self, key: int, gradient: torch.Tensor) -> None:
         self._used.add(key)
 
-    def rewrap(self, *, gradients_kept: bool) -> None:
-        for name, each in self._joint.model.named_parameters():
-            if each.requires_grad and each.dtype != torch.float32 and each in self._rounded:
-                raise InputError(
-                    f"FSDP cannot train {name} as {each.dtype} beside float32 weights. "
-                    "Call float() on it where the model is built, or use strategy=ddp."
-                )
-        super().rewrap(gradients_kept=gradients_kept)
+    def forward(self, fetch: Fetch, *, last: bool) -> torch.Tensor | None:
+        self._lockstep.begin()
+        try:
+            loss = super().forward(fetch, last=last)
+        except RuntimeError as error:
+            if self.rounds_weights and (
+                cause := half_precision.describe_mismatch(error, self.device.precision)
+            ):
+                raise InputError(cause) from error
+            raise
+        reached = [] if self._may_differ else [self._names.get(id(each), "") for each in leaves(loss)]
+        self._lockstep.end(loss, sorted(filter(None, reached)))
+        return loss
 
-    @contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        yield
-        for scalars in self._scalars.values() if last else ():
+    def backward(self, loss: torch.Tensor | None, *, last: bool) -> None:
+        if self._lockstep.all_may_differentiate():
+            super().backward(loss, last=last)
+        else:
+            self._reshard(with_gradients=True)
+
+    def exchange(self, parameters: Sequence[nn.Parameter]) -> Sequence[int]:
+        """The backward passes have exchanged all but the scalars."""
+        for scalars in self._scalars.values():
             self._used.update(id(each) for each in scalars if each.grad is not None)
             gradients = torch.stack([torch.zeros_like(e) if e.grad is None else e.grad for e in scalars])
             dist.all_reduce(gradients)
             for each, gradient in zip(scalars, gradients, strict=True):
-                each.grad = gradient / self._mesh.data_size
-
-    def may_differentiate(self, has_gradient: bool, skipped: bool) -> bool:
-        """The backward pass is a collective, so all ranks make it or none does."""
-        able, skips, reached, routes = zip(*self._outcomes, strict=True)
-        if all(able):
-            if len(set(reached)) > 1:
-                raise InputError(
-                    f"FSDP in torch {torch.__version__} needs every rank to use the same parameters, and these "
-                    "did not. Use strategy=ddp, or install torch 2.13."
-                )
-            if len(set(routes)) > 1:
-                raise InputError(
-                    "Under FSDP every rank's gradient must pass through the same blocks, and these did not. Add "
-                    "0 * output.sum() to the loss for a block that it leaves out, detach a block's input on all "
-                    "ranks or none, or use strategy=ddp."
-                )
-            return True
-        if any(able) and not any(skips):
-            raise RunError("Under FSDP, every rank's loss needs a gradient. For an empty one, sum no items.")
-        self._reshard(with_gradients=True)
-        return False
-
-    def unused(self) -> list[int]:
-        with_gradient = [index for index, each in enumerate(self.parameters) if each.grad is not None]
-        unused = [index for index in with_gradient if id(self.parameters[index]) not in self._used]
+                each.grad = gradient / self.mesh.data_size
+        with_gradient = [index for index, each in enumerate(parameters) if each.grad is not None]
+        unused = [index for index in with_gradient if id(parameters[index]) not in self._used]
         self._used.clear()
         return unused
 
     def abandon(self) -> None:
         self._lockstep.abandon()
-        self._route.abandon()
         self._reshard(with_gradients=False)
 
     def _reshard(self, *, with_gradients: bool) -> None:
-        compat.forget_forward_pass(self._joint, with_gradients=with_gradients)
+        compat.forget_forward_pass(self.module, with_gradients=with_gradients)
         for root in self._roots:
             root.reshard()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        compat.make_root(self._joint)
+        compat.make_root(self.module)
         for root in self._roots:
             root.unshard()
         try:
             yield
         finally:
             self.abandon()
+
+
+class HSDP(FSDP):
+    """FSDP within each group of `memory.shard_ranks` ranks, by default a node's, and a replica in every group."""
+
+    def check(self, settings: Settings, ranks: int) -> None:
+        if settings.memory.shard_ranks:
+            _check_groups(settings.memory.shard_ranks, ranks)
+
+    def _count_shards(self, ranks: Ranks, settings: Settings) -> int:
+        if ranks.size == 1:
+            return 1
+        shards = settings.memory.shard_ranks or max(ranks.gather(ranks.local)) + 1
+        _check_groups(shards, ranks.size)
+        return shards
+
+
+def _check_groups(shards: int, ranks: int) -> None:
+    """A single rank shards nothing, so any size suits it."""
+    if ranks > 1 and ranks % shards:
+        *some, last = [str(each) for each in range(1, ranks + 1) if not ranks % each]
+        raise InputError(
+            f"strategy=hsdp cannot split {ranks} ranks into groups of {shards}. "
+            f"Set memory.shard_ranks to {', '.join(some)} or {last}, or change the number of ranks."
+        )
+
+
+def _device_mesh(mesh: Mesh, device: Device) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    if mesh.replicas == 1:
+        return init_device_mesh(device.kind, (mesh.shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(device.kind, (mesh.replicas, mesh.shards), mesh_dim_names=("replica", "shard"))
 
 
 def _check_one_type(whole: Mapping[str, nn.Parameter]) -> None:
@@ -210,14 +229,3 @@ def _check_one_type(whole: Mapping[str, nn.Parameter]) -> None:
             f"FSDP cannot shard {named} together. Give them one type, put them in separate memory.blocks, "
             "or use strategy=ddp."
         )
-
-
-def _describe_mismatch(error: RuntimeError, precision: str) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not Path(each.filename).is_relative_to(Path(torch.__file__).parent)]
-    own = [each for each in own if each.filename != gathering.__file__]
-    return (
-        f"Under FSDP, a layer's weight that is read directly is in {precision}, and {Path(own[-1].filename).name}:"
-        f"{own[-1].lineno} mixes types ({str(error).splitlines()[0]}). "
-        "Call float() on the weight there, or use strategy=ddp."
-    )

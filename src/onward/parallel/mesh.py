@@ -2,40 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 
+from onward.backend import compat
 from onward.backend.tensors import copy_into
-from onward.config.schema import check_shard_ranks
 from onward.parallel.ranks import Ranks
 
 
 class Mesh:
     """Owns the ranks' roles: they form `replicas` copies of the model, each split over `shards` ranks in a row."""
 
-    def __init__(self, ranks: Ranks, strategy: str, shard_ranks: int | None = None) -> None:
+    def __init__(self, ranks: Ranks, shards: int = 1) -> None:
         self.ranks = ranks
-        self.shards = ranks.size if strategy == "fsdp" else 1
-        if strategy == "hsdp" and ranks.size > 1:
-            self.shards = shard_ranks or max(ranks.gather(ranks.local)) + 1
-            check_shard_ranks(self.shards, ranks.size)
+        self.shards = shards
         self.replicas = ranks.size // self.shards
         self.sharded = self.shards > 1
         # Every rank trains on samples of its own, whether it holds a replica or a shard.
         self.data_rank = ranks.rank
         self.data_size = ranks.size
         self.in_first_replica = ranks.rank < self.shards
-        self.device_mesh = cache(self._device_mesh)
-
-    def _device_mesh(self, device_kind: str) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
-
-        if self.replicas == 1:
-            return init_device_mesh(device_kind, (self.shards,), mesh_dim_names=("shard",))
-        shape = self.replicas, self.shards
-        return init_device_mesh(device_kind, shape, mesh_dim_names=("replica", "shard"))
 
     def total_norm(self, norms: Sequence[float]) -> float:
         """The norm of a tensor from that of each rank's part. Replicas are equal, so one counts."""
@@ -49,8 +36,7 @@ def is_shard(tensor: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """The part of a tensor that this rank holds, sharing its memory."""
-    # Any method of a DTensor, even `detach`, goes through a dispatcher that costs tens of microseconds.
-    return getattr(tensor, "_local_tensor", tensor).detach()  # type: ignore[no-any-return]
+    return compat.local_tensor(tensor).detach()
 
 
 def is_split_by_rows(shard: Any) -> bool:

@@ -103,7 +103,7 @@ def _meet(patience: float) -> Ranks:
     if dist.is_initialized():
         place = placement.Place(dist.get_rank(), dist.get_world_size(), place.local)
         if place.size > 1 and "MASTER_ADDR" in os.environ:
-            store = dist.distributed_c10d._get_default_store()
+            store = compat.default_store()
             Rendezvous(place, patience).attend(store, os.environ["MASTER_ADDR"])
         return Ranks(*place)
     if place.size == 1:
@@ -138,13 +138,6 @@ def _leave() -> None:
     # After an uncaught exception, NCCL would wait for exchanges that will never complete.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
-
-
-def flight_records() -> dict[str, bytes]:
-    """This rank's last collectives and how far each has got, as JSON, for each backend that torch records."""
-    names = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
-    native = torch._C._distributed_c10d if dist.is_initialized() else None
-    return {backend: getattr(native, name)() for backend, name in names.items() if hasattr(native, name)}
 
 
 def lost_a_peer(error: BaseException) -> bool:

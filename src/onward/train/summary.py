@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def describe_model(model: nn.Module, run: Run, device: Device, ranks: int, strategy: str) -> None:
     total = sum(each.numel() for each in model.parameters())
     trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    layout = f", {ranks} ranks under {strategy.upper()}" if ranks > 1 else ""
+    layout = f", {ranks} ranks under {strategy}" if ranks > 1 else ""
     log.info(f"Run {run}")
     log.info(
         f"{total:,} parameters ({trainable:,} trainable), device {device.name}, {device.precision}{layout}"

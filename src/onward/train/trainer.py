@@ -23,7 +23,7 @@ from onward.errors import InputError
 from onward.metrics import console
 from onward.metrics.progress import State
 from onward.parallel import ranks
-from onward.parallel.strategies import Task
+from onward.parallel.strategy import Task
 from onward.run import logs, placement, predictions, upgrade
 from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run

@@ -23,6 +23,7 @@ from typing import IO
 import psutil
 
 from onward import signals
+from onward.backend import compat
 from onward.config.spans import Span
 from onward.parallel import ranks
 from onward.run import leftovers, logs, status
@@ -152,7 +153,7 @@ class Watchdog:
 
     def _await_order(self) -> None:
         try:
-            for backend, trace in ranks.flight_records().items():
+            for backend, trace in compat.flight_records().items():
                 (self._run.logs / f"{backend}_trace_rank_{self._shared.rank}.json").write_bytes(trace)
         finally:
             while self._shared.order == sentinel.WAIT and self._sentinel.poll() is None:

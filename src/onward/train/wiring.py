@@ -38,8 +38,9 @@ from onward.model.strays import Strays
 from onward.optim.averaging import AveragedModelState
 from onward.optim.components import Components
 from onward.optim.partition import partition
-from onward.parallel import choosing, ranks
+from onward.parallel import ranks, strategy
 from onward.parallel.mesh import Mesh
+from onward.parallel.placed import PlacedModel
 from onward.run import upgrade
 from onward.run.checkpoints import Checkpoint
 from onward.run.events import EventLog
@@ -90,7 +91,8 @@ class Engine:
         self._changes = changes
         self.hook_called_model = False
         settings = job.settings
-        self.mesh = mesh = Mesh(ranks.join(), settings.strategy, settings.memory.shard_ranks)
+        self.strategy = strategy.choose(settings, ranks.join())
+        self.mesh = mesh = Mesh(ranks.join(), self.strategy.shards)
         self.device = device = device or Device(settings, mesh.ranks.local)
         cleanup.enter_context(device.kernels())
         cleanup.enter_context(seeds.preserved(device.torch))
@@ -112,7 +114,7 @@ class Engine:
         self.checkpointer.restore_position()
 
         called = turns.for_strategy(job.task, settings, sharded=mesh.sharded)
-        self.strategy = choosing.place(job.model, called, settings, device, mesh)
+        self.placed = PlacedModel(job.model, called, self.strategy, settings, device, mesh)
         self._buffers = [Buffers(job.model), Buffers(job.task)]
         parts = partition(job.model, settings)
         self._freezing = Freezing(job.model, parts)
@@ -142,7 +144,7 @@ class Engine:
             model=job.model,
             task=job.task,
             buffers=self._buffers[0],
-            strategy=self.strategy,
+            placed=self.placed,
             eval_weights=self.hooks.eval_weights,
             averaging=self.components.averaging,
             device=device,
@@ -238,7 +240,7 @@ class Engine:
         """Once the model is restored: `before_fit` of the unchanged. Returns whether it may have touched the model."""
         if trees.keys_affecting_training(self._changes):
             self.loop_state.stop_reason = None
-        if self.strategy.was_meta:
+        if self.placed.was_meta:
             check_filled(self._job.model)
         changed = set(filter(self._changed, self.hooks.hooks_and_task))
         if self.hooks.wanted("before_fit"):
@@ -260,7 +262,9 @@ class Engine:
         tokenizer = tokenizer_json.dumps(job.data.info.get("tokenizer"))
         self._info.leave_out_secrets(trees.redactor(attempt.run.config()))
         self.recorder.media = attempt.run.media if self.mesh.ranks.rank == 0 else None
-        summary.describe_model(job.model, attempt.run, self.device, self.mesh.ranks.size, settings.strategy)
+        summary.describe_model(
+            job.model, attempt.run, self.device, self.mesh.ranks.size, type(self.strategy).__name__
+        )
         summary.describe_length(self.progress, self.loader.epoch_length, settings, given)
         summary.describe_repeats(job.data.train, self.progress, self.loader.epoch_length, settings)
         if self._checkpoint is None:
@@ -310,7 +314,7 @@ class Engine:
         init = self._job.settings.init
         if init.path is not None:
             init_weights.initialise(self._job.model, init, tokenizer)
-        if self.strategy.was_meta:
+        if self.placed.was_meta:
             check_filled(self._job.model)
         self._before_fit(skip=())
 
@@ -365,7 +369,7 @@ class Engine:
         hooked = events - {"before_fit", "after_fit", "on_pause", "before_epoch", "after_epoch"}
         reads_ahead = self.device.is_async and (self._job.settings.workers or not hooked)
         train_step = TrainStep(
-            strategy=self.strategy,
+            placed=self.placed,
             buffers=self._buffers,
             freezing=self._freezing,
             strays=self._strays,

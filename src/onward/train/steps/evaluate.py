@@ -28,8 +28,9 @@ from onward.model import structure
 from onward.model.buffers import Buffers, roll_back
 from onward.optim.averaging import Averaging
 from onward.parallel.mesh import assign
+from onward.parallel.placed import PlacedModel
 from onward.parallel.ranks import Ranks
-from onward.parallel.strategies import Strategy, Task
+from onward.parallel.strategy import Task
 from onward.train.steps import turns
 
 OnBatch = Callable[[str, int, int | None], None]  # a set's name, batches done, batches in all
@@ -45,7 +46,7 @@ class EvalStep:
     model: nn.Module
     task: Task
     buffers: Buffers
-    strategy: Strategy
+    placed: PlacedModel
     eval_weights: Callable[[], dict[str, Any]]
     averaging: Averaging
     device: Device
@@ -83,13 +84,13 @@ class EvalStep:
         try:
             for key, value in substitutes.items():
                 assign(live[key], value)
-            self.strategy.broadcast(self.buffers.persistent())
+            self.placed.broadcast(self.buffers.persistent())
             for root in roots:
                 root.eval()
             with torch.no_grad():
                 yield
         finally:
-            self.strategy.abandon()
+            self.placed.strategy.abandon()
             for wanted in modes:
                 structure.set_modes(wanted)
             for key, value in originals.items():
@@ -158,14 +159,14 @@ class EvalStep:
             if not turns.takes_turns(self.task):
                 self.device.seed(micro.seed)
                 with checked_exchanges(micro, self.ranks):
-                    output, _ = self.strategy(data)
+                    output, _ = self.placed(data)
                 yield micro, None, output
                 continue
             call = turns.Turns(data, micro.seed)
             while True:
                 self.device.seed(call.next_seed())
                 with checked_exchanges(micro, self.ranks):
-                    output, _ = self.strategy(call)
+                    output, _ = self.placed(call)
                 if call.component is None:
                     break
                 yield micro, call.component, output

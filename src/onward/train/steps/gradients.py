@@ -5,20 +5,20 @@ import math
 import torch
 from torch import nn
 
+from onward.backend import compat
 from onward.backend.device import Device
-from onward.backend.tensors import separate_gradients
 from onward.parallel.mesh import Mesh, local
-from onward.parallel.strategies import Strategy
+from onward.parallel.placed import PlacedModel
 
 
 class Gradients:
     """Owns the `grad` of each parameter, from the start of an update until its optimizer steps."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], strategy: Strategy, device: Device, mesh: Mesh
+        self, parameters: list[nn.Parameter], placed: PlacedModel, device: Device, mesh: Mesh
     ) -> None:
         self.parameters = parameters
-        self._strategy = strategy
+        self._placed = placed
         self._device = device
         self._sharded = mesh.sharded
         # Beside shards, every rank holds the scalars. The norm counts those of rank 0.
@@ -54,10 +54,9 @@ class Gradients:
 
     def multiply(self, factor: float) -> None:
         if factor != 1:
-            if self._strategy.gradients_may_overlap and not self._sharded:
-                separate_gradients(self.parameters)
+            self._placed.separate_gradients()
             if gradients := self._local():
-                torch._foreach_mul_(gradients, factor)
+                compat.multiply_each(gradients, factor)
 
     def clamp(self, largest: float) -> None:
         for parameter in self.parameters:

@@ -46,7 +46,7 @@ class PredictStep:
 
     def columns(self, splits: list[Split], on_batch: OnBatch) -> Generator[Columns, None, None]:
         """Every rank gets them all, a micro-batch at a time. They end early if a signal comes."""
-        with self._eval.eval_mode(), self._eval.strategy.gathered():
+        with self._eval.eval_mode(), self._eval.placed.strategy.gathered():
             for split in splits:
                 name = split.name.partition("/")[2]
                 for columns in self._of_split(split, on_batch):

@@ -26,12 +26,12 @@ from onward.metrics.progress import State
 from onward.model.buffers import Buffers, Snapshot, roll_back
 from onward.model.freezing import Freezing
 from onward.model.strays import Strays
-from onward.optim import fusing, optimizers
+from onward.optim import optimizers
 from onward.optim.components import Components
+from onward.parallel.exchange import Exchange, Report
 from onward.parallel.mesh import Mesh, local
-from onward.parallel.strategies import Strategy
+from onward.parallel.placed import PlacedModel
 from onward.train.steps.closure import Closure
-from onward.train.steps.exchange import Exchange, Report
 from onward.train.steps.gradients import Gradients
 from onward.train.steps.loss_scale import LossScale
 from onward.train.steps.turns import Turns, total_loss
@@ -51,7 +51,7 @@ def _code(name: str | None) -> int:
 class TrainStep:
     """Owns an update in the making. After `forward_backward`, call either `apply` or `discard`."""
 
-    strategy: Strategy
+    placed: PlacedModel
     buffers: list[Buffers]  # the model's and the task's
     freezing: Freezing
     strays: Strays
@@ -69,20 +69,18 @@ class TrainStep:
     watched: bool = False  # by a hook of the user's
 
     def __post_init__(self) -> None:
-        self._gradients = Gradients(self.strategy.parameters, self.strategy, self.device, self.mesh)
+        self._gradients = Gradients(self.placed.parameters, self.placed, self.device, self.mesh)
         self._exchange = Exchange(
-            self.device, self.mesh.ranks, len(self.strategy.parameters), self.strategy.carrier
+            self.device, self.mesh.ranks, len(self.placed.parameters), self.placed.strategy.carrier
         )
         self.news = False  # whether any rank had some, when they last spoke in this update
         self._first = True
         # An optimizer of the user's may draw random numbers, which must be the same on every rank.
-        self._seeded = any(
-            not type(each).__module__.startswith("torch.") for each in self.components.optimizers
-        )
+        self._seeded = self.components.foreign
         searching = [each for each in self.components.optimizers if optimizers.searches(each)]
         exempt = {id(each) for optimizer in searching for each in optimizers.parameters_of(optimizer)}
-        clipped = [each for each in self.strategy.parameters if id(each) not in exempt]
-        self._clipped = Gradients(clipped, self.strategy, self.device, self.mesh)
+        clipped = [each for each in self.placed.parameters if id(each) not in exempt]
+        self._clipped = Gradients(clipped, self.placed, self.device, self.mesh)
         if searching and (self.settings.clip_norm or self.settings.clip_value):
             name = type(searching[0]).__name__
             log.info(f"{name} compares losses with their gradients, so its gradients are not clipped.")
@@ -101,10 +99,10 @@ class TrainStep:
         if self.components.refresh():
             if not any(self.freezing.flags):
                 return False
-            self.strategy.rewrap(
+            self.placed.rewrap(
                 gradients_kept=self.watched or self._seeded or self.applies_with_forward_passes()
             )
-        self.strategy.keep_layouts()
+        self.placed.keep_layouts()
         return True
 
     def forward_backward(self, batch: Batch, meanwhile: Callable[[], None] | None = None) -> StepResult:
@@ -131,8 +129,8 @@ class TrainStep:
     def measure_again(self, result: StepResult) -> StepResult:
         """A hook may have changed the gradients. One that only looked must not even change the rounding."""
         for optimizer in self.components.optimizers:
-            fusing.align_gradients(optimizer)
-        rows = self.device.gather_floats([self._gradients.norm(), self.needs_sync()], self.mesh.ranks)
+            optimizers.align_gradients(optimizer)
+        rows = self._exchange.gather([self._gradients.norm(), self.needs_sync()])
         self.news = any(news for _, news in rows)
         norm = self._total_norm([own for own, _ in rows])
         if math.isclose(norm, result.grad_norm, rel_tol=1e-13 if self.device.precision == "fp64" else 1e-5):
@@ -159,7 +157,7 @@ class TrainStep:
 
     def abandon(self) -> None:
         """After `forward_backward` has raised: leave the model as it was, and let go of the memory."""
-        self.strategy.abandon()
+        self.placed.strategy.abandon()
         self.freezing.abandon_task()
         self._gradients.clear()
         self._turns = []
@@ -168,7 +166,7 @@ class TrainStep:
 
     def weights_are_finite(self) -> bool:
         """On all ranks, which must all call."""
-        dense = [local(each) for each in self.strategy.parameters if each.layout is torch.strided]
+        dense = [local(each) for each in self.placed.parameters if each.layout is torch.strided]
         return all(self.mesh.ranks.gather(all(each.isfinite().all() for each in dense)))
 
     def applies_with_forward_passes(self) -> bool:
@@ -193,7 +191,7 @@ class TrainStep:
         skipped = False
         while self._component is not None:
             taken.append(self._component)
-            gradients.update({each: each.grad for each in self.strategy.parameters if each.grad is not None})
+            gradients.update({each: each.grad for each in self.placed.parameters if each.grad is not None})
             self._turn += 1
             before = self._snapshot()
             result = self._differentiate(batch)
@@ -229,6 +227,7 @@ class TrainStep:
         self._gradients.clear()
         with self.counting_flops(batch):
             terms, skipped, guess = self._accumulate(batch)
+        idle = self.placed.strategy.exchange(parameters)
         if self.takes_turns:
             self._keep_own_gradients()
         own_norm = self._gradients.norm()
@@ -237,7 +236,7 @@ class TrainStep:
         reports, sums, unused = self._exchange(
             self._report(own_norm, skipped),
             terms,
-            self.strategy.unused(),
+            idle,
             none_is_zero=self._gradients.none_is_zero,
         )
         norms, clocks, skips, fed, all_news = zip(*reports, strict=True)
@@ -294,20 +293,21 @@ class TrainStep:
         for index, micro in enumerate(batch.micros):
             before = [] if micro.real else self._snapshot()
             last = index == len(batch.micros) - 1
-            with self.strategy.accumulating(last):
-                output, loss = self._next_turn(index, micro) if self.takes_turns else self._forward(micro)
-                guess = guess or self._first_guess(batch, micro, output)
-                if micro.real:
-                    skipped = skipped or output is None
-                    terms += [] if output is None else terms_of(output, micro.size)
-                    self._feeds += feeds_of(output)
-                if last and self._exchange.early:
-                    self._exchange.send_early(self._report(0.0, skipped), terms)
-                size = 1 if isinstance(output, Loss) else micro.size
-                # DDP and FSDP average over the ranks, where a sum is wanted.
-                self._backward(
-                    output, loss, micro.real * size * self.mesh.data_size * self.scale.value / guess
-                )
+            if self.takes_turns:
+                output, loss = self._next_turn(index, micro, last)
+            else:
+                output, loss = self._forward(micro, last)
+            guess = guess or self._first_guess(batch, micro, output)
+            if micro.real:
+                skipped = skipped or output is None
+                terms += [] if output is None else terms_of(output, micro.size)
+                self._feeds += feeds_of(output)
+            if last and self._exchange.early:
+                self._exchange.send_early(self._report(0.0, skipped), terms)
+            size = 1 if isinstance(output, Loss) else micro.size
+            self.placed.backward(
+                loss, micro.real * size * self.placed.divisor * self.scale.value / guess, last=last
+            )
             roll_back(*before)
         if (unfrozen := self.freezing.after_task()) and self.mesh.data_size > 1:
             raise RunError(
@@ -322,19 +322,19 @@ class TrainStep:
         self.transfer_seconds += time.perf_counter() - start
         return data
 
-    def _forward(self, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
+    def _forward(self, micro: MicroBatch, last: bool) -> tuple[TaskOutput, torch.Tensor | None]:
         data = self._put(micro)
         self.device.seed(micro.seed)
         with checked_exchanges(micro, self.mesh.ranks):
-            return self.strategy(data)
+            return self.placed(data, last=last)
 
-    def _next_turn(self, index: int, micro: MicroBatch) -> tuple[TaskOutput, torch.Tensor | None]:
+    def _next_turn(self, index: int, micro: MicroBatch, last: bool) -> tuple[TaskOutput, torch.Tensor | None]:
         if not self._turn:
             self._turns.append(Turns(self._put(micro), micro.seed))
         turns = self._turns[index]
         self.device.seed(turns.next_seed())
         with checked_exchanges(micro, self.mesh.ranks):
-            made = self.strategy(turns)
+            made = self.placed(turns, last=last)
         self._component = self._turns[0].component
         codes = self.mesh.ranks.gather_numbers([_code(turns.component)])
         if any(code != _code(self._component) for (code,) in codes):
@@ -358,13 +358,6 @@ class TrainStep:
         own = batch.samples * count / micro.size if count > 0 else batch.samples
         return self.mesh.ranks.gather_numbers([own])[0][0]
 
-    def _backward(self, output: TaskOutput, loss: torch.Tensor | None, weight: float) -> None:
-        has_gradient = loss is not None and loss.requires_grad
-        if self.strategy.may_differentiate(has_gradient, output is None) and loss is not None:
-            # In half precision, the product with the scale would overflow.
-            wide = loss.float() if loss.element_size() < 4 else loss
-            self.strategy.backward(wide if weight == 1 else wide * weight)
-
     def _clip(self, norm: float) -> None:
         if self.settings.clip_norm is not None:
             self._clipped.multiply(min(1.0, self.settings.clip_norm / (norm + 1e-6)))
@@ -376,7 +369,7 @@ class TrainStep:
     ) -> None:
         own = optimizers.parameters_of(optimizer)
         held = set(map(id, own))
-        others = [(each, each.grad) for each in self.strategy.parameters if id(each) not in held]
+        others = [(each, each.grad) for each in self.placed.parameters if id(each) not in held]
         total, count = result.sums["loss"]
         # A search needs all its evaluations to be of one function.
         stale = searches and (self._changed_by_hook or any(gradient is not None for _, gradient in others))

@@ -5,22 +5,25 @@ norms travel so too, and compute in their own type. Any other parameter may be a
 rounding would spoil: it is small, and travels as it is.
 """
 
+import re
+import traceback
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from onward.backend import compat
 
-_AUTOCAST = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention)
+_AUTOCAST = (nn.Linear, nn.Bilinear, compat.Convolution, nn.MultiheadAttention)
 _NOT_AUTOCAST = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # Of a weight that is computed before its layer is called, as by weight norm, spectral norm and pruning.
 _SOURCES = ("original", "original0", "weight_v", "weight_orig")
 _LARGE_MATRIX = 10_000
+_TYPE_MISMATCH = re.compile(r"mixed dtype|(?=.*(bfloat16|half)).*(same|match|expected)", re.IGNORECASE)
 
 
 def narrowed(unit: nn.Module, whole: Mapping[str, nn.Parameter], half: torch.dtype) -> set[nn.Parameter]:
@@ -43,7 +46,7 @@ def _may_round(module: nn.Module, name: str, parameter: nn.Parameter) -> bool:
     if isinstance(module, _AUTOCAST + _NOT_AUTOCAST) and ("weight" in name or "bias" in name):
         return True
     if name == "bias":
-        return getattr(module._parameters.get("weight"), "ndim", 0) > 1
+        return getattr(compat.parameter_table(module).get("weight"), "ndim", 0) > 1
     return parameter.ndim > 1 and (name == "weight" or parameter.numel() >= _LARGE_MATRIX)
 
 
@@ -78,7 +81,7 @@ def _widening(kind: Any, autocast_kind: str | None) -> Any:
         gathered = []
         for path, dtype in self._own_types.items():
             owner, _, name = path.rpartition(".")
-            table = self.get_submodule(owner)._parameters
+            table = compat.parameter_table(self.get_submodule(owner))
             gathered.append((table, name, table[name]))
             table[name] = table[name].to(dtype)
         try:
@@ -104,3 +107,17 @@ class Exact(nn.Module):
 
     def forward(self) -> None:
         """Being called is enough."""
+
+
+def describe_mismatch(error: RuntimeError, precision: str) -> str | None:
+    """The cause and cure, if a forward pass failed on a weight that it found rounded."""
+    if type(error) is not RuntimeError or not _TYPE_MISMATCH.search(str(error)):
+        return None
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not Path(each.filename).is_relative_to(Path(torch.__file__).parent)]
+    own = [each for each in own if each.filename != __file__]
+    return (
+        f"Under FSDP, a layer's weight that is read directly is in {precision}, and {Path(own[-1].filename).name}:"
+        f"{own[-1].lineno} mixes types ({str(error).splitlines()[0]}). "
+        "Call float() on the weight there, or use strategy=ddp."
+    )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from onward.backend import attention
+from onward.backend import operators
 
 NAME = "_scaled_dot_product_flash_attention_for_cpu_backward"
 WARN, STRICT = 1, 2
@@ -40,7 +40,7 @@ def modes():
 def test_only_attentions_backward_is_strict_even_after_a_loss_without_it(modes, compiled):
     x = torch.randn(1, 1, 4, 8, requires_grad=True)
     x.register_hook(lambda _: modes.append(torch.get_deterministic_debug_mode()))
-    with attention.strictly([NAME]):
+    with operators.strictly([NAME]):
         x.sum().backward()
         (torch.compile(loss) if compiled else loss)(x).backward()
     assert modes == [WARN, STRICT, WARN]
@@ -50,6 +50,6 @@ def test_only_attentions_backward_is_strict_even_after_a_loss_without_it(modes, 
 
 def test_the_gradient_is_torchs_own():
     x = torch.randn(2, 2, 4, 8, requires_grad=True)
-    with attention.strictly([NAME, *attention.CUDA_OPERATORS]):
+    with operators.strictly([NAME, *operators.CUDA_ATTENTION]):
         (ours,) = torch.autograd.grad(loss(x), x)
     assert torch.equal(ours, torch.autograd.grad(loss(x), x)[0])

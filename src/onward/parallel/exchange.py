@@ -1,15 +1,18 @@
 """What the ranks tell each other after a backward pass: in one collective at most, for one wait on the device."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from onward.backend.device import Device
 from onward.loss import Sums, Term, add_sums, add_term, sum_terms
-from onward.parallel.carrier import ROOM, Carrier
 from onward.parallel.ranks import Ranks
 
+_ROOM = 128  # numbers from each rank, in a carrier
 _BITS = 48  # of a set of indices, in one float64
 _TERM = 4  # numbers for each term: its name's index, total, count and factor
 
@@ -24,12 +27,47 @@ class Report(NamedTuple):
     news: float  # it has a signal, a reason to stop or a complete save
 
 
+class Carrier:
+    """Owns a parameter with a row for each rank, whose gradient is the message. It goes in DDP's last bucket.
+
+    Between CPUs a collective of its own is dear: with one, an update of a small MLP on two ranks took 7.4 ms, and
+    with this 5.3. Between GPUs it is queued behind the gradients, so they need no carrier.
+
+    A float64 goes as four 16-bit digits, which survive being averaged with the other ranks' zeros.
+    """
+
+    def __init__(self, ranks: Ranks, like: torch.Tensor) -> None:
+        """It shares a bucket with `like`, if that is wide enough."""
+        self._ranks = ranks
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        self.parameter = nn.Parameter(torch.zeros(ranks.size, 4 * _ROOM, dtype=dtype, device="cpu"))
+        self._length = 0
+
+    def load(self, numbers: Sequence[float]) -> None:
+        """Before the backward pass."""
+        digits = np.array(numbers, np.float64).view(np.uint16)
+        self._length = len(digits)
+        self.parameter.grad = rows = torch.zeros_like(self.parameter)
+        rows.numpy()[self._ranks.rank, : self._length] = digits
+
+    def unload(self) -> list[list[float]]:
+        """Every rank's numbers, or nothing if none were loaded."""
+        averaged = self.parameter.grad
+        length = self._length
+        self.parameter.grad = None
+        self._length = 0
+        if averaged is None or not length:
+            return []
+        digits = np.rint(averaged.numpy()[:, :length] * self._ranks.size).astype(np.uint16)
+        rows: list[list[float]] = digits.view(np.float64).tolist()
+        return rows
+
+
 class Exchange:
     """Owns the layout of the message, which grows when a rank has a new metric or more terms.
 
-    Between CPUs a collective takes as long as a small model's update, so there the message goes with the gradients.
-    That leaves out the norm, which like replicas compute alike, and the unused parameters, of which there are none
-    if no gradient is zero.
+    With a carrier the message goes early. That leaves out the norm, which like replicas compute alike, and the
+    unused parameters, of which there are none if no gradient is zero.
     """
 
     def __init__(self, device: Device, ranks: Ranks, parameters: int, carrier: Carrier | None) -> None:
@@ -42,9 +80,15 @@ class Exchange:
         self._names: dict[str, int] = {}
         self._room = 0  # in terms
 
+    def gather(self, values: Sequence[Any]) -> list[list[float]]:
+        """Every rank's scalars and one-element tensors, as floats."""
+        if self._device.kind == "cuda" and self._ranks.size > 1:
+            return gather_on_device(values, self._ranks, self._device.torch)
+        return self._ranks.gather_numbers(self._device.floats(values))
+
     def send_early(self, report: Report, terms: list[Term]) -> None:
         message = self._pack(report, terms, ())
-        if self._carrier is not None and len(message) <= ROOM:
+        if self._carrier is not None and len(message) <= _ROOM:
             self._carrier.load(self._device.floats(message))
 
     def __call__(
@@ -59,7 +103,7 @@ class Exchange:
             for row in rows:
                 row[1] = report.norm
         else:
-            rows = self._device.gather_floats(self._pack(report, terms, unused), self._ranks)
+            rows = self.gather(self._pack(report, terms, unused))
         if all(row[0] >= 0 for row in rows):
             return self._unpack(rows)
         for names in self._ranks.gather([term.name for term in terms]):
@@ -96,3 +140,18 @@ class Exchange:
                 add_term(own, names[int(name)], total * factor, count)
             add_sums(sums, [own])
         return reports, sums, [index for index in range(common.bit_length()) if common >> index & 1]
+
+
+def gather_on_device(values: Sequence[Any], ranks: Ranks, device: torch.device) -> list[list[float]]:
+    """The collective is queued behind the work that computes the values, so the host waits only once."""
+    there = [getattr(value, "device", None) == device for value in values]
+    on_host = [0.0 if is_there else float(value) for value, is_there in zip(values, there, strict=True)]
+    rows = torch.zeros((ranks.size, len(values)), dtype=torch.float64, device=device)
+    own = rows[ranks.rank]
+    staged = torch.tensor(on_host, dtype=torch.float64, device="cpu", pin_memory=rows.is_cuda)
+    own.copy_(staged, non_blocking=True)
+    for index, value in enumerate(values):
+        if there[index]:
+            own[index] = value.reshape(())
+    dist.all_reduce(rows)
+    return rows.tolist()
