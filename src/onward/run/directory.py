@@ -1,6 +1,8 @@
-"""A run directory: where its parts are, and how its record and config are read and changed."""
+"""A run directory: where its parts are, and how its record and config are read, changed and rebuilt."""
 
 import errno
+import hashlib
+import json
 import logging
 import os
 import socket
@@ -14,9 +16,9 @@ from typing import Any, ClassVar
 
 from onward.config import trees, yaml_files
 from onward.errors import InputError
-from onward.run import disk, files, locks, rebuilding
+from onward.run import disk, files, lifecycle, locks
 from onward.run.checkpoints import Checkpoints
-from onward.run.record import Record
+from onward.run.record import DAMAGE, Record, Spare
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ class Run:
 
     def exists(self) -> bool:
         path = self.path / "run.json"
-        return disk.reading(path, path.is_file) or rebuilding.has_trained(self.path)
+        return disk.reading(path, path.is_file) or _has_trained(self.path)
 
     def read(self) -> Record:
         return self._load()[0]
@@ -92,15 +94,15 @@ class Run:
         path = self.path / "run.json"
         raw = self._raw()
         try:
-            return rebuilding.parse(raw or b"", path), False
-        except rebuilding.DAMAGE as error:
+            return Record.parse(raw or b"", path), False
+        except DAMAGE as error:
             state = "gone" if raw is None else f"damaged ({error})" if raw.strip(_BLANK) else "empty"
         if raw is None and not self.exists():
             message = f"The run {self.path} has been deleted or moved. Resume a copy, or start it again."
             raise disk.DiskError(errno.ENOENT, message)
-        if state != "empty" and not rebuilding.has_trained(self.path):
+        if state != "empty" and not _has_trained(self.path):
             raise InputError(f"{path} is {state}. Restore it, or start the run again in another directory.")
-        record, source = rebuilding.rebuild(self.path, self.config())
+        record, source = _rebuild(self.path, self.config())
         if (warning := f"{path} is {state}, so it is rebuilt from {source}") not in _warned:
             _warned.add(warning)
             log.warning(warning)
@@ -109,7 +111,7 @@ class Run:
     def write(self, record: Record, *, durable: bool = True, copied: bool = True) -> None:
         path = self.path / "run.json"
         text = files.to_json(asdict(record))
-        spare = rebuilding.Spare(self.path)
+        spare = Spare(self.path)
         try:
             files.write_atomically(path, text, durable=durable)
         except disk.DiskError as error:
@@ -179,6 +181,61 @@ def make_importable() -> None:
         sys.path.insert(0, os.getcwd())
 
 
+def _has_trained(folder: Path) -> bool:
+    """Whether `folder` holds what only an attempt leaves. Other tools write a config.yaml and checkpoints too."""
+    names = disk.names(folder)
+    saved = (disk.names(each) for each in Checkpoints(folder / "checkpoints").folders())
+    if "config.yaml" not in names:
+        return False
+    return {".spare.json", "metrics.jsonl"} <= set(names) or any("manifest.json" in each for each in saved)
+
+
+def _rebuild(folder: Path, config: dict[str, Any]) -> tuple[Record, str]:
+    """The record of a run whose `run.json` is lost, and a few words on where it came from."""
+    checkpoints = Checkpoints(folder / "checkpoints")
+    saved = checkpoints.all()
+    record = Spare(folder).read()
+    source = "its spare copy."
+    if record is None:
+        record = _from_config(folder, config)
+        source = (
+            f"the config and checkpoints. Relative paths start at {record.launch_dir}. The list of attempts "
+            "and the thread count are lost, and MLflow gets a new run with the whole history."
+        )
+        record.warnings.append(f"Its run.json was lost, and is rebuilt from {source}")
+        if saved and "config.yaml" in disk.names(saved[0].path):
+            seed = disk.read_yaml(saved[0].path / "config.yaml").get("seed")
+            record.data_seed = None if seed == config.get("seed") else seed
+        for best in checkpoints.ranked()[:1]:
+            record.best = {"metric": best.metric, "mode": best.mode, "value": best.score, "step": best.step}
+    if saved and saved[-1].step >= (record.checkpoint_step or 0):
+        record.checkpoint_step = saved[-1].step
+        record.step = max(record.step, saved[-1].step)
+    return record, source
+
+
+def _from_config(folder: Path, config: dict[str, Any]) -> Record:
+    path = folder / "config.yaml"
+    created = disk.reading(path, path.stat).st_mtime
+    projects = (
+        each for each in folder.parents if any(map(os.path.exists, (each / "conf", each / "mlflow.db")))
+    )
+    record = Record(
+        # The same in every process, since a read-only run is rebuilt by each.
+        id=hashlib.sha256(os.fsencode(f"{folder} {created}")).hexdigest()[:32],
+        name=(config.get("run") or {}).get("name") or folder.parent.name,
+        created=created,
+        launch_dir=str(next(projects, Path.cwd())),
+        command="",
+        mlflow_uri="${oc.env:MLFLOW_TRACKING_URI}" if os.environ.get("MLFLOW_TRACKING_URI") else None,
+    )
+    lifecycle.apply(record, "withdraw")
+    with suppress(FileNotFoundError, *DAMAGE):
+        sweep = json.loads(disk.read_bytes(folder.parent / "sweep.json"))
+        record.sweep = {"id": sweep["id"], "name": f"{sweep['name']}/{folder.parent.name}"}
+    return record
+
+
 def default_root() -> Path:
     return Path(os.environ.get("ONWARD_RUNS") or "runs").expanduser()
 
@@ -195,7 +252,7 @@ def find_runs(path: str | os.PathLike[str]) -> list[Run]:
         return []
     if "run.json" in names and ("config.yaml" in names or "checkpoints" in names):
         return [Run(folder)]
-    if {"config.yaml", "checkpoints"} <= names and rebuilding.has_trained(folder):
+    if {"config.yaml", "checkpoints"} <= names and _has_trained(folder):
         return [Run(folder)]
     skipped = _NOT_SEARCHED | {"code"} if "sweep.json" in names else _NOT_SEARCHED
     searched = [name for name in subfolders if name not in skipped and not name.startswith(".")]

@@ -1,9 +1,17 @@
-"""What `run.json` holds."""
+"""What `run.json` holds, and its spare copy."""
 
+import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
-from onward.run.files import FORMAT_VERSION
+from onward.run import disk, files
+
+DAMAGE = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError)
+# For an error message, should the spare have to take a record on a disk that has no room for a new file.
+_ROOM = 16_384
 
 Status = Literal["queued", "running", "paused", "finished", "pruned", "failed", "lost"]
 Phase = Literal["training", "evaluation"]
@@ -107,7 +115,7 @@ class Record:
     created: float
     launch_dir: str  # relative paths in the config start here
     command: str
-    format_version: int = FORMAT_VERSION
+    format_version: int = files.FORMAT_VERSION
     status: Status = "queued"  # changed by `lifecycle` alone; `status.read` works out `lost`
     step: int = 0
     total_steps: int | None = None
@@ -168,12 +176,14 @@ class Record:
         return may_pass and before is not None and len(self.shrinks) > before
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Record":
+    def parse(cls, raw: bytes, path: Path) -> "Record":
+        """Raises one of `DAMAGE` if `raw`, which is from `path`, is no record."""
+        content = json.loads(raw)
+        files.check_format(content, path)
         record = cls(**_known(cls, content))
         record.attempts = [Attempt(**_known(Attempt, attempt)) for attempt in content.get("attempts", [])]
-        record.ticket = (
-            LaunchOwner(**_known(LaunchOwner, content["ticket"])) if content.get("ticket") else None
-        )
+        if ticket := content.get("ticket"):
+            record.ticket = LaunchOwner(**_known(LaunchOwner, ticket))
         record.shrinks = [Shrink(**_known(Shrink, each)) for each in content.get("shrinks", [])]
         if trial := content.get("trial"):
             record.trial = Trial(**_known(Trial, trial))
@@ -183,3 +193,36 @@ class Record:
 
 def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
     return {item.name: content[item.name] for item in fields(kind) if item.name in content}
+
+
+def read_if_sound(path: Path) -> Record | None:
+    try:
+        return Record.parse(disk.read_bytes(path), path)
+    except (FileNotFoundError, *DAMAGE):
+        return None
+
+
+class Spare:
+    """Owns a run's second copy of its record, which is padded to hold space on the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / ".spare.json"
+
+    def keep(self, text: str) -> None:
+        with suppress(disk.DiskError):  # the record itself is written, and a run does not end for its copy
+            files.write_atomically(self._path, text + " " * _ROOM, durable=False)
+
+    def read(self) -> Record | None:
+        return read_if_sound(self._path)
+
+    def spend(self, text: str, target: Path) -> bool:
+        """Make `text` the content of `target` without asking the disk for space. False if that fails too."""
+        try:
+            with self._path.open("r+b") as file:
+                file.write(text.encode())
+                file.truncate()
+                os.fsync(file.fileno())
+            disk.rename(self._path, target)
+        except OSError:
+            return False
+        return True
