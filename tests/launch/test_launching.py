@@ -12,10 +12,10 @@ def test_a_change_is_undone_unless_the_run_has_been_started(tmp_path, events, st
     composer = Composer()
     first = composer.compose(composer.parse(["lr=0.1"]))
     run = creation.create_run(tmp_path / "run", first.config, status="paused")
-    claims = LaunchTransaction()
-    claims.reopen(run, composer.compose(composer.parse(["lr=0.5"])))
+    transaction = LaunchTransaction()
+    transaction.change(run, composer.compose(composer.parse(["lr=0.5"])))
     with run.editing() as record:
         for event in events:
             lifecycle.apply(record, event)
-    assert claims.undo_if_refused(lambda: 2) == 2
+    transaction.undo()
     assert (run.read().status, run.config()["lr"]) == (status, lr)

@@ -150,3 +150,18 @@ def test_a_build_is_given_up_once_it_takes_too_much_memory(models):
     huge = ["model._target_=models.huge", *DRY]
     assert "too large to try out" in models.train("unused", *huge, "+model.width=1").text
     assert "matches no parameter" in models.train("unused", *huge, "components.a.match=tail.*", code=2).err
+
+
+def test_the_data_is_built_with_each_typed_data_seed_as_the_job_would_build_it(models):
+    (models / "noted.py").write_text(
+        "import torch, mine\n"
+        "def data(**arguments):\n"
+        "    print('drawn', torch.rand(1).item())\n"
+        "    return mine.data(**arguments)"
+    )
+
+    def drawn(*overrides):
+        lines = models.train(*overrides, "data._target_=noted.data", "duration=1").out.splitlines()
+        return [line for line in lines if line.startswith("drawn")]
+
+    assert drawn("sweep", "-m", "data_seed=0,7", *DRY) == [*drawn("first"), *drawn("other", "data_seed=7")]

@@ -77,7 +77,7 @@ def test_as_a_sweep(project, train):
     foreground = project.start(*train, "lr=2e-4", "run.dir=foreground")
     launched = project.onward(*train, "-m", "lr=2e-4", "run.dir=sweep")
     foreground.wait()
-    assert "trial build" not in launched.text
+    assert "build before the launch" not in launched.text
     assert_trained_alike("sweep/run_0", "foreground")
 
 
@@ -89,7 +89,7 @@ def test_on_two_ranks(project, train):
     launched = project.onward(*train, "launcher.ranks=2", "run.dir=run")
     for rank in foreground:
         rank.wait()
-    assert "trial build" not in launched.text
+    assert "build before the launch" not in launched.text
     assert record("run")["attempts"][0]["ranks"] == 2
     assert_trained_alike("run", "foreground")
 
@@ -103,6 +103,6 @@ def test_on_slurm(project, train, slurm):
     foreground = project.start(*train, "run.dir=foreground")
     launched = project.onward(*train, "launcher=slurm", "launcher.wait=true", "run.dir=run")
     foreground.wait()
-    assert "trial build" not in launched.text
+    assert "build before the launch" not in launched.text
     assert record("run")["attempts"][0]["slurm_job"] is not None
     assert_trained_alike("run", "foreground")

@@ -6,6 +6,7 @@ from onward.config import trees
 from onward.run import creation
 from onward.run.directory import Run
 from onward.search import varying
+from onward.search.sweep import Axes, Sweep
 
 VALUES = [1e-8, "1e-8", 10, "010", "12:00", True, "true", None, "", "a: b\n# c", [0.9, {"x": ["1"]}], "thé"]
 EXPECTED = {f"run_{number}": {"model.value": value} for number, value in enumerate(VALUES)}
@@ -26,8 +27,8 @@ def records(tmp_path, configs):
 
 
 @pytest.fixture
-def noted(tmp_path, configs, records):
-    varying.store(tmp_path, {name: trees.flatten(config) for name, config in configs.items()}, [{}])
+def noted(tmp_path, records):
+    varying.note(Sweep(tmp_path), Axes(keys=["model.value"]))
 
 
 def test_a_sweep_without_a_note_gives_each_value_with_its_type(tmp_path, records):

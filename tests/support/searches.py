@@ -3,7 +3,7 @@
 from onward.run import creation, journal, writer
 from onward.run.record import Trial
 from onward.search import varying
-from onward.search.sweep import Sweep, SweepSpec
+from onward.search.sweep import Axes, Sweep, SweepSpec
 
 
 def waiting_sweep(path, count, mode="min", values=lambda number: {"lr": 0.001 * (1 + number)}):
@@ -15,7 +15,7 @@ def waiting_sweep(path, count, mode="min", values=lambda number: {"lr": 0.001 * 
     for name, config in table.items():
         trial = Trial(name, [[10, "updates"]])
         creation.create_run(path / name, {**config, "run": {"name": "search"}}, sweep=identity, trial=trial)
-    varying.store(path, table, [{}])
+    varying.note(sweep, Axes(keys=list(table["run_0"])))
     return sweep
 
 
@@ -46,5 +46,5 @@ def ended_sweep(path, ends, mode="min"):
             with run.editing() as record:
                 record.status = status
                 record.best = score and {"metric": "val/loss", "mode": mode, "value": score, "step": 10}
-    varying.store(path, table, [{}])
+    varying.note(sweep, Axes(keys=list(table["run_0"])))
     return sweep

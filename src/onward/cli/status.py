@@ -43,17 +43,16 @@ def status(arguments: Namespace) -> int:
     return 0
 
 
-def show_sweep(runs: list[Run]) -> None:
-    """Print how a sweep's runs stand after a launch, if it had any."""
+def show_sweep(path: Path | None) -> None:
+    """Print how a sweep's runs stand after a launch, if it has any."""
+    runs = [run for run in find_runs(path) if run.path.parent == path] if path else []
     if not runs:
         return
     sweep = Run(runs[0].path.parent)
     if all(run.read().status == "queued" for run in runs):
         log.info(f"Follow them with: onward status {shlex.quote(str(sweep))}")
     else:
-        (folder,) = listing.folders(
-            [each for each in find_runs(sweep.path) if each.path.parent == sweep.path]
-        )
+        (folder,) = listing.folders(runs)
         log.info(tables.render(folder))
         mirror.advise(runs, sweep)
         if folder.sweep.figure.exists():

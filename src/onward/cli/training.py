@@ -3,14 +3,17 @@
 import logging
 import os
 from argparse import Namespace
+from typing import Any
 
 from onward.cli.hydra_flags import answer_flags, read_flags
 from onward.cli.status import show_sweep
+from onward.config.composing import Composer
 from onward.errors import InputError
 from onward.job import execution
-from onward.launch import launching, resuming, sweep_resuming, sweeping
+from onward.launch import hydra_sweepers, wanted
+from onward.launch.launching import Launched, launch
 from onward.run.directory import Run
-from onward.search.sweep import Sweep
+from onward.search.sweep import Sweep, SweepSpec
 
 log = logging.getLogger(__name__)
 
@@ -39,32 +42,45 @@ def train(arguments: Namespace) -> int:
             "Export the variable in your shell, or on SLURM in launcher.setup."
         )
     if flags.multirun or str(hydra.mode).endswith("MULTIRUN"):
-        code, runs = sweeping.sweep(composer, flags.overrides)
-        show_sweep(runs)
+        code, folder = _sweep(composer, hydra, flags.overrides)
+        show_sweep(folder)
     else:
         if typed := [each.input_line for each in fixed if each.key_or_group in _SEARCHING and each.value()]:
             raise InputError(f"{typed[0]} compares the runs of a sweep. Add -m, or leave it out.")
-        code = launching.train(composer.compose(composer.parse(flags.overrides)))
+        code, _ = launch(wanted.train(composer.compose(composer.parse(flags.overrides))))
     return execution.finish_process(code)
 
 
+def _sweep(composer: Composer, hydra: Any, typed: list[str]) -> Launched:
+    name = hydra.sweeper._target_
+    is_grid = name.endswith(".basic_sweeper.BasicSweeper")
+    listed = [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()] if is_grid else []
+    overrides = [*listed, *typed]
+    if is_grid and not hydra.callbacks:  # Hydra would compose every run twice, at a tenth of a second each
+        return launch(wanted.sweep(composer, overrides))
+    if is_grid:  # refuses one that is too large, which Hydra would list whole
+        composer.reader.grid(overrides)
+    spec = SweepSpec(overrides, sweeper=None if is_grid else name.rpartition(".")[2])
+    return hydra_sweepers.launch(composer, composer.parse(typed, sweeping=True), spec)
+
+
 def resume(arguments: Namespace) -> int:
-    path = Run(arguments.path).path
+    sweep = Sweep(Run(arguments.path).path)
     if arguments.fork is not None:
         source = Run.open(arguments.path)
-        code = resuming.fork(source, arguments.checkpoint, Run(arguments.fork).path, arguments.overrides)
+        request = wanted.fork(source, arguments.checkpoint, Run(arguments.fork).path, arguments.overrides)
     elif arguments.checkpoint is not None:
         raise InputError(
             "Going back to a checkpoint would discard what follows it. Add --fork DIR to branch."
         )
-    elif Sweep(path).exists():
-        code, runs = sweep_resuming.resume(Sweep(path), arguments.overrides)
-        show_sweep(runs)
-    elif resuming.is_in_a_search(trial := Run.open(arguments.path)):
-        code, runs = sweep_resuming.resume(Sweep(path.parent), arguments.overrides, only=trial)
-        show_sweep(runs)
+    elif sweep.exists():
+        request = wanted.resume_sweep(sweep, arguments.overrides)
     else:
-        code = resuming.resume(trial, arguments.overrides)
+        request = wanted.resume(Run.open(arguments.path), arguments.overrides)
+    code, folder = launch(request)
+    if request.sweep and folder:
+        show_sweep(folder)
+        code = code or int(Sweep(folder).spec().was_cut_short())
     return execution.finish_process(code)
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onward.config import fields, resolvers, trees
 from onward.config.schema import Settings
@@ -14,9 +14,6 @@ from onward.errors import InputError, RunError
 from onward.run import leftovers, logs, placement, upgrade
 from onward.run.directory import Run
 from onward.tracking import mirror
-
-if TYPE_CHECKING:  # a rank's process does without Hydra
-    from onward.config.composing import Composed
 
 log = logging.getLogger(__name__)
 
@@ -50,19 +47,6 @@ def load_torch(*, optimizers: bool) -> None:
 def stored_config(run: Run) -> dict[str, Any]:
     """The run's config, with the defaults of any setting that is newer than the run."""
     return trees.with_defaults(run.config())
-
-
-def has_more_to_do(run: Run, composed: "Composed", extending: set[str]) -> bool:
-    """`extending` are the sections in which a change can give a finished run more to do."""
-    changed = {trees.section(key) for key in trees.diff(stored_config(run), composed.config)}
-    return run.read().status != "finished" or bool(changed & extending)
-
-
-def require_buildable(run: Run) -> None:
-    if "model" not in run.config():
-        raise InputError(
-            f"{run} was made by a script, which alone can build its model. Run the script again."
-        )
 
 
 def execute(run: Run) -> int:

@@ -59,7 +59,7 @@ def check_model(config: Mapping[str, Any], settings: Settings, info: Mapping[str
 
 def warn(error: str) -> None:
     """This machine may be at fault, as when it lacks the nodes' GPUs, so the launch goes on."""
-    log.warning(f"A trial build raised {error}. The run itself will tell if that matters.")
+    log.warning(f"The build before the launch raised {error}. The run itself will tell if that matters.")
 
 
 def _is_built_in(node: Mapping[str, Any]) -> bool:

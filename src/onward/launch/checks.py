@@ -38,7 +38,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._passed: set[str] = set()
-        self._data: dict[str, DataFacts] = {}
+        self._data: dict[str, DataFacts | None] = {}  # None: its build raised an error
 
     def _is_new(self, *parts: object) -> bool:
         known = len(self._passed)
@@ -81,11 +81,16 @@ class Checker:
 
         matches = {name: component.match for name, component in settings.components.items()}
         built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
-        if not self._is_new(built, matches, settings.eval.metric, settings.memory.meta_init):
-            return
+        key = _data_key(config)
         try:
-            if _data_key(config) not in self._data:
-                self._data[_data_key(config)] = _try_data(config, settings, run)
+            if key not in self._data:
+                self._data[key] = None
+                self._data[key] = _try_data(config, settings, run)
+            data = self._data[key]
+            if data is None or not self._is_new(
+                built, matches, settings.eval.metric, settings.memory.meta_init
+            ):
+                return
             task = from_config.build_task(config, settings.seed)
             hooks = from_config.build_hooks(config, settings.seed)
             from_config.check_metric(settings.eval.metric, task, hooks)
@@ -94,7 +99,7 @@ class Checker:
         except Exception as error:
             build_check.warn(f"{type(error).__name__}: {error}")
         else:
-            build_check.check_model(config, settings, self._data[_data_key(config)].info)
+            build_check.check_model(config, settings, data.info)
 
 
 def _check_plateaus(settings: Settings) -> None:
@@ -107,7 +112,7 @@ def _check_plateaus(settings: Settings) -> None:
 
 
 def _data_key(config: Mapping[str, Any]) -> str:
-    return repr([config["data"], config["init"]])
+    return repr([config["data"], config["init"], config.get("data_seed")])
 
 
 def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
@@ -115,8 +120,11 @@ def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) ->
     from onward.job import preparing
     from onward.train import from_config
 
+    origin = from_config.training_origin(run, settings, config)
+    if settings.data_seed is not None:
+        origin = origin._replace(seed=settings.data_seed)
     with preparing.checking_only():
-        data = from_config.build_data(config, from_config.training_origin(run, settings, config))
+        data = from_config.build_data(config, origin)
     if data.train is preparing.NOT_PREPARED:
         return DataFacts(data.info, None, True)
     counted = data.order is None and not dataset.is_stream(data.train)

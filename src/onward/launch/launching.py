@@ -1,174 +1,259 @@
-"""From configs to running jobs: check all, make or reopen their directories, freeze the code, start."""
+"""One launch from top to bottom: plan it, check it, apply it to the run directories, and submit the runs."""
 
 import logging
-import signal
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from onward import signals
 from onward.config import trees
 from onward.config.composing import Composed
 from onward.config.direction import describe_doubtful_mode
-from onward.config.launcher import LauncherSettings
-from onward.config.schema import Settings, check_shard_ranks
+from onward.config.schema import NO_VALIDATION
+from onward.config.spans import Span
 from onward.errors import InputError, abridge
 from onward.job import execution
-from onward.launch import checks, frozen_code
+from onward.launch import checks, frozen_code, launcher, report
+from onward.launch.plan import Plan, PlannedRun, Wanted, plan
 from onward.run import changes, creation, disk, files, lifecycle, placement, status, upgrade
 from onward.run.directory import Run, find_runs
 from onward.run.record import Record
-from onward.search import rungs
+from onward.search import rungs, varying
 from onward.search.sweep import Sweep
-from onward.tracking import stores
-from onward_launchers import launch
+from onward.tracking import mirror, stores
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Job:
-    """A checked config, and its run once a directory is claimed."""
+class Launched(NamedTuple):
+    """How a launch has ended."""
 
-    composed: Composed
-    settings: Settings
-    run: Run | None = None
-    data: checks.DataFacts | None = None
+    code: int
+    folder: Path | None  # the run's or the sweep's. None after a dry run
 
 
-def check(configs: Sequence[Composed], runs: Sequence[Run | None], *, sweep: bool) -> list[Job]:
-    jobs = [Job(each, checks.settings_of(each.config), run) for each, run in zip(configs, runs, strict=True)]
-    for job in jobs:
-        changes.check_secrets(job.composed.config, job.run.path if job.run else job.settings.run.dir)
-    if placement.own().size > 1:
-        if sweep:
-            raise InputError(
-                "Under torchrun or srun, all processes train one run. Start a sweep without them."
-            )
-    else:
-        for launcher, device in {
-            repr(job.settings.launcher): (job.settings.launcher, job.settings.device) for job in jobs
-        }.values():
-            launch.check(launcher, device)
-            if launcher.dry_run and launcher.kind == "local" and not sweep:
-                raise InputError(
-                    "launcher.dry_run shows a sweep or a batch script. Add -m, or launcher=slurm."
-                )
-            if in_foreground(launcher, device, sweep):
-                launch.try_for_gpu(launcher, device)
-        for settings in (job.settings for job in jobs):
-            if settings.strategy == "hsdp" and settings.memory.shard_ranks:
-                check_shard_ranks(
-                    settings.memory.shard_ranks, launch.world_size(settings.launcher, settings.device)
-                )
+def launch(wanted: Wanted, *, for_sweeper: bool = False) -> Launched:
+    """A sweeper of Hydra's waits for the runs' scores, and may then ask for more."""
+    if wanted.sweep and wanted.folder and not wanted.settings.launcher.dry_run:
+        rungs.advance(Sweep(wanted.folder))  # a kill may have come between the last arrival and the verdict
+    planned = plan(wanted, wanted.existing())
+    check(planned)
+    if planned.is_dry:
+        report.dry_run(planned)
+        return Launched(0, None)
+    report.announce(planned)
+
+    code = 0
+    folder = wanted.folder
+    if planned.touched:
+        transaction = LaunchTransaction()
+        try:
+            folder = _apply_on_first_rank(planned, transaction)
+            code = submit(planned, folder, wait=for_sweeper)
+        except InputError:
+            transaction.undo()
+            raise
+        if code == 2:  # the refusal came from the job's own process
+            transaction.undo()
+
+    if folder and not for_sweeper:
+        sweep = Sweep(folder if wanted.sweep else folder.parent)
+        concerned = (
+            sweep.exists() if wanted.sweep else planned.touched and code == 0 and sweep.figure.exists()
+        )
+        if concerned and not (signals.pending() or sweep.is_at_work()):
+            mirror.close_sweep(sweep.path)
+    return Launched(code, folder)
+
+
+def check(planned: Plan) -> None:
+    """Refuse all that can be known to fail, before anything is made. What needs no torch comes first."""
+    wanted = planned.wanted
+    runs = planned.touched
+    settings = [run.settings for run in runs]
+    if wanted.sweep and not wanted.resuming:
+        places = {(config["run"]["dir"], config["run"]["root"]) for config, _ in wanted.configs.values()}
+        if len(places) > 1:
+            raise InputError("Under -m, run.dir and run.root place the whole sweep. Give each one value.")
+    if wanted.sweep and wanted.sweep.spec and wanted.folder:
+        Sweep(wanted.folder).require_same_rungs(wanted.sweep.spec)
+    if not runs:
+        return
+    for run in runs:
+        changes.check_secrets(run.composed.config, run.source.path if run.source else wanted.folder)
+    launcher.check(settings, sweep=planned.is_sweep)
     # A run says this too, but these say it where nobody is looking.
-    unattended = [job for job in jobs if sweep or job.settings.launcher.kind != "local"]
-    for doubt in filter(
-        None, {describe_doubtful_mode(job.settings.eval.metric, job.settings.eval.mode) for job in unattended}
-    ):
-        log.warning(doubt)
+    scores = {
+        (each.eval.metric, each.eval.mode) for each in settings if wanted.sweep or launcher.is_detached(each)
+    }
+    for metric, mode in scores:
+        if doubt := describe_doubtful_mode(metric, mode):
+            log.warning(doubt)
+
     execution.load_torch(optimizers=False)
+    from onward.parallel import strategy
+
     checker = checks.Checker()
-    for job in jobs:
-        launcher = job.settings.launcher
-        build = not in_foreground(launcher, job.settings.device, sweep) and launcher.check_data
-        job.data = checker.check(job.composed.config, job.settings, job.run, build=build)
-    return jobs
+    for run, each in zip(runs, settings, strict=True):
+        elsewhere = not launcher.in_foreground(each, sweep=planned.is_sweep)  # else the job finds it as soon
+        if elsewhere:
+            strategy.build(each, launcher.world_size(each))
+        build = elsewhere and each.launcher.check_data
+        run.data = checker.check(run.composed.config, each, run.source, build=build)
+    if wanted.sweep:
+        _check_rungs(planned.to("create") if wanted.resuming else runs)
+    for run in planned.to("conflict"):
+        changes.show(run.changes)
+        keys = trees.keys_affecting_training(run.changes)
+        raise InputError(
+            f"{run.source} was started with another {abridge(keys)}. To change the run, use "
+            f"`onward resume {run.source} {keys[0]}=...`; for a new one, name another run.dir."
+        )
 
 
-def in_foreground(launcher: LauncherSettings, device: str, sweep: bool) -> bool:
-    if placement.own().size > 1:
-        return True
-    return launcher.kind == "local" and not sweep and launch.world_size(launcher, device) == 1
+def _check_rungs(runs: list[PlannedRun]) -> None:
+    if not runs or not runs[0].settings.search.rungs:
+        return
+    if len({(run.settings.eval.metric, run.settings.eval.mode) for run in runs}) > 1:
+        raise InputError(
+            "search.rungs ranks all runs by one score. Give eval.metric and eval.mode one value."
+        )
+    for run in runs:
+        if run.data and not run.data.validated:
+            raise InputError(NO_VALIDATION)
+        duration = run.settings.duration
+        for rung in run.settings.search.rungs:
+            if not _is_before(run, rung, duration):
+                raise InputError(
+                    f"search.rungs has {rung}, which is not before the end at duration={duration}. "
+                    "Put each rung earlier, as in search.rungs=[11%,33%]."
+                )
+        for first, second in pairwise(run.settings.search.rungs):
+            if not _is_before(run, first, second):
+                raise InputError(
+                    f"search.rungs has {second} after {first}, but not at a later update. "
+                    "List them from early to late, and further apart."
+                )
+    settings = runs[0].settings
+    if any(rung.of(settings.duration).unit == "seconds" for rung in settings.search.rungs):
+        log.warning(rungs.BY_THE_CLOCK)
 
 
-def print_scripts(jobs: Sequence[Job]) -> bool:
-    """True if this is a dry run, which ends here."""
-    if not any(job.settings.launcher.dry_run for job in jobs):
-        return False
-    for group in _by_launcher([job for job in jobs if job.settings.launcher.kind == "slurm"]):
-        print(trees.redact(launch.script(group[0].settings.launcher, len(group)), group[0].composed.config))
-    return True
+def _is_before(run: PlannedRun, first: Span, second: Span) -> bool:
+    """True also where it cannot be told. A run that finishes before a rung is ranked by its last score."""
+    early = run.updates(first)
+    late = run.updates(second)
+    if early is not None and late is not None:
+        return early < late
+    first = first.of(run.settings.duration)
+    second = second.of(run.settings.duration)
+    return first.unit != second.unit or first.amount < second.amount
 
 
-def _by_launcher(jobs: Sequence[Job]) -> list[list[Job]]:
-    groups: dict[str, list[Job]] = {}
-    for job in jobs:
-        launcher = job.settings.launcher
-        groups.setdefault("local" if launcher.kind == "local" else repr(launcher), []).append(job)
-    return list(groups.values())
+def _apply_on_first_rank(planned: Plan, transaction: "LaunchTransaction") -> Path:
+    """Under torchrun or srun every rank runs the command. They meet once all have planned."""
+    if placement.own().size == 1:
+        return apply(planned, transaction)
+    from onward.parallel import ranks
+
+    peers = ranks.join(ranks.patience(planned.wanted.settings.watchdog))
+    return peers.on_first(lambda: apply(planned, transaction))
+
+
+def apply(planned: Plan, transaction: "LaunchTransaction") -> Path:
+    """Make or change the directories, and queue the runs for this process. Returns the launch's folder."""
+    wanted = planned.wanted
+    layout = wanted.sweep
+    folder = wanted.folder or creation.claim(wanted.settings.run, "sweep" if layout else "run")
+    sweep = None
+    if layout and (layout.spec or layout.axes):
+        sweep = transaction.open_sweep(folder, str(wanted.settings.run.name))
+    if layout and layout.spec:
+        Sweep(folder).store(layout.spec)
+    for each in planned.touched:
+        run = Run(folder / each.name)
+        if each.action == "create":
+            trial = layout.trials.get(each.name) if layout else None
+            transaction.create(run, each.composed, sweep=sweep, trial=trial)
+            continue
+        if wanted.fork:
+            source, checkpoint = wanted.fork
+            creation.fork(source, checkpoint, folder)
+            transaction.made(folder)
+            log.info(f"Forked {source} at step {checkpoint.step} into {run}.")
+        elif each.record and _has_ended(run.read()) and not _has_ended(each.record):
+            raise InputError(f"{run} was at work as this command began, and has ended since. Run it again.")
+        transaction.change(run, each.composed, queue=each.action != "amend")
+        if wanted.resuming and not layout:
+            with run.editing() as record:
+                if record.trial:
+                    record.trial.leave()
+    if layout and layout.axes and planned.to("create"):
+        varying.note(Sweep(folder), layout.axes)
+    return folder
+
+
+def _has_ended(record: Record) -> bool:
+    return record.status in ("finished", "pruned") or record.waits_at_rung()
+
+
+def submit(planned: Plan, folder: Path, *, wait: bool = False) -> int:
+    """Freeze the code, and hand the runs to their launcher. Returns the exit code."""
+    runs = [Run(folder / each.name) for each in planned.launched]
+    if not runs:
+        return 0
+    settings = planned.launched[0].settings
+    foreground = launcher.in_foreground(settings, sweep=planned.is_sweep)
+    if launcher.is_detached(settings) and not foreground:  # a job in this terminal shows its own
+        report.rates(planned)
+    if placement.own().rank == 0:
+        # Those that wait at a rung are to go on with the same code as the others.
+        touched = [Run(folder / each.name) for each in planned.touched]
+        modules = trees.target_modules(each.composed.config for each in planned.touched)
+        frozen_code.freeze(touched, folder, modules, required=not foreground)
+        stores.announce(runs[0])
+    return launcher.submit(runs, sweep=planned.is_sweep, wait=wait)
 
 
 class LaunchTransaction:
-    """Owns the list of directories that a launch has made or changed, so that a refusal can leave all as it was."""
+    """Owns the list of what a launch has made or changed, so that a refusal can leave all as it was."""
 
     def __init__(self) -> None:
         self._made: list[Path] = []
-        self._changed: list[tuple[Run, Record, str]] = []
+        self._changed: list[tuple[Run, Record, str]] = []  # with the record and config from before
         self._files: dict[Path, str] = {}
         self._queue = status.Queue()
-
-    def remember(self, file: Path) -> None:
-        self._files.setdefault(file, disk.read_bytes(file).decode())
 
     def made(self, path: Path) -> None:
         self._made.append(path)
 
-    def open(self, job: Job, path: Path, **details: object) -> bool:
-        """Make `path` this job's run, or reopen the run that is there. False if that is not to be launched."""
-        config, references = job.composed
-        if run := creation.create_run(path, config, references=references, **details):
-            job.run = run
+    def open_sweep(self, path: Path, name: str) -> dict[str, str]:
+        """Returns what its runs keep as their `sweep`."""
+        sweep = Sweep(path)
+        is_new = not sweep.exists()
+        identity = creation.open_sweep(path, name)
+        if is_new:
             self.made(path)
-            return True
-        run = Run.open(path)
-        job.run = run
-        stored = execution.stored_config(run)
-        config = {**upgrade.as_of(stored, config), "run": stored["run"]}
-        differences = trees.diff(stored, config)
-        refused = trees.keys_affecting_training(differences)
-        if refused and not run.read().failed_before_saving():
-            changes.show(differences)
-            raise InputError(
-                f"{run} was started with another {abridge(refused)}. To change the run, use "
-                f"`onward resume {run} {refused[0]}=...`; for a new one, name another run.dir."
-            )
-        record = run.read()
-        if record.status == "finished":
-            log.info(f"{run} has already finished.")
-            return False
-        sweep = Sweep(run.path.parent)
-        if record.trial and (record.waits_at_rung() or rungs.is_given_up(sweep, run.path.name, record)):
-            log.info(f"{run} has stopped at a rung of its search.")
-            return False
-        self.reopen(run, Composed(config, references))
-        return True
+        else:
+            self._files[sweep.file] = disk.read_bytes(sweep.file).decode()
+        return identity
 
-    def reopen(self, run: Run, composed: Composed) -> Run:
+    def create(self, run: Run, composed: Composed, **details: object) -> None:
+        """`details` are fields of the record."""
+        if not creation.create_run(run.path, composed.config, references=composed.references, **details):
+            raise InputError(f"{run} is already made, by another launch. `onward status {run}` shows it.")
+        self.made(run.path)
+
+    def change(self, run: Run, composed: Composed, *, queue: bool = True) -> None:
+        """Give a run that is not training another config, and `queue` it for this process to launch."""
         before = run.read()
-        with creation.writing(run.path):
-            status.enqueue(run, self._queue)
-        return self.change(run, composed, before)
-
-    def change(self, run: Run, composed: Composed, before: Record | None = None) -> Run:
-        """Give a run that is not training another config. `before` is its record from before this launch."""
-        self._changed.append((run, before or run.read(), disk.read_bytes(run.path / "config.yaml").decode()))
-        if trees.diff(execution.stored_config(run), composed.config):
-            changes.show(run.change_config(upgrade.keeping_split(composed.config, run)))
+        if queue:
+            with creation.writing(run.path):
+                status.enqueue(run, self._queue)
+        self._changed.append((run, before, disk.read_bytes(run.path / "config.yaml").decode()))
+        changes.show(run.change_config(upgrade.keeping_split(composed.config, run)))
         with run.editing() as record:
             record.references = composed.references
-        return run
-
-    def undo_if_refused(self, work: Callable[[], int]) -> int:
-        """A refusal is raised in this process, or comes from a job's as exit code 2."""
-        try:
-            code = work()
-        except InputError:
-            self.undo()
-            raise
-        if code == 2:
-            self.undo()
-        return code
 
     def undo(self) -> None:
         """Only what has not trained is touched."""
@@ -190,62 +275,5 @@ class LaunchTransaction:
 
 def _is_under_way(run: Run) -> bool:
     record = run.read()
-    ticket = record.ticket
-    submitted = record.status == "queued" and bool(ticket and (ticket.slurm_job or ticket.backlog))
     advanced = any(each.step > each.start_step for each in record.attempts)
-    return submitted or advanced or record.status == "running"
-
-
-def start(jobs: Sequence[Job], home: Path, *, sweep: bool, wait: bool = False) -> int:
-    runs = [job.run for job in jobs if job.run is not None]
-    if not runs:
-        return 0
-    foreground = in_foreground(jobs[0].settings.launcher, jobs[0].settings.device, sweep)
-    if placement.own().rank == 0:
-        modules = trees.target_modules([job.composed.config for job in jobs])
-        frozen_code.freeze(runs, home, modules, required=not foreground)
-        stores.announce(runs[0])
-    if foreground:
-        settings = jobs[0].settings
-        if placement.own().size == 1 and not launch.wait_for_gpu(runs[0], settings.launcher, settings.device):
-            return 128 + (signals.pending() or signal.SIGTERM)
-        return execution.execute(runs[0])
-    codes = [
-        launch.launch([job.run for job in group if job.run], group[0].settings.launcher, wait=wait)
-        for group in _by_launcher(jobs)
-    ]
-    return max(codes)
-
-
-def train(composed: Composed) -> int:
-    """Start one new run, or carry on the one that `run.dir` names."""
-
-    def claim(job: Job, claims: LaunchTransaction) -> Run | None:
-        return job.run if claims.open(job, creation.claim(job.settings.run)) else None
-
-    return launch_one(composed, None, claim)
-
-
-def launch_one(
-    composed: Composed, source: Run | None, claim: Callable[[Job, LaunchTransaction], Run | None]
-) -> int:
-    """Check a config, and start the run that `claim` gives for it. `source` is the run that it comes from."""
-    (job,) = check([composed], [source], sweep=False)
-    if print_scripts([job]):
-        return 0
-    claims = LaunchTransaction()
-
-    def work() -> int:
-        job.run = _on_first_rank(lambda: claim(job, claims), job.settings)
-        return start([job], job.run.path, sweep=False) if job.run else 0
-
-    return claims.undo_if_refused(work)
-
-
-def _on_first_rank(work: Callable[[], Run | None], settings: Settings) -> Run | None:
-    """Under torchrun or srun every rank runs the command, and rank 0 alone claims the directory."""
-    if placement.own().size == 1:
-        return work()
-    from onward.parallel import ranks
-
-    return ranks.join(ranks.patience(settings.watchdog)).on_first(work)
+    return advanced or record.status == "running" or launcher.is_submitted(record)

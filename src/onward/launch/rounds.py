@@ -2,12 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 
 from onward import signals
 from onward.config import fields, resolvers
 from onward.config.launcher import LauncherSettings
-from onward.launch import launching
 from onward.run import lifecycle, status
 from onward.run.directory import Run
 from onward.run.record import Record
@@ -17,17 +15,6 @@ from onward.tracking import mirror
 from onward_launchers import launch, outcomes
 
 log = logging.getLogger(__name__)
-
-
-def start(sweep: Sweep, jobs: Sequence[launching.Job]) -> int:
-    """Launch the `jobs`, and see to all that follows from their results. Returns the exit code."""
-    code = launching.start(jobs, sweep.path, sweep=True)
-    runs = [job.run for job in jobs if job.run]
-    if code != 2 and sweep.spec().rungs and all(job.settings.launcher.kind == "local" for job in jobs):
-        code = _Rounds(sweep).finish(runs)
-    if not (signals.pending() or sweep.is_at_work()):
-        mirror.close_sweep(sweep.path)
-    return code
 
 
 class _Rounds:

@@ -104,6 +104,7 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
     """Make `path` a sweep unless it is one. Returns what its runs keep as their `sweep`."""
     marker = path / "sweep.json"
     with writing(path):
+        _make_folder(path)
         _require_free(path, marker.name)
         with locks.exclusively(path / ".record.lock"):
             if not marker.exists():

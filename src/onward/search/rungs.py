@@ -89,6 +89,14 @@ def is_given_up(sweep: Sweep, name: str, record: Record) -> bool:
     return any(name in rung and not rung[name].goes_on for rung in read_verdicts(sweep))
 
 
+def is_undecided(sweep: Sweep, run: Run) -> bool:
+    """Whether a rung has yet to decide on the run."""
+    record = run.read()
+    if record.trial is None or record.trial.passed == len(record.trial.rungs) or not sweep.spec().rungs:
+        return False
+    return not is_given_up(sweep, run.path.name, record)
+
+
 def judge(
     rung: Rung, settings: Mapping[str, str], spec: SweepSpec, crashed: Collection[str] = ()
 ) -> Verdicts:

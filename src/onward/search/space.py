@@ -1,4 +1,4 @@
-"""From a sweep's words to its runs' configs, and which of those are repeats of one setting."""
+"""From a sweep's overrides to its runs' configs, and which of those are repeats of one setting."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,28 +8,30 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from onward.config import fields, resolvers, trees
-from onward.config.composing import Composer
+from onward.config.composing import Composed, Composer
 from onward.config.schema import SearchSettings, Settings
 from onward.errors import InputError, suggest
 from onward.run.record import Trial
 from onward.search import drawing
-from onward.search.sweep import SweepSpec
-from onward.search.varying import Axes, comparable
+from onward.search.sweep import Axes, SweepLayout, SweepSpec
+from onward.search.varying import comparable
 
 Flat = Mapping[str, Any]  # a config by dotted keys
 
 
 class Space:
-    """Owns the runs that a sweep's words stand for: all of the grid, or those that are drawn."""
+    """Owns the runs that a sweep's overrides stand for: all of the grid, or those that are drawn."""
 
-    def __init__(self, composer: Composer, words: Sequence[str]) -> None:
+    def __init__(self, composer: Composer, overrides: Sequence[str]) -> None:
         self._composer = composer
-        self._words = list(words)
+        self._overrides = list(overrides)
         parser = composer.reader
-        axes = parser.axes(words)
+        axes = parser.axes(overrides)
         self.swept_keys = [axis.key_or_group for axis in axes if axis.is_sweep_override()]
         self.search = search_of(composer, axes)
-        self.points = drawing.draw(parser, axes, self.search) if self.search.trials else parser.grid(words)
+        self.points = (
+            drawing.draw(parser, axes, self.search) if self.search.trials else parser.grid(overrides)
+        )
         self.configs = [composer.compose(point, number) for number, point in enumerate(self.points)]
         self.flat = [trees.flatten(each.config) for each in self.configs]
         self._check_repeats()
@@ -46,7 +48,7 @@ class Space:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Those that the words sweep, and not those that only follow them."""
+        """Those that the overrides sweep, and not those that only follow them."""
         return sorted({*_varying(self._as_written), *(key for key in self.swept_keys if key in self.flat[0])})
 
     def spec(self, mode: str) -> SweepSpec:
@@ -60,7 +62,7 @@ class Space:
             or any(each in str(config.get(key)) for config in self._as_written for each in references)
         ]
         return SweepSpec(
-            overrides=self._words,
+            overrides=self._overrides,
             folders=list(self._composer.folders),
             primary=self._composer.hydra.primary,
             repeated=[*search.repeats, *followers],
@@ -74,6 +76,27 @@ class Space:
         """The same for two configs that are one run of this sweep. With a `spec`, for two that are one setting."""
         keys = [key for key in self.keys if spec is None or not spec.is_repeated(key)]
         return repr([comparable(config.get(key, trees.ABSENT)) for key in keys])
+
+    def layout(
+        self,
+        spec: SweepSpec,
+        new: Mapping[str, Composed],
+        points: Mapping[str, Sequence[Override]],
+        known: Mapping[str, str] | None = None,
+    ) -> SweepLayout:
+        """For the `new` runs. `points` has all runs' overrides. A repeat joins its `known` setting."""
+        layout = SweepLayout(spec, axes_of(self._composer, points, self.flat))
+        settings = dict(known or {})
+        for name, (config, _) in new.items():
+            layout.labels[name] = [
+                str(each.input_line) for each in points[name] if each.key_or_group in self.swept_keys
+            ]
+            if self.search.rungs:  # they stay where they are, whatever becomes of `duration`
+                duration = fields.fill(Settings, {"duration": resolvers.resolve(config, "duration")}).duration
+                spans = [each.of(duration) for each in self.search.rungs]
+                setting = settings.setdefault(self.identity(trees.flatten(config), spec), name)
+                layout.trials[name] = Trial(setting, [[each.amount, each.unit] for each in spans])
+        return layout
 
 
 def axes_of(composer: Composer, points: Mapping[str, Sequence[Override]], configs: Sequence[Flat]) -> Axes:
@@ -102,12 +125,6 @@ def search_of(composer: Composer, axes: Sequence[Override]) -> SearchSettings:
             )
     first = [composer.reader.first_choice(axis) for axis in axes]
     return fields.fill(SearchSettings, resolvers.resolve(composer.compose(first).config, "search"), "search.")
-
-
-def trial_of(settings: Settings, setting: str) -> Trial | None:
-    """Its rungs stay where they are, whatever becomes of `duration`."""
-    spans = [each.of(settings.duration) for each in settings.search.rungs]
-    return Trial(setting, [[each.amount, each.unit] for each in spans]) if spans else None
 
 
 def _varying(configs: Sequence[Flat]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from onward.errors import InputError
 from onward.run import disk, files, locks, status
 from onward.run.directory import Run, find_runs
-from onward.run.record import LaunchOwner, Record
+from onward.run.record import LaunchOwner, Record, Trial
 
 
 @dataclass
@@ -38,6 +38,28 @@ class SweepSpec:
             return False
         ticket = LaunchOwner(**self.driver)
         return ticket.pid == os.getpid() or not status.is_alive(ticket)
+
+
+@dataclass
+class Axes:
+    """What was typed to be swept, which the configs do not tell."""
+
+    keys: list[str] = field(default_factory=list)  # those that were given several values
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by run, such as `optimizer=sgd`
+    followers: list[str] = field(default_factory=list)  # keys that differ only as a result of those
+
+    def has(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") for each in self.keys)
+
+
+@dataclass
+class SweepLayout:
+    """What a launch brings to a sweep besides configs. None leaves that part of `sweep.json` as it is."""
+
+    spec: SweepSpec | None = None
+    axes: Axes | None = None
+    labels: dict[str, list[str]] = field(default_factory=dict)  # each new run's swept overrides
+    trials: dict[str, Trial] = field(default_factory=dict)  # each new run's place among the rungs
 
 
 class Sweep:
@@ -71,6 +93,13 @@ class Sweep:
     def store(self, spec: SweepSpec) -> None:
         stored = asdict(spec)
         self.update(plan={"words": stored.pop("overrides"), **stored})
+
+    def require_same_rungs(self, spec: SweepSpec) -> None:
+        before = self.spec() if self.exists() else spec
+        if before.rungs != spec.rungs or (spec.rungs and before.reduction != spec.reduction):
+            raise InputError(
+                f"{self} was started with other search.rungs or search.reduction. Name another run.dir."
+            )
 
     def run(self, name: str) -> Run:
         return Run(self.path / name)

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onward.config import trees, yaml_files
 from onward.errors import InputError
 from onward.run.record import Record
-from onward.search.sweep import Sweep
+from onward.search.sweep import Axes, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -19,27 +19,11 @@ _WIDEST_VALUE = 28
 Table = dict[str, dict[str, Any]]
 
 
-@dataclass
-class Axes:
-    """What was typed to be swept, which the configs do not tell."""
-
-    keys: list[str] = field(default_factory=list)  # those that were given several values
-    options: Table = field(default_factory=dict)  # each run's choices among groups, such as `optimizer=sgd`
-    followers: list[str] = field(default_factory=list)  # keys that differ only as a result of those
-
-    def has(self, key: str) -> bool:
-        return any(f"{key}.".startswith(f"{each}.") for each in self.keys)
-
-
-def store(sweep: Path, configs: Table, references: Sequence[Mapping[str, str]]) -> None:
-    """Note the swept values in sweep.json, which spares `onward status` the reading of every config."""
-    Sweep(sweep).update(swept=_varying(configs, references, axes_of(sweep)))
-
-
-def store_axes(sweep: Path, axes: Axes) -> None:
-    """The runs that `axes` leaves out keep their options."""
-    options = {**axes_of(sweep).options, **axes.options}
-    Sweep(sweep).update(axes={**asdict(axes), "options": options})
+def note(sweep: Sweep, axes: Axes) -> None:
+    """After runs were added. The values in sweep.json spare `onward status` the reading of every config."""
+    options = {**axes_of(sweep.path).options, **axes.options}  # the runs that `axes` leaves out keep theirs
+    sweep.update(axes={**asdict(axes), "options": options})
+    sweep.update(swept=read(sweep.path, sweep.records()))
 
 
 def axes_of(folder: Path) -> Axes:
@@ -47,14 +31,9 @@ def axes_of(folder: Path) -> Axes:
     return Axes(**content.get("axes", {"keys": list(next(iter(content.get("swept", {}).values()), {}))}))
 
 
-def renew(sweep: Path, records: dict[str, Record]) -> None:
-    """After runs were added."""
-    Sweep(sweep).update(swept=read(sweep, records))
-
-
 def read(folder: Path, records: dict[str, Record]) -> Table:
     """The values from the launch while they hold for just these runs, and else those in the configs."""
-    stored: Table = Sweep(folder).read().get("swept", {})  # a sweep of release 1 has none
+    stored: Table = Sweep(folder).read().get("swept", {})
     if stored.keys() == records.keys() and not any(each.config_history for each in records.values()):
         return stored
     configs = {name: _flat_config(folder / name / "config.yaml") for name in records}

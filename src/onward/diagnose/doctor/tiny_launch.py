@@ -14,7 +14,7 @@ from onward.config.composing import Composed
 from onward.config.schema import Settings
 from onward.diagnose.doctor.finding import Finding
 from onward.errors import RunError, abridge
-from onward.launch import launching
+from onward.launch import launching, wanted
 from onward.run import disk, status
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner
@@ -67,7 +67,7 @@ class Trial:
 
     def findings(self) -> Iterator[Finding]:
         try:
-            self._quietly(lambda: launching.train(Composed(self._config, {})))
+            self._quietly(lambda: launching.launch(wanted.train(Composed(self._config, {}))))
             if not signals.pending():
                 log.info(f"Waiting for SLURM job {self._job()}. Ctrl-C cancels it.")
                 self._wait()
