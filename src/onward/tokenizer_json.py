@@ -8,16 +8,15 @@ from typing import Any
 
 
 def dumps(tokenizer: Any) -> str | None:
-    """For one of the recipes, of `transformers` or of `tokenizers`. None for any other."""
+    """For one that works as the recipes' do, or those of `transformers` or `tokenizers`. None for any other."""
     if hasattr(tokenizer, "to_json"):
         return str(tokenizer.to_json())
-    library = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
-    if "transformers" in library and hasattr(tokenizer, "encode"):
+    if all(hasattr(tokenizer, name) for name in ("encode", "convert_tokens_to_ids", "save_pretrained")):
         if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
             files = {name: base64.b64encode(data).decode() for name, data in _saved(tokenizer).items()}
             return json.dumps({"type": "transformers", "files": files})
         return of_backend(backend, tokenizer.eos_token_id, files=settings_files(tokenizer))
-    if "tokenizers" in library and hasattr(tokenizer, "to_str"):
+    if hasattr(tokenizer, "to_str") and hasattr(tokenizer, "token_to_id"):
         return of_backend(tokenizer, end_of(tokenizer))
     return None
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from onward import Data, Hook
-from onward.checkpoint import tables
+from onward.checkpoint import tensor_files
 from onward.hooks.ema import EMA
 from onward.run import disk
 from support import assert_equal, training_state, weights
@@ -153,7 +153,7 @@ def test_a_resume_reads_its_checkpoint_once(monkeypatch):
         reads[path.name] += path.parent == folder and path.name.startswith("state.")
         return read(path)
 
-    monkeypatch.setattr(tables, "safe_open", Counting)
+    monkeypatch.setattr(tensor_files, "safe_open", Counting)
     monkeypatch.setattr(disk, "read_bytes", read_bytes)
     with paused():
         fit("run", hooks=[EMA(), pause_at(5)])

@@ -16,11 +16,10 @@ from onward.checkpoint.compile_cache import CompileCache
 from onward.checkpoint.reader import CheckpointReader
 from onward.checkpoint.staging import Staging
 from onward.config.schema import Settings
-from onward.errors import InputError
 from onward.metrics import console
 from onward.metrics.timing import Stopwatch
 from onward.parallel.mesh import Mesh
-from onward.run.checkpoints import Checkpoint, DamagedError
+from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run
 
 log = logging.getLogger(__name__)
@@ -145,7 +144,8 @@ class Checkpointer:
         Weights, optimizers, hooks and task are as they were then. Counters, data and schedule go on.
         """
         with self._attempt.stopwatch.setting_aside("saving"):
-            if (checkpoint := self._first_sound(steps)) is None:
+            checkpoint = self._mesh.ranks.on_first(lambda: self._attempt.run.checkpoints.first_sound(steps))
+            if checkpoint is None:
                 return None
             with CheckpointReader(checkpoint, self._device.torch) as reader:
                 self._restore(
@@ -153,14 +153,6 @@ class Checkpointer:
                 )
                 self.states["components"].roll_back(self._read(reader, "components"))
         return checkpoint.step
-
-    def _first_sound(self, steps: Iterable[int]) -> Checkpoint | None:
-        for step in steps:
-            try:
-                return self._mesh.ranks.on_first(partial(self._attempt.run.checkpoints.choose, str(step)))
-            except (DamagedError, InputError) as error:  # the second, if it is gone
-                log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
-        return None
 
     def restore(self, checkpoint: Checkpoint, names: Collection[str] | None = None) -> None:
         """Restore the states named, or all, from any of the run's checkpoints."""

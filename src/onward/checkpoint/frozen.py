@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from onward.checkpoint import layout
-from onward.checkpoint.tables import Place, Table, type_name
+from onward.checkpoint.tensor_files import Place, Table, type_name
 from onward.run import disk, files
 from onward.run.checkpoints import Checkpoint, DamagedError, frozen_name, frozen_origin
 

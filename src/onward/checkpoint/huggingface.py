@@ -10,21 +10,22 @@ from typing import Any
 from torch import nn
 
 from onward.backend.tensors import plain_key
-from onward.run import disk
+from onward.checkpoint import layout
 from onward.run.checkpoints import Checkpoint
 
-FILE = "huggingface.json"
+_MODEL = "transformers.modeling_utils", "PreTrainedModel"
+_WRAPPER = "peft.peft_model", "PeftModel"
 
 
 def describe(model: nn.Module) -> str | None:
     """As JSON. None unless `model` is, or holds exactly one, model of transformers, with or without peft."""
-    found = list(_outermost(model, "")) if "transformers.modeling_utils" in sys.modules else []
+    found = list(_outermost(model, "")) if _MODEL[0] in sys.modules else []
     if len(found) != 1:
         return None
     prefix, outer = found[0]
-    wrapped = _is(outer, "peft.peft_model", "PeftModel")
+    wrapped = _is(outer, *_WRAPPER)
     base = outer.get_base_model() if wrapped else outer
-    if not _is(base, "transformers.modeling_utils", "PreTrainedModel"):
+    if not _is(base, *_MODEL):
         return None
     adapters = getattr(outer, "peft_config", {})
     tuned = [each for each in base.modules() if _is(each, "peft.tuners.tuners_utils", "BaseTunerLayer")]
@@ -47,12 +48,16 @@ def describe(model: nn.Module) -> str | None:
     return json.dumps(content, default=_plain, skipkeys=True)
 
 
+def description(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """What `describe` gave, if anything."""
+    text = checkpoint.text(layout.HUGGINGFACE)
+    return None if text is None else dict(json.loads(text))
+
+
 def new_token_ids(checkpoint: Checkpoint) -> list[int] | None:
     """The rows of the embeddings that its adapter trains, which decide the model's keys. None without an adapter."""
-    if FILE not in checkpoint.files:
-        return None
-    checkpoint.verify([FILE])
-    adapter = json.loads(disk.read_bytes(checkpoint.path / FILE))["adapters"].get("default")
+    about = description(checkpoint)
+    adapter: Any = about and about["adapters"].get("default")
     ids = adapter and (adapter.get("trainable_token_indices") or [])
     return next(iter(ids.values())) if isinstance(ids, dict) else ids
 
@@ -63,9 +68,7 @@ def _is(module: nn.Module, library: str, name: str) -> bool:
 
 
 def _outermost(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
-    if _is(module, "transformers.modeling_utils", "PreTrainedModel") or _is(
-        module, "peft.peft_model", "PeftModel"
-    ):
+    if _is(module, *_MODEL) or _is(module, *_WRAPPER):
         yield prefix, module
         return
     for name, child in module.named_children():

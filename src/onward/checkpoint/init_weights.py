@@ -16,7 +16,7 @@ from torch import nn
 from onward.checkpoint import layout, result
 from onward.checkpoint.model_state import load_weights
 from onward.checkpoint.reader import CheckpointReader, LazyWeights, data_seed_of, tokenizer_of
-from onward.checkpoint.tables import Table
+from onward.checkpoint.tensor_files import Table
 from onward.config.schema import InitSettings
 from onward.errors import InputError
 from onward.model import structure
@@ -48,7 +48,7 @@ def open_source(
             if path.is_dir():
                 found = _find(given, which)
                 checkpoint = found.checkpoint
-                reader = files.enter_context(closing(CheckpointReader(checkpoint)))
+                reader = files.enter_context(CheckpointReader(checkpoint))
                 weights = reader.scored_weights(like) if scored else reader.weights(like)
                 source = Source(weights, tokenizer_of(checkpoint), data_seed_of(checkpoint), found)
             elif which is None:
@@ -73,11 +73,7 @@ def _find(given: str, which: str | int | None) -> result.Result:
 def _open_file(given: str, path: Path, files: ExitStack) -> Source:
     try:
         if path.suffix.lower() == ".safetensors":
-            index = path.with_name(layout.index_file(path.name))
-            table = Table(
-                path, index if index.exists() else None, partial(frozen_file, path.resolve().parent)
-            )
-            file = files.enter_context(closing(table))
+            file = files.enter_context(closing(Table(path, partial(frozen_file, path.resolve().parent))))
             keys = file.names()
             for key in keys:  # opens every file now, while a fault can be told in a line
                 file.shape(key)

@@ -1,8 +1,11 @@
 """A checkpoint's format: its files, and where each state lies in its tree. These paths never change."""
 
+import json
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
+
+from onward.config import trees
 
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
@@ -55,6 +58,16 @@ _PATHS: dict[str, str | dict[str, str]] = {
 # A checkpoint may lack these without a word, since it may be older than they are.
 OPTIONAL = {"objections", "spike_policy", "spike_window", "loss_level", "anchors"}
 OPTIONAL |= {"micro_batch_sizes", "events", "rewind"}
+# The keys of `loop` that go with the weights wherever they go alone.
+_ABOUT_THE_DATA = (
+    "info",
+    "info_names",
+    "info_digests",
+    "data_seed",
+    "fingerprint",
+    "test_fingerprint",
+    "verbatim_text",
+)
 
 
 class Scope(Enum):
@@ -90,6 +103,18 @@ def paths(name: str) -> dict[str | None, str]:
 
 def split(path: str) -> list[str]:
     return path.split("/", 1 if path.startswith("holders/") else -1)  # a hook's name may hold a slash
+
+
+def scores_by_weights_alone(tree: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint with this tree has no average and no state of the task, on which its score may rest."""
+    return not (tree.get("eval_weights") or tree.get("holders", {}).get("task"))
+
+
+def weights_tree(tree: Mapping[str, Any], step: int, files: list[str], **more: Any) -> str:
+    """The model.json of a folder of weights alone, from rank 0's tree. `more` are entries to add or replace."""
+    loop = trees.without_secrets({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})
+    kept = {WEIGHTS: tree[WEIGHTS], "ties": tree["ties"], "buffers": {}, "loop": loop}
+    return json.dumps({**kept, "step": step, "files": files, **more})
 
 
 def tree_file(rank: int) -> str:

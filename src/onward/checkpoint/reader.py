@@ -1,18 +1,17 @@
 """Reads a checkpoint into any layout of ranks."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
 
 from onward.checkpoint import codec, layout
-from onward.checkpoint.tables import Table
+from onward.checkpoint.tensor_files import Table
+from onward.errors import InputError
 from onward.parallel.mesh import is_shard, local, own_rows
-from onward.run import disk, upgrade
-from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run import upgrade
+from onward.run.checkpoints import Checkpoint
 
 
 class LazyWeights(Mapping[str, Any]):
@@ -44,7 +43,6 @@ class CheckpointReader:
         self._sharded = layout.model_file(0, False) not in checkpoint.files
         self._device = device
         self._tables: dict[str, Table] = {}
-        self._tree = cache(partial(self._read_tree, checkpoint))
 
     def __enter__(self) -> "CheckpointReader":
         return self
@@ -59,20 +57,18 @@ class CheckpointReader:
 
     def _open(self, name: str) -> Table:
         if name not in self._tables:
-            self._tables[name] = _table(self.checkpoint, name)
+            self._tables[name] = Table(self.checkpoint.path / name, self.checkpoint.file)
         return self._tables[name]
 
-    def _read_tree(self, checkpoint: Checkpoint, rank: int) -> Any:
-        if not checkpoint.has_only_weights:
-            return json.loads(disk.read_bytes(checkpoint.path / layout.tree_file(rank)))
-        if WEIGHTS_TREE in checkpoint.files:
-            return json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE))
+    @cached_property
+    def _bare_tree(self) -> dict[str, Any]:
+        """For a file of weights that came without one."""
         keys = self._open(layout.model_file(0, False)).names()
         weights = {key: {"$": "tensor", "key": key, "on_device": False} for key in keys}
         return {layout.WEIGHTS: weights, "ties": [], "buffers": {}}
 
     def _node(self, path: str, rank: int) -> Any:
-        node = self._tree(rank)
+        node = self.checkpoint.tree(rank) or self._bare_tree
         for key in layout.split(path):
             node = node.get(key, ...) if node is not ... else node
         return node
@@ -98,10 +94,21 @@ class CheckpointReader:
         """The state saved under `name`, or one key of it. Shards are joined, unless `like` has one there."""
         return self.read(layout.paths(name)[key], like, rank)
 
+    def get(self, name: str, key: str | None = None, default: Any = None) -> Any:
+        """As `state`, for what a checkpoint may lack."""
+        return self.state(name, key) if self.has(name, key) else default
+
+    def info(self) -> dict[str, Any]:
+        """What the checkpoint has of the data's `info`."""
+        return {**self.get("info", "plain", {}), **self.get("info", "tables", {})}
+
+    def lacks_task(self) -> bool:
+        """Whether it is a folder of weights alone, from a run whose task has a state."""
+        return bool(self.holds("unscored") and self.read("unscored"))
+
     def fingerprints(self) -> dict[str, str]:
         """Of all the data's sets."""
-        held = filter(self.has, ("fingerprint", "test_fingerprint"))
-        return {key: value for name in held for key, value in self.state(name).items()}
+        return {**self.get("fingerprint", default={}), **self.get("test_fingerprint", default={})}
 
     def weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
         nodes = self._node(layout.WEIGHTS, 0)
@@ -117,6 +124,12 @@ class CheckpointReader:
 
     def scored_weights(self, like: Mapping[str, Any] | None = None) -> LazyWeights:
         """Those that evaluation used: a hook's `eval_weights`, and the model's own where it gave none."""
+        if upgrade.lacks_average(self.checkpoint):
+            raise InputError(
+                f"{self.checkpoint.path} has the trained weights alone, and the run's scores rest on an average or the "
+                "task's state. Name the run, or download the folder again after `onward sync RUN`. For these weights "
+                "as they are, add --no-ema, or name their file in init.path."
+            )
         weights = self.weights(like)
         averaged = self.average(like)
         for names in self.state("model", "ties"):  # an average may be listed under one name of a tied weight
@@ -124,6 +137,17 @@ class CheckpointReader:
         return LazyWeights(
             weights, lambda key: averaged[key].to(weights[key].dtype) if key in averaged else weights[key]
         )
+
+    def model_state(self, *, scored: bool) -> dict[str, Any]:
+        """For a `ModelState` in one process: rank 0's, with the weights that were scored or those that were trained."""
+        weights = self.scored_weights() if scored else self.weights()
+        return {
+            "weights": weights,
+            "dtypes": self._dtypes(),
+            "ties": self.state("model", "ties"),
+            "buffers": {key: weights.get(key, own) for key, own in self.state("model", "buffers").items()},
+            "attributes": self.get("model", "attributes", {}),
+        }
 
     def _dtypes(self) -> dict[str, torch.dtype]:
         """Of the weights that are floats. For a complex one, that of its parts."""
@@ -165,36 +189,23 @@ class CheckpointReader:
         return tensor.to(self._device) if node["on_device"] else tensor
 
 
-def _table(checkpoint: Checkpoint, name: str) -> Table:
-    index = layout.index_file(name)
-    return Table(
-        checkpoint.path / name,
-        checkpoint.path / index if index in checkpoint.files else None,
-        checkpoint.file,
-    )
-
-
 def tokenizer_of(checkpoint: Checkpoint) -> str | None:
-    if "tokenizer.json" not in checkpoint.files:
-        return None
-    checkpoint.verify(["tokenizer.json"])
-    text = disk.read_bytes(checkpoint.path / "tokenizer.json").decode()
-    if not upgrade.splits_by_tokens(text):
+    text = checkpoint.text(layout.TOKENIZER)
+    if text is None or not upgrade.splits_by_tokens(text):
         return text
-    checkpoint.verify([name for name in (layout.tree_file(0), "config.yaml") if name in checkpoint.files])
-    with closing(CheckpointReader(checkpoint)) as reader:
-        fingerprint = reader.state("fingerprint") if reader.has("fingerprint") else {}
-    return upgrade.with_split(text, checkpoint, fingerprint.get("content of train"))
+    checkpoint.verify([name for name in (layout.tree_file(0), layout.CONFIG) if name in checkpoint.files])
+    with CheckpointReader(checkpoint) as reader:
+        return upgrade.with_split(text, checkpoint, reader.fingerprints().get("content of train"))
 
 
 def data_seed_of(checkpoint: Checkpoint) -> int | None:
     """None if a script built the data. Every rank asks, so the tree's checksum is left to their shared check."""
     try:
-        with closing(CheckpointReader(checkpoint)) as reader:
+        with CheckpointReader(checkpoint) as reader:
             if reader.has("data_seed"):
                 return cast(int | None, reader.state("data_seed"))
     except (ValueError, FileNotFoundError):
         checkpoint.verify()  # names the damage
         raise
-    checkpoint.verify(["config.yaml"])
+    checkpoint.verify([layout.CONFIG])
     return upgrade.data_seed(checkpoint)

@@ -16,12 +16,13 @@ from onward.checkpoint import layout, tensor_files
 from onward.checkpoint.codec import Encoder
 from onward.checkpoint.frozen import FrozenFiles, Tensors, frozen_keys, task_keys
 from onward.checkpoint.layout import Scope
+from onward.checkpoint.reader import CheckpointReader, data_seed_of
 from onward.checkpoint.staging import Staging
 from onward.errors import RunError
 from onward.parallel.mesh import Mesh
 from onward.parallel.ranks import Ranks
 from onward.run import disk, files
-from onward.run.checkpoints import Checkpoint, file_entry
+from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint, file_entry
 
 _PARTS_A_SHARE = 16
 _SMALLEST_PART = 1 << 12  # bytes
@@ -77,6 +78,31 @@ def encode(states: Mapping[str, Any], mesh: Mesh) -> Contents:
     for table in tensors.values():
         tensor_files.check(table)
     return Contents(tensors, {layout.tree_file(rank): json.dumps(tree, allow_nan=False)}, frozen)
+
+
+def write_result(checkpoint: Checkpoint, info: Mapping[str, Any], folder: Path) -> None:
+    """The scored weights of `checkpoint` as a folder of weights alone, with all the `info` that builds their model."""
+    weights = Encoder(share=False)
+    rest = Encoder()
+    with CheckpointReader(checkpoint) as reader:
+        state = reader.model_state(scored=True)
+        tree = {
+            layout.WEIGHTS: {key: weights.encode(value, key) for key, value in state["weights"].items()},
+            "ties": rest.encode(state["ties"], "ties"),
+            "loop": {
+                "info": rest.encode(info, "info"),
+                "info_names": [],
+                "data_seed": data_seed_of(checkpoint),
+            },
+        }
+        own = {key: rest.encode(state[key], key) for key in ("buffers", "attributes")}
+        unscored = bool(reader.get("task", "own"))
+    tables = {layout.model_file(0, False): weights.tensors, layout.state_file(0): rest.tensors}
+    tables = {name: tensors for name, tensors in tables.items() if tensors}
+    for name, tensors in tables.items():
+        tensor_files.write(folder / name, tensors)
+    text = layout.weights_tree(tree, checkpoint.step, list(tables), **own, unscored=unscored)
+    (folder / WEIGHTS_TREE).write_text(text)
 
 
 def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:

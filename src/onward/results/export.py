@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onward.checkpoint import huggingface
+from onward.checkpoint import huggingface, layout
 from onward.checkpoint.reader import CheckpointReader, tokenizer_of
 from onward.config import fields, resolvers
 from onward.config.schema import Settings, settings_in
@@ -83,8 +83,8 @@ def export(run: CheckpointSource, target: Path, *, adapter: bool, scored: bool, 
 def _description(run: CheckpointSource, config: dict[str, Any]) -> dict[str, Any]:
     checkpoint = run.checkpoint
     text = None
-    if huggingface.FILE in checkpoint.files:
-        text = disk.read_bytes(checkpoint.path / huggingface.FILE).decode()
+    if layout.HUGGINGFACE in checkpoint.files:
+        text = disk.read_bytes(checkpoint.path / layout.HUGGINGFACE).decode()
     elif "model" in config:  # release 1 kept no description
         config = resolvers.resolve(config)
         info = loading.data_info(checkpoint)

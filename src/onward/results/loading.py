@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onward.backend import seeds
-from onward.checkpoint import huggingface
+from onward.checkpoint import huggingface, layout
 from onward.checkpoint.model_state import ModelState
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.config import fields, options, resolvers
@@ -127,9 +127,9 @@ def saved_tokenizer_json(checkpoint: Checkpoint) -> str | None:
 
 def saved_generation(checkpoint: Checkpoint) -> Any:
     """The generation config of a model of transformers, or None."""
-    if huggingface.FILE not in checkpoint.files:
+    if layout.HUGGINGFACE not in checkpoint.files:
         return None
-    saved = json.loads(disk.read_bytes(checkpoint.path / huggingface.FILE))["generation"]
+    saved = json.loads(disk.read_bytes(checkpoint.path / layout.HUGGINGFACE))["generation"]
     return saved and hf_extra("transformers").GenerationConfig(**saved)
 
 

@@ -1,5 +1,6 @@
 """The checkpoints of a run, as files: committing, verifying, choosing and pruning. Knows no tensors."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -11,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,7 +128,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """A folder that a user named: a whole checkpoint, which is verified, or its weights as MLflow keeps them."""
+        """Any folder that a user names: a whole checkpoint, which is verified, or its weights as MLflow keeps them."""
         names = disk.names(path)
         if "manifest.json" in names:
             checkpoint = cls.read(path)
@@ -161,6 +162,32 @@ class Checkpoint:
 
     def file(self, name: str) -> Path:
         return _locate(self.path, name)
+
+    def text(self, name: str) -> str | None:
+        """Of one of its files, which is verified first. None if it has no such file."""
+        if name not in self.files:
+            return None
+        self.verify([name])
+        return disk.read_bytes(self.path / name).decode()
+
+    def config(self) -> dict[str, Any]:
+        """The one that it was made with, as it is stored."""
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return disk.read_yaml(self.path / "config.yaml")
+
+    def tree(self, rank: int = 0) -> Any:
+        """A rank's state, less its tensors, to read and not to change. None for weights that came without one."""
+        name = WEIGHTS_TREE if self.has_only_weights else f"state.rank{rank}.json"
+        if name not in self._trees and name in self.files:
+            self._trees[name] = json.loads(disk.read_bytes(self.path / name))
+        return self._trees.get(name)
+
+    @cached_property
+    def _trees(self) -> dict[str, Any]:
+        return {}
 
     def verify(self, names: list[str] | None = None) -> None:
         for name in self.files if names is None else names:
@@ -245,7 +272,7 @@ class Checkpoints:
                 checkpoint.verify()
                 return checkpoint
             except DamagedError as error:
-                log.warning(f"{error}. Trying another checkpoint.")
+                log.warning(f"The run cannot go back to step {step}: {error}", extra={"kept": True})
         return None
 
     def choose(self, which: str) -> Checkpoint:

@@ -11,7 +11,7 @@ from typing import Any
 
 from onward.config import options, resolvers
 from onward.run import disk
-from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run
 from onward.run.record import Record
 
@@ -23,7 +23,7 @@ READ_ANEW = (
 
 def data_seed(checkpoint: Checkpoint) -> int | None:
     """Of a checkpoint from before `data_seed`: the data was built with the run's first `seed`, or by a script."""
-    config = disk.read_yaml(checkpoint.path / "config.yaml")
+    config = checkpoint.config()
     run = Run(checkpoint.path.parent.parent)
     first: Any = run.read().data_seed if run.exists() else None
     seed = config.get("seed", 0) if first is None else first
@@ -38,11 +38,7 @@ def splits_by_tokens(tokenizer: str) -> bool:
 def with_split(tokenizer: str, checkpoint: Checkpoint, fingerprint: str | None) -> str:
     """Such a tokenizer, with all that decided its run's split: the templates, the day and the settings."""
     saved = json.loads(tokenizer)
-    data = (
-        disk.read_yaml(checkpoint.path / "config.yaml").get("data")
-        if "config.yaml" in checkpoint.files
-        else None
-    )
+    data = checkpoint.config().get("data") if "config.yaml" in checkpoint.files else None
     given = {key: each for key, each in (data or {}).items() if key in ("context", "pack", "val_fraction")}
     split = {**resolvers.resolve(given), "files": saved.get("files", {}), "fingerprint": fingerprint}
     if data and data.get("val_path") is not None:
@@ -56,14 +52,29 @@ def with_split(tokenizer: str, checkpoint: Checkpoint, fingerprint: str | None) 
 
 def read_language_otherwise(checkpoint: Checkpoint) -> bool:
     """Whether a language recipe read this checkpoint's files when it still normalised, stripped and split them."""
-    tree = checkpoint.path / (WEIGHTS_TREE if checkpoint.has_only_weights else "state.rank0.json")
-    if not tree.exists() or "config.yaml" not in checkpoint.files:
+    if checkpoint.tree() is None or "config.yaml" not in checkpoint.files:
         return False
-    data = disk.read_yaml(checkpoint.path / "config.yaml").get("data") or {}
+    data = checkpoint.config().get("data") or {}
     recipe = str(data.get("_target_")).removeprefix("onward.recipes.")
     reads = recipe in ("text.text", "documents.documents", "lm.corpus.corpus", "lm.chat.chat")
     named = any(map(data.get, ("path", "val_path", "test_path", "sources")))
-    return reads and named and "verbatim_text" not in json.loads(disk.read_bytes(tree))["loop"]
+    return reads and named and "verbatim_text" not in checkpoint.tree()["loop"]
+
+
+def lacks_average(checkpoint: Checkpoint) -> bool:
+    """Whether it is a folder of weights that MLflow was given without the average or task behind its score."""
+    if not checkpoint.has_only_weights:
+        return False
+    if (tree := checkpoint.tree()) is None:
+        return "hooks.ema" in str(checkpoint.config().get("hooks"))
+    logged_model = "attributes" in tree or (checkpoint.path.parent.parent / "MLmodel").is_file()
+    return bool(tree.get("unscored")) and not logged_model  # whose weights are always the scored ones
+
+
+def has_recipe_data(checkpoint: Checkpoint) -> bool:
+    """For a checkpoint from before the recipes put all that they know of their data in its `info`."""
+    data = checkpoint.config().get("data") or {}
+    return str(data.get("_target_")).startswith("onward.recipes.")
 
 
 def earlier_paths(checkpoint: Checkpoint) -> list[Any]:

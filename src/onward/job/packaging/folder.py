@@ -4,20 +4,17 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from onward.checkpoint import huggingface, layout, tensor_files
-from onward.checkpoint.codec import Encoder
-from onward.checkpoint.reader import CheckpointReader, data_seed_of
+from onward.checkpoint import layout, writer
 from onward.config import options, trees
 from onward.job.packaging import code, serving
 from onward.recipes import generation
 from onward.results import imports, loading
 from onward.results.checkpoint_source import LOGGED_CODE, CheckpointSource
 from onward.run import changes, disk
-from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run
 from onward.train import from_config
 
@@ -38,11 +35,11 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     if "tokenizer.json" in checkpoint.files and loading.saved_tokenizer(checkpoint) is not None:
         info.pop("tokenizer", None)
         shutil.copyfile(path / "tokenizer.json", data / "tokenizer.json")
-    _write_weights(checkpoint, {**loading.saved_info(checkpoint), **info}, data)
-    if huggingface.FILE in checkpoint.files:
-        shutil.copyfile(path / huggingface.FILE, data / huggingface.FILE)
+    writer.write_result(checkpoint, {**loading.saved_info(checkpoint), **info}, data)
+    if layout.HUGGINGFACE in checkpoint.files:
+        shutil.copyfile(path / layout.HUGGINGFACE, data / layout.HUGGINGFACE)
         if config["model"]["_target_"] == _CAUSAL_LM:
-            about = json.loads(disk.read_bytes(path / huggingface.FILE))
+            about = json.loads(disk.read_bytes(path / layout.HUGGINGFACE))
             (data / loading.BASE_CONFIG).write_text(json.dumps(about["config"]))
     (data / "config.yaml").write_bytes(changes.shareable(path / "config.yaml"))
     copied = code.copy(trees.target_modules([{"model": config["model"]}]), folders, data / LOGGED_CODE)
@@ -55,30 +52,3 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
         "warnings": copied.warnings,
         "tokens": model.tokenizer and generation.usual_length(generation.is_chat(model.tokenizer)),
     }
-
-
-def _write_weights(checkpoint: Checkpoint, info: dict[str, Any], folder: Path) -> None:
-    weights = Encoder(share=False)
-    rest = Encoder()
-    with closing(CheckpointReader(checkpoint)) as reader:
-        scored = reader.scored_weights()
-        tree = {
-            layout.WEIGHTS: {key: weights.encode(value, key) for key, value in scored.items()},
-            "loop": {
-                "info": trees.without_secrets(rest.encode(info, "info")),
-                "info_names": [],
-                "data_seed": data_seed_of(checkpoint),
-            },
-            "step": checkpoint.step,
-            "unscored": reader.holds("holders/task") and bool(reader.read("holders/task")),
-        }
-        buffers = {key: scored.get(key, own) for key, own in reader.read("buffers").items()}
-        tree["buffers"] = rest.encode(buffers, "buffers")
-        for key in ("ties", "attributes"):
-            if reader.holds(key):
-                tree[key] = rest.encode(reader.read(key), key)
-    tables = {layout.model_file(0, False): weights.tensors, layout.state_file(0): rest.tensors}
-    tables = {name: tensors for name, tensors in tables.items() if tensors}
-    for name, tensors in tables.items():
-        tensor_files.write(folder / name, tensors)
-    (folder / WEIGHTS_TREE).write_text(json.dumps({**tree, "files": list(tables)}))
