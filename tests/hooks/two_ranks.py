@@ -21,7 +21,7 @@ from onward.hooks.system import System
 from onward.recipes.classifiers import CNN
 from onward.recipes.classify import Classify
 from onward.recipes.gpt import GPT
-from onward.recipes.images import Images
+from onward.recipes.image_folder import Images
 from onward.recipes.next_token import NextToken
 from onward.recipes.orders import Weighted
 from onward.recipes.text import text

@@ -50,7 +50,13 @@ SAVED = {
 def test_every_way_of_saving_gives_the_clean_text(tmp_path, monkeypatch, form, name, content):
     expected = text(write(tmp_path / "clean.txt", CLEAN)).train.fingerprint
     monkeypatch.setattr(text_files, "PIECE", 7)  # so that pieces end inside CRLFs and before marks
-    data = text(write(tmp_path / name, SAVED[form](content)))
+    file = write(tmp_path / name, SAVED[form](content))
+    encoding = form[-6:] if form.endswith(("utf-16", "utf-32")) else None
+    if encoding:
+        with pytest.raises(InputError, match=r"is not UTF-8 text.*data\.encoding=utf-16"):
+            text(file)
+        assert text(file, as_before=True).train.fingerprint == expected
+    data = text(file, encoding=encoding)
     assert whole_text(data) == CLEAN
     assert data.train.fingerprint == expected
 
@@ -72,11 +78,24 @@ def test_a_folder_or_glob_is_its_files_in_name_order(tmp_path, monkeypatch, path
     monkeypatch.setenv("HOME", str(tmp_path))
     folder = tmp_path / "mes données [1]"
     write(folder / "c.txt", CLEAN[900:])
-    write(folder / "b" / "deep.TXT", CLEAN[300:900].encode("utf-16"))
+    write(folder / "b" / "deep.TXT", CLEAN[300:900].encode("utf-8-sig"))
     write(folder / "a.txt", CLEAN[:300])
     for stray in ("._a.txt", ".git/x.txt", "cover.png", "README.md"):
         write(folder / stray, b"\x00\x05\x16")
     assert whole_text(text(path)) == CLEAN
+
+
+def test_marked_utf8_is_read_as_such_among_files_of_a_named_encoding(tmp_path):
+    write(tmp_path / "a.txt", "déjà vu\n".encode("cp1252") * 50)
+    write(tmp_path / "b.txt", CLEAN.encode("utf-8-sig"))
+    assert whole_text(text(tmp_path, encoding="cp1252")) == "déjà vu\n" * 50 + CLEAN
+
+
+def test_a_table_in_another_encoding_is_refused_and_not_taken_for_notes(tmp_path):
+    write(tmp_path / "a.txt", CLEAN)
+    write(tmp_path / "b.csv", "text\nmore\n".encode("utf-16"))
+    with pytest.raises(InputError, match=r"b\.csv is not UTF-8"):
+        text(tmp_path)
 
 
 def test_text_that_begins_like_the_mark_of_utf7_is_still_utf8(tmp_path):
@@ -100,7 +119,9 @@ def test_an_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, c
         ("a.txt", "\ufeff \r\n", {}, "is empty"),
         ("a.txt", "short", {}, "too short for data.context=64"),
         ("a.txt", "ascii".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
-        ("a.txt", CLEAN.encode("utf-16")[:-1], {}, "cut short"),
+        ("a.txt", CLEAN.encode("utf-16")[:-1], {"encoding": "utf-16"}, "cut short"),
+        ("a.txt", "ascii".encode("utf-16"), {"encoding": "cp1252"}, "is not cp1252 text"),
+        ("a.json", "[{}]".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
         ("a.txt", CLEAN, {"encoding": "klingon"}, "not a text encoding"),
         ("a.txt", CLEAN, {"context": 0}, "data.context=0"),
         ("a.txt", CLEAN, {"stride": "wide"}, "data.stride=wide"),
@@ -185,7 +206,7 @@ def parquet(**columns):
 
 PACKED = {
     "a.txt.gz": gzip.compress(CLEAN.encode()),
-    "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-16")),
+    "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-8-sig")),
     "c.json.xz": lzma.compress(RECORDS.encode()),
     "d.txt.bz2": bz2.compress(CLEAN.encode("utf-8-sig")),
     "e.parquet": parquet(id=range(40), text=LINES),
@@ -202,6 +223,22 @@ def test_a_folder_is_not_read_twice_for_its_archives(tmp_path):
     write(tmp_path / "a.txt.gz", PACKED["a.txt.gz"])
     write(tmp_path / "a.txt", CLEAN)
     assert whole_text(text(tmp_path)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("packed.txt", gzip.compress(CLEAN.encode("utf-16"))),
+        ("unpacked.jsonl.gz", RECORDS),
+        ("table.txt", PACKED["e.parquet"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
+)
+def test_a_file_under_a_wrong_suffix_is_read_only_for_a_run_that_began_on_it(tmp_path, name, content):
+    file = write(tmp_path / name, content)
+    assert whole_text(text(file, as_before=True)) == CLEAN
+    with pytest.raises(InputError, match=name):
+        text(file)
 
 
 CHAT = [{"role": "user", "content": "Hello"}]

@@ -12,8 +12,7 @@ from onward import InputError
 from onward.recipes.classifiers import CNN, MLP
 from onward.recipes.classify import Classify
 from onward.recipes.idx import idx
-from onward.recipes.image_folder import image_folder
-from onward.recipes.images import Images
+from onward.recipes.image_folder import Images, image_folder
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 5, 4), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 0, 1, 2], np.uint8)
@@ -213,3 +212,17 @@ def test_a_grey_image_with_negative_values_is_refused(tmp_path):
         Image.fromarray(np.array([[-1000, 3000]], np.int32)).save(tmp_path / name / "scan.tif")
     with pytest.raises(InputError, match=r"scan\.tif: it has negative"):
         image_folder(tmp_path)
+
+
+def test_images_that_validate_are_no_test_set_for_a_new_run(tmp_path, caplog):
+    for name in ("train/cat", "train/dog", "test/cat", "test/dog"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / name / "1.png")
+    tested = tmp_path / "test"
+    with pytest.raises(InputError, match="would also choose the best checkpoint"):
+        image_folder(tmp_path, test_path=tested)
+    assert len(image_folder(tmp_path, val_path=tested, test_path=tested).test) == 2
+    assert not caplog.text
+    assert len(image_folder(tmp_path, test_path=tested, class_names=["cat", "dog"]).test) == 2
+    assert len(image_folder(tmp_path, test_path=tested, as_before=True).test) == 2
+    assert caplog.text.count("would also choose") == 2

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from onward import signals
-from onward.recipes.lm.preparing import NOT_PREPARED as NOT_PREPARED
-from onward.recipes.lm.preparing import check_only, keep_alive
+from onward.recipes.lm.cache import NOT_PREPARED as NOT_PREPARED
+from onward.recipes.lm.cache import check_only, keep_alive
 from onward.run import lifecycle
 from onward.run.directory import Run
 

@@ -5,7 +5,6 @@ replies are found by rendering the conversation again with a marker in place of 
 """
 
 import json
-import logging
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
@@ -17,8 +16,6 @@ from typing import Any, NamedTuple
 from onward import InputError
 from onward.recipes.checks import hf_extra
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, as_transformers
-
-log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 # Digits survive any filter on the content, and templates have no such text of their own.
@@ -32,6 +29,7 @@ THOUGHT = dict.fromkeys(REASONING, MARKER.format(1))
 # Such as </think> and [THINK], at which a template may cut a reply.
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 CLOCK = re.compile(r"\A\{%- macro strftime_now\(format\) %\}.*?\{% endmacro %\}\{\{ '' \}\}")
+DAY = date(2024, 7, 26)  # what Llama 3's templates print where they have no clock
 NO_TEMPLATE = (
     "The tokenizer has no chat template. Use the model's instruction-tuned version, or set data.template "
     "to a .jinja file or to a model that has one."
@@ -57,10 +55,6 @@ class Row(NamedTuple):
     replies: list[Reply]
 
 
-def is_dated(template: str) -> bool:
-    return bool(CLOCK.match(template))
-
-
 def dated(template: str, day: date) -> str:
     """The template with a clock of its own that stands at `day`, so that transformers too renders it alike."""
     template = CLOCK.sub("", template)
@@ -71,19 +65,21 @@ def dated(template: str, day: date) -> str:
     return "{%- macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}{{ '' }}" + template
 
 
+def set_date(tokenizer: Pretrained, day: date, *, replace: bool) -> None:
+    """Stop the clock of each of its templates. With `replace`, also that of one which stands already."""
+    for name, text in tokenizer.files.items():
+        if name.endswith(".jinja") and (replace or not CLOCK.match(text)):
+            tokenizer.files[name] = dated(text, day)
+
+
 class Template:
     """Owns a tokenizer's chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, loaded: Any = None, lenient: bool = False) -> None:
-        """`loaded` is `as_transformers(tokenizer)`, if that is at hand.
-
-        `lenient` is for a run that has been training on what the template leaves of a last reply, and must go on.
-        """
+    def __init__(self, tokenizer: Tokenizer, loaded: Any = None) -> None:
+        """`loaded` is `as_transformers(tokenizer)`, if that is at hand."""
         if not isinstance(tokenizer, Pretrained | Slow):
             raise InputError(NO_TEMPLATE)
         self.tokenizer = tokenizer
-        self._lenient = lenient
-        self._warned = False
         self._loaded = as_transformers(tokenizer) if loaded is None else loaded
         if not self._loaded.chat_template:
             raise InputError(NO_TEMPLATE)
@@ -200,9 +196,6 @@ class Template:
         if (spans := self._by_contents(text, messages, options)) is None:
             spans = {}
             faults = self._losses(messages, options, turns)
-        if self._lenient and (lost := faults.pop(len(messages) - 1, None)) and not self._warned:
-            log.warning(f"This data is read as when its run began. {lost}", extra={"kept": True})
-            self._warned = True
         replies = []
         for turn in (turn for turn in turns if turn not in faults):
             try:

@@ -1,12 +1,52 @@
 """Refusals that recipes and hooks share. Their arguments are read as Onward's own settings are."""
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from types import ModuleType, NoneType
+from typing import Annotated, Any, ParamSpec, TypeVar, get_args, get_origin
 
 from onward import InputError
 from onward.config.fields import check
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# For `checked`: a type, its least value, and what it stays below.
+Count = Annotated[int, 1, math.inf]
+Whole = Annotated[int, 0, math.inf]
+Amount = Annotated[float, 0, math.inf]
+Fraction = Annotated[float, 0, 1]
+
+
+def checked(section: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Converts and checks each argument that is annotated with `bool` or a type above, as a key of `section`."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        signature = inspect.signature(function)
+
+        @wraps(function)
+        def call(*arguments: P.args, **named: P.kwargs) -> T:
+            bound = signature.bind(*arguments, **named)
+            for name, value in bound.arguments.items():
+                hint = signature.parameters[name].annotation
+                bound.arguments[name] = _converted(f"{section}.{name}", value, hint)
+            return function(*bound.args, **bound.kwargs)
+
+        return call
+
+    return decorate
+
+
+def _converted(key: str, value: object, hint: Any) -> Any:
+    if get_args(hint)[1:] == (NoneType,):
+        return None if value is None else _converted(key, value, get_args(hint)[0])
+    if get_origin(hint) is Annotated:
+        kind, least, below = get_args(hint)
+        return check(key, value, kind, least=least, below=below)
+    return check(key, value, bool) if hint is bool else value
 
 
 def whole(key: str, value: object, least: int = 1) -> int:
@@ -18,8 +58,8 @@ def number(key: str, value: object, below: float = math.inf) -> float:
     return float(check(key, value, float, least=0, below=below))
 
 
-def flag(key: str, value: object) -> bool:
-    return bool(check(key, value, bool))
+def unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions.")
 
 
 def pair(task: str, batch: Any) -> tuple[Any, Any]:
@@ -45,3 +85,8 @@ def hf_extra(module: str) -> ModuleType:
             f"This recipe needs {module}, from Onward's hf extra. "
             "In Onward's checkout, run: pip install -e '.[hf]'"
         ) from None
+
+
+def first_line(error: object) -> str:
+    """Of a library's message, to stand within one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

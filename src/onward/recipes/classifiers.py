@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import InputError
-from onward.recipes.checks import number, whole
+from onward.recipes.checks import Count, Fraction, checked, whole
 
 Sizes = Sequence[int] | int
 
@@ -24,7 +24,7 @@ def dimensions(model: str, input_shape: Sizes | None, num_classes: int | None) -
             f"model={model} needs an input shape and a number of classes, and the data does not give them. "
             "Set model.input_shape and model.num_classes, or choose another model."
         )
-    return sizes("model.input_shape", input_shape), whole("model.num_classes", num_classes)
+    return sizes("model.input_shape", input_shape), num_classes
 
 
 def input_error(expected: list[int], x: Tensor) -> InputError:
@@ -39,18 +39,19 @@ def input_error(expected: list[int], x: Tensor) -> InputError:
 class MLP(nn.Module):
     """Hidden layers and a linear head. It flattens each sample, whatever its shape."""
 
+    @checked("model")
     def __init__(
         self,
         input_shape: Sizes | None = None,
-        num_classes: int | None = None,
+        num_classes: Count | None = None,
         hidden: Sizes = (256, 128),
-        dropout: float = 0.0,
+        dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()
         self.input_shape, classes = dimensions("mlp", input_shape, num_classes)
         widths = [math.prod(self.input_shape), *sizes("model.hidden", hidden)]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self.dropout = nn.Dropout(number("model.dropout", dropout, below=1))
+        self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(widths[-1], classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,12 +67,13 @@ class MLP(nn.Module):
 class CNN(nn.Module):
     """A stage for each of `channels`, which halves the image, and then a linear head."""
 
+    @checked("model")
     def __init__(
         self,
         input_shape: Sizes | None = None,
-        num_classes: int | None = None,
+        num_classes: Count | None = None,
         channels: Sizes = (32, 64, 128),
-        dropout: float = 0.0,
+        dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()
         self.input_shape, classes = dimensions("cnn", input_shape, num_classes)
@@ -92,7 +94,7 @@ class CNN(nn.Module):
             for before, after in pairwise(widths)
         )
         area = math.prod(math.ceil(side / 2 ** len(self.stages)) for side in self.input_shape[1:])
-        self.dropout = nn.Dropout(number("model.dropout", dropout, below=1))
+        self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(widths[-1] * area, classes)
 
     def forward(self, x: Tensor) -> Tensor:

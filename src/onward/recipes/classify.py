@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onward import Hook, InputError, Loss, Trainer
-from onward.recipes.checks import number, pair
-from onward.recipes.generation import logits_of
+from onward.recipes.checks import Fraction, checked, pair
+from onward.recipes.probes import logits_of
 from onward.recipes.windows import PADDING
 
 
@@ -17,8 +17,9 @@ class Classify(Hook):
 
     self_contained = True
 
-    def __init__(self, label_smoothing: float = 0.0) -> None:
-        self.label_smoothing = number("task.label_smoothing", label_smoothing, below=1)
+    @checked("task")
+    def __init__(self, label_smoothing: Fraction = 0.0) -> None:
+        self.label_smoothing = label_smoothing
         self._classes: int | None = None
         self._names: Sequence[str] | None = None
 

@@ -1,6 +1,5 @@
 """Text from a language model: what it is given, where it stops, and how its tokens are read."""
 
-import inspect
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from onward import InputError
 from onward.errors import RunError
 from onward.recipes.chat_template import Message, Template, shared_start
 from onward.recipes.checks import number, whole
+from onward.recipes.probes import context_of, logits_of, parameters, unwrapped, uses_flash
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
 
 log = logging.getLogger(__name__)
@@ -65,28 +65,10 @@ class Prompter:
     def _opening(self, text: str) -> list[int]:
         tokenizer = self.tokenizer
         ids = list(tokenizer.encode(text))
-        if isinstance(tokenizer, Pretrained | Slow) and ids[-1:] == tokenizer.encode("")[-1:] == [
-            tokenizer.end
-        ]:
+        closes = isinstance(tokenizer, Pretrained | Slow) and tokenizer.encode("")[-1:] == [tokenizer.end]
+        if closes and ids[-1:] == [tokenizer.end]:
             ids.pop()  # this tokenizer closes every text, but the prompt is to go on
         return ids
-
-
-def logits_of(output: Any) -> Tensor:
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor):
-        raise InputError(
-            f"The model returned a {type(output).__name__}, but the task needs logits. "
-            "Return a tensor or an object with .logits, or write a task for this model."
-        )
-    return logits
-
-
-def context_of(model: nn.Module) -> int | None:
-    """The longest sequence that the model takes, if it says."""
-    config = getattr(model, "config", None)
-    limit = getattr(model, "context", None) or getattr(config, "max_position_embeddings", None)
-    return limit if isinstance(limit, int) else None
 
 
 def sample_token(logits: Tensor, temperature: float, top_k: int | None) -> int:
@@ -157,11 +139,10 @@ class Cached:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        takes = inspect.signature(base.forward).parameters
+        takes = parameters(model)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         # Bamba does not count on from its cache. Learned positions, as RoBERTa's, need not start at 0.
-        self._counts = "position_ids" in takes and hasattr(base.config, "rope_parameters")
+        self._counts = "position_ids" in takes and hasattr(unwrapped(model).config, "rope_parameters")
         self._past: dict[str, Any] = {}
 
     def __call__(self, ids: Tensor) -> Any:
@@ -231,8 +212,7 @@ def said(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
 def as_served(model: nn.Module) -> AbstractContextManager[Any]:
     """Without the run's autocast, which no logged or exported model has, unless the model cannot do without."""
     weights = list(model.parameters())
-    flash = "flash" in str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
-    if flash or any(each.element_size() < 4 for each in weights):
+    if uses_flash(model) or any(each.element_size() < 4 for each in weights):
         return nullcontext()
     return torch.autocast(weights[0].device.type, enabled=False)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onward import InputError
-from onward.recipes.checks import flag, number, whole
+from onward.recipes.checks import Amount, Count, Fraction, Whole, checked
 
 Angles = tuple[Tensor, Tensor]
 
@@ -106,21 +106,22 @@ class GPT(nn.Module):
     With `position_ids`, each 0 among them begins a document that sees nothing before it.
     """
 
+    @checked("model")
     def __init__(
         self,
-        vocab_size: int | None = None,
-        context: int | None = None,
-        layers: int = 4,
-        heads: int = 4,
-        width: int = 128,
-        dropout: float = 0.0,
+        vocab_size: Count | None = None,
+        context: Count | None = None,
+        layers: Count = 4,
+        heads: Count = 4,
+        width: Count = 128,
+        dropout: Fraction = 0.0,
         bias: bool = False,
         tied: bool = True,
         rotary: bool = False,
         qk_norm: bool = False,
         activation: str = "gelu",
-        bigrams: int = 0,
-        init_std: float = 0.02,
+        bigrams: Whole = 0,
+        init_std: Amount = 0.02,
     ) -> None:
         super().__init__()
         if vocab_size is None:
@@ -128,17 +129,10 @@ class GPT(nn.Module):
                 "model=gpt needs a vocabulary, and the data does not give one. "
                 "Set model.vocab_size if the data is token ids; otherwise choose another model."
             )
-        self.vocab_size = whole("model.vocab_size", vocab_size)
-        self.context = 1024 if context is None else whole("model.context", context)
-        layers = whole("model.layers", layers)
-        heads = whole("model.heads", heads)
-        width = whole("model.width", width)
-        dropout = number("model.dropout", dropout, below=1)
-        bias = flag("model.bias", bias)
-        qk_norm = flag("model.qk_norm", qk_norm)
-        self.std = number("model.init_std", init_std)
+        self.vocab_size = vocab_size
+        self.context = context or 1024
+        self.std = init_std
         self.head_size = width // heads
-        rotary = flag("model.rotary", rotary)
         if width % (multiple := 2 * heads if rotary else heads):
             raise InputError(
                 f"model.width={width} cannot be split over model.heads={heads}. "
@@ -149,8 +143,7 @@ class GPT(nn.Module):
         nonlinear = nn.GELU if activation == "gelu" else SquaredReLU
 
         self.embedding = nn.Embedding(self.vocab_size, width)
-        rows = whole("model.bigrams", bigrams, least=0)
-        self.bigrams = nn.Embedding(rows, width) if rows else None
+        self.bigrams = nn.Embedding(bigrams, width) if bigrams else None
         self.positions = None if rotary else nn.Embedding(self.context, width)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(
@@ -159,7 +152,7 @@ class GPT(nn.Module):
         )
         self.norm = nn.LayerNorm(width, bias=bias)
         self.head = nn.Linear(width, self.vocab_size, bias=False)
-        if flag("model.tied", tied):
+        if tied:
             self.head.weight = self.embedding.weight
         self.reset_parameters()
 

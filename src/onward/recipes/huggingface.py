@@ -13,7 +13,7 @@ from torch import nn
 
 from onward import InputError, tokenizer_json
 from onward.errors import abridge
-from onward.recipes.checks import flag, hf_extra, number, whole
+from onward.recipes.checks import Count, Whole, checked, first_line, hf_extra, number
 from onward.recipes.tokenizers import Pretrained, from_info, from_json
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,7 @@ def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
 
 
 def unloadable(key: str, name: object, cause: object) -> InputError:
-    first_line = str(cause).strip().partition("\n")[0].rstrip(".")
-    return InputError(f"{key}={name} cannot be loaded: {first_line}. Check the name or folder.")
+    return InputError(f"{key}={name} cannot be loaded: {first_line(cause)}. Check the name or folder.")
 
 
 def from_config(name: str, **options: Any) -> nn.Module:
@@ -56,6 +55,17 @@ def from_config(name: str, **options: Any) -> nn.Module:
     except ValueError as error:
         raise unloadable("model.name", name, error) from None
     return model
+
+
+def data_tokenizer(name: object, saved: str | None) -> Pretrained:
+    """The tokenizer that the weights were trained with, or else the one that `data.tokenizer` names."""
+    tokenizer = pretrained_tokenizer("data.tokenizer", name) if saved is None else from_json(saved)
+    if not isinstance(tokenizer, Pretrained):
+        raise InputError(
+            "These weights were not trained with a tokenizer.json, which this data needs. "
+            "Use the data that they were trained on: for characters, data=text."
+        )
+    return tokenizer
 
 
 def pretrained_tokenizer(key: str, name: object) -> Pretrained:
@@ -108,7 +118,9 @@ def bare_tokenizer(key: str, path: Path) -> Pretrained:
     return Pretrained(backend, special[0] if end is None else end)
 
 
-def load(name: str, weights: bool, dtype: Any, attention: str | None) -> tuple[Any, list[str]]:
+def load(
+    name: str, weights: bool, dtype: Any, attention: str | None, decoder_only: bool
+) -> tuple[Any, list[str]]:
     """The model, and the parameters that its files lack."""
     folder = Path(str(name)).expanduser()
     if (
@@ -124,10 +136,11 @@ def load(name: str, weights: bool, dtype: Any, attention: str | None) -> tuple[A
     # Of these the library would load the decoder alone, or an encoder that sees what it is to predict.
     masked = type(config) in hf_extra("transformers").MODEL_FOR_MASKED_LM_MAPPING
     causal = getattr(config, "is_decoder", True) or getattr(config, "causal", False)
-    if config.is_encoder_decoder or (masked and not causal):
+    if decoder_only and (config.is_encoder_decoder or (masked and not causal)):
         kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
         raise InputError(
-            f"model.name={name} is an {kind}. model=causal_lm needs a decoder-only language model."
+            f"model.name={name} is an {kind}. model=causal_lm needs a decoder-only language model. "
+            "To carry on a script's run that has trained this one, pass decoder_only=False."
         )
     # A login node may lack the GPU and the package that a kernel needs.
     tried = attention is not None and (attention in PLAIN_ATTENTION or not shapes_only.get())
@@ -148,18 +161,20 @@ def load(name: str, weights: bool, dtype: Any, attention: str | None) -> tuple[A
         ) from None
 
 
+@checked("model")
 def causal_lm(
     name: str,
-    lora_rank: int = 0,
+    lora_rank: Whole = 0,
     lora_alpha: float | None = None,
     lora_dropout: float = 0.0,
     lora_targets: str | list[str] = "all-linear",
     dtype: str | None = "float32",
     attention: str | None = None,
     pretrained: bool = True,
-    vocab_size: int | None = None,
+    vocab_size: Count | None = None,
     tokenizer: Any = None,
     new_token_ids: list[int] | None = None,
+    decoder_only: bool = True,
 ) -> nn.Module:
     """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects.
 
@@ -170,7 +185,6 @@ def causal_lm(
         raise InputError(
             "memory.meta_init would replace the weights of model=causal_lm with random ones. Turn it off."
         )
-    rank = whole("model.lora_rank", lora_rank, least=0)
     frozen = DTYPES.get(str(dtype or "float32").removeprefix("torch."))
     if frozen is None:
         raise InputError(f"model.dtype={dtype} is unknown. Write float32, bfloat16, float16 or auto.")
@@ -178,18 +192,18 @@ def causal_lm(
         raise InputError(
             f"model.attention={attention} is unknown. Write sdpa, eager, flex_attention or flash_attention_2."
         )
-    if not rank and frozen != torch.float32 and not shapes_only.get():
+    if not lora_rank and frozen != torch.float32 and not shapes_only.get():
         log.info(f"Without LoRA all weights train, so model.dtype={dtype} leaves them in float32.")
-    weights = flag("model.pretrained", pretrained) and not os.path.isfile(os.path.expanduser(str(name)))
+    weights = pretrained and not os.path.isfile(os.path.expanduser(str(name)))
     if not weights and Path(str(name)).suffix in (".safetensors", ".bin"):
         raise InputError(f"model.name={name} is a file of weights. Name its folder.")
     if not weights and not shapes_only.get():
         log.info(f"The model is built from the config of {name}, with random weights.")
     # Small updates vanish in half-precision weights, so peft too keeps its adapters in float32.
-    model, missing = load(name, weights, frozen if rank else torch.float32, attention)
+    model, missing = load(name, weights, frozen if lora_rank else torch.float32, attention, decoder_only)
     if missing:
         lack = f"model.name={name} has no weights for {abridge(missing, 3)}"
-        if rank:
+        if lora_rank:
             raise InputError(
                 f"{lack}, which LoRA would leave random. Name a language model, or set model.lora_rank=0."
             )
@@ -197,21 +211,23 @@ def causal_lm(
     for config in (model.config, model.config.get_text_config()):
         config.use_cache = False
     rows = model.get_input_embeddings().weight.size(0)
-    size = rows if vocab_size is None else max(rows, whole("model.vocab_size", vocab_size))
+    size = max(rows, vocab_size or 0)
     if weights and tokenizer is None and size > 1.1 * rows:
         raise InputError(
             f"The data has {size} tokens and {name} has {rows}, so its ids seem to be another tokenizer's. "
             "Tokenize it with the model's own, or set model.pretrained=false."
         )
     if new_token_ids is None:
-        changed = unknown_ids(name, tokenizer, grows=size > rows) if weights and (rank or size > rows) else []
+        changed = (
+            unknown_ids(name, tokenizer, grows=size > rows) if weights and (lora_rank or size > rows) else []
+        )
         new_token_ids = sorted({*changed, *range(rows, size)})
     if size > rows:
         model.resize_token_embeddings(size, mean_resizing=weights and not shapes_only.get())
-    if rank:
-        alpha = 2 * rank if lora_alpha is None else number("model.lora_alpha", lora_alpha)
+    if lora_rank:
+        alpha = 2 * lora_rank if lora_alpha is None else number("model.lora_alpha", lora_alpha)
         dropout = number("model.lora_dropout", lora_dropout, below=1)
-        model = adapt(model, lora_targets, new_token_ids, r=rank, lora_alpha=alpha, lora_dropout=dropout)
+        model = adapt(model, lora_targets, new_token_ids, r=lora_rank, lora_alpha=alpha, lora_dropout=dropout)
     return cast(nn.Module, model.train())
 
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from onward import Data, InputError
 from onward.errors import abridge
-from onward.recipes.image_folder import test_images
-from onward.recipes.images import Images
-from onward.recipes.paths import expand, files_below, find_folder, unreadable
+from onward.recipes.checks import unreadable
+from onward.recipes.files import expand, files_below, find_folder
+from onward.recipes.image_folder import Images, test_images
 from onward.recipes.windows import PADDING, collate
 
 

@@ -3,22 +3,26 @@
 import logging
 import struct
 import unicodedata
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+from torch.nn import functional as F
 
 from onward import Data, InputError
 from onward.errors import abridge
-from onward.recipes.checks import flag, number, whole
-from onward.recipes.images import Images
+from onward.recipes.checks import Count, Fraction, Whole, checked
+from onward.recipes.files import files_below, find_folder, visible
 from onward.recipes.orders import Weighted
-from onward.recipes.paths import files_below, find_folder, visible
-from onward.recipes.windows import PADDING, collate
+from onward.recipes.windows import PADDING, collate, digest
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,45 @@ UPRIGHT = {  # by EXIF's orientation
     8: Image.Transpose.ROTATE_90,
 }
 Classes = dict[str, list[Path]]
+
+
+class Images:
+    """`pixels` are bytes, shaped (image, channel, row, column). Samples are floats from 0 to 1, and a label.
+
+    `flip` mirrors half of the images, and `shift` moves each by up to that many pixels both ways.
+    """
+
+    @checked("data")
+    def __init__(
+        self, pixels: NDArray[np.uint8], labels: NDArray[Any], flip: bool = False, shift: Whole = 0
+    ) -> None:
+        self.pixels = pixels
+        self.labels = labels.astype(np.int64)
+        self.flip = flip
+        self.shift = shift
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.pixels, self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        images, labels = self.__getitems__([index])
+        return images[0], labels[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        chosen = np.asarray(indices)
+        images = torch.from_numpy(self.pixels[chosen])
+        count, _, height, width = images.shape
+        if self.shift:
+            crops = F.pad(images, (self.shift,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+            top, left = torch.randint(2 * self.shift + 1, (2, count))
+            images = crops[torch.arange(count), :, top, left]
+        if self.flip:
+            images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(-1), images)
+        return images / 255, torch.from_numpy(self.labels[chosen])
 
 
 def list_classes(folder: Path) -> Classes:
@@ -154,8 +197,6 @@ def labels_of(classes: Classes, names: list[str]) -> NDArray[np.int64]:
 class ImageFiles(Images):
     """Test images, whose predictions name their files."""
 
-    leak: str | None = None  # why a new run must not be tested on them
-
     def __init__(self, files: list[Path], labels: NDArray[np.int64], size: int, channels: int) -> None:
         super().__init__(load(files, size, channels), labels)
         self.files = files
@@ -198,22 +239,22 @@ def _info(shape: list[int], names: list[str]) -> dict[str, Any]:
     return {"input_shape": shape, "num_classes": len(names), "class_names": names}
 
 
+@checked("data")
 def image_folder(
     path: str | None = None,
-    size: int = 32,
-    channels: int = 3,
-    val_fraction: float = 0.1,
+    size: Count = 32,
+    channels: Count = 3,
+    val_fraction: Fraction = 0.1,
     val_path: str | None = None,
     flip: bool = False,
-    shift: int = 0,
+    shift: Whole = 0,
     balanced: bool = False,
     test_path: str | None = None,
     class_names: list[str] | None = None,
+    as_before: bool = False,
 ) -> Data:
     """`class_names` are those of a trained model. They keep their order, and other classes are left out."""
-    size = whole("data.size", size)
-    val_fraction = number("data.val_fraction", val_fraction, below=1)
-    if (channels := whole("data.channels", channels)) not in (1, 3):
+    if channels not in (1, 3):
         raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
     shape = [channels, size, size]
     if class_names and test_path is not None and not Path(str(path)).expanduser().exists():
@@ -227,6 +268,16 @@ def image_folder(
         beside = (parts[name] for name in ("val", "valid", "validation", "test") if name in parts)
         folder = parts["train"]
         val_folder = val_folder or next(beside, None)
+    validates_on_test = val_path is None and val_folder is not None and val_folder == parts.get("test")
+    tested = None if test_path is None else find_folder("data.test_path", test_path)
+    if tested and validates_on_test and parts["test"].samefile(tested):
+        leak = (
+            f"{path} has no val folder, so the test images would also choose the best checkpoint. "
+            f"Set data.path={folder} to validate on a share of the training images."
+        )
+        if not (class_names or as_before):
+            raise InputError(f"{leak} To go on as it is, name them as data.val_path too.")
+        log.warning(leak, extra={"kept": True})  # these weights are trained already
 
     classes = list_classes(folder)
     names = class_names or list(classes)
@@ -250,12 +301,6 @@ def image_folder(
     pixels = load(files, size, channels)
     train = Images(pixels[: len(labels)], labels, flip, shift)
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
-    order = Weighted(1 / np.bincount(train.labels)[train.labels]) if flag("data.balanced", balanced) else None
+    order = Weighted(1 / np.bincount(train.labels)[train.labels]) if balanced else None
     test = None if test_path is None else test_images(test_path, names, size, channels)
-    validates_on_test = val_path is None and val_folder is not None and val_folder == parts.get("test")
-    if test and validates_on_test and parts["test"].samefile(find_folder("data.test_path", test_path)):
-        test.leak = (
-            f"{path} has no val folder, so the test images would also choose the best checkpoint. "
-            f"Set data.path={folder} to validate on a share of the training images."
-        )
     return Data(train, val, test=test, collate=collate, order=order, info=_info(shape, names))

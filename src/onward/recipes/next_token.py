@@ -12,11 +12,10 @@ from torch.nn import functional as F
 
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
-from onward.recipes.checks import pair, whole
-from onward.recipes.generation import context_of, logits_of, show
-from onward.recipes.lm import packs, predictions, probes
-from onward.recipes.lm.chunked import ChunkedHead, find_head
-from onward.recipes.lm.own_loss import AuxiliaryLoss, find_auxiliary
+from onward.recipes import probes, prompts
+from onward.recipes.checks import Count, Whole, checked, pair
+from onward.recipes.chunked_loss import ChunkedHead, find_head
+from onward.recipes.generation import show
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
 
@@ -33,16 +32,16 @@ class NextToken(Hook):
     """
 
     self_contained = True
-
     perplexity = True
     generates = True  # so `predict` is given a dataset's `prompts()`
 
+    @checked("task")
     def __init__(
-        self, sample_tokens: int = 300, chunk: int | None = None, predict_tokens: int | None = None
+        self, sample_tokens: Whole = 300, chunk: Whole | None = None, predict_tokens: Count | None = None
     ) -> None:
-        self.sample_tokens = whole("task.sample_tokens", sample_tokens, least=0)
-        self.chunk = None if chunk is None else whole("task.chunk", chunk, least=0)
-        self.predict_tokens = None if predict_tokens is None else whole("task.predict_tokens", predict_tokens)
+        self.sample_tokens = sample_tokens
+        self.chunk = chunk
+        self.predict_tokens = predict_tokens
         self._info: Mapping[str, Any] = {}
         self._vocab_size = 0
         self._model: nn.Module | None = None  # the one that was examined
@@ -59,7 +58,7 @@ class NextToken(Hook):
         self._vocab_size = info.get("vocab_size") or 0
         if (size := probes.vocabulary_of(model)) and size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
-        if (limit := context_of(model)) and limit < (info.get("context") or 0):
+        if (limit := probes.context_of(model)) and limit < (info.get("context") or 0):
             raise InputError(
                 f"The data has a context of {info['context']} tokens, but the model takes {limit} at most. "
                 "Lower data.context, or raise the model's."
@@ -81,8 +80,8 @@ class NextToken(Hook):
         if not (packed or chunked or probes.is_transformers(model)):
             return
         with evaluating():
-            self._auxiliary = find_auxiliary(model)
-            self._takes_packs = packed and packs.keeps_apart(model)
+            self._auxiliary = AuxiliaryLoss(model) if probes.has_auxiliary_loss(model) else None
+            self._takes_packs = packed and probes.keeps_apart(model)
             self._head = find_head(model, self.chunk) if chunked else None
             if self._auxiliary and self._head:
                 ids = probes.tokens(model, 2)
@@ -105,7 +104,7 @@ class NextToken(Hook):
         if positions is not None:
             check_positions(positions, targets)
             if not self._takes_packs:
-                inputs, targets = packs.unpack(inputs, targets, positions)
+                inputs, targets = unpack(inputs, targets, positions)
                 positions = None
         head = self._head
         try:
@@ -113,7 +112,7 @@ class NextToken(Hook):
         except IndexError:
             refuse_short_tables(model, inputs)
             raise
-        if positions is not None and packs.wants_one_row(model):
+        if positions is not None and probes.uses_flash(model):
             targets = targets.reshape(1, -1)
         size = head.size if head else output.size(-1)
         if output.shape[:-1] != targets.shape:
@@ -152,14 +151,16 @@ class NextToken(Hook):
                 given |= stack.enter_context(
                     self._auxiliary.options(targets, chunked=bool(head), packed=packed)
                 )
-            if packed and packs.wants_one_row(model):
+            if packed and probes.uses_flash(model):  # it finds the documents only in a batch of one row
                 inputs = inputs.reshape(1, -1)
                 given = {
                     key: each.reshape(1, -1) if torch.is_tensor(each) else each for key, each in given.items()
                 }
             forward = partial(model, inputs, **self._options, **given)
             values, output = head.hidden(forward) if head else (None, forward())
-        return logits_of(output) if values is None else values, output.loss if self._auxiliary else None
+        return probes.logits_of(
+            output
+        ) if values is None else values, output.loss if self._auxiliary else None
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -168,7 +169,7 @@ class NextToken(Hook):
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, list[Any]]:
         """The likeliest continuation of each sample, as `text`, or without a tokenizer as `tokens`."""
-        return predictions.columns(model, batch, self._tokenizer, self._info, self.predict_tokens)
+        return prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens)
 
     def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info
@@ -184,6 +185,41 @@ class NextToken(Hook):
             log.info("A sample from the model:\n\n%s\n", sample.strip("\n"))
 
 
+class Unmask:
+    """A hook that keeps the mask from the layers while it is open. It stays on, or each call would compile anew.
+
+    Padding on the right needs no mask there, and with one, transformers does not look for packed documents.
+    """
+
+    open = False
+
+    def __call__(self, _: nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, Any] | None:
+        return (arguments, {**options, "attention_mask": None}) if self.open else None
+
+
+class AuxiliaryLoss:
+    """Asks the model for its loss with no label that counts, which leaves the other terms."""
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = probes.unwrapped(model).base_model
+        found = [hook for hook in layers._forward_pre_hooks.values() if isinstance(hook, Unmask)]
+        self._unmask = found[0] if found else Unmask()
+        if not found:
+            layers.register_forward_pre_hook(self._unmask, with_kwargs=True)
+
+    @contextmanager
+    def options(self, targets: Tensor, *, chunked: bool, packed: bool) -> Iterator[dict[str, Any]]:
+        """For a call of the model inside. What follows a row's last target is padding."""
+        mask = (targets != PADDING).flip(-1).cumsum(-1).flip(-1) > 0
+        mask[0, 0] = True  # a mean over no tokens is not a number
+        labels = torch.full_like(targets[:1, :1] if chunked else targets, PADDING)
+        self._unmask.open = packed
+        try:
+            yield {"attention_mask": mask.long(), "labels": labels, "num_items_in_batch": 1}
+        finally:
+            self._unmask.open = False
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     if logits.element_size() < 4 and not torch.is_autocast_enabled(logits.device.type):
         logits = logits.float()  # a sum in half precision has three digits at most
@@ -192,15 +228,25 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with probes.keeping_modes(model), torch.no_grad(), torch.random.fork_rng([]):
+            model.eval()
             yield
     finally:
         torch.clear_autocast_cache()  # its copies of the weights have no gradient
-        for module, training in modes.items():
-            module.training = training
+
+
+def unpack(inputs: Tensor, targets: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A row for each document, padded on the right, where no causal model looks."""
+    rows = (positions == 0).flatten().cumsum(0).view_as(positions) - 1
+    places = rows, positions.long()
+    shape = int(rows.max()) + 1, int(positions.max()) + 1
+    inputs = inputs.new_zeros(shape).index_put_(places, inputs)
+    targets = targets.new_full(shape, PADDING).index_put_(places, targets)
+    scored = targets != PADDING
+    scored[0, 0] = True  # a loss needs a gradient even if it has no targets
+    length = int(scored.any(0).nonzero().max()) + 1
+    return inputs[scored.any(1), :length], targets[scored.any(1), :length]
 
 
 def check_positions(positions: Any, targets: Tensor) -> None:

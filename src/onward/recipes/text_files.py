@@ -1,32 +1,29 @@
 """Reads text and records a piece at a time: plain text, JSON Lines, a JSON array, CSV, Parquet and Arrow."""
 
 import bz2
+import codecs
 import csv
 import gzip
 import json
-import logging
 import lzma
 import re
 import shutil
 import tempfile
 import zlib
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from io import BufferedReader, TextIOWrapper
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
-from charset_normalizer.utils import identify_sig_or_bom
 from pygments.lexers import get_all_lexers  # type: ignore[import-untyped]
 
 from onward import InputError
 from onward.errors import abridge
-from onward.recipes.paths import earlier_paths, unreadable
-
-log = logging.getLogger(__name__)
+from onward.recipes.checks import first_line, unreadable
 
 PIECE = 1 << 18  # characters read at a time
 LONGEST = 32_000_000  # characters in a record, or bytes in a table's row
@@ -40,18 +37,14 @@ BLOCKS = r"(?<=\n\n)(?=[ \t]*\S)"  # paragraphs that keep the blank lines after 
 BLANK_LINES = re.compile(r"\A\s*\n")
 SPACE = re.compile(r"\s*")
 
+T = TypeVar("T")
 Record = tuple[dict[str, Any], str]  # and its place, as in "Line 3 of a.jsonl"
 
 
-def check_document(key: str, unit: object) -> None:
-    if unit not in (None, *BREAKS):
-        raise InputError(f"{key}={unit} is unknown. Write paragraph, line or file.")
-
-
-def _open_zstd(file: Path) -> Any:
+def _open_zstd(path: Path) -> Any:
     import pyarrow  # type: ignore[import-untyped]
 
-    return BufferedReader(pyarrow.input_stream(file, "zstd"), 1 << 16)
+    return BufferedReader(pyarrow.input_stream(path, "zstd"), 1 << 16)
 
 
 UNPACKERS: dict[str, Callable[[Path], Any]] = {
@@ -63,150 +56,205 @@ UNPACKERS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-class TextFiles:
-    """The `files` that the setting `key` names. `encoding` is for those without a byte-order mark.
+class File(NamedTuple):
+    """A file, and how its bytes are read. `kind` and `compression` are suffixes."""
 
-    `section` is where the config has `encoding` and `field`.
+    path: Path
+    kind: str
+    compression: str | None
+    encoding: str | None
+    errors: str = "strict"
+
+    @classmethod
+    def named(cls, path: Path, encoding: str | None = None) -> "File":
+        compression = path.suffix.lower()
+        return cls(path, suffix(path), compression if compression in UNPACKERS else None, encoding)
+
+    @contextmanager
+    def unpacked(self) -> Iterator[Any]:
+        """Its bytes, decompressed as they are read."""
+        try:
+            with UNPACKERS[self.compression](self.path) if self.compression else self.path.open("rb") as raw:
+                yield raw
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise unreadable(OSError(error.errno, error.strerror, str(self.path))) from None
+            raise InputError(
+                f"{self.path} is cut short or damaged. Download it again, or if it is not compressed, "
+                f"rename it to {unpacked_name(self.path).name}."
+            ) from None
+
+
+@dataclass
+class TextFiles:
+    """The `files` that the setting `key` names by `path`.
+
+    A record has its text in `field`. A document of plain text is a `unit`: by default a whole file of source code,
+    and a paragraph of any other.
     """
 
-    def __init__(
-        self,
-        key: str,
-        path: object,
-        encoding: str | None,
-        field: str,
-        files: list[Path],
-        section: str = "data",
-    ) -> None:
-        try:
-            "a".encode("utf-8" if encoding is None else str(encoding))
-        except LookupError:
-            raise InputError(
-                f"{section}.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
-            ) from None
-        self.name = f"{key}={path}"
-        self.encoding = encoding
-        self.field = str(field)
-        self.files = files
-        self._field_cure = f"{section}.field to the one that holds the text."
-        self._section = section
-        earlier = self.field and path in earlier_paths.get()
-        self.prose = [file for file in files if earlier and self._lacks_column(file)]
+    key: str
+    path: object
+    files: list[File]
+    field: str = "text"
+    unit: str | None = None
 
-    def _lacks_column(self, file: Path) -> bool:
-        try:
-            deque(self._texts(file) if suffix(file) in DELIMITED else (), 0)
-        except InputError as error:
-            log.warning(f"{file} is read as plain text, as when its run began. {error}", extra={"kept": True})
-            return True
-        return False
+    @property
+    def name(self) -> str:
+        return f"{self.key}={self.path}"
 
-    def has_records(self, file: Path) -> bool:
-        return suffix(file) in RECORDS and file not in self.prose
+    @property
+    def section(self) -> str:
+        return self.key.rpartition(".")[0]
+
+    def empty(self, wanted: str = "text") -> InputError:
+        return InputError(f"{self.name} is empty. Name a file that has {wanted} in it.")
 
     def text(self) -> Iterator[str]:
         """All the files end to end, in pieces. A record is followed by a newline."""
         for file in self.files:
-            if self.has_records(file):
-                yield from _join_into_pieces(record + "\n" for record in self._texts(file))
+            if file.kind in RECORDS:  # joined, since each piece has a fixed cost for its user
+                lines = (text + "\n" for text in self._texts(file))
+                yield from map("".join, in_batches(lines, len, PIECE))
             else:
                 yield from self._pieces(file)
 
-    def documents_in(self, file: Path, unit: str | None = None, *, whole: bool = False) -> Iterator[str]:
-        """Each record, or each `unit` of plain text: by default a file of source code, or a paragraph of others.
+    def documents_in(self, file: File, *, whole: bool = False) -> Iterator[str]:
+        """The text of each record, or each unit of plain text, unless it is blank.
 
         A long unit comes in parts. Of a file, or with `whole`, only one that is longer than a record may be.
         """
-        if self.has_records(file):
+        if file.kind in RECORDS:
             return filter(str.strip, self._texts(file))
-        unit = unit or default_unit(file)
+        unit = self.unit or default_unit(file.path)
         most = LONGEST if whole or unit == "file" else PIECE
         parts = filter(str.strip, _split(self._pieces(file), BREAKS.get(unit, BLOCKS), most))
-        return (
-            parts if unit in ("file", "block") else (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
-        )
+        if unit in ("file", "block"):
+            return parts
+        return (BLANK_LINES.sub("", part).rstrip("\n") for part in parts)
 
-    def records_in(self, file: Path, column: str | None = None) -> Generator[Record, None, None]:
-        """Each object or row, with its place. Of Parquet, only `column` is read, if one is given."""
-        kind = suffix(file)
-        if kind in TABLES:
-            yield from self._rows(file, column)
-            return
-        with self._open(file, "" if kind in DELIMITED else None) as stream:
-            yield from (_delimited if kind in DELIMITED else _objects)(stream, str(file))
+    def records(self) -> Iterator[Record]:
+        """A table's row has None in the columns that it does not use, and a CSV's has an empty text."""
+        return chain.from_iterable(map(self.records_in, self.files))
+
+    def records_in(self, file: File, column: str | None = None) -> Generator[Record, None, None]:
+        """Each object or row, with its place. Of a table, only `column` is read, if one is given."""
+        if file.kind in TABLES:
+            yield from _rows(file, column)
+        elif file.kind in DELIMITED:
+            with self._open(file, newline="") as stream:
+                yield from _delimited(stream, str(file.path), "\t" if file.kind == ".tsv" else ",;\t|")
+        else:
+            with self._open(file) as stream:
+                yield from _objects(stream, str(file.path))
 
     @contextmanager
-    def _open(self, file: Path, newline: str | None = None) -> Iterator[TextIO]:
+    def _open(self, file: File, newline: str | None = None) -> Iterator[TextIO]:
         try:
-            with _unpacked(file) as raw:
-                named, mark = identify_sig_or_bom(raw.peek(4))
-                marked = not mark.isascii()  # UTF-7's mark is also ordinary text.
-                encoding = str(named if marked else self.encoding or "utf-8")
-                if not marked and "\0" in raw.peek(4)[:4].decode(encoding, "ignore"):
-                    raise UnicodeError
-                yield TextIOWrapper(raw, encoding, newline=newline)
+            with file.unpacked() as raw:
+                # A folder of old files may have newer ones among them, which cp1252 would misread.
+                encoding = None if raw.peek(3).startswith(codecs.BOM_UTF8) else file.encoding
+                yield TextIOWrapper(raw, encoding or "utf-8-sig", file.errors, newline)
         except UnicodeError:
-            if marked:
-                raise InputError(
-                    f"{file} is marked as {encoding}, but is cut short or damaged. Save it again as UTF-8."
-                ) from None
+            key = f"{self.section}.encoding"
             raise InputError(
-                f"{file} is not {encoding} text. Unpack it if it is an archive, or else name its encoding, "
-                f"as in {self._section}.encoding=cp1252 or {self._section}.encoding=utf-16-le."
+                f"{file.path} is not {encoding or 'UTF-8'} text, or is cut short. Unpack it if it is an archive, or "
+                f"else name its encoding, as in {key}=cp1252 or {key}=utf-16 (without a byte-order mark, "
+                f"{key}=utf-16-le)."
             ) from None
 
-    def _pieces(self, file: Path) -> Iterator[str]:
+    def _pieces(self, file: File) -> Iterator[str]:
         with self._open(file) as stream:
             held = ""
-            while piece := stream.read(PIECE):
-                if "\0" in piece:  # unmarked UTF-16 and tar files are valid UTF-8
-                    raise UnicodeError
+            while piece := _without_nul(stream.read(PIECE)):
                 # Joining marked files with `cat` leaves their marks at the start of lines.
                 piece = (held + piece if held else piece.removeprefix("\ufeff")).replace("\n\ufeff", "\n")
                 held = piece[-1:]
                 yield piece[:-1]
             yield held
 
-    def _texts(self, file: Path) -> Iterator[str]:
+    def _texts(self, file: File) -> Iterator[str]:
         for record, place in self.records_in(file, self.field):
-            if self.field not in record:
-                raise InputError(
-                    f"{place} has no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. "
-                    f"Set {self._field_cure}"
-                )
-            yield self._text(record[self.field], place)
+            text = record.get(self.field)
+            if not isinstance(text, str):
+                raise InputError(f"{place} has {self._fault(record)}")
+            if not text.isascii() and re.search("[\ud800-\udfff]", text):
+                raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
+            yield text
 
-    def _rows(self, file: Path, column: str | None) -> Iterator[Record]:
-        import pyarrow
-
-        places = (f"Row {number} of {file}" for number in count(1))
-        try:
-            for batch in _batches(file, column):
-                large = batch.nbytes > LONGEST
-                for rows in (batch.slice(row, 1) for row in range(len(batch))) if large else [batch]:
-                    if rows.nbytes > LONGEST:
-                        raise _too_long(next(places))
-                    yield from zip(_records(rows, nested=column is None), places, strict=False)
-        except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise InputError(
-                f"Cannot read {file} as {suffix(file)[1:].title()} ({reason}). Download or write it again."
-            ) from None
-
-    def _text(self, text: object, place: str) -> str:
-        if isinstance(text, list) and text and isinstance(text[0], dict):
-            raise InputError(
-                f"{place} has a conversation in {self.field!r}, not a string. Use data=chat, or write each as "
-                f"apply_chat_template(messages, tokenize=False) does, and set {self._section}.field to that."
+    def _fault(self, record: dict[str, Any]) -> str:
+        """What a record has in place of its text, and the cure."""
+        cure = f"{self.section}.field to the one that holds the text."
+        if self.field not in record:
+            return f"no field {self.field!r}, only {abridge(map(repr, record)) or 'none'}. Set {cure}"
+        value = record[self.field]
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return (
+                f"a conversation in {self.field!r}, not a string. Use data=chat, or write each as "
+                f"apply_chat_template(messages, tokenize=False) does, and set {self.section}.field to that."
             )
-        if not isinstance(text, str):
-            shown = json.dumps(text) if isinstance(text, int | float | None) else f"a {type(text).__name__}"
-            raise InputError(
-                f"{place} has {shown} in {self.field!r}, not a string. Mend it, or set {self._field_cure}"
-            )
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
-            raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
-        return text
+        shown = json.dumps(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
+        return f"{shown} in {self.field!r}, not a string. Mend it, or set {cure}"
+
+
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in UNPACKERS else path
+
+
+def suffix(path: Path) -> str:
+    return unpacked_name(path).suffix.lower()
+
+
+@cache
+def _source_names() -> frozenset[str]:
+    """Such as "*.py" and "makefile"."""
+    return frozenset(name.lower() for _, _, names, _ in get_all_lexers(plugins=False) for name in names)
+
+
+def is_source_code(path: Path) -> bool:
+    names = {f"*{suffix(path)}", unpacked_name(path).name.lower()}
+    return suffix(path) not in (*PROSE, *RECORDS) and not names.isdisjoint(_source_names())
+
+
+def default_unit(path: Path) -> str:
+    return "file" if is_source_code(path) else "paragraph"
+
+
+def changed(name: object) -> InputError:
+    return InputError(f"{name} changed while it was being read. Start again once it is complete.")
+
+
+def in_batches(items: Iterable[T], size: Callable[[T], int], enough: int) -> Iterator[list[T]]:
+    """Lists of items, each of which ends as soon as their sizes add up to `enough`."""
+    batch = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= enough:
+            yield batch
+            batch = []
+            total = 0
+    if batch:
+        yield batch
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:  # unmarked UTF-16 and tar files are valid UTF-8
+        raise UnicodeError
+    return text
+
+
+def _split(pieces: Iterator[str], at: str, most: int) -> Iterator[str]:
+    rest = ""
+    for piece in pieces:
+        *whole, rest = re.split(at, rest + piece)
+        yield from whole
+        if len(rest) > most:
+            # A file with no blank lines would otherwise be held whole.
+            cut = max(rest.rfind("\n"), 0) or max(rest.rfind(" "), 0) or len(rest)
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
 
 
 def _too_long(place: str) -> InputError:
@@ -218,7 +266,7 @@ def _lines(stream: TextIO, name: str, first: str = "") -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if len(line) > LONGEST:
             raise _too_long(f"Line {number} of {name}")
-        yield line
+        yield _without_nul(line)
 
 
 def _objects(stream: TextIO, name: str) -> Iterator[Record]:
@@ -238,7 +286,7 @@ def _objects(stream: TextIO, name: str) -> Iterator[Record]:
                 record = DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 raise _not_json(place, error) from None
-            yield _checked(record, place), place
+            yield _as_object(record, place), place
 
 
 def _elements(stream: TextIO, name: str, line: int) -> Iterator[Record]:
@@ -261,10 +309,10 @@ def _elements(stream: TextIO, name: str, line: int) -> Iterator[Record]:
                     raise _too_long(f"{place} is not JSON, or") from None
                 if not (more := stream.read(max(PIECE, len(text) - at))):
                     raise _not_json(place, error) from None
-                text = text[at:] + more
+                text = text[at:] + _without_nul(more)
                 at = 0
         if not empty:
-            yield _checked(record, place), place
+            yield _as_object(record, place), place
         line += text.count("\n", at, end)
         at = end + 1
         if text[end] == "]":
@@ -280,13 +328,13 @@ def _not_json(place: str, error: Exception) -> InputError:
     )
 
 
-def _checked(record: object, place: str) -> dict[str, Any]:
+def _as_object(record: object, place: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f'{place} is not an object. Write each record as one, as in {{"text": "..."}}.')
     return record
 
 
-def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
+def _delimited(stream: TextIO, name: str, delimiters: str) -> Iterator[Record]:
     """Every cell is text, as it was written: nothing is taken for a number, a date or a missing value."""
     csv.field_size_limit(max(LONGEST, csv.field_size_limit()))
     lines = _lines(stream, name)
@@ -294,7 +342,6 @@ def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
     while first[-1].isspace():
         first.append(next(lines, ""))
     header = first[-1]
-    delimiters = "\t" if suffix(Path(name)) == ".tsv" else ",;\t|"
     delimiter = delimiters[0]
     with suppress(csv.Error):  # a single column has none
         delimiter = csv.Sniffer().sniff(header[:4096].rstrip("\r\n"), delimiters).delimiter
@@ -322,18 +369,39 @@ def _delimited(stream: TextIO, name: str) -> Iterator[Record]:
         ) from None
 
 
-def _batches(file: Path, column: str | None) -> Iterator[Any]:
+def _rows(file: File, column: str | None) -> Iterator[Record]:
+    import pyarrow
+
+    places = (f"Row {number} of {file.path}" for number in count(1))
+    try:
+        for batch in _batches(file, column):
+            kinds = {field.name: field.type for field in batch.schema}
+            large = batch.nbytes > LONGEST
+            for part in (batch.slice(row, 1) for row in range(len(batch))) if large else [batch]:
+                if part.nbytes > LONGEST:
+                    raise _too_long(next(places))
+                rows = part.to_pylist()
+                if column is None:
+                    rows = [{name: _as_written(row[name], kinds[name]) for name in row} for row in rows]
+                yield from zip(rows, places, strict=False)
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        raise InputError(
+            f"Cannot read {file.path} as {file.kind[1:].title()} ({first_line(error)}). Download or write it again."
+        ) from None
+
+
+def _batches(file: File, column: str | None) -> Iterator[Any]:
     """With every column, if the table lacks `column`, so that a message can name them."""
     from pyarrow import ipc, parquet
 
     with ExitStack() as stack:
-        source = stack.enter_context(_unpacked(file))
-        if file != unpacked_name(file):  # a table keeps its index at its end
+        source = stack.enter_context(file.unpacked())
+        if file.compression:  # a table keeps its index at its end
             packed = source
             source = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, source)
             source.seek(0)
-        if suffix(file) == ".parquet":
+        if file.kind == ".parquet":
             table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             columns = [column] if column in table.schema_arrow.names else None
             yield from table.iter_batches(256, columns=columns, use_threads=False)
@@ -344,14 +412,6 @@ def _batches(file: Path, column: str | None) -> Iterator[Any]:
         else:
             batches = table = ipc.open_stream(source)
         yield from (batch.select([column]) if column in table.schema.names else batch for batch in batches)
-
-
-def _records(batch: Any, nested: bool) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = batch.to_pylist()
-    kinds = {field.name: field.type for field in batch.schema}
-    if nested:
-        return [{name: _as_written(value, kinds[name]) for name, value in row.items()} for row in rows]
-    return rows
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -365,67 +425,3 @@ def _as_written(value: Any, kind: Any) -> Any:
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_as_written(each, kind.value_type) for each in value]
     return value
-
-
-def unpacked_name(file: Path) -> Path:
-    return file.with_suffix("") if file.suffix.lower() in UNPACKERS else file
-
-
-def suffix(file: Path) -> str:
-    return unpacked_name(file).suffix.lower()
-
-
-@cache
-def _source_names() -> frozenset[str]:
-    """Such as "*.py" and "makefile"."""
-    return frozenset(name.lower() for _, _, names, _ in get_all_lexers(plugins=False) for name in names)
-
-
-def is_source_code(file: Path) -> bool:
-    names = {f"*{suffix(file)}", unpacked_name(file).name.lower()}
-    return suffix(file) not in (*PROSE, *RECORDS) and not names.isdisjoint(_source_names())
-
-
-def default_unit(file: Path) -> str:
-    return "file" if is_source_code(file) else "paragraph"
-
-
-@contextmanager
-def _unpacked(file: Path) -> Iterator[Any]:
-    """The file's bytes, decompressed as they are read."""
-    try:
-        with UNPACKERS.get(file.suffix.lower(), partial(open, mode="rb"))(file) as content:
-            yield content
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise unreadable(OSError(error.errno, error.strerror, str(file))) from None
-        raise InputError(
-            f"{file} is cut short or damaged. Download it again, or if it is not compressed, "
-            f"rename it to {unpacked_name(file).name}."
-        ) from None
-
-
-def _join_into_pieces(texts: Iterator[str]) -> Iterator[str]:
-    """Short texts joined into pieces, since each piece has a fixed cost for the reader."""
-    waiting = []
-    size = 0
-    for text in texts:
-        waiting.append(text)
-        if (size := size + len(text)) >= PIECE:
-            yield "".join(waiting)
-            waiting = []
-            size = 0
-    yield "".join(waiting)
-
-
-def _split(pieces: Iterator[str], at: str, most: int) -> Iterator[str]:
-    rest = ""
-    for piece in pieces:
-        *whole, rest = re.split(at, rest + piece)
-        yield from whole
-        if len(rest) > most:
-            # A file with no blank lines would otherwise be held whole.
-            cut = max(rest.rfind("\n"), 0) or max(rest.rfind(" "), 0) or len(rest)
-            yield rest[:cut]
-            rest = rest[cut:]
-    yield rest

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import Data, InputError
-from onward.recipes.checks import whole
-from onward.recipes.paths import find_files, unreadable
+from onward.recipes.checks import Count, checked, unreadable
+from onward.recipes.files import find_files
 from onward.recipes.windows import collate, digest, split, test_windows
 
 READ_WHOLE = 1 << 26  # Up to this many tokens are all hashed and checked at the start. Of more, a sample is.
@@ -89,10 +89,11 @@ def open_tokens(key: str, path: object, dtype: str, vocab_size: int | None) -> t
     return ids, vocab_size or int(sample.max()) + 1
 
 
+@checked("data")
 def token_file(
     path: str | None = None,
     dtype: str = "uint16",
-    vocab_size: int | None = None,
+    vocab_size: Count | None = None,
     context: int = 256,
     stride: int | None = None,
     val_fraction: float = 0.01,
@@ -101,7 +102,6 @@ def token_file(
 ) -> Data:
     if dtype not in tuple(TYPES):
         raise InputError(f"data.dtype={dtype} is not a type of token file. Write uint16 or uint32.")
-    vocab_size = None if vocab_size is None else whole("data.vocab_size", vocab_size)
     ids, size = open_tokens("data.path", path, dtype, vocab_size)
     held_out = None
     if val_path is not None:

@@ -17,7 +17,6 @@ from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
 from onward.errors import InputError
 from onward.metrics import mlflow_calls
-from onward.recipes.paths import earlier_paths
 from onward.run import upgrade
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
@@ -96,12 +95,9 @@ def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
 def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
     takes = options.parameters(target_of(config, "data"))
     offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
+    offered["as_before"] = bool(origin.earlier_paths) or None
     supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
-    token = earlier_paths.set(origin.earlier_paths)
-    try:
-        data = _make(config["data"], "data", origin.seed, **supplied)
-    finally:
-        earlier_paths.reset(token)
+    data = _make(config["data"], "data", origin.seed, **supplied)
     if not isinstance(data, Data):
         Data(data)  # has better advice for a DataLoader
         raise InputError(

@@ -17,7 +17,7 @@ import pytest
 from onward import InputError
 from onward.recipes.chat_template import Template, dated
 from onward.recipes.lm.chat import chat
-from onward.recipes.lm.chat_reader import Reader
+from onward.recipes.lm.chat_tokens import Reader
 from onward.recipes.next_token import NextToken
 from onward.recipes.tokenizers import Pretrained, as_transformers, from_json
 from support import assert_same

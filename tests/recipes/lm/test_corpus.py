@@ -21,7 +21,7 @@ from onward import InputError
 from onward.config.composing import Composer
 from onward.launch import launching
 from onward.recipes.gpt import GPT
-from onward.recipes.lm import cache, rows, tokenizing
+from onward.recipes.lm import cache, packing, tokenizing
 from onward.recipes.lm.corpus import corpus
 from onward.recipes.next_token import NextToken
 
@@ -88,7 +88,7 @@ def encoded(monkeypatch):
 
 @pytest.mark.parametrize("opens", [False, True])
 def test_each_token_is_a_target_once_and_separate_rows_hold_the_documents_as_they_are(opens, monkeypatch):
-    monkeypatch.setattr(rows, "WINDOW", 1)
+    monkeypatch.setattr(packing, "WINDOW", 1)
     save_tokenizer(opens)
     documents = draw(600, 1, 40)
     source = {"a": write("a.jsonl", documents)}
@@ -181,13 +181,13 @@ def test_only_other_text_or_another_tokenizer_is_tokenized_again(encoded, monkey
     build(source)
     assert len(encoded) == 150
 
-    monkeypatch.setattr("onward.recipes.text_files._unpacked", None)
-    monkeypatch.setattr("onward.recipes.lm.sources._blocks", None)
+    monkeypatch.setattr("onward.recipes.text_files.File.unpacked", None)
+    monkeypatch.setattr("onward.recipes.lm.tokenizing._blocks", None)
     build(source)  # reads nothing of the source
 
 
 def test_work_that_is_cut_off_at_every_commit_ends_as_unbroken_work_does(encoded, monkeypatch):
-    monkeypatch.setattr(rows, "WINDOW", 1)
+    monkeypatch.setattr(packing, "WINDOW", 1)
     for number in range(3):
         write(f"a/{number}.jsonl", draw(15, 10, 30, seed=number))
     whole = build({"a": {"path": "a"}}, context=1, cache="whole")

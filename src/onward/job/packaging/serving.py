@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from onward.errors import InputError
-from onward.recipes import generation
-from onward.recipes.lm import prompting
+from onward.recipes import generation, prompts
 from onward.results import imports, loading
 from onward.results.checkpoint_source import LOGGED_CODE
 from onward.run.checkpoints import Checkpoint
@@ -52,9 +51,9 @@ class Model:
         for number, record in enumerate(records, 1):
             place = f"Prompt {number}"
             question = (
-                record if isinstance(record, str) else prompting.question(record, place, self._prompter.chat)
+                record if isinstance(record, str) else prompts.question(record, place, self._prompter.chat)
             )
-            ids, stops = prompt = prompting.Record(question, place).encoded(self._prompter)
+            ids, stops = prompt = prompts.Query(question, place).encoded(self._prompter)
             generation.require_fit(self._model, self._context, len(ids), place, chat=stops is not None)
             given.append(prompt)
         options = {name: params[name] for name in ("tokens", "temperature") if name in params}
@@ -86,10 +85,10 @@ def _records(data: Any) -> list[Any] | None:
         if all(kind.kind in "biufc" for kind in data.dtypes):
             return None
         rows = data.astype(object).where(data.notna(), None)
-        alone = len(data.columns) == 1 and data.columns[0] not in prompting.FIELDS
+        alone = len(data.columns) == 1 and data.columns[0] not in prompts.FIELDS
         data = rows.iloc[:, 0] if alone else rows.to_dict("records")
     if isinstance(data, Mapping):
-        if (field := next((name for name in prompting.FIELDS if name in data), None)) is None:
+        if (field := next((name for name in prompts.FIELDS if name in data), None)) is None:
             return None
         data = _plain(data)
         if isinstance(data[field], str) or _is_conversation(data[field]):

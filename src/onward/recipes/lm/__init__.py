@@ -1,1 +1,1 @@
-"""Language data: corpora for pretraining, and chats for fine-tuning."""
+"""Language data under a pretrained tokenizer: corpora for pretraining, and chats for fine-tuning."""

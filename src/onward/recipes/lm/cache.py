@@ -4,17 +4,22 @@ import hashlib
 import json
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import filelock
 from numpy.typing import NDArray
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
 
 from onward import InputError
-from onward.recipes.lm.preparing import Bar, keep_alive
 from onward.run import files
 
 log = logging.getLogger(__name__)
@@ -23,11 +28,52 @@ State = dict[str, Any]
 
 FORMAT = 2  # raise it when the same sources and settings would give other bytes
 COMMIT_SECONDS = 1.0
+LINE_SECONDS = 10
 ABANDONED_SECONDS = 300.0  # under NFSv3, a lock outlives a node that dies
+
+# Set by the check before a launch, which runs on the login node and never trains on what it gets.
+check_only = ContextVar("check_only", default=False)
+NOT_PREPARED = range(1)  # what that check gets in place of a dataset
+# Set by a job, to hear that the work goes on. It raises to pause the work.
+keep_alive: ContextVar[Callable[[], None]] = ContextVar("keep_alive", default=lambda: None)
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps([FORMAT, *parts]).encode()).hexdigest()[:32]
+
+
+class Bar:
+    """Owns a progress bar. Away from a terminal it logs lines instead, ever more rarely."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._began = time.monotonic()
+        self._next_line = float(LINE_SECONDS)
+        self._first: float | None = None
+        self._bar = None
+        if sys.stderr.isatty():
+            console = Console(stderr=True)
+            self._bar = Progress(
+                console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._task = self._bar.add_task(escape(label), total=1)
+
+    def show(self, fraction: float) -> None:
+        if self._first is None:  # not 0, if the work is resumed
+            self._first = fraction
+        elapsed = time.monotonic() - self._began
+        if self._bar is not None:
+            self._bar.update(self._task, completed=fraction)
+            self._bar.start()
+        elif elapsed >= self._next_line:
+            self._next_line = elapsed + max(LINE_SECONDS, elapsed / 10)
+            gained = fraction - self._first
+            left = f", {timedelta(seconds=int(elapsed * (1 - fraction) / gained))} left" if gained > 0 else ""
+            log.info(f"{self._label}: {fraction:.0%}{left}")
+
+    def close(self) -> None:
+        if self._bar is not None and self._first is not None:
+            self._bar.stop()
 
 
 class Entry:

@@ -13,8 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from onward.recipes.generation import logits_of
-from onward.recipes.lm import probes
+from onward.recipes import probes
 from onward.recipes.windows import PADDING
 
 # Logits in a chunk. A GPU needs larger products to be busy.
@@ -166,12 +165,8 @@ def find_head(model: Any, rows: int | None) -> ChunkedHead | None:
     adapter = getattr(head, "token_adapter", head)
     if not isinstance(linear := getattr(adapter, "base_layer", adapter), nn.Linear):
         return None
-    modes = {module: module.training for module in model.modules()}
-    try:
+    with probes.keeping_modes(model):
         found = {_try_head(model.train(training), head) for training in (True, False)}
-    finally:
-        for module, training in modes.items():
-            module.training = training
     tail = found.pop()
     return None if found or tail is None else ChunkedHead(head, tail, linear.out_features, rows)
 
@@ -188,7 +183,7 @@ def _try_head(model: Any, head: nn.Module) -> Tail | None:
         return ramp
 
     with torch.no_grad(), head.register_forward_hook(replace):
-        logits = logits_of(probes.call(model, inputs))
+        logits = probes.logits_of(probes.call(model, inputs))
     if len(calls) != 1:
         return None
     given, ramp = calls[0]
@@ -202,7 +197,7 @@ def _try_head(model: Any, head: nn.Module) -> Tail | None:
 
 
 def _tails(model: Any) -> list[Tail]:
-    """Only the library's own models are known to do the same throughout a run."""
+    """A trial shows only what a model does now. A subclass may change its scale as it trains, and nothing says so."""
     inner = probes.unwrapped(model)
     if not type(inner).__module__.startswith("transformers."):
         return []

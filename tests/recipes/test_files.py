@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from onward import InputError
-from onward.recipes.lm.records import TEXTS, find_splits, records
+from onward.recipes.files import TEXTS, find_data, find_splits, open_files
 
 ROWS = [{"text": f"café {n}", "n": n} for n in range(5)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -33,15 +33,19 @@ FILES = {
 }
 
 
+def records(path, split=None):
+    return open_files("data.path", path, find_data("data.path", path, split=split), None, "").records()
+
+
 def read(path, split=None):
-    return [record for record, _ in records("data.path", path, split=split)]
+    return [record for record, _ in records(path, split=split)]
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_format_gives_the_same_records_and_their_places(tmp_path, name):
     (file := tmp_path / name).write_bytes(FILES[name])
     unit = "Row" if "parquet" in name else "Line"
-    assert list(records("data.path", file)) == [(row, f"{unit} {row['n'] + 1} of {file}") for row in ROWS]
+    assert list(records(file)) == [(row, f"{unit} {row['n'] + 1} of {file}") for row in ROWS]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -19,9 +19,9 @@ from pyarrow import feather, ipc, parquet
 from onward import InputError
 from onward.recipes import text_files
 from onward.recipes.documents import documents
+from onward.recipes.files import find_data, find_splits, open_files
 from onward.recipes.lm import tokenizing
 from onward.recipes.lm.corpus import corpus
-from onward.recipes.lm.records import find_splits, records
 from onward.recipes.text import text
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -85,6 +85,10 @@ def train_tokenizer(kind="bytes"):
     return backend
 
 
+def records(path, encoding=None):
+    return open_files("data.path", path, find_data("data.path", path), encoding, "").records()
+
+
 def lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -145,10 +149,11 @@ def _tokenizer(_in_a_scratch_folder):
 )
 def test_every_format_gives_the_records_as_they_were_written(monkeypatch, name, options):
     monkeypatch.setattr(text_files, "PIECE", 7)
+    encoding = "utf-16" if options.get("encoding") == "utf-16" else None
     rows = [{"text": each, "id": f"{number:03}"} for number, each in enumerate([*PARTS, "", *draw(100)])]
-    assert [record for record, _ in records("data.path", save(name, rows, **options))] == rows
+    assert [record for record, _ in records(save(name, rows, **options), encoding)] == rows
     Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
-    assert [record for record, _ in records("data.path", f"{name}.gz")] == rows
+    assert [record for record, _ in records(f"{name}.gz", encoding)] == rows
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -248,7 +253,7 @@ def test_a_folders_splits_are_held_out_and_its_notes_are_not_read():
 def test_a_broken_record_is_refused_by_its_place(name, content, message):
     Path(name).write_text(content)
     with pytest.raises(InputError, match=message):
-        list(records("data.path", name))
+        list(records(name))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.arrow"])
@@ -258,7 +263,7 @@ def test_a_record_beyond_the_limit_is_refused_by_its_place_and_is_not_held(monke
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=rf"(Line [34]|Row 3|Record 3) .*of {name} .*limit of 1,000"):
-            list(records("data.path", name))
+            list(records(name))
         assert name.endswith(("parquet", "arrow")) or tracemalloc.get_traced_memory()[1] < 2e6
     finally:
         tracemalloc.stop()
@@ -269,7 +274,7 @@ def test_a_shard_that_starts_wrong_is_not_taken_for_notes(name):
     save("data/part-0.json", [{"text": "a"}])
     Path("data", name).write_text('[{"text": "cut\na,b')
     with pytest.raises(InputError, match=name):
-        list(records("data.path", "data"))
+        list(records("data"))
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -1,19 +1,25 @@
-"""From records of chats to their ids, and which of those the loss covers."""
+"""From records of chats to samples: their ids, which of those the loss covers, and the packs that hold them."""
 
+import copy
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from onward import InputError
 from onward.recipes.chat_template import EXTRAS, Message, Row, Template, TemplateError, decoded, with_calls
-from onward.recipes.lm.conversations import Conversation, conversation
-from onward.recipes.text_files import Record
+from onward.recipes.conversations import Conversation, conversation
+from onward.recipes.lm.packing import best_fit
+from onward.recipes.text_files import Record, in_batches
+from onward.recipes.windows import PADDING, digest
 
 BATCH = 1 << 18  # characters that are tokenized together, each of which takes hundreds of bytes meanwhile
 
@@ -52,21 +58,17 @@ class Reader:
         return sorted(stops)
 
     def read(self, records: Iterable[Record]) -> Iterator[Tokenized]:
-        batch: list[tuple[Tokenized, list[Row]]] = []
-        size = 0
-        for record, place in records:
-            chat = conversation(record, place)
-            try:
-                rows, whole = self._rows(chat)
-            except TemplateError as error:
-                raise InputError(f"{place}: {error}") from None
-            batch.append((Tokenized(place, _key(chat), [], 0 if whole else None), rows))
-            size += sum(len(row.text) for row in rows)
-            if size > BATCH:
-                yield from self._tokenized(batch)
-                batch = []
-                size = 0
-        yield from self._tokenized(batch)
+        rendered = (self._rendered(*record) for record in records)
+        for batch in in_batches(rendered, lambda each: sum(len(row.text) for row in each[1]), BATCH):
+            yield from self._tokenized(batch)
+
+    def _rendered(self, record: dict[str, Any], place: str) -> tuple[Tokenized, list[Row]]:
+        chat = conversation(record, place)
+        try:
+            rows, whole = self._rows(chat)
+        except TemplateError as error:
+            raise InputError(f"{place}: {error}") from None
+        return Tokenized(place, _key(chat), [], 0 if whole else None), rows
 
     def _rows(self, chat: Conversation) -> tuple[list[Row], bool]:
         """Of a very long conversation, only a beginning that more than fills the context. Says if they are whole."""
@@ -145,3 +147,56 @@ def _key(chat: Conversation) -> int:
     said = [with_calls(message, "arguments", decoded) for message in chat.messages]
     parts = [[each["role"], each["content"].strip(), *map(each.get, EXTRAS)] for each in said]
     return zlib.crc32(json.dumps(parts, sort_keys=True, default=str).encode())
+
+
+class Chats:
+    """Each sample is `(inputs, targets, positions)`, for one conversation or for a pack of them."""
+
+    prompts: Callable[[], Any]  # its conversations, for `onward predict`
+    numbers: list[int]  # of each chat's record, in its files
+
+    def __init__(self, chats: Sequence[Chat], context: int, pack: bool) -> None:
+        lengths = [len(chat.ids) - 1 for chat in chats]
+        self.packs = [[index] for index in range(len(chats))]
+        if pack:
+            # Best fit gives the longest first, but `eval.batches` reads only the first few.
+            self.packs = sorted(map(sorted, best_fit(lengths, context)))
+        self.tokens = sum(lengths)
+        self._ids = np.concatenate([chat.ids for chat in chats])
+        self._scored = np.concatenate([chat.scored for chat in chats])
+        self._bounds = np.cumsum([0, *(length + 1 for length in lengths)])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._ids, self._scored, self._bounds, np.concatenate(self.packs))
+
+    def unpacked(self) -> "Chats":
+        """For prediction: a sample for each conversation, in their order."""
+        alone = copy.copy(self)
+        alone.packs = [[index] for index in range(len(self._bounds) - 1)]
+        return alone
+
+    def prediction_columns(self, indices: list[int]) -> dict[str, list[int]]:
+        return {"index": [self.numbers[self.packs[index][0]] for index in indices]}
+
+    def __len__(self) -> int:
+        return len(self.packs)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        spans = [np.arange(self._bounds[each], self._bounds[each + 1] - 1) for each in self.packs[index]]
+        places = np.concatenate(spans)
+        targets = np.where(self._scored[places + 1], self._ids[places + 1], PADDING)
+        positions = np.concatenate([span - span[0] for span in spans])
+        return torch.tensor(self._ids[places]).long(), torch.tensor(targets).long(), torch.tensor(positions)
+
+
+def hold_out(hashes: Mapping[int, int], fraction: float) -> set[int]:
+    """Records by a hash of each, so that a sorted file gives a fair sample, and copies stay on one side."""
+    if len(hashes) < 2 or not fraction:
+        return set()
+    ranked = sorted(hashes.values())
+    limit = ranked[min(max(1, round(fraction * len(ranked))), len(ranked) - 1)]
+    limit = limit if limit > ranked[0] else next((each for each in ranked if each > limit), 0)
+    if not limit:  # all are copies of one
+        return set(list(hashes)[-max(1, int(fraction * len(ranked))) :])
+    return {index for index, each in hashes.items() if each < limit}

@@ -1,0 +1,433 @@
+"""From what a user types as a path to the files and splits it means, in an order that is the same on every machine."""
+
+import glob
+import json
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from onward import InputError
+from onward.errors import abridge
+from onward.recipes.checks import first_line, hf_extra, unreadable
+from onward.recipes.text_files import (
+    BREAKS,
+    DELIMITED,
+    PROSE,
+    RECORDS,
+    File,
+    TextFiles,
+    is_source_code,
+    suffix,
+    unpacked_name,
+)
+
+log = logging.getLogger(__name__)
+
+TEXTS = (".txt", *RECORDS)
+TRAINING = ("train", "training")
+VALIDATION = ("validation", "val", "valid", "dev", "eval")
+TESTING = ("test", "testing")
+# By these a table of chats or prompts is told from notes.
+FIELDS = ("text", "messages", "conversations", "conversation", "prompt", "instruction")
+# Beside no file that is named for training, other names may mean anything.
+PLAINLY_HELD_OUT = re.compile(r"(val|valid|validation|test(?!\.txt|/))(/|[-_.\d]*(of[-_.\d]*)?\.)")
+NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|md|rst|json))?", re.IGNORECASE)
+HUB_NAME = re.compile(r"hf://(?:datasets/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
+
+Sets = dict[str, TextFiles]  # under those of path, val_path and test_path that have files
+
+
+def name_order(path: Path) -> tuple[str, ...]:
+    # macOS decomposes accents in file names.
+    return tuple(unicodedata.normalize("NFC", part) for part in path.parts)
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, without hidden ones and those that archivers and Windows leave."""
+    try:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$"))]
+    except OSError as error:
+        raise unreadable(error) from None
+    system_files = ("__macosx", "thumbs.db", "desktop.ini")
+    return sorted((entry for entry in entries if entry.name.lower() not in system_files), key=name_order)
+
+
+def files_below(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """Every visible file at any depth. Links are followed, except back into a folder above."""
+    if (real := folder.resolve()) in above:
+        return []
+    found = []
+    for entry in visible(folder):
+        found += files_below(entry, above | {real}) if entry.is_dir() else [entry]
+    return found
+
+
+def expand(key: str, path: object) -> Path:
+    if path is None or path == "":
+        raise InputError(f"{key} is not set. Add {key}=PATH to say where the data is.")
+    if not isinstance(path, str | int | os.PathLike):
+        raise InputError(
+            f"{key}={path} is not a path. Write one path; quote it if it has brackets or commas."
+        )
+    return Path(os.path.expanduser(str(path)))
+
+
+def find_folder(key: str, path: object) -> Path:
+    if not os.path.isdir(folder := expand(key, path)):
+        raise InputError(
+            f"{key}={path} is not a folder. Check the path; a relative one starts at {Path.cwd()}."
+        )
+    return folder
+
+
+def find_files(key: str, path: object, suffixes: Sequence[str] = ()) -> list[Path]:
+    """One file, a folder's files with these suffixes, or a glob's matches."""
+    place = expand(key, path)
+    if os.path.isfile(place):
+        return [place]
+    if os.path.isdir(place):
+        below = set(files_below(place))
+        if not (chosen := {file for file in below if file.suffix.lower() in suffixes}):
+            raise _none_of(suffixes, key, path, place)
+        return _reported(chosen, below, f"{key}={path}", place)
+    if os.path.exists(place):
+        raise InputError(
+            f"{key}={path} is not a regular file, so a resume could not read it. Save it to one."
+        )
+    # A folder that exists is meant literally, even with brackets in its name.
+    root = next(parent for parent in place.absolute().parents if os.path.isdir(parent))
+    pattern = place.absolute().relative_to(root)
+    # Windows writes .TXT as readily as .txt.
+    if pattern.suffix[1:].isalnum() and glob.has_magic(str(pattern)):
+        either = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in pattern.suffix[1:])
+        pattern = pattern.with_suffix(f".{either}")
+    matches = {root / match for match in glob.glob(str(pattern), root_dir=root, recursive=True)}
+    if files := sorted(filter(os.path.isfile, matches), key=name_order):
+        return files
+    hint = "" if place.is_absolute() else f"; a relative one starts at {Path.cwd()}"
+    raise InputError(f"{key}={path} matches no file. Check the path{hint}.")
+
+
+def _none_of(suffixes: Sequence[str], key: str, path: object, folder: Path) -> InputError:
+    kinds = ", ".join(suffixes)
+    return InputError(f"{key}={path} has no {kinds} files. Name a file, or a glob such as '{folder}/*'.")
+
+
+def _reported(chosen: set[Path], among: set[Path], name: str, folder: Path) -> list[Path]:
+    """The chosen files of a folder, in order. The user hears of the others."""
+    if left_out := sorted(among - chosen, key=name_order):
+        names = abridge((file.relative_to(folder) for file in left_out), 3)
+        log.warning(f"{name} has files of other kinds, which are left out: {names}.", extra={"kept": True})
+    return sorted(chosen, key=name_order)
+
+
+def open_files(
+    key: str, path: object, found: list[Path], encoding: str | None, field: str, unit: str | None = None
+) -> TextFiles:
+    """A reader of the files that were `found` for the setting `key`, with the settings beside that."""
+    files = TextFiles(
+        key, path, [File.named(each, encoding and str(encoding)) for each in found], str(field), unit
+    )
+    if unit not in (None, *BREAKS):
+        raise InputError(f"{files.section}.document={unit} is unknown. Write paragraph, line or file.")
+    try:
+        "a".encode("utf-8" if encoding is None else str(encoding))
+    except LookupError:
+        raise InputError(
+            f"{files.section}.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16."
+        ) from None
+    return files
+
+
+def open_sets(
+    path: object,
+    val_path: object,
+    test_path: object,
+    split: str | None,
+    encoding: str | None,
+    field: str = "text",
+    unit: str | None = None,
+    suffixes: Sequence[str] = TEXTS,
+    section: str = "data",
+) -> Sets:
+    """Readers for what `find_splits` finds."""
+    given = {"path": path, "val_path": val_path, "test_path": test_path}
+    found = find_splits(path, val_path, test_path, split, suffixes, str(field), section)
+    sets = {}
+    for name, files in zip(given, found, strict=True):
+        key = "path" if given[name] is None else name
+        if files:
+            sets[name] = open_files(f"{section}.{key}", given[key], files, encoding, field, unit)
+    return sets
+
+
+def find_data(
+    key: str, path: object, suffixes: Sequence[str] = RECORDS, split: str | None = None, field: str = "text"
+) -> list[Path]:
+    """The files of `split`. Without one, all of a folder or glob, or the training split of a dataset that has several.
+
+    `path` is a file, a glob, a folder with files of these kinds, a saved dataset, or an `hf://` name.
+    """
+    found = Found(key, path, suffixes, field)
+    if split is not None:
+        return found.split(split)
+    return found.choose(TRAINING) if found.declared else found.files
+
+
+class Splits(NamedTuple):
+    """No file is in `train` and in another, unless that would leave nothing to train on."""
+
+    train: list[Path]
+    val: list[Path]
+    test: list[Path]
+
+
+def find_splits(
+    path: object,
+    val_path: object = None,
+    test_path: object = None,
+    split: str | None = None,
+    suffixes: Sequence[str] = RECORDS,
+    field: str = "text",
+    section: str = "data",
+) -> Splits:
+    """What is trained on, and what is held out: the files that are named, or else the splits that `path` has."""
+    found = Found(f"{section}.path", path, suffixes, field)
+    train = found.choose(TRAINING) if split is None else found.split(split)
+    held_out = []
+    for key, given, names in (("val_path", val_path, VALIDATION), ("test_path", test_path, TESTING)):
+        if given is not None:
+            other = Found(f"{section}.{key}", given, suffixes, field)
+            held_out.append(other.choose((*names, *TESTING)))
+        else:
+            held_out.append(_without(found.first(names), train) if split is None else [])
+    val, test = held_out
+    if val_path is None and test_path is not None:
+        val = _without(val, test)
+    if test_path is None:
+        test = _without(test, val)
+    if not (kept := _without(train, [*val, *test])):
+        log.warning(
+            f"{section}.val_path or test_path names every file of its path, so it scores what it trains on.",
+            extra={"kept": True},
+        )
+    for files, given, purpose in ((val, val_path, "validation"), (test, test_path, "testing")):
+        if kept and files and (given is None or _without(train, files) != train):
+            log.info(f"{section}.path has files for {purpose}. They are not trained on: {abridge(files, 3)}.")
+    return Splits(kept or train, val, test)
+
+
+def _without(files: list[Path], others: list[Path]) -> list[Path]:
+    real = {os.path.realpath(file) for file in others}
+    return [file for file in files if os.path.realpath(file) not in real]
+
+
+class Found:
+    """Owns what one setting names: the splits that a dataset declares, and loose files, whose names may tell theirs."""
+
+    def __init__(self, key: str, path: object, suffixes: Sequence[str], field: str) -> None:
+        self._key = key
+        self._path = path
+        self.declared: dict[str, Callable[[], list[Path]]] = {}
+        self.files: list[Path] = []
+        if isinstance(path, str) and path.startswith("hf://"):
+            dataset = HubDataset(key, path)
+            self.declared = dataset.declared_splits()
+            path = None if self.declared else dataset.download()
+        if not self.declared:
+            folder = expand(key, path)
+            self.files = self._search(folder, suffixes, field) if folder.is_dir() else find_files(key, path)
+        root = os.path.commonpath([file.absolute().parent for file in self.files] or [Path()])
+        self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
+        roles = {file: _role(name) for file, name in self._names.items()}
+        if any(map(is_source_code, self.files)):  # a repository's train.py and tests are no splits
+            roles = {file: _role(os.path.dirname(name)) for file, name in self._names.items()}
+            roles = roles if all(roles.values()) else {}
+        announced = TRAINING in roles.values() or any(map(PLAINLY_HELD_OUT.match, self._names.values()))
+        trained = [role in (TRAINING, None) for role in roles.values()]
+        self._roles = roles if announced and any(trained) and not all(trained) else {}
+
+    def first(self, names: Sequence[str]) -> list[Path]:
+        """The files of the first of these splits that there is. Those that are named for none are for training."""
+        for name in names:
+            loose = [file for file in self.files if name in (self._roles.get(file) or TRAINING)]
+            if files := self.declared.get(name, list)() + loose:
+                return files
+        return []
+
+    def choose(self, names: Sequence[str]) -> list[Path]:
+        """The first of these splits, or all the files if there is only one."""
+        if len(self.declared) < 2 and not self._roles:
+            return self.first([*self.declared, *TRAINING])
+        return self.first(names) or self.split(names[0])
+
+    def split(self, name: str) -> list[Path]:
+        word = re.compile(rf"(?<![a-z]){re.escape(str(name).lower())}(?![a-z])")
+        if files := self.first([name]) or [file for file, each in self._names.items() if word.search(each)]:
+            return files
+        section, _, setting = self._key.rpartition(".")
+        cure = f"Set {section}.split to one." if setting == "path" else "Name files."
+        known = abridge(self.declared or self._names.values())
+        raise InputError(f"{self._key}={self._path} has no {name} split, only {known}. {cure}")
+
+    def _search(self, folder: Path, suffixes: Sequence[str], field: str) -> list[Path]:
+        below = files_below(folder)
+        saved = []
+        others = set(below)
+        # Sorted by depth, a dict of splits comes before the splits that it holds.
+        for file in sorted(below, key=lambda file: len(file.parts)):
+            if file in others and _describes_dataset(file):
+                saved += self._saved_tables(file)
+                others = {other for other in others if file.parent not in other.parents}
+        # An archive often lies beside what was unpacked from it.
+        others -= {file for file in others if file != unpacked_name(file) and unpacked_name(file) in others}
+        others -= {file for file in others if NOTES.fullmatch(file.name)}
+        readable = {file for file in others if suffix(file) in suffixes}
+        fields = (field,) if ".txt" in suffixes and field != "prompt" else FIELDS
+        sure = {file for file in readable if _is_data(file, fields)}
+        # A shard or a split that starts wrong is refused when it is read, and not passed over.
+        shards = {re.sub(r"\d", "", file.name) for file in sure}
+        sure |= {file for file in readable if re.sub(r"\d", "", file.name) in shards}
+        loose = sure = sure | {
+            file for file in readable if file.stem.lower() in (*TRAINING, *VALIDATION, *TESTING)
+        }
+        if not saved and not self.declared:
+            loose = sure or readable
+            code = {file for file in others if is_source_code(file) or suffix(file) in PROSE}
+            tables = [file.relative_to(folder) for file in sure if suffix(file) in RECORDS]
+            if ".txt" in suffixes and len(code) > len(sure) and _size(code - loose) > _size(loose):
+                dataset = any(len(file.parts) == 1 or _role(str(file).lower()) == TRAINING for file in tables)
+                loose = loose if dataset else code  # a repository, and not data with scripts beside it
+        loose -= _converted(loose)
+        if not (saved or self.declared or loose):
+            raise _none_of(suffixes, self._key, self._path, folder)
+        return saved + _reported(loose, others, f"{self._key}={self._path}", folder)
+
+    def _saved_tables(self, index: Path) -> list[Path]:
+        """What `save_to_disk` wrote. The folder may also hold the tables that `map` has cached since."""
+        try:
+            listed = json.loads(index.read_bytes())
+            if index.name == "state.json":
+                return [index.with_name(each["filename"]) for each in listed["_data_files"]]
+            names = list(listed["splits"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{index} is not as `datasets` saves it. Save the dataset again.") from None
+        for name in names:
+            tables = self.declared.get(name, list)() + self._saved_tables(index.parent / name / "state.json")
+            self.declared[name] = tables.copy
+        return []
+
+
+def _role(name: str) -> Sequence[str] | None:
+    """The split that the outermost part of a path names. Words among spaces are those of a title."""
+    for part in Path(name).parts:
+        words = set() if " " in part else {word.removesuffix("set") for word in re.findall("[a-z]+", part)}
+        if roles := [role for role in (TRAINING, VALIDATION, TESTING) if words.intersection(role)]:
+            return roles[0]
+    return None
+
+
+def _converted(files: set[Path]) -> set[Path]:
+    """The JSON and CSV files that lie beside a namesake of another kind, as `a.csv` does beside `a.jsonl`."""
+    kinds = (".json", *DELIMITED)
+    data = sorted((file for file in files if suffix(file) in TEXTS), key=name_order)
+    data.sort(key=lambda file: kinds.index(suffix(file)) if suffix(file) in kinds else -1)
+    first = {unpacked_name(file).with_suffix(""): file for file in reversed(data)}
+    return {file for file in data if suffix(file) in kinds} - set(first.values())
+
+
+def _size(files: set[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def _is_data(path: Path, fields: Sequence[str]) -> bool:
+    """JSON and CSV files are as often notes about the data beside them. Data in a wrong encoding is still data."""
+    if path.suffix.lower() not in (".json", *DELIMITED):
+        return True
+    for encoding in ("utf-8", "utf-16"):
+        file = File.named(path, encoding)._replace(errors="replace")
+        with suppress(InputError, StopIteration), closing(TextFiles("", path, []).records_in(file)) as rows:
+            return not next(rows)[0].keys().isdisjoint(fields)
+    return False
+
+
+def _describes_dataset(file: Path) -> bool:
+    return file.name == "dataset_dict.json" or (
+        file.name == "state.json" and file.with_name("dataset_info.json").is_file()
+    )
+
+
+class HubDataset:
+    """A dataset on the Hugging Face Hub: `hf://owner/name[@revision][/subset, folder or glob]`.
+
+    Only the files that are asked for are downloaded, and without a network the library's cache serves.
+    """
+
+    def __init__(self, key: str, path: str) -> None:
+        if not (named := HUB_NAME.fullmatch(path)):
+            raise InputError(f"{key}={path} names no dataset. Write hf://owner/name.")
+        self._key = key
+        self._path = path
+        self._repository, self._revision, self._inside = named.groups("")
+
+    def declared_splits(self) -> dict[str, Callable[[], list[Path]]]:
+        """Those that the dataset's card lists, each with what fetches its files."""
+        card = self._download(["README.md"]) / "README.md"
+        try:
+            data = hf_extra("huggingface_hub").metadata_load(card) if card.is_file() else None
+            subsets = {each["config_name"]: each for each in (data or {}).get("configs") or []}
+        except (ValueError, KeyError, TypeError, yaml.YAMLError):
+            raise InputError(
+                f"The card of {self._path} cannot be read. Download its files, and name those."
+            ) from None
+        defaults = [name for name, each in subsets.items() if each.get("default") or name == "default"]
+        if not self._inside and not defaults and len(subsets) > 1:
+            raise InputError(
+                f"{self._key}={self._path} has the subsets {abridge(subsets, 8)}. "
+                f"Name one, as in {self._path}/{next(iter(subsets))}."
+            )
+        name = self._inside or next(iter(defaults or subsets), "")
+        subset = subsets.get(name, {})
+        if not (listed := _listed(subset.get("data_files"))):
+            self._inside = subset.get("data_dir", "" if subset else self._inside)
+            return {}
+        splits: list[Any] = listed if isinstance(listed[0], dict) else [{"split": "train", "path": listed}]
+        folder = Path(subset.get("data_dir", ""))
+        return {
+            each["split"]: partial(self._files, [(folder / one).as_posix() for one in _listed(each["path"])])
+            for each in splits
+        }
+
+    def download(self) -> Path:
+        """The folder, file or glob that is named."""
+        inside = self._inside.strip("/")
+        return self._download([inside.replace("**/", "*"), f"{inside}/*"] if inside else None) / inside
+
+    def _files(self, patterns: list[str]) -> list[Path]:
+        folder = self._download([pattern.replace("**/", "*") for pattern in patterns])
+        return list(dict.fromkeys(file for each in patterns for file in find_files(self._key, folder / each)))
+
+    def _download(self, patterns: list[str] | None) -> Path:
+        fetch = hf_extra("huggingface_hub").snapshot_download
+        revision = self._revision or None
+        try:
+            return Path(
+                fetch(self._repository, repo_type="dataset", revision=revision, allow_patterns=patterns)
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self._key}={self._path} cannot be fetched: {first_line(error)}. "
+                "Check the name and the network. A private dataset needs `hf auth login`."
+            ) from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
