@@ -56,6 +56,30 @@ def multiply_each(tensors: Sequence[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
+def norm_of_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place, but for those made through `.data`."""
+    return tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A COO tensor's indices and values as they are. The public ones need it coalesced, which rounds."""
+    return [tensor._indices(), tensor._values()]
+
+
+def make_wrapper(kind: Any, shape: Sequence[int], **about: Any) -> torch.Tensor:
+    """A tensor of a subclass that has no memory of its own, made without its constructor."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, **about)
+
+
+def running_backward_node() -> Any:
+    """The node of autograd's graph that this thread is running, or None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
 def destroy_library(library: torch.library.Library) -> None:
     """Take back its kernels at once, and not when it is collected."""
     library._destroy()
@@ -153,6 +177,11 @@ def forget_forward_pass(root: Any, *, with_gradients: bool) -> None:
 
 
 # The compiler
+
+
+def is_being_compiled() -> bool:
+    """Whether the compiler is at work on this thread. It tries operators out, unseen by `is_compiling`."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def compile_only_inline(function: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onward.backend import operators
+from onward.backend import compat, operators
 from onward.backend.device import Device
 from onward.backend.tensors import map_tensors
 from onward.data.batch import Batch
@@ -104,7 +104,7 @@ class FlopCount:
 
     def _watch(self, name: str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         # One operator may be made of others, and the compiler tries some out.
-        if self._inside or arguments[0].is_meta or torch._guards.CompileContext.try_get():
+        if self._inside or arguments[0].is_meta or compat.is_being_compiled():
             return run()
         self._inside = True
         try:
@@ -127,7 +127,7 @@ class FlopCount:
         else:
             flops = _FORMULAS[name](arguments, result)
         batched = name.endswith("bmm")
-        node = torch._C._current_autograd_node()
+        node = compat.running_backward_node()
         compiled = node is not None and "CompiledFunction" in node.name()
         if node is None:
             self._forward.add(operation)

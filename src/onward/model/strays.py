@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -114,12 +115,12 @@ def _members(value: Any, *, is_holder: bool) -> Mapping[Any, Any]:
     if isinstance(value, partial):
         return {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
     if inspect.ismethod(value):
-        return getattr(value.__self__, "__dict__", {})
+        return _members(value.__self__, is_holder=is_holder)
     if inspect.isfunction(value):
         with suppress(ValueError):  # a variable that is not assigned yet
             variables = inspect.getclosurevars(value)
             return {**variables.globals, **variables.nonlocals}
-    # A hook may hold the trainer, and through it everything.
-    is_foreign = str(type(value).__module__).startswith(("onward.", "logging")) or inspect.ismodule(value)
+    # These lead to everything. A hook may hold the trainer, which is known by what it offers hooks.
+    is_hub = hasattr(type(value), "evaluating") or isinstance(value, ModuleType | logging.Logger)
     members = {} if isinstance(value, type) else getattr(value, "__dict__", {})
-    return members if is_holder or not (is_foreign or len(members) > _MOST_ITEMS) else {}
+    return members if is_holder or not (is_hub or len(members) > _MOST_ITEMS) else {}
