@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from onward.data.dataset import Data
     from onward.errors import InputError
     from onward.loss import Loss
+    from onward.parallel.strategy import Strategy
     from onward.results.run import Run
     from onward.train.trainer import Hook, Trainer
 
-__all__ = ["Data", "Hook", "InputError", "Loss", "Run", "Trainer"]
+__all__ = ["Data", "Hook", "InputError", "Loss", "Run", "Strategy", "Trainer"]
 
 _HOMES = {
     "Data": "onward.data.dataset",
@@ -18,6 +19,7 @@ _HOMES = {
     "InputError": "onward.errors",
     "Loss": "onward.loss",
     "Run": "onward.results.run",
+    "Strategy": "onward.parallel.strategy",
     "Trainer": "onward.train.trainer",
 }
 

@@ -1,17 +1,24 @@
-"""Resolves each component's optimizer and scheduler, so that the engine is handed callables."""
+"""Resolves the strategy, and each component's optimizer and scheduler, so that the engine is handed callables."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onward.config import fields, options
 from onward.config.schema import ComponentSettings, Settings
-from onward.errors import InputError
+from onward.errors import InputError, suggest
 
 _DEFAULTS = {"optimizer": "adamw", "scheduler": "cosine"}
+# Runs store these by name. Frozen code has no conf/ to look them up in.
+_STRATEGIES = {
+    "single": "onward.parallel.strategy.Single",
+    "ddp": "onward.parallel.ddp.DDP",
+    "fsdp": "onward.parallel.fsdp.FSDP",
+    "hsdp": "onward.parallel.fsdp.HSDP",
+}
 
 
 class Choice:
-    """An optimizer or scheduler: what to call, with which arguments, and the key that chose it."""
+    """An optimizer, scheduler or strategy: what to call, with which arguments, and the key that chose it."""
 
     def __init__(self, spec: Mapping[str, Any], key: str) -> None:
         self.spec = spec
@@ -79,3 +86,22 @@ def of_component(name: str, settings: Settings) -> Choices:
     if own.weight_decay is not None:
         optimizer["weight_decay"] = own.weight_decay
     return Choices(own, Choice(optimizer, keys["optimizer"]), Choice(scheduler, keys["scheduler"]))
+
+
+def of_strategy(value: Any) -> dict[str, Any]:
+    """As a mapping with a `_target_`. `value` may also be a dotted name, or a script's own object."""
+    if isinstance(value, str):
+        target = _STRATEGIES.get(value.lower(), value)
+        if "." in target:
+            return {"_target_": target}
+        if value not in (known := [*_STRATEGIES, *options.files("strategy")]):
+            raise InputError(f"strategy={value} is not a choice. {suggest(value, known)}")
+    elif not (isinstance(value, Mapping) or callable(value)):
+        return {"_target_": lambda: value}
+    return options.expand("strategy", value, {"_target_": _STRATEGIES["ddp"]}, "strategy")
+
+
+def stored_strategy(value: Any) -> Any:
+    """As a run's config holds it. The user's option is written out, so that a queued run depends on no file."""
+    is_option = isinstance(value, str) and value.lower() not in _STRATEGIES and "${" not in value
+    return of_strategy(value) if is_option else value

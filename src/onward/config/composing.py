@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import open_dict, read_write
 
 from onward.config import direction, fields, options, resolvers, trees, yaml_files
+from onward.config.choices import stored_strategy
 from onward.config.hydra_adapter import Base, HydraAdapter
 from onward.config.launcher import LauncherSettings
 from onward.config.overrides import OverrideParser, apply_overrides
@@ -34,7 +35,8 @@ class Composer:
         self.hydra = HydraAdapter(options.search_path(folders), primary or _PRIMARY)
         self.hydra.install()
         self.reader = OverrideParser(self.hydra.loader)
-        self._groups = {*options.GROUPS, *self.hydra.loader.list_groups("")}
+        # The strategy is a setting, whose value may name a file in its folder.
+        self._groups = {*options.GROUPS, *self.hydra.loader.list_groups("")} - {"strategy"}
         self._cache: dict[tuple[str, ...], Base] = {}
 
     def parse(self, typed: Sequence[str], *, sweeping: bool = False) -> list[Override]:
@@ -171,6 +173,7 @@ def _resolved(config: dict[str, Any]) -> Composed:
             option = component.get(group) if isinstance(component, dict) else None
             if isinstance(option, str) and "${" not in option:
                 component[group] = options.expand(group, option, config[group], f"components.{name}.{group}")
+    config["strategy"] = stored_strategy(config["strategy"])
     references = {
         key: value
         for key, value in flat.items()

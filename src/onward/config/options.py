@@ -28,7 +28,7 @@ def search_path(folders: Sequence[str] = ()) -> list[Path]:
 
 
 def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
-    """An optimizer or scheduler as a mapping with a `_target_`.
+    """An optimizer, scheduler or strategy as a mapping with a `_target_`.
 
     `value` is an option's name, a class, a `functools.partial`, or a mapping, which without a `_target_`
     changes `base`.
@@ -49,10 +49,14 @@ def expand(group: str, value: Any, base: Any, key: str) -> dict[str, Any]:
     return own if "_target_" in own else {**expand(group, base, None, key), **own}
 
 
+def files(group: str) -> dict[str, Path]:
+    """The group's options, by name."""
+    return {path.stem: path for folder in reversed(search_path()) for path in (folder / group).glob("*.yaml")}
+
+
 def _read_option(group: str, name: str, key: str) -> dict[str, Any]:
     """An option's file. Hydra, which is slow to import, is asked only if that has a `defaults` list."""
-    folders = search_path()
-    paths = {path.stem: path for folder in reversed(folders) for path in (folder / group).glob("*.yaml")}
+    paths = files(group)
     if name not in paths:
         raise InputError(f"{key}={name} is not an option. {suggest(name, paths)}")
     content = yaml_files.load(paths[name])
@@ -60,7 +64,9 @@ def _read_option(group: str, name: str, key: str) -> dict[str, Any]:
         return content
     from onward.config.hydra_adapter import HydraAdapter
 
-    return dict(HydraAdapter(folders).compose([f"+{group}={resolvers.quoted(name)}"]).job.get(group, {}))
+    return dict(
+        HydraAdapter(search_path()).compose([f"+{group}={resolvers.quoted(name)}"]).job.get(group, {})
+    )
 
 
 def locate(target: Any, key: str) -> Callable[..., Any]:

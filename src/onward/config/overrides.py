@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from onward.config import options, trees, yaml_files
+from onward.config.choices import of_strategy
 from onward.config.resolvers import quoted
 from onward.config.schema import OBJECT_KEYS
 from onward.errors import InputError
@@ -160,6 +161,8 @@ def apply_overrides(config: dict[str, Any], overrides: Sequence[Override], afres
             child = node[slot] if isinstance(node, list) else node.get(slot)
             if isinstance(child, str) and name in ("optimizer", "scheduler"):
                 child = options.expand(name, child, None, ".".join(parents[: depth + 1]))
+            elif isinstance(child, str) and (depth, name) == (0, "strategy"):
+                child = of_strategy(child)
             node[slot] = {} if child is None else child
             node = node[slot]
         slot = _slot(node, last, override)

@@ -1,7 +1,7 @@
 """The `Strategy` protocol, its simplest implementation, and how the settings choose one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -10,19 +10,13 @@ from torch import nn
 
 from onward.backend.device import Device
 from onward.config import options
-from onward.config.choices import Choice
+from onward.config.choices import Choice, of_strategy
 from onward.config.schema import Settings
 from onward.errors import InputError, abridge
 from onward.loss import Loss, TaskOutput
 from onward.parallel.exchange import Carrier
 from onward.parallel.mesh import Mesh
 from onward.parallel.ranks import Ranks
-
-_BUILT_IN = {
-    "ddp": "onward.parallel.ddp.DDP",
-    "fsdp": "onward.parallel.fsdp.FSDP",
-    "hsdp": "onward.parallel.fsdp.HSDP",
-}
 
 Task = Callable[[Any, Any], TaskOutput]
 # Returns a micro-batch. Given the batch itself, torch's wrappers would rebuild its containers.
@@ -120,7 +114,7 @@ class Strategy(Protocol):
         """
 
     def abandon(self) -> None:
-        """After a forward pass that has raised, so that no backward pass follows."""
+        """After an evaluation, or a forward pass that has raised: no backward pass follows."""
         return
 
     def gathered(self) -> AbstractContextManager[Any]:
@@ -141,9 +135,7 @@ class Single(Strategy):
 
 def build(settings: Settings, ranks: int) -> Strategy:
     """The strategy that the settings name or hold, checked for that many ranks."""
-    given: Any = settings.strategy
-    if callable(given) or isinstance(given, str | Mapping):
-        given = _instantiate(Choice({"_target_": _BUILT_IN[given]}, "strategy"))
+    given = _instantiate(Choice(of_strategy(settings.strategy), "strategy"))
     members = [name for name in vars(Strategy) if not name.startswith("_")]
     if missing := [name for name in members if not hasattr(given, name)]:
         raise _incomplete(type(given).__name__, missing)
