@@ -6,24 +6,38 @@ import logging
 import os
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 import time
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from onward.job import packaging
 from onward.run import creation, files, journal, status
 from onward.run.checkpoints import Checkpoint
 from onward.run.record import Attempt
-from onward.tracking import connection, server, stores
-from onward.tracking.progress import Progress
+from onward.tracking import destinations
+from onward.tracking.copier import Activity
+from onward.tracking.mlflow import ui
+from onward.tracking.mlflow.destination import open_store
 from onward.tracking.syncing import Sync
 from onward_launchers.environment import reserved_port
-from support import wait_for
+from support import toy_tracker, wait_for
+
+_MLFLOW_STATUSES = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "lost": "KILLED",
+    "paused": "KILLED",
+}
 
 _SCRIPT = """
 import json, sys
@@ -133,7 +147,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(stores, "warned_obstacles", set())
+    monkeypatch.setattr(destinations, "warned_obstacles", set())
     return tmp_path
 
 
@@ -146,7 +160,7 @@ def trainee(project):
 def empty_store(tmp_path_factory):
     """Making a store takes seconds, so tests copy this one."""
     file = tmp_path_factory.mktemp("empty") / "mlflow.db"
-    connection.connect(f"sqlite:///{file}", Progress())
+    open_store(f"sqlite:///{file}", Activity())
     return file
 
 
@@ -161,10 +175,56 @@ def store(project, empty_store):
     return Reader(f"sqlite:///{shutil.copy(empty_store, project)}")
 
 
+@pytest.fixture(params=["mlflow", "toy"])
+def tracked(request, project, trainee, sync):
+    """Each tracker in turn, behind what the tests need of it. Its `trainee`s name it in their config."""
+    if request.param == "mlflow":
+        store = request.getfixturevalue("store")
+        name, config = "mlflow", {}
+
+        def shown(run):
+            found = store.of(run)
+            assert found.info.run_id == run.read().mlflow_run_id
+            assert found.info.status == _MLFLOW_STATUSES[found.data.tags["onward.status"]]
+            parent = found.data.tags.get("mlflow.parentRunId")
+            return {
+                "status": found.data.tags["onward.status"],
+                "lr": float(found.data.tags.get("lr", found.data.params["lr"])),
+                "sweep": parent and store.client.get_run(parent).info.run_name,
+            }
+
+        curve, files, count = store.curve, store.artifacts, lambda run: len(store.runs())
+    else:
+        name, config = "toy.Folder", {"mlflow": {"live": False}, "mirrors": [request.getfixturevalue("toy")]}
+        curve, shown, files, count = (
+            partial(each, project / "toy")
+            for each in (toy_tracker.curve, toy_tracker.shown, toy_tracker.files, toy_tracker.count)
+        )
+    return SimpleNamespace(
+        name=name,
+        config=config,
+        trainee=lambda place="run_0", **details: trainee(place, config, **details),
+        sync=partial(sync, to=name),
+        curve=curve,
+        shown=shown,
+        files=files,
+        count=count,
+    )
+
+
+@pytest.fixture
+def toy(project, monkeypatch):
+    """Puts the toy tracker's module in the project, as a user's own would lie."""
+    shutil.copy(toy_tracker.__file__, project / "toy.py")
+    monkeypatch.syspath_prepend(project)
+    yield {"_target_": "toy.Folder", "folder": str(project / "toy")}
+    sys.modules.pop("toy", None)
+
+
 @pytest.fixture
 def sync():
-    def sync(*runs, uri=None):
-        syncing = Sync(uri)
+    def sync(*runs, uri=None, to="mlflow"):
+        syncing = Sync(destinations.named(to, uri=uri, packager=packaging.COMMAND, syncing=True))
         syncing.update(runs)
         return not syncing.failed
 
@@ -202,7 +262,7 @@ class RealServer:
         self.uri, self._file, self._stack = f"http://127.0.0.1:{self.port}", file, ExitStack()
 
     def start(self):
-        self._stack.enter_context(server.serving(f"sqlite:///{self._file}", self.port))
+        self._stack.enter_context(ui.serving(f"sqlite:///{self._file}", self.port))
 
     def stop(self):
         self._stack.close()

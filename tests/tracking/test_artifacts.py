@@ -34,7 +34,7 @@ def test_best_and_last_weights_are_uploaded_and_older_ones_pruned(trainee, store
     ],
 )
 def test_only_full_uploads_past_the_size_limit(trainee, store, sync, said, monkeypatch, mode, expected):
-    monkeypatch.setattr("onward.tracking.artifacts.WEIGHTS_LIMIT_BYTES", 3)
+    monkeypatch.setattr("onward.tracking.mlflow.artifacts.WEIGHTS_LIMIT_BYTES", 3)
     job = trainee(config={"mlflow": {"checkpoints": mode}}).start().save(10).end()
     assert sync(job.run)
     assert sync(job.run)

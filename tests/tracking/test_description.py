@@ -9,7 +9,7 @@ import pytest
 
 from onward.run import creation
 from onward.run.directory import Run
-from onward.tracking import names
+from onward.tracking.mlflow import names
 
 AWKWARD = ["a@b", "a#b", "a_b", "", ".", "..", "../x", "/x", "x/", "x//y", "x/./y", "x/y", "é/损失", "a\nb"]
 AWKWARD += ["n" * 300 + "1", "n" * 300 + "2", "𝒳" * 250, "acc (top-1)", "x" * 249 + "/y", "\udcff"]  # noqa: RUF001

@@ -10,7 +10,7 @@ import tempfile
 import pytest
 
 from onward.run import creation
-from onward.tracking import mirror
+from onward.tracking import destinations, mirror
 
 # Run in the test's process and in the mirror's. `fails(path, writing)` gives an errno, or nothing.
 FAULTS = """
@@ -116,10 +116,8 @@ def test_a_sweep_that_cannot_be_written_is_synced_once_and_pruned(trainee, proje
 
 
 def test_a_sync_that_cannot_write_leaves_a_running_run_to_its_mirror(trainee, store, sync):
-    from onward.tracking import connection
-
     job = trainee().start().train(1, 3)
-    with connection.lock(job.run, store.uri), pytest.MonkeyPatch.context() as patch:
+    with destinations.named("mlflow").lock(job.run, store.uri), pytest.MonkeyPatch.context() as patch:
         inject(job.run.path, lambda path, writing: writing and errno.EACCES, patch)
         assert sync(job.run)
     assert store.runs() == []
@@ -147,7 +145,7 @@ def test_sync_rides_out_passing_faults(trainee, store, sync, said):
 
 
 def test_sync_reports_a_folder_that_stays_unreadable(trainee, store, sync, said, monkeypatch):
-    monkeypatch.setattr("onward.tracking.syncing._DISK_PAUSES", [0])
+    monkeypatch.setattr("onward.tracking.copier._DISK_PAUSES", [0])
     job = filled(trainee().start()).end()
     with pytest.MonkeyPatch.context() as patch:
         inject(job.run.media, lambda path, writing: errno.EIO, patch)

@@ -16,7 +16,7 @@ import torch
 import onward
 import support
 from onward.run.directory import Run
-from onward.tracking import store as stores
+from onward.tracking.mlflow import store as stores
 from onward_launchers.environment import reserved_port
 from support import curves, record, wait_for
 from support.commands import Project
@@ -210,7 +210,7 @@ def test_a_downloaded_checkpoint_serves_every_command(home, store, sync, words, 
     for rank in home.start_ranks(2, "train", *job, *words, "run.dir=run"):
         rank.wait()
     best = Run("run").checkpoints.ranked()[0]
-    monkeypatch.setattr("onward.tracking.artifacts.WEIGHTS_LIMIT_BYTES", 2 * best.weight_bytes())
+    monkeypatch.setattr("onward.tracking.mlflow.artifacts.WEIGHTS_LIMIT_BYTES", 2 * best.weight_bytes())
     assert sync(Run("run"))
     found = store.of(Run("run"))
     (model,) = store.client.search_logged_models([found.info.experiment_id])

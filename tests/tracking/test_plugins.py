@@ -8,7 +8,8 @@ from importlib.metadata import entry_points
 import pytest
 
 from onward.run.directory import Run
-from onward.tracking import mirror, stores
+from onward.tracking import destinations, mirror
+from onward.tracking.mlflow import uris
 
 SAGEMAKER = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/ours"
 AZURE = "azureml://region.invalid/mlflow/v1.0/subscriptions/0/resourceGroups/g/workspaces/w"
@@ -44,8 +45,8 @@ def test_a_plugins_uri_reaches_it_as_typed(plugin, trainee, store, project, said
     settings.append({"uri": "databricks", "experiment": "/Users/me@example.com/toy"})
     jobs = [trainee(f"run_{n}", {"mlflow": each}).start().train(1, 2) for n, each in enumerate(settings)]
     for job in jobs:
-        stores.check_uri(stores.tracking_uri(job.run))
-        stores.announce(job.run)
+        uris.check_uri(uris.tracking_uri(job.run))
+        destinations.announce(job.run)
         live = mirror.Mirror(job.run)
         job.end()
         live.finish()
@@ -86,9 +87,9 @@ def test_what_a_store_lacks_is_said_once_at_launch_and_again_by_sync(trainee, sa
     # So that no fault of Onward's, and no plugin that happens to be installed, could reach a real host.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "_registry", {"databricks": lambda **details: object()})
-        patch.setattr(stores, "_has_plugin", lambda uri: False)
-        patch.setattr(mirror.Mirror, "_spawn", lambda self: pytest.fail("a mirror was started"))
-        stores.announce(job.run)
+        patch.setattr(uris, "_has_plugin", lambda uri: False)
+        patch.setattr(mirror, "_SideProcess", lambda *_: pytest.fail("a mirror was started"))
+        destinations.announce(job.run)
         assert len(said) == 1
         mirror.Mirror(job.run).finish()
         mirror.advise([job.run], job.run)

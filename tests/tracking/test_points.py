@@ -1,4 +1,4 @@
-"""Each point reaches MLflow once, whatever happens to the journal."""
+"""Each point reaches a tracker once, whatever happens to the journal."""
 
 import itertools
 import math
@@ -7,66 +7,101 @@ import sys
 
 import pytest
 
-from onward.run import journal
+from onward.run import creation, journal
 from onward.run.directory import Run
-from onward.tracking import connection, points
-from onward.tracking.progress import Progress
+from onward.tracking import copier, destinations
+from support import toy_tracker
 
 
 def line(first, last, scale=1.0):
     return [(step, scale * step) for step in range(first, last + 1)]
 
 
-@pytest.fixture
-def follow(store):
-    """One replica for many passes, as the live mirror keeps."""
-    from onward.tracking.replica import MlflowRunMirror
-
-    def follow(run):
-        replica = MlflowRunMirror(run, connection.connect(store.uri, Progress()), own=True)
-        return lambda: replica.update(run.read(), run.read().status)
-
-    return follow
+def follow(run, name="mlflow"):
+    """One copier for many passes, as the side process keeps."""
+    destination, activity = destinations.named(name), copier.Activity()
+    kept = copier.Copier(run, destination.connect(destination.address(run), activity)(run), activity)
+    return lambda: kept.update(run.read().status)
 
 
 @pytest.mark.parametrize("live", [False, True])
-def test_save_at_5_kill_at_8_and_resume_keeps_each_steps_first_value(trainee, store, sync, follow, live):
-    job = trainee().start().train(1, 8).log(8, {"speed/rate": 1.0})
-    update = follow(job.run) if live else lambda: sync(job.run)
+def test_save_at_5_kill_at_8_and_resume_keeps_each_steps_first_value(tracked, live):
+    job = tracked.trainee().start().train(1, 8).log(8, {"speed/rate": 1.0})
+    update = follow(job.run, tracked.name) if live else lambda: tracked.sync(job.run)
     update()
     # The journal regrows past the old offset, with other bytes, before the mirror looks again.
     job.end("lost").start(5).train(6, 7, 1 / 3).log(7, {"speed/rate": 2.0, "val/loss": 7.5})
     job.train(8, 12, 1 / 3).log(12, {"speed/rate": 3.0}).end()
     update()
     update()
-    assert store.curve(job.run) == line(1, 8) + line(9, 12, 1 / 3)
-    assert store.curve(job.run, "speed/rate") == [(8, 1.0), (12, 3.0)]
-    assert store.curve(job.run, "val/loss") == [(7, 7.5)]
-    assert [each.info.run_id for each in store.runs()] == [job.run.read().mlflow_run_id]
+    assert tracked.curve(job.run) == line(1, 8) + line(9, 12, 1 / 3)
+    assert tracked.curve(job.run, "speed/rate") == [(8, 1.0), (12, 3.0)]
+    assert tracked.curve(job.run, "val/loss") == [(7, 7.5)]
+    assert tracked.count(job.run) == 1 and tracked.shown(job.run)["status"] == "finished"
 
 
-def test_lines_read_while_another_attempt_cuts_the_journal_are_dropped(trainee, store, follow, monkeypatch):
-    job = trainee().start().train(1, 8)
-    update = follow(job.run)
+def test_lines_read_while_another_attempt_cuts_the_journal_are_dropped(tracked, monkeypatch):
+    job = tracked.trainee().start().train(1, 8)
+    update = follow(job.run, tracked.name)
     update()
-    read = points.read
+    read = journal.read
 
     def read_after_a_resume(*arguments):
-        monkeypatch.setattr(points, "read", read)
+        monkeypatch.setattr(journal, "read", read)
         job.end("lost").start(5).train(6, 12, 2.0)
         return read(*arguments)
 
     job.train(9, 9)
-    monkeypatch.setattr(points, "read", read_after_a_resume)
+    monkeypatch.setattr(journal, "read", read_after_a_resume)
     update()
-    assert store.curve(job.run) == line(1, 8)
+    assert tracked.curve(job.run) == line(1, 8)
     job.end()
     update()
-    assert store.curve(job.run) == line(1, 8) + line(9, 12, 2.0)
+    assert tracked.curve(job.run) == line(1, 8) + line(9, 12, 2.0)
 
 
 @pytest.mark.parametrize("live", [False, True])
-def test_an_override_that_undoes_mirrored_steps_fills_a_new_run(trainee, store, sync, follow, live):
+def test_an_override_that_undoes_mirrored_steps_takes_them_back(tracked, live):
+    job = tracked.trainee().start().train(1, 8)
+    update = follow(job.run, tracked.name) if live else lambda: tracked.sync(job.run)
+    update()
+    job.end("lost").run.change_config({**job.run.config(), "lr": 0.5})
+    job.start(5, rewrite=True).train(6, 7, 2.0).end()
+    update()
+    update()
+    assert tracked.curve(job.run) == line(1, 5) + line(6, 7, 2.0)
+    assert tracked.shown(job.run) == {"status": "finished", "lr": 0.5, "sweep": None}
+
+
+def test_a_sweeps_runs_are_grouped_each_with_its_own_curve_status_and_files(tracked, project):
+    (project / "runs/sweep_0").mkdir(parents=True)
+    sweep = creation.open_sweep(project / "runs/sweep_0", "toy")
+    ends = ["finished", "lost", "failed"]
+    jobs = [tracked.trainee(f"sweep_0/run_{n}", sweep=sweep).start().train(1, 3, n) for n in range(3)]
+    jobs[0].run.media.mkdir()
+    (jobs[0].run.media / "note.txt").write_text("words")
+    runs = [job.end(how).run for job, how in zip(jobs, ends, strict=True)]
+    assert tracked.sync(*runs)
+    assert [tracked.curve(run) for run in runs] == [line(1, 3, n) for n in range(3)]
+    assert [tracked.shown(run) for run in runs] == [
+        {"status": how, "lr": 0.1, "sweep": "sweep_0"} for how in ends
+    ]
+    assert ["media/note.txt" in tracked.files(run) for run in runs] == [True, False, False]
+
+
+def test_a_tracker_that_has_lost_its_last_points_but_not_its_cursor_gets_them_again(
+    trainee, toy, sync, project
+):
+    job = trainee(config={"mirrors": [toy]}).start().train(1, 400).end()
+    assert sync(job.run, to="toy.Folder")
+    (file,) = project.glob("toy/*/points.jsonl")
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:10]))
+    assert sync(job.run, to="toy.Folder")
+    assert toy_tracker.curve(project / "toy", job.run) == line(1, 400)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_override_that_undoes_mirrored_steps_fills_a_new_mlflow_run(trainee, store, sync, live):
     job = trainee().start().train(1, 8)
     update = follow(job.run) if live else lambda: sync(job.run)
     update()
@@ -82,24 +117,24 @@ def test_an_override_that_undoes_mirrored_steps_fills_a_new_run(trainee, store, 
     assert len(store.runs()) == 2
 
 
-def test_a_rewrite_waits_for_the_journal_to_be_cut(trainee, store, sync):
-    job = trainee().start().train(1, 8).end("lost")
-    sync(job.run)
+def test_a_rewrite_waits_for_the_journal_to_be_cut(tracked):
+    job = tracked.trainee().start().train(1, 8).end("lost")
+    tracked.sync(job.run)
     with job.run.editing() as record:
         record.rewrites.append(5)
-    sync(job.run)
-    sync(job.start(5).train(6, 10, 2.0).end().run)
-    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+    tracked.sync(job.run)
+    tracked.sync(job.start(5).train(6, 10, 2.0).end().run)
+    assert tracked.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
 
 
-def test_an_override_of_steps_that_were_never_mirrored_keeps_the_run(trainee, store, sync):
-    job = trainee().start().train(1, 5)
-    sync(job.run)
+def test_an_override_of_steps_that_were_never_mirrored_keeps_the_run(tracked):
+    job = tracked.trainee().start().train(1, 5)
+    tracked.sync(job.run)
     job.train(6, 8).end("lost").start(5, rewrite=True).train(6, 10, 2.0)
-    sync(job.run)
-    sync(job.end().run)
-    assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
-    assert len(store.runs()) == 1
+    tracked.sync(job.run)
+    tracked.sync(job.end().run)
+    assert tracked.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
+    assert tracked.count(job.run) == 1
 
 
 @pytest.mark.slow
@@ -124,7 +159,7 @@ def test_bisection_never_skips_a_line_of_the_step(tmp_path):
     writer.close()
     content = path.read_bytes()
     for step, start in starts.items():
-        offset = points.offset_of(path, step)
+        offset = copier.offset_of(path, step)
         assert start - 8000 < offset <= start
         assert offset == 0 or content[offset - 1 : offset] == b"\n"
 

@@ -5,7 +5,7 @@ import json
 
 from onward.search import ranking, rungs, varying
 from onward.tracking import figure
-from onward.tracking.syncing import Sync
+from onward.tracking.mlflow import ui
 from support.searches import arrive, ended_sweep, waiting_sweep
 
 LUCKY = {0.1: [1.0, 9.0], 0.2: [4.0, 2.0, ("failed", 0.5)]}
@@ -25,11 +25,10 @@ def table_of(store):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
 
 
-def test_the_list_and_the_table_lead_with_the_best_mean(project, store):
+def test_the_list_and_the_table_lead_with_the_best_mean(project, store, sync):
     sweep = ended_sweep(project / "sweep_0", LUCKY)
-    sync = Sync()
-    (uri,) = sync.update(runs_of(sweep))
-    sync.page(sweep.run("run_4"), uri)
+    assert sync(*runs_of(sweep))
+    ui.first_page(sweep.run("run_4"), store.uri)
     experiment = store.client.get_experiment_by_name("grid")
     view = json.loads(experiment.tags["mlflow.sharedViewState.onward"])
     order = f"{view['orderByKey']} {'ASC' if view['orderByAsc'] else 'DESC'}"

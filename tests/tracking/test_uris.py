@@ -10,7 +10,8 @@ import pytest
 import sqlalchemy
 
 from onward.errors import InputError
-from onward.tracking import mirror, stores
+from onward.tracking import destinations, mirror
+from onward.tracking.mlflow import uris
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ from onward.tracking import mirror, stores
 )
 def test_a_uri_that_cannot_work_is_refused_with_one_that_can(uri):
     with pytest.raises(InputError, match=r"sqlite:///mlflow\.db") as refusal:
-        stores.check_uri(uri)
+        uris.check_uri(uri)
     assert "password" not in str(refusal.value)
 
 
@@ -39,7 +40,7 @@ def test_the_uris_that_mlflow_takes_are_accepted():
     accepted += ["databricks://profile", "postgresql+psycopg://u@host:5432/db", "postgresql:///db"]
     accepted += ["arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/ours", "ours://team"]
     accepted += ["azureml://region.invalid/mlflow/v1.0/subscriptions/0/resourceGroups/g/workspaces/w"]
-    assert [stores.check_uri(uri) for uri in accepted] == [None] * len(accepted)
+    assert [uris.check_uri(uri) for uri in accepted] == [None] * len(accepted)
 
 
 def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, monkeypatch):
@@ -52,7 +53,7 @@ def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, mon
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:second@host")
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.chdir(project / "runs")
-    assert [stores.tracking_uri(run) for run in runs] == [
+    assert [uris.tracking_uri(run) for run in runs] == [
         f"sqlite:///{project}/mlflow.db",
         f"sqlite:///{project}/sub/x.db",
         "sqlite:////home/me/x.db",
@@ -61,7 +62,7 @@ def test_the_store_is_the_setting_else_the_launchs_default(trainee, project, mon
     assert mirror.hint(runs[-1]) == "onward ui environment"
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
-        stores.tracking_uri(runs[-1])
+        uris.tracking_uri(runs[-1])
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,8 @@ def test_sqlite_on_a_network_disk_is_not_live(
     disks = [SimpleNamespace(mountpoint=m, fstype=k) for m, k in ((str(project), kind), ("/", "nfs"))]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: disks)
     run = trainee(config={"mlflow": settings}).run
-    stores.announce(run)
-    assert (stores.is_live(run), any("network" in line for line in said)) == (live, announced)
+    destinations.announce(run)
+    assert (uris.is_live(run), any("network" in line for line in said)) == (live, announced)
     if not live:
         mirror.Mirror(run).finish()
         assert not run.logs.exists() and not (project / "mlflow.db").exists()

@@ -82,9 +82,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     command("logs", "print a run's log", "run").add_argument(
         "-f", "--follow", action="store_true", help="keep printing until the run ends"
     )
-    command("sync", "bring MLflow up to date from run directories", "path?").add_argument(
-        "--uri", help="fill this store instead of each run's own"
-    )
+    sync = command("sync", "bring MLflow, or another tracker, up to date from run directories", "path?")
+    sync.add_argument("--to", metavar="NAME", help="a tracker's _target_, to fill that and not MLflow")
+    sync.add_argument("--uri", help="fill this store instead of each run's own")
     command("ui", "sync, then serve the MLflow UI on loopback", "path?").add_argument(
         "--port", type=int, help="default: 5000, or any free one if that is taken"
     )

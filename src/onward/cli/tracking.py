@@ -1,19 +1,23 @@
-"""The commands that fill and show MLflow: `onward sync` and `ui`."""
+"""The commands that fill and show trackers: `onward sync` and `ui`."""
 
 import logging
-import math
 import signal
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from onward.errors import InputError, RunError
+from onward.job import packaging
 from onward.run import journal, status
 from onward.run.directory import Run, default_root, find_runs
 from onward.signals import PAUSING
-from onward.tracking import server, stores
+from onward.tracking import destinations
+from onward.tracking.mlflow import ui as mlflow_ui
+from onward.tracking.mlflow import uris
 from onward.tracking.syncing import Sync
+from onward.tracking.tracker import conceal
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +27,10 @@ _SYNC_SECONDS = 3
 def sync(arguments: Namespace) -> int:
     uri = arguments.uri
     if uri is not None:
-        stores.check_uri(uri)
-        uri = stores.absolute(uri, Path.cwd())
-    syncing = Sync(uri)
+        uris.check_uri(uri)
+        uri = uris.absolute(uri, Path.cwd())
+    name = arguments.to or destinations.DEFAULT
+    syncing = Sync(destinations.named(name, uri=uri, packager=packaging.COMMAND, syncing=True))
     _summarise(syncing.update(_runs_below(arguments.path)))
     return int(syncing.failed)
 
@@ -40,7 +45,7 @@ def _runs_below(path: str | None) -> list[Run]:
 def _summarise(done: dict[str, list[Run]]) -> None:
     for uri, runs in done.items():
         count = "1 run is" if len(runs) == 1 else f"{len(runs):,} runs are"
-        log.info(f"{count} up to date in {stores.conceal(uri, runs[0].config())}.")
+        log.info(f"{count} up to date in {conceal(uri, runs[0].config())}.")
 
 
 def ui(arguments: Namespace) -> int:
@@ -49,8 +54,10 @@ def ui(arguments: Namespace) -> int:
         if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     runs = _runs_below(arguments.path)
-    server.free_port(arguments.port)  # refused before the wait, if it is taken
-    syncing = Sync(models=False)
+    mlflow_ui.free_port(arguments.port)  # refused before the wait, if it is taken
+    # Each model takes a while, so the first of these logs none.
+    syncing = Sync(destinations.named(destinations.DEFAULT, syncing=True))
+    with_models = Sync(destinations.named(destinations.DEFAULT, packager=packaging.COMMAND, syncing=True))
     done = syncing.update(filter(_is_there_to_stay, runs))
     done = done or syncing.update(runs)  # it needs a store to serve
     _summarise(done)
@@ -59,25 +66,34 @@ def ui(arguments: Namespace) -> int:
     records = {run: (uri, run.read()) for uri, synced in done.items() for run in synced}
     newest = max(records, key=lambda run: records[run][1].created)
     uri = records[newest][0]
-    shown = stores.conceal(uri, newest.config())
+    shown = conceal(uri, newest.config())
     if len(done) > 1:
         log.info(f"Showing {shown}, the newest run's store. Name a run to see its store instead.")
-    if uri.partition(":")[0].partition("+")[0] not in stores.DATABASES:
-        syncing.log_models(math.inf)
-        page = f"/{syncing.page(newest, uri)}" if uri.startswith("http") else ""
+    if uris.scheme(uri) not in uris.DATABASES:
+        with_models.update(records)
+        page = f"/{mlflow_ui.first_page(newest, uri)}" if uri.startswith("http") else ""
         log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
-        return int(syncing.failed)
-    port = server.free_port(arguments.port)
-    with server.serving(uri, port) as served:
+        return int(syncing.failed or with_models.failed)
+    port = mlflow_ui.free_port(arguments.port)
+    with mlflow_ui.serving(uri, port) as served:
         log.info(
-            f"The MLflow UI is at http://{server.HOST}:{port}/{syncing.page(newest, uri)} (Ctrl-C ends it)."
+            f"The MLflow UI is at http://{mlflow_ui.HOST}:{port}/{mlflow_ui.first_page(newest, uri)} (Ctrl-C ends it)."
         )
         log.info('If it turns to its GenAI pages, click "Model training" at the top left. It remembers that.')
+        waiting: list[Run] = []
         while True:
-            syncing.log_models(_SYNC_SECONDS)
+            waiting = waiting or [run for synced in done.values() for run in synced]
+            with_models.update(_for_a_while(waiting))
             time.sleep(_SYNC_SECONDS)
             served.check()
-            syncing.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
+            done = syncing.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
+
+
+def _for_a_while(runs: list[Run]) -> Iterator[Run]:
+    """Takes them from the list, the newest first."""
+    deadline = time.monotonic() + _SYNC_SECONDS
+    while runs and time.monotonic() < deadline:
+        yield runs.pop()
 
 
 def _is_there_to_stay(run: Run) -> bool:

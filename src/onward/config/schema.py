@@ -20,6 +20,7 @@ FREE_KEYS = (
     "strategy",
     "run",
     "mlflow",
+    "mirrors",
     "watchdog",
     "memory",
     "search",
@@ -253,6 +254,7 @@ class Settings:
     search: SearchSettings = setting({}, "Random trials and pruning, in a sweep.")
     run: RunSettings = setting({}, "The run directory.")
     mlflow: MlflowSettings = setting({}, "Tracking.")
+    mirrors: list[Any] = setting([], "Further trackers beside MLflow, each a `_target_`.")
     launcher: LauncherSettings = setting({}, "Where the run executes.")
 
     def __post_init__(self) -> None:

@@ -1,35 +1,230 @@
-"""The live mirror's entry point: `python -m onward.tracking RUN TRAINER_PID WORKING_DIRECTORY`."""
+"""The side process that `mirror.py` starts for one tracker. It follows an attempt, or closes a sweep."""
 
+import json
 import logging
 import os
+import select
 import sys
+import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
 
 from onward import terminal
+from onward.run import status
 from onward.run.directory import Run
-from onward.tracking.live import LiveMirror
+from onward.search.sweep import Sweep
+from onward.tracking import bookkeeping, destinations, figure, mirror, syncing
+from onward.tracking.copier import Activity, Copier, despite_disk, explain
+from onward.tracking.destinations import Destination
+
+log = terminal.log
+
+_PASS_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 0.2
+_UPLOAD_SECONDS = 2.0
+_UPLOAD_RETRY_SECONDS = 30.0
+# Once the attempt is over, this many passes may fail: in all, and in a row without progress.
+_FINAL_TRIES = 20
+_FINAL_TRIES_WITHOUT_PROGRESS = 3
+# A third of a core when the trainer wants all of it: enough for a point every 0.3 ms of the trainer's time.
+_NICENESS = 3
 
 
-class _LogFormatter(logging.Formatter):
-    """Owns the form of a line in `mirror.log`, which `runs.mirror` reads back."""
+class Parent(logging.Handler):
+    """Owns the pipes to the process that started this one, and the warnings and errors that it is yet to hear."""
 
-    def format(self, record: logging.LogRecord) -> str:
-        return f"{time.strftime('%Y-%m-%dT%H:%M:%S')} {terminal.line(record)}"
+    def __init__(self, pid: int, name: str) -> None:
+        super().__init__()
+        self._pid = pid
+        self._tracker = name
+        self._unsent = b""
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # what a tracker prints goes to the log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the log is on the run's disk, which may be what has failed
+            print(time.strftime("%Y-%m-%dT%H:%M:%S"), self._tracker, terminal.line(record), file=sys.stderr)
+        if record.levelno >= logging.WARNING:
+            self._unsent += json.dumps([record.levelno, record.getMessage()]).encode() + b"\n"
+
+    def is_alive(self) -> bool:
+        return os.getppid() == self._pid
+
+    def is_done(self, wait: float = 0.0) -> bool:
+        # A trainer's loader workers may outlive it and keep the pipe open, hence the second test.
+        return bool(select.select([sys.stdin], [], [], wait)[0]) or not self.is_alive()
+
+    def report(self, *, progress: bool = False) -> None:
+        """It listens only once it is done, and until then the pipe would fill."""
+        assert self.lock
+        if self.is_done() and self.is_alive():
+            with self.lock, suppress(BrokenPipeError):
+                self._output.write(self._unsent + mirror.HEARTBEAT * progress)
+                self._output.flush()
+                self._unsent = b""
+
+
+class Follower:
+    """Owns the timing of one attempt's mirroring: its passes, its uploads and its retries."""
+
+    def __init__(self, run: Run, destination: Destination, trainer: Parent) -> None:
+        self._run = run
+        self._destination = destination
+        self._trainer = trainer
+        self._config: dict[str, Any] = {}
+        self._lock: bookkeeping.Lock | None = None
+        self._copier: Copier | None = None
+        self._activity = Activity()
+        self._uploader = ThreadPoolExecutor(1)  # so that a large file does not hold back points
+        self._upload: Future[None] | None = None
+        self._next_upload = 0.0
+        self._niceness = _NICENESS
+        self._last_error = ""
+
+    def follow(self) -> bool:
+        """Mirror until the attempt is over. True if the tracker then has everything."""
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        pause = 0.0
+        while not self._trainer.is_done(wait=pause):
+            pause = _PASS_SECONDS if self._try_pass(final=False) else _RETRY_SECONDS
+        stuck = 0
+        for _ in range(_FINAL_TRIES):
+            started = time.monotonic()
+            if self._try_pass(final=True):
+                return True
+            stuck = stuck + 1 if self._activity.idle_seconds() > time.monotonic() - started else 0
+            if stuck == _FINAL_TRIES_WITHOUT_PROGRESS:
+                break
+            self._activity.retrying = True
+            time.sleep(0.2)
+        return False
+
+    def _try_pass(self, *, final: bool) -> bool:
+        try:
+            despite_disk(partial(self._pass, final))
+        except Exception:  # whatever the tracker does, the pass has reported it
+            return False
+        return True
+
+    def _pass(self, final: bool) -> None:
+        try:
+            self._copier = self._copier or self._connect()
+            self._update(self._copier, final)
+        except Exception as error:
+            self._report(error)
+            self._copier = None  # the next pass starts afresh
+            raise
+
+    def _update(self, copier: Copier, final: bool) -> None:
+        # While the trainer lives there is nothing to work out, even where the file system has no locks.
+        now = self._run.read().status
+        if final or now == "failed":
+            now = status.read(self._run)
+        if (run := copier.update(now)) is None:
+            return
+        if self._upload and (final or self._upload.done()):
+            if isinstance(error := self._upload.exception(), Exception):
+                self._report(error)
+                self._next_upload = time.monotonic() + _UPLOAD_RETRY_SECONDS
+            self._upload = None
+        if final:
+            copier.tracker.upload(run)
+        elif self._upload is None and time.monotonic() > self._next_upload:
+            self._next_upload = time.monotonic() + _UPLOAD_SECONDS
+            self._upload = self._uploader.submit(copier.tracker.upload, run)
+
+    def _connect(self) -> Copier:
+        if self._lock is None:
+            self._config = self._run.config()
+            self._address = self._destination.address(self._run)
+            lock = self._destination.lock(self._run, self._address)
+            while not lock.acquire():
+                time.sleep(0.1)
+            self._lock = lock
+        tracker = self._destination.connect(self._address, self._activity)(self._run)
+        os.nice(self._niceness)  # only now, or a busy trainer would stretch the tracker's import
+        self._niceness = 0
+        return Copier(self._run, tracker, self._activity)
+
+    def _report(self, error: Exception) -> None:
+        if (text := explain(error, self._config)) != self._last_error:
+            log.error(text)
+        self._last_error = text
+
+    def _send_heartbeats(self) -> None:
+        """Tell the trainer of progress. If it is dead, do its part too: end a mirror that makes none."""
+        read = _bytes_read()
+        trainer_seen = time.monotonic()
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            # A tracker says nothing while it is imported or uploads, but it reads files all the while.
+            before = read
+            read = _bytes_read()
+            if read - before > 1 << 14:
+                self._activity.prepared()
+            idle = self._activity.idle_seconds()
+            self._trainer.report(progress=idle < 1.5 * _HEARTBEAT_SECONDS)
+            if self._trainer.is_alive():
+                trainer_seen = time.monotonic()
+            elif min(idle, time.monotonic() - trainer_seen) > mirror.PATIENCE_SECONDS:
+                log.error("The trainer is gone, and the tracker does not answer.")
+                os._exit(1)
+
+
+def _bytes_read() -> int:
+    """By this process, where the system counts them."""
+    try:
+        return int(psutil.Process().io_counters().read_chars)
+    except (AttributeError, OSError, psutil.Error):
+        return 0
+
+
+def close(path: Path, name: str) -> bool:
+    """Sync what the mirrors of a run or sweep have left behind. True if the tracker then has everything."""
+    if name == destinations.DEFAULT and Sweep(path).exists():  # its process is always started
+        figure.renew(Sweep(path))
+    runs = syncing.left_behind(path)
+    destination = destinations.named(name, syncing=True)
+    sync = syncing.Sync(destination)
+    sync.update(
+        run for run in runs if destination.is_live(run) and not destinations.failure_file(run, name).exists()
+    )
+    return not sync.failed
 
 
 def main() -> None:
-    path, trainer, folder = sys.argv[1:]
-    # Out of the trainer's group: a KILL to that group is to be recorded, and a Ctrl-Z must not stop
-    # this process while it holds the lock of a store that other runs share.
-    os.setpgid(0, 0)
-    os.chdir(folder)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormatter())
-    terminal.log.addHandler(handler)
-    terminal.log.setLevel(logging.INFO)
-    terminal.log.propagate = False
-    # At once: the trainer is waiting, and Python takes most of a second to unload mlflow.
-    os._exit(0 if LiveMirror(Run(path), int(trainer)).follow() else 1)
+    task, path, name, text = sys.argv[1:]
+    details = json.loads(text)
+    if task == "follow":
+        # Out of the trainer's group: a KILL to that group is to be recorded, and a Ctrl-Z must not stop
+        # this process while it holds the lock of a store that other runs share.
+        os.setpgid(0, 0)
+    os.chdir(details["folder"])
+    if name != destinations.DEFAULT:  # a user's tracker lies where the user's other modules do
+        sys.path += details["imports"]
+    parent = Parent(details["parent"], name)
+    log.addHandler(parent)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    succeeded = False
+    try:
+        if task == "follow":
+            destination = destinations.named(name, packager=details["packager"])
+            succeeded = Follower(Run(path), destination, parent).follow()
+        else:
+            succeeded = close(Path(path), name)
+    except Exception as error:
+        log.error(explain(error, {}))
+    parent.report()
+    # At once: the parent is waiting, and Python takes most of a second to unload a tracker's library.
+    os._exit(0 if succeeded else 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The mirror's locks and ledgers. They lie in the run, or in a temporary folder if that cannot be written."""
 
 import errno
+import hashlib
 import json
 import os
 import tempfile
@@ -10,9 +11,12 @@ from pathlib import Path
 
 from onward.errors import RunError
 from onward.run import files, locks
-from onward.tracking import names
 
 _UNWRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
 
 
 @contextmanager
@@ -73,7 +77,7 @@ def write_ledger(path: Path, entries: dict[str, str]) -> None:
 
 
 def _stand_in(path: Path) -> Path:
-    return _private_folder() / names.digest(os.path.realpath(path))
+    return _private_folder() / digest(os.path.realpath(path))
 
 
 def _private_folder() -> Path:

@@ -1,120 +1,70 @@
-"""Brings stores up to date from many run directories, for `onward sync` and `onward ui`."""
+"""Brings a tracker up to date from many run directories, for `onward sync` and `onward ui`."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from onward.errors import InputError, RunError
-from onward.retrying import retry
-from onward.run import disk, status
+from onward.run import status
 from onward.run.directory import Run
 from onward.search.sweep import Sweep
-from onward.tracking import bookkeeping, connection, mirror, stores
-from onward.tracking.progress import Progress
-
-if TYPE_CHECKING:
-    from mlflow.entities import Run as MlflowRun
-
-    from onward.tracking.store import Store
+from onward.tracking import bookkeeping
+from onward.tracking.copier import Activity, Copier, despite_disk, explain
+from onward.tracking.destinations import Destination, failure_file
+from onward.tracking.tracker import Tracker, conceal
 
 log = logging.getLogger(__name__)
 
 # How long to wait for the mirror of an attempt that has ended.
 _LOCK_WAIT_SECONDS = 60
-# When a run's disk fails: the tries in all, and the pauses for as long as the fault stays the same.
-_DISK_TRIES = 100
-_DISK_PAUSES = (0.0, 0.02, 0.1, 0.2, 0.5, 1.0, 2.0)
-
-T = TypeVar("T")
 
 
 class Sync:
-    """Fills each run's own store, or the one at `uri`. Owns the record of what is synced and reported."""
+    """Fills one destination. Owns the record of what is synced and reported."""
 
-    def __init__(self, uri: str | None = None, *, models: bool = True) -> None:
-        """Without `models`, those wait for `log_models`, since each takes a while."""
-        self._at_once = models
-        self._unpackaged: dict[Path, tuple[Run, Store, MlflowRun]] = {}
-        self._uri = uri
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
         self._synced: dict[Path, object] = {}
-        self._ids: dict[Path, str] = {}  # of the MLflow runs whose uploads have been checked
+        # What builds the trackers of each address. None if that cannot be opened.
+        self._connections: dict[str, Callable[[Run], Tracker] | None] = {}
         self._reported: set[str] = set()
         self.failed = False
 
     def update(self, runs: Iterable[Run]) -> dict[str, list[Run]]:
-        """The runs that are up to date, by the URI of their store. The others are reported, once each."""
-        self._stores: dict[str, Store | None] = {}
-        self._sweeps: dict[str, tuple[Run, dict[str, Any], Store, MlflowRun]] = {}
+        """The runs that are up to date, by their tracker's address. The others are reported, once each."""
+        self._connections = {}
         self.failed = False
         done: dict[str, list[Run]] = {}
         queue = status.Queue()
         for run in runs:
             config: dict[str, Any] = {}
             try:
-                config = _despite_disk(run.config)
-                uri = self._uri or _despite_disk(partial(stores.tracking_uri, run))
-                if _despite_disk(partial(self._mirror, run, config, uri, queue)):
-                    done.setdefault(uri, []).append(run)
+                config = despite_disk(run.config)
+                address = despite_disk(partial(self._destination.address, run))
+                if despite_disk(partial(self._sync, run, config, address, queue)):
+                    done.setdefault(address, []).append(run)
             except Exception as error:  # one bad run must not stop the others
-                self._stores = {uri: store for uri, store in self._stores.items() if store is None}
-                self._report(f"{run} is not synced. {connection.explain(error, config)}")
-        for run, config, store, child in self._sweeps.values():
-            from onward.tracking import figure, sweeps
-
+                self._connections = {key: each for key, each in self._connections.items() if each is None}
+                self._report(f"{run} is not synced. {explain(error, config)}")
+        while self._destination.deferred:
+            _, (run, describe_sweep) = self._destination.deferred.popitem()
             try:
-                if (sweep := Sweep(run.path.parent)).exists() and not sweep.is_at_work():
-                    figure.renew(sweep)
-                _despite_disk(partial(sweeps.update, run, store, child, ranked=True))
+                despite_disk(describe_sweep)
             except Exception as error:
-                del self._synced[run.path]
-                self._report(f"The sweep of {run} is not synced. {connection.explain(error, config)}")
+                self._synced.pop(run.path, None)
+                self._report(f"The sweep of {run} is not synced. {explain(error, run.config())}")
         return done
 
-    def log_models(self, seconds: float) -> None:
-        """The newest first, for about that long."""
-        deadline = time.monotonic() + seconds
-        while self._unpackaged and time.monotonic() < deadline:
-            run, store, target = self._unpackaged.popitem()[1]
-            try:
-                with connection.lock(run, store.uri):
-                    _log_model(run, store, target)
-            except Exception as error:
-                self._report(f"The model of {run} is not synced. {connection.explain(error, {})}")
-
-    def page(self, run: Run, uri: str) -> str:
-        """The end of the UI's address for the list that `run` is in, if it has reached the store yet."""
-        from mlflow.exceptions import MlflowException
-
-        from onward.tracking import view
-
-        store = self._store(uri, run.config())
-        if store is None:
-            return ""
-        run_id = self._ids.get(run.path) or run.read().mlflow_run_id  # its own mirror may be at work
-        if (found := store.get(run_id) if run_id else None) is None:
-            return ""
-        page = f"#/experiments/{found.info.experiment_id}/runs?workflowType=machine_learning"
-        try:
-            return f"{page}&{view.save(store, run, found, run.config())}"
-        except MlflowException as error:
-            log.info(
-                f"The store does not take a view of the charts: {connection.explain(error, run.config())}"
-            )
-            return page
-
-    def _mirror(self, run: Run, config: dict[str, Any], uri: str, queue: status.Queue) -> bool:
+    def _sync(self, run: Run, config: dict[str, Any], address: str, queue: status.Queue) -> bool:
         stamp = _stamp(run, queue)
         if self._synced.get(run.path) == stamp:
             return True
-        if (store := self._store(uri, config)) is None:
+        if (build := self._connect(address, config)) is None:
             return False
-        from onward.tracking.artifacts import Artifacts
-        from onward.tracking.replica import MlflowRunMirror
-
-        lock = connection.lock(run, uri)
+        lock = self._destination.lock(run, address)
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while not lock.acquire():
             if status.read(run, queue=queue) == "running":  # its own mirror is at work
@@ -123,51 +73,29 @@ class Sync:
                 raise RunError("Another process is still mirroring it. Try again later.")
             time.sleep(0.1)
         try:
-            now = status.read(run, queue=queue)
-            own = self._is_own(run, uri)
-            if (target := MlflowRunMirror(run, store, own=own).update(run.read(), now)) is None:
-                self._synced[run.path] = stamp
-                return False
-            self._synced[run.path] = None
-            if parent := target.data.tags.get("mlflow.parentRunId"):
-                self._sweeps[parent] = run, config, store, target
-            artifacts = Artifacts(run, store, target)
-            if run.path not in self._ids:
-                artifacts.forget_what_is_gone()
-            artifacts.update(logs=True)
-            self._ids[run.path] = target.info.run_id
-            if now == "finished" and self._at_once:
-                _log_model(run, store, target)
-            elif now == "finished":
-                self._unpackaged[run.path] = run, store, target
-            if own:
-                with bookkeeping.if_writable():
-                    mirror.failure_file(run).unlink(missing_ok=True)
+            copier = Copier(run, build(run), Activity())
+            if tracked := copier.update(status.read(run, queue=queue)):
+                copier.tracker.upload(tracked)
+                if self._destination.is_own(run):
+                    with bookkeeping.if_writable():
+                        failure_file(run, self._destination.name).unlink(missing_ok=True)
         finally:
             lock.release()
         self._synced[run.path] = stamp
-        return True
+        return tracked is not None
 
-    def _store(self, uri: str, config: dict[str, Any]) -> "Store | None":
-        """None for a store that cannot be opened, which is tried once however many runs it has."""
-        if uri not in self._stores:
-            self._stores[uri] = None
+    def _connect(self, address: str, config: dict[str, Any]) -> Callable[[Run], Tracker] | None:
+        """An address that cannot be opened is tried once, however many runs it has."""
+        if address not in self._connections:
+            self._connections[address] = None
             try:
-                self._stores[uri] = connection.connect(uri, Progress())
+                self._connections[address] = self._destination.connect(address, Activity())
             except Exception as error:
-                cause = connection.explain(error, config)
+                cause = explain(error, config)
                 if not isinstance(error, InputError | RunError):
-                    cause = f"{stores.conceal(uri, config)} cannot be opened. {cause}"
-                self._report(
-                    f"{cause.rstrip('.')}. Sync again once it works, or fill another store with --uri."
-                )
-        return self._stores[uri]
-
-    def _is_own(self, run: Run, uri: str) -> bool:
-        try:
-            return self._uri is None or uri == stores.tracking_uri(run)
-        except InputError:  # its own is named by a variable that is not set here
-            return False
+                    cause = f"{conceal(address, config)} cannot be opened. {cause}"
+                self._report(f"{cause.rstrip('.')}. {self._destination.cure}")
+        return self._connections[address]
 
     def _report(self, text: str) -> None:
         self.failed = True
@@ -176,27 +104,20 @@ class Sync:
             log.error(text)
 
 
-def _log_model(run: Run, store: "Store", target: "MlflowRun") -> None:
-    from onward.tracking import models
-
-    models.update(run, store, target, insist=True)
-
-
-def _despite_disk(call: Callable[[], T]) -> T:
-    faults: list[str] = []
-
-    def may_pass(error: Exception) -> bool:
-        if str(error) not in faults:
-            faults.clear()
-        faults.append(str(error))
-        had_its_tries = isinstance(error, disk.DiskError) or len(faults) > len(_DISK_PAUSES)
-        return mirror.is_disk_fault(error) and not had_its_tries
-
-    return retry(call, may_pass, (_DISK_PAUSES[len(faults) - 1] for _ in range(_DISK_TRIES - 1)))
-
-
 def _stamp(run: Run, queue: status.Queue) -> object:
     """Differs whenever there may be something new to mirror."""
     paths = [run.path / "run.json", run.path / "config.yaml", run.journal, run.log_file()]
     stats = [path.stat() for path in paths if path.exists()]
     return status.read(run, queue=queue), [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+
+
+def left_behind(path: Path) -> list[Run]:
+    """The run at `path`, or those of a sweep that were pruned, which happens while no mirror follows them.
+
+    Any one run brings the sweep's own page up to date.
+    """
+    if Run(path).exists():
+        return [Run(path)]
+    records = Sweep(path).records()
+    pruned = [name for name, record in records.items() if record.status == "pruned"]
+    return [Run(path / name) for name in pruned or list(records)[-1:]]

@@ -1,6 +1,7 @@
 """One attempt's dealings with its run directory, from taking it over to leaving it with a true status."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -210,7 +211,7 @@ class Attempt:
     def start_mirror(self) -> None:
         """Start the mirror, once. A new run waits for an update, since until then it may be refused."""
         if self._mirror is None and self.journal is not None:
-            self._mirror = Mirror(self.run)
+            self._mirror = Mirror(self.run, (sys.executable, "-m", "onward.job.packaging"))
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
         standing = self._standing()

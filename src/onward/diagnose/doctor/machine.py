@@ -22,8 +22,11 @@ from onward.diagnose.doctor.finding import Finding
 from onward.errors import InputError, RunError
 from onward.job import execution
 from onward.run import creation, files, locks
-from onward.tracking import connection, stores
-from onward.tracking.progress import Progress
+from onward.tracking import destinations
+from onward.tracking.copier import Activity, explain
+from onward.tracking.mlflow import uris
+from onward.tracking.mlflow.destination import open_store
+from onward.tracking.tracker import conceal
 from onward_launchers import devices
 
 _SHOWN = ("onward", "torch", "hydra-core", "submitit", "mlflow")
@@ -116,30 +119,30 @@ def sharing(scratch: Path) -> Iterator[Finding]:
 
 def tracking(config: dict[str, Any]) -> Iterator[Finding]:
     """Reads only: opening a new database as a run does would create its tables."""
-    stores.check_config(config)
+    destinations.check_config(config)
     with tempfile.TemporaryDirectory(prefix="onward-doctor-") as folder:
         run = creation.create_run(Path(folder, "run"), config)
         assert run is not None
-        uri = stores.tracking_uri(run)
-        live = stores.is_live(run)
-        if obstacle := stores.describe_obstacle(run):
+        uri = uris.tracking_uri(run)
+        is_kept_off = uris.is_kept_off_network_disk(run)
+        if obstacle := uris.describe_obstacle(uri, config):
             raise InputError(obstacle)
-    shown = stores.conceal(uri, config)
+    shown = conceal(uri, config)
     try:
-        if file := stores.sqlite_file(uri):
+        if file := uris.sqlite_file(uri):
             _try_sqlite(file)
-        elif uri.startswith(stores.DATABASES):
+        elif uri.startswith(uris.DATABASES):
             from sqlalchemy import NullPool, create_engine
 
             create_engine(uri, poolclass=NullPool).connect().close()
         else:
-            connection.connect(uri, Progress()).experiments(stores.setting(config, "experiment") or "Default")
+            open_store(uri, Activity()).experiments(uris.setting(config, "experiment") or "Default")
     except Exception as error:
         raise RunError(
-            f"{shown} cannot be used. {connection.explain(error, config).rstrip('.')}. "
+            f"{shown} cannot be used. {explain(error, config).rstrip('.')}. "
             "Mend that, or set another mlflow.uri or MLFLOW_TRACKING_URI."
         ) from None
-    if not live and stores.setting(config, "live") is None:
+    if is_kept_off:
         cure = "`onward sync` fills it. For live curves, set mlflow.uri to a server."
         yield Finding("warning", "tracking", f"{shown} is SQLite on a network disk, so only {cure}")
     else:

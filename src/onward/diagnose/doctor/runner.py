@@ -19,7 +19,7 @@ from onward.errors import InputError, RunError
 from onward.launch import checks
 from onward.run import creation
 from onward.run.directory import default_root
-from onward.tracking import stores
+from onward.tracking.tracker import conceal
 from onward_launchers import launch
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class _Doctor:
                 self._tell(Finding("FAILED" if needed else "warning", subject, text))
 
     def _tell(self, finding: Finding) -> None:
-        log.info(stores.conceal(str(finding), self._config), extra={"colour": _COLOURS[finding.verdict]})
+        log.info(conceal(str(finding), self._config), extra={"colour": _COLOURS[finding.verdict]})
         if finding.verdict == "FAILED":
             self._failed.append(finding.subject)
 

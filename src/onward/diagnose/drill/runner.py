@@ -76,6 +76,7 @@ def _shortened(settings: Settings, length: int) -> dict[str, Any]:
         },
         "checkpoint": {"every": length // 2, "keep_last": 1, "keep_best": 0, "keep_every": None},
         "mlflow": {"live": False},
+        "mirrors": [],
         "launcher": {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks},
     }
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from mlflow.entities import Dataset, DatasetInput, InputTag
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -20,8 +23,11 @@ from onward.config import trees
 from onward.run import changes, disk
 from onward.run.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.run.directory import Run
-from onward.tracking import bookkeeping, datasets, description, names, stores
-from onward.tracking.store import Store
+from onward.tracking import bookkeeping
+from onward.tracking.bookkeeping import digest
+from onward.tracking.mlflow import names, uris
+from onward.tracking.mlflow.store import Store
+from onward.tracking.tracker import TrackedRun, conceal
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,9 @@ _ABOUT_THE_DATA = (
 _MAY_HOLD_SECRETS = re.compile(r"config\.yaml|state\.rank\d+\.json")
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
+_CONTEXTS = {"train": "training", "val": "validation"}
+_LOG_SECONDS = 10.0
+_LOG_BYTES_PER_SECOND = 50_000
 _THUMBNAIL = 256  # pixels, as MLflow's own
 
 
@@ -60,9 +69,10 @@ class Artifacts:
         self._store = store
         self.target = target
         self._repository = get_artifact_repository(target.info.artifact_uri, tracking_uri=store.uri)
-        self._ledger = run.path / ".mlflow" / f"{names.digest(target.info.run_id)}.json"
+        self._ledger = run.path / ".mlflow" / f"{digest(target.info.run_id)}.json"
         self._uploaded = bookkeeping.read_ledger(self._ledger)
         self._tags = dict(target.data.tags)
+        self._log_sent = -math.inf
 
     def forget_what_is_gone(self) -> None:
         """Someone may have deleted uploads from the store."""
@@ -74,10 +84,10 @@ class Artifacts:
                 if name not in present:
                     del self._uploaded[name]
 
-    def update(self, *, logs: bool) -> None:
+    def update(self, run: TrackedRun) -> None:
         config = self._run.config()
-        checkpoints, tags = self._checkpoints(stores.setting(config, "checkpoints") or "weights")
-        wanted = dict(self._config_media_and_logs(logs)) | checkpoints
+        checkpoints, tags = self._checkpoints(uris.setting(config, "checkpoints") or "weights")
+        wanted = dict(self._config_media_and_logs(run)) | checkpoints
         # A log may hold a secret that a resume has since taken out of the config.
         history = [entry["changes"].items() for entry in self._run.read().config_history]
         config["earlier"] = [{key: old for key, (old, _) in changed} for changed in history]
@@ -89,7 +99,8 @@ class Artifacts:
                     self._upload(name, source, config)
                 except Exception as error:
                     if not source.path.exists():  # pruned meanwhile; the next pass finds what replaced it
-                        return self.update(logs=logs)
+                        self._log_sent = -math.inf
+                        return self.update(run)
                     if failure:  # one file may be refused for its size, but two mean that the store is down
                         raise
                     failure = error
@@ -103,9 +114,9 @@ class Artifacts:
         if any(name.startswith("images/") for name in wanted):
             tags["mlflow.loggedImages"] = "True"
         if fingerprint := self._fingerprint():
-            tags[_DATA] = names.digest(repr(fingerprint))
+            tags[_DATA] = digest(repr(fingerprint))
             if tags[_DATA] != self._tags.get(_DATA):
-                datasets.log(self._run, self._store, self.target, fingerprint)
+                self._log_datasets(fingerprint, config)
         changed = {key: tag for key, tag in tags.items() if self._tags.get(key) != tag}
         self._store.set_tags(self.target.info.run_id, changed)
         self._tags.update(changed)
@@ -115,11 +126,38 @@ class Artifacts:
             return dict(_tree(checkpoint).get("loop", {}).get("fingerprint") or {})
         return {}
 
-    def _config_media_and_logs(self, logs: bool) -> Iterator[tuple[str, Source]]:
+    def _log_datasets(self, fingerprint: dict[str, str], config: dict[str, Any]) -> None:
+        """MLflow keeps one of each name and digest, so this can be repeated."""
+        data: dict[str, Any] = config.get("data") or {}
+        kind = str(data.get("_target_", "data")).rpartition(".")[2]
+        source = names.value(
+            conceal(json.dumps({"tags": trees.without_secrets(data)}, default=str), config), 4000
+        )
+        inputs = []
+        for split, context in _CONTEXTS.items():
+            own = {key: value for key, value in fingerprint.items() if re.match(rf"(\w+ of )?{split}\b", key)}
+            if own:
+                rows = [int(value) for key, value in own.items() if re.fullmatch(r"length of [^.]+", key)]
+                stamp = digest(json.dumps(own, sort_keys=True))
+                profile = json.dumps({"num_rows": sum(rows)}) if rows else None
+                dataset = Dataset(names.value(f"{kind} {split}", 200), stamp, "code", source, None, profile)
+                inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", context)]))
+        if inputs:
+            self._store.write(self._store.client.log_inputs, self.target.info.run_id, inputs)
+
+    def _log_is_due(self) -> bool:
+        """A log is sent whole, so a long one is sent less often."""
+        size = self._run.log_file().stat().st_size if self._run.log_file().exists() else 0
+        if time.monotonic() - self._log_sent < max(_LOG_SECONDS, size / _LOG_BYTES_PER_SECOND):
+            return False
+        self._log_sent = time.monotonic()
+        return True
+
+    def _config_media_and_logs(self, run: TrackedRun) -> Iterator[tuple[str, Source]]:
         paths = [self._run.events, *_walk(self._run.media)]
-        if "config.yaml" not in self._uploaded or not description.untried_changes(self._run.read()):
+        if "config.yaml" not in self._uploaded or not replace(run, record=self._run.read()).untried_changes():
             paths.insert(0, self._run.path / "config.yaml")
-        if logs:
+        if run.status != "running" or self._log_is_due():
             paths += [path for path in _walk(self._run.logs) if path.match("logs/rank_*.log")]
         for path in paths:
             with suppress(FileNotFoundError):  # media of steps that a resume has just cut off
@@ -156,7 +194,7 @@ class Artifacts:
                 self._warn_of_size(size, limit)
                 return {}, {"onward.checkpoints": "too large to upload"}
             if is_whole:
-                stamps["manifest.json"] = names.digest(repr((checkpoint.score, checkpoint.keep, stamps)))
+                stamps["manifest.json"] = digest(repr((checkpoint.score, checkpoint.keep, stamps)))
             else:
                 texts = ("tokenizer.json", "huggingface.json", "config.yaml")
                 stamps = {name: stamps[name] for name in (*weights, *texts) if name in stamps}
@@ -200,7 +238,7 @@ class Artifacts:
                 copy.write_bytes(changes.shareable(source.path))
             elif copy.suffix in _TEXTS and not name.startswith("checkpoints/"):
                 text = source.path.read_bytes().decode(errors="surrogateescape")
-                copy.write_bytes(stores.conceal(text, config).encode(errors="surrogateescape"))
+                copy.write_bytes(conceal(text, config).encode(errors="surrogateescape"))
             else:
                 copy.symlink_to(source.path)
             self._store.upload(self.target.info.artifact_uri, copy, folder, source.path)
@@ -222,7 +260,7 @@ class Artifacts:
                     if not _is_refusal(error):
                         raise
                     log.info(f"This store does not let {name} be deleted, so it stays.")
-                    self._store.progress.made()
+                    self._store.activity.stored()
             del self._uploaded[name]
 
 
@@ -259,7 +297,7 @@ def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], path: Path
 def _for_the_slider(image: Source, name: str, step: int) -> Iterator[tuple[str, Source]]:
     """The two files that `mlflow.log_image` would make, under names that are the same at each sync."""
     key = names.key(name, 150).replace("/", "~")
-    stem = f"images/{key}+step+{step}+timestamp+0+{names.digest(name)}"
+    stem = f"images/{key}+step+{step}+timestamp+0+{digest(name)}"
     yield f"{stem}.png", image
     yield f"{stem}+compressed.webp", Source(image.path, image.stamp, partial(_write_thumbnail, image.path))
 

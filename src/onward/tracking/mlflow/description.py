@@ -5,16 +5,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onward.config import fields, trees
+from onward.config import direction, fields
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, abridge
 from onward.run import events
-from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search import varying
 from onward.search.sweep import Sweep
-from onward.tracking import names, stores
-from onward.tracking.labels import as_text
+from onward.tracking.mlflow import names, uris
+from onward.tracking.mlflow.names import as_text
+from onward.tracking.tracker import TrackedRun
 
 # Tags that a later attempt may make untrue.
 PASSING_TAGS = ("onward.error", "onward.warning", "onward.events")
@@ -23,32 +23,43 @@ _ALWAYS_USED = ("kind", "ranks")
 _USED_LOCALLY = ("max_parallel", "runs_per_gpu", "retries")
 
 
-def experiment(record: Record, config: dict[str, Any]) -> str:
+def rule(config: dict[str, Any]) -> tuple[str, str]:
+    """`eval.metric` and `eval.mode`."""
+    given = config.get("eval") or {}
+    metric = str(given.get("metric") or "val/loss")
+    return metric, str(given.get("mode") or direction.of_name(metric) or "min")
+
+
+def experiment(run: TrackedRun) -> str:
     # The runs of a sweep may differ in name, and nest only within one experiment.
-    default = record.sweep["name"].rpartition("/")[0] if record.sweep else record.name
-    name = str(stores.setting(config, "experiment") or "").strip() or default or record.name
-    return names.value(name, 240)
+    default = (run.sweep or "").rpartition("/")[0] or run.record.name
+    return names.value(str(uris.setting(run.config, "experiment") or "").strip() or default, 240)
 
 
-def chosen_experiment(config: dict[str, Any]) -> str:
+def chosen_experiment(run: TrackedRun) -> str:
     """`mlflow.experiment` as it is stored, which is the same in every shell."""
-    return names.value((config.get("mlflow") or {}).get("experiment"))
+    return names.value((run.config.get("mlflow") or {}).get("experiment"))
 
 
-def title(run: Run, record: Record, config: dict[str, Any], status: str = "") -> str:
-    """A legend shows only its start, so that has the swept values. MLflow has one icon for all early ends."""
-    words = (f"{key}={varying.text(value, 4)}" for key, value in swept_values(run, record, config).items())
-    values = abridge(words, 4)
-    name = stores.conceal(f"{values} ({place(run, record)})", config) if values else place(run, record)
-    return f"[{status}] {name}" if status in ("paused", "lost", "failed", "pruned") else name
+def title(run: TrackedRun) -> str:
+    """A legend shows only its start, so that has the swept values."""
+    values = abridge((f"{key}={varying.text(value, 4)}" for key, value in _swept_values(run).items()), 4)
+    return run.conceal(f"{values} ({run.name})") if values else run.name
 
 
-def swept_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, Any]:
+def marked_title(run: TrackedRun) -> str:
+    """MLflow has one icon for all early ends."""
+    return (
+        f"[{run.status}] {title(run)}" if run.status in ("paused", "lost", "failed", "pruned") else title(run)
+    )
+
+
+def _swept_values(run: TrackedRun) -> dict[str, Any]:
     sweep = Sweep(run.path.parent)
-    if not record.sweep or not sweep.exists():
+    if not run.sweep or not sweep.exists():
         return {}
     keys, options = _swept(sweep.path, sweep.file.stat().st_mtime_ns)
-    flat = {**_settings(record, config), **options.get(run.path.name, {})}
+    flat = {**run.settings, **options.get(run.path.name, {})}
     return {key: flat[key] for key in keys if key in flat}
 
 
@@ -63,26 +74,11 @@ def _swept(folder: Path, version: int) -> tuple[list[str], varying.Table]:
     return keys, varying.axes_of(folder).options
 
 
-def untried_changes(record: Record) -> list[trees.Diff]:
-    """Those that no attempt has used yet. They may turn out to belong to the MLflow run that supersedes this."""
-    return [each["changes"] for each in record.config_history if each["attempt"] >= len(record.attempts) > 0]
-
-
-def _settings(record: Record, config: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, as the newest attempt had them."""
-    flat = trees.flatten(config)
-    for changes in reversed(untried_changes(record)):
-        for key, (old, _) in changes.items():
-            if "[" in key or old == trees.ABSENT:  # of a list, the history has only the items that changed
-                flat.pop(key.partition("[")[0], None)
-            else:
-                flat[key] = old
-    return dict(trees.without_secrets(flat))
-
-
-def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
+def note(run: TrackedRun) -> str:
     """What a person wants to know first, in Markdown."""
-    cause = stores.conceal(record.cause() or "see the log", config)[:1000]
+    record = run.record
+    status = run.status
+    cause = run.conceal(record.cause() or "see the log")[:1000]
     lines = {
         "failed": [f"**Failed** at step {record.step}: {as_text(cause)}"],
         "lost": [f"**Lost** after step {record.step}: its process was killed, or its node went away."],
@@ -96,7 +92,7 @@ def note(run: Run, record: Record, config: dict[str, Any], status: str) -> str:
         best = record.best
         lines.append(f"Best {as_text(best['metric'])}: {float(best['value']):.5g}, at step {best['step']}.")
     return "\n\n".join(
-        [*lines, *(f"**Warning:** {as_text(stores.conceal(each, config))}" for each in record.all_warnings())]
+        [*lines, *(f"**Warning:** {as_text(run.conceal(each))}" for each in record.all_warnings())]
     )
 
 
@@ -105,11 +101,11 @@ def _names_its_cure(record: Record) -> bool:
     return record.failed_for_good() and bool(record.attempts) and record.attempts[-1].error == record.cause()
 
 
-def current_values(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
+def current_values(run: TrackedRun) -> dict[str, str]:
     """As tags, since a param cannot change: each setting that is swept, or that a resume has changed."""
-    changed = {key.partition("[")[0] for entry in record.config_history for key in entry["changes"]}
-    values = {key: value for key, value in _settings(record, config).items() if key in changed}
-    values.update(swept_values(run, record, config))
+    changed = {key.partition("[")[0] for entry in run.record.config_history for key in entry["changes"]}
+    values = {key: value for key, value in run.settings.items() if key in changed}
+    values.update(_swept_values(run))
     return {
         names.key(key): names.value(value) for key, value in values.items() if not key.startswith("mlflow.")
     }
@@ -122,12 +118,8 @@ def owner(path: Path) -> str:
         return str(path.stat().st_uid)
 
 
-def place(run: Run, record: Record) -> str:
-    return f"{record.sweep['name'].rpartition('/')[2]}/{run.path.name}" if record.sweep else run.path.name
-
-
-def params(record: Record, config: dict[str, Any]) -> dict[str, str]:
-    flat = _settings(record, config)
+def params(run: TrackedRun) -> dict[str, str]:
+    flat = run.settings
     for name, default in fields.defaults(LauncherSettings).items():
         is_read = flat.get("launcher.kind") != "local" or name in _USED_LOCALLY
         for key in [key for key in flat if f"{key}.".startswith(f"launcher.{name}.")]:
@@ -136,7 +128,8 @@ def params(record: Record, config: dict[str, Any]) -> dict[str, str]:
     return {names.key(name): names.value(value) for name, value in flat.items()}
 
 
-def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
+def tags(run: TrackedRun) -> dict[str, str]:
+    record = run.record
     attempt = record.attempts[-1] if record.attempts else None
     process = attempt or record.ticket
     found = {
@@ -152,22 +145,17 @@ def tags(run: Run, record: Record, config: dict[str, Any]) -> dict[str, str]:
         "onward.device": attempt and attempt.device,
         "onward.error": record.cause() or None,
         "onward.warning": record.warning,
-        "onward.events": _events(run, record),
+        "onward.events": _events(run),
         "onward.forked_from": record.forked_from and "{id} at step {step}".format(**record.forked_from),
     }
-    return {
-        name: names.value(stores.conceal(str(value), config))
-        for name, value in found.items()
-        if value is not None
-    }
+    return {name: names.value(run.conceal(str(value))) for name, value in found.items() if value is not None}
 
 
-def _events(run: Run, record: Record) -> str | None:
-    if not record.events:
+def _events(run: TrackedRun) -> str | None:
+    if not run.record.events:
         return None
-    return " ".join(
-        [f"{events.summarise(record.events)}.", *events.describe(events.read(run.events), _MOST_EVENTS)]
-    )
+    each = events.describe(events.read(run.directory.events), _MOST_EVENTS)
+    return " ".join([f"{events.summarise(run.record.events)}.", *each])
 
 
 def ended(record: Record) -> float:

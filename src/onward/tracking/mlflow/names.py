@@ -1,17 +1,18 @@
 """Fits names and values to what MLflow accepts. What has to change gains a digest, so no two collide."""
 
-import hashlib
 import json
 import re
 from functools import lru_cache
 from typing import Any
 
+from onward.tracking.bookkeeping import digest
+
+# Tags of a sweep's runs, by which the list of runs is sorted.
+RANK = "onward.rank"
+MEAN = "onward.mean"
+
 _LONGEST_KEY = 250
 _LONGEST_VALUE = 5000
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
 
 
 def hidden(name: str) -> str:
@@ -28,6 +29,10 @@ def key(name: str, longest: int = _LONGEST_KEY) -> str:
     while len(json.dumps(fitted)) > 700:
         fitted = fitted[:-1]
     return name if name and fitted == name else f"{fitted[: longest - 11]}-{digest(name)}"
+
+
+def best_key(metric: str) -> str:
+    return key(f"best/{metric}")
 
 
 def value(content: Any, longest: int = _LONGEST_VALUE) -> str:
@@ -51,3 +56,9 @@ def changed_params(wanted: dict[str, str], stored: dict[str, str]) -> dict[str, 
         if newest != content:
             additions[slot] = content
     return additions
+
+
+def as_text(content: Any) -> str:
+    """For Markdown."""
+    words = " ".join(str(content).split())
+    return re.sub(r"[^\w ,./=:-]|_|(?<=:)/|(?<=www)\.", lambda match: f"&#{ord(match[0])};", words)

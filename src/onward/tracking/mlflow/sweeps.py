@@ -15,18 +15,19 @@ from onward.run.record import Record
 from onward.search import ranking, varying
 from onward.search.ranking import Group
 from onward.search.sweep import Sweep
-from onward.tracking import bookkeeping, description, names, points, stores
-from onward.tracking.labels import NOTE, Labels, as_text
-from onward.tracking.store import STATUSES, Store
+from onward.tracking import bookkeeping, figure
+from onward.tracking.mlflow import description, names
+from onward.tracking.mlflow.names import MEAN, RANK, as_text
+from onward.tracking.mlflow.store import NOTE, STATUSES, Store
+from onward.tracking.tracker import Point, conceal
 
+PARENT = "mlflow.parentRunId"
 # A sweep has the first of these that any of its runs has.
 _PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "waiting", "finished")
 _FIGURE = names.hidden("figure")
 _MOST_ROWS = 20
 _MOST_KEYS = 6
 _LONGEST_NOTE = 4800
-RANK = "onward.rank"
-MEAN = "onward.mean"
 
 
 def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
@@ -44,23 +45,24 @@ def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
 
 
 def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) -> None:
-    """Give the sweep that `run` belongs to, if any, the status that its runs add up to, and its figure.
+    """Give the sweep that `run` belongs to the status that its runs add up to, and its figure.
 
     Its ranking takes every run's record, so while a large sweep is at work that is left to a call with `ranked`.
     """
-    if (parent_id := child.data.tags.get("mlflow.parentRunId")) is None:
-        return
+    parent_id = child.data.tags[PARENT]
+    sweep = Sweep(run.path.parent)
+    if ranked and sweep.exists() and not sweep.is_at_work():
+        figure.renew(sweep)
     # The statuses are read under the lock too, so that whoever writes last has seen the latest.
     with _sweep_lock(run):
         stored = store.get(parent_id)
         if not stored or stored.info.lifecycle_stage != "active" or "onward.sweep" not in stored.data.tags:
             return
-        statuses = set(_sibling_statuses(run)) if _is_in_sweep_directory(run) else set()
+        statuses = set(_sibling_statuses(run)) if sweep.exists() else set()
         if not statuses:
-            children = store.search([child.info.experiment_id], "mlflow.parentRunId", parent_id)
+            children = store.search([child.info.experiment_id], PARENT, parent_id)
             statuses = {each.data.tags.get("onward.status", "") for each in children}
         statuses = {"finished" if each == "pruned" else each for each in statuses}
-        sweep = Sweep(run.path.parent)
         if (spec := sweep.spec()).driver:
             statuses.add("paused" if spec.was_cut_short() else "running")
         overall = next((each for each in _PRECEDENCE if each in statuses), "paused")
@@ -76,7 +78,9 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
             with suppress(InputError):  # a damaged record, as below
                 _describe(sweep, store, stored, run.config(), only_table=not is_due)
         elif has_changed:
-            Labels(store, stored).update(NOTE, "**At work.** Until it ends, `onward status` has the ranking.")
+            store.label(
+                stored.info.run_id, NOTE, "**At work.** Until it ends, `onward status` has the ranking."
+            )
         if sweep.exists() and sweep.figure.is_file():
             digest = files.sha256(sweep.figure)[:16]
             if stored.data.tags.get(_FIGURE) != digest:
@@ -92,8 +96,8 @@ def _describe(
     if not groups:
         return
     entries = [each for group in groups for each in group.entries]
-    metric = entries[0].record.best["metric"] if entries[0].record.best else points.rule(config)[0]
-    Labels(store, stored).update(NOTE, _note(groups, metric, config))
+    metric = entries[0].record.best["metric"] if entries[0].record.best else description.rule(config)[0]
+    store.label(stored.info.run_id, NOTE, _note(groups, metric, config))
     if only_table:
         return
     run_id = stored.info.run_id
@@ -102,16 +106,17 @@ def _describe(
         key: ", ".join(dict.fromkeys(str(each.varying.get(key)) for each in in_order))
         for key in entries[0].varying
     }
-    params = {names.key(key): names.value(stores.conceal(text, config)) for key, text in values.items()}
+    params = {names.key(key): names.value(conceal(text, config)) for key, text in values.items()}
     store.add_params(run_id, names.changed_params(params, stored.data.params))
     has_repeats = len(groups) < len(entries)
     scores = {
-        points.best_key(metric): entries[0].score,
+        names.best_key(metric): entries[0].score,
         names.key(f"mean/{metric}"): groups[0].mean if has_repeats else None,
     }
-    now = int(time.time() * 1000)
     changed = {key: score for key, score in scores.items() if score != stored.data.metrics.get(key)}
-    store.log(run_id, [(key, 0, now, score) for key, score in changed.items() if score is not None], {})
+    store.log(
+        run_id, [Point(key, 0, time.time(), score) for key, score in changed.items() if score is not None], {}
+    )
     _tag_ranks(groups, store, stored)
 
 
@@ -129,7 +134,7 @@ def _tag_ranks(groups: list[Group], store: Store, parent: MlflowRun) -> None:
         }
     if RANK not in parent.data.tags:
         store.set_tags(parent.info.run_id, {RANK: "00000"})
-    for child in store.search([parent.info.experiment_id], "mlflow.parentRunId", parent.info.run_id):
+    for child in store.search([parent.info.experiment_id], PARENT, parent.info.run_id):
         if child.info.lifecycle_stage != "active":
             continue
         tags = child.data.tags
@@ -153,7 +158,7 @@ def _note(groups: list[Group], metric: str, config: dict[str, Any]) -> str:
             [*_cells(group.settings), _number(group.mean), _number(group.deviation, 2), group.count()]
         )
     tables = [means, runs] if len(groups) < len(entries) else [runs]
-    winner = as_text(stores.conceal(ranking.announce(groups), config))
+    winner = as_text(conceal(ranking.announce(groups), config))
     parts = [f"**{winner}**"] if entries[0].score is not None else []
     parts += [_table(rows, config, _LONGEST_NOTE // len(tables) - len(winner)) for rows in tables]
     return "\n\n".join(
@@ -171,15 +176,11 @@ def _number(value: float | None, digits: int = 5) -> str:
 
 def _table(rows: list[list[str]], config: dict[str, Any], longest: int) -> str:
     """As many rows as fit. MLflow gives a cell no margin."""
-    texts = [stores.conceal("\t".join(" ".join(cell.split()) for cell in row), config) for row in rows]
+    texts = [conceal("\t".join(" ".join(cell.split()) for cell in row), config) for row in rows]
     lines = ["| " + "&emsp; | ".join(map(as_text, text.split("\t"))) + " |" for text in texts]
     lines.insert(1, "|:--" * len(rows[0]) + "|")
     ends = accumulate(len(line) + 1 for line in lines)
     return "\n".join(line for line, end in zip(lines, ends, strict=True) if end <= longest)
-
-
-def _is_in_sweep_directory(run: Run) -> bool:
-    return (run.path.parent / "sweep.json").is_file()
 
 
 def _sibling_statuses(run: Run) -> Iterator[str]:
@@ -195,5 +196,5 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
 
 def _sweep_lock(run: Run) -> bookkeeping.Lock:
     # Not `locks.exclusively`, which would also stop this process's other thread while a server is slow.
-    folder = run.path.parent if _is_in_sweep_directory(run) else run.path
+    folder = run.path.parent if Sweep(run.path.parent).exists() else run.path
     return bookkeeping.Lock(folder / ".mlflow.lock")

@@ -17,13 +17,16 @@ from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 from onward.errors import InputError
 from onward.retrying import retry
 from onward.run import files
-from onward.tracking import names, stores
-from onward.tracking.points import Point
-from onward.tracking.progress import Progress
+from onward.tracking.bookkeeping import digest
+from onward.tracking.copier import Activity
+from onward.tracking.mlflow import names, uris
+from onward.tracking.tracker import Point
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+NAME = "mlflow.runName"
+NOTE = "mlflow.note.content"
 STATUSES = {
     "queued": "SCHEDULED",
     "running": "RUNNING",
@@ -39,32 +42,31 @@ STATUSES = {
 # go by a switch that the browser remembers, but show the note.
 _EXPERIMENT_TAGS = {
     "mlflow.experimentKind": "custom_model_development",
-    "mlflow.note.content": "Trained with Onward. To see the runs, choose Model training at the top left.",
+    NOTE: "Trained with Onward. To see the runs, choose Model training at the top left.",
 }
 
 
 class Store:
     """Owns the client of one store, and reports each call that succeeds as progress."""
 
-    def __init__(self, uri: str, progress: Progress) -> None:
+    def __init__(self, uri: str, activity: Activity) -> None:
         self.uri = uri
-        self.progress = progress
+        self.activity = activity
         self._artifact_location: str | None = None
         # The SQL libraries are imported late, since mlflow-skinny comes without them.
-        if file := stores.sqlite_file(uri):
-            from onward.tracking import sqlite
+        if uris.scheme(uri) in uris.DATABASES:
+            from onward.tracking.mlflow import databases
 
-            self.client = sqlite.open_client(file, "".join(uri.partition("?")[1:]), progress)
-            self._artifact_location = sqlite.artifact_location(file)
-        elif stores.scheme(uri) in stores.DATABASES:
-            from onward.tracking import database
-
-            self.client = database.open_client(uri, progress)
+            if file := uris.sqlite_file(uri):
+                self.client = databases.open_file(file, "".join(uri.partition("?")[1:]), activity)
+                self._artifact_location = databases.artifact_location(file)
+            else:
+                self.client = databases.open_server(uri, activity)
         else:
             try:
                 self.client = MlflowClient(uri)
             except UnsupportedModelRegistryStoreURIException:  # which it raises for tracking too
-                raise InputError(stores.describe_missing_plugin(uri)) from None
+                raise InputError(uris.describe_missing_plugin(uri)) from None
 
     def experiments(self, name: str) -> list[Experiment]:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
@@ -111,13 +113,13 @@ class Store:
     def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Tried once: after a failure the run may exist, so the caller must search for it again."""
         created = self.client.create_run(experiment, int(started * 1000), tags, names.value(name, 200))
-        self.progress.made()
+        self.activity.stored()
         return created
 
     def log(self, run_id: str, points: list[Point], tags: dict[str, str]) -> None:
         """The client splits a batch that is too large, and sends `tags` with its first part."""
         if points or tags:
-            metrics = [Metric(key, value, time, step) for key, step, time, value in points]
+            metrics = [Metric(name, value, int(when * 1000), step) for name, step, when, value in points]
             run_tags = [RunTag(key, value) for key, value in tags.items()]
             self.write(self.client.log_batch, run_id, metrics, tags=run_tags, synchronous=True)
 
@@ -145,6 +147,21 @@ class Store:
     def rename(self, run_id: str, name: str) -> None:
         self.write(self.client.update_run, run_id, name=names.value(name, 250))
 
+    def label(self, run_id: str, key: str, text: str, first: str = "") -> None:
+        """Set the `NAME` or `NOTE`, unless someone has edited it in the UI. `first` is what the run was made with."""
+        if (stored := self.get(run_id)) is None:
+            return
+        text = names.value(text, 250 if key == NAME else 5000)
+        ours = names.hidden(key.rpartition(".")[2])
+        now = stored.data.tags.get(key, "")
+        if now != text and (now in ("", first) or digest(now) in stored.data.tags.get(ours, "")):
+            # Both, so that a kill between the two calls leaves either text recognised.
+            self.set_tags(run_id, {ours: f"{digest(now)} {digest(text)}"})
+            if key == NAME:
+                self.rename(run_id, text)
+            else:
+                self.set_tags(run_id, {key: text})
+
     def delete_tag(self, run_id: str, key: str) -> None:
         self.write(self.client.delete_tag, run_id, key)
 
@@ -157,7 +174,7 @@ class Store:
     ) -> LoggedModel:
         """Tried once, as `create` is."""
         created = self.client.create_logged_model(run.info.experiment_id, name, run.info.run_id, tags, params)
-        self.progress.made()
+        self.activity.stored()
         return created
 
     def upload(self, location: str, file: Path, folder: str, source: Path) -> None:
@@ -187,12 +204,12 @@ class Store:
 
     def _read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result = _retried(call, *args, **kwargs)
-        self.progress.prepared()
+        self.activity.prepared()
         return result
 
     def write(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result = _retried(call, *args, **kwargs)
-        self.progress.made()
+        self.activity.stored()
         return result
 
 
@@ -207,6 +224,7 @@ def _retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     def may_pass(error: Exception) -> bool:
         if not isinstance(error, MlflowException) or time.monotonic() - started > 2:
             return False
-        return error.get_http_status_code() >= 500 or error.get_http_status_code() == 429
+        status: int = error.get_http_status_code()
+        return status >= 500 or status == 429
 
     return retry(lambda: call(*args, **kwargs), may_pass, (0.05, 0.2, 0.5))

@@ -1,9 +1,15 @@
 """A run's best checkpoint as a logged model. Each step can be repeated, so a kill leaves no second one."""
 
+import atexit
+import json
 import logging
+import os
 import re
+import subprocess
 import tempfile
 import warnings
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +20,12 @@ from mlflow.exceptions import MlflowException
 from onward.checkpoint import result
 from onward.run.checkpoints import Checkpoint, DamagedError
 from onward.run.directory import Run
-from onward.tracking import description, names, packager, stores
-from onward.tracking.artifacts import WEIGHTS_LIMIT_BYTES
-from onward.tracking.store import Store
+from onward.tracking import HOME
+from onward.tracking.bookkeeping import digest
+from onward.tracking.mlflow import description, names, uris
+from onward.tracking.mlflow.artifacts import WEIGHTS_LIMIT_BYTES
+from onward.tracking.mlflow.store import Store
+from onward.tracking.tracker import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +33,24 @@ TAG = "onward.model"  # of the run: the model's URI, or why there is none
 _WEIGHTS = names.hidden("weights")  # of the run and of the model: which checkpoint
 
 
-def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -> None:
+def update(
+    run: TrackedRun, store: Store, target: MlflowRun, packager: Sequence[str], *, insist: bool
+) -> None:
     """With `insist`, a model that could not be packaged, or whose files are gone, is tried again."""
-    config = run.config()
-    mode = stores.setting(config, "checkpoints") or "weights"
-    best = next(iter(run.checkpoints.ranked() or run.checkpoints.all()[::-1]), None)
+    if "model" in run.config and not packager:
+        return
+    mode = uris.setting(run.config, "checkpoints") or "weights"
+    checkpoints = run.directory.checkpoints
+    best = next(iter(checkpoints.ranked() or checkpoints.all()[::-1]), None)
     if best is None or mode == "none" or (mode != "full" and best.weight_bytes() > WEIGHTS_LIMIT_BYTES):
         return
     run_id = target.info.run_id
-    stamp = names.digest(repr([best.step, [best.files[name]["sha256"] for name in best.weight_files()]]))
+    stamp = digest(repr([best.step, [best.files[name]["sha256"] for name in best.weight_files()]]))
     tags = (store.get(run_id) or target).data.tags
     done = tags.get(_WEIGHTS) == stamp
     if done and not insist:
         return
-    if "model" not in config:
+    if "model" not in run.config:
         return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: "none: only its script can build the model"})
     try:
         found = store.models_of(target)
@@ -50,21 +63,20 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
         return  # someone has deleted it
     if model is None or model.status != "READY" or not store.has_files(model):
         with tempfile.TemporaryDirectory() as scratch:
-            with store.progress.working():
-                answer = _package(run, Path(scratch))
+            with store.activity.working():
+                answer = _package(tuple(packager), run.directory, Path(scratch))
             if "error" in answer:
-                cause = " ".join(stores.conceal(answer["error"], config).split())[:400]
+                cause = " ".join(run.conceal(answer["error"]).split())[:400]
                 if not done:
                     log.warning(
-                        f"{run} has no logged model in MLflow, since that cannot be packaged. {cause}"
+                        f"{run.directory} has no logged model in MLflow, since that cannot be packaged. {cause}"
                     )
                 return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: names.value(f"none: {cause}")})
             for warning in answer["warnings"]:
                 log.warning(warning)
-            record = run.read()
-            name = re.sub(r"[^\w-]", "-", f"{description.place(run, record)[-200:]}-step_{best.step}")
+            name = re.sub(r"[^\w-]", "-", f"{run.name[-200:]}-step_{best.step}")
             own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path), "onward.step": str(best.step)}
-            model = model or store.create_model(target, name, own, description.params(record, config))
+            model = model or store.create_model(target, name, own, description.params(run))
             _upload(store, model, Path(scratch), answer, best.path)
     elif done:
         return
@@ -75,12 +87,40 @@ def update(run: Run, store: Store, target: MlflowRun, *, insist: bool = False) -
     store.set_tags(run_id, {_WEIGHTS: stamp, TAG: f"models:/{model.model_id}"})
 
 
-def _package(run: Run, scratch: Path) -> dict[str, Any]:
-    """Only now is the result verified, which reads all of it."""
+@cache
+def _worker(command: tuple[str, ...]) -> "subprocess.Popen[str]":
+    """Packaging takes torch and the user's code. One process does it for every run, and ends with this one."""
+    variables = {
+        name: value for name, value in os.environ.items() if name not in ("WORLD_SIZE", "SLURM_PROCID")
+    }
+    if path := variables.get("PYTHONPATH"):  # the worker starts in another folder
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    worker = subprocess.Popen(
+        command,
+        cwd=HOME,
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    )
+    atexit.register(worker.kill)
+    return worker
+
+
+def _package(command: tuple[str, ...], run: Run, scratch: Path) -> dict[str, Any]:
+    """The packager's answer, or else an `error`. Only now is the result verified, which reads all of it."""
     try:
-        return packager.package(run, result.checkpoint_of(run).path, scratch)
+        checkpoint = result.checkpoint_of(run)
     except DamagedError as error:
         return {"error": str(error)}
+    if _worker(command).poll() is not None:
+        _worker.cache_clear()
+    worker = _worker(command)
+    assert worker.stdin and worker.stdout
+    print(json.dumps([str(run.path), str(checkpoint.path), str(scratch)]), file=worker.stdin, flush=True)
+    line = worker.stdout.readline()
+    return dict(json.loads(line)) if line else {"error": "The process that loads torch has ended early."}
 
 
 def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, Any], source: Path) -> None:
@@ -96,7 +136,7 @@ def _upload(store: Store, model: LoggedModel, scratch: Path, answer: dict[str, A
         ]
     )
     folder = scratch / "model"
-    with store.progress.working(), warnings.catch_warnings():
+    with store.activity.working(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*input example")  # which would upload a sample of the data
         mlflow.pyfunc.save_model(
             str(folder),
