@@ -4,6 +4,7 @@ import html
 import json
 
 from onward.search import ranking, rungs, varying
+from onward.search.sweep import Axes
 from onward.tracking import figure
 from onward.tracking.mlflow import ui
 from support.searches import arrive, ended_sweep, waiting_sweep
@@ -67,8 +68,7 @@ def test_the_table_has_the_status_of_a_killed_run_and_of_one_at_a_rung(project, 
 def test_a_run_is_named_and_tagged_by_the_option_that_was_typed(project, store, sync):
     sweep = ended_sweep(project / "sweep_0", {0.1: [1.0], 0.2: [2.0]})
     options = {"run_0": {"experiment": "slow"}, "run_1": {"experiment": "fast"}}
-    varying.store_axes(sweep.path, varying.Axes(options=options, followers=["lr"]))
-    varying.store(sweep.path, {name: sweep.run(name).config() for name in options}, [{}])
+    varying.note(sweep, Axes(options=options, followers=["lr"]))
     assert sync(*runs_of(sweep))
     (found,) = store.runs("tags.experiment = 'fast'")
     assert found.info.run_name == "experiment=fast (sweep_0/run_1)"

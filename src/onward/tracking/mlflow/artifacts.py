@@ -19,6 +19,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag
 from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from onward.checkpoint import layout
 from onward.config import trees
 from onward.run import changes, disk
 from onward.run.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
@@ -33,16 +34,7 @@ log = logging.getLogger(__name__)
 
 WEIGHTS_LIMIT_BYTES = 500_000_000
 _COPIES = 5  # in a whole checkpoint: the weights, their average, two moments, and room for the rest
-_TREE = "state.rank0.json"
-_ABOUT_THE_DATA = (
-    "info",
-    "info_names",
-    "info_digests",
-    "data_seed",
-    "fingerprint",
-    "test_fingerprint",
-    "verbatim_text",
-)
+_TREE = layout.tree_file(0)
 _MAY_HOLD_SECRETS = re.compile(r"config\.yaml|state\.rank\d+\.json")
 _DATA = names.hidden("data")
 _TEXTS = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".csv", ".html", ".py", ".sh")
@@ -183,7 +175,7 @@ class Artifacts:
             weights = checkpoint.weight_files()
             tree = _tree(checkpoint)
             # Without the average or the task's state, the weights would not give the score, so all goes.
-            is_whole = mode == "full" or bool(tree.get("eval_weights") or tree.get("holders", {}).get("task"))
+            is_whole = mode == "full" or not layout.scores_by_weights_alone(tree)
             size = (
                 sum(each["bytes"] for each in checkpoint.files.values())
                 if is_whole
@@ -196,7 +188,7 @@ class Artifacts:
             if is_whole:
                 stamps["manifest.json"] = digest(repr((checkpoint.score, checkpoint.keep, stamps)))
             else:
-                texts = ("tokenizer.json", "huggingface.json", "config.yaml")
+                texts = (layout.TOKENIZER, layout.HUGGINGFACE, layout.CONFIG)
                 stamps = {name: stamps[name] for name in (*weights, *texts) if name in stamps}
             if all(checkpoint.file(name).is_file() for name in stamps):  # else pruned or damaged
                 for name, stamp in stamps.items():
@@ -287,11 +279,7 @@ def _write_manifest(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _write_weights_tree(checkpoint: Checkpoint, tree: dict[str, Any], path: Path) -> None:
-    loop = trees.without_secrets({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})
-    about = {"step": checkpoint.step, "files": checkpoint.weight_files()}
-    path.write_text(
-        json.dumps({"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": loop, **about})
-    )
+    path.write_text(layout.weights_tree(tree, checkpoint.step, checkpoint.weight_files()))
 
 
 def _for_the_slider(image: Source, name: str, step: int) -> Iterator[tuple[str, Source]]:
