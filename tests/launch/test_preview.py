@@ -39,3 +39,16 @@ def test_rates_that_depend_on_the_model_are_not_foretold():
     fit("run", duration=2)
     assert foretold({"optimizer": lambda model, lr: torch.optim.SGD(model.parameters(), lr)}) is None
     assert foretold({"scheduler": {"_target_": lr_scheduler.OneCycleLR, "max_lr": [1, 2]}}) is None
+
+
+def test_a_dry_run_shows_the_diff_and_the_rates_beside_its_script(project):
+    project.train(
+        "run", "duration=4", "lr=0.01", "scheduler=linear", "scheduler.warmup=0", "scheduler.floor=0"
+    )
+    for fork in ([], ["--fork", "branch"]):
+        result = project.onward(
+            "resume", "run", *fork, "duration=8", "launcher=slurm", "launcher.dry_run=true"
+        )
+        assert "+ duration: 8" in result.err
+        assert "was 0.0025 before the change, at update 4, and is 0.005 after it" in result.err
+        assert result.out.startswith("#!") and "The rate" not in result.out

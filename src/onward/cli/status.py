@@ -32,10 +32,13 @@ def status(arguments: Namespace) -> int:
     if arguments.json and arguments.csv:
         raise InputError("--json and --csv are two forms of one table. Choose one.")
     folders = listing.folders(runs)
+    rows = [row for folder in folders for row in folder.rows]
     if arguments.json:
-        print(files.to_json(_group_data(folders) if arguments.groups else _run_data(folders)), end="")
+        print(files.to_json(_groups(folders) if arguments.groups else list(map(_as_json, rows))), end="")
+    elif arguments.csv and arguments.groups:
+        _write_csv([{**each.pop("settings"), **each} for each in _groups(folders)])
     elif arguments.csv:
-        _write_csv(_group_cells(folders) if arguments.groups else _run_cells(folders))
+        _write_csv(list(map(_as_cells, rows)))
     elif runs:
         log.info("\n\n".join(tables.render(each, only_groups=arguments.groups) for each in folders))
     else:
@@ -60,7 +63,7 @@ def show_sweep(path: Path | None) -> None:
     log.info(f"See the curves with: {mirror.hint(sweep)}")
 
 
-def _group_data(folders: list[Folder]) -> list[dict[str, Any]]:
+def _groups(folders: list[Folder]) -> list[dict[str, Any]]:
     return [
         {
             **({"dir": str(folder.sweep.path)} if len(folders) > 1 else {}),
@@ -75,34 +78,22 @@ def _group_data(folders: list[Folder]) -> list[dict[str, Any]]:
     ]
 
 
-def _group_cells(folders: list[Folder]) -> list[dict[str, Any]]:
-    return [{**each.pop("settings"), **each} for each in _group_data(folders)]
-
-
-def _run_data(folders: list[Folder]) -> list[dict[str, Any]]:
-    return [_as_json(row) for folder in folders for row in folder.rows]
-
-
-def _run_cells(folders: list[Folder]) -> list[dict[str, Any]]:
-    return [
-        {
-            "run": row.run.path.name,
-            "status": row.status,
-            "step": row.record.step,
-            "total_steps": row.record.total_steps,
-            "metric": (row.record.best or {}).get("metric"),
-            "best": row.score,
-            "best_step": (row.record.best or {}).get("step"),
-            "last": row.last,
-            **row.varying,
-            "training_seconds": round(row.seconds()["training"], 1),
-            "error": row.note(),
-            "warning": " ".join(row.record.all_warnings()) or None,
-            "dir": str(row.run.path),
-        }
-        for folder in folders
-        for row in folder.rows
-    ]
+def _as_cells(row: Row) -> dict[str, Any]:
+    return {
+        "run": row.run.path.name,
+        "status": row.status,
+        "step": row.record.step,
+        "total_steps": row.record.total_steps,
+        "metric": (row.record.best or {}).get("metric"),
+        "best": row.score,
+        "best_step": (row.record.best or {}).get("step"),
+        "last": row.last,
+        **row.varying,
+        "training_seconds": round(row.seconds()["training"], 1),
+        "error": row.note(),
+        "warning": " ".join(row.record.all_warnings()) or None,
+        "dir": str(row.run.path),
+    }
 
 
 def _as_json(row: Row) -> dict[str, Any]:

@@ -60,15 +60,14 @@ def _warnings(rows: list[Row]) -> list[str]:
 
 
 def _group_table(groups: list[Group]) -> list[str]:
-    metrics = (each.record.best["metric"] for group in groups for each in group.entries if each.record.best)
-    counts = [(len(group.scores), len(group.entries)) for group in groups]
+    metrics = (each.record.best["metric"] for each in ranking.entries_of(groups) if each.record.best)
     keys = list(groups[0].settings)[:_MOST_KEYS]
     return _aligned(
         [
             *((key, [varying.text(group.settings[key]) for group in groups]) for key in keys),
             (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
             ("deviation", ["" if group.deviation is None else f"{group.deviation:.2g}" for group in groups]),
-            ("runs", [str(all_) if scored == all_ else f"{scored} of {all_}" for scored, all_ in counts]),
+            ("runs", [group.count() for group in groups]),
         ]
     )
 

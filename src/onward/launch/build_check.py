@@ -115,7 +115,10 @@ def _child_main(build: Callable[[], _Outcome], sender: Connection, may_write: bo
 
 
 def _exit_before_writing() -> None:
-    """A cache on disk that was filled on the meta device would be read by the real run."""
+    """A cache on disk that was filled on the meta device would be read by the real run.
+
+    RLIMIT_FSIZE will not do: it leaves an empty file, which the real build then takes for the cache.
+    """
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and arguments[0] != os.devnull

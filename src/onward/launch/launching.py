@@ -13,7 +13,7 @@ from onward.config.schema import NO_VALIDATION
 from onward.config.spans import Span
 from onward.errors import InputError, abridge
 from onward.job import execution
-from onward.launch import checks, frozen_code, launcher, report
+from onward.launch import checks, frozen_code, launcher, preview
 from onward.launch.plan import Plan, PlannedRun, Wanted, plan
 from onward.run import changes, creation, disk, files, lifecycle, placement, status, upgrade
 from onward.run.directory import Run, find_runs
@@ -39,9 +39,9 @@ def launch(wanted: Wanted, *, for_sweeper: bool = False) -> Launched:
     planned = plan(wanted, wanted.existing())
     check(planned)
     if planned.is_dry:
-        report.dry_run(planned)
+        preview.dry_run(planned)
         return Launched(0, None)
-    report.announce(planned)
+    preview.announce(planned)
 
     code = 0
     folder = wanted.folder
@@ -205,7 +205,7 @@ def submit(planned: Plan, folder: Path, *, wait: bool = False) -> int:
     settings = planned.launched[0].settings
     foreground = launcher.in_foreground(settings, sweep=planned.is_sweep)
     if launcher.is_detached(settings) and not foreground:  # a job in this terminal shows its own
-        report.rates(planned)
+        preview.rates(planned)
     if placement.own().rank == 0:
         # Those that wait at a rung are to go on with the same code as the others.
         touched = [Run(folder / each.name) for each in planned.touched]

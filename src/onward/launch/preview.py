@@ -1,25 +1,153 @@
-"""The rates that follow a change of settings, from a checkpoint alone: no model or data is built."""
+"""What a launch says of its plan: the runs, their cost, the batch scripts of a dry run, and changes of rate."""
 
-from contextlib import closing
+import logging
+import math
+import sys
+import textwrap
+from contextlib import closing, redirect_stdout
 from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING
 
-import torch
-from torch import nn
-
-from onward.checkpoint import layout
-from onward.checkpoint.reader import CheckpointReader
-from onward.config import choices
+from onward.config import choices, trees
 from onward.config.schema import Settings
-from onward.errors import InputError
-from onward.metrics.progress import Progress, State
-from onward.optim import optimizers
-from onward.optim.components import Component
-from onward.optim.schedule import takes_clock
+from onward.errors import InputError, abridge
+from onward.launch import launcher
+from onward.launch.plan import Plan
+from onward.run import changes, disk, placement
 from onward.run.checkpoints import Checkpoint
+from onward.search.sweep import Sweep
+
+if TYPE_CHECKING:
+    from onward.optim.components import Component
+
+log = logging.getLogger(__name__)
 
 
-def stand_ins(checkpoint: Checkpoint, settings: Settings) -> list[Component] | None:
-    """The checkpoint's components under `settings`, each over one number. None if the rates depend on the model."""
+def announce(planned: Plan) -> None:
+    """As a real launch begins."""
+    layout = planned.wanted.sweep
+    lines = _notes(planned)
+    if (
+        layout
+        and layout.spec
+        and layout.spec.is_search
+        and planned.to("create")
+        and not planned.wanted.resuming
+    ):
+        lines.append(_cost(planned))
+    for line in lines if placement.own().rank == 0 else ():
+        log.info(line)
+
+
+def dry_run(planned: Plan) -> None:
+    """If there is a batch script, all else on the standard output is a comment in it."""
+    launched = planned.launched
+    scripts = launcher.scripts([run.settings for run in launched])
+    for index, script in scripts.items():
+        print(trees.redact(script, launched[index].composed.config))
+    lines = _notes(planned)
+    if layout := planned.wanted.sweep:
+        resumed = [(run.name, run.record) for run in planned.to("resume", "amend") if run.record]
+        if resumed:
+            starts = (f"{name} (from update {record.checkpoint_step or 0:,})" for name, record in resumed)
+            lines.append(f"To resume: {abridge(starts)}.")
+        for run in planned.to("create"):
+            updates = run.updates(run.settings.duration)
+            length = run.settings.duration if updates is None else f"{updates:,} updates"
+            lines.append("  ".join([run.name, *layout.labels.get(run.name, []), f"({length})"]))
+        if planned.to("create"):
+            lines.append(_cost(planned))
+    elif launched:
+        with redirect_stdout(sys.stderr):
+            changes.show(launched[0].changes)
+            rates(planned)
+    if lines:
+        text = trees.redact("\n".join(lines), planned.runs[0].composed.config)
+        log.info(textwrap.indent(text, "# ") if scripts else text)
+
+
+def _notes(planned: Plan) -> list[str]:
+    wanted = planned.wanted
+    lines = [run.note for run in planned.runs if run.note]
+    count = len(planned.to("create"))
+    grows = wanted.resuming and wanted.sweep and wanted.sweep.axes
+    if grows and wanted.folder and not (count and planned.is_dry):
+        lines.append(f"Adding {count} run{'s' * (count != 1)} to {Sweep(wanted.folder)}.")
+    if wanted.if_idle and not planned.launched:
+        lines.append(wanted.if_idle)
+    return lines
+
+
+def _cost(planned: Plan) -> str:
+    """Of a sweep's new runs. With rungs, for runs of the mean length, and as many survivors as there can be."""
+    runs = planned.to("create")
+    search = runs[0].settings.search
+    count = f"{len(runs):,} run{'s' * (len(runs) != 1)}"
+    marks = [[run.updates(span) for span in (*search.rungs, run.settings.duration)] for run in runs]
+    if any(None in each for each in marks):
+        return f"{count}. How many updates that is depends on the data or the clock."
+    means = [sum(each or 0 for each in column) / len(runs) for column in zip(*marks, strict=True)]
+    whole = round(means[-1] * len(runs))
+    if not search.rungs:
+        return f"{count}, {whole:,} updates in all."
+    assert planned.wanted.sweep
+    settings = len({planned.wanted.sweep.trials[run.name].setting for run in runs})
+    repeats = len(runs) / settings
+    stages = []
+    total = 0.0
+    for start, end in pairwise([0.0, *means]):
+        stages.append(f"{settings * repeats:,.0f} to update {end:,.0f}")
+        total += settings * repeats * (end - start)
+        settings = math.ceil(settings / search.reduction)
+    return (
+        f"{count}: {', '.join(stages)}. That is {total:,.0f} updates, or {total / means[-1]:.1f} full runs, "
+        f"where no pruning would take {whole:,}."
+    )
+
+
+def rates(planned: Plan) -> None:
+    """What one resumed run will say of its rates as it starts, if it starts elsewhere or not at all."""
+    run = planned.runs[0]
+    if planned.is_sweep or not planned.wanted.resuming or run.source is None:
+        return
+    checkpoint = planned.wanted.fork[1] if planned.wanted.fork else None
+    if checkpoint is None and trees.keys_affecting_training(
+        run.changes
+    ):  # finding the latest reads all of it
+        checkpoint = run.source.checkpoints.latest()
+    if checkpoint is None:
+        return
+    from onward.train import summary
+
+    changed = trees.diff(
+        trees.with_defaults(disk.read_yaml(checkpoint.path / "config.yaml")), run.composed.config
+    )
+    if not summary.may_move_rates(changed):
+        return
+    sections = set(map(trees.section, changed))
+    other_epochs = sections & {"data", "drop_last"} or (run.settings.drop_last and "batch_size" in sections)
+    components = None if other_epochs else stand_ins(checkpoint, run.settings)
+    if components is None:
+        log.info("The rate may jump. That depends on the model or the data, so the job's log will show it.")
+    else:
+        summary.describe_rates(components, changed, checkpoint.step)
+
+
+def stand_ins(checkpoint: Checkpoint, settings: Settings) -> "list[Component] | None":
+    """The checkpoint's components under `settings`, each over one number. None if the rates depend on the model.
+
+    The real ones need the model, which at 124M parameters takes a login node 1.6 s and 620 MB to build.
+    """
+    import torch
+
+    from onward.checkpoint import layout
+    from onward.checkpoint.reader import CheckpointReader
+    from onward.metrics.progress import Progress, State
+    from onward.optim import optimizers
+    from onward.optim.components import Component
+    from onward.optim.schedule import takes_clock
+
     with closing(CheckpointReader(checkpoint)) as reader:
         saved = reader.state("progress")
         is_stream = reader.state("loader") is not None
@@ -33,13 +161,16 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> list[Component] | N
         State(), settings.duration, settings.batch_size, None if is_stream else saved["length"]
     )
     progress.load_state_dict(saved)
-    if not all(_is_foreseeable(name, settings) for name in states):
-        return None
+    for name in states:
+        _, optimizer, scheduler = choices.of_component(name, settings)
+        is_torchs = getattr(scheduler.target, "__module__", "").startswith("torch.")
+        if optimizers.takes_model(optimizer) or not (takes_clock(scheduler.target) or is_torchs):
+            return None
     components = {
         name: replace(own, optimizer=None, weight_decay=None) for name, own in settings.components.items()
     }
     plain = replace(settings, optimizer={"_target_": torch.optim.Adam}, components=components)
-    model = nn.ParameterDict({"number": torch.zeros(1)})
+    model = torch.nn.ParameterDict({"number": torch.zeros(1)})
     found = []
     for name, state in states.items():
         try:
@@ -50,9 +181,3 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> list[Component] | N
         component.seek(state)
         found.append(component)
     return found
-
-
-def _is_foreseeable(name: str, settings: Settings) -> bool:
-    _, optimizer, scheduler = choices.of_component(name, settings)
-    is_torchs = getattr(scheduler.target, "__module__", "").startswith("torch.")
-    return (takes_clock(scheduler.target) or is_torchs) and not optimizers.takes_model(optimizer)

@@ -1,13 +1,21 @@
-"""Chooses the files of a folder that a snapshot takes: code and small files, but no data, runs or tools."""
+"""Finds the user's source files: the code and small files of a folder, but no data, runs, tools or installs.
+
+The walk is ours so that it can turn back at a folder of data. Beside 100,000 images it takes 0.01 s. `git ls-files`
+takes 0.11 s and pathspec's walk 0.25 s, and both list every image, whose sizes then take 0.6 s more.
+"""
 
 import logging
 import os
 import re
+import site
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +24,7 @@ from pathspec import GitIgnoreSpec
 
 from onward.run import disk
 
-log = logging.getLogger("onward.launchers")
+log = logging.getLogger(__name__)
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 << 20
@@ -44,12 +52,12 @@ def is_code(name: str) -> bool:
     return name.endswith(_CODE)
 
 
-def is_apart(folder: str | Path) -> bool:
+def _is_apart(folder: str | Path) -> bool:
     return any(os.path.lexists(os.path.join(folder, marker)) for marker in _MARKERS)
 
 
 @cache
-def installed_in(folder: str) -> frozenset[str]:
+def _installed_in(folder: str) -> frozenset[str]:
     """What an installer has put at the top of a folder on PYTHONPATH, from where jobs import it too."""
     listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     if os.path.realpath(folder) not in map(os.path.realpath, listed):
@@ -118,7 +126,7 @@ class Selection:
         """The folder's files with their sizes, its subfolders, and the ignore rules that hold in them."""
         found: dict[str, int] = {}
         folders: list[str] = []
-        if is_apart(folder):
+        if _is_apart(folder):
             return found, folders, rules
         entries = []
         with _unless_unreadable(), os.scandir(folder) as listing:
@@ -128,7 +136,7 @@ class Selection:
             raise TooLargeError(f"{_MAX_ENTRIES:,} entries to look through")
         rules = rules + _read_rules(folder, ".gitignore")
         has_installs = any(entry.name.endswith(".dist-info") for entry in entries)
-        installed = installed_in(folder) if has_installs else frozenset()
+        installed = _installed_in(folder) if has_installs else frozenset()
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _TOOLS or entry.name.endswith(_STORES):
                 continue
@@ -213,3 +221,41 @@ def _is_ignored(path: str, rules: _Rules) -> bool:
         if (verdict := spec.check_file(path[len(folder) :]).include) is not None:
             return verdict
     return False
+
+
+def imported_from(launch_dir: Path) -> list[Path]:
+    """The files there that this process has imported, by whatever means, and whatever .gitignore says."""
+    places = (
+        str(vars(each).get("__file__")) for each in list(sys.modules.values()) if type(each) is type(sys)
+    )
+    paths = [Path(place) for place in places if place.startswith(f"{launch_dir}{os.sep}")]
+    own = [path for path in paths if ".." not in path.parts and not _is_installed(path) and path.is_file()]
+    return [path for path in own if not any(map(_is_apart, path.parents[: -len(launch_dir.parts)]))]
+
+
+def _is_installed(path: Path) -> bool:
+    """For good, as opposed to being the user's code."""
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return True
+    homes = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return any(path.is_relative_to(os.path.realpath(folder)) for folder in homes) or any(
+        each.name in _installed_in(str(each.parent)) for each in (path, *path.parents)
+    )
+
+
+def editable_locations(name: str, launch_dir: Path) -> list[Path]:
+    """Where a top-level module's source is, unless it is installed for good. Does not import it."""
+    if not name.isidentifier():
+        return []
+    for path in (launch_dir / name / "__init__.py", launch_dir / f"{name}.py"):
+        if path.is_file() and not _is_installed(path):
+            return [path.parent if path.name == "__init__.py" else path]
+    try:
+        spec = find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+    paths = [Path(place).parent.resolve() / Path(place).name for place in places]
+    return [path for path in paths if path.exists() and not _is_installed(path)]

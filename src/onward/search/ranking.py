@@ -128,9 +128,9 @@ def announce(groups: list[Group]) -> str:
     best = groups[0]
     statuses = {each.record.status for each in entries_of(groups)}
     title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"
-    words = abridge((f"{key}={varying.text(value)}" for key, value in best.settings.items()), 6)
-    setting = f", the best run of {words}" if len(best.entries) > 1 else f", with {words}"
-    return f"{title}: {best.entries[0].run.path.name}{setting if words else ''}."
+    values = abridge((f"{key}={varying.text(value)}" for key, value in best.settings.items()), 6)
+    setting = f", the best run of {values}" if len(best.entries) > 1 else f", with {values}"
+    return f"{title}: {best.entries[0].run.path.name}{setting if values else ''}."
 
 
 def rank(sweep: Sweep, records: Mapping[str, Record]) -> list[Group]:

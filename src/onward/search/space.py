@@ -14,7 +14,7 @@ from onward.errors import InputError, suggest
 from onward.run.record import Trial
 from onward.search import drawing
 from onward.search.sweep import Axes, SweepLayout, SweepSpec
-from onward.search.varying import comparable
+from onward.search.varying import comparable, keys_that_vary
 
 Flat = Mapping[str, Any]  # a config by dotted keys
 
@@ -49,7 +49,9 @@ class Space:
     @cached_property
     def keys(self) -> list[str]:
         """Those that the overrides sweep, and not those that only follow them."""
-        return sorted({*_varying(self._as_written), *(key for key in self.swept_keys if key in self.flat[0])})
+        return sorted(
+            {*keys_that_vary(self._as_written), *(key for key in self.swept_keys if key in self.flat[0])}
+        )
 
     def spec(self, mode: str) -> SweepSpec:
         """`mode` is the direction of the runs' `eval.metric`."""
@@ -57,7 +59,7 @@ class Space:
         references = [f"${{{key}}}" for key in search.repeats]
         followers = [
             key
-            for key in _varying(self.flat)
+            for key in keys_that_vary(self.flat)
             if key not in self.keys
             or any(each in str(config.get(key)) for config in self._as_written for each in references)
         ]
@@ -106,13 +108,13 @@ def axes_of(composer: Composer, points: Mapping[str, Sequence[Override]], config
         for each in point:
             lines[name][each.key_or_group].append(str(each.input_line))
     axes = Axes()
-    swept = _varying(list(lines.values()))
+    swept = keys_that_vary(list(lines.values()))
     for name, point in points.items():
         chosen = (each for each in point if each.key_or_group in swept and composer.is_for_hydra(each))
         axes.options[name] = {each.get_key_element().lstrip("+"): each.value() for each in chosen}
     values = (each for point in points.values() for each in point if not composer.is_for_hydra(each))
     axes.keys = sorted({each.key_or_group for each in values} & set(swept))
-    axes.followers = [key for key in _varying(configs) if not axes.has(key)]
+    axes.followers = [key for key in keys_that_vary(configs) if not axes.has(key)]
     return axes
 
 
@@ -125,8 +127,3 @@ def search_of(composer: Composer, axes: Sequence[Override]) -> SearchSettings:
             )
     first = [composer.reader.first_choice(axis) for axis in axes]
     return fields.fill(SearchSettings, resolvers.resolve(composer.compose(first).config, "search"), "search.")
-
-
-def _varying(configs: Sequence[Flat]) -> list[str]:
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({repr(config.get(key, trees.ABSENT)) for config in configs}) > 1]

@@ -47,6 +47,11 @@ def read(folder: Path, records: dict[str, Record]) -> Table:
     return _varying(configs, [each.references for each in records.values()], axes)
 
 
+def keys_that_vary(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({repr(config.get(key, trees.ABSENT)) for config in configs}) > 1]
+
+
 def comparable(value: Any) -> Any:
     """1 and 1.0 are one rate."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -66,11 +71,11 @@ def _varying(configs: Table, references: Sequence[Mapping[str, str]], axes: Axes
     readable = [config for config in configs.values() if config]
     # A key that only follows another says nothing new, and each run has a directory of its own.
     implied = {"run.dir", "search.trials", *axes.followers} - groups.keys()
+    found = keys_that_vary(readable)
     keys = [
         key
-        for key in dict.fromkeys([*groups, *(key for config in readable for key in config)])
+        for key in dict.fromkeys([*(key for key in groups if key in found), *found])
         if key not in implied and not all(key in each for each in references)
-        if len({repr(config.get(key, trees.ABSENT)) for config in readable}) > 1
     ]
     return {name: {key: config.get(key) for key in keys} for name, config in configs.items()}
 
