@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from onward.job.packaging import code
+from onward.job.packaging import folder
 
 
 def copied(files, modules=("net",)):
     for name, text in files.items():
         Path("project", name).parent.mkdir(parents=True, exist_ok=True)
         Path("project", name).write_bytes(text.encode())
-    result = code.copy(list(modules), [str(Path("project").resolve())], Path("copy"))
+    result = folder.copy_modules(list(modules), [str(Path("project").resolve())], Path("copy"))
     paths = filter(Path.is_file, Path("copy").rglob("*"))
     return result, {str(path.relative_to("copy")): path.read_text("utf-8-sig") for path in paths}
 

@@ -14,7 +14,7 @@ from onward.cli import arguments
 from onward.cli.results import export
 from onward.recipes.huggingface import causal_lm
 from onward.recipes.next_token import NextToken
-from onward.results import loading
+from onward.results.loading import SavedJob
 from onward.run.directory import Run
 from support import curves
 from support.architectures import MORE, USUAL, save_tiny, tiny_config
@@ -85,6 +85,7 @@ def test_the_folder_s_own_loss_is_the_run_s_score(family, rank):
         ("llama", 263, True, 2),
         ("llama", 272, False, 2),
         ("gemma3_text", 262, True, 2),
+        ("gemma3", 262, True, 2),
         ("phi", 262, False, 2),
     ],
 )
@@ -100,7 +101,7 @@ def test_added_tokens_get_rows_that_train_and_are_exported(family, rows, tied, r
     exported("run", "out")
     out = Auto.from_pretrained("out")
     assert score(out, ids) == expected
-    assert (out.config.vocab_size, out.config.tie_word_embeddings) == (max(rows, 265), tied)
+    assert (out.config.get_text_config().vocab_size, out.config.tie_word_embeddings) == (max(rows, 265), tied)
     assert transformers.AutoTokenizer.from_pretrained("out").convert_tokens_to_ids(ADDED) == [262, 263, 264]
     for table in ("get_input_embeddings", "get_output_embeddings"):
         moved = (getattr(out, table)().weight - getattr(start, table)().weight).abs().amax(1) > 1e-3
@@ -176,7 +177,7 @@ def test_a_tokenizer_beside_init_path_is_used_or_refused_and_later_stages_keep_i
     checkpoint = Run(project / "three").checkpoints.latest()
     assert huggingface.new_token_ids(checkpoint) == ([262, 263, 264] if rank else None)
     (project / "base/tokenizer.json").unlink()  # the checkpoint knows which tokens are new
-    assert score(loading.load_model(checkpoint)) == pytest.approx(
+    assert score(SavedJob(checkpoint).load_model()) == pytest.approx(
         score(Auto.from_pretrained(project / "out"))
     )
 

@@ -26,6 +26,12 @@ def data(slope=3.0, noise=0.0, spoilt=0.0):
 def task(model, batch):
     return (model(batch[0]) - batch[1]).square().mean()
 """
+FILED = """
+import pathlib, slopes
+
+def data(path):
+    return slopes.data(float(pathlib.Path(path).read_text()))
+"""
 JOB = [
     *(f"{part}._target_=slopes.{part}" for part in ("model", "data", "task")),
     *("duration=20", "eval.every=2", "lr=0.3", "batch_size=4", "scheduler=constant", "mlflow.live=false"),
@@ -58,6 +64,18 @@ def test_scores_on_an_earlier_validation_set_choose_nothing(slopes):
     assert list(curves("run")["test/loss"].values())[-1] == best["value"]
     earlier = slopes.onward("eval", "run", "--checkpoint", first["step"], "--json")
     assert json.loads(earlier.out)["val/loss"] == first["value"]
+
+
+def test_data_that_a_later_resume_has_moved_is_still_checked_for_changes(slopes):
+    (slopes / "filed.py").write_text(FILED)
+    Path("old").write_text("3")
+    slopes.onward("train", *JOB, "data._target_=filed.data", "+data.path=old", "duration=2", "run.dir=run")
+    Path("old").rename("new")
+    slopes.onward("resume", "run", "data.path=new", "duration=4")
+    first = ["eval", "run", "--checkpoint", 2, "--json"]
+    assert json.loads(slopes.onward(*first).out)["val/loss"] == curves("run")["val/loss"][2]
+    Path("new").write_text("4")
+    assert "The data has changed" in slopes.onward(*first, code=2).err
 
 
 def test_a_fork_does_not_count_on_a_best_checkpoint_that_its_source_has_pruned(slopes):

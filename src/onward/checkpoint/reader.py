@@ -138,9 +138,8 @@ class CheckpointReader:
             weights, lambda key: averaged[key].to(weights[key].dtype) if key in averaged else weights[key]
         )
 
-    def model_state(self, *, scored: bool) -> dict[str, Any]:
-        """For a `ModelState` in one process: rank 0's, with the weights that were scored or those that were trained."""
-        weights = self.scored_weights() if scored else self.weights()
+    def model_state(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """For a `ModelState` in one process: rank 0's, around its trained or its scored `weights`."""
         return {
             "weights": weights,
             "dtypes": self._dtypes(),

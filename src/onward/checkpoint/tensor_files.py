@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -16,7 +15,7 @@ from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from onward.backend.tensors import is_wrapper
 from onward.checkpoint import layout
-from onward.errors import InputError, abridge
+from onward.errors import InputError
 from onward.run import disk
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -122,35 +121,3 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
         raise OSError(errno.EIO, str(error).rpartition("error: ")[2]) from None
     path.chmod(mode)
-
-
-log = logging.getLogger(__name__)
-
-_LARGEST_MADE_DENSE = 1 << 28  # elements
-_PICKLE = 'Save the whole state with torch.save(onward.Run(RUN).weights(), "model.pt").'
-
-
-def storable(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """A model's state as one file can hold it, in forms that `load_weights` reads. Says what it changes."""
-    tensors = {}
-    changed: dict[str, list[str]] = {}
-    for key, value in weights.items():
-        if value is None:
-            changed.setdefault("Left out, since they are None", []).append(key)
-            continue
-        if not isinstance(value, torch.Tensor):
-            raise InputError(f"{key} is a {type(value).__name__}, which safetensors cannot hold. {_PICKLE}")
-        if value.layout is not torch.strided:
-            if value.numel() > _LARGEST_MADE_DENSE:
-                raise InputError(f"{key} is sparse, and too large to write dense for safetensors. {_PICKLE}")
-            changed.setdefault("Written dense, since safetensors has no sparse tensors", []).append(key)
-            value = value.to_dense()
-        if value.is_complex() and value.dtype != torch.complex64:
-            changed.setdefault(
-                f"Written as pairs of floats, since safetensors has no {value.dtype}", []
-            ).append(key)
-            value = torch.view_as_real(value)
-        tensors[key] = value
-    for change, keys in changed.items():
-        log.warning(f"{change}: {abridge(keys)}.")
-    return tensors

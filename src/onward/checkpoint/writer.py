@@ -85,7 +85,7 @@ def write_result(checkpoint: Checkpoint, info: Mapping[str, Any], folder: Path) 
     weights = Encoder(share=False)
     rest = Encoder()
     with CheckpointReader(checkpoint) as reader:
-        state = reader.model_state(scored=True)
+        state = reader.model_state(reader.scored_weights())
         tree = {
             layout.WEIGHTS: {key: weights.encode(value, key) for key, value in state["weights"].items()},
             "ties": rest.encode(state["ties"], "ties"),

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from argparse import Namespace
-from contextlib import closing, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from onward.errors import InputError, abridge
 from onward.job import execution
 from onward.launch import checks
 from onward.results.checkpoint_source import CheckpointSource, keys_of
-from onward.results.imports import Code
 from onward.run import disk, files
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ def sample(arguments: Namespace) -> int:
         raise InputError(f"{trained} has no tokenizer, so it cannot write text. Name a language-model run.")
     trained.enter()
     print(f"Sampling from step {checkpoint.step} of {trained}.", file=sys.stderr)
-    with Code(trained.folders()).active():
+    with trained.code().active():
         text = _generate(trained, arguments)
     print(terminal.printable(text) if sys.stdout.isatty() else text)
     return 0
@@ -81,17 +80,17 @@ def sample(arguments: Namespace) -> int:
 def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     from onward.backend.device import Device
     from onward.recipes import generation, tokenizers
-    from onward.results import loading
+    from onward.results.loading import SavedJob
 
-    checkpoint = trained.checkpoint
+    job = SavedJob(trained.checkpoint)
     settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.config())))
-    tokenizer = tokenizers.from_json(loading.saved_tokenizer_json(checkpoint) or "")
+    tokenizer = job.tokenizer or tokenizers.from_json(job.tokenizer_json or "")  # which refuses it
     prompter = generation.Prompter(tokenizer, arguments.system is not None or arguments.chat)
     turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     prompt = prompter(messages if prompter.chat else arguments.prompt)
-    info = loading.data_info(checkpoint)
-    model = loading.load_model(checkpoint, info)
+    info = job.model_info
+    model = job.load_model()
     generation.require_fit(model, info.get("context"), len(prompt.ids), "The prompt", chat=prompter.chat)
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)
@@ -119,27 +118,17 @@ def export(arguments: Namespace) -> int:
     if (target.resolve().parent / "manifest.json").exists():
         raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
     source = CheckpointSource.open(arguments.run, arguments.checkpoint)
-    checkpoint = source.checkpoint
     if not one_file:
         _require_free(target, source)
-    from onward.checkpoint.reader import CheckpointReader
+    from onward.results.export import write_file, write_folder
 
-    with closing(CheckpointReader(checkpoint)) as reader:
-        if arguments.ema and not reader.has_average():
-            raise InputError(f"{source} has no averaged weights. Leave out --ema, or train with hooks=[ema].")
     if one_file:
-        _write_file(source, target, scored=arguments.ema is not False, dtype=arguments.dtype)
-        return 0
-    from onward.results.export import export as export_folder
-
-    written = export_folder(
-        source,
-        target.resolve(),
-        adapter=arguments.adapter,
-        scored=arguments.ema is not False,
-        dtype=arguments.dtype,
-    )
-    log.info(f"Wrote {written} from step {checkpoint.step} of {source} to {target}.")
+        written = write_file(source, target, ema=arguments.ema, dtype=arguments.dtype)
+    else:
+        written = write_folder(
+            source, target.resolve(), adapter=arguments.adapter, ema=arguments.ema, dtype=arguments.dtype
+        )
+    log.info(f"Wrote {written} from step {source.checkpoint.step} of {source} to {target}.")
     return 0
 
 
@@ -154,20 +143,3 @@ def _require_free(target: Path, source: CheckpointSource) -> None:
         raise InputError(f"{target} is a file. Name a new or empty folder, or a file like model.safetensors.")
     if names := sorted(disk.names(place)):
         raise InputError(f"{target} holds other files ({abridge(names, 3)}). Name a new or empty folder.")
-
-
-def _write_file(source: CheckpointSource, target: Path, *, scored: bool, dtype: str | None) -> None:
-    from onward.checkpoint import tensor_files
-    from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
-    from onward.results.export_model import rounded
-
-    checkpoint = source.checkpoint
-    with closing(CheckpointReader(checkpoint)) as reader:
-        tensors = tensor_files.storable(reader.scored_weights() if scored else reader.weights())
-    if dtype is not None:
-        tensors = {name: rounded(name, each, dtype) for name, each in tensors.items()}
-    about = {"tokenizer": tokenizer_of(checkpoint), "data_seed": data_seed_of(checkpoint)}
-    metadata = {key: str(value) for key, value in about.items() if value is not None}
-    with files.appearing(target, checkpoint.path) as temporary:
-        tensor_files.write(temporary, tensors, metadata)
-    log.info(f"Wrote {len(tensors)} tensors from step {checkpoint.step} of {source} to {target}.")

@@ -1,20 +1,20 @@
 """The model that a user names, as it was trained: its checkpoint, its config and its code."""
 
-import json
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.checkpoint import result
+from onward.checkpoint import layout, result
 from onward.config import options, resolvers, trees
 from onward.errors import InputError, abridge
 from onward.results import imports
-from onward.run import changes, disk
-from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint
+from onward.run import changes, upgrade
+from onward.run.checkpoints import Checkpoint, DamagedError
 from onward.run.directory import Run, make_importable
 
 if TYPE_CHECKING:
@@ -37,8 +37,6 @@ class CheckpointSource:
     def open(cls, given: str | Path, which: str | None, *, current_code: bool = False) -> "CheckpointSource":
         """The result of `given`, unless `which` names another checkpoint."""
         found = result.find(given, which)
-        if lack := _describe_lack(found.checkpoint):
-            log.warning(lack)
         if which is None and (unfinished := result.describe_unfinished(given)):
             log.warning(f"{unfinished}. Its result so far is {found}.")
         return cls(*found, current_code)
@@ -48,28 +46,41 @@ class CheckpointSource:
 
     def config(self) -> dict[str, Any]:
         """The one that the checkpoint was made with."""
-        return trees.with_defaults(disk.read_yaml(self.checkpoint.path / "config.yaml"))
+        return trees.with_defaults(self.checkpoint.config())
 
-    def changed_config(self, words: list[str]) -> dict[str, Any]:
+    def changed_config(self, overrides: list[str]) -> dict[str, Any]:
         """With the overrides that were typed. This enters the launch directory."""
         from onward.config.composing import Composed, Composer
 
         self.require_buildable()
         self.enter()
         if self.run is not None:
-            return changes.apply_resume_overrides(self.run, words, self._with_newest_data(self.run)).config
+            return changes.apply_resume_overrides(self.run, overrides, self._with_newest_data()).config
         composer = Composer()
-        return composer.change(Composed(self.config(), {}), composer.parse(words)).config
+        return composer.change(Composed(self.config(), {}), composer.parse(overrides)).config
 
-    def _with_newest_data(self, run: Run) -> dict[str, Any]:
-        """A later resume may have named the data's new place, or a test set, and left the validation set as it was."""
-        config = self.config()
-        newest = run.checkpoints.all()[-1]
-        data = disk.read_yaml(newest.path / "config.yaml").get("data")
-        alike = newest.era == self.checkpoint.era and trees.targets({"data": data}) == trees.targets(
-            {"data": config["data"]}
-        )
-        return {**config, "data": data} if alike else config
+    def _with_newest_data(self) -> dict[str, Any]:
+        return {**self.config(), "data": self._data_checkpoint.config().get("data")}
+
+    @cached_property
+    def _data_checkpoint(self) -> Checkpoint:
+        """The one whose data is read, and compared with what that was then.
+
+        A later resume may have named the data's new place, or a test set, and left the validation set as it was.
+        """
+        own = self.checkpoint.config().get("data")
+        found = self.run.checkpoints.all() if self.run else []
+        for later in reversed([each for each in found if each.step > self.checkpoint.step]):
+            try:
+                later.verify([layout.CONFIG, layout.tree_file(0)])
+                later.tree()  # now, since a run that is training may prune it
+            except DamagedError as error:  # the one before it may tell as much
+                log.debug(error)
+                continue
+            data = later.config().get("data")
+            alike = trees.targets({"data": data}) == trees.targets({"data": own})
+            return later if alike and later.era == self.checkpoint.era and data != own else self.checkpoint
+        return self.checkpoint
 
     def require_buildable(self) -> None:
         if "model" not in self.config():
@@ -85,15 +96,17 @@ class CheckpointSource:
         else:
             self.run.enter()
 
-    def folders(self, *, required: bool = True) -> list[str]:
-        """Where the code is that computes with the weights. Unless `required`, today's may replace what is gone."""
+    def code(self, *, required: bool = True) -> imports.Code:
+        """The code that computes with the weights. Unless it is `required`, today's may replace what is gone."""
+        return imports.Code(self._folders(required))
+
+    def _folders(self, required: bool) -> list[str]:
         if self.current_code:
             return []
         home = self.run.launch_dir() if self.run else Path.cwd()
         if self.run is None and (logged := self.checkpoint.path / LOGGED_CODE).is_dir():
             return [str(logged), str(home)]
-        targets = trees.targets(self.config()).values()
-        needed = required and any(not target.startswith(("onward.", "torch.")) for target in targets)
+        needed = required and not all(map(imports.is_library, trees.target_modules([self.config()])))
         frozen = self.run.frozen_path(self.checkpoint.step) if self.run else [str(home)]
         if frozen == [str(home)]:
             if needed:
@@ -121,7 +134,7 @@ class CheckpointSource:
             for key, target in trees.targets(resolved).items()
             if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
         }
-        with imports.Code(self.folders()).active():
+        with self.code().active():
             yield _with_targets(resolved, named)
 
     @contextmanager
@@ -130,23 +143,27 @@ class CheckpointSource:
     ) -> Iterator["Results"]:
         """Build the job around the checkpoint. `scored` is the split whose labels are to be trusted."""
         from onward.checkpoint import huggingface
-        from onward.results import loading
+        from onward.results.loading import SavedJob
         from onward.train import from_config
         from onward.train.scoring import require_same_data
         from onward.train.trainer import results_of
 
-        if lack := _describe_lack(self.checkpoint):
-            raise InputError(lack)
+        job = SavedJob(self.checkpoint)
+        if job.reader.lacks_task() or upgrade.lacks_average(self.checkpoint):
+            raise InputError(
+                f"{self.checkpoint.path} has weights alone, and the run's scores also rest on the task's state or an "
+                "average. Name the run, or download the checkpoint from its artifacts after `onward sync RUN`."
+            )
         differences = trees.diff(self.config(), config)
-        named = {"data", "data_seed"} & {*map(trees.section, [*differences, *typed])}
-        saved = loading.saved_info(self.checkpoint)
+        named = _names_data([*typed, *trees.diff(self._with_newest_data(), config)])
+        saved = job.info
         with self.importing(config, typed) as resolved:
-            data = loading.build_data(self.checkpoint, resolved)
+            data = job.build_data(resolved)
             if scored is not None:
                 _require_same_classes(data.info.get("class_names"), saved.get("class_names"))
             if scored is not None and not (named or self.current_code):
-                require_same_data(data, scored, self.checkpoint)
-            if named:  # a flag that the model does not take describes the batches
+                require_same_data(data, scored, self._data_checkpoint)
+            if named or _names_data(differences):  # a flag that the model does not take describes the batches
                 takes = options.parameters(from_config.target_of(resolved, "model"))
                 saved = {
                     name: each for name, each in saved.items() if name in takes or type(each) is not bool
@@ -157,6 +174,10 @@ class CheckpointSource:
                 yield results
 
 
+def _names_data(keys: Iterable[str]) -> bool:
+    return any(trees.section(key) in ("data", "data_seed") for key in keys)
+
+
 def _require_same_classes(now: Any, trained: Any) -> None:
     if now is not None and trained is not None and list(now) != list(trained)[: len(now)]:
         raise InputError(
@@ -165,9 +186,8 @@ def _require_same_classes(now: Any, trained: Any) -> None:
         )
 
 
-def keys_of(words: list[str]) -> list[str]:
-    """Of overrides."""
-    return [word.lstrip("+~").partition("=")[0] for word in words]
+def keys_of(overrides: list[str]) -> list[str]:
+    return [each.lstrip("+~").partition("=")[0] for each in overrides]
 
 
 def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:
@@ -176,19 +196,3 @@ def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:
     if isinstance(node, list):
         return [_with_targets(each, targets, f"{key}[{index}]") for index, each in enumerate(node)]
     return targets.get(key[1:], node)
-
-
-def _describe_lack(checkpoint: Checkpoint) -> str | None:
-    """A logged model has no task, and earlier releases uploaded large checkpoints without their average."""
-    if not checkpoint.has_only_weights:
-        return None
-    if WEIGHTS_TREE in checkpoint.files:
-        lacking = json.loads(disk.read_bytes(checkpoint.path / WEIGHTS_TREE)).get("unscored")
-    else:
-        lacking = "hooks.ema" in str(disk.read_yaml(checkpoint.path / "config.yaml").get("hooks"))
-    if not lacking:
-        return None
-    return (
-        f"{checkpoint.path} has weights alone, and the run's scores also rest on the task's state or an average. "
-        "Name the run, or download the checkpoint from its artifacts after `onward sync RUN`."
-    )

@@ -1,4 +1,4 @@
-"""A checkpoint's Hugging Face model, built again around the weights that were scored."""
+"""A checkpoint's Hugging Face model, built again around the weights that were scored, and saved by its library."""
 
 import copy
 import logging
@@ -7,6 +7,7 @@ import pkgutil
 import warnings
 from collections.abc import Mapping
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ def rounded(name: str, weight: torch.Tensor, dtype: str) -> torch.Tensor:
     return result
 
 
+def is_close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    """Not exact, since an adapter such as PiSSA computes its base again when it is loaded."""
+    ours = ours.detach().to(theirs.dtype)
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-6, equal_nan=True)
+
+
 class _Rounding:
     """Adds up how much of training's change is lost in `dtype`."""
 
@@ -55,7 +62,7 @@ class _Rounding:
 
 
 class SavedModel:
-    """Owns the model, with any adapters, as `engine.checkpoint.huggingface` described it."""
+    """Owns the model, with any adapters, as `checkpoint.huggingface` described it."""
 
     def __init__(self, about: Mapping[str, Any], weights: Mapping[str, Any], ties: list[list[str]]) -> None:
         self.about = about
@@ -81,7 +88,7 @@ class SavedModel:
         self.model.load_state_dict(state, assign=True)
         self.model.eval()
         self.base = self.model.get_base_model() if about["adapters"] else self.model
-        self.held_dtype: torch.dtype = max(self.base.parameters(), key=torch.numel).dtype
+        self._held_dtype: torch.dtype = max(self.base.parameters(), key=torch.numel).dtype
 
     def _fitting_model(self, keys: Mapping[str, str]) -> Any:
         """Of the library's class if that has these keys, since anybody can load it. Else of the user's own."""
@@ -113,7 +120,7 @@ class SavedModel:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # advice on the settings, which training has given
             for index, name in enumerate(self.about["adapters"]):
-                settings = self.adapter_config(name)
+                settings = self._adapter_config(name)
                 if hasattr(settings, "init_lora_weights"):
                     settings.init_lora_weights = True  # some ways of starting compute with the base's values
                 if index:
@@ -124,7 +131,7 @@ class SavedModel:
             model.base_model.set_adapter(self.about["active"])
         return model
 
-    def adapter_config(self, name: str) -> Any:
+    def _adapter_config(self, name: str) -> Any:
         return hf_extra("peft").PeftConfig.from_peft_type(**copy.deepcopy(self.about["adapters"][name]))
 
     def exact_dtype(self) -> str:
@@ -133,7 +140,55 @@ class SavedModel:
         widest = reduce(torch.promote_types, [*types, *[torch.float32] * bool(self.about["adapters"])])
         return str(widest).removeprefix("torch.")
 
-    def merged(self, dtype: str) -> Any:
+    def write_adapter(self, folder: Path, name: str) -> None:
+        """For the base of that name. The two must make the run's model, though a hook may change any weight."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # peft's, of what is checked here
+            base = self._load_base(name)
+            size = getattr(self.base.config.get_text_config(), "vocab_size", None)
+            resized = getattr(base.config.get_text_config(), "vocab_size", None) != size
+            if resized:
+                base.resize_token_embeddings(size, mean_resizing=False)
+                log.warning(f"The adapter loads only after resize_token_embeddings({size}) on its base.")
+            for each in self.about["adapters"]:
+                self.model.peft_config[each] = self._adapter_config(each)
+                self.model.peft_config[each].base_model_name_or_path = name
+            # By itself peft misses a new size that is in the text's part of a multimodal config.
+            self.model.save_pretrained(str(folder), save_embedding_layers=resized or "auto")
+            active = self.about["active"][0]
+            place = folder if active == "default" else folder / active  # as peft lays them out
+            loaded = hf_extra("peft").PeftModel.from_pretrained(base, str(place), active, torch_device="cpu")
+        ours = dict(self.model.named_parameters(remove_duplicate=False))
+        changed = [
+            key.removeprefix(_WRAPPED)
+            for key, weight in loaded.named_parameters()
+            if key in ours and not is_close(weight.detach(), ours[key])
+        ]
+        if changed:
+            raise InputError(
+                f"The run's {abridge(changed, 3)} is not what {name} has, so the adapter alone would be another "
+                "model. Leave out --adapter."
+            )
+
+    def _load_base(self, name: str) -> Any:
+        if not name or os.path.isfile(name):  # a config.json
+            raise InputError(
+                "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
+            )
+        try:
+            return type(self.base).from_pretrained(name, dtype=self._held_dtype)
+        except (OSError, ValueError) as error:
+            if os.path.exists(name):
+                raise InputError(
+                    f"{name} has no weights to put an adapter on. Leave out --adapter."
+                ) from None
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"The adapter cannot be checked against its base, {name}: {cause.rstrip('.')}. "
+                "Export where the base can be loaded, or leave out --adapter."
+            ) from None
+
+    def write_merged(self, folder: Path, dtype: str) -> None:
         """The plain model. It uses up this object."""
         model = self.base
         tied = getattr(model.config, "tie_word_embeddings", False)
@@ -159,7 +214,9 @@ class SavedModel:
                 )
         for config in (model.config, model.config.get_text_config()):
             config.update({key: value for key, value in _AFTER_TRAINING.items() if hasattr(config, key)})
-        return model
+        model.save_pretrained(folder)
+        model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
+        model.config.save_pretrained(folder)
 
     def _compare_with_base(self, dtype: torch.dtype) -> None:
         if not (name := self.about["name"]) or os.path.isfile(name):  # it began at random

@@ -19,6 +19,12 @@ OURS = {"onward", "onward_launchers", "hydra_plugins", "__main__"}  # the runnin
 _swapping = threading.RLock()
 
 
+def is_library(module: str) -> bool:
+    """Whether a top-level module is found without any project: in Python, in Onward or among the installed packages."""
+    installed = [each for each in sys.path if os.path.basename(each) in ("site-packages", "dist-packages")]
+    return module in OURS | sys.stdlib_module_names or PathFinder.find_spec(module, installed) is not None
+
+
 def in_place_if_unedited(frozen: list[str], home: Path) -> list[str]:
     """The project stands in for its frozen copy while they are alike, so that a notebook's classes are the same."""
     files = (Path(folder, name) for folder, _, names in os.walk(frozen[0]) for name in names)
@@ -35,7 +41,7 @@ class Code:
     """
 
     def __init__(self, folders: list[str]) -> None:
-        self._folders = folders
+        self.folders = folders
         self._added = [each for each in folders if each not in map(os.path.abspath, sys.path)]
         self._regular = {each.name for each in pkgutil.iter_modules(folders)}
         plain = {each.name for folder in folders for each in os.scandir(folder) if each.is_dir()}
@@ -55,7 +61,7 @@ class Code:
             sys.modules.update(self._modules)
             writes_no_bytecode = sys.dont_write_bytecode
             sys.dont_write_bytecode = True  # the folder may be part of a run
-            sys.path[:0] = self._folders
+            sys.path[:0] = self.folders
             sys.meta_path.insert(0, self)
             try:
                 yield
@@ -69,7 +75,7 @@ class Code:
 
     def _shadows(self, name: str) -> bool:
         """Whether another module of this name is imported. A plain folder only competes with another."""
-        if name not in sys.modules or _comes_from(name, self._folders):
+        if name not in sys.modules or _comes_from(name, self.folders):
             return False
         return name in self._regular or getattr(sys.modules[name], "__file__", "") is None
 

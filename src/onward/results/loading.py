@@ -1,15 +1,15 @@
-"""A checkpoint's model and data, built again from its config as they were in training. Needs no run."""
+"""A checkpoint's model, tokenizer and data, built again from its config as they were in training. Needs no run."""
 
-import json
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from onward.backend import seeds
-from onward.checkpoint import huggingface, layout
+from onward.checkpoint import huggingface
 from onward.checkpoint.model_state import ModelState
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.config import fields, options, resolvers
@@ -21,7 +21,7 @@ from onward.model import precision, structure
 from onward.model.buffers import Buffers
 from onward.recipes import generation, tokenizers
 from onward.recipes.checks import hf_extra
-from onward.run import disk, upgrade
+from onward.run import upgrade
 from onward.run.checkpoints import Checkpoint
 from onward.train import from_config
 
@@ -29,128 +29,142 @@ BASE_CONFIG = "config.json"  # of `model=causal_lm`, in a folder that must do wi
 _CPU = torch.device("cpu")
 
 
-def load_model(checkpoint: Checkpoint, info: Mapping[str, Any] | None = None) -> nn.Module:
-    """On the CPU and in eval mode. The model's module must be importable. `info` is `data_info`, if at hand."""
-    config, settings = _config(checkpoint)
-    with seeds.preserved(_CPU), closing(CheckpointReader(checkpoint)) as reader:
-        info = data_info(checkpoint) if info is None else info
-        info = {"new_token_ids": huggingface.new_token_ids(checkpoint), **info}
-        model: nn.Module = from_config.build_model(config, settings.seed, info)
+class SavedJob:
+    """Owns what has been read of one checkpoint. Whatever builds needs the job's modules to be importable."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.reader = CheckpointReader(checkpoint)
+        with self.reader:
+            self.info = self.reader.info()  # what the checkpoint has of the data's
+
+    def weights(self, ema: bool | None = None) -> Mapping[str, Any]:
+        """Those that were scored. `ema` is the flag: false gives those that were trained. Read them inside `reader`."""
+        if ema is False:
+            return self.reader.weights()
+        scored = self.reader.scored_weights()
+        if ema and not self.reader.has_average():
+            raise InputError(
+                f"{self.checkpoint.path} has no averaged weights. Leave out --ema, or train with hooks=[ema]."
+            )
+        return scored
+
+    def load_model(self, ema: bool | None = None) -> nn.Module:
+        """On the CPU and in eval mode, with the `weights` that `ema` chooses."""
+        with self.reader, seeds.preserved(_CPU):
+            state = self.reader.model_state(self.weights(ema))
+            model = self.build_model()
+            for name, (saved, built) in structure.changed_dtypes(model, state["dtypes"]).items():
+                weight = structure.weights(model)[name]
+                if saved.itemsize > built.itemsize and weight.is_floating_point():  # widened for training
+                    weight.data = weight.data.to(saved)
+            ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
+        return model.eval()
+
+    def build_model(self) -> nn.Module:
+        """As it was before training."""
+        config = self._config
+        given = {key: resolvers.resolve(config, key) for key in ("seed", "precision") if key in config}
+        settings = fields.fill(Settings, given)
+        info = {"new_token_ids": huggingface.new_token_ids(self.checkpoint), **self.model_info}
+        model: nn.Module = from_config.build_model({"model": self._model_node}, settings.seed, info)
         if settings.precision == "fp64":
             precision.to_float64(model)
-        dtypes = reader.state("model", "dtypes")
-        for name, (saved, built) in structure.changed_dtypes(model, dtypes).items():
-            weight = structure.weights(model)[name]
-            if saved.itemsize > built.itemsize and weight.is_floating_point():  # widened for training
-                weight.data = weight.data.to(saved)
-        scored = reader.scored_weights()
-        state: dict[str, Any] = {"weights": scored, "dtypes": dtypes}
-        state.update({key: reader.read(key) for key in ("buffers", "attributes") if reader.holds(key)})
-        state["buffers"] = {key: scored.get(key, own) for key, own in state["buffers"].items()}
-        ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
-    return model.eval()
+        return model
 
-
-def saved_info(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the checkpoint has of the data's `info`."""
-    with closing(CheckpointReader(checkpoint)) as reader:
-        held = [path for path in ("loop/info", "loop/info_tables") if reader.holds(path)]
-        return {name: value for path in held for name, value in reader.read(path).items()}
-
-
-def build_data(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Data:
-    """With the checkpoint's seed, tokenizer and class names. `config` is resolved."""
-    seed = fields.fill(Settings, {"data_seed": config.get("data_seed")}).data_seed
-    seed = data_seed_of(checkpoint) or 0 if seed is None else seed
-    names = saved_info(checkpoint).get("class_names")
-    origin = from_config.Origin(seed, saved_tokenizer_json(checkpoint), names)
-    data = from_config.build_data(config, origin._replace(earlier_paths=upgrade.earlier_paths(checkpoint)))
-    takes = options.parameters(from_config.target_of(config, "model"))
-    with closing(CheckpointReader(checkpoint)) as reader:
-        unstored = reader.read("loop/info_digests") if reader.holds("loop/info_digests") else {}
-    for name in unstored.keys() & takes.keys() & data.info.keys():
-        if config["model"].get(name) is None and has_changed(data.info[name], unstored[name]):
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        config = self.checkpoint.config()
+        if "model" not in config:
             raise InputError(
-                f"The data's {name} is not what the model was trained with, and no checkpoint can hold it. "
-                "Put the training data back as it was."
+                f"{self.checkpoint.path} was made by a script, which alone can build its model. "
+                "There, call model.load_state_dict(onward.Run(RUN).weights())."
             )
-    return data
+        return config
 
+    @cached_property
+    def _model_node(self) -> dict[str, Any]:
+        """It is resolved by itself, since the rest of the config may name variables that are not set here."""
+        node: dict[str, Any] = resolvers.resolve(self._config, "model")
+        if BASE_CONFIG in self.checkpoint.files:
+            node["name"] = str(self.checkpoint.path / BASE_CONFIG)
+        return node
 
-def data_info(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """The data's `info`, as far as the model asks for it. The data is built only if the checkpoint lacks some."""
-    config, _ = _config(checkpoint)
-    takes = options.parameters(from_config.target_of(config, "model"))
-    unset = {name: each for name, each in takes.items() if config["model"].get(name) is None}
-    tokenizer = tokenizer_of(checkpoint)
-    with closing(CheckpointReader(checkpoint)) as reader:
-        info = saved_info(checkpoint) if reader.holds("loop/info") else _guess_info(config, tokenizer)
-        if reader.holds("loop/info_names"):
-            wanted = unset.keys() & reader.read("loop/info_names")
+    @cached_property
+    def model_info(self) -> Mapping[str, Any]:
+        """The data's `info`, at least as far as the model asks for it. The data is built only if some is not saved."""
+        node = self._model_node
+        takes = options.parameters(from_config.target_of({"model": node}, "model"))
+        unset = {name: each for name, each in takes.items() if node.get(name) is None}
+        if (names := self.reader.get("info", "names")) is not None:
+            wanted = unset.keys() & names
         else:
             required = {name for name, each in unset.items() if each.default is each.empty}
-            wanted = {
-                name for name in required - config["model"].keys() if not options.is_variadic(unset[name])
-            }
-    if info is not None and "tokenizer" in unset and (saved := saved_tokenizer(checkpoint)) is not None:
-        info["tokenizer"] = saved
-    if info is not None and wanted <= info.keys():
-        return info
-    with seeds.preserved(_CPU):
-        data = build_data(checkpoint, {"data": resolvers.resolve(config, "data"), "model": config["model"]})
-    return {**data.info, **saved_info(checkpoint)}
+            wanted = {name for name in required - node.keys() if not options.is_variadic(unset[name])}
+        info = dict(self.info) if self.reader.has("info") else self._guess_info()
+        if info is not None and "tokenizer" in unset and self.tokenizer is not None:
+            info["tokenizer"] = self.tokenizer
+        if info is not None and wanted <= info.keys():
+            return info
+        with seeds.preserved(_CPU):
+            data = self.build_data({"data": resolvers.resolve(self._config, "data"), "model": node})
+        return {**data.info, **self.info}
 
+    def _guess_info(self) -> dict[str, Any] | None:
+        """For a checkpoint that has none. That of a language recipe follows from its tokenizer and config."""
+        if not upgrade.has_recipe_data(self.checkpoint) or self.tokenizer is None:
+            return None
+        context = resolvers.resolve(self._config, "data").get("context")
+        return {"vocab_size": len(self.tokenizer), "context": context}
 
-def saved_tokenizer(checkpoint: Checkpoint) -> Any:
-    """None also for a user's own format, which only their code can read."""
-    try:
-        return tokenizers.from_json(saved_tokenizer_json(checkpoint) or "")
-    except InputError:
-        return None
-
-
-def saved_tokenizer_json(checkpoint: Checkpoint) -> str | None:
-    """A user's own data does not say whether it was chats. It counts as such if the model is a chat model."""
-    text = tokenizer_of(checkpoint)
-    data = disk.read_yaml(checkpoint.path / "config.yaml").get("data") or {}
-    if text is None or "chat_template" not in text or str(data.get("_target_")).startswith("onward.recipes."):
-        return text
-    with suppress(InputError):  # a format of their own
-        tokenizer = tokenizers.from_json(text)
-        if isinstance(tokenizer, tokenizers.Pretrained) and generation.ends_turns(
-            tokenizer, saved_generation(checkpoint)
-        ):
-            tokenizer.chat = True
-            return tokenizer.to_json()
-    return text
-
-
-def saved_generation(checkpoint: Checkpoint) -> Any:
-    """The generation config of a model of transformers, or None."""
-    if layout.HUGGINGFACE not in checkpoint.files:
-        return None
-    saved = json.loads(disk.read_bytes(checkpoint.path / layout.HUGGINGFACE))["generation"]
-    return saved and hf_extra("transformers").GenerationConfig(**saved)
-
-
-def _guess_info(config: Mapping[str, Any], tokenizer: str | None) -> dict[str, Any] | None:
-    """For a folder of weights alone. That of a built-in language recipe follows from its tokenizer and config."""
-    data = resolvers.resolve(config, "data")
-    if tokenizer is None or not str(data.get("_target_")).startswith("onward.recipes."):
-        return None
-    return {"vocab_size": len(tokenizers.from_json(tokenizer)), "context": data.get("context")}
-
-
-def _config(checkpoint: Checkpoint) -> tuple[dict[str, Any], Settings]:
-    """Only what builds the model is resolved, since the rest may name variables that are not set here."""
-    stored = disk.read_yaml(checkpoint.path / "config.yaml")
-    if "model" not in stored:
-        raise InputError(
-            f"{checkpoint.path} was made by a script, which alone can build its model. "
-            "There, call model.load_state_dict(onward.Run(RUN).weights())."
+    def build_data(self, config: Mapping[str, Any]) -> Data:
+        """With the checkpoint's seed, tokenizer and class names. `config` is resolved."""
+        seed = fields.fill(Settings, {"data_seed": config.get("data_seed")}).data_seed
+        origin = from_config.Origin(
+            seed=data_seed_of(self.checkpoint) or 0 if seed is None else seed,
+            tokenizer=self.tokenizer_json,
+            class_names=self.info.get("class_names"),
+            earlier_paths=upgrade.earlier_paths(self.checkpoint),
         )
-    given = {key: resolvers.resolve(stored, key) for key in ("seed", "precision") if key in stored}
-    model = resolvers.resolve(stored, "model")
-    if BASE_CONFIG in checkpoint.files:
-        model["name"] = str(checkpoint.path / BASE_CONFIG)
-    return {**stored, "model": model}, fields.fill(Settings, given)
+        data = from_config.build_data(config, origin)
+        takes = options.parameters(from_config.target_of(config, "model"))
+        with self.reader:
+            unstored = self.reader.get("info", "digests", {})
+        for name in unstored.keys() & takes.keys() & data.info.keys():
+            if config["model"].get(name) is None and has_changed(data.info[name], unstored[name]):
+                raise InputError(
+                    f"The data's {name} is not what the model was trained with, and no checkpoint can hold it. "
+                    "Put the training data back as it was."
+                )
+        return data
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None also for a user's own format, which only their code can read."""
+        try:
+            return tokenizers.from_json(self.tokenizer_json or "")
+        except InputError:
+            return None
+
+    @cached_property
+    def tokenizer_json(self) -> str | None:
+        """Data whose `info` does not say whether it is chats counts as such if the model is a chat model."""
+        text = tokenizer_of(self.checkpoint)
+        says = "chat" in self.info or upgrade.has_recipe_data(self.checkpoint)
+        if text is None or "chat_template" not in text or says:
+            return text
+        with suppress(InputError):  # a format of their own
+            tokenizer = tokenizers.from_json(text)
+            if isinstance(tokenizer, tokenizers.Pretrained) and generation.ends_turns(
+                tokenizer, self.generation
+            ):
+                tokenizer.chat = True
+                return tokenizer.to_json()
+        return text
+
+    @cached_property
+    def generation(self) -> Any:
+        """The generation config of a model of transformers, or None."""
+        about = huggingface.description(self.checkpoint)
+        saved = about and about["generation"]
+        return saved and hf_extra("transformers").GenerationConfig(**saved)

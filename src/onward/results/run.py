@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onward.checkpoint import result
 from onward.errors import InputError
-from onward.results import imports
 from onward.results.checkpoint_source import CheckpointSource
 from onward.run import directory, journal, status
 from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
@@ -74,19 +73,19 @@ class Run:
         from onward.checkpoint.reader import CheckpointReader
 
         def read(trained: CheckpointSource) -> dict[str, Any]:
-            with closing(CheckpointReader(trained.checkpoint)) as reader:
+            with CheckpointReader(trained.checkpoint) as reader:
                 return dict(reader.scored_weights())
 
         return self._reading(checkpoint, read)
 
     def model(self, checkpoint: str | int = "best") -> "nn.Module":
         """The model with those weights, on the CPU and in eval mode. Its code is the one that trained it."""
-        from onward.results import loading
+        from onward.results.loading import SavedJob
 
         def build(trained: CheckpointSource) -> "nn.Module":
-            code = imports.Code(trained.folders())  # here, where "" in sys.path is still the caller's folder
+            code = trained.code()  # here, where "" in sys.path is still the caller's folder
             with _in_launch_dir(trained), code.active():
-                return loading.load_model(trained.checkpoint)
+                return SavedJob(trained.checkpoint).load_model()
 
         return self._reading(checkpoint, build)
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from onward.errors import InputError
 from onward.recipes import generation, prompts
-from onward.results import imports, loading
+from onward.results import imports
 from onward.results.checkpoint_source import LOGGED_CODE
+from onward.results.loading import SavedJob
 from onward.run.checkpoints import Checkpoint
 
 
@@ -19,16 +20,16 @@ class Model:
     """Owns the model, on the CPU, and its tokenizer if it has one."""
 
     def __init__(self, folder: Path) -> None:
-        checkpoint = Checkpoint.open(folder.resolve())
-        code = checkpoint.path / LOGGED_CODE
+        job = SavedJob(Checkpoint.open(folder.resolve()))
+        code = job.checkpoint.path / LOGGED_CODE
         self._code = imports.Code([str(code)] if code.is_dir() else [])
         with self._code.active():
-            self._model = loading.load_model(checkpoint)
-        self._context = loading.saved_info(checkpoint).get("context")
-        self.tokenizer = loading.saved_tokenizer(checkpoint)
+            self._model = job.load_model()
+        self._context = job.info.get("context")
+        self.tokenizer = job.tokenizer
         self._prompter = generation.Prompter(self.tokenizer)
-        if generation.can_generate(self._model) and (config := loading.saved_generation(checkpoint)):
-            self._model.generation_config = config  # it was built from the base's config.json alone
+        if generation.can_generate(self._model) and job.generation:
+            self._model.generation_config = job.generation  # it was built from the base's config.json alone
 
     def get_raw_model(self) -> nn.Module:
         return self._model
