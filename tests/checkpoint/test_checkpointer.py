@@ -43,10 +43,10 @@ def rewind(at=None, to=4, names=None):
     def then_restore(loop):
         nonlocal at
         run_pending(loop)
-        if loop.progress.state.step == at and not loop.signal:
+        if loop.progress.state.step == at and not loop.coordinator.signal:
             at = None
-            loop.checkpointer.collect(announce=False)  # it is written in the background
-            loop.checkpointer.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
+            loop.saver.checkpointer.collect(announce=False)  # it is written in the background
+            loop.saver.checkpointer.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
             run_pending(loop)
 
     Loop.run_pending = then_restore

@@ -16,8 +16,8 @@ from onward import Hook
 from onward.hooks.early_stopping import EarlyStopping
 from onward.hooks.ema import EMA
 from onward.metrics.timing import Stopwatch
+from onward.train import starting
 from onward.train.trainer import engine_of
-from onward.train.wiring import Engine
 from support import assert_same, record
 from support.project import adversaries, mine, mishaps
 from support.training import fit, interrupt, net
@@ -25,7 +25,8 @@ from support.training import fit, interrupt, net
 # A class stands for all its attributes.
 REASONS = {
     "of one attempt, and not of the run": """
-        Attempt Engine._checkpoint Loop.rehearsal Loop.updates RunSettings.dir Trainer._given Trainer._identity
+        Attempt Engine.checkpoint Validator.sanity_check LoopState.updates RunSettings.dir
+        Trainer._given Trainer._identity
         Split.watch_for_repeats Checkpointer._reader Checkpointer._writer Checkpointer._staging
         Checkpointer._texts Checkpointer.saved_step
     """,
@@ -33,8 +34,8 @@ REASONS = {
         Console Speed MetricLogger.timings MetricLogger._credit_spent_until Journal Rewind._journal_bytes
     """,
     "set for each batch before it is read": """
-        Loop._cursor Loop._data_seconds TrainStep._changed_by_hook TrainStep.transfer_seconds _Joint.result
-        TrainStep._buffers_before TrainStep._component TrainStep._turn TrainStep.lost_turn Gradients.none_is_zero
+        TrainStep.cursor TrainStep.data_seconds Backward.changed_by_hook TaskRunner.transfer_seconds
+        Backward._buffers_before Backward.component Backward.turn Update.lost_turn Gradients.none_is_zero
     """,
     "worked out again from the position or the model": """
         MapLoader._workers Order._epoch Freezing.flags Freezing.held TrainStep._first
@@ -73,6 +74,8 @@ def attributes(value, owner, path, found, seen):
 
 
 class Walk(Hook):
+    loop = None
+
     def __init__(self, pauses):
         self.pauses = pauses
         self.found = {}
@@ -85,7 +88,7 @@ class Walk(Hook):
         self.found[place] = found = {}
         seen = set()
         attributes(engine, "", "engine", found, seen)
-        attributes(trainer.loop, "", "loop", found, seen)
+        attributes(self.loop, "", "loop", found, seen)
 
 
 def spoilt(*indices):
@@ -148,16 +151,16 @@ def taking_turns():
     [(healing, {"drop", "skip", "rollback", "shrink"}), (streaming, set()), (taking_turns, set())],
 )
 def test_a_resumed_engine_holds_all_that_an_unbroken_one_does(job, events, monkeypatch):
-    def start(engine, *arguments, start=Engine.start):
-        engine._job.loop = start(engine, *arguments)
-        return engine._job.loop
+    def start(*arguments, start=starting.start):
+        Walk.loop = start(*arguments)
+        return Walk.loop
 
     def train(run, walk):
         given = job()
         given["hooks"] = [*given["hooks"], walk]
         return fit(run, **given, log={"every": 3}, eval={"every": 2})
 
-    monkeypatch.setattr(Engine, "start", start)
+    monkeypatch.setattr(starting, "start", start)
     monkeypatch.setattr(Stopwatch, "elapsed", lambda self: 0.125)
     unbroken = Walk(pauses=False)
     broken = Walk(pauses=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onward.backend.device import Device
+from onward.config.spans import Span
 from onward.data.batch import StepResult
 from onward.loss import Sums, add_sums, means
 from onward.metrics.console import Console
@@ -35,7 +36,10 @@ class MetricLogger:
         device: Device,
         flops: FlopMeter,
         recoveries: Callable[[], dict[str, float]],
+        *,
+        every: Span | None,
     ) -> None:
+        self._every = every
         self._recoveries = recoveries
         self._progress = progress
         self._rates = rates
@@ -62,7 +66,21 @@ class MetricLogger:
         if result.feeds is not None:
             self._objects.update(result.feeds)
 
-    def end_interval(self, *, last: bool) -> None:
+    def end_step(self, is_last: Callable[[], bool]) -> None:
+        """Once the hooks have had their say on an update."""
+        progress = self._progress
+        if progress.due(self._every):
+            self._end_interval(last=is_last())
+        self._recorder.flush()
+        if self._console.wants_bar():
+            self._console.bar("step", progress.state.step, progress.updates(progress.duration))
+
+    def end_run(self) -> None:
+        self._end_interval(last=True)
+        self._recorder.flush()
+        self._recorder.restate(self._recoveries())  # the last batches may have been skipped
+
+    def _end_interval(self, *, last: bool) -> None:
         """Record the updates since the last record, if there are any."""
         if not self._interval:
             return

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from onward.metrics import media
 from onward.metrics.progress import State
 from onward.parallel.mesh import is_shard
 from onward.run.journal import Journal
-from onward.train.hook_runner import HookRunner
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +18,9 @@ log = logging.getLogger(__name__)
 class Recorder:
     """Owns what is logged at the current step. Every rank keeps that, and the one with a journal writes it."""
 
-    def __init__(self, state: State, hooks: HookRunner) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
-        self._hooks = hooks
+        self.on_record: Callable[[dict[str, Any]], None] | None = None  # it may log more
         self.journal: Journal | None = None
         self.media: Path | None = None
         self._step = -1
@@ -79,9 +78,9 @@ class Recorder:
                 record = {"step": self._step, "time": time.time(), "metrics": metrics}
                 if self.journal is not None:
                     self.journal.append(record)
-                if self._hooks.wanted("on_log"):
+                if self.on_record is not None:
                     self._flushing = True  # what the hook logs belongs to this record's step
-                    self._hooks.call("on_log", record)
+                    self.on_record(record)
                     self._flushing = False
 
     def restate(self, metrics: Mapping[str, float]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from onward.backend.device import Device
-from onward.checkpoint import result, verifying
+from onward.checkpoint import verifying
 from onward.checkpoint.compile_cache import CompileCache
 from onward.config import trees, yaml_files
 from onward.config.schema import Settings
@@ -52,20 +52,19 @@ class RunSummary(NamedTuple):
     best: dict[str, Any] | None
     last: float | None
     stop_reason: str | None
-    warning: str | None
     events: dict[str, int]
 
 
 class Attempt:
-    """Owns the watchdog and the save in flight, and on rank 0 the run's lock, record, journal and mirror."""
+    """Owns the watchdog and the stopwatch, and on rank 0 the run's lock, record, journal and mirror."""
 
     def __init__(
         self, run: Run, settings: Settings, ranks: Ranks, cleanup: ExitStack, model: nn.Module
     ) -> None:
         """`model` is as it was built, and may mend a damaged file of frozen weights."""
         self.run = run
-        self._settings = settings
-        self._ranks = ranks
+        self.settings = settings
+        self.ranks = ranks
         self._cleanup = cleanup
         self._entered = time.time()
         self._writer: writer.Writer | None = None
@@ -74,6 +73,7 @@ class Attempt:
         self._warned_short_grace_period = False
         self._collect_save: Callable[[], None] | None = None
         self._note_of_change: str | None = None
+        self.warning: str | None = None  # of the finished run
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
         self.checkpoint, self.config_text = verifying.together(ranks, self._take_over, model, settings.init)
@@ -114,20 +114,12 @@ class Attempt:
                 return None
             return [(each.score or 0.0, each.step) for each in self.run.checkpoints.ranked()]
 
-        return self._ranks.on_first(read)
-
-    def result_and_last(self) -> tuple[Checkpoint, Checkpoint]:
-        run = self.run
-        return self._ranks.on_first(lambda: (result.checkpoint_of(run), run.checkpoints.all()[-1]))
-
-    def has_edited_code_since(self, step: int) -> bool:
-        record = self._ranks.on_first(self.run.read)
-        return result.code_of(record, step) is not record.code
+        return self.ranks.on_first(read)
 
     def claim_device(self) -> Device:
-        earlier = self._ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
-        device = allocation.claim_device(self._settings, self._ranks, earlier)
-        self.compile_cache = CompileCache(self.run.compile_cache, device.name, self._ranks, self._cleanup)
+        earlier = self.ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
+        device = allocation.claim_device(self.settings, self.ranks, earlier)
+        self.compile_cache = CompileCache(self.run.compile_cache, device.name, self.ranks, self._cleanup)
         self.compile_cache.restore()
         return device
 
@@ -161,7 +153,7 @@ class Attempt:
     def begin(
         self,
         counters: State,
-        standing: Callable[[], RunSummary],
+        summary: Callable[[], RunSummary],
         device: Device,
         collect_save: Callable[[], None],
     ) -> None:
@@ -170,9 +162,9 @@ class Attempt:
         `collect_save` is called after a failure, to keep the save in flight.
         """
         self._counters = counters
-        self._standing = standing
+        self._summary = summary
         self._time_before = counters.time
-        self.id = self._ranks.on_first(lambda: self._begin_writing(device))
+        self.id = self.ranks.on_first(lambda: self._begin_writing(device))
         self.watchdog.began(self.id)
         self._collect_save = collect_save
         self.stopwatch.restart()
@@ -182,7 +174,7 @@ class Attempt:
         ticket = self.run.read().ticket
         # A script may have been busy with other things since its process began.
         born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
-        details = {"ranks": self._ranks.size, "device": device.name, "precision": device.precision}
+        details = {"ranks": self.ranks.size, "device": device.name, "precision": device.precision}
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
         )
@@ -214,13 +206,13 @@ class Attempt:
             self._mirror = Mirror(self.run, (sys.executable, "-m", "onward.job.packaging"))
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        standing = self._standing()
-        record.total_steps = standing.total_steps
-        record.best = standing.best
-        record.last = standing.last
-        record.stop_reason = standing.stop_reason
-        record.warning = standing.warning
-        record.events = standing.events
+        summary = self._summary()
+        record.total_steps = summary.total_steps
+        record.best = summary.best
+        record.last = summary.last
+        record.stop_reason = summary.stop_reason
+        record.warning = self.warning
+        record.events = summary.events
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 
@@ -249,7 +241,7 @@ class Attempt:
             self.check_grace_period(seconds)
 
     def check_grace_period(self, save_seconds: float) -> None:
-        launcher = self._settings.launcher
+        launcher = self.settings.launcher
         needed = save_seconds + self._counters.time / max(1, self._counters.step)
         if (
             launcher.kind == "slurm"
@@ -268,14 +260,14 @@ class Attempt:
     def end_at_rung(self, score: float | None, metrics: dict[str, float]) -> None:
         def arrive(held: writer.Writer) -> None:
             files.sync(self.run.journal)
-            held.arrive(self._counters.step, score, metrics, self._standing().best)
+            held.arrive(self._counters.step, score, metrics, self._summary().best)
 
         self._end(arrive)
 
     def _end(self, record_end: Callable[[writer.Writer], None]) -> None:
         self.watchdog.progressed()
         self.watchdog.stop_heartbeat()
-        self._ranks.on_first(lambda: self._end_writing(record_end))
+        self.ranks.on_first(lambda: self._end_writing(record_end))
         self.watchdog.disarm()
 
     def _end_writing(self, record_end: Callable[[writer.Writer], None]) -> None:

@@ -15,7 +15,7 @@ from onward.parallel.ranks import lost_a_peer
 from onward.parallel.rendezvous import AbsentError
 from onward.run import disk, placement, writer
 from onward.run.directory import Run
-from onward.train.recovery.memory import OTHER_CURES, ShrunkError
+from onward.train.steps.memory import OTHER_CURES, ShrunkError
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from onward.backend import seeds
@@ -11,6 +12,7 @@ from onward.backend.device import Device
 from onward.backend.stateful import Stateful, is_stateful
 from onward.backend.tensors import plain_key
 from onward.errors import InputError, suggest
+from onward.metrics.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,8 @@ def name_hooks(hooks: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
 def is_self_contained(hook: object) -> bool:
     """Whether its class says that the loop need take no care for it. A subclass must say so anew.
 
-    Such a hook changes no dataset, keeps no gradient past its update, reads nothing that the task gathers
-    while evaluating, and logs nothing to serve as `eval.metric`.
+    Such a hook changes neither a dataset nor, in `before_fit`, the model. It keeps no gradient past its update,
+    reads nothing that the task gathers while evaluating, and logs nothing to serve as `eval.metric`.
     """
     return vars(type(hook)).get("self_contained") is True
 
@@ -41,10 +43,19 @@ class HookRunner:
     """Owns the hooks and the task, by the names under which their state is saved, and calls their events."""
 
     def __init__(
-        self, trainer: Any, hooks: Mapping[str, Any], task: Any, base: type, seed: int, device: Device
+        self,
+        trainer: Any,
+        hooks: Mapping[str, Any],
+        task: Any,
+        base: type,
+        seed: int,
+        device: Device,
+        recorder: Recorder,
     ) -> None:
         """`base` is the class `Hook`, whose methods name the events. `trainer` is what each call is given."""
         self._trainer = trainer
+        self.named = hooks
+        self.recorder = recorder
         self._seed = seed
         self._device = device
         events = [name for name in vars(base) if not name.startswith("_")]
@@ -64,6 +75,8 @@ class HookRunner:
             raise InputError(f"{' and '.join(averaging)} both supply eval_weights. Keep one of them.")
         self.eval_weights_hook = averaging[0] if averaging else None
         self._unprepared = set(self._methods["before_fit"])
+        if self.wanted("on_log"):
+            recorder.on_record = partial(self.call, "on_log")
 
     def wanted(self, event: str) -> bool:
         return bool(self._methods[event])
@@ -84,6 +97,11 @@ class HookRunner:
                 self._unprepared.discard(name)
             self._device.seed(seeds.derive(self._seed, name, event, position=self._trainer.state.step))
             method(self._trainer, *arguments)
+
+    def call_and_record(self, event: str, *arguments: Any) -> None:
+        """As `call`, and all that has been logged goes into the journal."""
+        self.call(event, *arguments)
+        self.recorder.flush()
 
     def stateful(self) -> dict[str, Stateful]:
         return {name: hook for name, hook in self.hooks_and_task.items() if is_stateful(hook)}

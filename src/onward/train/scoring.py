@@ -2,21 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onward import signals
+from onward.checkpoint.checkpointer import Checkpointer
 from onward.checkpoint.reader import CheckpointReader
 from onward.data.dataset import Data, Split, is_stream, test_sets, validation_sets
 from onward.data.fingerprint import Fingerprint
 from onward.data.splits import choose_splits
 from onward.errors import InputError, abridge
 from onward.metrics.console import Console
+from onward.model import structure
 from onward.parallel import ranks
-from onward.parallel.mesh import Mesh
 from onward.run import predictions, upgrade
 from onward.run.checkpoints import Checkpoint
 from onward.train.steps.evaluate import EvalStep, OnBatch
@@ -31,30 +32,35 @@ class Results:
 
     data: Data
     eval_step: EvalStep
-    mesh: Mesh
+    checkpointer: Checkpointer
     console: Console
-    # Loads model and task. Returns the weights that stand in to be scored.
-    load: Callable[[Checkpoint], dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        self._mesh = self.eval_step.runner.mesh
 
     @contextmanager
     def at(self, checkpoint: Checkpoint, current: Checkpoint) -> Iterator[None]:
         """Inside, model and task are those of `checkpoint`. Afterwards they are `current`'s again."""
-        averaged = self.load(checkpoint)
+        averaged = self._load(checkpoint)
         own = self.eval_step
         self.eval_step = replace(own, eval_weights=lambda: averaged)
         try:
             yield
         except Exception:
-            if self.mesh.ranks.size == 1:  # a rank cannot load alone
-                self.load(current)
+            if self._mesh.ranks.size == 1:  # a rank cannot load alone
+                self._load(current)
             raise
         finally:
             self.eval_step = own
-        self.load(current)
+        self._load(current)
+
+    def _load(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Returns the weights that stand in to be scored."""
+        return self.checkpointer.load_scored(checkpoint, structure.weights(self.eval_step.runner.model))
 
     def evaluate(self, split: str, on_batch: OnBatch | None = None) -> dict[str, float] | None:
         """The metrics, named after `split`, or None if a signal came."""
-        step = replace(self.eval_step, splits=choose_splits(self.data, split, self.mesh))
+        step = replace(self.eval_step, splits=choose_splits(self.data, split, self._mesh))
         if split.partition("/")[0] == "test":
             if step.max_batches:
                 log.info("Scoring the whole test set: eval.batches shortens only validation.")
@@ -83,14 +89,12 @@ class Results:
     ) -> list[dict[str, Any]]:
         """The rows, or none if they go to the file `out`. After a signal they are not whole."""
         name = split or ("val" if self.data.test is None and self.data.val is not None else "test")
-        splits = choose_splits(self.data, name, self.mesh)
-        step = PredictStep(
-            self.eval_step, Split("train", self.data.train, self.data.collate), sharded=self.mesh.sharded
-        )
+        splits = choose_splits(self.data, name, self._mesh)
+        step = PredictStep(self.eval_step, Split("train", self.data.train, self.data.collate))
         with closing(step.columns(splits, self.console.predicting)) as batches, closing(self.console):
             if out is None:
                 return [row for columns in batches for row in predictions.rows(columns)]
-            if self.mesh.ranks.rank:
+            if self._mesh.ranks.rank:
                 for _ in batches:
                     pass
                 return []

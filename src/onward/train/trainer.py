@@ -27,7 +27,7 @@ from onward.parallel.strategy import Task
 from onward.run import logs, placement, predictions, upgrade
 from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run
-from onward.train import failures, identity, script
+from onward.train import ending, failures, identity, script, starting
 from onward.train.attempt import Attempt
 from onward.train.hook_runner import name_hooks
 from onward.train.scoring import Results
@@ -145,7 +145,7 @@ class Trainer:
             if (engine := self._engine) is None:
                 self._identify()
                 engine = _build(self, run, latest, (), cleanup)
-                engine.restore_for_evaluation()
+                starting.restore_for_evaluation(engine)
             engine.components.averaging.finish()
             cleanup.enter_context(engine.device.kernels())
             cleanup.enter_context(seeds.preserved(engine.device.torch))
@@ -288,8 +288,8 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         if peers.on_first(lambda: run.read().status == "finished"):
             last = peers.on_first(lambda: run.checkpoints.choose("latest"))
             engine = _build(trainer, run, last, (), cleanup)
-            engine.require_same_data()
-            engine.restore_for_evaluation()
+            starting.require_same_data(engine)
+            starting.restore_for_evaluation(engine)
             log.info(f"{run} has already finished, at step {trainer.state.step}.")
             return 0
         attempt = None
@@ -299,10 +299,9 @@ def fit_run(trainer: Trainer, run: Run) -> int:
                 engine = _build(
                     trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
                 )
-                loop = engine.start(attempt, trainer._given)
+                loop = starting.start(engine, attempt, trainer._given)
                 cleanup.callback(_log_totals, trainer.state)
-                loop.run()
-                return loop.signal
+                return ending.end(engine, loop, loop.run())
         except BaseException as error:
             if attempt is not None:
                 attempt.abort(error)
@@ -320,5 +319,5 @@ def results_of(
     """For a command. Nothing is written to the run."""
     with ExitStack() as cleanup:
         engine = _build(trainer, run, checkpoint, changes, cleanup)
-        engine.restore_for_evaluation()
+        starting.restore_for_evaluation(engine)
         yield engine.results

@@ -68,7 +68,7 @@ class Watchdog:
         self._closed = threading.Event()
         self._beating = threading.Lock()
         self.heartbeat: Callable[[], None] | None = None
-        self.error: Exception | None = None  # for the loop to raise
+        self._error: Exception | None = None  # of the thread
         self._files = [cleanup.enter_context(_scratch_file()).fileno() for _ in range(2)]
         memory, dumps = self._files
         self._shared = sentinel.Shared.in_file(memory)
@@ -110,6 +110,12 @@ class Watchdog:
     def progressed(self) -> None:
         self._shared.progressed = time.monotonic()
 
+    def check_in(self) -> None:
+        """As `progressed`, where the thread's failure may be raised."""
+        self._shared.progressed = time.monotonic()
+        if self._error is not None:
+            raise self._error
+
     def began(self, attempt_id: str) -> None:
         """From now on, a hang is not held against any other attempt."""
         self._shared.attempt = attempt_id.encode()
@@ -148,7 +154,7 @@ class Watchdog:
             except OSError as error:  # a shared disk may falter; a save that fails ends the run
                 log.warning(f"The run's record could not be updated: {error}")
             except Exception as error:
-                self.error = error
+                self._error = error
                 self.heartbeat = None
 
     def _await_order(self) -> None:

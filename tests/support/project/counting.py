@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from onward import Hook
-from onward.train import loop
+from onward.train import coordinator
 
 
 class Counting:
     def __init__(self):
         self.calls = 0
         self.pickled = 0
-        loop._LONG_UPDATE_SECONDS = 600  # on a busy machine, any update may be a long one
+        coordinator._LONG_UPDATE_SECONDS = 600  # on a busy machine, any update may be a long one
 
     def __call__(self, model, batch):
         self.calls += 1

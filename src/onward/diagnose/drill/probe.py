@@ -57,7 +57,7 @@ class Probe(Hook):
         for name, hook in engine.hooks.stateful().items():
             if name == "task":
                 pieces["the state of the task"] = _hash(hook.state_dict())
-        pieces["the gradients"] = _hash([each.grad for each in engine.placed.parameters])
+        pieces["the gradients"] = _hash([each.grad for each in engine.runner.placed.parameters])
         pieces["the optimizer's state"] = _hash(engine.components.state_dict())
         pieces.update(
             {f"the weight {key}": _hash(value) for key, value in structure.weights(trainer.model).items()}

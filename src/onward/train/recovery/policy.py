@@ -221,10 +221,8 @@ class SpikePolicy:
         for component in self._components:
             component.rate_factor = factor
 
-    def after_update(self) -> bool:
-        """True if this step is to be saved, as a future anchor."""
-        if not self.rolls_back:
-            return False
+    def wants_anchor(self) -> bool:
+        """After each update of a run that rolls back. True if this step is to be saved, as a future anchor."""
         if self.anchors.trial_ends_at(self._counters.step):
             self.anchors.end_trial(passed=not self._loss_should_fall or self.level.is_held())
         return self.anchors.propose(self._counters.step)

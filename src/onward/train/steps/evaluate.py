@@ -10,28 +10,24 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch import nn
 
 from onward import signals
-from onward.backend.device import Device
 from onward.backend.stateful import is_stateful
 from onward.data.batch import Batch, MicroBatch
 from onward.data.batching import Batching
-from onward.data.collectives import checked_exchanges
 from onward.data.dataset import Split, is_stream
 from onward.data.loader import open_loader
 from onward.data.stream import check_end
 from onward.errors import InputError
-from onward.loss import Sums, TaskOutput, add_sums, means, sum_terms, terms_of
+from onward.loss import Sums, TaskOutput, Term, add_sums, means, sum_terms, terms_of
 from onward.metrics.whole_set import WholeSetMetrics
 from onward.model import structure
-from onward.model.buffers import Buffers, roll_back
+from onward.model.buffers import roll_back
 from onward.optim.averaging import Averaging
 from onward.parallel.mesh import assign
-from onward.parallel.placed import PlacedModel
 from onward.parallel.ranks import Ranks
-from onward.parallel.strategy import Task
-from onward.train.steps import turns
+from onward.train.steps.memory import MicroBatchSizes
+from onward.train.steps.task_runner import TaskRunner, Turns, total_loss
 
 OnBatch = Callable[[str, int, int | None], None]  # a set's name, batches done, batches in all
 
@@ -40,42 +36,28 @@ OnBatch = Callable[[str, int, int | None], None]  # a set's name, batches done, 
 class EvalStep:
     """Owns the validation sets. It keeps nothing from one evaluation to the next."""
 
+    runner: TaskRunner
     splits: list[Split]
-    batching: Batching
     max_batches: int | None
-    model: nn.Module
-    task: Task
-    buffers: Buffers
-    placed: PlacedModel
+    batching: Batching
+    sizes: MicroBatchSizes
     eval_weights: Callable[[], dict[str, Any]]
     averaging: Averaging
-    device: Device
-    ranks: Ranks
-    fitted: Callable[[Callable[[], Any]], Any]  # calls it again with smaller micro-batches, where it may
-
-    def _roots(self) -> list[nn.Module]:
-        return [each for each in (self.model, self.task) if isinstance(each, nn.Module)]
-
-    def modes(self) -> dict[nn.Module, bool]:
-        """Whether each module of the model and the task is in training mode."""
-        return {module: mode for root in self._roots() for module, mode in structure.modes(root).items()}
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """The model as it is evaluated: rank 0's buffers, any hook's `eval_weights`, and no gradients."""
-        substitutes = (
-            self.eval_weights()
-        )  # first, since a hook's average may take in the weights as they train
+        substitutes = self.eval_weights()  # first, since an average may take in the weights as they train
         with self.averaging.evaluating(), self._eval_mode(substitutes):
             yield
 
     @contextmanager
     def _eval_mode(self, substitutes: dict[str, Any]) -> Iterator[None]:
-        roots = self._roots()
-        modes = [structure.modes(root) for root in roots]
-        self.buffers.find()
-        before = self.buffers.snapshot()
-        live = structure.weights(self.model)
+        runner = self.runner
+        modes = runner.modes()
+        runner.model_buffers.find()
+        before = runner.model_buffers.snapshot()
+        live = structure.weights(runner.model)
         if unknown := set(substitutes) - set(live):
             raise InputError(
                 f"eval_weights() has the key {min(unknown)}, which the model lacks. Use the model's keys."
@@ -84,32 +66,31 @@ class EvalStep:
         try:
             for key, value in substitutes.items():
                 assign(live[key], value)
-            self.placed.broadcast(self.buffers.persistent())
-            for root in roots:
+            runner.placed.broadcast(runner.model_buffers.persistent())
+            for root in runner.roots():
                 root.eval()
             with torch.no_grad():
                 yield
         finally:
-            self.placed.strategy.abandon()
-            for wanted in modes:
-                structure.set_modes(wanted)
+            runner.placed.strategy.abandon()
+            structure.set_modes(modes)
             for key, value in originals.items():
                 assign(live[key], value)
             roll_back(before)
 
     def evaluate(self, on_batch: OnBatch) -> dict[str, float] | None:
         """The metrics, or None if a signal came. After that or an exception, it is as if it had never begun."""
-        metrics: dict[str, float] | None = self.fitted(lambda: self._try(on_batch))
-        return metrics
+        return self.sizes.evaluate(lambda: self._try(on_batch))
 
     def _try(self, on_batch: OnBatch) -> dict[str, float] | None:
-        task_state = copy.deepcopy(self.task.state_dict()) if is_stateful(self.task) else None
+        task = self.runner.task
+        task_state = copy.deepcopy(task.state_dict()) if is_stateful(task) else None
         metrics = None
         try:
             metrics = self._over_all_splits(on_batch)
         finally:
-            if metrics is None and is_stateful(self.task):
-                self.task.load_state_dict(task_state)
+            if metrics is None and is_stateful(task):
+                task.load_state_dict(task_state)
         return metrics
 
     def _over_all_splits(self, on_batch: OnBatch) -> dict[str, float] | None:
@@ -117,7 +98,7 @@ class EvalStep:
         loss: Sums = {}
         with self.eval_mode():
             for split in self.splits:
-                with closing(WholeSetMetrics(self.device.torch, self.ranks)) as whole_set:
+                with closing(WholeSetMetrics(self.runner.device.torch, self.runner.ranks)) as whole_set:
                     if (sums := self._sum_over(split, whole_set, on_batch)) is None:
                         return None
                     metrics.update({**means(sums, split.name), **whole_set.compute(split.name)})
@@ -131,16 +112,20 @@ class EvalStep:
             None if is_stream(split.dataset) else math.ceil(len(split.dataset) / self.batching.batch_size)
         )
         total = min((each for each in (length, self.max_batches) if each), default=None)
-        with closing(batches_of(split, self.batching, self.ranks)) as batches:
+        with closing(batches_of(split, self.batching, self.runner.ranks)) as batches:
             for done, batch in zip(count(1), islice(batches, self.max_batches)):
                 for micro, component, output in self._outputs(batch):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
                     if component is not None:
                         components[component] = None
-                        terms = turns.renamed(terms, component)
+                        terms = _renamed(terms, component)
                     arguments = whole_set.arguments(output)
-                    own = sum_terms(self.device, terms)[0], arguments if micro.real else {}, signals.pending()
-                    parts, all_arguments, pending = zip(*self.ranks.gather(own), strict=True)
+                    own = (
+                        sum_terms(self.runner.device, terms)[0],
+                        arguments if micro.real else {},
+                        signals.pending(),
+                    )
+                    parts, all_arguments, pending = zip(*self.runner.ranks.gather(own), strict=True)
                     if any(pending):
                         return None
                     add_sums(sums, parts)
@@ -149,27 +134,25 @@ class EvalStep:
                 if total is None and not batch.last:
                     check_end(split, done)
         if components:
-            sums["loss"] = turns.total_loss(sums, list(components))
+            sums["loss"] = total_loss(sums, list(components))
         return sums
 
     def _outputs(self, batch: Batch) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
         """For each micro-batch what the task returns, or each component and loss that it yields."""
         for micro in batch.micros:
-            data = self.device.put(micro.data)
-            if not turns.takes_turns(self.task):
-                self.device.seed(micro.seed)
-                with checked_exchanges(micro, self.ranks):
-                    output, _ = self.placed(data)
-                yield micro, None, output
+            if not self.runner.takes_turns:
+                yield micro, None, self.runner.call(micro)[0]
                 continue
-            call = turns.Turns(data, micro.seed)
+            turns = Turns(self.runner.put(micro), micro.seed)
             while True:
-                self.device.seed(call.next_seed())
-                with checked_exchanges(micro, self.ranks):
-                    output, _ = self.placed(call)
-                if call.component is None:
+                output, _ = self.runner.call(micro, turns)
+                if turns.component is None:
                     break
-                yield micro, call.component, output
+                yield micro, turns.component, output
+
+
+def _renamed(terms: list[Term], component: str) -> list[Term]:
+    return [term._replace(name=f"{component}_loss") if term.name == "loss" else term for term in terms]
 
 
 def look_for_repeats(splits: list[Split], batching: Batching, ranks: Ranks) -> None:

@@ -1,25 +1,24 @@
-"""Measuring, scaling and clipping the gradients that this rank holds."""
+"""Measuring, scaling and clipping the gradients that this rank holds, and fp16's loss scale."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
 from onward.backend import compat
-from onward.backend.device import Device
-from onward.parallel.mesh import Mesh, local
-from onward.parallel.placed import PlacedModel
+from onward.parallel.mesh import local
+from onward.train.steps.task_runner import TaskRunner
 
 
 class Gradients:
     """Owns the `grad` of each parameter, from the start of an update until its optimizer steps."""
 
-    def __init__(
-        self, parameters: list[nn.Parameter], placed: PlacedModel, device: Device, mesh: Mesh
-    ) -> None:
+    def __init__(self, parameters: list[nn.Parameter], runner: TaskRunner) -> None:
+        mesh = runner.mesh
         self.parameters = parameters
-        self._placed = placed
-        self._device = device
+        self._placed = runner.placed
+        self._device = runner.device
         self._sharded = mesh.sharded
         # Beside shards, every rank holds the scalars. The norm counts those of rank 0.
         self._counts_scalars = not mesh.sharded or mesh.ranks.rank == 0
@@ -72,3 +71,37 @@ class Gradients:
 def _values(sparse: torch.Tensor) -> torch.Tensor:
     """With those of repeated indices added up."""
     return (sparse.coalesce() if sparse.is_sparse else sparse).values()
+
+
+class LossScale:
+    """Owns the scale, and the count of good updates since it last changed. It is 1 unless `enabled`.
+
+    The rule and constants are those of `torch.amp.GradScaler`, which would check and unscale the gradients in
+    passes of its own, with a synchronisation each.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.value = 65536.0 if enabled else 1.0
+        self._good = 0
+
+    def succeed(self) -> None:
+        self._good += self._enabled
+        if self._good == 2000:
+            self.value = min(self.value * 2, 2.0**40)
+            self._good = 0
+
+    def back_off(self) -> bool:
+        """Halve the scale. False if it is at its floor, so that it cannot be to blame."""
+        above = self.value > 1
+        self.value = max(1.0, self.value / 2)
+        self._good = 0
+        return above
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"value": self.value, "good": self._good} if self._enabled else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state and self._enabled:
+            self.value = state["value"]
+            self._good = state["good"]

@@ -18,7 +18,6 @@ from onward.data.batch import MicroBatch, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
 from onward.run.predictions import Columns
-from onward.train.steps import turns
 from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of
 
 log = logging.getLogger(__name__)
@@ -34,11 +33,11 @@ If the task is a function, write `task.predict = predict`, without the `self`.""
 class PredictStep:
     """Owns the call of the task's `predict`, or of the model in its place."""
 
-    def __init__(self, eval_step: EvalStep, train: Split, *, sharded: bool) -> None:
+    def __init__(self, eval_step: EvalStep, train: Split) -> None:
         self._eval = eval_step
         self._train = train
-        self._sharded = sharded
-        task = eval_step.task
+        self._runner = eval_step.runner
+        task = self._runner.task
         own = getattr(task, "predict", None) or getattr(getattr(task, "func", None), "predict", None)
         self._predict: Callable[[nn.Module, Any], Any] = own or self._output
         self._warned = False
@@ -46,7 +45,7 @@ class PredictStep:
 
     def columns(self, splits: list[Split], on_batch: OnBatch) -> Generator[Columns, None, None]:
         """Every rank gets them all, a micro-batch at a time. They end early if a signal comes."""
-        with self._eval.eval_mode(), self._eval.placed.strategy.gathered():
+        with self._eval.eval_mode(), self._runner.placed.strategy.gathered():
             for split in splits:
                 name = split.name.partition("/")[2]
                 for columns in self._of_split(split, on_batch):
@@ -56,7 +55,7 @@ class PredictStep:
 
     def _of_split(self, split: Split, on_batch: OnBatch) -> Iterator[Columns]:
         batching = copy.copy(self._eval.batching)
-        if getattr(self._eval.task, "generates", False) and hasattr(split.dataset, "prompts"):
+        if getattr(self._runner.task, "generates", False) and hasattr(split.dataset, "prompts"):
             prompts = split.dataset.prompts()
             split = replace(split, dataset=prompts, collate=prompts.collate)
         elif hasattr(split.dataset, "unpacked"):
@@ -64,13 +63,13 @@ class PredictStep:
         dataset = split.dataset
         total = None if is_stream(dataset) else math.ceil(len(dataset) / batching.batch_size)
         if is_stream(dataset):
-            if self._eval.ranks.size > 1:
+            if self._runner.ranks.size > 1:
                 raise InputError(
                     f"{split.name} is a stream, whose order is lost when ranks share it. Predict on one rank."
                 )
             batching.workers = 0  # they would interleave it
         start = 0
-        with closing(batches_of(split, batching, self._eval.ranks)) as batches:
+        with closing(batches_of(split, batching, self._runner.ranks)) as batches:
             for done, batch in enumerate(batches, 1):
                 for micro in batch.micros:
                     if (parts := self._of_all_ranks(micro)) is None:
@@ -81,8 +80,9 @@ class PredictStep:
                 on_batch(split.name, done, total)
 
     def _of_all_ranks(self, own: MicroBatch) -> list[tuple[int, Columns]] | None:
-        ranks = self._eval.ranks
-        if self._sharded:  # each call of the model needs every rank, and generation makes any number of them
+        ranks = self._runner.ranks
+        # Each call of a sharded model needs every rank, and generation makes any number of them.
+        if self._runner.mesh.sharded:
             own = map_tensors(own, torch.Tensor.cpu)
             micros, pending = zip(*ranks.gather((own, signals.pending())), strict=True)
             parts = [(each.size, self._call(each)) for each in micros if each.real]
@@ -98,11 +98,11 @@ class PredictStep:
         return parts
 
     def _call(self, micro: MicroBatch) -> Columns:
-        device = self._eval.device
+        device = self._runner.device
         batch = device.put(micro.data)
         device.seed(micro.seed)
         with device.autocast():
-            result = self._predict(self._eval.model, batch)
+            result = self._predict(self._runner.model, batch)
         result = {"output": result} if isinstance(result, torch.Tensor | np.ndarray) else result
         if not isinstance(result, Mapping) or not result:
             raise InputError(f"predict returned {_describe(result)}, and no dict of columns. {_ADD_PREDICT}")
@@ -113,8 +113,8 @@ class PredictStep:
         outputs: list[Any] = []
         with model.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
             try:
-                if not turns.takes_turns(self._eval.task):
-                    self._eval.task(model, batch)
+                if not self._runner.takes_turns:
+                    self._runner.task(model, batch)
             except (LookupError, ValueError, TypeError) as error:
                 called = bool(outputs)
                 self._do_without_labels(model, batch, error, called=called)
@@ -153,13 +153,13 @@ class PredictStep:
         """Whether, on a training sample, the model gets anything but a tensor of the batch as it is."""
         dataset = self._train.dataset
         sample = next(iter(copy.copy(dataset))) if is_stream(dataset) else dataset[0]
-        batch = self._eval.device.put(collated([sample], self._train.collate))
+        batch = self._runner.device.put(collated([sample], self._train.collate))
         tensors: list[torch.Tensor] = []
         map_tensors(copy.deepcopy(batch), tensors.append)
         calls: list[tuple[Any, ...]] = []
         watch = model.register_forward_pre_hook(lambda module, inputs: calls.append(inputs))
         with watch, suppress(LookupError, ValueError, TypeError):  # these may have no labels either
-            self._eval.task(model, batch)
+            self._runner.task(model, batch)
         given = [each for inputs in calls for each in inputs[:1] if torch.is_tensor(each)]
         return any(not any(torch.equal(each, tensor) for tensor in tensors) for each in given)
 

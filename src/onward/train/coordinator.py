@@ -1,0 +1,129 @@
+"""Where the loop stands between two updates, and what all ranks must do at the same one."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from onward import signals
+from onward.checkpoint.checkpointer import Checkpointer
+from onward.config.spans import parse_span
+from onward.data.batch import Batch
+from onward.metrics.progress import Progress
+from onward.optim.components import Components
+from onward.train.attempt import Attempt
+
+Outcome = Literal["paused", "finished", "at_rung"]
+
+# After an update that took longer, another collective costs nothing, and a signal should not wait for the next.
+_LONG_UPDATE_SECONDS = 0.25
+# A full collection takes a tenth of a second or more, and all ranks wait for any that makes one.
+_COLLECT_GARBAGE_EVERY = parse_span("60s", "garbage")
+
+
+class LoopState:
+    """Owns where the loop stands between two updates, so that a pause may fall anywhere among these."""
+
+    def __init__(self, pending_actions: list[str]) -> None:
+        self.pending_actions = pending_actions  # of `eval`, `epoch` and `save`, in order
+        self.epoch_open = False
+        self.drops = 0  # in a row
+        self.lost_turns = 0  # updates in a row that lost a later turn
+        self.stop_reason: str | None = None
+        self.batch: Batch | None = None  # for hooks, during an update
+        self.updates = 0  # in this attempt
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "owed": list(self.pending_actions),
+            "epoch_open": self.epoch_open,
+            "drops": self.drops,
+            "lost_turns": self.lost_turns,
+            "stop_reason": self.stop_reason,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pending_actions[:] = state["owed"]
+        self.epoch_open = state["epoch_open"]
+        self.drops = state["drops"]
+        self.stop_reason = state["stop_reason"]
+        self.lost_turns = state.get("lost_turns", 0)
+
+
+class Coordinator:
+    """Owns what the ranks have agreed on: a signal or a stop, and so when the loop ends."""
+
+    def __init__(
+        self,
+        state: LoopState,
+        progress: Progress,
+        components: Components,
+        checkpointer: Checkpointer,
+        attempt: Attempt,
+        *,
+        hooked: bool,
+    ) -> None:
+        """`hooked`: hooks run after the ranks have spoken in an update, and may ask to stop."""
+        self._state = state
+        self._progress = progress
+        self._components = components
+        self._checkpointer = checkpointer
+        self._ranks = attempt.ranks
+        self._watchdog = attempt.watchdog
+        self._rung = attempt.next_rung()
+        self._hooked = hooked
+        self.signal = 0  # the one that pauses the run, once all ranks know of it
+        self._stop_agreed = False
+
+    def outcome(self) -> Outcome | None:
+        """None while training goes on."""
+        if self.signal:
+            return "paused"
+        if self.finished():
+            return "finished"
+        return "at_rung" if self._rung is not None and self._progress.reached(self._rung) else None
+
+    def finished(self) -> bool:
+        ended = self._progress.reached(self._progress.duration) or self._components.all_stopped()
+        stopped = self._state.stop_reason is not None and (self._stop_agreed or self._ranks.size == 1)
+        return ended or stopped
+
+    def needs_sync(self) -> bool:
+        """Whether this rank has news for all to agree on."""
+        return bool(signals.pending()) or self._state.stop_reason is not None or self._checkpointer.ready()
+
+    def must_meet(self, news: bool, seconds: float) -> bool:
+        """After a batch. The ranks spoke during it, and need to again only if something may have happened."""
+        if self._ranks.size == 1:
+            return True
+        if self._progress.due(_COLLECT_GARBAGE_EVERY):
+            gc.collect()
+        self._watchdog.check_in()
+        return news or self._hooked or seconds > _LONG_UPDATE_SECONDS or bool(self._state.pending_actions)
+
+    def agree(self) -> None:
+        """All ranks learn of any one's signal or stop, and of a save that all have completed."""
+        self._watchdog.check_in()
+        saved = True
+        own = signals.pending(), self._state.stop_reason is not None, self._checkpointer.ready()
+        for number, stops, ready in [own] if self._ranks.size == 1 else self._ranks.gather_numbers(own):
+            self.signal = self.signal or int(number)
+            self._stop_agreed = self._stop_agreed or bool(stops)
+            saved = saved and bool(ready)
+        for reason in self._ranks.gather(self._state.stop_reason) if self._stop_agreed else ():
+            if reason is not None:
+                self._state.stop_reason = reason
+        if saved:
+            self._checkpointer.collect()
+            self.agree()  # `after_save` may have asked to stop
+
+
+@contextmanager
+def garbage_collected_together() -> Iterator[None]:
+    """Inside, only the coordinator makes a full collection. Young objects are still collected by Python."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
