@@ -72,7 +72,7 @@ def _test(engine: Engine, loop: Loop) -> None:
         return
     with loop.attempt.stopwatch.setting_aside("evaluating"), engine.results.at(best, last):
         record = on_first(run.read)
-        edited = result.code_of(record, best.step) is not record.code
+        edited = record.code_of(best.step) is not record.code
         if edited and engine.results.scores_otherwise(best, on_batch):
             log.warning(
                 f"The code has changed since step {best.step}, the best, and scores it otherwise, so there are "

@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onward.backend import seeds
-from onward.checkpoint import huggingface, init_weights
-from onward.checkpoint.reader import data_seed_of, tokenizer_of
+from onward.checkpoint import huggingface, init_weights, layout
+from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.config import fields, options
 from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
@@ -21,6 +21,7 @@ from onward.run import upgrade
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
 from onward.train.hook_runner import is_self_contained
+from onward.train.scoring import changes_in
 from onward.train.trainer import Hook, Trainer
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Origin(NamedTuple):
     class_names: Any = None
     new_token_ids: list[int] | None = None  # for the model
     earlier_paths: Sequence[object] = ()
+    source: init_weights.Source | None = None  # of `init.path`, closed, if the run has no checkpoint yet
 
 
 def check_node(node: Any, key: str, *, complete: bool = True) -> None:
@@ -206,14 +208,26 @@ def training_origin(run: Run | None, settings: Settings, config: Mapping[str, An
     origin = Origin(0)
     if settings.init.path is not None and not checkpoints:
         with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
-            origin = Origin(source.data_seed or 0, None if names_tokenizer(config) else source.tokenizer)
-        if source.data_seed is not None and settings.data_seed not in (None, source.data_seed):
-            log.warning(
-                f"data_seed is {settings.data_seed}, and that of init.path was {source.data_seed}. If they split "
-                "the same data at random, this run is scored on samples that its starting weights trained on.",
-                extra={"kept": True},
-            )
+            tokenizer = None if names_tokenizer(config) else source.tokenizer
+            origin = Origin(source.data_seed or 0, tokenizer, source=source._replace(weights={}))
     return origin._replace(seed=settings.seed) if run and upgrade.splits_by_seed(run) else origin
+
+
+def _check_split(data: Data, seed: int, run: Run, source: init_weights.Source) -> None:
+    """The starting weights must not have trained on what this run holds out. Every rank must call."""
+    if source.data_seed in (None, seed) or (data.val is None and data.test is None):
+        return
+    seeds_differ = f"data_seed is {seed}, and that of init.path was {source.data_seed}"
+    leak = "this run is scored on samples that its starting weights trained on"
+    parent = source.found.checkpoint if source.found else None
+    if parent and layout.CONFIG in parent.files and parent.config().get("data") == run.config()["data"]:
+        with CheckpointReader(parent) as reader:
+            if changes_in(data, "val", reader) or changes_in(data, "test", reader):
+                raise InputError(
+                    f"{seeds_differ}, which splits the same data otherwise, so {leak}. "
+                    "Leave out data_seed to keep that split."
+                )
+    log.warning(f"{seeds_differ}. If they split the same data at random, {leak}.", extra={"kept": True})
 
 
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
@@ -221,6 +235,10 @@ def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     origin = training_origin(run, settings, config)
     seed = origin.seed if settings.data_seed is None else settings.data_seed
     data = build_data(config, origin._replace(seed=seed))
+    if origin.source is not None:
+        if rebuild := vars(data).pop("rebuild", None):  # or the trainer would open `init.path` for it
+            data = rebuild(origin.source.tokenizer) or data
+        _check_split(data, seed, run, origin.source)
     return trainer_for(data, {**config, "data_seed": seed}, origin.new_token_ids)
 
 

@@ -157,8 +157,6 @@ def _check(engine: Engine, attempt: Attempt) -> None:
     if engine.checkpoint is None and settings.eval.check:
         tests = choose_splits(data, "test", engine.mesh) if test_sets(data) else []
         look_for_repeats([*validation, *tests], engine.batching, engine.mesh.ranks)
-    if leak := getattr(data.test, "leak", None):
-        engine.objections.refuse(leak, "data")
     engine.strays.watch()
     if attempt.next_rung() and not validation:
         raise InputError(NO_VALIDATION)
