@@ -121,6 +121,7 @@ def test_an_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, c
         ("a.txt", "ascii".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
         ("a.txt", CLEAN.encode("utf-16")[:-1], {"encoding": "utf-16"}, "cut short"),
         ("a.txt", "ascii".encode("utf-16"), {"encoding": "cp1252"}, "is not cp1252 text"),
+        ("a.csv", "text\nfine\npadded\0\n", {}, "NUL character"),
         ("a.json", "[{}]".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
         ("a.txt", CLEAN, {"encoding": "klingon"}, "not a text encoding"),
         ("a.txt", CLEAN, {"context": 0}, "data.context=0"),

@@ -110,5 +110,5 @@ def documents(
             )
         train, val = train.split(max(1, min(int(len(train) * (1 - val_fraction)), len(train) - 1)))
     order = None if bucket is None else Bucketed(np.diff(train.bounds)[:, 0], bucket)
-    info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
+    info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded, "chat": False}
     return Data(train, val, test=tokenized.get("test_path"), collate=pad, order=order, info=info)

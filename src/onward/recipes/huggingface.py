@@ -231,6 +231,9 @@ def causal_lm(
     return cast(nn.Module, model.train())
 
 
+causal_lm.takes_config_file = True  # type: ignore[attr-defined]  # `name` may be a config.json
+
+
 def unknown_ids(name: str, tokenizer: Any, *, grows: bool) -> list[int]:
     """The ids at which the base's own tokenizer has another token, or none. A base often has rows to spare."""
     ours = from_info(tokenizer)

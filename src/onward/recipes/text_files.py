@@ -158,9 +158,9 @@ class TextFiles:
         except UnicodeError:
             key = f"{self.section}.encoding"
             raise InputError(
-                f"{file.path} is not {encoding or 'UTF-8'} text, or is cut short. Unpack it if it is an archive, or "
-                f"else name its encoding, as in {key}=cp1252 or {key}=utf-16 (without a byte-order mark, "
-                f"{key}=utf-16-le)."
+                f"{file.path} is not {encoding or 'UTF-8'} text, is cut short, or has a NUL character to remove. "
+                f"Unpack it if it is an archive, or else name its encoding, as in {key}=cp1252 or {key}=utf-16 "
+                f"(without a byte-order mark, {key}=utf-16-le)."
             ) from None
 
     def _pieces(self, file: File) -> Iterator[str]:

@@ -19,7 +19,8 @@ from torch.nn import functional as F
 
 from onward import InputError
 from onward.config.composing import Composer
-from onward.launch import launching
+from onward.launch import launching, wanted
+from onward.launch.plan import plan
 from onward.recipes.gpt import GPT
 from onward.recipes.lm import cache, packing, tokenizing
 from onward.recipes.lm.corpus import corpus
@@ -281,12 +282,9 @@ def _sources():
 
 
 def test_a_launch_checks_the_sources_and_tokenizes_nothing(_sources):
-    composer = Composer()
-    launching.check([composer.compose(composer.parse(JOB))], [None], sweep=True)
+    launching.check(plan(wanted.sweep(Composer(), JOB), {}))
     with pytest.raises(InputError, match="has no field 'body'"):
-        launching.check(
-            [composer.compose(composer.parse([*JOB, "data.sources.b.field=body"]))], [None], sweep=True
-        )
+        launching.check(plan(wanted.sweep(Composer(), [*JOB, "data.sources.b.field=body"]), {}))
     assert not Path("cache").exists()
 
 

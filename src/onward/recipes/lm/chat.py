@@ -195,12 +195,8 @@ def chat(
     filled = f" They fill {chats.tokens / len(chats) / context:.1%} of {len(chats):,} packs." if pack else ""
     count = sum(bool(each.chats) for each in train.values())
     log.info(f"{count:,} conversations have {chats.tokens:,} tokens, {replies:,} of them in replies.{filled}")
-    info: dict[str, Any] = {
-        "vocab_size": len(loaded),
-        "context": context,
-        "tokenizer": loaded,
-        "packed": pack,
-    }
+    info: dict[str, Any] = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
+    info |= {"packed": pack, "chat": True}
     if reader.example:
         info["example"] = reader.example
     val_set = dataset(val, sets.get("val_path", sets["path"])) if val else None

@@ -104,7 +104,8 @@ def corpus(
         raise InputError(
             "These weights' tokenizer has no end-of-text token. Use the data they were trained on."
         )
-    info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded, "packed": separate}
+    info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
+    info |= {"packed": separate, "chat": False}
     unchecked = [source for share in shares.values() for source in share.sources.values()]
 
     def check_all() -> None:

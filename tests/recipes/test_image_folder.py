@@ -1,67 +1,12 @@
-import gzip
-import math
 import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torch import nn
+from PIL import Image, ImageOps
 
 from onward import InputError
-from onward.recipes.classifiers import CNN, MLP
-from onward.recipes.classify import Classify
-from onward.recipes.idx import idx
-from onward.recipes.image_folder import Images, image_folder
-
-PIXELS = np.random.default_rng(0).integers(256, size=(6, 5, 4), dtype=np.uint8)
-LABELS = np.array([0, 1, 2, 0, 1, 2], np.uint8)
-
-
-def write_idx(folder, rename=str, pack=bytes):
-    for part in ("train", "t10k"):
-        for kind, array in {"images-idx3": PIXELS, "labels-idx1": LABELS}.items():
-            file = folder / rename(f"{part}-{kind}-ubyte")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            header = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape)
-            file.write_bytes(pack(header + array.tobytes()))
-
-
-@pytest.mark.parametrize(
-    ("rename", "pack"),
-    [
-        (str, bytes),
-        ("{}.gz".format, gzip.compress),
-        ("{}.GZ".format, bytes),
-        (lambda name: name.replace("-idx", ".idx"), bytes),
-        ("FashionMNIST/raw/{}".format, bytes),
-    ],
-)
-def test_idx_files_read_the_same_however_they_were_unpacked(tmp_path, rename, pack):
-    write_idx(tmp_path, rename, pack)
-    data = idx(tmp_path)
-    assert data.info == {"input_shape": [1, 5, 4], "num_classes": 3}
-    images, labels = data.collate(data.val.__getitems__(range(6)))
-    assert torch.equal(images[:, 0], torch.tensor(PIXELS) / 255)
-    assert labels.tolist() == LABELS.tolist()
-
-
-@pytest.mark.parametrize(
-    "pack", [lambda raw: raw[:-1], lambda raw: gzip.compress(raw)[:-9], lambda _: b"<html>"]
-)
-def test_a_broken_download_is_named(tmp_path, pack):
-    with pytest.raises(InputError, match="has no train-images-idx3-ubyte"):
-        idx(tmp_path)
-    write_idx(tmp_path, pack=pack)
-    with pytest.raises(InputError, match="train-images-idx3-ubyte is cut short"):
-        idx(tmp_path)
-
-
-def test_two_sets_in_one_folder_are_refused(tmp_path):
-    write_idx(tmp_path / "digits")
-    write_idx(tmp_path / "fashion")
-    with pytest.raises(InputError, match="several sets"):
-        idx(tmp_path)
+from onward.recipes.image_folder import Images, decode, image_folder
 
 
 def test_augmentation_flips_and_shifts_each_image_on_its_own():
@@ -139,40 +84,6 @@ def test_a_validation_folder_shares_the_training_classes(tmp_path):
         image_folder(tmp_path / "train/cat")
 
 
-def test_accuracy_is_a_count_and_labels_are_smoothed_only_in_training():
-    batch = torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log(), torch.tensor([0, 1])
-    loss = Classify(0.5)(nn.Identity().eval(), batch)
-    assert (loss.total.item(), loss.count, loss.metrics) == (
-        pytest.approx(-math.log(0.32)),
-        2,
-        {"accuracy": 1},
-    )
-    smoothed = -0.75 * math.log(0.32) - 0.25 * math.log(0.12)
-    assert Classify(0.5)(nn.Identity(), batch).total.item() == pytest.approx(smoothed)
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (MLP([1, 5, 5], 3), r"shape \[3, 7, 9\], but model.input_shape is \[1, 5, 5\]"),
-        (CNN([1, 7, 9], 3), "model.input_shape"),
-        (CNN([3, 7, 9], 2), "labels from 0 to 2, but the model has 2 classes"),
-        (nn.Sequential(nn.Flatten(), nn.Linear(784, 3)), "784 features"),
-        (nn.Conv2d(1, 3, 3), "1 channels"),
-        (nn.Identity(), "logits of shape"),
-    ],
-)
-def test_a_model_that_does_not_fit_the_images_is_refused(model, message):
-    with pytest.raises(InputError, match=message):
-        Classify()(model, (torch.rand(2, 3, 7, 9), torch.tensor([0, 2])))
-
-
-def test_a_fault_inside_the_model_keeps_its_own_error():
-    model = nn.Sequential(nn.Linear(4, 5), nn.Linear(6, 3))
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        Classify()(model, (torch.rand(2, 4), torch.tensor([0, 2])))
-
-
 def twelve_bit_tiff(file, level):
     """Pillow reads these, but does not write them. 2 by 2 pixels."""
     tags = {256: 2, 257: 2, 258: 12, 259: 1, 262: 1, 273: 8, 277: 1, 278: 2, 279: 6}
@@ -226,3 +137,32 @@ def test_images_that_validate_are_no_test_set_for_a_new_run(tmp_path, caplog):
     assert len(image_folder(tmp_path, test_path=tested, class_names=["cat", "dog"]).test) == 2
     assert len(image_folder(tmp_path, test_path=tested, as_before=True).test) == 2
     assert caplog.text.count("would also choose") == 2
+
+
+PHOTO = np.random.RandomState(0).randint(0, 256, (8, 8, 3), np.uint8)
+
+
+def exif(*tags):
+    entries = b"".join(struct.pack("<HHI4s", *each) for each in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+def read(path):
+    return decode(path, 8, 3)[0].transpose(1, 2, 0)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photo_is_turned_upright_whatever_its_other_tags_hold(tmp_path, suffix, orientation):
+    turn = (274, 3, 1, struct.pack("<I", orientation))
+    odd = [] if suffix == "tif" else [(282, 2, 3, b"72"), (34665, 4, 1, struct.pack("<I", 9999))]
+    Image.fromarray(PHOTO).save(tmp_path / f"plain.{suffix}", exif=exif(turn))
+    Image.fromarray(PHOTO).save(tmp_path / f"odd.{suffix}", exif=exif(turn, *odd))
+    with Image.open(tmp_path / f"plain.{suffix}") as plain:
+        np.testing.assert_array_equal(read(tmp_path / f"odd.{suffix}"), ImageOps.exif_transpose(plain))
+
+
+@pytest.mark.parametrize("block", [b"Exif\0\0nonsense", b"Exif\0\0II*\0", exif((274, 2, 2, b"x"))])
+def test_an_orientation_that_cannot_be_read_leaves_the_pixels_as_they_are(tmp_path, block):
+    Image.fromarray(PHOTO).save(tmp_path / "photo.png", exif=block)
+    np.testing.assert_array_equal(read(tmp_path / "photo.png"), PHOTO)
