@@ -5,6 +5,7 @@ import ast
 import inspect
 import json
 import re
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import onward
@@ -92,7 +93,9 @@ def _class(name: str, found: type) -> list[str]:
     """Read from the text, which unlike `inspect.signature` is the same under every Python and torch."""
     node = ast.parse(inspect.getsource(found)).body[0]
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
-    parameters = _parameters(methods["__init__"]) if "__init__" in methods else _fields(node)
+    parameters = _fields(node) if is_dataclass(found) else ""
+    if "__init__" in methods:
+        parameters = _parameters(methods["__init__"])
     parts = [f"`{name}({parameters})`" if parameters else "", _escaped(ast.get_docstring(node) or "")]
     is_dataset = hasattr(found, "__getitem__")  # its methods are the loader's to call
     members = [each for each in methods.values() if not (each.name.startswith("_") or is_dataset)]

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,7 +73,8 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def make_wrapper(kind: Any, shape: Sequence[int], **about: Any) -> torch.Tensor:
     """A tensor of a subclass that has no memory of its own, made without its constructor."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, **about)
+    made: torch.Tensor = torch.Tensor._make_wrapper_subclass(kind, shape, **about)
+    return made
 
 
 def running_backward_node() -> Any:
@@ -208,3 +210,37 @@ def compiling_for_what_is_frozen() -> Iterator[None]:
     is_blind = torch.__version__ < "2.13"
     with config.patch({"skip_tensor_guards_with_matching_dict_tags": False} if is_blind else {}):
         yield
+
+
+def compiler_cache() -> Path:
+    """The folder in which Inductor keeps what it builds on this node."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir()).resolve()
+
+
+def compilations() -> tuple[int, int]:
+    """How many graphs were traced, and how many Inductor has had to build. A backward pass may add one later."""
+    if (utils := sys.modules.get("torch._dynamo.utils")) is None:
+        return 0, 0
+    return utils.counters["stats"]["unique_graphs"], utils.counters["inductor"]["fxgraph_cache_miss"]
+
+
+@contextmanager
+def headers_put_off() -> Iterator[None]:
+    """Inductor precompiles its C++ headers even if it has every library. Inside, it does once a graph is new."""
+    from torch._inductor import codecache
+
+    if (precompile := getattr(codecache, "_precompile_header", None)) is None:
+        yield
+        return
+    _, built = compilations()
+
+    def if_needed(*arguments: Any, **options: Any) -> Any:
+        return precompile(*arguments, **options) if compilations()[1] > built else None
+
+    vars(codecache).update(_precompile_header=if_needed)
+    try:
+        yield
+    finally:
+        vars(codecache).update(_precompile_header=precompile)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onward.backend import compat
 from onward.backend.stateful import stable_repr
 from onward.backend.tensors import is_wrapper
 from onward.errors import InputError
@@ -124,7 +125,7 @@ class Encoder:
         tensor = tensor.detach()
         node: dict[str, Any] = {"$": "sparse", "layout": _name(tensor.layout), "shape": list(tensor.shape)}
         if tensor.is_sparse:
-            parts = [tensor._indices(), tensor._values()]
+            parts = compat.sparse_parts(tensor)
             node["coalesced"] = tensor.is_coalesced()
         elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
             parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
@@ -180,7 +181,7 @@ def _subclass(node: dict[str, Any], read: Callable[[dict[str, Any], Any], torch.
         tensor: torch.Tensor = plain.as_subclass(kind)
     elif known:
         about = {"dtype": getattr(torch, node["dtype"]), "device": read(node["place"], None).device}
-        tensor = torch.Tensor._make_wrapper_subclass(kind, node["shape"], strides=node["strides"], **about)
+        tensor = compat.make_wrapper(kind, node["shape"], strides=node["strides"], **about)
     else:
         raise InputError(f"The checkpoint holds a {name}. Import {module} where the model is defined.")
     vars(tensor).update(decode(node["attributes"], read))

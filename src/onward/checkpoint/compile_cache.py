@@ -14,11 +14,11 @@ import sys
 import zipfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
+from onward.backend import compat
 from onward.parallel.ranks import Ranks
 from onward.run import files
 
@@ -36,7 +36,7 @@ class CompileCache:
         self._writes = ranks.rank == ranks.local  # the first node's
         self._cleanup = cleanup
         self._kept: set[str] = set()
-        self._compilations = _compilations()
+        self._compilations = compat.compilations()
 
     def restore(self) -> None:
         """Fill the node's cache. With no sound archive, the compiler builds what it needs."""
@@ -47,7 +47,7 @@ class CompileCache:
                 members = {name: archive.read(name) for name in archive.namelist()}  # checks each one's CRC
             keys = set(json.loads(members.pop(_KEYS)))
             torch.compiler.load_cache_artifacts(members.pop(_GRAPHS))
-            root = _node_cache()
+            root = compat.compiler_cache()
             for name, content in members.items():
                 target = (root / name).resolve()
                 if target.is_relative_to(root) and not target.exists():
@@ -57,11 +57,11 @@ class CompileCache:
             log.warning(f"{path} cannot be used ({error}), so the model is compiled again.")
         else:
             self._kept = keys
-            self._put_off_headers()
+            self._cleanup.enter_context(compat.headers_put_off())
 
     def keep(self) -> None:
         """Write the archive, if the compiler has used anything that it lacks."""
-        if not self._writes or self._compilations == (now := _compilations()):
+        if not self._writes or self._compilations == (now := compat.compilations()):
             return
         self._compilations = now
         try:
@@ -76,7 +76,7 @@ class CompileCache:
         if (saved := torch.compiler.save_cache_artifacts()) is None:
             return
         graphs, info = saved
-        root = _node_cache()
+        root = compat.compiler_cache()
         libraries = {str(path.relative_to(root)): path for path in _libraries(root)}
         keys = {*libraries, *(key for kind in info.artifacts.values() for key in kind)}
         if keys <= self._kept:
@@ -92,40 +92,6 @@ class CompileCache:
         self._path.parent.mkdir(exist_ok=True)
         files.replace(self._path, write, durable=False)
         self._kept = keys
-
-    def _put_off_headers(self) -> None:
-        """Inductor precompiles its C++ headers even if it has every library. Let it, once a graph is new."""
-        from torch._inductor import codecache
-
-        if (precompile := getattr(codecache, "_precompile_header", None)) is None:
-            return
-        built = _count("inductor", "fxgraph_cache_miss")
-
-        def if_needed(*arguments: Any, **options: Any) -> Any:
-            return (
-                precompile(*arguments, **options)
-                if _count("inductor", "fxgraph_cache_miss") > built
-                else None
-            )
-
-        self._cleanup.callback(vars(codecache).update, _precompile_header=precompile)
-        vars(codecache).update(_precompile_header=if_needed)
-
-
-def _count(group: str, name: str) -> int:
-    utils = sys.modules.get("torch._dynamo.utils")
-    return int(utils.counters[group][name]) if utils else 0
-
-
-def _compilations() -> tuple[int, int]:
-    """Changes when a graph is compiled or fetched, which for a backward pass may be later."""
-    return _count("stats", "unique_graphs"), _count("inductor", "fxgraph_cache_miss")
-
-
-def _node_cache() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir()).resolve()
 
 
 def _libraries(root: Path) -> list[Path]:

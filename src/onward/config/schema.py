@@ -115,16 +115,6 @@ class MemorySettings:
     )
 
 
-def check_shard_ranks(shard_ranks: int, ranks: int) -> None:
-    """A single rank uses no strategy, so any value suits it."""
-    if ranks > 1 and ranks % shard_ranks:
-        *some, last = [str(each) for each in range(1, ranks + 1) if not ranks % each]
-        raise InputError(
-            f"strategy=hsdp cannot split {ranks} ranks into groups of {shard_ranks}. "
-            f"Set memory.shard_ranks to {', '.join(some)} or {last}, or change the number of ranks."
-        )
-
-
 @dataclass(frozen=True)
 class SearchSettings:
     """Which settings a sweep tries, and which of them it gives up early."""
@@ -231,9 +221,7 @@ class Settings:
     compile: bool = setting(False, "Run the task and model through `torch.compile`.")
     deterministic: bool = setting(True, "Use deterministic kernels. An operation without one warns.")
     workers: int = setting(0, "Loader processes for each rank.", least=0)
-    strategy: Literal["ddp", "fsdp", "hsdp"] = setting(
-        "ddp", "`ddp`, `fsdp` or `hsdp`, used with more than one rank."
-    )
+    strategy: Any = setting("ddp", "`ddp`, `fsdp`, `hsdp`, `single`, or any `onward.Strategy` by `_target_`.")
     non_finite_retries: int | None = setting(
         10, "Batches in a row that may be dropped before the run fails. Null: no cap.", least=0
     )
