@@ -165,6 +165,6 @@ def complete(arguments: Namespace) -> int:
 
 
 def _ask_hydra(request: str, before: list[str], word: str = "") -> None:
-    from onward.cli import hydra_flags  # commands and flags are completed without the wait for Hydra
+    from onward.cli import training  # commands and flags are completed without the wait for Hydra
 
-    hydra_flags.complete(request, before, word)
+    training.complete(request, before, word)

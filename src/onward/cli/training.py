@@ -1,18 +1,19 @@
-"""The commands that launch a job: `onward train`, `resume`, `drill` and `doctor`."""
+"""The commands that launch a job: `onward train`, `resume`, `drill` and `doctor`, and Hydra's flags."""
 
 import logging
 import os
+import sys
 from argparse import Namespace
-from typing import Any
+from typing import Any, NoReturn
 
-from onward.cli.hydra_flags import answer_flags, read_flags
 from onward.cli.status import show_sweep
+from onward.config import hydra_adapter, yaml_files
 from onward.config.composing import Composer
 from onward.errors import InputError
 from onward.job import execution
 from onward.launch import hydra_sweepers, wanted
 from onward.launch.launching import Launched, launch
-from onward.run.directory import Run
+from onward.run.directory import Run, make_importable
 from onward.search.sweep import Sweep, SweepSpec
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ _SEARCHING = ("search.trials", "search.rungs")
 
 
 def train(arguments: Namespace) -> int:
-    flags, composer = read_flags(arguments.argv)
-    if answer_flags(flags, composer):
+    flags, composer = _read_flags(arguments.argv)
+    if _answer_flags(flags, composer):
         return 0
     given = composer.parse(flags.overrides, sweeping=True)
     for key in (each.key_or_group for each in given if each.key_or_group.startswith(_UNUSED)):
@@ -87,7 +88,7 @@ def resume(arguments: Namespace) -> int:
 def drill(arguments: Namespace) -> int:
     from onward.diagnose.drill import runner
 
-    flags, composer = read_flags(arguments.argv)
+    flags, composer = _read_flags(arguments.argv)
     if flags.multirun:
         raise InputError("A drill tries one job. Leave out -m, and give each key one value.")
     overrides = composer.parse(flags.overrides)
@@ -98,7 +99,60 @@ def drill(arguments: Namespace) -> int:
 def doctor(arguments: Namespace) -> int:
     from onward.diagnose.doctor import runner
 
-    flags, composer = read_flags(arguments.argv)
+    flags, composer = _read_flags(arguments.argv)
     if flags.multirun:
         raise InputError("The doctor checks one job's settings. Leave out -m, and give each key one value.")
     return runner.doctor(composer.compose(composer.parse(flags.overrides)).config)
+
+
+def _read_flags(argv: list[str]) -> tuple[Namespace, Composer]:
+    """Hydra's own: those that say where configs are, and those that print instead of running."""
+
+    def refuse(message: str) -> NoReturn:
+        raise InputError(f"{message}. Settings are written key=value; see `onward train --help`.")
+
+    make_importable()  # for the plugins in ./hydra_plugins
+    parser = hydra_adapter.flag_parser()
+    parser.error = refuse  # type: ignore[method-assign]
+    flags = parser.parse_intermixed_args(argv)
+    if flags.experimental_rerun:
+        raise InputError("--experimental-rerun is not supported. Use `onward resume RUN`.")
+    folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
+    return flags, Composer(folders, flags.config_name)
+
+
+def _answer_flags(flags: Namespace, composer: Composer) -> bool:
+    """True if a flag asked for something to be printed, and it has been."""
+    if not (flags.hydra_help or flags.cfg or flags.info):
+        if flags.resolve or flags.package:
+            raise InputError("--resolve and --package change what is printed. Add --cfg job.")
+        return False
+    overrides = composer.parse(flags.overrides)
+    composer.base(overrides)  # for its messages, which are plainer than Hydra's
+    if flags.cfg == "job" and not (flags.hydra_help or flags.info):
+        config = composer.compose(overrides).config if flags.resolve else composer.unresolved(overrides)
+        _print_package(config, flags.package)
+    else:
+        composer.hydra.show(flags, [composer.for_hydra(each) for each in overrides])
+    return True
+
+
+def _print_package(node: Any, package: str | None) -> None:
+    for name in package.split(".") if package and package != "_global_" else ():
+        if not isinstance(node, dict) or name not in node:
+            raise InputError(f"The config has no {package}. Leave out --package to see what it has.")
+        node = node[name]
+    sys.stdout.write(yaml_files.dump(node))
+
+
+def complete(request: str, before: list[str], word: str = "") -> None:
+    """Answer a `request` of `-sc`, for the `word` that is being typed after the arguments `before`."""
+    flags, composer = _read_flags(before)
+    # Only the choices of files change which keys there are, and Hydra would refuse a key without its +.
+    chosen = [each for each in composer.parse(flags.overrides, sweeping=True) if not each.is_sweep_override()]
+    lines = [composer.for_hydra(each) for each in chosen if composer.is_for_hydra(each)]
+    composer.base(chosen)
+    os.environ["COMP_LINE"] = " ".join(["onward", *lines, word])
+    sys.argv[0] = "onward"  # the command that Hydra's shell code completes
+    flags.shell_completion = True
+    composer.hydra.show(flags, [request])

@@ -1,5 +1,6 @@
-"""Trains a short stretch of the user's job, unbroken and then interrupted, in a scratch folder."""
+"""Trains a short stretch of the user's job, unbroken and then interrupted, and names the first difference."""
 
+import json
 import logging
 import os
 import signal
@@ -14,16 +15,30 @@ from onward import signals
 from onward.config import fields, trees
 from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings
-from onward.diagnose.drill import verdict
 from onward.errors import InputError, RunError
 from onward.launch import checks
-from onward.run import creation, events, lifecycle
+from onward.run import creation, events, journal, lifecycle
 from onward.run.directory import Run
 
 log = logging.getLogger(__name__)
 
 _UPDATES = 12
 _EVAL_BATCHES = 2
+_CAUSES = {
+    "the starting weights": "the model is built with randomness that the seed does not reach. "
+    "Draw from the global generators of torch, NumPy or Python.",
+    "the batch": "the dataset has a random generator or other state of its own. Draw from the global generators, "
+    "which Onward seeds by position; give a stream state_dict and load_state_dict.",
+    "the learning rate": "the scheduler keeps state that its state_dict leaves out, or follows the clock.",
+    "the state of the task": "the task's state_dict and load_state_dict do not cover all of its state.",
+    "the gradients": "the task or the model keeps unsaved state, such as a counter or a generator of its own. "
+    "Give the task state_dict and load_state_dict, and keep the model's state in buffers.",
+    "the optimizer's state": "the optimizer keeps state that its state_dict leaves out.",
+    "the weight": "a hook or the model changes it from unsaved state. Give the hook state_dict and load_state_dict.",
+    "the state of": "its state_dict and load_state_dict do not cover all of its state, or it follows the clock.",
+    "the metric": "the task or hook that logs it keeps unsaved state, or the validation set has a generator of its "
+    "own. If it depends on the clock or the machine, log it under speed/ or system/.",
+}
 
 
 def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
@@ -42,11 +57,11 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
         broken = _make(Path(scratch, "broken"), config, {"pause_at": pause_at, "kill_at": kill_at})
         while not _attempt(broken):
             continue
-        difference = verdict.first_difference(unbroken, broken)
+        difference = _first_difference(unbroken, broken)
         interruptions = len(list(broken.path.glob(".cued_*")))
         recoveries = events.summarise(broken.read().events)
     if difference is not None:
-        log.info(difference.explain(pause_at))
+        log.info(_explain(*difference, pause_at))
         return 1
     if interruptions < 2:
         raise RunError(
@@ -107,8 +122,47 @@ def _attempt(run: Run) -> bool:
         output.seek(0)
         text = output.read().strip()
     if process.returncode == 2:
-        raise InputError(text.rpartition("Error: ")[2])
+        print(text, file=sys.stderr)
+        raise InputError  # the job has named the cause
     finished = run.read().status == "finished"
     if not finished and set(run.path.glob(".cued_*")) == cued:  # the probe has not interrupted it
         raise RunError(f"The job failed{' on resuming' if cued else ''}:\n{text}")
     return finished
+
+
+def _first_difference(unbroken: Run, broken: Run) -> tuple[int, str] | None:
+    """The step, and the piece of state."""
+    found = []
+    for path in sorted(unbroken.path.glob("probe_*.jsonl")):
+        expected = dict(_notes(path))
+        for step, pieces in _notes(broken.path / path.name):
+            wanted = expected.get(step, {})
+            found += [(step, piece) for piece in pieces if pieces[piece] != wanted.get(piece)][:1]
+    ours = _curves(unbroken)
+    theirs = _curves(broken)
+    points = sorted(point for point in ours.keys() | theirs.keys() if ours.get(point) != theirs.get(point))
+    found += [(step, f"the metric {name}") for step, name in points]
+    return min(found, key=lambda difference: difference[0], default=None)
+
+
+def _notes(path: Path) -> list[tuple[int, dict[str, str]]]:
+    return [(note["step"], note["pieces"]) for note in map(json.loads, path.read_text().splitlines())]
+
+
+def _curves(run: Run) -> dict[tuple[int, str], str]:
+    return {
+        (entry["step"], name): repr(value)
+        for entry, _ in journal.read(run.journal)
+        for name, value in entry["metrics"].items()
+        if not name.startswith(("speed/", "system/"))
+    }
+
+
+def _explain(step: int, piece: str, first_interruption: int) -> str:
+    cause = next(text for start, text in _CAUSES.items() if piece.startswith(start))
+    if step <= first_interruption:
+        cause = (
+            "this is before any interruption, so the job differs from one start to the next. Look for an "
+            f"unseeded generator, the clock, a set's order or a nondeterministic kernel. Otherwise, {cause}"
+        )
+    return f"The runs first differ at step {step}, in {piece}. Likely cause: {cause}"
