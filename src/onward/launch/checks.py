@@ -121,8 +121,6 @@ def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) ->
     from onward.train import from_config
 
     origin = from_config.training_origin(run, settings, config)
-    if settings.data_seed is not None:
-        origin = origin._replace(seed=settings.data_seed)
     with preparing.checking_only():
         data = from_config.build_data(config, origin)
     if data.train is preparing.NOT_PREPARED:

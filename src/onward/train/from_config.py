@@ -196,7 +196,12 @@ def names_tokenizer(config: Mapping[str, Any]) -> bool:
 
 
 def training_origin(run: Run | None, settings: Settings, config: Mapping[str, Any]) -> Origin:
-    """The run's own, or else that of `init.path`."""
+    """The run's own, or else that of `init.path`. A `data_seed` that is set has the last word."""
+    origin = _inherited_origin(run, settings, config)
+    return origin if settings.data_seed is None else origin._replace(seed=settings.data_seed)
+
+
+def _inherited_origin(run: Run | None, settings: Settings, config: Mapping[str, Any]) -> Origin:
     checkpoints = run.checkpoints.all() if run else []
     for checkpoint in reversed(checkpoints):
         try:
@@ -233,13 +238,12 @@ def _check_split(data: Data, seed: int, run: Run, source: init_weights.Source) -
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     settings = fields.fill(Settings, settings_in(config))
     origin = training_origin(run, settings, config)
-    seed = origin.seed if settings.data_seed is None else settings.data_seed
-    data = build_data(config, origin._replace(seed=seed))
+    data = build_data(config, origin)
     if origin.source is not None:
         if rebuild := vars(data).pop("rebuild", None):  # or the trainer would open `init.path` for it
             data = rebuild(origin.source.tokenizer) or data
-        _check_split(data, seed, run, origin.source)
-    return trainer_for(data, {**config, "data_seed": seed}, origin.new_token_ids)
+        _check_split(data, origin.seed, run, origin.source)
+    return trainer_for(data, {**config, "data_seed": origin.seed}, origin.new_token_ids)
 
 
 def trainer_for(data: Data, config: Mapping[str, Any], new_token_ids: list[int] | None) -> Trainer:
