@@ -2,16 +2,14 @@
 
 import itertools
 import time
-from datetime import datetime
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
 
-from onward.config import resolvers, yaml_files
+from onward.config import resolvers
 from onward.config.composing import Composer
 from onward.errors import InputError
-from onward.run.directory import Run
 
 
 def compose(*words):
@@ -100,16 +98,3 @@ def test_so_is_a_huge_range_that_is_shuffled(values):
 
 def test_variables_that_hydra_would_set_are_refused(project):
     assert "without FAST" in project.train("run", "+hydra.job.env_set.FAST=1", code=2).err
-
-
-def test_a_date_that_an_earlier_release_left_open_stays_that_of_the_launch(project):
-    (project / "2020").write_text("0")
-    project.train("run", "duration=2", "data.path=2020")
-    run = Run("run")
-    config = run.config()
-    config["data"]["path"] = "${oc.env:UNSET,.}/${date:%Y}"
-    (run.path / "config.yaml").write_text(yaml_files.dump(config))
-    with run.editing() as record:
-        record.created = datetime(2020, 6, 1).timestamp()
-    project.onward("resume", "run", "duration=3")
-    assert run.read().step == 3

@@ -193,8 +193,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> str | None:
     if text is None or not upgrade.splits_by_tokens(text):
         return text
     checkpoint.verify([name for name in (layout.tree_file(0), layout.CONFIG) if name in checkpoint.files])
-    with CheckpointReader(checkpoint) as reader:
-        return upgrade.with_split(text, checkpoint, reader.fingerprints().get("content of train"))
+    return upgrade.with_split(text, checkpoint)
 
 
 def data_seed_of(checkpoint: Checkpoint) -> int | None:

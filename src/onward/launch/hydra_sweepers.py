@@ -143,4 +143,4 @@ def _objective(run: Run) -> float:
     record = run.read()
     if record.status == "finished" and record.best:
         return float(record.best["value"])
-    return math.inf if checks.settings_of(trees.with_defaults(run.config())).eval.mode == "min" else -math.inf
+    return math.inf if checks.settings_of(run.config()).eval.mode == "min" else -math.inf

@@ -110,7 +110,6 @@ class Plan:
 
 def plan(wanted: Wanted, existing: Mapping[str, Record]) -> Plan:
     """`existing` has the record of each wanted run that is there, by its name."""
-    oldest = upgrade.stored_in({"dir": wanted.folder}) if wanted.sweep else {}
     queue = status.Queue()
     runs = []
     for name, composed in wanted.configs.items():
@@ -118,7 +117,9 @@ def plan(wanted: Wanted, existing: Mapping[str, Record]) -> Plan:
             source, _ = wanted.fork
             runs.append(PlannedRun(name, composed, "fork", source, changes=_changes(source, composed)))
         elif wanted.folder is None or name not in existing:
-            config = upgrade.with_direction(composed.config, oldest) if oldest else composed.config
+            config = composed.config
+            if wanted.folder and wanted.sweep:
+                config = upgrade.joining(config, wanted.folder)
             runs.append(PlannedRun(name, composed._replace(config=config)))
         elif wanted.resuming:
             runs.append(_resumed(name, composed, Run(wanted.folder / name), existing[name], wanted, queue))
@@ -129,8 +130,8 @@ def plan(wanted: Wanted, existing: Mapping[str, Record]) -> Plan:
 
 def _repeated(name: str, composed: Composed, run: Run, record: Record) -> PlannedRun:
     """The command that made the run has been given again."""
-    stored = trees.with_defaults(run.config())
-    config = {**upgrade.as_of(stored, composed.config), "run": stored["run"]}
+    stored = run.config()
+    config = {**upgrade.repeated(composed.config, run.path), "run": stored["run"]}
     planned = PlannedRun(
         name, composed._replace(config=config), "leave", run, record, trees.diff(stored, config)
     )
@@ -171,4 +172,4 @@ def _resumed(
 
 
 def _changes(run: Run, composed: Composed) -> trees.Diff:
-    return trees.diff(trees.with_defaults(run.config()), composed.config)
+    return trees.diff(run.config(), composed.config)

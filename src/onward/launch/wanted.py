@@ -11,7 +11,6 @@ from onward.config.schema import RunSettings
 from onward.errors import InputError
 from onward.launch import checks
 from onward.launch.plan import Wanted
-from onward.run import disk
 from onward.run.changes import apply_resume_overrides
 from onward.run.directory import Run
 from onward.search import growth, rungs
@@ -44,7 +43,7 @@ def fork(source: Run, choice: str | None, folder: Path, overrides: Sequence[str]
     """A new run that goes on from a checkpoint of `source`, by default its latest."""
     checkpoint = source.checkpoints.choose(choice or "latest")
     _enter(source)
-    composed = apply_resume_overrides(source, overrides, disk.read_yaml(checkpoint.path / "config.yaml"))
+    composed = apply_resume_overrides(source, overrides, checkpoint.config())
     return Wanted({"": composed}, folder, resuming=True, fork=(source, checkpoint))
 
 
@@ -101,7 +100,7 @@ def _enter(run: Run) -> None:
 
 
 def _require_same_search(run: Run, composed: Composed, spec: SweepSpec, *, may_grow: bool) -> None:
-    for key in trees.diff(trees.with_defaults(run.config()), composed.config):
+    for key in trees.diff(run.config(), composed.config):
         of_the_search = trees.section(key) == "search" and not (may_grow and key == "search.trials")
         if of_the_search or (spec.rungs and key in ("eval.metric", "eval.mode")):
             raise InputError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward.config import trees, yaml_files
 from onward.errors import InputError
-from onward.run import disk, upgrade
+from onward.run import disk
 from onward.run.directory import Run, find_runs
 
 if TYPE_CHECKING:  # a script does without Hydra
@@ -23,20 +23,20 @@ _GREEN = 32
 def apply_resume_overrides(
     run: Run,
     overrides: Sequence[str],
-    config: Mapping[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
     composer: "Composer | None" = None,
 ) -> "Composed":
     """The run's config, or a checkpoint's `config`, with what was typed. Enter its launch directory first."""
     from onward.config.composing import Composed, Composer
     from onward.config.overrides import rebased
 
-    stored = trees.with_defaults(config or run.config())
+    stored = config or run.config()
     references = run.read().references
     if not overrides:
         return Composed(stored, references)
     composer = composer or Composer()
     typed = composer.parse([rebased(each, Run.typed_in or Path.cwd(), stored) for each in overrides])
-    return composer.change(Composed(upgrade.with_launch_date(stored, run), references), typed)
+    return composer.change(Composed(stored, references), typed)
 
 
 def show(differences: trees.Diff) -> None:
@@ -67,7 +67,7 @@ def check_secrets(config: Mapping[str, Any], folder: str | Path | None) -> None:
 def shareable(path: Path) -> bytes:
     """A config.yaml, or a checkpoint's tree of state, as it may leave the run.
 
-    An earlier release let secrets into the first. The data, task or a hook may put one into the second.
+    A stored run may have secrets in the first. The data, task or a hook may put one into the second.
     """
     if path.suffix == ".json":
         raw = disk.read_bytes(path)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onward.errors import InputError, RunError, abridge
-from onward.run import disk, files
+from onward.run import disk, files, upgrade
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class Checkpoint:
             step = tree["step"]
             if missing := [name for name in tree["files"] if not _locate(path, name).is_file()]:
                 raise _missing(path, missing[0])
-        elif ranks:  # release 1 uploaded none
+        elif ranks:
             raise InputError(
                 f"{path} has shards of weights, but no {WEIGHTS_TREE} to join them by. Name the run, "
                 "or download the folder again after `onward sync RUN`."
@@ -171,12 +171,12 @@ class Checkpoint:
         return disk.read_bytes(self.path / name).decode()
 
     def config(self) -> dict[str, Any]:
-        """The one that it was made with, as it is stored."""
+        """The one that it was made with, with every setting."""
         return copy.deepcopy(self._config)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        return disk.read_yaml(self.path / "config.yaml")
+        return upgrade.translate(disk.read_yaml(self.path / "config.yaml"), self.path.parent.parent)
 
     def tree(self, rank: int = 0) -> Any:
         """A rank's state, less its tensors, to read and not to change. None for weights that came without one."""

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from onward.config import trees, yaml_files
 from onward.errors import InputError
-from onward.run import disk, files, lifecycle, locks
+from onward.run import disk, files, lifecycle, locks, upgrade
 from onward.run.checkpoints import Checkpoints
 from onward.run.record import DAMAGE, Record, Spare
 
@@ -102,7 +102,7 @@ class Run:
             raise disk.DiskError(errno.ENOENT, message)
         if state != "empty" and not _has_trained(self.path):
             raise InputError(f"{path} is {state}. Restore it, or start the run again in another directory.")
-        record, source = _rebuild(self.path, self.config())
+        record, source = _rebuild(self.path, self.stored_config())
         if (warning := f"{path} is {state}, so it is rebuilt from {source}") not in _warned:
             _warned.add(warning)
             log.warning(warning)
@@ -139,7 +139,11 @@ class Run:
             self.write(record, copied=copied)
 
     def config(self) -> dict[str, Any]:
-        """The stored config, in which `${oc.env:...}` is unresolved."""
+        """The run's config, with every setting. `${oc.env:...}` is unresolved."""
+        return upgrade.translate(self.stored_config(), self.path)
+
+    def stored_config(self) -> dict[str, Any]:
+        """Just what `config.yaml` holds, for showing it."""
         path = self.path / "config.yaml"
         if not disk.reading(path, path.is_file):
             raise InputError(f"{path} is missing. Copy it back from one of the run's checkpoints.")
@@ -147,12 +151,14 @@ class Run:
 
     def change_config(self, config: dict[str, Any]) -> trees.Diff:
         """Store another config in a queued run, and keep how it differs in the run's history."""
-        changes = trees.diff(trees.with_defaults(self.config()), trees.with_defaults(config))
+        changes = trees.diff(self.config(), trees.with_defaults(config))
         if changes:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
                 record.config_history.append(entry)
-            files.write_atomically(self.path / "config.yaml", yaml_files.dump(config))
+            files.write_atomically(
+                self.path / "config.yaml", yaml_files.dump(upgrade.for_storing(config, self.path))
+            )
         return changes
 
     def launch_dir(self) -> Path:

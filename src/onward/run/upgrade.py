@@ -1,4 +1,8 @@
-"""What runs of earlier releases meant by what they stored."""
+"""What runs of earlier releases meant by what they stored. Nothing else knows of an earlier release.
+
+An older config, or tree of state, is one that lacks `data_seed`. A config is translated as it is read, by
+`Run.config` and `Checkpoint.config`, into one that says in today's options what its run did.
+"""
 
 import json
 import re
@@ -7,106 +11,75 @@ from collections.abc import Mapping
 from datetime import date
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from onward.config import options, resolvers
+from onward.config import fields, options, resolvers, trees
 from onward.run import disk
-from onward.run.checkpoints import Checkpoint
-from onward.run.directory import Run
-from onward.run.record import Record
+from onward.run.record import Record, Spare, read_if_sound
+
+Config = dict[str, Any]
 
 READ_ANEW = (
     "This run's data is read correctly from here on. Its files now give other tokens than they did under the "
     "release that trained it, so new losses may not compare with the earlier ones."
 )
 
-
-def data_seed(checkpoint: Checkpoint) -> int | None:
-    """Of a checkpoint from before `data_seed`: the data was built with the run's first `seed`, or by a script."""
-    config = checkpoint.config()
-    run = Run(checkpoint.path.parent.parent)
-    first: Any = run.read().data_seed if run.exists() else None
-    seed = config.get("seed", 0) if first is None else first
-    return int(resolvers.resolve({"seed": seed}, "seed")) if "data" in config else None
-
-
-def splits_by_tokens(tokenizer: str) -> bool:
-    """Whether a saved tokenizer is that of a run on chats from before they were split by their messages."""
-    return tokenizer.endswith('"chat": true}')
+_LANGUAGE_DATA = [
+    f"onward.recipes.{name}"
+    for name in ("text.text", "documents.documents", "lm.corpus.corpus", "lm.chat.chat")
+]
+# By `_target_`: the arguments with which it takes what the releases took, and a new run is refused.
+_ARGUMENTS = {
+    **{target: {"as_before": True} for target in _LANGUAGE_DATA},
+    "onward.recipes.image_folder.image_folder": {"as_before": True},
+    "onward.recipes.huggingface.causal_lm": {"decoder_only": False},
+}
+_DATE = re.compile(r"""(?<!\\)\$\{date:\s*['"]?([^${}'"]*)['"]?\}""")
 
 
-def with_split(tokenizer: str, checkpoint: Checkpoint, fingerprint: str | None) -> str:
-    """Such a tokenizer, with all that decided its run's split: the templates, the day and the settings."""
-    saved = json.loads(tokenizer)
-    data = checkpoint.config().get("data") if "config.yaml" in checkpoint.files else None
-    given = {key: each for key, each in (data or {}).items() if key in ("context", "pack", "val_fraction")}
-    split = {**resolvers.resolve(given), "files": saved.get("files", {}), "fingerprint": fingerprint}
-    if data and data.get("val_path") is not None:
-        split["val_fraction"] = 0
-    run = Run(checkpoint.path.parent.parent)
-    attempts = run.read().attempts if run.exists() else []
-    began = [each.started for each in attempts if each.start_step < checkpoint.step <= each.step]
-    split["day"] = date.fromtimestamp(max(began, default=checkpoint.path.stat().st_mtime)).isoformat()
-    return json.dumps({**saved, "split": split})
+class Checkpoint(Protocol):
+    """What is asked of a `checkpoints.Checkpoint`, which itself reads its config through this module."""
+
+    @property
+    def path(self) -> Path: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def files(self) -> Mapping[str, Any]: ...
+    @property
+    def has_only_weights(self) -> bool: ...
+    def config(self) -> Config: ...
+    def tree(self) -> Any: ...
 
 
-def read_language_otherwise(checkpoint: Checkpoint) -> bool:
-    """Whether a language recipe read this checkpoint's files when it still normalised, stripped and split them."""
-    if checkpoint.tree() is None or "config.yaml" not in checkpoint.files:
-        return False
-    data = checkpoint.config().get("data") or {}
-    recipe = str(data.get("_target_")).removeprefix("onward.recipes.")
-    reads = recipe in ("text.text", "documents.documents", "lm.corpus.corpus", "lm.chat.chat")
-    named = any(map(data.get, ("path", "val_path", "test_path", "sources")))
-    return reads and named and "verbatim_text" not in checkpoint.tree()["loop"]
+def translate(stored: Mapping[str, Any], folder: Path) -> Config:
+    """A config of the run in `folder`, with all that it leaves unsaid: a setting that it lacks has its default."""
+    return trees.with_defaults(_explicit(stored, folder) if _is_older(stored) else stored)
 
 
-def lacks_average(checkpoint: Checkpoint) -> bool:
-    """Whether it is a folder of weights that MLflow was given without the average or task behind its score."""
-    if not checkpoint.has_only_weights:
-        return False
-    if (tree := checkpoint.tree()) is None:
-        return "hooks.ema" in str(checkpoint.config().get("hooks"))
-    logged_model = "attributes" in tree or (checkpoint.path.parent.parent / "MLmodel").is_file()
-    return bool(tree.get("unscored")) and not logged_model  # whose weights are always the scored ones
+def for_storing(config: Config, folder: Path) -> Config:
+    """`config` as it replaces the run's. An older run stays one, for the sake of the runs that join its sweep."""
+    if not _is_older(_stored(folder)):
+        return config
+    short = _without_seed(_without_arguments(config))
+    return short if translate(short, folder)["data_seed"] == config.get("data_seed") else config
 
 
-def has_recipe_data(checkpoint: Checkpoint) -> bool:
-    """For a checkpoint from before the recipes put all that they know of their data in its `info`."""
-    data = checkpoint.config().get("data") or {}
-    return str(data.get("_target_")).startswith("onward.recipes.")
+def repeated(config: Config, folder: Path) -> Config:
+    """What the command that made the run in `folder` means by `config`, when it is given again."""
+    stored = _stored(folder)
+    config = _as_of(stored, config)
+    return _explicit(config, folder) if _is_older(stored) else config
 
 
-def earlier_paths(checkpoint: Checkpoint) -> list[Any]:
-    """The data of a run from before `data_seed`, when a CSV too was read as plain text."""
-    if "config.yaml" not in checkpoint.files:
-        return []
-    path = checkpoint.path / "config.yaml"
-    if path.exists() and b"\ndata_seed:" in disk.read_bytes(path):  # spares every rank its checksum
-        return []
-    checkpoint.verify(["config.yaml"])
-    data = disk.read_yaml(path).get("data")
-    if not isinstance(data, Mapping):
-        return []
-    sources = data["sources"].values() if isinstance(data.get("sources"), Mapping) else [data]
-    keys = ("path", "val_path", "test_path")
-    return [each[key] for each in sources if isinstance(each, Mapping) for key in keys if each.get(key)]
+def joining(config: Config, sweep: Path) -> Config:
+    """`config` as a run that is added to `sweep` stores it. In an older sweep each seed has a split of its own."""
+    stored = _stored(sweep / "run_0")
+    config = _as_of(stored, config)
+    return _without_seed(config) if _is_older(stored) and config.get("data_seed") is None else config
 
 
-def splits_by_seed(run: Run) -> bool:
-    """Whether the run was made before `data_seed`, or has been added to a sweep that was."""
-    oldest = Run(run.path.with_name("run_0"))
-    runs = [run, oldest] if run.read().sweep and oldest.exists() else [run]
-    return any("data_seed" not in each.config() for each in runs)
-
-
-def keeping_split(config: Mapping[str, Any], run: Run) -> dict[str, Any]:
-    """`config` as it may replace the run's: a default `data_seed` would hide that the run is from before it."""
-    idle = config.get("data_seed") is None and "data_seed" not in run.config()
-    return {key: value for key, value in config.items() if not (idle and key == "data_seed")}
-
-
-def with_direction(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def with_direction(config: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Config:
     """`config` with the `eval.mode` of `stored`, or of the run in its `run.dir`, if it leaves that open.
 
     A run that named none used to be given `min`, and it is still the same run when it is launched again.
@@ -119,27 +92,66 @@ def with_direction(config: Mapping[str, Any], stored: Mapping[str, Any] | None =
     return {**config, "eval": {**given, "mode": before["mode"]}} if same else dict(config)
 
 
-def stored_in(place: object) -> dict[str, Any]:
+def stored_in(place: object) -> Config:
     """The config of the run, or of the sweep's first, that the `run` section names. Empty if there is none."""
     folder = place.get("dir") if isinstance(place, Mapping) else None
-    runs = [Run(folder), Run(Path(folder, "run_0"))] if isinstance(folder, str | PathLike) else []
-    return next((run.config() for run in runs if run.exists()), {})
+    if not isinstance(folder, str | PathLike):
+        return {}
+    return _stored(Path(folder).expanduser()) or _stored(Path(folder, "run_0").expanduser())
 
 
-def with_launch_date(node: Any, run: Run | None) -> Any:
-    """A stored config. `${date:}` beside `${oc.env:...}` used to be left in it, to be worked out at each start."""
-    if run is None or "${date:" not in repr(node):
-        return node
+def _is_older(stored: Mapping[str, Any]) -> bool:
+    return bool(stored) and "data_seed" not in stored
+
+
+def _stored(folder: Path) -> Config:
+    """Empty if `folder` is no run. Other tools write a config.yaml too."""
+    names = disk.names(folder)
+    is_run = "config.yaml" in names and ("run.json" in names or "metrics.jsonl" in names)
+    return disk.read_yaml(folder / "config.yaml") if is_run else {}
+
+
+def _record(folder: Path) -> Record | None:
+    return read_if_sound(folder / "run.json") or Spare(folder).read()
+
+
+def _explicit(config: Mapping[str, Any], folder: Path) -> Config:
+    record = _record(folder)
+    explicit: Config = _translated(config, date.fromtimestamp(record.created) if record else None)
+    if "data" in config and config.get("data_seed") is None:  # else a script built the data
+        # The run's first `seed` built its data. The record has that one, once it has been changed.
+        first = record.data_seed if record else None
+        explicit["data_seed"] = config.get("seed", 0) if first is None else first
+    return explicit
+
+
+def _translated(node: Any, launched: date | None) -> Any:
     if isinstance(node, Mapping):
-        return {key: with_launch_date(item, run) for key, item in node.items()}
+        translated = {key: _translated(item, launched) for key, item in node.items()}
+        return {**translated, **_arguments_of(node), **translated}
     if isinstance(node, list):
-        return [with_launch_date(item, run) for item in node]
-    day = date.fromtimestamp(run.read().created)
-    call = r"""(?<!\\)\$\{date:\s*['"]?([^${}'"]*)['"]?\}"""
-    return re.sub(call, lambda match: day.strftime(match[1] or "%Y-%m-%d"), node)
+        return [_translated(item, launched) for item in node]
+    if isinstance(node, str) and launched:  # beside `${oc.env:...}`, a `${date:}` was left in the config
+        return _DATE.sub(lambda match: launched.strftime(match[1] or "%Y-%m-%d"), node)
+    return node
 
 
-def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments_of(node: Mapping[str, Any]) -> Mapping[str, Any]:
+    return _ARGUMENTS.get(str(node.get("_target_")), {})
+
+
+def _without_arguments(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        implied = list(_arguments_of(node).items())
+        return {key: _without_arguments(item) for key, item in node.items() if (key, item) not in implied}
+    return [_without_arguments(item) for item in node] if isinstance(node, list) else node
+
+
+def _without_seed(config: Config) -> Config:
+    return {key: value for key, value in config.items() if key != "data_seed"}
+
+
+def _as_of(stored: Config, config: Config) -> Config:
     """`config` less the keys that Onward's own options have gained since `stored`, if at their default."""
     kept = with_direction(config, stored)
     for group in ("model", "data", "task"):
@@ -159,3 +171,80 @@ def as_of(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any
 def launch_overrides(record: Record) -> list[str]:
     """Those of a sweep that did not store them, from the command that each of its runs has."""
     return [word for word in shlex.split(record.command) if re.match(r"[+~]*\w[\w.@/$-]*=|~\w", word)]
+
+
+def data_seed(checkpoint: Checkpoint) -> int | None:
+    """Of a checkpoint whose tree does not have it. None if a script built the data."""
+    seed: int | None = fields.check(
+        "data_seed", resolvers.resolve(checkpoint.config(), "data_seed"), int | None
+    )
+    return seed
+
+
+def splits_by_tokens(tokenizer: str) -> bool:
+    """Whether a saved tokenizer is for chats and lacks the `split` that follows. It is too large to parse for that."""
+    return tokenizer.endswith('"chat": true}')
+
+
+def with_split(tokenizer: str, checkpoint: Checkpoint) -> str:
+    """Such a tokenizer, with all that decided its run's split: the templates, the day and the settings."""
+    saved = json.loads(tokenizer)
+    data = _data(checkpoint)
+    split = resolvers.resolve({key: data[key] for key in ("context", "pack", "val_fraction") if key in data})
+    if data.get("val_path") is not None:
+        split["val_fraction"] = 0
+    split["files"] = saved.get("files", {})
+    split["fingerprint"] = _loop(checkpoint).get("fingerprint", {}).get("content of train")
+    record = _record(checkpoint.path.parent.parent)
+    attempts = record.attempts if record else []
+    began = [each.started for each in attempts if each.start_step < checkpoint.step <= each.step]
+    split["day"] = date.fromtimestamp(max(began, default=checkpoint.path.stat().st_mtime)).isoformat()
+    return json.dumps({**saved, "split": split})
+
+
+def read_language_otherwise(checkpoint: Checkpoint) -> bool:
+    """Whether a language recipe read this checkpoint's files when it still normalised, stripped and split them."""
+    if not _is_older(_loop(checkpoint)):
+        return False
+    data = _data(checkpoint)
+    named = any(map(data.get, ("path", "val_path", "test_path", "sources")))
+    return named and data.get("_target_") in _LANGUAGE_DATA
+
+
+def lacks_average(checkpoint: Checkpoint) -> bool:
+    """Whether it is a folder of weights that MLflow was given without the average or task behind its score."""
+    if not checkpoint.has_only_weights:
+        return False
+    if (tree := checkpoint.tree()) is None:
+        return "hooks.ema" in str(checkpoint.config().get("hooks"))
+    logged_model = "attributes" in tree or (checkpoint.path.parent.parent / "MLmodel").is_file()
+    return bool(tree.get("unscored")) and not logged_model  # whose weights are always the scored ones
+
+
+def has_recipe_data(checkpoint: Checkpoint) -> bool:
+    """For a checkpoint from before the recipes put all that they know of their data in its `info`."""
+    return str(_data(checkpoint).get("_target_")).startswith("onward.recipes.")
+
+
+def _data(checkpoint: Checkpoint) -> Config:
+    return checkpoint.config().get("data") or {} if "config.yaml" in checkpoint.files else {}
+
+
+def _loop(checkpoint: Checkpoint) -> Config:
+    return dict((checkpoint.tree() or {}).get("loop", {}))
+
+
+def earlier_paths(checkpoint: Checkpoint) -> list[Any]:
+    return [True] * bool(_data(checkpoint).get("as_before"))
+
+
+def splits_by_seed(run: object) -> bool:
+    return False
+
+
+def keeping_split(config: Config, run: object) -> Config:
+    return config
+
+
+def with_launch_date(node: Any, run: object) -> Any:
+    return node

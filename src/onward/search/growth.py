@@ -38,7 +38,6 @@ def grow(
     original = {name: _as_launched(current[name], record) for name, record in records.items()}
     present = {space.identity(flat[name]): name for name in records for flat in (original, current)}
     number = max((int(name[4:]) for name in records if re.fullmatch(r"run_\d+", name)), default=-1)
-    oldest = next(iter(configs.values())).config
     points = {}
     added = {}
     for identity, point in dict(zip(map(space.identity, space.flat), space.points, strict=True)).items():
@@ -46,10 +45,13 @@ def grow(
             number += 1
             present[identity] = f"run_{number}"
             config, references = composer.compose(point, number)
-            added[present[identity]] = Composed(upgrade.as_of(oldest, config), references)
+            added[present[identity]] = Composed(upgrade.joining(config, sweep.path), references)
         points[present[identity]] = point
+    stored = [
+        trees.flatten(upgrade.for_storing(each.config, sweep.path / name)) for name, each in configs.items()
+    ]
     for composed in added.values():
-        _require_comparable(sweep, space, spec, trees.flatten(composed.config), list(current.values()))
+        _require_comparable(sweep, space, spec, trees.flatten(composed.config), stored)
 
     old = {name: record.trial for name, record in records.items() if record.trial}
     settings = {space.identity(original[name], spec): trial.setting for name, trial in old.items()}

@@ -110,7 +110,7 @@ def _attempt_ids(record: Record) -> list[str]:
 
 def read_run(run: Run, status: Status) -> TrackedRun:
     record = run.read()
-    config = run.config()
+    config = run.stored_config()
     # A change enters the history before the config, so this history has all of that config's.
     record.config_history = run.read().config_history
     return TrackedRun(run, record, config, ranking.word(record, status))
