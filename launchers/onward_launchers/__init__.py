@@ -1,1 +1,1 @@
-"""Starts runs on this machine or on SLURM, through submitit, from a frozen copy of the code."""
+"""The built-in launchers: the foreground and the queue of this machine, and SLURM, through submitit."""

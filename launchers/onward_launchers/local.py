@@ -1,145 +1,182 @@
-"""The queue of runs on this machine. Each run is a job of submitit's local executor."""
+"""The launchers of this machine: the foreground, which is the launching process itself, and a queue."""
 
 import logging
-import math
 import os
-import tempfile
+import signal
+import subprocess
 import time
-from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onward import signals
-from onward.config import fields, resolvers
-from onward.config.launcher import LauncherSettings
+from onward.config import resolvers
+from onward.config.schema import Settings
 from onward.errors import InputError
-from onward.run import disk, files
-from onward.run.directory import Run
-from onward_launchers import devices, executors, local_job, outcomes
-from onward_launchers.logs import Echo
-from onward_launchers.progress import Board
+from onward.job import execution
+from onward.launch import devices, outcomes
+from onward.launch.ranks import output_file
+from onward.launch.supervisor import Job
+from onward.run import disk, placement
+from onward.run.status import State
 
 log = logging.getLogger("onward.launchers")
 
-_POLL_SECONDS = 0.05
+_ADVANCE_SECONDS = 0.02
 _RETRY_SECONDS = 1  # another launch may have let go of a GPU
+_ALL_TAKEN = (
+    "Waiting for GPUs that another launch holds. To share them, set launcher.runs_per_gpu=2; "
+    "to do without, device=cpu."
+)
 
 
-@dataclass
-class _Started:
-    """A running job, and the devices that it has leased."""
+class Foreground:
+    """Trains one run in this process, which may be a rank of torchrun's. A handle is the exit code."""
 
+    detached = False
+
+    def check(self, settings: Settings) -> None:
+        """Leases a GPU if one is free, which must happen before torch has looked for any."""
+        devices.lease_for_this_process(settings.device, settings.launcher.runs_per_gpu)
+
+    def submit(self, jobs: Sequence[Job]) -> list[int]:
+        (job,) = jobs
+        if placement.own().size == 1 and not self._wait_for_gpu(job):
+            return [128 + (signals.pending() or signal.SIGTERM)]
+        return [execution.execute(job.run)]
+
+    def _wait_for_gpu(self, job: Job) -> bool:
+        """False if the run was stopped while other launches held every GPU."""
+        if not devices.lease_for_this_process(job.device, job.settings.runs_per_gpu):
+            log.info(_ALL_TAKEN)
+        while not devices.lease_for_this_process(job.device, job.settings.runs_per_gpu):
+            if signals.pending() or job.run.stop_request.exists():
+                return False
+            time.sleep(_RETRY_SECONDS / 2)
+        return True
+
+    def state(self, handle: int, directory: Path) -> State:
+        return handle
+
+    def cancel(self, handles: Sequence[int]) -> None:
+        signals.request(signal.SIGTERM)
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A job in the queue, and the devices that it needs and has leased."""
+
+    job: Job
     need: devices.Need
-    gpus: list[str]
-    job: executors.LocalJob
+    state: State = "queued"
+    gpus: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"GPU {','.join(self.gpus)}" if self.gpus else ""
 
 
-def launch(runs: list[Run], settings: LauncherSettings) -> int:
-    alone = len(runs) == 1 and runs[0].read().sweep is None
-    try:
-        # submitit's pickles and logs say nothing that the run directory does not.
-        with tempfile.TemporaryDirectory(prefix="onward-") as folder:
-            queue = _Queue(runs, settings, Path(folder))
-            with closing(queue.pool), Echo(runs[0]) if alone else Board(runs) as view:
-                while queue.advance():
-                    view.update(queue.places())
-                    time.sleep(_POLL_SECONDS)
-    finally:
-        outcomes.withdraw(runs)
-    code = outcomes.exit_code([run.read() for run in runs], signals.pending())
-    return 2 if alone and queue.codes == [2] else code
+class LocalQueue:
+    """Starts each job as the GPUs and CPUs that it needs come free. It moves on when it is asked for a state."""
 
+    detached = False
 
-def _need(run: Run, settings: LauncherSettings) -> devices.Need:
-    config = run.config()
-    asked = (resolvers.resolve(config, "launcher") or {}).get("ranks", settings.ranks)
-    device = resolvers.resolve(config, "device") or "auto"
-    ranks = devices.ranks(fields.fill(LauncherSettings, {"ranks": asked}), device)
-    available = len(devices.gpus()) if devices.wants_gpus(device) else 0
-    if 0 < available < ranks:
-        raise InputError(f"{run} has {ranks} ranks, and {available} GPUs can be seen. Lower launcher.ranks.")
-    return devices.Need(ranks, ranks if available else 0)
-
-
-class _Queue:
-    """The waiting and started runs of one launch, and the pool of devices that they share."""
-
-    def __init__(self, runs: list[Run], settings: LauncherSettings, folder: Path) -> None:
-        self._folder = folder
-        self._pause = folder / "pause"
-        self._waiting = {run: _need(run, settings) for run in runs}
-        self._started: dict[Run, _Started] = {}
-        self.pool = devices.Pool(
-            list(self._waiting.values()),
-            devices.gpus(),
-            resolvers.cpu_count(),
-            settings.runs_per_gpu,
-            settings.max_parallel,
-        )
-        self.codes: list[int] = []
-        self._tried = -math.inf
+    def __init__(self) -> None:
+        self._waiting: list[_Entry] = []
+        self._started: dict[_Entry, subprocess.Popen[bytes]] = {}
+        self._advanced = self._tried = -_RETRY_SECONDS - 1.0
         self._said_waiting = False
 
-    def advance(self) -> bool:
-        """Collect what has ended and start what fits. False once nothing is left to wait for."""
-        ended = [run for run, started in self._started.items() if started.job.done()]
-        for run in ended:
-            self._collect(run, self._started.pop(run))
-        if signals.pending():
-            if not self._pause.exists():
-                files.write_atomically(self._pause, str(signals.pending()), durable=False)
-                log.info("Saving and pausing. A second Ctrl-C quits at once.")
-            return bool(self._started)
-        if ended or time.monotonic() - self._tried > _RETRY_SECONDS:
-            self._start_what_fits()
-        return bool(self._started or self._waiting)
+    def check(self, settings: Settings) -> None:
+        _need(devices.ranks(settings.launcher, settings.device), settings.device)
 
-    def places(self) -> dict[Run, str]:
-        return {run: f"GPU {','.join(job.gpus)}" if job.gpus else "" for run, job in self._started.items()}
+    def submit(self, jobs: Sequence[Job]) -> list[_Entry]:
+        # Like `onward eval`, a program runs beside whatever trains.
+        self._waiting = [_Entry(job, _need(job.ranks, "cpu" if job.program else job.device)) for job in jobs]
+        needs = [entry.need for entry in self._waiting]
+        limits = jobs[0].settings.runs_per_gpu, jobs[0].settings.max_parallel
+        self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)
+        return list(self._waiting)
+
+    def state(self, handle: _Entry, directory: Path) -> State:
+        if time.monotonic() - self._advanced > _ADVANCE_SECONDS:
+            ended = [entry for entry, process in self._started.items() if process.poll() is not None]
+            for entry in ended:
+                self._collect(entry, self._started.pop(entry).returncode)
+            if not signals.pending() and (ended or time.monotonic() - self._tried > _RETRY_SECONDS):
+                self._start_what_fits()
+            self._advanced = time.monotonic()
+        return handle.state
+
+    def cancel(self, handles: Sequence[_Entry]) -> None:
+        for entry in handles:
+            if entry in self._started:
+                self._started[entry].send_signal(signals.pending() or signal.SIGTERM)
+            elif entry.state == "queued":
+                entry.state = "cancelled"
+        self._waiting = [entry for entry in self._waiting if entry.state == "queued"]
 
     def _start_what_fits(self) -> None:
         self._tried = time.monotonic()
         unmet = set()
-        for run, need in list(self._waiting.items()):
-            if need in unmet or (gpus := self.pool.lease(need)) is None:
-                unmet.add(need)
-                continue
-            del self._waiting[run]
-            # While it waited, someone may have stopped it, and even resumed it elsewhere.
-            if run.stop_request.exists() or not outcomes.holds_ticket(run.read()):
-                self.pool.release(need, gpus)
+        for entry in self._waiting:
+            if entry.need in unmet or (gpus := self._pool.lease(entry.need)) is None:
+                unmet.add(entry.need)
+            elif entry.job.run.stop_request.exists():
+                self._pool.release(entry.need, gpus)
+                entry.state = "cancelled"
             else:
-                self._started[run] = _Started(need, gpus, self._submit(run, need.ranks, gpus))
+                entry.gpus = gpus
+                self._started[entry] = self._start(entry.job, gpus)
+                entry.state = "running"
+        self._waiting = [entry for entry in self._waiting if entry.state == "queued"]
         if self._waiting and not self._started:
-            self._waiting = {
-                run: need for run, need in self._waiting.items() if not run.stop_request.exists()
-            }
+            self.cancel([entry for entry in self._waiting if entry.job.run.stop_request.exists()])
             if not self._said_waiting:
                 self._said_waiting = True
-                log.info(devices.ALL_TAKEN)
+                log.info(_ALL_TAKEN)
 
-    def _submit(self, run: Run, ranks: int, gpus: list[str]) -> executors.LocalJob:
-        disk.make_folder(run.logs)
-        variables = {
-            # These two are changed on the way to the supervisor: below, and by the executor.
-            "PYTHONPATH": os.environ.get("PYTHONPATH"),
-            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"),
-            **devices.showing(gpus),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self.pool.threads),
-        }
-        path = [*run.frozen_path(), *filter(None, [os.environ.get("PYTHONPATH")])]
-        supervise = partial(local_job.supervise, run, ranks, variables, os.getpid(), self._pause)
-        return executors.LocalJob(
-            supervise, {**os.environ, "PYTHONPATH": os.pathsep.join(path)}, self._folder
-        )
+    def _start(self, job: Job, gpus: list[str]) -> "subprocess.Popen[bytes]":
+        threads = os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads)
+        with ExitStack() as stack, signals.blocked():  # until the job can pass them on
+            output = None
+            if not job.program:
+                disk.make_folder(job.run.logs)
+                output = stack.enter_context(
+                    disk.writing(job.run.logs, lambda: output_file(job, 0).open("ab"))
+                )
+            # In a session of its own, so that it hears of a Ctrl-C once, from `cancel`.
+            return subprocess.Popen(
+                job.command,
+                env={**os.environ, **devices.showing(gpus), "OMP_NUM_THREADS": threads},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
 
-    def _collect(self, run: Run, started: _Started) -> None:
-        self.pool.release(started.need, started.gpus)
-        if (code := started.job.result()) is not None:
-            self.codes.append(code)
+    def _collect(self, entry: _Entry, code: int) -> None:
+        self._pool.release(entry.need, entry.gpus)
+        entry.state = code
+        job = entry.job
+        if job.program or not outcomes.holds_ticket(record := job.run.read(), pid=job.owner.pid):
             return
-        with disk.writing(run.logs, lambda: local_job.output_file(run, 0).open("ab")) as output:
-            output.write(started.job.output().encode())
-        error = "The process that watched over the ranks died, and they with it."
-        outcomes.record_crash(run, error, ranks=started.need.ranks, transient=True)
+        abandoned = record.status in ("queued", "running") and (code < 0 or not job.run.writer_lock.is_held())
+        if abandoned:
+            error = "The process that watched over the ranks died, and they with it."
+            outcomes.record_crash(job.run, error, ranks=job.ranks, transient=True)
+            if (
+                job.retries is not None and not signals.pending() and code < 0
+            ):  # the next one counts the starts
+                entry.state = "queued"
+                self._waiting.insert(0, entry)
+
+
+def _need(ranks: int, device: str) -> devices.Need:
+    available = len(devices.gpus()) if devices.wants_gpus(device) else 0
+    if 0 < available < ranks:
+        raise InputError(
+            f"launcher.ranks={ranks} needs a GPU each, and {available} can be seen. "
+            "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
+    return devices.Need(ranks, ranks if available else 0)

@@ -1,13 +1,13 @@
 """The batch script, and the options that it is submitted with."""
 
+import base64
 import json
 import logging
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from onward import signals
 from onward.config import fields
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
+from onward.launch.supervisor import Job
 from onward.retrying import backoff, tries
-from onward_launchers import executors, rank, scontrol, srun
+from onward_launchers import scontrol, srun
 
 log = logging.getLogger("onward.launchers")
 
@@ -39,6 +40,7 @@ _RESERVED = {
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
 _GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", *_GPU_LISTS)
+_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey", "clusters")
 _LOGIN_PATIENCE = 120  # seconds, for a controller that is away
 
@@ -122,118 +124,106 @@ def _memory(size: str) -> str:
     return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
 
 
-def setup_lines(settings: LauncherSettings) -> list[str]:
-    return [
-        f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
-        for n, line in enumerate(settings.setup, 1)
+def backlog_folder(job: Job) -> Path | None:
+    name = f"{job.owner.pid}_{job.owner.pid_started:.0f}"
+    return job.directory.parent / ".backlog" / name if job.in_sweep else None
+
+
+def _parameters(jobs: Sequence[Job], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """submitit's. `changes` are sbatch's options, of which None removes one, and an array's `throttle`."""
+    settings = jobs[0].settings
+    options = {**_options(settings, jobs[0].name), **changes}
+    return {
+        "nodes": settings.nodes,
+        "time": settings.time_minutes,
+        "signal_delay_s": settings.warning_seconds,
+        "map_count": len(jobs) if len(jobs) > 1 else None,
+        "array_parallelism": options.pop("throttle", settings.max_parallel or len(jobs)),
+        "additional_parameters": {key: value for key, value in options.items() if value is not None},
+    }
+
+
+def _body(jobs: Sequence[Job]) -> str:
+    """Of one job, or of an array of jobs that differ only in their directories."""
+    job = jobs[0]
+    defaults = fields.defaults(LauncherSettings)
+    chosen = {key: value for key in defaults if (value := getattr(job.settings, key)) != defaults[key]}
+    lines = [
+        "onward_runs=(",
+        *(f"  {shlex.quote(str(each.directory))}" for each in jobs),
+        ")",
+        "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
+        "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
     ]
+    if backlog := backlog_folder(job):  # a requeued job may have moved on to another run
+        lines.append(f'onward_moved={shlex.quote(str(backlog))}"/job_$onward_job"')
+        lines.append('[[ -f $onward_moved ]] && onward_run=$(<"$onward_moved")')
+    lines += [
+        'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
+        f"cd {shlex.quote(str(job.workdir))} || exit 1",
+        "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
+        *(
+            f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
+            for n, line in enumerate(job.settings.setup, 1)
+        ),
+        # As arguments, the settings would show in `ps`, with any secret that they hold.
+        f"onward_input={shlex.quote(json.dumps([chosen, job.describe()], ensure_ascii=False))}",
+        f'exec {shlex.join(job.command)} "$onward_run" <<<"$onward_input $onward_environment"',
+    ]
+    return "\n".join(lines)
 
 
-@dataclass(frozen=True)
-class Script:
-    """All that the batch script holds, but for its runs."""
+def read_input(directory: str, given: bytes) -> tuple[Job, dict[str, str]]:
+    """What the batch script passes on: the job, and its environment from before `launcher.setup`."""
+    text = os.fsdecode(given)
+    (chosen, description), end = json.JSONDecoder().raw_decode(text)
+    settings = LauncherSettings(**{**fields.defaults(LauncherSettings), **chosen})
+    entries = os.fsdecode(base64.b64decode(text[end:])).split("\0")
+    variables = {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    return Job.from_description(directory, settings, description), variables
 
-    settings: LauncherSettings
-    name: str
-    launch_dir: Path
-    python_path: list[str]
-    submitter: int  # the process that queued the runs
-    backlog: Path | None = None
 
-    def parameters(self, count: int, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """`changes` are sbatch's options, of which None removes one, and an array's `throttle`."""
-        options = {**_options(self.settings, self.name), **changes}
-        return {
-            "nodes": self.settings.nodes,
-            "time": self.settings.time_minutes,
-            "signal_delay_s": self.settings.warning_seconds,
-            "map_count": count if count > 1 else None,
-            "array_parallelism": options.pop("throttle", self.settings.max_parallel or count),
-            "additional_parameters": {key: value for key, value in options.items() if value is not None},
-        }
+def script(jobs: Sequence[Job]) -> str:
+    from onward_launchers import submitit_adapter
 
-    def command(self, runs: list[str]) -> str:
-        settings = self.settings
-        supervisor = rank.python("from onward_launchers.slurm_job import main; main()", self.python_path)
-        arguments = f'"$onward_run" {settings.tasks_per_node} {settings.retries} {self.submitter}'
-        moved_on = []
-        if self.backlog:
-            arguments += ' "$onward_backlog"'
-            moved_on = [
-                f"onward_backlog={shlex.quote(str(self.backlog))}",
-                '[[ -f $onward_backlog/job_$onward_job ]] && onward_run=$(<"$onward_backlog/job_$onward_job")',
-            ]
-        defaults = fields.defaults(LauncherSettings)
-        chosen = {key: value for key, value in asdict(settings).items() if value != defaults[key]}
-        lines = [
-            "onward_runs=(",
-            *(f"  {shlex.quote(run)}" for run in runs),
-            ")",
-            "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
-            "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
-            *moved_on,
-            'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
-            f"cd {shlex.quote(str(self.launch_dir))} || exit 1",
-            "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
-            *setup_lines(settings),
-            # As arguments, the settings would show in `ps`, with any secret that they hold.
-            f"onward_settings={shlex.quote(json.dumps(chosen, ensure_ascii=False))}",
-            f'exec {shlex.join(supervisor)} {arguments} <<<"$onward_settings $onward_environment"',
-        ]
-        return "\n".join(lines)
+    return submitit_adapter.batch_script(_body(jobs), _parameters(jobs, {}))
 
-    def submit(
-        self,
-        runs: list[str],
-        changes: Mapping[str, Any],
-        variables: Mapping[str, str],
-        patience: float | None,
-    ) -> tuple[list[str], str | None]:
-        """Queue one job, or an array of them. Returns each run's job id, and their cluster.
 
-        A try that timed out may have queued a job too. Only one of the two will hold the run's ticket.
-        """
-        return self.submit_command(self.command(runs), len(runs), changes, variables, patience)
+def submit(
+    jobs: Sequence[Job], changes: Mapping[str, Any], variables: Mapping[str, str], *, in_job: bool
+) -> tuple[list[str], str | None]:
+    """Queue one job, or an array of them. Returns their ids, and their cluster.
 
-    def submit_command(
-        self,
-        command: str,
-        count: int,
-        changes: Mapping[str, Any],
-        variables: Mapping[str, str],
-        patience: float | None,
-    ) -> tuple[list[str], str | None]:
-        exported = _variables(self.settings, variables)
-        for _ in tries(backoff(patience or _LOGIN_PATIENCE)):
-            try:
-                job, cluster = executors.sbatch(
-                    command, self.parameters(count, changes), exported, self.launch_dir
-                )
-                return [job] if count == 1 else [f"{job}_{index}" for index in range(count)], cluster
-            except executors.RefusedError as error:
-                lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
-                reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
-            if "requeu" in reason.lower() and "requeue" not in changes:
-                changes = {**changes, "requeue": None}
-            elif not scontrol.is_away(reason):
-                cure = "Correct the launcher's settings; launcher.dry_run=true shows the script."
-                if is_full(reason):
-                    cure = "Launch again when one of your jobs has ended."
-                raise RefusedError(f"sbatch refused the job: {reason}. {cure}")
-            elif signals.pending() and not patience:
-                break
-            else:
-                log.warning("SLURM's controller does not answer. Trying again.")
-        raise InputError(
-            f"sbatch could not submit the job: {reason}. Try again when `scontrol ping` succeeds."
-        )
+    A try that timed out may have queued a job too. Only one of the two will hold the run's ticket.
+    """
+    from onward_launchers import submitit_adapter
+
+    exported = _variables(jobs[0].settings, variables)
+    for _ in tries(backoff(scontrol.JOB_PATIENCE if in_job else _LOGIN_PATIENCE)):
+        try:
+            parameters = _parameters(jobs, changes)
+            number, cluster = submitit_adapter.sbatch(_body(jobs), parameters, exported, jobs[0].workdir)
+            return [number] if len(jobs) == 1 else [f"{number}_{n}" for n in range(len(jobs))], cluster
+        except submitit_adapter.RefusedError as error:
+            lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
+            reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
+        if "requeu" in reason.lower() and "requeue" not in changes:
+            changes = {**changes, "requeue": None}
+        elif not scontrol.is_away(reason):
+            cure = "Correct the launcher's settings; launcher.dry_run=true shows the script."
+            if is_full(reason):
+                cure = "Launch again when one of your jobs has ended."
+            raise RefusedError(f"sbatch refused the job: {reason}. {cure}")
+        elif signals.pending() and not in_job:
+            break
+        else:
+            log.warning("SLURM's controller does not answer. Trying again.")
+    raise InputError(f"sbatch could not submit the job: {reason}. Try again when `scontrol ping` succeeds.")
 
 
 def is_full(reason: str) -> bool:
     """Whether sbatch refused a job for the number of jobs in the queue, and not for what it asks for."""
-    if named := re.findall(
-        r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+", reason
-    ):  # then the text that follows is vague
+    if named := re.findall(r"\b(?:QOS|Assoc)(?:Max|Min|Grp)\w+", reason):  # the text after it is vague
         return any("Submit" in name for name in named)
     return bool(re.search(r"(?i)submit ?(job|limit)|too many|temporarily|job ?count", reason))
 
@@ -253,13 +243,6 @@ def could_run(settings: LauncherSettings, variables: Mapping[str, str], excluded
     return answer.returncode == 0 or is_full(answer.stderr)
 
 
-def preview(settings: LauncherSettings, count: int) -> str:
-    runs = [f"SWEEP_DIR/run_{index}" for index in range(count)] if count > 1 else ["RUN_DIR"]
-    backlog = Path("SWEEP_DIR/.backlog/LAUNCH") if count > 1 else None
-    script = Script(settings, "RUN_NAME", Path.cwd(), ["FROZEN_CODE"], os.getpid(), backlog)
-    return executors.batch_script(script.command(runs), script.parameters(count, {}))
-
-
 def _variables(settings: LauncherSettings, variables: Mapping[str, str]) -> dict[str, str]:
     """The launching environment, less what describes a job that we are in or would overrule the script."""
     options = _options(settings, "onward")
@@ -268,5 +251,5 @@ def _variables(settings: LauncherSettings, variables: Mapping[str, str]) -> dict
     return {
         name: value
         for name, value in variables.items()
-        if name in kept or not (name.startswith(dropped) or name in rank.VARIABLES)
+        if name in kept or not (name.startswith(dropped) or name in _OF_A_RANK)
     }

@@ -1,83 +1,126 @@
-"""Submits runs to SLURM, and waits for them if asked to."""
+"""The launcher for a SLURM cluster.
+
+A handle is a job as `sbatch --parsable` gives it, or the backlog in which a run waits for one.
+"""
 
 import logging
 import os
-import shlex
 import tempfile
-import time
-from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from onward import signals
-from onward.config.launcher import LauncherSettings
+from onward.config.schema import Settings
 from onward.errors import InputError
-from onward.run import status
-from onward.run.backlog import Contents
+from onward.launch import outcomes
+from onward.launch.supervisor import Job
 from onward.run.directory import Run
-from onward.run.record import Record
-from onward_launchers import outcomes, sbatch, scontrol
-from onward_launchers.submitter import Submitter, forget_ended
+from onward.run.status import State, has_ended
+from onward_launchers import sbatch, scontrol, slurm_job
+from onward_launchers.backlog import Backlog, Contents, Submitter
 
 log = logging.getLogger("onward.launchers")
 
-_POLL_SECONDS = 0.5
 
+class Slurm:
+    """Remembers what the queue has answered, so one that follows a job makes another from time to time."""
 
-def launch(runs: list[Run], settings: LauncherSettings, *, wait: bool) -> int:
-    batches: dict[tuple[object, ...], list[Run]] = defaultdict(list)
-    for run in runs:
-        batches[run.path.parent, run.launch_dir(), tuple(run.frozen_path())].append(run)
-    placed: set[Run] = set()
-    try:
-        for members in batches.values():
+    spans_nodes = True
+
+    def __init__(self) -> None:
+        self._listing = scontrol.Listing()
+        self._backlogs: dict[Path, bool] = {}
+
+    def check(self, settings: Settings) -> None:
+        sbatch.check(settings.launcher)
+
+    def script(self, jobs: Sequence[Job]) -> str:
+        return sbatch.script([slurm_job.in_batch_script(job) for job in jobs])
+
+    def submit(self, jobs: Sequence[Job]) -> list[str | None]:
+        """A run's ticket is kept here and by its jobs, since it may move from one to another."""
+        jobs = [slurm_job.in_batch_script(job) for job in jobs]
+        settings = jobs[0].settings
+        if jobs[0].program:
+            return [_submit_program(job) for job in jobs]
+        for _, batch in groupby(jobs, lambda job: (job.directory.parent, job.workdir)):
             if not signals.pending():
-                placed.update(_submit(members, settings))
-    finally:
-        outcomes.withdraw([run for run in runs if run not in placed])
-    if len(placed) < len(runs) and signals.pending():
-        return 128 + signals.pending()
-    if settings.gpus is None and not any(key.startswith(("gpu", "gres")) for key in settings.sbatch):
-        log.info(f"No GPUs were asked for. launcher.gpus={settings.tasks_per_node} would give each rank one.")
-    home = Run(os.path.commonpath([run.path for run in runs]))
-    _warn_if_not_shared(home.path)
-    where = shlex.quote(str(home))
-    if not wait:
-        log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
-        return 0
-    if not _wait(runs):
-        log.info(f"No longer waiting, but the jobs go on. `onward stop {where}` ends them.")
-        return 128 + signals.pending()
-    queue = status.Queue()
-    codes = [record_job_exit(run, _job(run.read()), queue) for run in runs]
-    records = [run.read() for run in runs]
-    return 2 if codes == [2] and not records[0].sweep else outcomes.exit_code(records)
+                _submit_runs(list(batch))
+        if settings.gpus is None and not any(key.startswith(("gpu", "gres")) for key in settings.sbatch):
+            log.info(
+                f"No GPUs were asked for. launcher.gpus={settings.tasks_per_node} would give each rank one."
+            )
+        _warn_if_not_shared(jobs[0].directory)
+        return [ticket.handle if (ticket := job.run.read().ticket) else None for job in jobs]
+
+    def state(self, handle: str, directory: Path) -> State | None:
+        run = Run(directory)
+        if Backlog.is_handle(handle):
+            waits = not run.stop_request.exists() and self._has_jobs(Backlog(directory.parent / handle), run)
+            return "queued" if waits else "cancelled"
+        job, cluster = _parse(handle)
+        state = self._listing.state(job, cluster, directory)
+        never_started = state == "ended" and not outcomes.slurm_log(run, job).exists()
+        return "cancelled" if never_started else state
+
+    def _has_jobs(self, backlog: Backlog, run: Run) -> bool:
+        if backlog.path not in self._backlogs:
+            jobs = backlog.read().jobs.items()
+            states = (self._listing.state(name, job.cluster, run.path, job.time) for name, job in jobs)
+            self._backlogs[backlog.path] = not all(map(has_ended, states))
+        return self._backlogs[backlog.path]
+
+    def cancel(self, handles: Sequence[str]) -> None:
+        jobs = dict(_parse(handle) for handle in handles if not Backlog.is_handle(handle))
+        for cluster in set(jobs.values()):
+            scontrol.cancel([job for job in jobs if jobs[job] == cluster], only_pending=True, cluster=cluster)
+
+    def explain(self, handle: str, directory: Path) -> str:
+        job, cluster = _parse(handle)
+        if not (output := outcomes.slurm_log(Run(directory), job)).exists():
+            return (
+                f"SLURM job {job} could not see {directory}. Set run.root to a folder that all nodes share."
+            )
+        state = scontrol.show(job, cluster=cluster).get("JobState", "gone")
+        return f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
 
 
-def _submit(runs: list[Run], settings: LauncherSettings) -> list[Run]:
-    """Returns the runs that now have a job, or a place in the backlog."""
-    submitter = Submitter(settings, runs[0], dict(os.environ), in_job=False)
+def _parse(handle: str) -> tuple[str, str | None]:
+    job, _, cluster = handle.partition(";")
+    return job, cluster or None
+
+
+def _submit_program(job: Job) -> str:
+    (number,), cluster = sbatch.submit([job], {}, os.environ, in_job=False)
+    log.info(f"Submitted SLURM job {number}. Its log is {outcomes.slurm_log(job.run, number)}")
+    return f"{number};{cluster}" if cluster else number
+
+
+def _submit_runs(jobs: list[Job]) -> None:
+    """Give each run a job, or a place in the backlog."""
+    submitter = Submitter(jobs[0], dict(os.environ), in_job=False)
     if (backlog := submitter.backlog) is None:
-        for run in runs:
-            submitter.submit([run], Contents())
-        return runs
-    waiting = [run.path.name for run in runs]
+        for job in jobs:
+            submitter.submit([job.run], Contents())
+        return
+    waiting = [job.directory.name for job in jobs]
     with backlog.editing() as contents:
-        forget_ended(contents)
+        contents.forget_ended()
         try:
             submitter.fill(waiting, contents)
         except InputError as error:
             full = isinstance(error, sbatch.RefusedError) and sbatch.is_full(str(error))
-            if not submitter.submitted and not (full and contents.jobs):
+            if len(waiting) == len(jobs) and not (full and contents.jobs):
                 raise
         if not waiting or signals.pending():
-            return submitter.submitted
+            return
         for run in map(backlog.run, waiting):
             with run.editing() as record:
-                if record.ticket and outcomes.holds_ticket(record):
+                if record.ticket and outcomes.holds_ticket(record, pid=jobs[0].owner.pid):
                     record.ticket.backlog = backlog.path.name
         contents.waiting.setdefault(submitter.batch, []).extend(waiting)
     log.info(f"{len(waiting)} more do not fit the site's limits yet. The jobs will launch them as they end.")
-    return runs
 
 
 def _warn_if_not_shared(path: Path) -> None:
@@ -88,65 +131,3 @@ def _warn_if_not_shared(path: Path) -> None:
                 "If the jobs end without a log, set run.root to a folder that all nodes share."
             )
             return
-
-
-def _wait(runs: list[Run]) -> bool:
-    """False if a signal ended the wait. Only the queue knows when a job is over: a failure may be retried."""
-    from onward_launchers.progress import Board
-
-    left = list(runs)
-    queue = status.Queue()
-    was_over = False
-    with Board(runs) as board:
-        while left and not signals.pending():
-            records = {run: run.read() for run in left}
-            board.update({run: f"job {job}" if (job := _job(each)) else "" for run, each in records.items()})
-            over = all(
-                record.status in ("finished", "pruned", "failed", "paused") for record in records.values()
-            )
-            if over and not was_over:
-                queue.expect_change()
-            was_over = over
-            if queue.refresh():
-                with signals.blocked():
-                    left = [run for run in left if _goes_on(run, records[run], queue)]
-                    # The last job of a rung submits the survivors before it ends.
-                    left = left or [run for run in runs if _goes_on(run, run.read(), queue)]
-            time.sleep(_POLL_SECONDS * (1 + len(left) / 100) if left else 0)
-    return not left
-
-
-def _job(record: Record) -> str | None:
-    """The run's job, unless it has since been launched by another process."""
-    return record.ticket.slurm_job if record.ticket and record.ticket.pid == os.getpid() else None
-
-
-def _goes_on(run: Run, record: Record, queue: status.Queue) -> bool:
-    ticket = record.ticket
-    if ticket is None or ticket.pid != os.getpid():
-        return False
-    if ticket.slurm_job:
-        alive = queue.state_of(run, ticket) != "GONE"
-    else:
-        alive = record.status == "queued" and queue.will_launch(run, ticket)
-    return alive or run.read().ticket != ticket  # it may have just moved to another job
-
-
-def record_job_exit(run: Run, job: str | None, queue: status.Queue | None = None) -> int:
-    """Explain a job that left the queue without recording how it ended. Returns its exit code."""
-    record = run.read()
-    if record.status in ("finished", "pruned", "paused") or not outcomes.holds_ticket(record, job):
-        return 0
-    if job is None or status.read(run, record, queue) == "paused":
-        outcomes.withdraw([run], job)
-        return 0
-    assert record.ticket
-    fields = scontrol.show(job, cluster=record.ticket.cluster)
-    if record.status != "failed":
-        error = f"SLURM job {job} could not see {run.path}. Set run.root to a folder that all nodes share."
-        if (output := outcomes.slurm_log(run, job)).exists():
-            state = fields.get("JobState", "gone")
-            error = f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
-        log.error(error)
-        outcomes.record_crash(run, error, slurm_job=job, transient=True)
-    return int(fields.get("ExitCode", "1").partition(":")[0])

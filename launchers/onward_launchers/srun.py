@@ -11,8 +11,9 @@ from typing import Any
 from onward import signals
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward.run.directory import Run
-from onward_launchers import environment, outcomes, rank, scontrol
+from onward.launch import outcomes, ranks, supervisor
+from onward.launch.supervisor import Job
+from onward_launchers import scontrol, slurm_task
 
 # The options on which the ranks' meeting, saving and logs rest, each with what to use instead.
 _RESERVED = {
@@ -84,19 +85,18 @@ def _words(given: Any, key: str) -> list[str]:
         raise InputError(f"{key}={given} cannot be split into words: {error}. Write it as a list.") from None
 
 
-def start(run: Run, settings: LauncherSettings, port: int) -> "subprocess.Popen[bytes]":
-    task = rank.command("enter_slurm_task()", run.frozen_path(), str(run.path))
-    return start_task(task, settings, port)
-
-
-def start_task(task: list[str], settings: LauncherSettings, port: int) -> "subprocess.Popen[bytes]":
+def start(job: Job, command: list[str], port: int) -> "subprocess.Popen[bytes]":
     """Start the ranks, from inside their job. They meet at `port` on the first node."""
+    settings = job.settings
+    program = "" if command[0] == sys.executable else command[0]  # a container has its own Python
+    run = "" if job.program else str(job.directory)
+    task = supervisor.python(slurm_task.enter_slurm_task, job.code, run, program, *command[1:])
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.tasks_per_node)
     leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
-    variables = environment.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
+    variables = ranks.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
     if variables.get("SLURM_GPU_BIND") == "none":
         # An unbound step is not told its GPUs at all. One that asks for none by the task gets the job's.
         for name in ("GPU_BIND", "GPUS_PER_TASK", "TRES_BIND", "TRES_PER_TASK"):
@@ -106,9 +106,9 @@ def start_task(task: list[str], settings: LauncherSettings, port: int) -> "subpr
         own.append(f"--cpus-per-task={cpus}")
     if settings.python or settings.srun:
         task = ["/bin/sh", "-c", _SHELL, "launcher.python", os.getcwd(), *python(settings), *task[1:]]
-    command = ["srun", *own, *options(settings), *task]
+    words = ["srun", *own, *options(settings), *task]
     # In a session of its own, srun is spared what `scancel --full` sends to the script's group.
-    return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(words, env=variables, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
 def refusal(code: int, output: Path) -> str | None:

@@ -20,8 +20,8 @@ import updates
 import workloads
 from players import HERE, ONWARD, Player, peer, project, table, training
 
+from onward.launch.ranks import reserved_port
 from onward.run import journal
-from onward_launchers.environment import reserved_port
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in ("MLFLOW_TRACKING_URI", "ONWARD_RUNS", "PYTHONDONTWRITEBYTECODE"):

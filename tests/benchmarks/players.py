@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from onward_launchers.environment import for_ranks, reserved_port
+from onward.launch.ranks import for_ranks, reserved_port
 
 HERE = Path(__file__).parent
 ONWARD = [sys.executable, "-m", "onward"]

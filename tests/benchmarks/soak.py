@@ -144,7 +144,9 @@ class Soak:
         if self.part != "supervised":
             return "a rank", self.chance.choice(started).pid
         ranks = [
-            each for each in others if "hold_lifeline" in command_of(each) and os.getsid(each.pid) == each.pid
+            each
+            for each in others
+            if "onward.job.__main__" in command_of(each) and os.getsid(each.pid) == each.pid
         ]
         if not ranks:  # a disk error has ended it
             return "the launcher", started[0].pid

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onward_launchers.environment import reserved_port
+from onward.launch.ranks import reserved_port
 
 RECIPES = ["language", "vision", "adversarial"]
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hooks")]  # grouped so that the runs are trained once

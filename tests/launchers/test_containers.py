@@ -9,7 +9,7 @@ import pytest
 from onward.config.fields import fill
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
-from onward_launchers import launch, srun
+from onward_launchers import sbatch, srun
 
 SUBMIT = ("train", "experiment=gated", "launcher=slurm", "run.dir=out")
 ODD = """a b 'c' "d" $HOME $(id) `id` 100%j #e"""
@@ -61,7 +61,7 @@ def test_python_is_a_line_a_list_or_a_path_with_spaces(tmp_path, monkeypatch):
 )
 def test_what_srun_cannot_take_is_refused_before_queueing(values, message):
     with pytest.raises(InputError, match=message):
-        launch.check(settings(**values))
+        sbatch.check(settings(**values))
 
 
 @on_the_cluster
@@ -77,7 +77,7 @@ def test_ranks_run_in_a_wrapper_save_through_it_and_get_the_users_text_as_typed(
         "srun": {"job-name": ODD, "chdir": "/"},
         "sbatch": {"comment": ODD},
     }
-    (gated.path / "conf/launcher").mkdir()
+    (gated.path / "conf/launcher").mkdir(exist_ok=True)
     (gated.path / "conf/launcher/site.yaml").write_text(json.dumps(site))
     name = "out 'a' $b %j\nc"
     words = ("launcher=site", "launcher.nodes=2", f'run.dir="{name}"', "hooks.gate.steps=[7]")

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward_launchers import devices
-from onward_launchers.devices import Need, Pool
+from onward.launch import devices
+from onward.launch.devices import Need, Pool
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import socket
 from contextlib import ExitStack
 
-from onward_launchers.environment import reserved_port
+from onward.launch.ranks import reserved_port
 
 
 def test_jobs_that_start_together_never_share_a_port_and_can_listen_on_theirs():

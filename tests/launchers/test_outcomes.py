@@ -1,8 +1,8 @@
 import pytest
 
+from onward.launch import outcomes
 from onward.run import creation
 from onward.run.record import Attempt
-from onward_launchers import outcomes
 
 
 def make(path, status, **details):

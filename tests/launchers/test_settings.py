@@ -1,18 +1,33 @@
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from onward.config import yaml_files
 from onward.config.fields import fill
 from onward.config.launcher import LauncherSettings
+from onward.config.schema import Settings
 from onward.errors import InputError
+from onward.launch import devices, launcher
 from onward.run import creation
-from onward_launchers import devices, launch, sbatch
+from onward_launchers import sbatch
 
 
 def settings(**values):
     return fill(LauncherSettings, values, "launcher.")
+
+
+def whole(chosen, device="auto"):
+    return replace(fill(Settings, {"device": device}), launcher=chosen)
+
+
+def check(chosen, device="auto"):
+    launcher.check([whole(chosen, device)], sweep=False)
+
+
+def script_of(chosen, count):
+    return launcher.scripts([whole(chosen)] * count)[0]
 
 
 def directives(script):
@@ -72,25 +87,25 @@ def test_the_default_warning_fits_a_short_limit(values, seconds):
 )
 def test_settings_that_cannot_work_are_refused(values, message):
     with pytest.raises(InputError, match=message):
-        launch.check(settings(**{"kind": "slurm", "dry_run": True, **values}))
+        check(settings(**{"kind": "slurm", "dry_run": True, **values}))
 
 
 def test_only_a_dry_run_works_without_slurm(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="sbatch"):
-        launch.check(settings(kind="slurm"))
+        check(settings(kind="slurm"))
     dry = settings(kind="slurm", dry_run=True)
-    launch.check(dry)
-    assert "--nodes=1" in directives(launch.script(dry, 1))
+    check(dry)
+    assert "--nodes=1" in directives(script_of(dry, 1))
     assert not list(tmp_path.iterdir())
 
 
 def test_more_ranks_than_gpus_are_refused_unless_the_run_is_on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    launch.check(settings(ranks=2))
-    launch.check(settings(ranks=3), device="cpu")
+    check(settings(ranks=2))
+    check(settings(ranks=3), device="cpu")
     with pytest.raises(InputError, match="2 can be seen"):
-        launch.check(settings(ranks=3))
+        check(settings(ranks=3))
 
 
 def test_every_setting_reaches_the_script():
@@ -111,7 +126,7 @@ def test_every_setting_reaches_the_script():
         max_parallel=3,
         sbatch={"exclusive": True, "contiguous": False, "mail_type": "ALL", "exclude": ["a", "b"]},
     )
-    assert directives(launch.script(chosen, 10)) == {
+    assert directives(script_of(chosen, 10)) == {
         "--nodes=2",
         "--ntasks-per-node=4",
         "--gres=gpu:a100:4",
@@ -139,7 +154,7 @@ def test_a_failing_setup_line_ends_the_script_and_is_named(tmp_path, monkeypatch
     folder = tmp_path / "it's $(here)"
     (folder / "RUN_DIR/logs").mkdir(parents=True)
     monkeypatch.chdir(folder)
-    script = launch.script(settings(kind="slurm", setup=["A='x y'", 'echo "$A"', "false", "echo late"]), 1)
+    script = script_of(settings(kind="slurm", setup=["A='x y'", 'echo "$A"', "false", "echo late"]), 1)
     done = subprocess.run(["bash"], input=script, text=True, env={**os.environ, "SLURM_JOB_ID": "7"})
     assert done.returncode == 1
     assert (
@@ -149,7 +164,7 @@ def test_a_failing_setup_line_ends_the_script_and_is_named(tmp_path, monkeypatch
 
 def test_the_site_profile_holds_only_settings(request):
     profile = yaml_files.load(request.config.rootpath / "slurm/site.yaml")
-    script = launch.script(settings(**{**profile, "gpus": profile["ranks"]}), 1)
+    script = script_of(settings(**{**profile, "gpus": profile["ranks"]}), 1)
     assert {"--gres=gpu:1", "--time=240"} <= directives(script)
 
 
@@ -166,12 +181,12 @@ def test_the_site_profile_holds_only_settings(request):
 def test_gpus_that_would_stand_idle_are_warned_of(monkeypatch, values, idle):
     warnings = []
     monkeypatch.setattr(sbatch.log, "warning", warnings.append)
-    launch.check(settings(kind="slurm", dry_run=True, **values))
+    check(settings(kind="slurm", dry_run=True, **values))
     assert [f"so {idle} will stand idle" in text for text in warnings] == [True] * bool(idle)
 
 
 def test_gpus_per_task_leaves_the_ranks_in_sight_of_each_other():
-    script = launch.script(settings(kind="slurm", sbatch={"gpus-per-task": 1}), 1)
+    script = script_of(settings(kind="slurm", sbatch={"gpus-per-task": 1}), 1)
     assert "--gpu-bind=none" in directives(script)
 
 
@@ -194,8 +209,8 @@ def test_a_job_is_followed_to_the_cluster_that_sbatch_chose(tmp_path, monkeypatc
     (tmp_path / "sbatch").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("SBATCH_CLUSTERS", "cpu,gpu")
-    run = creation.create_run(tmp_path / "run", {"run": {"name": "toy"}})
-    assert launch.launch([run], settings(kind="slurm")) == 0
+    run = creation.create_run(tmp_path / "run", {"run": {"name": "toy"}, "launcher": {"kind": "slurm"}})
+    assert launcher.submit([run], sweep=False) == 0
     assert (run.read().ticket.slurm_job, run.read().ticket.cluster) == ("7", "gpu")
 
 
@@ -215,8 +230,8 @@ def test_automatic_ranks_follow_the_gpus_of_a_node(monkeypatch, values, ranks):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")  # the login node's
     monkeypatch.setattr(sbatch.log, "warning", pytest.fail)
     chosen = settings(kind="slurm", dry_run=True, ranks="Auto", **values)
-    launch.check(chosen)
-    assert f"--ntasks-per-node={ranks}" in directives(launch.script(chosen, 1))
+    check(chosen)
+    assert f"--ntasks-per-node={ranks}" in directives(script_of(chosen, 1))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from types import ModuleType
 import pytest
 
 from onward.errors import InputError
-from onward.launch import frozen_code
+from onward.launch import frozen_code, supervisor
 from onward.run import creation, source_files
 from onward.run.checkpoints import Checkpoint
 from onward.run.directory import Run, find_runs
-from onward_launchers import rank
 
 
 def write(root, contents):
@@ -33,7 +32,9 @@ def frozen(run):
 
 
 def evaluate(run, code):
-    return subprocess.check_output(rank.python(code, run.frozen_path()), text=True).strip()
+    """Under the path that a job has."""
+    *python, start = supervisor.python(os.getpid, run.frozen_path())
+    return subprocess.check_output([*python, f"{start}; {code}"], text=True).strip()
 
 
 @pytest.fixture

@@ -28,15 +28,13 @@ def test_a_run_is_failed_only_once_it_is_out_of_retries(gated, slurm, tmp_path):
 
 def test_a_prediction_is_waited_for_while_the_controller_is_away(gated, slurm):
     gated.onward("train", "experiment=gated", "duration=2", "run.dir=run")
-    gated.wrap("scontrol", f'"$real" "$@" || {{ echo >> {slurm.home}/unanswered; exit 1; }}')
     words = ["launcher=slurm", "launcher.wait=true", "+launcher.sbatch.hold=true"]
     waiting = gated.start("predict", "run", "out.jsonl", *words)
     job = next(line for line in waiting.stdout if "Submitted" in line).split()[3].rstrip(".")
-    unanswered = slurm.home / "unanswered"
-    unanswered.write_text("")
     slurm.controller("away")
     try:
-        gated.until(lambda: waiting.poll() is not None or len(unanswered.read_text()) > 2)
+        unanswered = (line for line in waiting.stdout if "squeue did not answer" in line)
+        assert next(unanswered) and next(unanswered)
     finally:
         slurm.controller("back")
     slurm.call("scontrol", "release", job)

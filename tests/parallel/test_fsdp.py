@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from onward_launchers.environment import reserved_port
+from onward.launch.ranks import reserved_port
 from support import assert_same, curves, weights
 
 HSDP = ["strategy=hsdp", "memory.shard_ranks=2", "memory.blocks=blocks.*"]

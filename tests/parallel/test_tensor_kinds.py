@@ -16,8 +16,8 @@ from onward.cli import arguments
 from onward.cli.results import export
 from onward.hooks.ema import EMA
 from onward.hooks.grad_norms import GradNorms
+from onward.launch.ranks import reserved_port
 from onward.model import precision
-from onward_launchers.environment import reserved_port
 from support import assert_same, curves, weights
 from support.layers import KINDS, Layer, Stack, around, mean_error, samples
 from support.training import Calls, fit, pause_at, paused

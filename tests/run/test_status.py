@@ -6,7 +6,7 @@ import pytest
 
 from onward.errors import InputError
 from onward.run import status, writer
-from onward.run.record import Attempt, Shrink, Trial
+from onward.run.record import Attempt, LaunchOwner, Shrink, Trial
 
 
 def put(run, stored, *, host="elsewhere", silence=0, job=None):
@@ -52,20 +52,19 @@ def test_the_queue_corrects_the_stored_status(run, squeue, stored, silence, in_s
 
 
 @pytest.mark.parametrize(
-    ("output", "expected"),
-    [
-        (None, "paused"),
-        ("SLURM job 7 starts on a\nJob 7 is requeued, to carry on from step 3.\n", "paused"),
-        ("Error: line 1 of launcher.setup failed.\n", "lost"),
-        ("Job 7 is requeued, to carry on from step 3.\nSLURM job 7 starts on a\n", "lost"),
-    ],
+    ("has_log", "requeued", "expected"),
+    [(False, False, "paused"), (True, True, "paused"), (True, False, "lost")],
 )
-def test_once_slurm_has_forgotten_a_job_its_log_tells_whether_it_was_waiting(run, squeue, output, expected):
+def test_once_slurm_has_forgotten_a_job_the_run_tells_whether_it_was_waiting(
+    run, squeue, has_log, requeued, expected
+):
     squeue("true")
     put(run, "queued", job="7")
-    if output:
+    with run.editing() as record:
+        record.ticket.requeued = requeued
+    if has_log:
         run.logs.mkdir(exist_ok=True)
-        (run.logs / "slurm_7.out").write_text(output)
+        (run.logs / "slurm_7.out").touch()
     assert status.read(run) == expected
 
 
@@ -77,7 +76,7 @@ def test_squeue_is_asked_for_one_users_jobs_on_the_runs_cluster(run, squeue):
     assert status.read(run) == "queued"
 
 
-def test_a_follower_asks_ever_less_often(squeue, tmp_path, monkeypatch):
+def test_a_follower_asks_ever_less_often(run, squeue, tmp_path, monkeypatch):
     squeue("echo 7 PENDING")
     now = 0
     monkeypatch.setattr(time, "time", lambda: now)
@@ -85,7 +84,7 @@ def test_a_follower_asks_ever_less_often(squeue, tmp_path, monkeypatch):
     asked = []
     for now in range(130):
         asked += [now] * queue.refresh()
-        assert queue.state("7") == "PENDING"
+        assert queue.state_of(run, LaunchOwner(0, "", 0, 0, "7")) == "queued"
     assert asked == [1, 3, 7, 15, 31, 63, 95, 127]
     assert len((tmp_path / "calls").read_text()) == 9
 
@@ -94,7 +93,7 @@ def test_a_job_that_is_newer_than_the_answer_is_not_taken_for_gone(run, squeue):
     squeue("true")
     queue = status.Queue()
     put(run, "queued", job="7")
-    assert queue.state("6") == "GONE"
+    assert status.has_ended(queue.state_of(run, LaunchOwner(0, "", 0, 0, "6")))
     with run.editing() as record:
         record.ticket.time = time.time()
     assert status.read(run, queue=queue) == "queued"

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward_launchers.environment import reserved_port
+from onward.launch.ranks import reserved_port
 from support import disk_faults, forking
 
 _context = multiprocessing.get_context("forkserver")

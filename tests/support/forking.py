@@ -16,9 +16,11 @@ def install():
         return
     from onward import terminal
     from onward.job import execution
+    from onward.launch import outcomes, supervisor
+    from onward.launch.ranks import ThisMachine
     from onward.run import files
     from onward.tracking import mirror
-    from onward_launchers import launch, outcomes
+    from onward_launchers import local
 
     chance = random.Random(os.environ["FORKED_RUNS"])
     writes = itertools.count(1)
@@ -29,17 +31,27 @@ def install():
             os.kill(os.getpid(), signal.SIGKILL)
         write_atomically(*arguments, **options)
 
-    def fork_each(runs, settings, wait=False):
-        files.write_atomically = write_atomically
-        for run in chance.sample(runs, len(runs)):
+    class Forking(ThisMachine):
+        def run_ranks(self, command, supervisor):
+            run = self._job.run
             sys.stdout.flush()
             if not (child := os.fork()):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-                os._exit(terminal.exit_code(lambda run=run: execution.execute(run)))
-            if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) < 0:
+                os._exit(terminal.exit_code(lambda: execution.execute(run)))
+            if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
                 outcomes.record_crash(run, "It was killed.", transient=True)
-        files.write_atomically = write_or_die
-        return outcomes.exit_code([run.read() for run in runs])
+            return code
 
-    launch.launch = fork_each
+    class Queue(local.LocalQueue):
+        def submit(self, jobs):
+            files.write_atomically = write_atomically
+            for job in chance.sample(jobs, len(jobs)):
+                supervisor.supervise(job, Forking(job))
+            files.write_atomically = write_or_die
+            return jobs
+
+        def state(self, handle, directory):
+            return "ended"
+
+    local.LocalQueue = Queue
     mirror.close_sweep = lambda path: None

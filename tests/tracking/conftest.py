@@ -20,6 +20,7 @@ from types import SimpleNamespace
 import pytest
 
 from onward.job import packaging
+from onward.launch.ranks import reserved_port
 from onward.run import creation, files, journal, status
 from onward.run.checkpoints import Checkpoint
 from onward.run.record import Attempt
@@ -28,7 +29,6 @@ from onward.tracking.copier import Activity
 from onward.tracking.mlflow import ui
 from onward.tracking.mlflow.destination import open_store
 from onward.tracking.syncing import Sync
-from onward_launchers.environment import reserved_port
 from support import toy_tracker, wait_for
 
 _MLFLOW_STATUSES = {

@@ -15,9 +15,9 @@ import torch
 
 import onward
 import support
+from onward.launch.ranks import reserved_port
 from onward.run.directory import Run
 from onward.tracking.mlflow import store as stores
-from onward_launchers.environment import reserved_port
 from support import curves, record, wait_for
 from support.commands import Project
 from support.pretrained import TEXTS, save_tiny_gpt2

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onward_launchers.environment import for_ranks, reserved_port
+from onward.launch.ranks import for_ranks, reserved_port
 
 SCRIPT = """
 import atexit, os, pathlib, sys, time, torch.distributed as dist

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from onward import capture
 from onward.errors import InputError
+from onward.launch.progress import Tail
 from onward.run import lifecycle, status
 from onward.run.directory import Run, find_runs
-from onward_launchers import scontrol
-from onward_launchers.logs import Tail
+from onward.run.record import LaunchOwner
 
 log = logging.getLogger(__name__)
 
@@ -56,54 +56,46 @@ def stop(arguments: Namespace) -> int:
     return 0
 
 
-def _job(run: Run, queue: status.Queue) -> str | None:
+def _job(run: Run, queue: status.Queue) -> LaunchOwner | None:
+    """The ticket that names the run's job, if it has one."""
     record = run.read()
-    if record.ticket and record.ticket.slurm_job:
-        return record.ticket.slurm_job
-    # A script submitted by hand leaves no ticket, and may have requeued itself.
-    job = record.attempts[-1].slurm_job if record.attempts else None
-    return job if job and queue.state(job) == "PENDING" else None
+    if record.ticket and record.ticket.handle:
+        return record.ticket
+    # A script submitted by hand leaves no handle, and may have requeued itself.
+    ticket = LaunchOwner(0, "", 0, 0, slurm_job=record.attempts[-1].slurm_job if record.attempts else None)
+    return ticket if queue.state_of(run, ticket) == "queued" else None
 
 
-def _cluster(run: Run) -> str | None:
-    ticket = run.read().ticket
-    return ticket.cluster if ticket else None
+def _is_in_queue(run: Run, ticket: LaunchOwner | None, queue: status.Queue) -> bool:
+    state = queue.state_of(run, ticket) if ticket else None
+    return state is not None and not status.has_ended(state)
 
 
 def _is_active(run: Run, queue: status.Queue) -> bool:
     try:
         now = status.read(run, queue=queue)
-        job = _job(run, queue)
+        # A paused or failed run whose job is still in the queue may be about to be requeued.
+        may_return = now not in ("finished", "pruned") and _is_in_queue(run, _job(run, queue), queue)
     except InputError as error:
         log.warning(error)
         return False
-    # A paused or failed run whose job is still in the queue may be about to be requeued.
-    in_queue = (
-        now not in ("finished", "pruned")
-        and job is not None
-        and queue.state(job, _cluster(run), run) not in (None, "GONE")
-    )
-    return now in ("running", "queued") or in_queue
+    return now in ("running", "queued") or may_return
 
 
 def _withdraw(runs: list[Run], queue: status.Queue) -> list[Run]:
     """Take out of their queues the runs that have not started. Returns those still to wait for."""
-    jobs = {each: _job(each, queue) for each in runs}
-    states = {each: queue.state(job, _cluster(each)) if job else None for each, job in jobs.items()}
-    pending = {str(jobs[each]): _cluster(each) for each in runs if states[each] == "PENDING"}
-    for cluster in set(pending.values()):
-        scontrol.cancel(
-            [job for job in pending if pending[job] == cluster], only_pending=True, cluster=cluster
-        )
+    jobs = {each: ticket for each in runs if (ticket := _job(each, queue))}
+    pending = {each: ticket for each, ticket in jobs.items() if queue.state_of(each, ticket) == "queued"}
+    queue.cancel(pending)
     left = []
     for each in runs:
-        if states[each] in (None, "GONE", "PENDING"):
+        in_queue = _is_in_queue(each, jobs.get(each), queue)
+        if each in pending or not in_queue:
             with each.editing() as record:
                 if lifecycle.allows(record, "withdraw"):
                     lifecycle.apply(record, "withdraw")
         # Until a run that has saved lets go of its lock, it cannot be resumed.
-        busy = each.writer_lock.is_held() or status.read(each, queue=queue) == "running"
-        if busy or states[each] not in (None, "GONE"):
+        if in_queue or each.writer_lock.is_held() or status.read(each, queue=queue) == "running":
             left.append(each)
     return left
 
@@ -133,7 +125,7 @@ def _follow(run: Run, reader: "_Reader") -> None:
         before = record.status
         queue.refresh()
         ticket = record.ticket if record.status not in ("finished", "pruned") else None
-        in_queue = ticket is not None and queue.state_of(run, ticket) not in (None, "GONE")
+        in_queue = _is_in_queue(run, ticket, queue)
         active = status.read(run, record, queue) in ("queued", "running") or run.writer_lock.is_held()
         if not active and not in_queue:
             return

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError, abridge
+from onward.launch import outcomes
 from onward.run import disk, events, status
 from onward.run.directory import Run
 from onward.run.record import Record, Status
 from onward.search import ranking, rungs
 from onward.search.sweep import Sweep, SweepSpec
-from onward_launchers import outcomes
 
 log = logging.getLogger(__name__)
 

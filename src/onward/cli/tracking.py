@@ -107,5 +107,5 @@ def _is_there_to_stay(run: Run) -> bool:
     if record.step > 0:
         return True
     ticket = record.ticket
-    launching = ticket is not None and not (ticket.slurm_job or ticket.backlog) and status.is_alive(ticket)
+    launching = ticket is not None and ticket.handle is None and status.is_alive(ticket)
     return not launching or bool(journal.last(run.journal)["metrics"])

@@ -9,10 +9,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import open_dict, read_write
 
-from onward.config import direction, fields, options, resolvers, trees, yaml_files
+from onward.config import direction, fields, launcher, options, resolvers, trees, yaml_files
 from onward.config.choices import stored_strategy
 from onward.config.hydra_adapter import Base, HydraAdapter
-from onward.config.launcher import LauncherSettings
 from onward.config.overrides import OverrideParser, apply_overrides
 from onward.config.schema import Settings
 from onward.errors import InputError
@@ -108,13 +107,7 @@ class Composer:
                     f"{group} cannot be chosen for a run that exists. Set the keys that you want changed."
                 )
             fresh = copy.deepcopy(self.base(chosen).job.get(group, {}))
-            if group == "launcher":  # it keeps its ranks, on which the bits depend
-                defaults = fields.defaults(LauncherSettings)
-                changed = {
-                    key: value for key, value in fresh.items() if key == "kind" or value != defaults.get(key)
-                }
-                fresh = {**config[group], **({"nodes": 1} if fresh["kind"] == "local" else {}), **changed}
-            config[group] = fresh
+            config[group] = launcher.chosen_anew(config[group], fresh) if group == "launcher" else fresh
         replaced = {each.key_or_group for each in chosen}
         for key, reference in stored.references.items():
             *parents, last = key.split(".")

@@ -8,7 +8,7 @@ import math
 import types
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import field, fields, is_dataclass
+from dataclasses import Field, field, fields, is_dataclass
 from functools import cache
 from os import PathLike, fspath
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -39,10 +39,14 @@ def setting(
     return field(metadata=about)
 
 
+def _settings(schema: type) -> list[Field[Any]]:
+    return [item for item in fields(schema) if item.metadata]
+
+
 def defaults(schema: type) -> dict[str, Any]:
     """The schema's defaults as plain, nested data."""
     values = {}
-    for item in fields(schema):
+    for item in _settings(schema):
         hint = _hints(schema)[item.name]
         values[item.name] = defaults(hint) if _is_section(hint) else deepcopy(item.metadata["default"])
     return values
@@ -51,7 +55,7 @@ def defaults(schema: type) -> dict[str, Any]:
 def describe(schema: type, prefix: str = "") -> dict[str, tuple[Any, str]]:
     """Each dotted key's default and line of help."""
     rows = {}
-    for item in fields(schema):
+    for item in _settings(schema):
         hint = _hints(schema)[item.name]
         key = prefix + item.name
         if _is_section(hint):
@@ -64,14 +68,20 @@ def describe(schema: type, prefix: str = "") -> dict[str, tuple[Any, str]]:
 
 
 def fill(schema: type[T], values: object, prefix: str = "") -> T:
-    """Build `schema` from a mapping, refusing unknown keys, wrong types and values out of range."""
-    known = {item.name: item.metadata for item in fields(schema)}  # type: ignore[arg-type]
+    """Build `schema` from a mapping, refusing unknown keys, wrong types and values out of range.
+
+    A schema with the field `option` may name a `_target_`, and that field then gets the unknown keys.
+    """
+    known = {item.name: item.metadata for item in _settings(schema)}
     if not isinstance(values, Mapping):
         raise InputError(f"{prefix[:-1]}={values} is a section. Set one of its keys: {', '.join(known)}.")
-    for name in values:
-        if name not in known:
-            raise InputError(f"{prefix}{name} is not a setting. {suggest(str(name), known, prefix)}")
     filled: dict[str, Any] = {}
+    unknown = {name: value for name, value in values.items() if name not in known}
+    if "_target_" in unknown and "option" in _hints(schema):  # type: ignore[arg-type]
+        filled["option"] = unknown
+    elif unknown:
+        name = next(iter(unknown))
+        raise InputError(f"{prefix}{name} is not a setting. {suggest(str(name), known, prefix)}")
     for name, about in known.items():
         given = values.get(name, about["default"])
         if given is None and about["if_null"]:

@@ -1,17 +1,23 @@
-"""The settings under `launcher`."""
+"""The settings under `launcher`, and the launcher that they choose."""
 
 import math
+import os
 import re
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onward.config.fields import setting
+from onward.config import options
+from onward.config.fields import defaults, setting
 from onward.config.spans import parse_span
 from onward.errors import InputError
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 _AMOUNT = r"(?:\d+\.?\d*|\.\d+)\s*[a-z]+\s*"
 _LONGEST_DEFAULT_WARNING = 180
+_BUILT_IN = {"local": "onward_launchers.local.LocalQueue", "slurm": "onward_launchers.slurm.Slurm"}
+_FOREGROUND = "onward_launchers.local.Foreground"
+_METHODS = ("check", "submit", "state", "cancel")
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class LauncherSettings:
     dry_run: bool = setting(
         False, "List a sweep's runs and cost, print SLURM's batch script, and launch nothing."
     )
+    option: dict[str, Any] = field(default_factory=dict)  # a `_target_`, with the keys that are its own
 
     def __post_init__(self) -> None:
         for key in ("time", "warning"):
@@ -70,8 +77,17 @@ class LauncherSettings:
             raise InputError(f"launcher.memory={self.memory} must be a size with a unit, as in 64G or 500M.")
 
     @property
+    def target(self) -> str:
+        return str(self.option.get("_target_") or _BUILT_IN[self.kind])
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the run stays on this machine, with nobody asked to schedule it."""
+        return self.target == _BUILT_IN["local"]
+
+    @property
     def tasks_per_node(self) -> int:
-        """The ranks on each node of a SLURM job."""
+        """The ranks on each node of a detached job."""
         return max(1, self.gpus_per_node) if self.ranks == "auto" else self.ranks
 
     @property
@@ -97,6 +113,38 @@ class LauncherSettings:
             return _seconds(self.warning, "warning")
         minutes = self.time_minutes
         return min(_LONGEST_DEFAULT_WARNING, minutes * 60 // 4) if minutes else _LONGEST_DEFAULT_WARNING
+
+
+def chosen_anew(stored: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
+    """The section of a run that is given another launcher. It keeps its ranks, on which the bits depend."""
+    usual = defaults(LauncherSettings)
+    kept = {key: value for key, value in stored.items() if key in usual}
+    changed = {key: value for key, value in fresh.items() if key not in usual or value != usual[key]}
+    return {**kept, **({"nodes": 1} if fresh["kind"] == "local" else {}), **changed, "kind": fresh["kind"]}
+
+
+def locate(settings: LauncherSettings, *, foreground: bool = False) -> Any:
+    """The launcher's class. `onward status` comes here too, so nothing else that a run names is ever called."""
+    if settings.option and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    found = options.locate(_FOREGROUND if foreground else settings.target, "launcher")
+    if lacking := [name for name in _METHODS if not hasattr(found, name)]:
+        raise InputError(
+            f"launcher._target_={settings.target} is no launcher: it lacks {', '.join(lacking)}. "
+            f"Name a class that has {', '.join(_METHODS)}."
+        )
+    return found
+
+
+def build(settings: LauncherSettings, *, foreground: bool = False) -> Any:
+    """A `Launcher`, given its own keys, and those of the other settings that it has a parameter for."""
+    kind = locate(settings, foreground=foreground)
+    if foreground:
+        return kind()
+    given = {name: getattr(settings, name) for name in options.parameters(kind) if name in vars(settings)}
+    given |= {name: value for name, value in settings.option.items() if name != "_target_"}
+    options.check_arguments(kind, given, "launcher")
+    return kind(**given)
 
 
 def _seconds(value: str, key: str) -> int:

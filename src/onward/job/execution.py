@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from onward.config import fields, resolvers, trees
@@ -16,18 +15,6 @@ from onward.run.directory import Run
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
-
-
-def enter(run: Run) -> None:
-    """Stand where the run was launched, so that its relative paths and modules are found."""
-    Run.typed_in = Path.cwd()
-    os.chdir(run.launch_dir())
-    make_importable()
-
-
-def make_importable() -> None:
-    if os.getcwd() not in sys.path and "" not in sys.path:
-        sys.path.insert(0, os.getcwd())
 
 
 def load_torch(*, optimizers: bool) -> None:

@@ -1,36 +1,86 @@
-"""What a launcher is, which one a config chooses, and the one way in which runs are handed to it."""
+"""What a launcher is, which one a config chooses, and the one way in which jobs are handed to it."""
 
+import json
+import logging
+import os
+import shlex
 import signal
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
 
-from onward import signals
-from onward.config import fields, resolvers
+from onward import signals, terminal
+from onward.config import fields, resolvers, trees
+from onward.config import launcher as chosen
 from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings
 from onward.errors import InputError
-from onward.job import execution
-from onward.run import placement
+from onward.launch import devices, outcomes, supervisor, waiting
+from onward.launch.ranks import ThisMachine
+from onward.launch.supervisor import Job
+from onward.run import disk, placement, status
 from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search.sweep import Sweep
-from onward_launchers import launch
+from onward.tracking import mirror
+
+log = logging.getLogger(__name__)
 
 
-def world_size(settings: Settings) -> int:
-    """The ranks of a run that is launched from here, over all its nodes."""
-    return launch.world_size(settings.launcher, settings.device)
+class Launcher(Protocol):
+    """Starts jobs somewhere, and knows each by a handle of its own making.
+
+    It may also have these:
+
+    - `detached = False`, if its jobs end with the launching process. That waits for them, and keeps the handles.
+      Otherwise a handle is text, and any process may ask about it.
+    - `spans_nodes = True`, if it starts ranks on several nodes.
+    - `script(jobs)`, the text that a dry run prints.
+    - `explain(handle, directory)`, a sentence on a job that has ended without recording why.
+    """
+
+    def check(self, settings: Settings) -> None:
+        """Raise `InputError` for what cannot work. Nothing has been made yet."""
+
+    def submit(self, jobs: Sequence[Job]) -> Iterable[Any]:
+        """Have each `job.command` started, now or later. Returns their handles, in order."""
+
+    def state(self, handle: Any, directory: Path) -> status.State | None:
+        """None if that cannot be known just now."""
+
+    def cancel(self, handles: Sequence[Any]) -> None:
+        """Detached jobs that are queued must never start. Attached ones that run must pause."""
+
+
+def choose(settings: Settings, *, sweep: bool) -> Launcher:
+    launcher: Launcher = chosen.build(settings.launcher, foreground=in_foreground(settings, sweep=sweep))
+    return launcher
 
 
 def is_detached(settings: Settings) -> bool:
     """Whether the jobs outlive this process, so that nobody sees what they print."""
-    return settings.launcher.kind != "local"
+    return getattr(chosen.locate(settings.launcher), "detached", True)
+
+
+def world_size(settings: Settings) -> int:
+    """The ranks of a run that is launched from here, over all its nodes."""
+    if is_detached(settings):
+        return settings.launcher.nodes * settings.launcher.tasks_per_node
+    return devices.ranks(settings.launcher, settings.device)
 
 
 def in_foreground(settings: Settings, *, sweep: bool) -> bool:
     """Whether this very process will train the run."""
     if placement.own().size > 1:
         return True
-    return not (sweep or is_detached(settings)) and world_size(settings) == 1
+    return settings.launcher.is_default and not sweep and world_size(settings) == 1
+
+
+def is_submitted(record: Record) -> bool:
+    """Whether a queued run is in the hands of a job that outlives this process."""
+    return record.status == "queued" and bool(record.ticket and record.ticket.handle)
 
 
 def check(runs: Sequence[Settings], *, sweep: bool) -> None:
@@ -41,27 +91,75 @@ def check(runs: Sequence[Settings], *, sweep: bool) -> None:
                 "Under torchrun or srun, all processes train one run. Start a sweep without them."
             )
         return
-    for settings in {repr(each.launcher): each for each in runs}.values():
-        launch.check(settings.launcher, settings.device)
-        if settings.launcher.dry_run and not (sweep or is_detached(settings)):
+    for settings in {(repr(each.launcher), each.device): each for each in runs}.values():
+        launcher = choose(settings, sweep=sweep)
+        if settings.launcher.nodes > 1 and not getattr(launcher, "spans_nodes", False):
+            raise InputError(
+                f"launcher.nodes={settings.launcher.nodes} needs a cluster. Add launcher=slurm, "
+                "or use launcher.ranks for several processes here."
+            )
+        if settings.launcher.dry_run and not (sweep or hasattr(launcher, "script")):
             raise InputError("launcher.dry_run shows a sweep or a batch script. Add -m, or launcher=slurm.")
-        if in_foreground(settings, sweep=sweep):
-            launch.try_for_gpu(settings.launcher, settings.device)
+        launcher.check(settings)
 
 
 def scripts(runs: Sequence[Settings]) -> dict[int, str]:
     """For a dry run: each batch script, by the index of its first run. They may hold secrets."""
+    found = {}
+    for group in _by_launcher(runs):
+        settings = runs[group[0]]
+        if script := getattr(choose(settings, sweep=True), "script", None):
+            names = [f"SWEEP_DIR/run_{n}" for n in range(len(group))] if len(group) > 1 else ["RUN_DIR"]
+            first = new_job(Path(), settings, "RUN_NAME", ["FROZEN_CODE"], in_sweep=len(group) > 1)
+            found[group[0]] = script([_with_command(replace(first, directory=Path(name))) for name in names])
+    return found
+
+
+def _by_launcher(runs: Sequence[Settings]) -> list[list[int]]:
+    """Those that are submitted together. Runs on this machine share one queue, whatever their settings."""
     groups: dict[str, list[int]] = {}
     for index, settings in enumerate(runs):
-        if is_detached(settings):
-            groups.setdefault(repr(settings.launcher), []).append(index)
-    return {group[0]: launch.script(runs[group[0]].launcher, len(group)) for group in groups.values()}
+        key = repr(settings.launcher) if is_detached(settings) else settings.launcher.target
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
 
 
-def is_submitted(record: Record) -> bool:
-    """Whether a queued run is in the hands of a job that outlives this process."""
-    ticket = record.ticket
-    return record.status == "queued" and bool(ticket and (ticket.slurm_job or ticket.backlog))
+def new_job(directory: Path, settings: Settings, name: str, code: list[str], **details: Any) -> Job:
+    """`details` are further fields of `Job`. It starts in the working directory, unless they name another."""
+    detached = is_detached(settings)
+    job = Job(
+        directory=directory,
+        settings=settings.launcher,
+        name=name,
+        workdir=Path.cwd(),
+        code=code,
+        owner=status.this_owner(),
+        ranks=settings.launcher.tasks_per_node if detached else world_size(settings),
+        device=settings.device,
+        detached=detached,
+        retries=settings.launcher.retries if detached else None,
+    )
+    return replace(job, **details)
+
+
+def _with_command(job: Job) -> Job:
+    arguments = str(job.directory), json.dumps(job.describe())
+    return replace(job, command=supervisor.python(serve, job.code, *arguments))
+
+
+def settings_of(run: Run) -> Settings:
+    """As far as they bear on launching."""
+    config = run.config()
+    given = {key: resolvers.resolve(config, key) for key in ("launcher", "device") if key in config}
+    return fields.fill(Settings, given)
+
+
+def _job_of(run: Run, settings: Settings, code: list[str], sweep: bool) -> Job:
+    record = run.read()
+    job = new_job(run.path, settings, record.name, code, workdir=run.launch_dir(), owner=record.ticket)
+    # A trial's rung waits for it, and a kill must not change who wins.
+    retries = settings.launcher.retries if sweep and record.trial else job.retries
+    return replace(job, in_sweep=record.sweep is not None, retries=retries)
 
 
 def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
@@ -70,28 +168,120 @@ def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
     Call it inside `signals.caught()`. It sees a search through its rungs. Returns the exit code, which is 2 if
     the only run was refused. Detached jobs are waited for under `wait` or `launcher.wait`.
     """
-    from onward.launch import rounds
-
     if not runs:
         return 0
-    chosen = [_settings_of(run) for run in runs]
-    if in_foreground(chosen[0], sweep=sweep):
-        if placement.own().size == 1 and not launch.wait_for_gpu(
-            runs[0], chosen[0].launcher, chosen[0].device
-        ):
-            return 128 + (signals.pending() or signal.SIGTERM)
-        return execution.execute(runs[0])
-    groups: dict[str, tuple[LauncherSettings, list[Run]]] = {}
-    for run, settings in zip(runs, chosen, strict=True):
-        key = repr(settings.launcher) if is_detached(settings) else ""
-        groups.setdefault(key, (settings.launcher, []))[1].append(run)
-    code = max(launch.launch(group, settings, wait=wait) for settings, group in groups.values())
+    return _see_through(list(runs), runs[0].frozen_path(), sweep, lambda asked: wait or asked.wait)
+
+
+def _see_through(
+    runs: list[Run], code: list[str], sweep: bool, waits: Callable[[LauncherSettings], bool]
+) -> int:
+    """Launch round after round, while the jobs are attached. Detached ones decide the rungs themselves."""
     search = Sweep(runs[0].path.parent)
-    if sweep and code != 2 and groups.keys() == {""} and search.spec().rungs:
-        return rounds._Rounds(search).finish(list(runs))
-    return code
+    launched: set[str] = set()
+    while runs:
+        launched |= {run.path.name for run in runs}
+        asked = [settings_of(run) for run in runs]
+        codes = []
+        for group in _by_launcher(asked):
+            jobs = [_with_command(_job_of(runs[index], asked[index], code, sweep)) for index in group]
+            codes.append(_launch(choose(asked[group[0]], sweep=sweep), jobs, waits(jobs[0].settings)))
+        if not sweep or any(map(is_detached, asked)) or not search.spec().rungs:
+            return max(codes)
+        if signals.pending() or any(run.stop_request.exists() for run in runs):
+            break
+        runs, pruned = outcomes.pass_rung(search, status.this_owner())
+        if pruned and runs:
+            mirror.close_sweep(search.path)
+    unfinished = ("queued", "running", "paused")
+    records = [
+        each for name, each in search.records().items() if name in launched or each.status in unfinished
+    ]
+    return outcomes.exit_code(records, signals.pending())
 
 
-def _settings_of(run: Run) -> Settings:
-    config = execution.stored_config(run)
-    return fields.fill(Settings, {key: resolvers.resolve(config, key) for key in ("launcher", "device")})
+def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
+    unplaced = {job.directory: job for job in jobs}
+    try:
+        if not getattr(launcher, "detached", True):
+            return waiting.for_attached(jobs, launcher.submit, launcher.state, launcher.cancel)
+        for job in jobs:
+            disk.make_folder(job.run.logs)
+        for job, handle in zip(jobs, launcher.submit(jobs), strict=True):
+            if handle is not None:
+                _note_handle(unplaced.pop(job.directory), str(handle))
+    finally:
+        for job in unplaced.values() if placement.own().size == 1 else ():
+            outcomes.withdraw([job.run], pid=job.owner.pid)
+    if unplaced and signals.pending():
+        return 128 + signals.pending()
+    where = shlex.quote(str(Run(os.path.commonpath([job.directory for job in jobs]))))
+    if not wait:
+        log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
+        return 0
+    if (code := waiting.for_runs([job.run for job in jobs])) is None:
+        log.info(f"No longer waiting, but the jobs go on. `onward stop {where}` ends them.")
+    return 128 + signals.pending() if code is None else code
+
+
+def _note_handle(job: Job, handle: str) -> None:
+    """Unless the launcher has done so. One whose jobs move their runs to other jobs keeps the ticket itself."""
+
+    def is_due(record: Record) -> bool:
+        ticket = record.ticket
+        return ticket is not None and (ticket.pid, ticket.handle) == (job.owner.pid, job.owner.handle)
+
+    if is_due(job.run.read()):
+        with job.run.editing() as record:
+            if record.ticket and is_due(record):
+                record.ticket.job = handle
+        log.info(f"Submitted {job.run} as job {handle}.")
+
+
+def submit_program(job: Job, config: Mapping[str, Any]) -> int:
+    """Launch a job that trains no run. Returns its exit code, or 0 if it is not waited for.
+
+    A dry run prints its script, less the secrets of `config`.
+    """
+    launcher = chosen.build(job.settings)
+    job = _with_command(job)
+    if job.settings.dry_run:
+        print(trees.redact(launcher.script([job]), config))
+        return 0
+    with signals.caught():
+        if not job.detached:
+            return waiting.for_attached([job], launcher.submit, launcher.state, launcher.cancel)
+        disk.make_folder(job.run.logs)
+        job.exit_file.unlink(missing_ok=True)
+        (handle,) = launcher.submit([job])
+        return waiting.for_program(job, str(handle)) if job.settings.wait else 0
+
+
+def serve() -> NoReturn:
+    """The process that `job.command` starts. A detached one goes on to launch the survivors of its rung."""
+    job = Job.from_description(sys.argv[1], fields.fill(LauncherSettings, {}), json.loads(sys.argv[2]))
+    os.chdir(job.workdir)
+
+    def work() -> int:
+        code = supervisor.supervise(job, ThisMachine(job))
+        if job.detached and job.in_sweep and not signals.pending():
+            _hand_over(job)
+        return code
+
+    signals.catch_until_exit()
+    # A second Ctrl-C is for the launching process alone.
+    signal.signal(signal.SIGINT, lambda number, _: signals.request(number))
+    sys.exit(terminal.exit_code(work))
+
+
+def _hand_over(job: Job) -> None:
+    sweep = Sweep(job.directory.parent)
+    ticket = job.run.read().ticket
+    pruned = False
+    if ticket and ticket.pid == job.owner.pid and not job.run.stop_request.exists():
+        # Until they have jobs of their own, this one answers for them.
+        survivors, pruned = outcomes.pass_rung(sweep, replace(job.owner, job=ticket.job))
+        if survivors:
+            _see_through(survivors, job.code, sweep=True, waits=lambda _: False)
+    if pruned or not sweep.is_at_work():
+        mirror.close_sweep(sweep.path)

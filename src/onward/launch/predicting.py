@@ -1,7 +1,9 @@
-"""A prediction, from its overrides to its file: in this process, on local ranks, or as a SLURM job."""
+"""A prediction, from its overrides to its file: in this process, or as a job."""
 
 import os
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,12 +11,9 @@ from onward import signals, terminal
 from onward.config import trees, yaml_files
 from onward.errors import InputError
 from onward.job import execution
-from onward.launch import checks, frozen_code
+from onward.launch import checks, frozen_code, launcher, supervisor
 from onward.results.checkpoint_source import CheckpointSource, keys_of
-from onward.run import placement, predictions
-from onward_launchers import launch, one_off
-
-_CONFIG = "ONWARD_PREDICT_CONFIG"
+from onward.run import disk, placement, predictions
 
 
 class Request(NamedTuple):
@@ -38,29 +37,36 @@ def predict(request: Request) -> int:
     )
     config = trained.changed_config(request.overrides)
     settings = checks.settings_of(config)
-    launcher = settings.launcher
     keys = keys_of(request.overrides)
-    if placement.own().size == 1 and "launcher" in map(trees.section, keys):
-        launch.check(launcher, settings.device)
-        if launcher.dry_run and launcher.kind != "slurm":
-            raise InputError("launcher.dry_run shows a batch script. Add launcher=slurm.")
-        if launcher.kind == "slurm" or launch.world_size(launcher, settings.device) > 1:
-            with trained.importing(config, keys) as resolved:
-                checks.Checker().check_targets(resolved, settings)
-            folder = out.with_name(f"{out.name}.job")
-            code = []
-            if launcher.kind == "slurm" and not launcher.dry_run:
-                code = frozen_code.copy(Path.cwd(), folder, trees.target_modules([config]))
-            call = "from onward.launch.predicting import main; main()"
-            # The checkpoint itself, since a sweep or run may have another result by the time the job starts.
-            found = str(trained.checkpoint.path)
-            arguments = [request.typed_in, found, str(out), request.split, request.code, *keys]
-            job = one_off.Job(call, arguments, {_CONFIG: yaml_files.dump(config)}, code, folder, "predict")
-            if launcher.dry_run:
-                print(trees.redact(one_off.preview(job, launcher), config))
-                return 0
-            return one_off.launch(job, launcher, settings.device)
-    return _write(trained, config, keys, request.split, out)
+    named = placement.own().size == 1 and "launcher" in map(trees.section, keys)
+    if named and settings.launcher.dry_run and not launcher.scripts([settings]):
+        raise InputError("launcher.dry_run shows a batch script. Add launcher=slurm.")
+    if not named or (launcher.in_foreground(settings, sweep=False) and settings.launcher.nodes == 1):
+        return _write(trained, config, keys, request.split, out)
+    launcher.check([settings], sweep=False)
+    with trained.importing(config, keys) as resolved:
+        checks.Checker().check_targets(resolved, settings)
+    # The checkpoint itself, since a sweep or run may have another result by the time the job starts.
+    arguments = [request.typed_in, str(trained.checkpoint.path), str(out), request.split, request.code, *keys]
+    with ExitStack() as stack:
+        folder = out.with_name(f"{out.name}.job")
+        code = []
+        if not launcher.is_detached(settings):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
+        elif not settings.launcher.dry_run:
+            code = frozen_code.copy(Path.cwd(), folder, trees.target_modules([config]))
+        stored = "CONFIG" if settings.launcher.dry_run else _store(config, folder)
+        program = supervisor.python(main, code, stored, *arguments)
+        job = launcher.new_job(folder, settings, "predict", code, program=program)
+        return launcher.submit_program(job, config)
+
+
+def _store(config: dict[str, Any], folder: Path) -> str:
+    """In a file, since conf/ may change while a job waits, and that only its owner reads: it may hold a secret."""
+    descriptor, path = tempfile.mkstemp(".yaml", "config_", folder)
+    with open(descriptor, "w", encoding="utf-8") as file:
+        file.write(yaml_files.dump(config))
+    return path
 
 
 def _write(trained: CheckpointSource, config: dict[str, Any], keys: list[str], split: str, out: Path) -> int:
@@ -74,16 +80,15 @@ def _write(trained: CheckpointSource, config: dict[str, Any], keys: list[str], s
 
 
 def main() -> NoReturn:
-    """A rank that `one_off` has started. It is handed the config, since conf/ may change while a job waits."""
-    typed_in, checkpoint, out, split, code, *keys = sys.argv[1:]
-    config = os.environ.pop(_CONFIG)
+    """One rank of a job."""
+    config, typed_in, checkpoint, out, split, code, *keys = sys.argv[1:]
     os.chdir(typed_in)
     sys.path.append("")  # behind the frozen code, which the launch directory would else precede
 
     def write() -> int:
         trained = CheckpointSource.open(checkpoint, None, current_code=code == "current")
         trained.enter()
-        return _write(trained, yaml_files.parse(config, Path(checkpoint)), keys, split, Path(out))
+        return _write(trained, disk.read_yaml(Path(config)), keys, split, Path(out))
 
     with terminal.showing_user_logging():
         sys.exit(execution.finish_process(terminal.exit_code(write)))

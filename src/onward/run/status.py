@@ -2,19 +2,16 @@
 
 import logging
 import os
-import pwd
-import shutil
 import socket
-import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Literal
 
 import psutil
 
 from onward.errors import InputError
-from onward.run import disk, lifecycle
-from onward.run.backlog import Backlog
+from onward.run import lifecycle
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner, Record, Status
 
@@ -25,8 +22,9 @@ HEARTBEAT_SECONDS = 5
 SILENCE_SECONDS = 60
 # One controller serves a whole site, so a process that follows the queue asks ever less often.
 _LONGEST_QUEUE_SECONDS = 32
-ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
-ENDED |= {"PREEMPTED", "REVOKED", "TIMEOUT"}
+
+# Of a job. A number is the exit code of one that has ended, where the launcher knows it.
+State = Literal["queued", "running", "ending", "cancelled", "ended"] | int
 
 
 def own_slurm_job() -> str | None:
@@ -46,12 +44,16 @@ def this_owner() -> LaunchOwner:
     return LaunchOwner(time.time(), socket.gethostname(), os.getpid(), psutil.Process().create_time())
 
 
+def has_ended(state: State | None) -> bool:
+    return state not in (None, "queued", "running", "ending")
+
+
 class Queue:
-    """SLURM's queue, asked once for each cluster and user, however many runs are looked up in it."""
+    """What launchers say of runs' jobs. Their answers are kept until `refresh` finds them due."""
 
     def __init__(self) -> None:
-        self._listings: dict[tuple[str | None, int], dict[str, str] | None] = {}
-        self._backlogs: dict[Path, bool] = {}
+        self._launchers: dict[str, Any] = {}
+        self._states: dict[tuple[Path, str], State | None] = {}
         self._since = time.time()
         self._interval = 1
 
@@ -59,8 +61,8 @@ class Queue:
         """For a process that follows the queue: forget the answers if they are due, each time after longer."""
         if abs(time.time() - self._since) < self._interval:
             return False
-        self._listings.clear()
-        self._backlogs.clear()
+        self._launchers.clear()
+        self._states.clear()
         self._since = time.time()
         self._interval = min(2 * self._interval, _LONGEST_QUEUE_SECONDS)
         return True
@@ -68,87 +70,43 @@ class Queue:
     def expect_change(self) -> None:
         self._interval = 1
 
-    def _listed(self, job: str, cluster: str | None, run: Run | None) -> str | None:
-        """SLURM lists a job for some minutes after its end. From then on it is `FORGOTTEN`."""
-        key = cluster, os.getuid() if run is None else _owner(run)
-        if key not in self._listings:
-            if not self._listings:
-                self._since = time.time()
-            self._listings[key] = _ask_slurm(*key)
-        jobs = self._listings[key]
-        return None if jobs is None else jobs.get(job, "FORGOTTEN")
+    def launcher_of(self, run: Run, ticket: LaunchOwner) -> Any:
+        """The `Launcher` that made the ticket's handle, or None if it cannot be had here."""
+        from onward.config import fields, launcher, resolvers
 
-    def state(
-        self, job: str, cluster: str | None = None, run: Run | None = None, submitted: float = 0
-    ) -> str | None:
-        """SLURM's state for the job, `GONE` if it has left the queue, or None if that is not known."""
-        listed = self._listed(job, cluster, run)
-        if listed == "FORGOTTEN":
-            return None if submitted > self._since else "GONE"
-        return "GONE" if listed in ENDED else listed
+        try:
+            own = ticket.handle == ticket.job
+            section = resolvers.resolve(run.config(), "launcher") if own else {"kind": "slurm"}
+            if (key := repr(section)) not in self._launchers:
+                if not self._launchers:
+                    self._since = time.time()
+                self._launchers[key] = None  # so that one which cannot be built is warned of once
+                built = launcher.build(fields.fill(launcher.LauncherSettings, section, "launcher."))
+                self._launchers[key] = built if getattr(built, "detached", True) else None
+        except InputError as error:
+            log.warning(f"What is known of {run} comes from its directory alone: {error}")
+            return None
+        return self._launchers[key]
 
-    def state_of(self, run: Run, ticket: LaunchOwner) -> str | None:
-        return self.state(ticket.slurm_job, ticket.cluster, run, ticket.time) if ticket.slurm_job else None
+    def state_of(self, run: Run, ticket: LaunchOwner) -> State | None:
+        """None if the run has no job, or nobody can say."""
+        if ticket.handle is None:
+            return None
+        if (key := (run.path, ticket.handle)) not in self._states:
+            launcher = self.launcher_of(run, ticket)
+            self._states[key] = launcher and launcher.state(ticket.handle, run.path)
+        # The answer may be older than the job.
+        return None if has_ended(self._states[key]) and ticket.time > self._since else self._states[key]
 
-    def was_cancelled(self, run: Run, ticket: LaunchOwner) -> bool:
-        """Whether the job of a queued run was taken out of the queue, as opposed to failing at its start."""
-        listed = self._listed(str(ticket.slurm_job), ticket.cluster, run)
-        if listed != "FORGOTTEN":
-            return listed == "CANCELLED"
-        # A job that never started has no log, and one that waited to start again said so last.
-        output = run.logs / f"slurm_{ticket.slurm_job}.out"
-        return (
-            not output.exists()
-            or b"to carry on from step" in disk.read_bytes(output).rpartition(b" starts on ")[2]
-        )
-
-    def will_launch(self, run: Run, ticket: LaunchOwner) -> bool:
-        """Whether a run that waits in a backlog has a job left to launch it."""
-        if ticket.backlog is None:
-            return False
-        backlog = Backlog.beside(run, ticket.backlog)
-        if backlog.path not in self._backlogs:
-            jobs = backlog.read().jobs
-            states = (self.state(name, job.cluster, run, job.time) for name, job in jobs.items())
-            self._backlogs[backlog.path] = any(state != "GONE" for state in states)
-        return self._backlogs[backlog.path]
-
-
-def _owner(run: Run) -> int:
-    """Whoever wrote the record last, who may be a colleague."""
-    with suppress(KeyError, OSError):
-        return pwd.getpwuid((run.path / "run.json").stat().st_uid).pw_uid
-    return os.getuid()
-
-
-def _ask_slurm(cluster: str | None, owner: int) -> dict[str, str] | None:
-    if shutil.which("squeue") is None:
-        return None
-    users = ",".join(map(str, {os.getuid(), owner}))  # some mounts give every file one owner
-    command = [
-        "squeue",
-        "--noheader",
-        "--array",
-        "--all",
-        "--states=all",
-        f"--user={users}",
-        "--format=%i %T",
-    ]
-    if cluster:
-        command.append(f"--clusters={cluster}")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        answer = subprocess.run(
-            command, capture_output=True, text=True, timeout=15, check=True, env=environment
-        )
-    except subprocess.SubprocessError:
-        log.warning("squeue did not answer, so the statuses of SLURM runs come from their directories alone.")
-        return None
-    return {job: state for job, _, state in (line.partition(" ") for line in answer.stdout.splitlines())}
+    def cancel(self, tickets: Mapping[Run, LaunchOwner]) -> None:
+        """Take jobs that are queued out of their queues."""
+        launchers = {run: self.launcher_of(run, ticket) for run, ticket in tickets.items()}
+        for launcher in {id(each): each for each in launchers.values()}.values():
+            launcher.cancel([tickets[run].handle for run in tickets if launchers[run] is launcher])
 
 
 def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> Status:
-    """The stored status, corrected by what the lock, the heartbeat and SLURM's queue show."""
+    """The stored status, corrected by what the lock, the heartbeat and its launcher show."""
     record = record or run.read()
     if record.status in ("finished", "pruned"):
         return record.status
@@ -160,15 +118,15 @@ def read(run: Run, record: Record | None = None, queue: Queue | None = None) -> 
     queue = queue or Queue()
     job = queue.state_of(run, ticket) if ticket else None
     if record.status == "paused":
-        comes_back = job == "PENDING" and not run.stop_request.exists() and not record.waits_at_rung()
+        comes_back = job == "queued" and not run.stop_request.exists() and not record.waits_at_rung()
         return "queued" if comes_back else "paused"
     if record.status == "queued":
-        return _read_queued(run, ticket, queue) if ticket else "lost"
+        return _read_queued(ticket, job) if ticket else "lost"
     attempt = record.attempts[-1]
     recent = time.time() - attempt.heartbeat < SILENCE_SECONDS
-    if attempt.host != socket.gethostname() and recent and job in (None, "RUNNING", "COMPLETING"):
+    if attempt.host != socket.gethostname() and recent and job in (None, "running", "ending"):
         return "running"
-    if job in ("PENDING", "CONFIGURING", "RUNNING", "REQUEUED"):
+    if job in ("queued", "running"):
         return "queued"
     # It may have ended in good order between the reading of its record and the test of its lock.
     again = run.read()
@@ -180,11 +138,11 @@ def _will_be_retried(run: Run, record: Record, queue: Queue) -> bool:
     ticket = record.ticket
     if ticket is None or record.failed_for_good() or run.stop_request.exists():
         return False
-    if not ticket.slurm_job:  # a search starts a trial again, since its rung waits for it
+    if ticket.handle is None:  # a search starts a trial again, since its rung waits for it
         return (record.ended_to_shrink() or record.trial is not None) and is_alive(ticket)
     if (job := queue.state_of(run, ticket)) is None:
         return time.time() - record.attempts[-1].heartbeat < SILENCE_SECONDS
-    return job != "GONE"
+    return not has_ended(job)
 
 
 def _beats_here(record: Record) -> bool:
@@ -196,14 +154,13 @@ def _beats_here(record: Record) -> bool:
     )
 
 
-def _read_queued(run: Run, ticket: LaunchOwner, queue: Queue) -> Status:
-    if ticket.slurm_job:
-        if queue.state_of(run, ticket) != "GONE":
-            return "queued"
-        return "paused" if queue.was_cancelled(run, ticket) else "lost"
-    if ticket.backlog:
-        return "queued" if queue.will_launch(run, ticket) else "paused"
-    return "queued" if is_alive(ticket) else "lost"
+def _read_queued(ticket: LaunchOwner, job: State | None) -> Status:
+    """A job that was taken out of the queue leaves its run paused, and one that failed at its start loses it."""
+    if ticket.handle is None:
+        return "queued" if is_alive(ticket) else "lost"
+    if not has_ended(job):
+        return "queued"
+    return "paused" if job == "cancelled" or (job == "ended" and ticket.requeued) else "lost"
 
 
 def is_alive(ticket: LaunchOwner) -> bool:

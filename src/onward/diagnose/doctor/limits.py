@@ -3,12 +3,12 @@
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 
 from onward.config.launcher import LauncherSettings
 from onward.diagnose.doctor.finding import Finding
 from onward.errors import RunError
+from onward_launchers import scontrol
 
 _CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 _ANSWER_SECONDS = 60
@@ -22,15 +22,12 @@ def has_slurm() -> bool:
 
 
 def _show(*words: str) -> str:
-    command = ["scontrol", "show", *words]
     try:
-        answer = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS
-        )
+        answer = scontrol.ask("scontrol", "show", *words, patience=0, timeout=_ANSWER_SECONDS)
         if answer.returncode == 0:
             return answer.stdout
         cause = (answer.stderr or answer.stdout).strip().rpartition("\n")[2]
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except OSError as error:
         cause = str(error)
     raise RunError(f"SLURM does not answer ({cause}). Launch from a login node, or wait for the controller.")
 

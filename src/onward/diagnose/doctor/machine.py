@@ -21,13 +21,13 @@ from onward.config.schema import Settings
 from onward.diagnose.doctor.finding import Finding
 from onward.errors import InputError, RunError
 from onward.job import execution
+from onward.launch import devices
 from onward.run import creation, files, locks
 from onward.tracking import destinations
 from onward.tracking.copier import Activity, explain
 from onward.tracking.mlflow import uris
 from onward.tracking.mlflow.destination import open_store
 from onward.tracking.tracker import conceal
-from onward_launchers import devices
 
 _SHOWN = ("onward", "torch", "hydra-core", "submitit", "mlflow")
 _LITTLE_SPACE = 1 << 30

@@ -16,11 +16,10 @@ from onward.diagnose.doctor import limits, machine
 from onward.diagnose.doctor.finding import Finding
 from onward.diagnose.doctor.tiny_launch import Trial
 from onward.errors import InputError, RunError
-from onward.launch import checks
+from onward.launch import checks, launcher
 from onward.run import creation
 from onward.run.directory import default_root
 from onward.tracking.tracker import conceal
-from onward_launchers import launch
 
 log = logging.getLogger(__name__)
 
@@ -97,12 +96,13 @@ class _Doctor:
 
     def _launcher(self) -> list[Finding]:
         """Has a line only if it fails, or has chosen the ranks."""
-        launcher = self._settings.launcher
-        launch.check(launcher, self._settings.device)
-        if launcher.ranks != "auto":
+        launcher.check([self._settings], sweep=True)  # which leases no GPU
+        if self._settings.launcher.ranks != "auto":
             return []
-        count = launch.world_size(launcher, self._settings.device)
-        where = f"on {launcher.nodes} node(s)" if self._on_slurm else "here"
+        count = launcher.world_size(self._settings)
+        where = (
+            f"on {self._settings.launcher.nodes} node(s)" if launcher.is_detached(self._settings) else "here"
+        )
         return [Finding("ok", "launcher", f"launcher.ranks=auto starts {count} rank(s) {where}.")]
 
     def _limits(self) -> Iterator[Finding]:

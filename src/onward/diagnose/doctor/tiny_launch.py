@@ -14,11 +14,11 @@ from onward.config.composing import Composed
 from onward.config.schema import Settings
 from onward.diagnose.doctor.finding import Finding
 from onward.errors import RunError, abridge
-from onward.launch import launching, wanted
+from onward.launch import launching, waiting, wanted
 from onward.run import disk, status
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner
-from onward_launchers import scontrol, slurm
+from onward_launchers import scontrol
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +95,8 @@ class Trial:
         ticket = self._run.read().ticket if self._run.exists() else None
         if ticket is None or ticket.slurm_job is None:
             return None
-        with signals.blocked():
-            if status.Queue().state_of(self._run, ticket) != "GONE":
-                return ticket
+        if not status.has_ended(status.Queue().state_of(self._run, ticket)):
+            return ticket
         return None if self._job() == ticket.slurm_job else self._in_queue()
 
     def _wait(self) -> None:
@@ -115,7 +114,7 @@ class Trial:
                 if signals.pending():
                     return
                 time.sleep(0.1)
-        self._quietly(lambda: slurm.record_job_exit(self._run, self._job()))
+        self._quietly(lambda: waiting.record_silent_end(self._run, status.Queue()))
 
     def _from_nodes(self) -> Iterator[Finding]:
         notes = [json.loads(disk.read_bytes(path)) for path in sorted(self._run.path.glob("witness_*.json"))]

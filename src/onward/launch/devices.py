@@ -15,11 +15,6 @@ from itertools import takewhile
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
 
-ALL_TAKEN = (
-    "Waiting for GPUs that another launch holds. To share them, set launcher.runs_per_gpu=2; "
-    "to do without, device=cpu."
-)
-
 
 def wants_gpus(device: str) -> bool:
     return device.lower() in ("auto", "cuda")

@@ -1,33 +1,50 @@
-"""What a launcher writes in a record when the job could not, and the exit code that runs add up to."""
+"""What those who launch a run write in its record, and the exit code that runs add up to."""
 
 import os
 import signal
 import socket
+import time
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from onward.config import trees
 from onward.run import disk, lifecycle, writer
 from onward.run.directory import Run
-from onward.run.record import Record
+from onward.run.record import LaunchOwner, Record
+from onward.search import rungs
+from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
 MOST_EXCLUDED = 8  # nodes that one run avoids at a time
 
 
-def holds_ticket(record: Record, job: str | None = None) -> bool:
-    """Whether the SLURM `job`, or without one this process, is still the one that launches the run."""
+def holds_ticket(record: Record, slurm_job: str | None = None, pid: int | None = None) -> bool:
+    """Whether the run is still with the SLURM job, or else with the launch by `pid`, or else with this process."""
     ticket = record.ticket
-    if ticket is None or ticket.slurm_job != job:
+    if ticket is None or ticket.slurm_job != slurm_job:
         return False
-    return job is not None or (ticket.host, ticket.pid) == (socket.gethostname(), os.getpid())
+    if slurm_job or pid:
+        return bool(slurm_job) or ticket.pid == pid
+    return (ticket.host, ticket.pid) == (socket.gethostname(), os.getpid())
 
 
-def withdraw(runs: list[Run], job: str | None = None) -> None:
-    """Mark as paused the runs that the SLURM `job`, or this process, has queued and will not start."""
-    for run in filter(Run.exists, runs):
-        with run.editing() as record:
-            if lifecycle.allows(record, "withdraw") and holds_ticket(record, job):
-                lifecycle.apply(record, "withdraw")
+def withdraw(runs: Iterable[Run], slurm_job: str | None = None, pid: int | None = None) -> None:
+    """Mark as paused the runs that the holder of their ticket has queued and will not start."""
+    for run in runs:
+        if run.exists() and lifecycle.allows(run.read(), "withdraw"):
+            with run.editing() as record:
+                if lifecycle.allows(record, "withdraw") and holds_ticket(record, slurm_job, pid):
+                    lifecycle.apply(record, "withdraw")
+
+
+def requeue(record: Record) -> None:
+    """Mark as queued a record that is being edited. It has waited since its last attempt ended."""
+    assert record.ticket
+    if record.status != "queued":
+        since = max(record.ticket.time, record.attempts[-1].heartbeat) if record.attempts else time.time()
+        record.ticket.time = since
+    lifecycle.apply(record, "requeue")
 
 
 def record_crash(
@@ -52,22 +69,24 @@ def give_up(run: Run) -> None:
     mirror.catch_up(run)  # which last heard that the run was queued
 
 
-def expect_shrinking(run: Run) -> None:
-    """Note, before the ranks start, that `requeue_if_shrunk` will follow."""
-    with run.editing() as record:
-        if record.ticket:
-            record.ticket.shrinks = len(record.shrinks)
+def pass_rung(sweep: Sweep, owner: LaunchOwner) -> tuple[list[Run], bool]:
+    """Decide each rung that waits for no run, and queue its survivors for `owner` to launch.
 
-
-def requeue_if_shrunk(run: Run) -> bool:
-    if not run.read().ended_to_shrink() or run.stop_request.exists():
-        return False
-    with run.editing() as record:
-        if wanted := record.ended_to_shrink():
-            assert record.ticket
-            lifecycle.apply(record, "requeue")
-            record.ticket.time = record.attempts[-1].heartbeat
-    return wanted
+    Returns them, and whether any run was pruned. Another process may be quicker to queue a survivor.
+    """
+    survivors, pruned = rungs.advance(sweep)
+    queued = []
+    for run in survivors:
+        with run.editing() as record:
+            if record.status == "paused" and rungs.is_promoted(record):
+                lifecycle.apply(record, "queue")
+                record.ticket = replace(owner, time=time.time())
+                queued.append(run)
+            elif (
+                owner.backlog
+            ):  # an earlier start of the job may have come this far. The backlog sorts it out
+                queued.append(run)
+    return queued, pruned
 
 
 def slurm_log(run: Run, job: str) -> Path:
@@ -86,10 +105,6 @@ def last_line(output: Path) -> str:
     lines = disk.reading(output, read_end).decode(errors="replace").splitlines()
     said = [line for line in lines if line.strip() and not line.startswith(("srun:", "slurmstepd"))]
     return said[-1].removeprefix("Error: ") if said else "nothing"
-
-
-def signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def exit_code(records: list[Record], interrupt: int = 0) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -14,36 +14,13 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from onward import signals
 
-_NO_LIMIT_MINUTES = 10**8
-
 
 class RefusedError(Exception):
     """Holds what sbatch said."""
 
 
-class LocalJob:
-    """One call of a function in a process of its own, whose files submitit keeps in `folder`."""
-
-    def __init__(self, function: Callable[[], int], variables: Mapping[str, str], folder: Path) -> None:
-        executor = submitit.LocalExecutor(folder)
-        executor.update_parameters(timeout_min=_NO_LIMIT_MINUTES, stderr_to_stdout=True)
-        with _starting(variables, folder):
-            self._job = executor.submit(function)
-
-    def done(self) -> bool:
-        return self._job.done()
-
-    def result(self) -> int | None:
-        """None if the process died or raised."""
-        returned = self._job.paths.result_pickle.exists() and not self._job.exception()
-        return self._job.result() if returned else None
-
-    def output(self) -> str:
-        return self._job.stdout() or ""
-
-
 class _SlurmExecutor(submitit.SlurmExecutor):
-    """Takes a command in place of a pickled function, since a job is only the path of its run."""
+    """Takes a command in place of a pickled function, since a job is a command and a directory."""
 
     def __init__(self, folder: str, parameters: dict[str, Any]) -> None:
         super().__init__(folder)

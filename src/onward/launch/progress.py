@@ -1,31 +1,92 @@
-"""Shows a launch's runs while it waits: a live table on a terminal, and a line for each change elsewhere."""
+"""Shows a launch's runs while it waits: one run's own output, or a board of several."""
 
 import logging
 import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
-
-from onward.run import journal, lifecycle, status
+from onward.run import disk, journal, lifecycle, status
 from onward.run.directory import Run
 from onward.run.record import Record
 from onward.terminal import printable
 
-log = logging.getLogger("onward.launchers")
+if TYPE_CHECKING:  # a job's process does without rich
+    from rich.console import Group
+    from rich.live import Live
+
+log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 0.5
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "paused": "yellow"}
 _ORDER = ("running", "starting", "failed", "paused", "queued", "waiting", "finished", "pruned")
 
 
+class Tail:
+    """Each `read` gives the lines that a file has gained."""
+
+    def __init__(self, path: Path, *, from_end: bool = False) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if from_end and path.exists() else 0
+        self._unfinished = b""
+
+    def _gained(self) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            return file.read()
+
+    def read(self, *, last: bool = False) -> list[str]:
+        """With `last`, a line that has no end yet is given too."""
+        try:
+            data = disk.reading(self._path, self._gained)
+        except FileNotFoundError:
+            return []
+        self._offset += len(data)
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        if last and self._unfinished:
+            lines.append(self._unfinished)
+            self._unfinished = b""
+        # A progress bar redraws its line after a carriage return.
+        return [line.decode(errors="replace").rstrip("\r").rpartition("\r")[2] for line in lines]
+
+
+class Echo:
+    """Shows rank 0's output as if it ran in the foreground, and the cause of a failure on any rank."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tail = Tail(run.logs / "rank_0.out", from_end=True)
+        self._recent: list[str] = []
+
+    def __enter__(self) -> "Echo":
+        return self
+
+    def update(self, places: dict[Run, str], *, last: bool = False) -> None:
+        for line in self._tail.read(last=last):
+            self._recent = [*self._recent[-200:], line]
+            if line.startswith("Error: "):
+                log.error(line.removeprefix("Error: "))
+            elif line.startswith("Warning: "):
+                log.warning(line.removeprefix("Warning: "))
+            else:
+                log.info(line)
+
+    def __exit__(self, *exception: object) -> None:
+        self.update({}, last=True)
+        record = self._run.read()
+        cause = record.cause()
+        if record.status == "failed" and not any(cause in line for line in self._recent):
+            error = str(record.attempts[-1].error).rstrip()
+            if "\n" in error:
+                print(printable(error), file=sys.stderr)
+            else:
+                log.error(error)
+
+
 class Board:
-    """The records of a launch's runs as last shown, and the live table."""
+    """A live table of the runs on a terminal, and a line for each change elsewhere."""
 
     def __init__(self, runs: list[Run]) -> None:
         self._records = {run: run.read() for run in runs}
@@ -37,6 +98,9 @@ class Board:
 
     def __enter__(self) -> "Board":
         if sys.stdout.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
             live = Live(console=Console(soft_wrap=False), auto_refresh=False, transient=True)
             self._live = self._stack.enter_context(live)
             # A second Ctrl-C leaves no time to bring the cursor back.
@@ -71,11 +135,16 @@ class Board:
 
     def _status(self, run: Run) -> str:
         record = self._records[run]
-        on_slurm = record.ticket is not None and record.ticket.slurm_job is not None
-        starting = record.status == "queued" and run in self._places and not on_slurm
+        detached = record.ticket is not None and record.ticket.handle is not None
+        starting = record.status == "queued" and run in self._places and not detached
         return "starting" if starting else "waiting" if record.waits_at_rung() else record.status
 
-    def _render(self, most: int) -> Group:
+    def _render(self, most: int) -> "Group":
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
         statuses = {run: self._status(run) for run in self._records}
         shown = set(sorted(statuses, key=lambda run: _ORDER.index(statuses[run]))[: max(1, most)])
         table = Table("run", "status", "", "step", "train/loss", "best", "", box=None, pad_edge=False)

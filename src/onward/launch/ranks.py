@@ -1,0 +1,172 @@
+"""A job's ranks on this machine: they start together, hear of a pause once, and end together."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from onward import signals
+from onward.config import resolvers
+from onward.launch import outcomes
+from onward.launch.supervisor import Job, Supervisor
+from onward.run import disk, status
+from onward.run.record import Record
+
+log = logging.getLogger(__name__)
+
+# After one rank fails, the others have this long to record it and leave.
+FAILURE_SECONDS = 5
+_POLL_SECONDS = 0.05
+# Kills the process groups that it has read once its input closes, which that does however the writer dies.
+_GUARD = f'trap "" {" ".join(number.name[3:] for number in signals.PAUSING)}; kill -s KILL -- $(cat)'
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A free port, which the system gives to nobody else during the seconds until rank 0 listens on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere rank 0 could not share it
+            holder.close()
+        yield port
+
+
+def for_ranks(variables: Mapping[str, str], nodes: int, ranks: int, host: str, port: int) -> dict[str, str]:
+    """`variables`, less submitit's, and with what torchrun would tell every rank."""
+    kept = {name: value for name, value in variables.items() if not name.startswith("SUBMITIT_")}
+    sizes = {"WORLD_SIZE": str(nodes * ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return {**kept, **sizes, "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+
+
+def output_file(job: Job, rank: int) -> Path:
+    return job.run.logs / f"rank_{rank}.out"
+
+
+class ThisMachine:
+    """The `Host` whose ranks are children of this process, each in a session of its own."""
+
+    slurm_job: str | None = None
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self.output = output_file(job, 0)
+
+    def would_restart(self, record: Record) -> bool:
+        return self._job.retries is not None and record.status == "failed" and not signals.pending()
+
+    def restart(self, supervisor: Supervisor) -> Literal["here"]:
+        log.info(f"{self._job.run} starts again, from its last checkpoint.")
+        return "here"
+
+    def run_ranks(self, command: list[str], supervisor: Supervisor | None) -> int:
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, resolvers.cpu_count() // self._job.ranks))
+        self._processes = []
+        guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        with guard, reserved_port() as port:
+            assert guard.stdin
+            shared = for_ranks(
+                {**os.environ, "OMP_NUM_THREADS": threads}, 1, self._job.ranks, "127.0.0.1", port
+            )
+            try:
+                for rank in range(self._job.ranks):
+                    self._processes.append(self._start(command, rank, shared))
+                    os.write(guard.stdin.fileno(), f"-{self._processes[-1].pid} ".encode())
+                return self._watch()
+            finally:
+                for process in self._processes:
+                    _signal_group(process, signal.SIGKILL)
+                    process.wait()
+                _signal_group(guard, signal.SIGKILL)
+
+    def _start(self, command: list[str], rank: int, shared: dict[str, str]) -> "subprocess.Popen[bytes]":
+        with ExitStack() as stack:
+            output = None
+            if not self._job.program:
+                path = output_file(self._job, rank)
+                output = stack.enter_context(disk.writing(path, lambda: path.open("ab")))
+                stack.enter_context(signals.blocked())  # until the rank can save
+            return subprocess.Popen(
+                command,
+                cwd=self._job.workdir,
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=subprocess.DEVNULL,
+                stdout=output or (subprocess.DEVNULL if rank else None),
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def _watch(self) -> int:
+        run = self._job.run
+        signalled = False
+        while self._job.detached or status.is_alive(self._job.owner):
+            codes = [process.poll() for process in self._processes]
+            if self._job.program and (any(codes) or None not in codes):
+                self._end_all(signal.SIGTERM, time.monotonic() + FAILURE_SECONDS)
+                code = next(filter(None, codes), 0)
+                return code if code >= 0 else 128 - code
+            if broken := {
+                n: code for n, code in enumerate(codes) if code and code - 128 not in signals.PAUSING
+            }:
+                return self._fail(broken)
+            if None not in codes:
+                code = self._processes[0].returncode
+                unrecorded = run.read().status in ("queued", "running") and not run.writer_lock.is_held()
+                return self._fail({0: code}) if unrecorded else code
+            if signals.pending() and not signalled:
+                signalled = True
+                for process in self._processes:
+                    process.send_signal(signals.pending())
+            time.sleep(_POLL_SECONDS)
+        return 128 + signal.SIGKILL
+
+    def _end_all(self, number: int, deadline: float) -> None:
+        """Send the signal, or none if it is 0, and kill what is left at the deadline."""
+        for process in self._processes:
+            process.send_signal(number)
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+
+    def _fail(self, broken: dict[int, int]) -> int:
+        rank = min(broken, key=broken.__getitem__)  # one that was killed, before those that only lost it
+        code = broken[rank]
+        if code < 0:
+            hint = " The system does that when memory runs out." if -code == signal.SIGKILL else ""
+            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+            error = f"Rank {rank} was killed by {name}.{hint}"
+        else:
+            line = outcomes.last_line(output_file(self._job, rank))
+            error = f"Rank {rank} exited with code {code} after: {line}"
+        deadline = time.monotonic() + FAILURE_SECONDS
+        self._end_all(signal.SIGKILL if code < 0 else 0, deadline)  # the others cannot save without it
+        run = self._job.run
+        if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
+            outcomes.record_crash(run, error, ranks=self._job.ranks, transient=code < 0)
+        # The mirror outlives a killed rank 0 for long enough to report its end.
+        while _signal_group(self._processes[0], 0) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return 2 if 2 in broken.values() else 1
+
+
+def _signal_group(process: "subprocess.Popen[bytes]", number: int) -> bool:
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+        os.killpg(process.pid, number)
+        return True
+    return False

@@ -1,0 +1,269 @@
+"""A job, and the one process that sees it through: it starts the ranks, and decides whether they start again."""
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
+
+from onward import signals
+from onward.config.launcher import LauncherSettings
+from onward.job import __main__ as rank
+from onward.launch import outcomes
+from onward.retrying import backoff, retry
+from onward.run import disk, files, lifecycle
+from onward.run.directory import Run
+from onward.run.record import LaunchOwner, Record
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STOPPED = 128 + signal.SIGTERM
+_OUTAGE_SECONDS = 600
+
+
+def python(function: Callable[[], object], code: list[str], *arguments: str) -> list[str]:
+    """A command that calls `function` with the folders `code` on its path, in place of the working directory.
+
+    PYTHONPATH cannot hold a folder with a colon, such as that of a run named after the time of day.
+    """
+    path = f"sys.path[:] = [*{json.dumps(code, ensure_ascii=False)}, *filter(None, sys.path)]"
+    call = f"from {function.__module__} import {function.__name__}; {function.__name__}()"
+    return [sys.executable, "-u", "-c", f"import sys; {path}; {call}", *arguments]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command and a directory. A launcher starts the command once, on a machine that sees the directory."""
+
+    directory: Path  # a run's, or a plain folder
+    settings: LauncherSettings
+    name: str
+    workdir: Path
+    code: list[str]  # the frozen code of the launch, which supervises the job
+    owner: LaunchOwner
+    ranks: int  # on each node
+    device: str
+    detached: bool
+    retries: int | None = None  # None: a failure is left to the person who sees it
+    in_sweep: bool = False
+    program: list[str] = field(default_factory=list)  # what each rank runs, if it is not to train the run
+    command: list[str] = field(default_factory=list)
+
+    @property
+    def run(self) -> Run:
+        return Run(self.directory)
+
+    @property
+    def exit_file(self) -> Path:
+        """Holds a program's exit code once it has ended. A run has its record."""
+        return self.directory / "exit_code"
+
+    def describe(self) -> dict[str, Any]:
+        """As plain data, without the directory, and without the settings, which may hold a secret."""
+        plain = {**asdict(self), "workdir": str(self.workdir), "owner": astuple(self.owner)[:4]}
+        return {key: value for key, value in plain.items() if key not in ("directory", "settings", "command")}
+
+    @classmethod
+    def from_description(cls, directory: str, settings: LauncherSettings, plain: dict[str, Any]) -> "Job":
+        rich = {"workdir": Path(plain["workdir"]), "owner": LaunchOwner(*plain["owner"])}
+        return cls(Path(directory), settings, **{**plain, **rich})
+
+
+class Host(Protocol):
+    """Where a job's ranks run: on this machine, or in a SLURM job."""
+
+    slurm_job: str | None
+    output: Path  # of rank 0
+
+    def run_ranks(self, command: list[str], supervisor: "Supervisor | None") -> int:
+        """Run each rank's `command` to its end, and pass on a pause. A program has no `supervisor`."""
+
+    def would_restart(self, record: Record) -> bool:
+        """Whether a run that has ended so should go on, if it has retries left."""
+
+    def restart(self, supervisor: "Supervisor") -> Literal["here", "elsewhere"] | None:
+        """Arrange the run's next start. None if there is no way."""
+
+
+def supervise(job: Job, host: Host) -> int:
+    """Returns the job's exit code. A program keeps no state, and so gets one start."""
+    if not job.program:
+        return Supervisor(job, host).see_through()
+    code = host.run_ranks(job.program, None)
+    files.write_atomically(job.exit_file, str(code))
+    return code
+
+
+def outlasting(job: Job, work: Callable[[], T]) -> T:
+    """Repeat `work` while the disk is away. A detached job that ended for that would never come back."""
+
+    def may_pass(error: Exception) -> bool:
+        return isinstance(error, OSError) and error.errno in disk.PASSING and not signals.pending()
+
+    return retry(work, may_pass, backoff(_OUTAGE_SECONDS if job.detached else 0))
+
+
+class Supervisor:
+    """One job's starts of its run, and their count."""
+
+    def __init__(self, job: Job, host: Host) -> None:
+        self._job = job
+        self._run = job.run
+        self._host = host
+        self._starts = job.directory / ".starts.json"
+        self._launch = f"{job.owner.pid}_{job.owner.pid_started}"  # it may take several jobs
+        self._rungs_passed = 0
+
+    def see_through(self) -> int:
+        while (code := outlasting(self._job, self._begin)) is None:
+            if (code := self._conclude(self._train())) is not None:
+                break
+        return code
+
+    def _begin(self) -> int | None:
+        """The job's exit code, if there is to be no attempt."""
+        if not self._claim():
+            return 0
+        if self._run.stop_request.exists():
+            return self._withdraw()
+        if self._job.retries is not None:
+            # SLURM requeues by itself when it preempts or loses a node.
+            if self._stalled_starts() > self._job.retries:
+                return self._fail_out_of_retries()
+            self._count_start()
+        return None
+
+    def _claim(self) -> bool:
+        """False if there is nothing for this job to do: the run is over, or has been resumed elsewhere."""
+        with self._run.editing() as record:
+            ticket = record.ticket
+            # A job can start before its submitter has written its handle down.
+            early = outcomes.holds_ticket(record, pid=self._job.owner.pid)
+            if ticket is None or not (early or self._holds(record)):
+                log.info("The run has been launched again since this job was, which leaves it alone.")
+                return False
+            self._rungs_passed = record.trial.passed if record.trial else 0
+            if unfinished := lifecycle.allows(record, "requeue") and not record.waits_at_rung():
+                outcomes.requeue(record)
+                ticket.slurm_job = self._host.slurm_job
+                ticket.requeued = False
+            return unfinished
+
+    def _holds(self, record: Record) -> bool:
+        return outcomes.holds_ticket(record, self._host.slurm_job, self._job.owner.pid)
+
+    def _train(self) -> int:
+        """Run the ranks, and again at once whenever they have ended only to halve their micro-batches."""
+        command = python(rank.main, outlasting(self._job, self._run.frozen_path), str(self._run.path))
+        while True:
+            outlasting(self._job, self._expect_shrinking)
+            code = self._host.run_ranks(command, self)
+            if not outlasting(self._job, self._requeue_if_shrunk) or signals.pending():
+                return code
+
+    def _expect_shrinking(self) -> None:
+        with self._run.editing() as record:
+            if record.ticket:
+                record.ticket.shrinks = len(record.shrinks)
+
+    def _requeue_if_shrunk(self) -> bool:
+        if not self._run.read().ended_to_shrink() or self._run.stop_request.exists():
+            return False
+        with self._run.editing() as record:
+            if wanted := record.ended_to_shrink():
+                outcomes.requeue(record)
+        return wanted
+
+    def _conclude(self, code: int) -> int | None:
+        """The job's exit code after that of its ranks, or None if they are to start again here."""
+        return outlasting(self._job, lambda: self._decide(code))
+
+    def _decide(self, code: int) -> int | None:
+        record = self._run.read()
+        if record.status == "finished" or self._has_reached_rung(record):
+            return 0
+        if record.failed_for_good():
+            return self._note_refusal() if code == 2 else 1
+        if self._run.stop_request.exists():
+            return self._withdraw()
+        if not self._host.would_restart(record):
+            self._withdraw()
+            return code or STOPPED
+        if not self.may_retry():
+            return self._fail_out_of_retries()
+        if (place := self._host.restart(self)) is None:
+            return self._withdraw()
+        return None if place == "here" else STOPPED
+
+    def may_retry(self) -> bool:
+        record = self._run.read()
+        over = record.status == "finished" or record.failed_for_good() or self._has_reached_rung(record)
+        if over or self._job.retries is None or self._run.stop_request.exists():
+            return False
+        return self._stalled_starts() <= self._job.retries
+
+    def _has_reached_rung(self, record: Record) -> bool:
+        """In this start. Another job may have decided the rung since, and queued the run anew."""
+        return record.trial is not None and len(record.trial.arrivals) > self._rungs_passed
+
+    def _last_start(self) -> dict[str, Any]:
+        """The record cannot tell of it, since a start that dies while building the model leaves no attempt."""
+        if not disk.reading(self._starts, self._starts.exists):
+            return {}
+        note: dict[str, Any] = json.loads(disk.read_bytes(self._starts))
+        return note if note.get("launch") == self._launch else {}
+
+    def _stalled_starts(self) -> int:
+        """How often this launch has started the run since it last saved progress."""
+        note = self._last_start()
+        checkpoint = self._run.read().checkpoint_step or 0
+        return note["count"] if note and checkpoint <= note["checkpoint_step"] else 0
+
+    def _count_start(self) -> None:
+        last = self._last_start()
+        count = self._stalled_starts() + 1
+        with self._run.editing() as record:
+            if last and record.ticket:
+                since = record.attempts[last["attempts"] :]
+                record.ticket.retries += all(each.status != "paused" for each in since)
+        note = {
+            "launch": self._launch,
+            "checkpoint_step": record.checkpoint_step or 0,
+            "attempts": len(record.attempts),
+            "count": count,
+        }
+        files.write_atomically(self._starts, files.to_json(note))
+
+    def _withdraw(self) -> int:
+        outcomes.withdraw([self._run], self._host.slurm_job, self._job.owner.pid)
+        return STOPPED
+
+    def _note_refusal(self) -> int:
+        with self._run.editing() as record:
+            if record.ticket and self._holds(record):
+                record.ticket.refused = True
+        return 2
+
+    def _fail_out_of_retries(self) -> int:
+        record = self._run.read()
+        cure = "If memory or time ran out, resume with more launcher.memory or launcher.time."
+        if record.status == "failed":
+            cure = f"The last one failed with: {record.cause()}"
+        elif record.status == "queued":
+            cure = f"The last line was: {outcomes.last_line(self._host.output).rstrip('.')}. {cure}"
+        self.fail(
+            f"{self._stalled_starts()} attempts in a row saved no progress "
+            f"(launcher.retries={self._job.retries}). {cure}"
+        )
+        return 1
+
+    def fail(self, error: str) -> None:
+        """End the run for good."""
+        log.error(error)
+        outcomes.record_crash(self._run, error, slurm_job=self._host.slurm_job, ranks=self._job.ranks)
+        outcomes.give_up(self._run)
