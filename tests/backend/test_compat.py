@@ -123,6 +123,13 @@ def test_a_backward_pass_tells_its_node():
     assert seen == ["ExpBackward0"] and compat.running_backward_node() is None
 
 
+def test_saving_goes_through_the_file_writer(monkeypatch):
+    monkeypatch.setattr(torch._C, "PyTorchFileWriter", torch._C.PyTorchFileWriter)  # to put it back
+    compat.replace_file_writer(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        torch.save(1, "number.pt")
+
+
 def test_a_destroyed_library_leaves_no_kernel():
     library = torch.library.Library("aten", "IMPL")
     library.impl("trace", lambda tensor: torch.tensor(-1.0), "BackendSelect")
@@ -161,6 +168,22 @@ def test_inductor_has_a_deterministic_mode():
     for wanted in (True, False):
         with compat.compiling_deterministically(wanted):
             assert config.deterministic is wanted
+
+
+@pytest.mark.slow
+@pytest.mark.needs_torch("2.13")
+def test_inductor_counts_a_new_graph_and_only_then_precompiles_headers(tmp_path, monkeypatch):
+    from torch._inductor import codecache
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    assert compat.compiler_cache() == (tmp_path / "cache").resolve()
+    monkeypatch.setattr(codecache, "_precompile_header", lambda: "header")
+    traced, built = compat.compilations()
+    with compat.headers_put_off():
+        assert codecache._precompile_header() is None
+        torch.compile(lambda x: x @ x)(torch.ones(16, 16))  # a product needs no C++
+        assert compat.compilations() == (traced + 1, built + 1)
+        assert codecache._precompile_header() == "header"
 
 
 @pytest.fixture

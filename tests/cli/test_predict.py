@@ -71,7 +71,7 @@ def test_a_task_that_is_a_function_takes_predict_as_the_error_says(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "all_reduce"])
 def test_three_ranks_score_and_predict_what_one_does(project, strategy):
     (project / "tested.py").write_text(TESTED)
     project.ranks(3, "run", *OWN, f"strategy={strategy}", "memory.blocks=[blocks.*]")

@@ -12,6 +12,7 @@ from support import assert_same, curves, record, saved_steps, weights
 
 EXACT = ["precision=fp64", "batch_size=7", "micro_batch_size=2", "optimizer.weight_decay=0.1"]
 FSDP = ["strategy=fsdp", "memory.blocks=blocks.*"]
+OWN = ["strategy=all_reduce"]  # the project's own
 LATE = ["components.late.match=blocks.0.*", "components.late.start_after=3", "components.late.stop_after=9"]
 
 
@@ -34,7 +35,7 @@ def test_one_two_and_three_ranks_agree_under_ddp_and_fsdp(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [[], FSDP])
+@pytest.mark.parametrize("strategy", [[], FSDP, OWN])
 def test_three_ranks_resume_to_the_same_bits(project, strategy):
     words = [
         "model.batch_norm=true",
@@ -79,7 +80,7 @@ def test_a_batch_is_split_again_only_for_more_ranks_than_it_feeds(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [[], pytest.param(FSDP, marks=pytest.mark.needs_torch("2.13"))])
+@pytest.mark.parametrize("strategy", [[], OWN, pytest.param(FSDP, marks=pytest.mark.needs_torch("2.13"))])
 def test_ranks_drop_a_batch_together_and_may_use_different_parts(project, strategy):
     add(
         project,
@@ -100,7 +101,7 @@ def task(model, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [[], FSDP])
+@pytest.mark.parametrize("strategy", [[], FSDP, OWN])
 def test_a_loss_that_gathers_across_ranks_equals_the_whole_batch(project, strategy):
     add(
         project,

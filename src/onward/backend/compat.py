@@ -6,7 +6,7 @@ tests/backend/test_compat.py checks each private part, so that a new torch fails
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,11 @@ def make_wrapper(kind: Any, shape: Sequence[int], **about: Any) -> torch.Tensor:
 def running_backward_node() -> Any:
     """The node of autograd's graph that this thread is running, or None outside a backward pass."""
     return torch._C._current_autograd_node()
+
+
+def replace_file_writer(writer: Callable[..., Any]) -> None:
+    """For good, have `torch.save` call `writer` where it would open a file."""
+    vars(torch._C)["PyTorchFileWriter"] = writer
 
 
 def destroy_library(library: torch.library.Library) -> None:

@@ -18,10 +18,11 @@ from typing import Any, Literal
 import psutil
 import torch
 
+from onward.backend import compat
 from onward.config import trees
 from onward.config.schema import Settings
 from onward.errors import InputError
-from onward.optim import partition
+from onward.optim.components import partition
 from onward.recipes import huggingface
 from onward.train import from_config
 
@@ -72,7 +73,7 @@ def _build(config: Mapping[str, Any], settings: Settings, info: Mapping[str, Any
     token = huggingface.shapes_only.set(meta and not settings.memory.meta_init)
     try:
         model = from_config.build_model(config, settings.seed, info, meta=meta)
-        partition.partition(model, settings)
+        partition(model, settings)
     except InputError as error:
         return _Outcome("refused" if model is None else "mismatch", str(error))
     except Exception as error:
@@ -130,4 +131,4 @@ def _exit_before_writing() -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.gettempdir()
     sys.addaudithook(audit)
     # torch.save opens its file in C++, where no audit sees it.
-    vars(torch._C)["PyTorchFileWriter"] = lambda *arguments: os._exit(1)
+    compat.replace_file_writer(lambda *arguments: os._exit(1))

@@ -96,8 +96,7 @@ def check(planned: Plan) -> None:
     checker = checks.Checker()
     for run, each in zip(runs, settings, strict=True):
         elsewhere = not launcher.in_foreground(each, sweep=planned.is_sweep)  # else the job finds it as soon
-        if elsewhere:
-            strategy.build(each, launcher.world_size(each))
+        strategy.build(each, launcher.world_size(each) if elsewhere else placement.own().size)
         build = elsewhere and each.launcher.check_data
         run.data = checker.check(run.composed.config, each, run.source, build=build)
     if wanted.sweep:

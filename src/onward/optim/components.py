@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from onward.backend.tensors import plain_key
 from onward.config import choices, trees
 from onward.config.schema import Settings
 from onward.config.spans import Span
-from onward.errors import InputError, abridge
+from onward.errors import InputError, abridge, suggest
 from onward.metrics.progress import Progress
 from onward.model import structure
 from onward.model.freezing import Freezing
@@ -303,6 +304,28 @@ class Components:
                     states[name] = retyped(states[name], *changed[name])
         for component in self._all.values():
             component.load(state["parts"])
+
+
+def partition(model: nn.Module, settings: Settings) -> dict[str, dict[str, nn.Parameter]]:
+    """Each component's parameters. A tied parameter goes by its first name, and is matched by any."""
+    aliases = structure.aliases(model)
+    owners: dict[int, str] = {}
+    for owner, component in settings.components.items():
+        for pattern in component.match:
+            matched = [name for name in aliases if fnmatchcase(name, pattern)]
+            if not matched:
+                nearly = any(fnmatchcase(name, f"{pattern}.*") for name in aliases)
+                cure = f"Did you mean {pattern}.*?" if nearly else suggest(pattern, aliases)
+                raise InputError(f"components.{owner}.match: {pattern} matches no parameter. {cure}")
+            for name in matched:
+                if (other := owners.setdefault(id(aliases[name]), owner)) != owner:
+                    raise InputError(
+                        f"{name} is matched by the components {other} and {owner}. Narrow one match."
+                    )
+    parts: dict[str, dict[str, nn.Parameter]] = {}
+    for name, each in model.named_parameters():
+        parts.setdefault(owners.get(id(each), "default"), {})[plain_key(name)] = each
+    return parts
 
 
 def _check_windows(windows: Mapping[str, tuple[Span | None, Span | None]], progress: Progress) -> None:

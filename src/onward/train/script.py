@@ -9,7 +9,8 @@ from typing import Any
 from onward.config import choices, trees
 from onward.config.schema import OBJECT_KEYS, Settings
 from onward.errors import InputError, abridge
-from onward.run import changes, creation, disk, files, logs, status
+from onward.parallel import strategy
+from onward.run import changes, creation, disk, files, logs, placement, status
 from onward.run.directory import Run
 from onward.tracking import stores
 
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 def open_run(given: Mapping[str, Any], settings: Settings, model: object, identity: Mapping[str, str]) -> Run:
     """`identity` has a digest for each of the script's objects."""
+    strategy.build(settings, placement.own().size)
     config = trees.with_defaults(trees.plain(given))
+    config["strategy"] = trees.plain(choices.stored_strategy(settings.strategy))
     for group in ("optimizer", "scheduler"):
         config[group] = trees.plain(choices.of_run(group, settings))
     name = settings.run.name or type(model).__name__.lower()

@@ -28,8 +28,7 @@ from onward.metrics.recorder import Recorder
 from onward.model.freezing import Freezing
 from onward.model.strays import Strays
 from onward.optim.averaging import AveragedModelState
-from onward.optim.components import Components
-from onward.optim.partition import partition
+from onward.optim.components import Components, partition
 from onward.parallel import ranks, strategy
 from onward.parallel.mesh import Mesh
 from onward.run.checkpoints import Checkpoint

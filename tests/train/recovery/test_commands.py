@@ -87,7 +87,7 @@ def test_a_run_that_ends_far_above_its_level_is_marked_in_status_and_mlflow(proj
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [[], FSDP], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [[], FSDP, ["strategy=all_reduce"]], ids=["ddp", "fsdp", "own"])
 def test_two_ranks_skip_and_roll_back_as_one_does_and_through_a_kill(project, strategy):
     words = [*HEALING, "precision=fp64", "model.dropout=0"]
     project.train("one", *words)
