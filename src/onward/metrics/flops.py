@@ -1,6 +1,10 @@
 """Model FLOPs utilisation: the arithmetic that an update needs, against what the devices could do.
 
 The FLOPs are counted by watching the operators of a real update, so none of the user's code runs again.
+
+torch's `FlopCounterMode` will not do (2.13). A compiled function that is called under it runs uncompiled from then
+on. And against the closed forms it counts 0.90 of a small GPT on a CPU, 1.17 with recomputation, and 3.3 of a
+depthwise convolution.
 """
 
 import logging

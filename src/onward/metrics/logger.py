@@ -11,7 +11,7 @@ from onward.data.batch import StepResult
 from onward.loss import Sums, add_sums, means
 from onward.metrics.console import Console
 from onward.metrics.flops import FlopMeter
-from onward.metrics.interval_objects import IntervalObjects
+from onward.metrics.metric_objects import IntervalObjects
 from onward.metrics.progress import Progress
 from onward.metrics.recorder import Recorder
 from onward.metrics.timing import Speed

@@ -20,7 +20,7 @@ from onward.data.loader import open_loader
 from onward.data.stream import check_end
 from onward.errors import InputError
 from onward.loss import Sums, TaskOutput, Term, add_sums, means, sum_terms, terms_of
-from onward.metrics.whole_set import WholeSetMetrics
+from onward.metrics.metric_objects import MetricObjects
 from onward.model import structure
 from onward.model.buffers import roll_back
 from onward.optim.averaging import Averaging
@@ -98,14 +98,14 @@ class EvalStep:
         loss: Sums = {}
         with self.eval_mode():
             for split in self.splits:
-                with closing(WholeSetMetrics(self.runner.device.torch, self.runner.ranks)) as whole_set:
-                    if (sums := self._sum_over(split, whole_set, on_batch)) is None:
+                with closing(MetricObjects(self.runner.device.torch, self.runner.ranks)) as objects:
+                    if (sums := self._sum_over(split, objects, on_batch)) is None:
                         return None
-                    metrics.update({**means(sums, split.name), **whole_set.compute(split.name)})
+                    metrics.update({**means(sums, split.name), **objects.compute(split.name)})
                 add_sums(loss, [{"loss": sums["loss"]}])
         return {**means(loss, self.splits[0].name.partition("/")[0]), **metrics}
 
-    def _sum_over(self, split: Split, whole_set: WholeSetMetrics, on_batch: OnBatch) -> Sums | None:
+    def _sum_over(self, split: Split, objects: MetricObjects, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}
         components: dict[str, None] = {}  # that the task has yielded, in order
         length = (
@@ -119,17 +119,17 @@ class EvalStep:
                     if component is not None:
                         components[component] = None
                         terms = _renamed(terms, component)
-                    arguments = whole_set.arguments(output)
+                    arguments = objects.arguments(output)
                     own = (
                         sum_terms(self.runner.device, terms)[0],
-                        arguments if micro.real else {},
+                        arguments if micro.real else [],
                         signals.pending(),
                     )
                     parts, all_arguments, pending = zip(*self.runner.ranks.gather(own), strict=True)
                     if any(pending):
                         return None
                     add_sums(sums, parts)
-                    whole_set.update(all_arguments)
+                    objects.update(all_arguments)
                 on_batch(split.name, done, total)
                 if total is None and not batch.last:
                     check_end(split, done)

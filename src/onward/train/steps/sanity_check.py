@@ -23,8 +23,8 @@ from torch import nn
 from onward import signals
 from onward.backend.stateful import Stateful, is_stateful
 from onward.errors import InputError, suggest
+from onward.metrics.metric_objects import MetricObjects
 from onward.metrics.recorder import Recorder
-from onward.metrics.whole_set import WholeSetMetrics
 from onward.train.steps.evaluate import EvalStep
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class SanityCheck:
         except Exception as error:
             # A metric object may need more samples, or both classes. All ranks have fed theirs the same.
             frames = traceback.walk_tb(error.__traceback__)
-            if not any(frame.f_code is WholeSetMetrics.compute.__code__ for frame, _ in frames):
+            if not any(frame.f_code is MetricObjects.compute.__code__ for frame, _ in frames):
                 raise
         else:
             if not (names and self._is_mistaken(names)):  # else a later batch may give it
