@@ -144,6 +144,30 @@ def test_other_weights_and_other_code_are_had_by_naming_them(study):
     assert "--code current" in study.onward("eval", "run", code=2).err
 
 
+@pytest.mark.parametrize("with_tree", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_folder_that_lacks_the_scored_average_gives_its_weights_only_on_request(project, with_tree):
+    (project / "abc.txt").write_text("abcdefg " * 100)
+    job = ["model.layers=1", "model.width=16", "model.heads=1", "data.context=8", "data.path=abc.txt"]
+    job += ["duration=4", "lr=0.05", "mlflow.live=false", "task.sample_tokens=0"]
+    project.onward("train", *job, *AVERAGED, "run.dir=run")
+    best = Path("run/checkpoints/best")
+    shutil.copytree(best, "got", ignore=shutil.ignore_patterns("state.*", "manifest.json"))
+    if with_tree:  # as an upload to MLflow was, of a checkpoint that was too large to go whole
+        tree = json.loads((best / "state.rank0.json").read_text())
+        kept = {"model": tree["model"], "ties": tree["ties"], "buffers": {}, "loop": tree["loop"]}
+        about = {"step": 4, "files": ["model.safetensors"], "unscored": True}
+        Path("got/model.json").write_text(json.dumps(kept | about))
+    sample = ["sample", "--tokens=20"]
+    for command in (["export", "got", "w.safetensors"], [*sample, "got"]):
+        assert "--no-ema" in project.onward(*command, code=2).err
+    with pytest.raises(onward.InputError, match="trained weights alone"):
+        onward.Run("got").weights()
+    assert not Path("w.safetensors").exists()
+    project.onward("export", "got", "w.safetensors", "--no-ema")
+    torch.testing.assert_close(load_file("w.safetensors"), weights("run", "best"), rtol=0, atol=0)
+    assert project.onward(*sample, "got", "--no-ema").out == project.onward(*sample, "run", "--no-ema").out
+
+
 def test_a_checkpoint_from_before_an_edit_keeps_the_code_that_trained_it(study):
     study.onward("train", *JOB, "lr=0.3", "run.dir=run")
     best = record("run")["best"]

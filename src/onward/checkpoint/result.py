@@ -2,13 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onward.errors import InputError, abridge
 from onward.run import status
 from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
 from onward.run.directory import Run
-from onward.run.record import Record
 from onward.search import ranking
 from onward.search.sweep import Sweep
 
@@ -74,12 +73,6 @@ def _require_best_kept(run: Run) -> None:
         raise DamagedError(
             f"{folder}, the run's best checkpoint, is damaged or gone. Name another checkpoint"
         )
-
-
-def code_of(record: Record, step: int) -> dict[str, Any] | None:
-    """The frozen code that trained the checkpoint of `step`. A resume after an edit goes on with another."""
-    earlier = record.code.get("earlier", []) if record.code else []
-    return next((each for each in earlier if step <= each["until"]), record.code)
 
 
 def describe_unfinished(given: str | Path) -> str | None:

@@ -99,9 +99,6 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     export.add_argument("out", metavar="OUT", help="a new folder, or a file that ends in .safetensors")
     export.add_argument("--adapter", action="store_true", help="peft's folder, with the adapter not merged")
     export.add_argument(
-        "--ema", action=BooleanOptionalAction, help="the scored weights (the default), or the trained ones"
-    )
-    export.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16", "float64"),
         help="round the weights to this (by default, nothing is rounded)",
@@ -118,6 +115,12 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     sample.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy (0.8)")
     sample.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     sample.add_argument("--seed", type=int, default=0, help="another seed gives another text (0)")
+    for each in (export, sample):
+        each.add_argument(
+            "--ema",
+            action=BooleanOptionalAction,
+            help="the scored weights (the default), or the trained ones",
+        )
     command("drill", "interrupt your job and check that it resumes exactly", "overrides")
     command("doctor", "check what a long run will depend on at this site", "overrides")
     return top, dict(commands.choices)

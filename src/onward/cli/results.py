@@ -90,7 +90,7 @@ def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     prompt = prompter(messages if prompter.chat else arguments.prompt)
     info = job.model_info
-    model = job.load_model()
+    model = job.load_model(arguments.ema)
     generation.require_fit(model, info.get("context"), len(prompt.ids), "The prompt", chat=prompter.chat)
     device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)

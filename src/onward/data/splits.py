@@ -17,10 +17,16 @@ def make_splits(data: Data, drop_last: bool, mesh: Mesh) -> tuple[Split, list[Sp
     return _divided(train, mesh), others
 
 
-def choose_splits(data: Data, name: str, mesh: Mesh) -> list[Split]:
-    """Those that a user means by `train`, `val`, `test`, or one set's name such as `test/hard`."""
+def named_sets(data: Data, name: str | None = None) -> dict[str, Any]:
+    """Those that a user means by `train`, `val`, `test`, or one set's name such as `test/hard`. By default all."""
     sets = {"train": data.train, **validation_sets(data), **test_sets(data)}
-    chosen = {key: dataset for key, dataset in sets.items() if name in (key, key.partition("/")[0])}
+    return {key: dataset for key, dataset in sets.items() if name in (None, key, key.partition("/")[0])}
+
+
+def choose_splits(data: Data, name: str, mesh: Mesh) -> list[Split]:
+    """The `named_sets`, of which there must be one."""
+    sets = named_sets(data)
+    chosen = named_sets(data, name)
     if not chosen and name in ("val", "test"):
         kind = "validation" if name == "val" else "test"
         raise InputError(

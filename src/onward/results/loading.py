@@ -148,10 +148,10 @@ class SavedJob:
 
     @cached_property
     def tokenizer_json(self) -> str | None:
-        """Data whose `info` does not say whether it is chats counts as such if the model is a chat model."""
+        """Unless its `info` has `"chat": False`, the data counts as chats if the model is a chat model."""
         text = tokenizer_of(self.checkpoint)
-        says = "chat" in self.info or upgrade.has_recipe_data(self.checkpoint)
-        if text is None or "chat_template" not in text or says:
+        is_plain_text = self.info.get("chat") is False or upgrade.has_recipe_data(self.checkpoint)
+        if text is None or "chat_template" not in text or is_plain_text:
             return text
         with suppress(InputError):  # a format of their own
             tokenizer = tokenizers.from_json(text)

@@ -11,9 +11,9 @@ from typing import Any
 from onward import signals
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.checkpoint.reader import CheckpointReader
-from onward.data.dataset import Data, Split, is_stream, test_sets, validation_sets
+from onward.data.dataset import Data, Split, is_stream
 from onward.data.fingerprint import Fingerprint
-from onward.data.splits import choose_splits
+from onward.data.splits import choose_splits, named_sets
 from onward.errors import InputError, abridge
 from onward.metrics.console import Console
 from onward.model import structure
@@ -106,9 +106,7 @@ class Results:
 
 def changes_in(data: Data, split: str, reader: CheckpointReader) -> list[str]:
     """How the sets of `split` differ from the checkpoint's. Every rank must call."""
-    sets = {"train": data.train, **validation_sets(data), **test_sets(data)}
-    chosen = {name: each for name, each in sets.items() if split in (name, name.partition("/")[0])}
-    return Fingerprint(chosen, ranks.join()).differences(reader.fingerprints())
+    return Fingerprint(named_sets(data, split), ranks.join()).differences(reader.fingerprints())
 
 
 def require_same_data(data: Data, split: str, checkpoint: Checkpoint) -> None:

@@ -1,4 +1,8 @@
-"""Writes the folder of a model: its weights, the code that builds it, and the names of the libraries that it needs."""
+"""Writes the folder of a model: its weights, the code that builds it, and the names of the libraries that it needs.
+
+MLflow's `infer_code_paths` is no substitute for `copy_modules`. On a model of two files it missed the one that
+`forward` imports, and with the inference of requirements it took 12 s of CPU time, against 0.02 s here.
+"""
 
 import ast
 import json
@@ -66,7 +70,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     writer.write_result(job.checkpoint, {**job.info, **info}, data)
     if (about := huggingface.description(job.checkpoint)) is not None:
         shutil.copyfile(path / layout.HUGGINGFACE, data / layout.HUGGINGFACE)
-        if config["model"]["_target_"] == "onward.recipes.huggingface.causal_lm":
+        if getattr(target, "takes_config_file", False):
             (data / BASE_CONFIG).write_text(json.dumps(about["config"]))
     (data / layout.CONFIG).write_bytes(changes.shareable(path / layout.CONFIG))
     copied = copy_modules(
