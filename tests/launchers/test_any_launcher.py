@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from onward.config import fields
-from onward.config import launcher as chosen
+from onward.config import fields, options
+from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
 
 TRAIN = ("train", "experiment=gated")
@@ -84,13 +84,13 @@ def test_a_job_of_ones_own_launcher_is_taken_out_of_its_queue_and_its_run_moves_
 def test_ones_own_launcher_is_refused_before_anything_is_called(gated, monkeypatch, values, message):
     monkeypatch.syspath_prepend(gated.path)
     with pytest.raises(InputError, match=message):
-        chosen.build(fields.fill(chosen.LauncherSettings, {"_target_": "toy.Background", **values}))
+        options.build_launcher(fields.fill(LauncherSettings, {"_target_": "toy.Background", **values}))
 
 
 def test_ones_own_launcher_gets_its_keys_and_the_common_ones_that_it_names(gated, monkeypatch):
     monkeypatch.syspath_prepend(gated.path)
     given = {"_target_": "toy.Background", "hold": "a", "partition": "low", "ranks": 2}
-    assert vars(chosen.build(fields.fill(chosen.LauncherSettings, given))) == {
+    assert vars(options.build_launcher(fields.fill(LauncherSettings, given))) == {
         "hold": "a",
         "partition": "low",
     }

@@ -1,13 +1,10 @@
-"""The settings under `launcher`, and the launcher that they choose."""
+"""The settings under `launcher`."""
 
 import math
-import os
 import re
-import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onward.config import options
 from onward.config.fields import defaults, setting
 from onward.config.spans import parse_span
 from onward.errors import InputError
@@ -16,8 +13,7 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 _AMOUNT = r"(?:\d+\.?\d*|\.\d+)\s*[a-z]+\s*"
 _LONGEST_DEFAULT_WARNING = 180
 _BUILT_IN = {"local": "onward_launchers.local.LocalQueue", "slurm": "onward_launchers.slurm.Slurm"}
-_FOREGROUND = "onward_launchers.local.Foreground"
-_METHODS = ("check", "submit", "state", "cancel")
+FOREGROUND = "onward_launchers.local.Foreground"
 
 
 @dataclass(frozen=True)
@@ -121,30 +117,6 @@ def chosen_anew(stored: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]
     kept = {key: value for key, value in stored.items() if key in usual}
     changed = {key: value for key, value in fresh.items() if key not in usual or value != usual[key]}
     return {**kept, **({"nodes": 1} if fresh["kind"] == "local" else {}), **changed, "kind": fresh["kind"]}
-
-
-def locate(settings: LauncherSettings, *, foreground: bool = False) -> Any:
-    """The launcher's class. `onward status` comes here too, so nothing else that a run names is ever called."""
-    if settings.option and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    found = options.locate(_FOREGROUND if foreground else settings.target, "launcher")
-    if lacking := [name for name in _METHODS if not hasattr(found, name)]:
-        raise InputError(
-            f"launcher._target_={settings.target} is no launcher: it lacks {', '.join(lacking)}. "
-            f"Name a class that has {', '.join(_METHODS)}."
-        )
-    return found
-
-
-def build(settings: LauncherSettings, *, foreground: bool = False) -> Any:
-    """A `Launcher`, given its own keys, and those of the other settings that it has a parameter for."""
-    kind = locate(settings, foreground=foreground)
-    if foreground:
-        return kind()
-    given = {name: getattr(settings, name) for name in options.parameters(kind) if name in vars(settings)}
-    given |= {name: value for name, value in settings.option.items() if name != "_target_"}
-    options.check_arguments(kind, given, "launcher")
-    return kind(**given)
 
 
 def _seconds(value: str, key: str) -> int:

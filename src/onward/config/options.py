@@ -1,7 +1,9 @@
 """The options of config groups, and the `_target_`s that they name."""
 
 import inspect
+import os
 import pkgutil
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
@@ -9,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from onward.config import resolvers, trees, yaml_files
+from onward.config.launcher import FOREGROUND, LauncherSettings
 from onward.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout keeps them at its top.
 PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_LAUNCHER_METHODS = ("check", "submit", "state", "cancel")
 IF_NULL = {"optimizer": "adamw", "scheduler": "constant"}
 TARGET_GROUPS = ("model", "data", "task", "optimizer", "scheduler")
 GROUPS = (*TARGET_GROUPS, "launcher", "hooks", "experiment")
@@ -205,3 +209,27 @@ def _for_hydra(value: Any) -> Any:
 
 def _call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return target(*args, **kwargs)
+
+
+def locate_launcher(settings: LauncherSettings, *, foreground: bool = False) -> Any:
+    """The launcher's class. `onward status` comes here too, so nothing else that a run names is ever called."""
+    if settings.option and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    found = locate(FOREGROUND if foreground else settings.target, "launcher")
+    if lacking := [name for name in _LAUNCHER_METHODS if not hasattr(found, name)]:
+        raise InputError(
+            f"launcher._target_={settings.target} is no launcher: it lacks {', '.join(lacking)}. "
+            f"Name a class that has {', '.join(_LAUNCHER_METHODS)}."
+        )
+    return found
+
+
+def build_launcher(settings: LauncherSettings, *, foreground: bool = False) -> Any:
+    """A `Launcher`, given its own keys, and those of the other settings that it has a parameter for."""
+    kind = locate_launcher(settings, foreground=foreground)
+    if foreground:
+        return kind()
+    given = {name: getattr(settings, name) for name in parameters(kind) if name in vars(settings)}
+    given |= {name: value for name, value in settings.option.items() if name != "_target_"}
+    check_arguments(kind, given, "launcher")
+    return kind(**given)

@@ -6,18 +6,20 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from onward import signals, terminal
-from onward.config import fields, resolvers, trees
-from onward.config import launcher as chosen
+from onward.config import fields, options, resolvers, trees
 from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.launch import devices, outcomes, supervisor, waiting
+from onward.launch.progress import Board, Echo
 from onward.launch.ranks import ThisMachine
 from onward.launch.supervisor import Job
 from onward.run import disk, placement, status
@@ -27,6 +29,8 @@ from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
 
 
 class Launcher(Protocol):
@@ -55,13 +59,15 @@ class Launcher(Protocol):
 
 
 def choose(settings: Settings, *, sweep: bool) -> Launcher:
-    launcher: Launcher = chosen.build(settings.launcher, foreground=in_foreground(settings, sweep=sweep))
+    launcher: Launcher = options.build_launcher(
+        settings.launcher, foreground=in_foreground(settings, sweep=sweep)
+    )
     return launcher
 
 
 def is_detached(settings: Settings) -> bool:
     """Whether the jobs outlive this process, so that nobody sees what they print."""
-    return getattr(chosen.locate(settings.launcher), "detached", True)
+    return getattr(options.locate_launcher(settings.launcher), "detached", True)
 
 
 def world_size(settings: Settings) -> int:
@@ -204,7 +210,7 @@ def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
     unplaced = {job.directory: job for job in jobs}
     try:
         if not getattr(launcher, "detached", True):
-            return waiting.for_attached(jobs, launcher.submit, launcher.state, launcher.cancel)
+            return _stay_with(launcher, jobs)
         for job in jobs:
             disk.make_folder(job.run.logs)
         for job, handle in zip(jobs, launcher.submit(jobs), strict=True):
@@ -222,6 +228,35 @@ def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
     if (code := waiting.for_runs([job.run for job in jobs])) is None:
         log.info(f"No longer waiting, but the jobs go on. `onward stop {where}` ends them.")
     return 128 + signals.pending() if code is None else code
+
+
+def _stay_with(launcher: Launcher, jobs: list[Job]) -> int:
+    """Submit jobs that end with this process, and stay with them. A signal pauses them all."""
+    alone = len(jobs) == 1 and not jobs[0].in_sweep
+    runs = [job.run for job in jobs if not job.program]
+    view = None if not runs else Echo(runs[0]) if alone else Board(runs)  # before they print anything
+    left = dict(zip((job.directory for job in jobs), launcher.submit(jobs), strict=True))
+    states = {directory: launcher.state(handle, directory) for directory, handle in left.items()}
+    if len(jobs) == 1 and isinstance(code := states[jobs[0].directory], int):
+        return code  # it has run in this process, and shown itself
+    cancelled = False
+    with view or nullcontext():
+        while left := {path: handle for path, handle in left.items() if not status.has_ended(states[path])}:
+            if signals.pending() and not cancelled:
+                cancelled = True
+                launcher.cancel(list(left.values()))
+                if runs:
+                    log.info("Saving and pausing. A second Ctrl-C quits at once.")
+            if view:
+                view.update({Run(path): str(left[path]) for path in left if states[path] == "running"})
+            time.sleep(_POLL_SECONDS)
+            states |= {path: launcher.state(handle, path) for path, handle in left.items()}
+    last = states[jobs[-1].directory]
+    if not runs and cancelled:
+        return 128 + signals.pending()
+    if not runs:
+        return last if isinstance(last, int) and last >= 0 else 1
+    return 2 if alone and last == 2 else outcomes.exit_code([run.read() for run in runs], signals.pending())
 
 
 def _note_handle(job: Job, handle: str) -> None:
@@ -243,14 +278,14 @@ def submit_program(job: Job, config: Mapping[str, Any]) -> int:
 
     A dry run prints its script, less the secrets of `config`.
     """
-    launcher = chosen.build(job.settings)
+    launcher = options.build_launcher(job.settings)
     job = _with_command(job)
     if job.settings.dry_run:
         print(trees.redact(launcher.script([job]), config))
         return 0
     with signals.caught():
         if not job.detached:
-            return waiting.for_attached([job], launcher.submit, launcher.state, launcher.cancel)
+            return _stay_with(launcher, [job])
         disk.make_folder(job.run.logs)
         job.exit_file.unlink(missing_ok=True)
         (handle,) = launcher.submit([job])

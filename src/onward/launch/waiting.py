@@ -1,17 +1,15 @@
-"""Waits for jobs to end, shows how they fare, and works out the exit code."""
+"""Waits for detached jobs to end, shows how they fare, and works out the exit code."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from onward import signals
-from onward.config import launcher as chosen
+from onward.config import options
 from onward.launch import outcomes
-from onward.launch.progress import Board, Echo
+from onward.launch.progress import Board
 from onward.launch.supervisor import Job
 from onward.run import disk, status
 from onward.run.directory import Run
@@ -19,47 +17,14 @@ from onward.run.record import Record
 
 log = logging.getLogger(__name__)
 
-_ATTACHED_POLL_SECONDS = 0.05
-_DETACHED_POLL_SECONDS = 0.5
-
-
-def for_attached(
-    jobs: list[Job],
-    submit: Callable[[Sequence[Job]], Iterable[Any]],
-    state: Callable[[Any, Path], status.State | None],
-    cancel: Callable[[Sequence[Any]], None],
-) -> int:
-    """Submit jobs that end with this process, and stay with them. A signal pauses them all."""
-    alone = len(jobs) == 1 and not jobs[0].in_sweep
-    runs = [job.run for job in jobs if not job.program]
-    view = None if not runs else Echo(runs[0]) if alone else Board(runs)  # before they print anything
-    left = dict(zip((job.directory for job in jobs), submit(jobs), strict=True))
-    states = {directory: state(handle, directory) for directory, handle in left.items()}
-    if len(jobs) == 1 and isinstance(code := states[jobs[0].directory], int):
-        return code  # it has run in this process, and shown itself
-    cancelled = False
-    with view or nullcontext():
-        while left := {path: handle for path, handle in left.items() if not status.has_ended(states[path])}:
-            if signals.pending() and not cancelled:
-                cancelled = True
-                cancel(list(left.values()))
-                if runs:
-                    log.info("Saving and pausing. A second Ctrl-C quits at once.")
-            if view:
-                view.update({Run(path): str(left[path]) for path in left if states[path] == "running"})
-            time.sleep(_ATTACHED_POLL_SECONDS)
-            states |= {path: state(handle, path) for path, handle in left.items()}
-    last = states[jobs[-1].directory]
-    if not runs:
-        return last if isinstance(last, int) and last >= 0 else 128 + signals.pending() if cancelled else 1
-    return 2 if alone and last == 2 else outcomes.exit_code([run.read() for run in runs], signals.pending())
+_POLL_SECONDS = 0.5
 
 
 def for_program(job: Job, handle: str) -> int:
     """Wait for a detached job that trains no run."""
     queue = status.Queue()
     while not signals.pending():
-        launcher = chosen.build(job.settings)  # anew, since one may remember its answers
+        launcher = options.build_launcher(job.settings)  # anew, since one may remember its answers
         if status.has_ended(launcher.state(handle, job.directory)):
             if job.exit_file.exists() and disk.read_bytes(job.exit_file) == b"0":
                 return 0
@@ -68,7 +33,7 @@ def for_program(job: Job, handle: str) -> int:
         while not (queue.refresh() or signals.pending()):
             if job.exit_file.exists():
                 queue.expect_change()
-            time.sleep(_DETACHED_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
     log.info(f"No longer waiting, but job {handle} goes on.")
     return 128 + signals.pending()
 
@@ -91,7 +56,7 @@ def for_runs(runs: list[Run]) -> int | None:
                     left = [run for run in left if _goes_on(run, records[run], queue)]
                     # The last job of a rung submits the survivors before it ends.
                     left = left or [run for run in runs if _goes_on(run, run.read(), queue)]
-            time.sleep(_DETACHED_POLL_SECONDS * (1 + len(left) / 100) if left else 0)
+            time.sleep(_POLL_SECONDS * (1 + len(left) / 100) if left else 0)
     if left:
         return None
     queue = status.Queue()

@@ -72,7 +72,8 @@ class Queue:
 
     def launcher_of(self, run: Run, ticket: LaunchOwner) -> Any:
         """The `Launcher` that made the ticket's handle, or None if it cannot be had here."""
-        from onward.config import fields, launcher, resolvers
+        from onward.config import fields, options, resolvers
+        from onward.config.launcher import LauncherSettings
 
         try:
             own = ticket.handle == ticket.job
@@ -81,7 +82,7 @@ class Queue:
                 if not self._launchers:
                     self._since = time.time()
                 self._launchers[key] = None  # so that one which cannot be built is warned of once
-                built = launcher.build(fields.fill(launcher.LauncherSettings, section, "launcher."))
+                built = options.build_launcher(fields.fill(LauncherSettings, section, "launcher."))
                 self._launchers[key] = built if getattr(built, "detached", True) else None
         except InputError as error:
             log.warning(f"What is known of {run} comes from its directory alone: {error}")
