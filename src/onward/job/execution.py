@@ -4,13 +4,17 @@ import atexit
 import gc
 import logging
 import os
+import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from onward import signals
 from onward.config import fields, resolvers, trees
 from onward.config.schema import Settings
 from onward.errors import InputError, RunError
-from onward.run import leftovers, logs, placement, upgrade
+from onward.run import leftovers, lifecycle, logs, placement, upgrade
 from onward.run.directory import Run
 from onward.tracking import mirror
 
@@ -42,7 +46,6 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished." if status == "finished" else f"{run} has been pruned.")
         return 0
     load_torch(optimizers=True)
-    from onward.job import preparing
     from onward.metrics import console
     from onward.parallel import ranks
     from onward.train import attempt, failures, from_config, trainer, watchdog
@@ -56,10 +59,10 @@ def execute(run: Run) -> int:
                 peers = ranks.join(ranks.patience(timeout))
                 with watchdog.watching(run, timeout) as watch:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
-                    with preparing.pausable(run, watch.progressed, queued=status == "queued"):
+                    with _pausable(run, watch.progressed, queued=status == "queued"):
                         built = from_config.build_trainer(config, run)
                     number = trainer.fit_run(built, run)
-        except preparing.Paused as pause:
+        except _Paused as pause:
             log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")
             return 128 + pause.number
         except Exception as error:
@@ -75,6 +78,37 @@ def execute(run: Run) -> int:
         )
         log.info(f"See the curves with: {mirror.hint(run)}")
     return 128 + number if number else 0
+
+
+class _Paused(BaseException):
+    """The signal `number` came while a recipe prepared the data, which may take hours before any loop can pause."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextmanager
+def _pausable(run: Run, progressed: Callable[[], None], *, queued: bool) -> Iterator[None]:
+    """Inside, a recipe's signs of life reach the watchdog, and raise `_Paused` when it is time to stop.
+
+    If the run was `queued` as the ranks met, they learn from its status that one of them has had a signal.
+    """
+    from onward.recipes.lm.cache import keep_alive
+
+    def report() -> None:
+        progressed()
+        stopped = run.stop_request.exists() or (queued and run.read().status == "paused")
+        if signals.pending() or stopped:
+            with run.editing() as record:
+                if lifecycle.allows(record, "withdraw"):
+                    lifecycle.apply(record, "withdraw")
+            raise _Paused(signals.pending() or signal.SIGTERM)
+
+    token = keep_alive.set(report)
+    try:
+        yield
+    finally:
+        keep_alive.reset(token)
 
 
 def finish_process(code: int) -> int:

@@ -117,13 +117,18 @@ def _data_key(config: Mapping[str, Any]) -> str:
 
 def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
     from onward.data import dataset
-    from onward.job import preparing
+    from onward.recipes.lm.cache import NOT_PREPARED, check_only
     from onward.train import from_config
 
     origin = from_config.training_origin(run, settings, config)
-    with preparing.checking_only():
+    token = check_only.set(
+        True
+    )  # a recipe makes sure that its sources can be read, and leaves them to the job
+    try:
         data = from_config.build_data(config, origin)
-    if data.train is preparing.NOT_PREPARED:
+    finally:
+        check_only.reset(token)
+    if data.train is NOT_PREPARED:
         return DataFacts(data.info, None, True)
     counted = data.order is None and not dataset.is_stream(data.train)
     return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))

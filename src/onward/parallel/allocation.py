@@ -49,7 +49,7 @@ def _require_cuda_if_asked(settings: Settings) -> None:
     if settings.device not in ("auto", "cuda") or visible in ("", "-1") or torch.cuda.is_available():
         return
     launcher = settings.launcher
-    counts = [os.environ.get("SLURM_GPUS_ON_NODE"), launcher.gpus if launcher.kind == "slurm" else None]
+    counts = [os.environ.get("SLURM_GPUS_ON_NODE"), None if launcher.is_default else launcher.gpus]
     asked = any(count.rpartition(":")[2].strip("0") for count in counts if count)
     if asked and not torch.backends.cuda.is_built():
         raise InputError(

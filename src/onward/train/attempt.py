@@ -1,6 +1,7 @@
 """One attempt's dealings with its run directory, from taking it over to leaving it with a true status."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -244,7 +245,8 @@ class Attempt:
         launcher = self.settings.launcher
         needed = save_seconds + self._counters.time / max(1, self._counters.step)
         if (
-            launcher.kind == "slurm"
+            not launcher.is_default
+            and "SLURM_JOB_ID" in os.environ
             and launcher.warning_seconds < needed
             and not self._warned_short_grace_period
         ):

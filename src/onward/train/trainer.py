@@ -79,7 +79,7 @@ class Trainer:
         if wanted == "auto":
             alone_on_gpus = self.world_size == 1 and self.settings.device != "cpu"
             wanted = max(1, torch.cuda.device_count()) if alone_on_gpus else self.world_size
-        if launcher.kind != "local" or wanted not in (1, self.world_size):
+        if not launcher.is_default or wanted not in (1, self.world_size):
             raise InputError(
                 "A script is not launched by Onward. Start it with torchrun or srun, or use `onward train`."
             )

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 from onward.config.launcher import LauncherSettings
-from onward.diagnose.doctor.finding import Finding
+from onward.diagnose.doctor import Finding
 from onward.errors import RunError
 from onward_launchers import scontrol
 

@@ -18,7 +18,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from onward.config.schema import Settings
-from onward.diagnose.doctor.finding import Finding
+from onward.diagnose.doctor import Finding
 from onward.errors import InputError, RunError
 from onward.job import execution
 from onward.launch import devices

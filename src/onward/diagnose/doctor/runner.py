@@ -12,8 +12,7 @@ from typing import Any
 from onward import signals
 from onward.config import trees
 from onward.config.schema import RunSettings
-from onward.diagnose.doctor import limits, machine
-from onward.diagnose.doctor.finding import Finding
+from onward.diagnose.doctor import Finding, limits, machine
 from onward.diagnose.doctor.tiny_launch import Trial
 from onward.errors import InputError, RunError
 from onward.launch import checks, launcher

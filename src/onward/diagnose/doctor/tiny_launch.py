@@ -12,7 +12,7 @@ from onward import signals, terminal
 from onward.config import fields, trees
 from onward.config.composing import Composed
 from onward.config.schema import Settings
-from onward.diagnose.doctor.finding import Finding
+from onward.diagnose.doctor import Finding
 from onward.errors import RunError, abridge
 from onward.launch import launching, waiting, wanted
 from onward.run import disk, status

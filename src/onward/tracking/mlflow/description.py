@@ -120,8 +120,9 @@ def owner(path: Path) -> str:
 
 def params(run: TrackedRun) -> dict[str, str]:
     flat = run.settings
+    is_local = flat.get("launcher.kind") == "local" and "launcher._target_" not in flat
     for name, default in fields.defaults(LauncherSettings).items():
-        is_read = flat.get("launcher.kind") != "local" or name in _USED_LOCALLY
+        is_read = not is_local or name in _USED_LOCALLY
         for key in [key for key in flat if f"{key}.".startswith(f"launcher.{name}.")]:
             if name not in _ALWAYS_USED and (flat[key] == default or not is_read):
                 del flat[key]
