@@ -166,6 +166,16 @@ class Uncertain:
         return (square(model, batch) * self.balance.log_variances.exp()).sum()
 
 
+class Holding(Hook):
+    """Through the trainer it could reach every hook's weights, which are not its own."""
+
+    def before_fit(self, trainer):
+        self.trainer = trainer
+
+    def __call__(self, model, batch):
+        return square(model, batch)
+
+
 def closure():
     heads = [nn.Linear(1, 1)]
     return lambda model, batch: heads[0](model(batch)).mean()
@@ -191,6 +201,8 @@ def test_so_is_a_hooks_weight_and_a_layer_in_a_plain_list():
 
     with pytest.raises(InputError, match=r"depends on hooks\.Gate\.gain"):
         train("hook", layers(), hooks=[Gate()])
+    with pytest.raises(InputError, match=r"depends on hooks\.Gate\.gain"):
+        train("held", layers(), Holding(), hooks=[Gate()])
     model = layers()
     model.heads = [nn.Linear(1, 1)]
     with pytest.raises(InputError, match=r"depends on model\.heads\.0\.bias"):

@@ -106,3 +106,23 @@ class Keeping(onward.Hook):
     project.ranks(3, "three", *words)
     assert_same(project / "three", project / "one", 1e-9)
     assert min(curves(project / "three")["change"].values()) > 0.1
+
+
+def test_the_way_that_gpus_exchange_gives_the_bits_of_the_way_that_cpus_do(project):
+    """With no carrier, and with the numbers added up where the gradients are."""
+    (project / "more.py").write_text(
+        """
+from onward.parallel import ddp, exchange, ranks
+
+class AsOnGPUs(ddp.DDP):
+    def distribute(self, unit):
+        super().distribute(unit)
+        del self.module.carrier, self.carrier
+        self._carrying = []
+        exchange.Exchange.gather = lambda _, values: exchange.gather_on_device(values, ranks.join(), self.device.torch)
+"""
+    )
+    words = ["model._target_=counting.all_used", "duration=4", "log.every=1", "micro_batch_size=2"]
+    project.ranks(2, "cpus", *words)
+    project.ranks(2, "gpus", *words, "strategy=more.AsOnGPUs")
+    assert_same(project / "gpus", project / "cpus")

@@ -1,6 +1,6 @@
 """How ranks find each other: where they meet, who is missing, and which network interface joins them.
 
-torch's `env://` was tried in its place, with torch 2.13, on the hosts of tests/parallel/test_two_hosts.py:
+torch's `env://` was tried in its place, with torch 2.13, on the hosts of tests/parallel/test_rendezvous.py:
 - Two hosts that map their own names to 127.0.1.1, as Debian does, could not connect.
 - Of five restarts by torchrun, two failed on the address of a dead rank.
 - Ranks on one host opened their store, which anyone may write to, on every interface.

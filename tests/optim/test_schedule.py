@@ -152,3 +152,11 @@ def test_an_extension_shows_the_jump_of_the_rate_and_keeps_the_final_checkpoint(
         in said
     )
     assert saved_steps("run") == [4, 16, 20]
+
+
+def test_a_function_of_the_clock_is_a_schedule_whoever_wrote_it():
+    def halving(clock):
+        return 0.5**clock.done
+
+    fit("run", scheduler=halving, lr=0.1, duration=3)
+    assert curves("run")["lr/default"] == {1: 0.1, 2: 0.05, 3: 0.025}
