@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from onward import InputError
-from onward.checkpoint import staging, writer
+from onward.checkpoint import writer
 from onward.checkpoint.init_weights import open_source
 from onward.errors import RunError
 from onward.hooks.ema import EMA
@@ -230,8 +230,8 @@ def test_shards_are_shared_mended_and_joined(project, ranks, words):
 
 def test_a_large_base_on_the_host_is_saved_without_a_copy(monkeypatch):
     monkeypatch.setattr(writer, "_TOO_LARGE_TO_COPY", BLOCK)
-    copy, copies, seen, model = staging.Staging.copy, [], {}, based(tied=True)
-    monkeypatch.setattr(staging.Staging, "copy", lambda *given: copies.append(copy(*given)) or copies[-1])
+    copy, copies, seen, model = writer.Staging.copy, [], {}, based(tied=True)
+    monkeypatch.setattr(writer.Staging, "copy", lambda *given: copies.append(copy(*given)) or copies[-1])
     fit(
         "out",
         model,

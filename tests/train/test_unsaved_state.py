@@ -27,7 +27,7 @@ REASONS = {
     "of one attempt, and not of the run": """
         Attempt Engine.checkpoint Validator.sanity_check LoopState.updates RunSettings.dir
         Trainer._given Trainer._identity
-        Split.watch_for_repeats Checkpointer._reader Checkpointer._writer Checkpointer._staging
+        Split.watch_for_repeats Checkpointer._reader Checkpointer._writer
         Checkpointer._texts Checkpointer.saved_step
     """,
     "of the clock": """

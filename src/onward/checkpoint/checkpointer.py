@@ -14,7 +14,6 @@ from onward.backend.device import Device
 from onward.checkpoint import huggingface, layout, writer
 from onward.checkpoint.compile_cache import CompileCache
 from onward.checkpoint.reader import CheckpointReader
-from onward.checkpoint.staging import Staging
 from onward.config.schema import Settings
 from onward.metrics import console
 from onward.metrics.timing import Stopwatch
@@ -206,15 +205,15 @@ class Checkpointer:
             layout.HUGGINGFACE: huggingface.describe(model),
         }
         self._texts = {name: text for name, text in texts.items() if text is not None}
-        self._staging = Staging(self._device)
-        self._cleanup.callback(self._staging.close)
         previous = self._reader.checkpoint if self._reader else None
-        self._writer = writer.CheckpointWriter(self._staging, self._mesh.ranks, previous)
+        self._writer = writer.CheckpointWriter(self._device, self._mesh.ranks, previous)
+        self._cleanup.callback(self._writer.staging.close)
 
     def prepare(self) -> None:
         """For a quick first save. Call at the start, and once the first update has made the optimizers' state."""
+        assert self._writer is not None
         with self._attempt.stopwatch.setting_aside("saving"):
-            self._staging.reserve(writer.encode(self.states, self._mesh).tensors)
+            self._writer.staging.reserve(writer.encode(self.states, self._mesh).tensors)
             self._attempt.compile_cache.keep()
 
     def save(self, step: int, *, score: float | None, era: int, keep: bool, spared: Collection[int]) -> None:

@@ -110,6 +110,11 @@ def scores_by_weights_alone(tree: Mapping[str, Any]) -> bool:
     return not (tree.get("eval_weights") or tree.get("holders", {}).get("task"))
 
 
+def fingerprint_in(tree: Mapping[str, Any]) -> dict[str, str]:
+    """Of the training and validation sets."""
+    return dict(tree.get("loop", {}).get("fingerprint") or {})
+
+
 def weights_tree(tree: Mapping[str, Any], step: int, files: list[str], **more: Any) -> str:
     """The model.json of a folder of weights alone, from rank 0's tree. `more` are entries to add or replace."""
     loop = trees.without_secrets({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})

@@ -73,13 +73,13 @@ class CheckpointReader:
             node = node.get(key, ...) if node is not ... else node
         return node
 
-    def holds(self, path: str, rank: int = 0) -> bool:
+    def _holds(self, path: str, rank: int = 0) -> bool:
         return path == layout.DTYPES or self._node(path, rank) is not ...
 
     def has(self, name: str, key: str | None = None, rank: int = 0) -> bool:
         """Whether there is a state under `name`, or that key of it."""
         paths = layout.paths(name)
-        return self.holds(next(iter(paths.values())) if key is None else paths[key], rank)
+        return self._holds(next(iter(paths.values())) if key is None else paths[key], rank)
 
     def read(self, path: str, like: Any = None, rank: int = 0) -> Any:
         """Part of `rank`'s tree. Where `like` has a shard, only this rank's rows are read, as a shard."""
@@ -87,8 +87,10 @@ class CheckpointReader:
             return self.weights(like)
         if path == layout.DTYPES:
             return self._dtypes()
-        names = [layout.state_file(each) for each in self._ranks]
-        return codec.decode(self._node(path, rank), partial(self._tensor, names, rank), like)
+        return codec.decode(self._node(path, rank), self._state_tensor(rank), like)
+
+    def _state_tensor(self, rank: int) -> Callable[[dict[str, Any], Any], torch.Tensor]:
+        return partial(self._tensor, [layout.state_file(each) for each in self._ranks], rank)
 
     def state(self, name: str, key: str | None = None, rank: int = 0, like: Any = None) -> Any:
         """The state saved under `name`, or one key of it. Shards are joined, unless `like` has one there."""
@@ -102,9 +104,17 @@ class CheckpointReader:
         """What the checkpoint has of the data's `info`."""
         return {**self.get("info", "plain", {}), **self.get("info", "tables", {})}
 
+    def rates(self) -> dict[str, dict[str, Any]]:
+        """For each component, the state of its schedule, without that of its optimizers."""
+        parts = layout.paths("components")["parts"]
+        return {
+            name: {key: codec.decode(part[key], self._state_tensor(0)) for key in ("rate", "lr_used")}
+            for name, part in self._node(parts, 0).items()
+        }
+
     def lacks_task(self) -> bool:
         """Whether it is a folder of weights alone, from a run whose task has a state."""
-        return bool(self.holds("unscored") and self.read("unscored"))
+        return bool(self._holds("unscored") and self.read("unscored"))
 
     def fingerprints(self) -> dict[str, str]:
         """Of all the data's sets."""

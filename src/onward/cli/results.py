@@ -83,7 +83,7 @@ def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     from onward.results.loading import SavedJob
 
     job = SavedJob(trained.checkpoint)
-    settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.config())))
+    settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.checkpoint.config())))
     tokenizer = job.tokenizer or tokenizers.from_json(job.tokenizer_json or "")  # which refuses it
     prompter = generation.Prompter(tokenizer, arguments.system is not None or arguments.chat)
     turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import textwrap
-from contextlib import closing, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -141,22 +141,17 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> "list[Component] | 
     """
     import torch
 
-    from onward.checkpoint import layout
     from onward.checkpoint.reader import CheckpointReader
     from onward.metrics.progress import Progress, State
     from onward.optim import optimizers
     from onward.optim.components import Component
     from onward.optim.schedule import takes_clock
 
-    with closing(CheckpointReader(checkpoint)) as reader:
+    with CheckpointReader(checkpoint) as reader:
         saved = reader.state("progress")
         is_stream = reader.state("loader") is not None
-        parts = layout.paths("components")["parts"]
-        states = {
-            name: {key: reader.read(f"{parts}/{name}/{key}") for key in ("rate", "lr_used")}
-            for name in dict.fromkeys(["default", *settings.components])
-            if reader.holds(f"{parts}/{name}")
-        }
+        rates = reader.rates()
+    states = {name: rates[name] for name in ["default", *settings.components] if name in rates}
     progress = Progress(
         State(), settings.duration, settings.batch_size, None if is_stream else saved["length"]
     )

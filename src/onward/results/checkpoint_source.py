@@ -44,10 +44,6 @@ class CheckpointSource:
     def __str__(self) -> str:
         return str(self.run or Run(self.checkpoint.path))
 
-    def config(self) -> dict[str, Any]:
-        """The one that the checkpoint was made with."""
-        return trees.with_defaults(self.checkpoint.config())
-
     def changed_config(self, overrides: list[str]) -> dict[str, Any]:
         """With the overrides that were typed. This enters the launch directory."""
         from onward.config.composing import Composed, Composer
@@ -57,10 +53,10 @@ class CheckpointSource:
         if self.run is not None:
             return changes.apply_resume_overrides(self.run, overrides, self._with_newest_data()).config
         composer = Composer()
-        return composer.change(Composed(self.config(), {}), composer.parse(overrides)).config
+        return composer.change(Composed(self.checkpoint.config(), {}), composer.parse(overrides)).config
 
     def _with_newest_data(self) -> dict[str, Any]:
-        return {**self.config(), "data": self._data_checkpoint.config().get("data")}
+        return {**self.checkpoint.config(), "data": self._data_checkpoint.config().get("data")}
 
     @cached_property
     def _data_checkpoint(self) -> Checkpoint:
@@ -83,7 +79,7 @@ class CheckpointSource:
         return self.checkpoint
 
     def require_buildable(self) -> None:
-        if "model" not in self.config():
+        if "model" not in self.checkpoint.config():
             raise InputError(
                 f"{self} was made by a script, which alone can build its model. Run the script again, "
                 "and call its trainer's evaluate() or predict()."
@@ -106,7 +102,9 @@ class CheckpointSource:
         home = self.run.launch_dir() if self.run else Path.cwd()
         if self.run is None and (logged := self.checkpoint.path / LOGGED_CODE).is_dir():
             return [str(logged), str(home)]
-        needed = required and not all(map(imports.is_library, trees.target_modules([self.config()])))
+        needed = required and not all(
+            map(imports.is_library, trees.target_modules([self.checkpoint.config()]))
+        )
         frozen = self.run.frozen_path(self.checkpoint.step) if self.run else [str(home)]
         if frozen == [str(home)]:
             if needed:
@@ -128,7 +126,7 @@ class CheckpointSource:
         `typed` are the overrides' keys.
         """
         resolved = resolvers.resolve(config)
-        stored = trees.targets(self.config())
+        stored = trees.targets(self.checkpoint.config())
         named = {
             key: options.locate(target, key.removesuffix("._target_"))
             for key, target in trees.targets(resolved).items()
@@ -154,7 +152,7 @@ class CheckpointSource:
                 f"{self.checkpoint.path} has weights alone, and the run's scores also rest on the task's state or an "
                 "average. Name the run, or download the checkpoint from its artifacts after `onward sync RUN`."
             )
-        differences = trees.diff(self.config(), config)
+        differences = trees.diff(self.checkpoint.config(), config)
         named = _names_data([*typed, *trees.diff(self._with_newest_data(), config)])
         saved = job.info
         with self.importing(config, typed) as resolved:

@@ -115,7 +115,7 @@ class Artifacts:
 
     def _fingerprint(self) -> dict[str, str]:
         for checkpoint in self._run.checkpoints.all()[-1:]:
-            return dict(_tree(checkpoint).get("loop", {}).get("fingerprint") or {})
+            return layout.fingerprint_in(_tree(checkpoint))
         return {}
 
     def _log_datasets(self, fingerprint: dict[str, str], config: dict[str, Any]) -> None:

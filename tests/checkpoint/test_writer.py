@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onward import Data
-from onward.checkpoint import staging
+from onward.checkpoint import writer
 from support import assert_same, wait_for, weights
 from support.training import Calls, fit
 
@@ -40,8 +40,8 @@ def pins(monkeypatch):
     found = Pins()
     monkeypatch.setattr(torch.cuda, "cudart", lambda: found)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(staging, "_on_gpu", lambda _: True)
-    monkeypatch.setattr(staging, "_small", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    monkeypatch.setattr(writer, "_on_gpu", lambda _: True)
+    monkeypatch.setattr(writer, "_small", lambda shape, dtype: torch.empty(shape, dtype=dtype))
     return found
 
 
@@ -62,7 +62,7 @@ def test_exactly_the_state_is_pinned_before_the_first_save_while_training_goes_o
     pins.allowed.clear()
     train("pinned", Calls(after_step=after_step), checkpoint={"every": 3})
     assert pins.calls == 3 and not pins.held
-    monkeypatch.setattr(staging, "_on_gpu", lambda _: False)
+    monkeypatch.setattr(writer, "_on_gpu", lambda _: False)
     train("plain")
     assert_same("pinned", "plain")
 
@@ -76,7 +76,7 @@ def test_memory_that_cannot_be_pinned_still_saves(pins, capsys):
 
 
 def test_a_buffer_is_released_with_its_tensor_but_not_by_a_fork(pins):
-    buffers = staging.Staging(SimpleNamespace(torch=None, synchronize=lambda: None))
+    buffers = writer.Staging(SimpleNamespace(torch=None, synchronize=lambda: None))
     for size in (1 << 16, 3 << 16):
         grown = torch.arange(size).bfloat16()
         assert torch.equal(buffers.copy({"file": {"grown": grown}})["file"]["grown"], grown)
@@ -92,7 +92,7 @@ def test_a_buffer_is_released_with_its_tensor_but_not_by_a_fork(pins):
 @pytest.mark.gpu
 def test_on_a_gpu_the_buffers_are_pinned_early_and_survive_forked_workers(monkeypatch):
     made = []
-    pinned = staging.Staging._pinned
+    pinned = writer.Staging._pinned
 
     def noting(*given):
         buffer = pinned(*given)
@@ -105,7 +105,7 @@ def test_on_a_gpu_the_buffers_are_pinned_early_and_survive_forked_workers(monkey
         last.update({key: value.cpu() for key, value in trainer.model.state_dict().items()})
 
     last = {}
-    monkeypatch.setattr(staging.Staging, "_pinned", noting)
+    monkeypatch.setattr(writer.Staging, "_pinned", noting)
     train("run", Calls(after_step=after_step), device="cuda", workers=1, checkpoint={"every": 3})
     assert made.count((WEIGHT_BYTES, True)) == 3
     torch.testing.assert_close(weights("run"), last, rtol=0, atol=0)
