@@ -55,7 +55,7 @@ class Profile(Hook):
         folder = trainer.run_dir / "media"
         folder.mkdir(exist_ok=True)
         name = f"profile_step_{trainer.state.step:08d}_rank_{trainer.rank}"
-        # MLflow's mirror skips hidden names, so it never uploads half a file.
+        # The mirror skips hidden names, so it never uploads half a file.
         partial = folder / f".{name}"
         profiler.export_chrome_trace(str(partial))
         partial.replace(folder / f"{name}.json")

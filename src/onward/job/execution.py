@@ -1,7 +1,5 @@
 """Runs one rank of a job. Every start, retry and requeue comes this way, with only a path."""
 
-import atexit
-import gc
 import logging
 import os
 import signal
@@ -11,28 +9,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from onward import signals
+from onward.backend import load_torch
 from onward.config import fields, resolvers, trees
 from onward.config.schema import Settings
 from onward.errors import InputError, RunError
+from onward.job import packaging
 from onward.run import leftovers, lifecycle, logs, placement, upgrade
 from onward.run.directory import Run
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
-
-
-def load_torch(*, optimizers: bool) -> None:
-    """Import torch without collecting garbage, of which it makes none: that is a seventh of the time."""
-    gc.disable()
-    try:
-        import torch
-
-        if optimizers:  # the first one imports nearly as much again
-            torch.optim.SGD([torch.zeros(1)])
-    finally:
-        gc.freeze()
-        atexit.register(gc.unfreeze)  # or Triton reports what is frozen as leaked
-        gc.enable()
 
 
 def stored_config(run: Run) -> dict[str, Any]:
@@ -61,7 +47,7 @@ def execute(run: Run) -> int:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
                     with _pausable(run, watch.progressed, queued=status == "queued"):
                         built = from_config.build_trainer(config, run)
-                    number = trainer.fit_run(built, run)
+                    number = trainer.fit_run(built, run, packaging.COMMAND)
         except _Paused as pause:
             log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")
             return 128 + pause.number

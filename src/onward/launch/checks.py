@@ -8,7 +8,7 @@ from onward.config.schema import OBJECT_KEYS, Settings, settings_in
 from onward.errors import InputError, suggest
 from onward.run import upgrade
 from onward.run.directory import Run
-from onward.tracking import stores
+from onward.tracking import destinations
 
 
 def settings_of(config: Mapping[str, Any]) -> Settings:
@@ -19,7 +19,7 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
             raise InputError(f"{key} is not a setting. {suggest(str(key), {*known, *options.GROUPS})}")
     try:
         settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
-        stores.check_config(config)
+        destinations.check_config(config)
     except InputError as error:
         raise InputError(trees.redact(str(error), config)) from None
     return settings

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onward import signals
+from onward.backend import load_torch
 from onward.config import trees
 from onward.config.composing import Composed
 from onward.config.direction import describe_doubtful_mode
 from onward.config.schema import NO_VALIDATION
 from onward.config.spans import Span
 from onward.errors import InputError, abridge
-from onward.job import execution
 from onward.launch import checks, frozen_code, launcher, preview
 from onward.launch.plan import Plan, PlannedRun, Wanted, plan
 from onward.run import changes, creation, disk, files, lifecycle, placement, status, upgrade
@@ -20,7 +20,7 @@ from onward.run.directory import Run, find_runs
 from onward.run.record import Record
 from onward.search import rungs, varying
 from onward.search.sweep import Sweep
-from onward.tracking import mirror, stores
+from onward.tracking import destinations, mirror
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def check(planned: Plan) -> None:
         if doubt := describe_doubtful_mode(metric, mode):
             log.warning(doubt)
 
-    execution.load_torch(optimizers=False)
+    load_torch(optimizers=False)
     from onward.parallel import strategy
 
     checker = checks.Checker()
@@ -210,7 +210,7 @@ def submit(planned: Plan, folder: Path, *, wait: bool = False) -> int:
         touched = [Run(folder / each.name) for each in planned.touched]
         modules = trees.target_modules(each.composed.config for each in planned.touched)
         frozen_code.freeze(touched, folder, modules, required=not foreground)
-        stores.announce(runs[0])
+        destinations.announce(runs[0])
     return launcher.submit(runs, sweep=planned.is_sweep, wait=wait)
 
 

@@ -114,7 +114,7 @@ def read(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def _in_order(before: int, step: int, *following: dict[str, Any] | None) -> bool:
-    """Steps never decrease. One that damage has raised would hide the later ones from MLflow."""
+    """Steps never decrease. One that damage has raised would hide the later ones from a tracker."""
     after = [record["step"] for record in following if record]
     return before <= step and not (after and before <= min(after) and max(after) < step)
 

@@ -16,8 +16,10 @@ from typing import Any
 import psutil
 
 from onward import terminal
+from onward.retrying import tries
 from onward.run import status
 from onward.run.directory import Run
+from onward.run.record import Status
 from onward.search.sweep import Sweep
 from onward.tracking import bookkeeping, destinations, figure, mirror, syncing
 from onward.tracking.copier import Activity, Copier, despite_disk, explain
@@ -33,6 +35,8 @@ _UPLOAD_RETRY_SECONDS = 30.0
 # Once the attempt is over, this many passes may fail: in all, and in a row without progress.
 _FINAL_TRIES = 20
 _FINAL_TRIES_WITHOUT_PROGRESS = 3
+# A killed trainer's pipe may close before it has lost the run's lock.
+_LOCK_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 # A third of a core when the trainer wants all of it: enough for a point every 0.3 ms of the trainer's time.
 _NICENESS = 3
 
@@ -123,11 +127,7 @@ class Follower:
             raise
 
     def _update(self, copier: Copier, final: bool) -> None:
-        # While the trainer lives there is nothing to work out, even where the file system has no locks.
-        now = self._run.read().status
-        if final or now == "failed":
-            now = status.read(self._run)
-        if (run := copier.update(now)) is None:
+        if (run := copier.update(self._status(final))) is None:
             return
         if self._upload and (final or self._upload.done()):
             if isinstance(error := self._upload.exception(), Exception):
@@ -139,6 +139,15 @@ class Follower:
         elif self._upload is None and time.monotonic() > self._next_upload:
             self._next_upload = time.monotonic() + _UPLOAD_SECONDS
             self._upload = self._uploader.submit(copier.tracker.upload, run)
+
+    def _status(self, final: bool) -> Status:
+        if not final:  # there is little to work out, even where the file system has no locks
+            stored = self._run.read().status
+            return status.read(self._run) if stored == "failed" else stored
+        for _ in tries(_LOCK_PAUSES):
+            if (now := status.read(self._run)) != "running":
+                break
+        return now
 
     def _connect(self) -> Copier:
         if self._lock is None:

@@ -2,9 +2,8 @@
 
 import logging
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -60,7 +59,13 @@ class Attempt:
     """Owns the watchdog and the stopwatch, and on rank 0 the run's lock, record, journal and mirror."""
 
     def __init__(
-        self, run: Run, settings: Settings, ranks: Ranks, cleanup: ExitStack, model: nn.Module
+        self,
+        run: Run,
+        settings: Settings,
+        ranks: Ranks,
+        cleanup: ExitStack,
+        model: nn.Module,
+        packager: Sequence[str],
     ) -> None:
         """`model` is as it was built, and may mend a damaged file of frozen weights."""
         self.run = run
@@ -69,6 +74,7 @@ class Attempt:
         self._cleanup = cleanup
         self._entered = time.time()
         self._writer: writer.Writer | None = None
+        self._packager = packager
         self._mirror: Mirror | None = None
         self.journal: Journal | None = None
         self._warned_short_grace_period = False
@@ -204,7 +210,7 @@ class Attempt:
     def start_mirror(self) -> None:
         """Start the mirror, once. A new run waits for an update, since until then it may be refused."""
         if self._mirror is None and self.journal is not None:
-            self._mirror = Mirror(self.run, (sys.executable, "-m", "onward.job.packaging"))
+            self._mirror = Mirror(self.run, self._packager)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
         summary = self._summary()

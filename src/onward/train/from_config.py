@@ -16,10 +16,10 @@ from onward.config import fields, options
 from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
 from onward.errors import InputError
-from onward.metrics import mlflow_calls
 from onward.run import upgrade
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
+from onward.tracking.mlflow import calls
 from onward.train.hook_runner import is_self_contained
 from onward.train.scoring import changes_in
 from onward.train.trainer import Hook, Trainer
@@ -73,7 +73,7 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
     torch.manual_seed(number := seeds.derive(seed, "build", key))
     seeds.apply(number)
     try:
-        with mlflow_calls.routed_to(None):
+        with calls.routed_to(None):
             return options.instantiate(node, key, supplied)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)

@@ -12,7 +12,7 @@ from onward.errors import InputError, abridge
 from onward.parallel import strategy
 from onward.run import changes, creation, disk, files, logs, placement, status
 from onward.run.directory import Run
-from onward.tracking import stores
+from onward.tracking import destinations
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,12 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
         config[group] = trees.plain(choices.of_run(group, settings))
     name = settings.run.name or type(model).__name__.lower()
     config["run"] = {**config["run"], "name": name}
-    stores.check_config(config)
+    destinations.check_config(config)
     changes.check_secrets(config, settings.run.dir)
     path = creation.claim(replace(settings.run, name=name))
     if run := creation.create_run(path, config):
         files.write_atomically(run.path / "script.json", files.to_json(dict(identity)))
-        stores.announce(run)
+        destinations.announce(run)
         return run
     run = Run.open(path)
     stored = run.config()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -279,8 +279,8 @@ def _keep_split(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
             trainer.data = rebuild(source.tokenizer) or trainer.data
 
 
-def fit_run(trainer: Trainer, run: Run) -> int:
-    """One attempt at `run`. Returns the signal that paused it, or 0."""
+def fit_run(trainer: Trainer, run: Run, packager: Sequence[str] = ()) -> int:
+    """One attempt at `run`. Returns the signal that paused it, or 0. `packager` is for its mirror."""
     peers = ranks.join()
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
         trainer._fitting = True
@@ -295,7 +295,7 @@ def fit_run(trainer: Trainer, run: Run) -> int:
         attempt = None
         try:
             with failures.recorded(run, peers.rank):
-                attempt = Attempt(run, trainer.settings, peers, cleanup, trainer.model)
+                attempt = Attempt(run, trainer.settings, peers, cleanup, trainer.model, packager)
                 engine = _build(
                     trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
                 )

@@ -18,7 +18,6 @@ from onward.data.fingerprint import Fingerprint
 from onward.data.info import SavedInfo
 from onward.data.loader import open_loader
 from onward.data.splits import make_splits
-from onward.metrics import mlflow_calls
 from onward.metrics.best import BestScores
 from onward.metrics.console import Console
 from onward.metrics.flops import FlopMeter
@@ -33,6 +32,7 @@ from onward.parallel import ranks, strategy
 from onward.parallel.mesh import Mesh
 from onward.run.checkpoints import Checkpoint
 from onward.run.events import EventLog
+from onward.tracking.mlflow import calls
 from onward.train.attempt import Attempt, RunSummary
 from onward.train.coordinator import Coordinator, LoopState, garbage_collected_together
 from onward.train.hook_runner import HookRunner
@@ -134,7 +134,7 @@ class Engine:
             averaging=self.components.averaging,
         )
 
-        cleanup.enter_context(mlflow_calls.routed_to(self.recorder))
+        cleanup.enter_context(calls.routed_to(self.recorder))
         perplexity = getattr(job.task, "perplexity", False) is True
         self.console = Console(show_perplexity=perplexity, attended=mesh.ranks.rank == 0)
         cleanup.callback(self.console.close)

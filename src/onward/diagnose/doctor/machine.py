@@ -1,15 +1,13 @@
 """The checks of this machine: its libraries, its devices, the folder for runs and the tracking store."""
 
-import os
 import platform
 import resource
 import shutil
-import sqlite3
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,15 @@ from typing import Any
 import psutil
 from packaging.requirements import Requirement
 
+from onward.backend import load_torch
 from onward.config.schema import Settings
 from onward.diagnose.doctor import Finding
 from onward.errors import InputError, RunError
-from onward.job import execution
 from onward.launch import devices
 from onward.run import creation, files, locks
 from onward.tracking import destinations
-from onward.tracking.copier import Activity, explain
 from onward.tracking.mlflow import uris
-from onward.tracking.mlflow.destination import open_store
+from onward.tracking.mlflow.destination import try_store
 from onward.tracking.tracker import conceal
 
 _SHOWN = ("onward", "torch", "hydra-core", "submitit", "mlflow")
@@ -66,7 +63,7 @@ def versions() -> Iterator[Finding]:
 
 
 def own_devices(settings: Settings) -> Iterator[Finding]:
-    execution.load_torch(optimizers=False)
+    load_torch(optimizers=False)
     import torch
 
     from onward.backend.device import Device
@@ -118,7 +115,6 @@ def sharing(scratch: Path) -> Iterator[Finding]:
 
 
 def tracking(config: dict[str, Any]) -> Iterator[Finding]:
-    """Reads only: opening a new database as a run does would create its tables."""
     destinations.check_config(config)
     with tempfile.TemporaryDirectory(prefix="onward-doctor-") as folder:
         run = creation.create_run(Path(folder, "run"), config)
@@ -127,33 +123,12 @@ def tracking(config: dict[str, Any]) -> Iterator[Finding]:
         is_kept_off = uris.is_kept_off_network_disk(run)
         if obstacle := uris.describe_obstacle(uri, config):
             raise InputError(obstacle)
+    try_store(uri, config)
     shown = conceal(uri, config)
-    try:
-        if file := uris.sqlite_file(uri):
-            _try_sqlite(file)
-        elif uri.startswith(uris.DATABASES):
-            from sqlalchemy import NullPool, create_engine
-
-            create_engine(uri, poolclass=NullPool).connect().close()
-        else:
-            open_store(uri, Activity()).experiments(uris.setting(config, "experiment") or "Default")
-    except Exception as error:
-        raise RunError(
-            f"{shown} cannot be used. {explain(error, config).rstrip('.')}. "
-            "Mend that, or set another mlflow.uri or MLFLOW_TRACKING_URI."
-        ) from None
     if is_kept_off:
         cure = "`onward sync` fills it. For live curves, set mlflow.uri to a server."
         yield Finding("warning", "tracking", f"{shown} is SQLite on a network disk, so only {cure}")
     else:
-        yield Finding("ok", "tracking", f"{shown} {'can be written' if file else 'answers'}.")
-
-
-def _try_sqlite(file: Path) -> None:
-    folder = next(each for each in file.parents if each.exists())
-    tempfile.TemporaryFile(dir=folder).close()
-    if file.exists():
-        if not os.access(file, os.W_OK):
-            raise RunError("It may not be written.")
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=20)) as database:
-            database.execute("PRAGMA schema_version")
+        yield Finding(
+            "ok", "tracking", f"{shown} {'can be written' if uris.sqlite_file(uri) else 'answers'}."
+        )

@@ -62,6 +62,7 @@ class Trial:
                 "batch_size": 2 * self._ranks,
                 "watchdog": "5min",
                 "mlflow": {"live": False, "uri": "sqlite:///unused.db"},
+                "mirrors": [],
             },
         )
 

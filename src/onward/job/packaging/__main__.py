@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from onward.job import execution
+from onward.backend import load_torch
 from onward.run.directory import Run
 
 _MOST_SECONDS = 600
@@ -37,7 +37,7 @@ def _answer(run: str, checkpoint: str, out: str) -> dict[str, Any]:
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.path.append(sys.path.pop(0))  # Onward's home must not hide a user's module
-    execution.load_torch(optimizers=False)
+    load_torch(optimizers=False)
     for line in sys.stdin:
         print(json.dumps(_answer(*json.loads(line))), flush=True)
     os._exit(0)

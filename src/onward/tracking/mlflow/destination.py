@@ -1,16 +1,20 @@
 """Opens a run's MLflow store. A server is tried before mlflow is imported, so that a dead one costs no time."""
 
 import gc
+import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from importlib import import_module
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, RunError
 from onward.run.directory import Run
 from onward.tracking import bookkeeping
-from onward.tracking.copier import Activity
+from onward.tracking.copier import Activity, explain
 from onward.tracking.mlflow import uris
 from onward.tracking.tracker import Tracker, conceal
 
@@ -106,3 +110,33 @@ def _require_answer(uri: str) -> None:
         answered = isinstance(error, urllib.error.HTTPError) and error.code < 500
         if not answered and not isinstance(cause, ssl.SSLError):
             raise RunError(f"The MLflow server at {address} cannot be reached ({cause}).") from None
+
+
+def try_store(uri: str, config: dict[str, Any]) -> None:
+    """Reads only: opening a new database as a run does would create its tables."""
+    try:
+        if file := uris.sqlite_file(uri):
+            _try_sqlite(file)
+        elif uri.startswith(uris.DATABASES):
+            from sqlalchemy import NullPool, create_engine
+
+            create_engine(uri, poolclass=NullPool).connect().close()
+        else:
+            open_store(uri, Activity()).experiments(uris.setting(config, "experiment") or "Default")
+    except Exception as error:
+        raise RunError(
+            f"{conceal(uri, config)} cannot be used. {explain(error, config).rstrip('.')}. "
+            "Mend that, or set another mlflow.uri or MLFLOW_TRACKING_URI."
+        ) from None
+
+
+def _try_sqlite(file: Path) -> None:
+    import sqlite3
+
+    folder = next(each for each in file.parents if each.exists())
+    tempfile.TemporaryFile(dir=folder).close()
+    if file.exists():
+        if not os.access(file, os.W_OK):
+            raise RunError("It may not be written.")
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=20)) as database:
+            database.execute("PRAGMA schema_version")

@@ -15,15 +15,22 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from onward.errors import InputError
-from onward.metrics.recorder import Recorder
 from onward.run import files
 
 log = logging.getLogger(__name__)
 
 _FLUENT = "mlflow.tracking.fluent"
+
+
+class Recorder(Protocol):
+    """What `trainer.log` writes to."""
+
+    media: Path | None
+
+    def log(self, values: Mapping[Any, Any]) -> None: ...
 
 
 def _texts(prefix: str, values: Mapping[str, Any]) -> dict[str, str]:

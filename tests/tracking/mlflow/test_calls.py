@@ -1,14 +1,18 @@
 """The user's own calls of MLflow's functions."""
 
+import shutil
 import sys
+from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
+import support
 from onward import InputError
-from onward.metrics import mlflow_calls
+from onward.tracking.mlflow import calls
 from support import curves
+from support.commands import Project
 from support.training import Calls, fit, pause_at, paused
 
 HOOK = """
@@ -67,9 +71,11 @@ def test_a_scripts_own_mlflow_run_gets_its_calls(mlflow):
 
 
 @pytest.mark.slow
-def test_mlflow_may_be_imported_late(project):
+def test_mlflow_may_be_imported_late(project, tmp_path_factory):
+    shutil.copytree(support.PROJECT, project, dirs_exist_ok=True)
     (project / "own.py").write_text(HOOK)
-    result = project.train("run", "hooks.own._target_=own.Own", "duration=2")
+    with closing(Project(project, tmp_path_factory.mktemp("output"))) as home:
+        result = home.train("run", "hooks.own._target_=own.Own", "duration=2")
     assert "log_param is left out" in result.err
     assert curves("run")["mine"] == {1: 2, 2: 4} and not (project / "mlflow.db").exists()
 
@@ -83,5 +89,5 @@ def test_an_object_that_pretends_to_be_a_module_is_passed_over(monkeypatch):
     fluent = ModuleType("fluent")
     fluent.log_metric = original = lambda key, value: None
     monkeypatch.setitem(sys.modules, "fluent", fluent)
-    mlflow_calls._wrap(fluent)
+    calls._wrap(fluent)
     assert fluent.log_metric.__wrapped__ is original
