@@ -59,6 +59,12 @@ class Run:
                 pass
         return run
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     def __str__(self) -> str:
         """The path as a person would type it in the shell that started this process."""
         here = Run.typed_in or Path.cwd()
