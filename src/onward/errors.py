@@ -1,7 +1,12 @@
 """The two errors that commands show without a traceback. Each message names the cause and the cure."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
+
+log = logging.getLogger(__name__)
 
 
 class InputError(ValueError):
@@ -10,6 +15,26 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that needs no traceback. Commands exit with 1."""
+
+
+@dataclass
+class Objections:
+    """Refuses what would make a result wrong. A run that was not `strict` from its start is only warned."""
+
+    strict: bool = True
+    changed: Callable[[str], bool] = lambda section: False  # since the checkpoint
+
+    def refuse(self, text: str, *sections: str) -> None:
+        """`sections` are those of the config that can bring the problem about."""
+        if self.strict or any(map(self.changed, sections)):
+            raise InputError(text)
+        log.warning(text, extra={"kept": True})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"strict": self.strict}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.strict = state["strict"]
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

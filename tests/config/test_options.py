@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from onward import InputError
-from onward.config import options
+from onward.config import options, targets
 
 
 @dataclass
@@ -41,7 +41,7 @@ def test_the_values_of_a_script_arrive_untouched():
     def local(**arguments):
         return arguments
 
-    built = options.build({**SCRIPT_VALUES, "nested": [{"_target_": local, **SCRIPT_VALUES}]}, "optimizer")
+    built = targets.build({**SCRIPT_VALUES, "nested": [{"_target_": local, **SCRIPT_VALUES}]}, "optimizer")
     for arguments in (built, built["nested"][0]):
         for name, value in SCRIPT_VALUES.items():
             assert arguments[name] == value if type(value) in (str, dict) else arguments[name] is value, name
@@ -50,12 +50,12 @@ def test_the_values_of_a_script_arrive_untouched():
 def test_a_nested_target_takes_positional_arguments_and_may_be_left_unbuilt():
     third = {"_target_": "fractions.Fraction", "_args_": [1, 3]}
     unbuilt = {"_target_": "builtins.dict", "_recursive_": False, "node": third}
-    assert options.build({"a": third, "b": unbuilt}, "x") == {"a": Fraction(1, 3), "b": {"node": third}}
+    assert targets.build({"a": third, "b": unbuilt}, "x") == {"a": Fraction(1, 3), "b": {"node": third}}
 
 
 @pytest.mark.parametrize("target", ["fractions.Fraction", Fraction])
 def test_a_partial_is_a_plain_one(target):
-    made = options.build({"_target_": target, "_partial_": True, "denominator": 4}, "x")
+    made = targets.build({"_target_": target, "_partial_": True, "denominator": 4}, "x")
     assert made(1) == Fraction(1, 4)
     assert type(made) is partial
     assert vars(made) == {}  # LambdaLR saves these
@@ -63,15 +63,15 @@ def test_a_partial_is_a_plain_one(target):
 
 def test_errors_are_those_of_the_target():
     with pytest.raises(InputError, match=r"x\.a\._target_=fractions\.Fracton does not exist.*Fraction"):
-        options.build({"a": {"_target_": "fractions.Fracton"}}, "x")
+        targets.build({"a": {"_target_": "fractions.Fracton"}}, "x")
     with pytest.raises(ZeroDivisionError):
-        options.build({"a": {"_target_": "fractions.Fraction", "_args_": [1, 0]}}, "x")
+        targets.build({"a": {"_target_": "fractions.Fraction", "_args_": [1, 0]}}, "x")
 
 
 def test_plain_options_need_no_hydra():
     script = (
         "import sys; from onward.config import options; "
-        "options.build({'betas': options.expand('optimizer', 'adamw', None, 'optimizer')['betas']}, 'optimizer'); "
+        "targets.build({'betas': options.expand('optimizer', 'adamw', None, 'optimizer')['betas']}, 'optimizer'); "
         "print({'hydra', 'omegaconf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

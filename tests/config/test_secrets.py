@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from onward.config import trees
+from onward.config import secrets
 
 KEY = "hf_" + "madeUp" * 6
 
@@ -46,9 +46,9 @@ KEY = "hf_" + "madeUp" * 6
 )
 def test_a_secret_is_found_and_blanked(key, value, secret):
     config = {"data": {key: value}}
-    assert trees.secrets_in(config)
-    assert secret not in repr(trees.without_secrets(config))
-    assert not trees.secrets_in(trees.without_secrets(config))
+    assert secrets.in_config(config)
+    assert secret not in repr(secrets.blank_tree(config))
+    assert not secrets.in_config(secrets.blank_tree(config))
 
 
 def test_what_only_resembles_one_is_left_alone():
@@ -93,19 +93,19 @@ def test_what_only_resembles_one_is_left_alone():
             "docker run -u 1000:1000 mine",
         ],
     }
-    assert trees.secrets_in(config) == {}
-    assert trees.without_secrets(config) == config
+    assert secrets.in_config(config) == {}
+    assert secrets.blank_tree(config) == config
 
 
 def test_a_text_loses_the_configs_secrets_and_the_environments(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "from-the-shell")
     text = "job.py --password typed-here; denied: stored-here, from-the-shell"
     expected = "job.py --password ***; denied: ***, ${oc.env:HF_TOKEN}"
-    assert trees.redact(text, {"secret": "stored-here"}) == expected
+    assert secrets.redact(text, {"secret": "stored-here"}) == expected
 
 
 @pytest.mark.parametrize("piece", ["a", "key", "token=", "://a:", "sk-", "eyJ-", "key='"])
 def test_a_long_line_takes_no_more_than_its_length(piece):
     started = time.process_time()
-    trees.redact(piece * 30_000, {})
+    secrets.redact(piece * 30_000, {})
     assert time.process_time() - started < 1

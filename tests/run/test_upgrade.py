@@ -33,7 +33,7 @@ def as_of_an_earlier_release(run, path="a.txt"):
     for checkpoint in Checkpoints(run / "checkpoints").all():
         file = checkpoint.path / "state.rank0.json"
         tree = json.loads(file.read_text())
-        del tree["loop"]["verbatim_text"], tree["loop"]["data_seed"]
+        del tree["loop"]["data_seed"]
         file.write_text(json.dumps(tree))
         file.with_name("config.yaml").write_text(config)
         changed = {name: file_entry(checkpoint.path / name) for name in (file.name, "config.yaml")}

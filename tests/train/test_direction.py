@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 from onward import Data, InputError, Loss
 from onward.config import direction
+from onward.errors import Objections
 from onward.hooks.early_stopping import EarlyStopping
-from onward.run.objections import Objections
 from support import assert_same, curves, record
 from support.training import fit, pause_at, paused
 

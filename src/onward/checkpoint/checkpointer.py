@@ -64,7 +64,7 @@ class Checkpointer:
     ) -> None:
         """`start` is the checkpoint to go on from, and `changed` says whether a config section differs from its."""
         self.states: dict[str, Any] = {}
-        self.add({**states, "verbatim_text": lambda: True})  # tells `upgrade` how the data was read
+        self.add(states)
         self._changed = changed
         self._mesh = mesh
         self._device = device

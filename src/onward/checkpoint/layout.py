@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
-from onward.config import trees
+from onward.config import secrets
 
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
@@ -52,7 +52,6 @@ _PATHS: dict[str, str | dict[str, str]] = {
         "digests": "loop/info_digests",
     },
     "data_seed": "loop/data_seed",
-    "verbatim_text": "loop/verbatim_text",
     "test_fingerprint": "loop/test_fingerprint",
 }
 # A checkpoint may lack these without a word, since it may be older than they are.
@@ -66,7 +65,6 @@ _ABOUT_THE_DATA = (
     "data_seed",
     "fingerprint",
     "test_fingerprint",
-    "verbatim_text",
 )
 
 
@@ -117,7 +115,7 @@ def fingerprint_in(tree: Mapping[str, Any]) -> dict[str, str]:
 
 def weights_tree(tree: Mapping[str, Any], step: int, files: list[str], **more: Any) -> str:
     """The model.json of a folder of weights alone, from rank 0's tree. `more` are entries to add or replace."""
-    loop = trees.without_secrets({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})
+    loop = secrets.blank_tree({key: part for key, part in tree["loop"].items() if key in _ABOUT_THE_DATA})
     kept = {WEIGHTS: tree[WEIGHTS], "ties": tree["ties"], "buffers": {}, "loop": loop}
     return json.dumps({**kept, "step": step, "files": files, **more})
 

@@ -10,8 +10,8 @@ from hydra.core.override_parser.types import Override
 from omegaconf import open_dict, read_write
 
 from onward.config import direction, fields, launcher, options, resolvers, trees, yaml_files
-from onward.config.choices import stored_strategy
 from onward.config.hydra_adapter import Base, HydraAdapter
+from onward.config.options import stored_strategy
 from onward.config.overrides import OverrideParser, apply_overrides
 from onward.config.schema import Settings
 from onward.errors import InputError

@@ -1,24 +1,30 @@
-"""The options of config groups, and the `_target_`s that they name."""
+"""The options of config groups, and the optimizer, scheduler, strategy and launcher that a run chooses."""
 
-import inspect
 import os
-import pkgutil
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from onward.config import resolvers, trees, yaml_files
+from onward.config import fields, resolvers, targets, yaml_files
 from onward.config.launcher import FOREGROUND, LauncherSettings
+from onward.config.schema import ComponentSettings, Settings
 from onward.errors import InputError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout keeps them at its top.
 PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_DEFAULTS = {"optimizer": "adamw", "scheduler": "cosine"}
+# Runs store these by name. Frozen code has no conf/ to look them up in.
+_STRATEGIES = {
+    "single": "onward.parallel.strategy.Single",
+    "ddp": "onward.parallel.ddp.DDP",
+    "fsdp": "onward.parallel.fsdp.FSDP",
+    "hsdp": "onward.parallel.fsdp.HSDP",
+}
 _LAUNCHER_METHODS = ("check", "submit", "state", "cancel")
-IF_NULL = {"optimizer": "adamw", "scheduler": "constant"}
+_IF_NULL = {"optimizer": "adamw", "scheduler": "constant"}
 TARGET_GROUPS = ("model", "data", "task", "optimizer", "scheduler")
 GROUPS = (*TARGET_GROUPS, "launcher", "hooks", "experiment")
 
@@ -73,149 +79,100 @@ def _read_option(group: str, name: str, key: str) -> dict[str, Any]:
     )
 
 
-def locate(target: Any, key: str) -> Callable[..., Any]:
-    """What a `_target_` names. An error raised by the code of its module passes through."""
-    if callable(target):
-        return target  # type: ignore[no-any-return]
-    shown = f"{key}._target_={target}"
-    try:
-        found = pkgutil.resolve_name(str(target))
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"{shown} does not import: there is no module {error.name}. "
-            "Check the spelling, install it, or launch from the folder that holds it."
-        ) from None
-    except AttributeError as error:
-        if (
-            not inspect.ismodule(error.obj) and not inspect.isclass(error.obj)
-        ) or error.name not in target.split("."):
-            raise
-        if hasattr(error.obj, "__path__"):  # `resolve_name` hides a submodule's own failure to import
-            _raise_import_failure(f"{error.obj.__name__}.{error.name}", shown)
-        if target == "torch.optim.Muon":
-            raise InputError(f"{key}=muon needs torch 2.9 or later. Upgrade it, or choose adamw.") from None
-        names = [name for name in dir(error.obj) if not name.startswith("_")]
-        raise InputError(f"{shown} does not exist. {suggest(str(error.name), names)}") from None
-    except ValueError as error:
-        if "invalid format" not in str(error):
-            raise
-        raise InputError(f"{shown} is not a dotted name. Write it as module.Name.") from None
-    if not callable(found):
-        raise InputError(f"{shown} cannot be called. Name a class or a function.")
-    return found  # type: ignore[no-any-return]
+class Choice:
+    """An optimizer, scheduler or strategy: what to call, with which arguments, and the key that chose it."""
 
+    def __init__(self, spec: Mapping[str, Any], key: str) -> None:
+        self.spec = spec
+        self.key = key
+        self.target = targets.locate(spec["_target_"], key)
+        self.given = {name: value for name, value in spec.items() if name != "_target_"}
 
-def _raise_import_failure(module: str, shown: str) -> None:
-    try:
-        __import__(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
+    def replace(self, *without: str, **changes: Any) -> "Choice":
+        kept = {name: value for name, value in self.spec.items() if name not in without}
+        return Choice({**kept, **changes}, self.key)
+
+    def arguments(self, *without: str) -> dict[str, Any]:
+        """With any nested `_target_` built anew."""
+        wanted = {name: value for name, value in self.given.items() if name not in without}
+        # SAM and its like build this one themselves, so it is handed over unbuilt.
+        if isinstance(base := wanted.get("base_optimizer"), Mapping):
+            wanted["base_optimizer"] = {"_partial_": True, **base}
+        elif isinstance(base, str) and "." in base:
+            wanted["base_optimizer"] = targets.locate(base, f"{self.key}.base_optimizer")
+        return dict(targets.build(wanted, self.key))
+
+    def inner(self, name: str) -> "Choice":
+        """The optimizer under `name`: Muon's `rest`, or the one that a wrapper wraps. It inherits what is decayed."""
+        key = f"{self.key}.{name}"
+        own = self.given.get(name, {})
+        if isinstance(own, str) and "." in own:
+            own = {"_target_": own}
+        spec = expand("optimizer", own, "adamw", key)
+        written = own if isinstance(own, Mapping) else getattr(own, "keywords", {})
+        if "lr" in written:
             raise InputError(
-                f"{shown} does not import: it needs the module {error.name}. Install it."
-            ) from None
+                f"{key}.lr is not used, since Onward gives the optimizer its rate. Set lr instead."
+            )
+        for setting in {"weight_decay", "no_decay"} & self.given.keys() - written.keys():
+            spec[setting] = self.given[setting]
+        return Choice(spec, key)
 
 
-def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(target).parameters
-    except ValueError:  # compiled code that does not say
-        return {"anything": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
+class Choices(NamedTuple):
+    """All that the settings say of one component."""
+
+    own: ComponentSettings
+    optimizer: Choice
+    scheduler: Choice
 
 
-def is_variadic(parameter: inspect.Parameter) -> bool:
-    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+def of_run(group: str, settings: Settings) -> dict[str, Any]:
+    return expand(group, getattr(settings, group) or _IF_NULL[group], _DEFAULTS[group], group)
 
 
-def inherited_parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """With those of its base classes, as far as a subclass passes `**kwargs` on."""
-    found: dict[str, inspect.Parameter] = {}
-    for each in target.__mro__[:-1] if isinstance(target, type) else [target]:
-        own = parameters(each)
-        found = {**own, **found}
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
-            break
-    return found
+def of_component(name: str, settings: Settings) -> Choices:
+    own = settings.components.get(name) or fields.fill(ComponentSettings, {})
+    keys = {
+        group: group if getattr(own, group) is None else f"components.{name}.{group}" for group in _DEFAULTS
+    }
+    optimizer, scheduler = (
+        expand(group, getattr(own, group) or {}, of_run(group, settings), key) for group, key in keys.items()
+    )
+    if optimizer.pop("lr", None) not in (None, settings.lr, own.lr):
+        cure = "lr" if own.optimizer is None else f"components.{name}.lr"
+        raise InputError(
+            f"{keys['optimizer']}.lr is not used, since Onward gives the optimizer its rate. Set {cure} instead."
+        )
+    if own.weight_decay is not None:
+        optimizer["weight_decay"] = own.weight_decay
+    return Choices(own, Choice(optimizer, keys["optimizer"]), Choice(scheduler, keys["scheduler"]))
 
 
-def check_arguments(
-    target: Callable[..., Any], given: Collection[str], key: str, *, supplied: Collection[str] | None = ()
-) -> None:
-    """Refuse arguments that `target` does not take, and missing ones, unless `supplied` is None."""
-    known = parameters(target)
-    named = {name: each for name, each in known.items() if not is_variadic(each)}
-    title = getattr(target, "__name__", repr(target))
-    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
-        for name in given:
-            if name not in named:
-                cure = (
-                    f"{suggest(name, named, f'{key}.')} If a config file sets it, '~{key}.{name}' removes it."
-                )
-                raise InputError(f"{key}.{name} is not an argument of {title}. {cure}")
-    for name, each in named.items():
-        if supplied is not None and each.default is each.empty and name not in given and name not in supplied:
-            raise InputError(f"{title} needs the argument {name}. Set {key}.{name}.")
+def of_strategy(value: Any) -> dict[str, Any]:
+    """As a mapping with a `_target_`. `value` may also be a dotted name, or a script's own object."""
+    if isinstance(value, str):
+        target = _STRATEGIES.get(value.lower(), value)
+        if "." in target:
+            return {"_target_": target}
+        if value not in (known := [*_STRATEGIES, *files("strategy")]):
+            raise InputError(f"strategy={value} is not a choice. {suggest(value, known)}")
+    elif not (isinstance(value, Mapping) or callable(value)):
+        return {"_target_": lambda: value}
+    return expand("strategy", value, {"_target_": _STRATEGIES["ddp"]}, "strategy")
 
 
-def build(value: Any, key: str) -> Any:
-    """`value` with each `_target_` in it instantiated."""
-    if isinstance(value, list):
-        return [build(item, key) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if "_target_" in value:
-        return instantiate(value, key, {})
-    return {name: build(item, f"{key}.{name}") for name, item in value.items()}
-
-
-def instantiate(node: Mapping[str, Any], key: str, supplied: Mapping[str, Any]) -> Any:
-    """Hydra's `instantiate`, with `supplied` as further arguments. A target's own error passes through."""
-    import hydra
-
-    locate(node["_target_"], key)
-    try:
-        # As a partial, so that what is supplied does not pass through OmegaConf.
-        maker = hydra.utils.instantiate({"_convert_": "all", **_for_hydra(node), "_partial_": True})
-        if maker.func is _call:
-            maker = partial(*maker.args, **maker.keywords)
-        if node.get("_partial_"):  # a plain one: Hydra's would run its checks again on every call
-            return partial(maker.func, *maker.args, **maker.keywords, **supplied)
-        if not maker.args:
-            check_arguments(maker.func, [*maker.keywords, *supplied], key)
-        return maker(**supplied)
-    except hydra.errors.InstantiationException as wrapped:
-        error: BaseException = wrapped
-    while isinstance(error, hydra.errors.InstantiationException):
-        if error.__cause__ is None:
-            raise InputError(f"{key} cannot be built: {' '.join(str(error).split())}")
-        error = error.__cause__
-    raise error
-
-
-def _for_hydra(value: Any) -> Any:
-    """Keeps a script's values whole: Hydra turns tuples to lists, dataclasses to dicts and targets to names."""
-    if isinstance(value, list):
-        return [_for_hydra(item) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(name, str | int | float) for name in value):
-        node = dict(value)
-        if callable(node.get("_target_")):
-            node.update(_target_=f"{__name__}._call", _args_=[node["_target_"], *node.get("_args_", ())])
-        protect = trees.escape if node.get("_recursive_") is False else _for_hydra
-        return {name: protect(item) for name, item in node.items()}
-    special_text = isinstance(value, str) and ("${" in value or value == "???")
-    if special_text or isinstance(value, tuple | Mapping) or is_dataclass(value):
-        return _for_hydra({"_target_": lambda: value})
-    return value
-
-
-def _call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return target(*args, **kwargs)
+def stored_strategy(value: Any) -> Any:
+    """As a run's config holds it. The user's option is written out, so that a queued run depends on no file."""
+    is_option = isinstance(value, str) and value.lower() not in _STRATEGIES and "${" not in value
+    return of_strategy(value) if is_option else value
 
 
 def locate_launcher(settings: LauncherSettings, *, foreground: bool = False) -> Any:
     """The launcher's class. `onward status` comes here too, so nothing else that a run names is ever called."""
     if settings.option and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    found = locate(FOREGROUND if foreground else settings.target, "launcher")
+    found = targets.locate(FOREGROUND if foreground else settings.target, "launcher")
     if lacking := [name for name in _LAUNCHER_METHODS if not hasattr(found, name)]:
         raise InputError(
             f"launcher._target_={settings.target} is no launcher: it lacks {', '.join(lacking)}. "
@@ -229,7 +186,7 @@ def build_launcher(settings: LauncherSettings, *, foreground: bool = False) -> A
     kind = locate_launcher(settings, foreground=foreground)
     if foreground:
         return kind()
-    given = {name: getattr(settings, name) for name in parameters(kind) if name in vars(settings)}
+    given = {name: getattr(settings, name) for name in targets.parameters(kind) if name in vars(settings)}
     given |= {name: value for name, value in settings.option.items() if name != "_target_"}
-    check_arguments(kind, given, "launcher")
+    targets.check_arguments(kind, given, "launcher")
     return kind(**given)

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from onward.config import options, trees, yaml_files
-from onward.config.choices import of_strategy
+from onward.config.options import of_strategy
 from onward.config.resolvers import quoted
 from onward.config.schema import OBJECT_KEYS
 from onward.errors import InputError

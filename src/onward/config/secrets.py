@@ -1,6 +1,11 @@
-"""What counts as a secret: a value with the shape of a credential, or one under a credential's name."""
+"""Keeps secrets out of sight. One is a value with the shape of a credential, or one under a credential's name."""
 
+import os
 import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onward.config import trees
 
 BLANK = "***"
 
@@ -56,6 +61,9 @@ _STAND_IN = re.compile(
     r"|/[\w.-]*(/.*)?|.*\.(json|pem|txt)"
 )
 _DEFAULT = re.compile(r"\$\{oc\.env:\w+,\s*['\"]?([^'\"{}]*)['\"]?\}")
+_ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+# Shorter values are too likely to stand in a message by chance.
+_SHORTEST_SECRET = 6
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -97,3 +105,43 @@ def blank(text: str, *, code: bool = False) -> str:
             pieces += [text[done:start], BLANK]
         done = max(done, end)
     return "".join([*pieces, text[done:]])
+
+
+def in_config(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The secrets that are written out in `config`, by key."""
+    found = {}
+    for key, value in trees.flatten(config, lists=True).items():
+        if is_secret(re.sub(r"\[\d+\]", "", key), value):
+            found[key] = [str(value)]
+        elif isinstance(value, str) and (places := find(value)):
+            found[key] = [value[start:end] for start, end in places]
+    return found
+
+
+def blank_tree(node: Any, key: str = "") -> Any:
+    """A config, or the value of its `key`, as it may leave the run."""
+    if isinstance(node, Mapping):
+        if node.get("$") == "tensor":  # a checkpoint's, whose `key` says where it is
+            return node
+        return {name: blank_tree(item, f"{key}.{name}") for name, item in node.items()}
+    if isinstance(node, list):
+        return [blank_tree(item, key) for item in node]
+    if is_secret(key, node):
+        return BLANK
+    return blank(node) if isinstance(node, str) else node
+
+
+def redactor(config: Mapping[str, Any]) -> Callable[[str], str]:
+    """Takes out of a text what looks like a secret, the secrets here, and the variables that `config` reads."""
+    read = set(_ENV.findall(repr(config)))
+    known = {value: BLANK for values in in_config(config).values() for value in values}
+    for name, value in os.environ.items():
+        if name in read or is_secret(name, value):
+            known[value] = f"${{oc.env:{name}}}"
+    values = sorted((value for value in known if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, values)) or "(?!)")
+    return lambda text: blank(pattern.sub(lambda match: known[match[0]], text))
+
+
+def redact(text: str, config: Mapping[str, Any]) -> str:
+    return redactor(config)(text)

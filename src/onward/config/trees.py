@@ -1,22 +1,19 @@
-"""Configs as plain nested data: flattening, comparing, and keeping secrets out of sight."""
+"""Configs as plain nested data: flattening, comparing and merging."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from onward.config import fields, secrets
+from onward.config import fields
 from onward.config.schema import FREE_KEYS, Settings
 from onward.config.spans import Span, parse_span
 from onward.errors import InputError
 
 ABSENT = "<absent>"
-_ENV = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 _SPAN_KEYS = ("duration", "every", "keep_every", "warmup", "start_after", "stop_after")
-# Shorter values are too likely to stand in a message by chance.
-_SHORTEST_SECRET = 6
 
 Diff = dict[str, tuple[Any, Any]]
 
@@ -77,46 +74,6 @@ def section(key: str) -> str:
 def keys_affecting_training(keys: Iterable[str]) -> list[str]:
     """Those of `keys` that change what a run computes by more than rounding."""
     return [key for key in keys if key not in FREE_KEYS and section(key) not in FREE_KEYS]
-
-
-def secrets_in(config: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The secrets that are written out in `config`, by key."""
-    found = {}
-    for key, value in flatten(config, lists=True).items():
-        if secrets.is_secret(re.sub(r"\[\d+\]", "", key), value):
-            found[key] = [str(value)]
-        elif isinstance(value, str) and (places := secrets.find(value)):
-            found[key] = [value[start:end] for start, end in places]
-    return found
-
-
-def without_secrets(node: Any, key: str = "") -> Any:
-    """A config, or the value of its `key`, as it may leave the run."""
-    if isinstance(node, Mapping):
-        if node.get("$") == "tensor":  # a checkpoint's, whose `key` says where it is
-            return node
-        return {name: without_secrets(item, f"{key}.{name}") for name, item in node.items()}
-    if isinstance(node, list):
-        return [without_secrets(item, key) for item in node]
-    if secrets.is_secret(key, node):
-        return secrets.BLANK
-    return secrets.blank(node) if isinstance(node, str) else node
-
-
-def redactor(config: Mapping[str, Any]) -> Callable[[str], str]:
-    """Takes out of a text what looks like a secret, the secrets here, and the variables that `config` reads."""
-    read = set(_ENV.findall(repr(config)))
-    known = {value: secrets.BLANK for values in secrets_in(config).values() for value in values}
-    for name, value in os.environ.items():
-        if name in read or secrets.is_secret(name, value):
-            known[value] = f"${{oc.env:{name}}}"
-    values = sorted((value for value in known if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
-    pattern = re.compile("|".join(map(re.escape, values)) or "(?!)")
-    return lambda text: secrets.blank(pattern.sub(lambda match: known[match[0]], text))
-
-
-def redact(text: str, config: Mapping[str, Any]) -> str:
-    return redactor(config)(text)
 
 
 def plain(value: Any) -> Any:

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onward.config.schema import Settings
-from onward.errors import abridge
+from onward.errors import Objections, abridge
 from onward.parallel.mesh import Mesh
-from onward.run.objections import Objections
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 from onward.backend import seeds
 from onward.data.dataset import parts
 from onward.data.digests import Digests, digests, steady
+from onward.errors import Objections
 from onward.parallel.mesh import Mesh
-from onward.run.objections import Objections
 
 log = logging.getLogger(__name__)
 

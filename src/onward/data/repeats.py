@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from onward.data.digests import Digests
-from onward.run.objections import Objections
+from onward.errors import Objections
 
 log = logging.getLogger(__name__)
 

@@ -6,24 +6,18 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from onward import signals
 from onward.backend import load_torch
-from onward.config import fields, resolvers, trees
+from onward.config import fields, resolvers
 from onward.config.schema import Settings
 from onward.errors import InputError, RunError
 from onward.job import packaging
-from onward.run import leftovers, lifecycle, logs, placement, upgrade
+from onward.run import leftovers, lifecycle, logs, placement
 from onward.run.directory import Run
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
-
-
-def stored_config(run: Run) -> dict[str, Any]:
-    """The run's config, with the defaults of any setting that is newer than the run."""
-    return trees.with_defaults(run.config())
 
 
 def execute(run: Run) -> int:
@@ -40,7 +34,7 @@ def execute(run: Run) -> int:
     with logs.logging_to(run, rank):
         try:
             with failures.recorded(run, rank):
-                config = resolvers.resolve(upgrade.with_launch_date(stored_config(run), run))
+                config = resolvers.resolve(run.config())
                 timeout = fields.fill(Settings, {"watchdog": config["watchdog"]}).watchdog
                 peers = ranks.join(ranks.patience(timeout))
                 with watchdog.watching(run, timeout) as watch:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from onward.config import choices, fields, options, resolvers, trees
+from onward.config import fields, options, resolvers, secrets
 from onward.config.schema import OBJECT_KEYS, Settings, settings_in
 from onward.errors import InputError, suggest
 from onward.run import upgrade
@@ -21,7 +21,7 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
         settings = fields.fill(Settings, settings_in(upgrade.with_direction(resolvers.resolve(config))))
         destinations.check_config(config)
     except InputError as error:
-        raise InputError(trees.redact(str(error), config)) from None
+        raise InputError(secrets.redact(str(error), config)) from None
     return settings
 
 
@@ -48,7 +48,7 @@ class Checker:
     def check(
         self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool
     ) -> DataFacts | None:
-        config = resolvers.resolve(upgrade.with_launch_date(stored, run))
+        config = resolvers.resolve(stored)
         try:
             self.check_targets(config, settings)
             if run is None and not upgrade.stored_in(config["run"]):  # else the job judges, by the run's age
@@ -56,7 +56,7 @@ class Checker:
             if build:
                 self._try_building(config, settings, run)
         except InputError as error:
-            raise InputError(trees.redact(str(error), stored)) from None
+            raise InputError(secrets.redact(str(error), stored)) from None
         return self._data.get(_data_key(config))
 
     def check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
@@ -70,7 +70,7 @@ class Checker:
         for key, node in from_config.hook_nodes(config).items():
             from_config.check_node(node, key)
         for name in {"default", *settings.components}:
-            _, optimizer, scheduler = choices.of_component(name, settings)
+            _, optimizer, scheduler = options.of_component(name, settings)
             if self._is_new(optimizer.spec, scheduler.spec):
                 optimizers.check(optimizer)
                 schedule.check(scheduler)
@@ -106,7 +106,7 @@ def _check_plateaus(settings: Settings) -> None:
     from onward.optim import schedule
 
     for name in {"default", *settings.components}:
-        scheduler = choices.of_component(name, settings).scheduler
+        scheduler = options.of_component(name, settings).scheduler
         if contradiction := schedule.describe_contradiction(scheduler, settings.eval):
             raise InputError(contradiction)
 

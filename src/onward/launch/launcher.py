@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from onward import signals, terminal
-from onward.config import fields, options, resolvers, trees
+from onward.config import fields, options, resolvers, secrets
 from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings
 from onward.errors import InputError
@@ -281,7 +281,7 @@ def submit_program(job: Job, config: Mapping[str, Any]) -> int:
     launcher = options.build_launcher(job.settings)
     job = _with_command(job)
     if job.settings.dry_run:
-        print(trees.redact(launcher.script([job]), config))
+        print(secrets.redact(launcher.script([job]), config))
         return 0
     with signals.caught():
         if not job.detached:

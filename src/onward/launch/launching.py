@@ -15,7 +15,7 @@ from onward.config.spans import Span
 from onward.errors import InputError, abridge
 from onward.launch import checks, frozen_code, launcher, preview
 from onward.launch.plan import Plan, PlannedRun, Wanted, plan
-from onward.run import changes, creation, disk, files, lifecycle, placement, status, upgrade
+from onward.run import changes, creation, disk, files, lifecycle, placement, status
 from onward.run.directory import Run, find_runs
 from onward.run.record import Record
 from onward.search import rungs, varying
@@ -250,7 +250,7 @@ class LaunchTransaction:
             with creation.writing(run.path):
                 status.enqueue(run, self._queue)
         self._changed.append((run, before, disk.read_bytes(run.path / "config.yaml").decode()))
-        changes.show(run.change_config(upgrade.keeping_split(composed.config, run)))
+        changes.show(run.change_config(composed.config))
         with run.editing() as record:
             record.references = composed.references
 

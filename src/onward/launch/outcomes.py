@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from onward.config import trees
+from onward.config import secrets
 from onward.run import disk, lifecycle, writer
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner, Record
@@ -57,7 +57,7 @@ def record_crash(
                 step = record.checkpoint_step or 0
                 record.attempts.append(writer.new_attempt(step, pid=0, slurm_job=slurm_job, ranks=ranks))
             lifecycle.apply(record, "crash")
-            record.attempts[-1].error = trees.redact(error, run.config())
+            record.attempts[-1].error = secrets.redact(error, run.config())
             record.attempts[-1].transient = transient
 
 

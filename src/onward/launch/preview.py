@@ -9,12 +9,12 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from onward.config import choices, trees
+from onward.config import options, secrets, trees
 from onward.config.schema import Settings
 from onward.errors import InputError, abridge
 from onward.launch import launcher
 from onward.launch.plan import Plan
-from onward.run import changes, disk, placement
+from onward.run import changes, placement
 from onward.run.checkpoints import Checkpoint
 from onward.search.sweep import Sweep
 
@@ -45,7 +45,7 @@ def dry_run(planned: Plan) -> None:
     launched = planned.launched
     scripts = launcher.scripts([run.settings for run in launched])
     for index, script in scripts.items():
-        print(trees.redact(script, launched[index].composed.config))
+        print(secrets.redact(script, launched[index].composed.config))
     lines = _notes(planned)
     if layout := planned.wanted.sweep:
         resumed = [(run.name, run.record) for run in planned.to("resume", "amend") if run.record]
@@ -63,7 +63,7 @@ def dry_run(planned: Plan) -> None:
             changes.show(launched[0].changes)
             rates(planned)
     if lines:
-        text = trees.redact("\n".join(lines), planned.runs[0].composed.config)
+        text = secrets.redact("\n".join(lines), planned.runs[0].composed.config)
         log.info(textwrap.indent(text, "# ") if scripts else text)
 
 
@@ -120,9 +120,7 @@ def rates(planned: Plan) -> None:
         return
     from onward.train import summary
 
-    changed = trees.diff(
-        trees.with_defaults(disk.read_yaml(checkpoint.path / "config.yaml")), run.composed.config
-    )
+    changed = trees.diff(checkpoint.config(), run.composed.config)
     if not summary.may_move_rates(changed):
         return
     sections = set(map(trees.section, changed))
@@ -157,7 +155,7 @@ def stand_ins(checkpoint: Checkpoint, settings: Settings) -> "list[Component] | 
     )
     progress.load_state_dict(saved)
     for name in states:
-        _, optimizer, scheduler = choices.of_component(name, settings)
+        _, optimizer, scheduler = options.of_component(name, settings)
         is_torchs = getattr(scheduler.target, "__module__", "").startswith("torch.")
         if optimizers.takes_model(optimizer) or not (takes_clock(scheduler.target) or is_torchs):
             return None

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from onward.errors import abridge
-from onward.run.objections import Objections
+from onward.errors import Objections, abridge
 
 log = logging.getLogger(__name__)
 

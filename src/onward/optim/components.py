@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from onward.backend.tensors import plain_key
-from onward.config import choices, trees
+from onward.config import options, trees
 from onward.config.schema import Settings
 from onward.config.spans import Span
 from onward.errors import InputError, abridge, suggest
@@ -37,7 +37,7 @@ class Component:
     def __init__(
         self, name: str, named: optimizers.Named, model: nn.Module, settings: Settings, progress: Progress
     ) -> None:
-        own, optimizer, scheduler = choices.of_component(name, settings)
+        own, optimizer, scheduler = options.of_component(name, settings)
         self.name = name
         self.parameters = list(named.values())
         self.start = own.start_after

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from onward.backend import compat
-from onward.config import fields, options
-from onward.config.choices import Choice
+from onward.config import fields, targets
+from onward.config.options import Choice
 from onward.errors import InputError, abridge, suggest
 from onward.model import structure
 from onward.parallel.mesh import is_shard, local
@@ -30,7 +30,7 @@ _FUSABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _first_parameter(choice: Choice) -> str:
-    return next(iter(options.parameters(choice.target)), "")
+    return next(iter(targets.parameters(choice.target)), "")
 
 
 def _names_parameters(name: str) -> bool:
@@ -42,7 +42,7 @@ def takes_model(choice: Choice) -> bool:
     name = _first_parameter(choice)
     if _names_parameters(name):
         return False
-    annotation = options.parameters(choice.target)[name].annotation if name else None
+    annotation = targets.parameters(choice.target)[name].annotation if name else None
     is_module = isinstance(annotation, type) and issubclass(annotation, nn.Module)
     return is_module or name.partition("_")[0] in ("model", "module", "net", "network")
 
@@ -62,7 +62,7 @@ def _wrapped(choice: Choice) -> Choice | None:
 def _own_settings(choice: Choice) -> list[str]:
     """The keys that Onward reads itself, and does not pass on."""
     names = ["no_decay", *(["rest"] if compat.is_muon(choice.target) else [])]
-    return [name for name in names if name not in options.parameters(choice.target)]
+    return [name for name in names if name not in targets.parameters(choice.target)]
 
 
 def check(choice: Choice) -> None:
@@ -72,7 +72,7 @@ def check(choice: Choice) -> None:
     given = [name for name in choice.given if name not in _own_settings(choice)]
     if inner:
         given = [name for name in given if name != "weight_decay"]
-    options.check_arguments(choice.target, given, choice.key, supplied=[_first_parameter(choice), "lr"])
+    targets.check_arguments(choice.target, given, choice.key, supplied=[_first_parameter(choice), "lr"])
     if takes_model(choice) and "no_decay" in choice.given.keys() - given:
         raise InputError(
             f"{choice.key} takes the model and makes its own groups, so {choice.key}.no_decay cannot act. Remove it."
@@ -123,7 +123,7 @@ def _build_one(choice: Choice, chosen: list[nn.Parameter], model: nn.Module, lr:
     patterns = choice.given.get("no_decay") if "no_decay" in own else None
     exempt = _not_decayed(model, patterns, f"{choice.key}.no_decay")
     parts: list[dict[str, Any]] = [{"params": chosen}]
-    if "weight_decay" in arguments or "weight_decay" in options.inherited_parameters(choice.target):
+    if "weight_decay" in arguments or "weight_decay" in targets.inherited_parameters(choice.target):
         parts = [
             {"params": [each for each in chosen if id(each) not in exempt]},
             {"params": [each for each in chosen if id(each) in exempt], "weight_decay": 0.0},
@@ -202,8 +202,8 @@ def _call(choice: Choice, first: object, arguments: Mapping[str, Any]) -> Optimi
             f"{key} is fused, and would scramble a parameter that is a slice of another tensor. "
             "Leave out fused, or make the parameter contiguous()."
         )
-    for name, each in list(options.parameters(type(optimizer).step).items())[1:]:
-        if each.default is each.empty and name != "closure" and not options.is_variadic(each):
+    for name, each in list(targets.parameters(type(optimizer).step).items())[1:]:
+        if each.default is each.empty and name != "closure" and not targets.is_variadic(each):
             raise InputError(
                 f"The step of {type(optimizer).__name__} needs {name}, which Onward cannot supply. "
                 "Subclass it with a step(closure): the closure returns the loss."
@@ -264,7 +264,7 @@ def searches(optimizer: Optimizer) -> bool:
     """Whether it may compare losses along a direction, and so needs the true gradient of each."""
     if any(isinstance(layer, torch.optim.LBFGS) for layer in layers(optimizer)):
         return True
-    closure = options.parameters(type(optimizer).step).get("closure")
+    closure = targets.parameters(type(optimizer).step).get("closure")
     return closure is not None and closure.default is closure.empty
 
 
@@ -273,7 +273,7 @@ def takes_closure(optimizer: Optimizer) -> bool:
     step = inspect.unwrap(type(optimizer).step)
     if searches(optimizer) or any(step is inspect.unwrap(kind.step) for kind in _STOCK):
         return searches(optimizer)
-    takes = options.parameters(step)
+    takes = targets.parameters(step)
     return "closure" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
 
 

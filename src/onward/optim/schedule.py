@@ -14,13 +14,12 @@ from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPl
 
 from onward import schedules
 from onward.backend.stateful import is_stateful
-from onward.config import direction, fields, options, trees
-from onward.config.choices import Choice
+from onward.config import direction, fields, options, targets, trees
+from onward.config.options import Choice
 from onward.config.schema import EvalSettings
 from onward.config.spans import Span, parse_span
-from onward.errors import InputError
+from onward.errors import InputError, Objections
 from onward.metrics.progress import Progress
-from onward.run.objections import Objections
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
     """The settings that Onward applies to the scheduler, and its own arguments."""
     target = choice.target
     key = choice.key
-    takes = options.parameters(target)
+    takes = targets.parameters(target)
     ours = [name for name in ("warmup", "floor", "interval", "metric") if name not in takes]
     common = fields.fill(
         _Common, {name: choice.given[name] for name in ours if name in choice.given}, f"{key}."
@@ -68,7 +67,7 @@ def check(choice: Choice) -> tuple[_Common, dict[str, Any]]:
                 fields.fill(_Common, {name: value}, f"{key}.")
             parse_span(value, f"{key}.{name}")
     supplied = [_optimizer_parameter(target), "total_steps", "max_lr"]
-    options.check_arguments(target, arguments, key, supplied=supplied)
+    targets.check_arguments(target, arguments, key, supplied=supplied)
     return common, arguments
 
 
@@ -148,7 +147,7 @@ class Schedule:
     def _build(self, choice: Choice, optimizer: Optimizer, total: int | None) -> Any:
         key = choice.key
         given = choice.given
-        takes = options.inherited_parameters(choice.target)
+        takes = targets.inherited_parameters(choice.target)
         supplied: dict[str, Any] = {}
         for name in {"t_in_epochs", "step_on_epochs"} & takes.keys():  # timm's own words for the interval
             wanted = self._by_epoch if self._common.interval else takes[name].default
@@ -312,7 +311,7 @@ class Schedule:
 
 def takes_clock(target: Callable[..., Any]) -> bool:
     """Whether it is a function of the run's progress, as those in `onward.schedules` are, and no scheduler."""
-    return next(iter(options.parameters(target)), "") == "clock"
+    return next(iter(targets.parameters(target)), "") == "clock"
 
 
 def _is_a(target: object, *classes: type) -> bool:
@@ -320,14 +319,14 @@ def _is_a(target: object, *classes: type) -> bool:
 
 
 def _optimizer_parameter(target: Callable[..., Any]) -> str:
-    takes = options.parameters(target)
+    takes = targets.parameters(target)
     return "optimizer" if "optimizer" in takes else next(iter(takes), "")
 
 
 def _follows_metric(scheduler: object) -> bool:
     if isinstance(scheduler, ReduceLROnPlateau):
         return True
-    takes = options.parameters(type(scheduler).step)  # type: ignore[attr-defined]
+    takes = targets.parameters(type(scheduler).step)  # type: ignore[attr-defined]
     return not _is_timm(scheduler) and any(
         name.startswith("metric") and each.default is each.empty for name, each in takes.items()
     )
@@ -342,7 +341,7 @@ def _build_scheduler(choice: Choice, optimizer: Optimizer, supplied: Mapping[str
     """`supplied` are further arguments. None if a factory chose to make no scheduler."""
     target = choice.target
     key = choice.key
-    takes = options.inherited_parameters(target)
+    takes = targets.inherited_parameters(target)
     resolved = {}
     inner = {}
     for name, value in choice.given.items():
@@ -352,7 +351,7 @@ def _build_scheduler(choice: Choice, optimizer: Optimizer, supplied: Mapping[str
         elif _is_unbound_scheduler(value, f"{key}.{name}"):
             inner[name] = _build_inner(value, f"{key}.{name}", optimizer, count)
         elif name == "lr_lambda" and isinstance(value, str):
-            resolved[name] = options.locate(value, f"{key}.{name}")
+            resolved[name] = targets.locate(value, f"{key}.{name}")
         elif not _takes_text(takes.get(name)):
             resolved[name] = _with_spans_counted(value, f"{key}.{name}", count)
     arguments = {**choice.replace(**resolved).arguments(*inner), **inner, **supplied}
@@ -380,7 +379,7 @@ def _build_scheduler(choice: Choice, optimizer: Optimizer, supplied: Mapping[str
 def _is_unbound_scheduler(value: object, key: str) -> bool:
     if not isinstance(value, Mapping) or "_target_" not in value or value.get("_partial_"):
         return False
-    return _is_a(options.locate(value["_target_"], key), LRScheduler)
+    return _is_a(targets.locate(value["_target_"], key), LRScheduler)
 
 
 def _build_inner(value: object, key: str, optimizer: Optimizer, count: Count) -> Any:
@@ -391,7 +390,7 @@ def _build_inner(value: object, key: str, optimizer: Optimizer, count: Count) ->
         raise InputError(
             f"{key} is one of Onward's schedules, which cannot be nested. Name a torch scheduler."
         )
-    options.check_arguments(choice.target, choice.given, key, supplied=[_optimizer_parameter(choice.target)])
+    targets.check_arguments(choice.target, choice.given, key, supplied=[_optimizer_parameter(choice.target)])
     return _build_scheduler(choice, optimizer, {}, count)
 
 

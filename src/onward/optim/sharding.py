@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from onward.backend import seeds
 from onward.backend.tensors import map_tensors
-from onward.config.choices import Choice
+from onward.config.options import Choice
 from onward.errors import InputError
 from onward.optim import optimizers
 from onward.parallel.mesh import is_shard, is_split_by_rows

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from onward.backend.tensors import map_tensors, with_precision
-from onward.config import options
+from onward.config import targets
 from onward.optim.optimizers import layers, parameters_of
 
 # What Onward, factories and torch's schedulers keep in a group.
@@ -77,7 +77,7 @@ def _layer_state(layer: Any, names: Mapping[int, str], covered: set[int]) -> dic
 
 def _learned(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
     """The entries of a group that are state and not settings, such as a step size that is estimated."""
-    arguments = {name for layer in layers(optimizer) for name in options.inherited_parameters(type(layer))}
+    arguments = {name for layer in layers(optimizer) for name in targets.inherited_parameters(type(layer))}
     names = group.keys() - _SCHEDULED - arguments
     defaults = _defaults(optimizer)
     return sorted(name for name in names if name not in defaults or repr(group[name]) != repr(defaults[name]))
@@ -126,14 +126,14 @@ def load_by_name(
             if own_state["kind"] == kind(layer):
                 _load_layer(layer, {names[id(each)]: each for each in chosen}, own_state)
                 if saved is source:
-                    arguments = set() if settings else options.parameters(type(layer)).keys()
+                    arguments = set() if settings else targets.parameters(type(layer)).keys()
                     numbers = own_state["numbers"]
                     vars(layer).update({name: numbers[name] for name in numbers.keys() - arguments})
 
 
 def roll_back(optimizer: Optimizer, names: Mapping[int, str], alike: list[Mapping[str, Any]]) -> None:
     """Forget all that was learned since `alike` was saved, and keep the settings that the schedule has reached."""
-    arguments = {name for layer in layers(optimizer) for name in options.inherited_parameters(type(layer))}
+    arguments = {name for layer in layers(optimizer) for name in targets.inherited_parameters(type(layer))}
     kept = [
         {key: group[key] for key in group.keys() & (_SCHEDULED | arguments)}
         for group in optimizer.param_groups

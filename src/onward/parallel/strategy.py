@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from onward.backend.device import Device
-from onward.config import options
-from onward.config.choices import Choice, of_strategy
+from onward.config import targets
+from onward.config.options import Choice, of_strategy
 from onward.config.schema import Settings
 from onward.errors import InputError, abridge
 from onward.loss import Loss, TaskOutput
@@ -148,7 +148,7 @@ def _instantiate(choice: Choice) -> Any:
     target = choice.target
     if missing := getattr(target, "__abstractmethods__", None):
         raise _incomplete(target.__name__, sorted(missing))
-    options.check_arguments(target, choice.given, "strategy")
+    targets.check_arguments(target, choice.given, "strategy")
     try:
         return target(**choice.arguments())
     except (ValueError, TypeError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.checkpoint import layout, result
-from onward.config import options, resolvers, trees
+from onward.config import resolvers, targets, trees
 from onward.errors import InputError, abridge
 from onward.results import imports
 from onward.run import changes, upgrade
@@ -128,7 +128,7 @@ class CheckpointSource:
         resolved = resolvers.resolve(config)
         stored = trees.targets(self.checkpoint.config())
         named = {
-            key: options.locate(target, key.removesuffix("._target_"))
+            key: targets.locate(target, key.removesuffix("._target_"))
             for key, target in trees.targets(resolved).items()
             if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
         }
@@ -162,7 +162,7 @@ class CheckpointSource:
             if scored is not None and not (named or self.current_code):
                 require_same_data(data, scored, self._data_checkpoint)
             if named or _names_data(differences):  # a flag that the model does not take describes the batches
-                takes = options.parameters(from_config.target_of(resolved, "model"))
+                takes = targets.parameters(from_config.target_of(resolved, "model"))
                 saved = {
                     name: each for name, each in saved.items() if name in takes or type(each) is not bool
                 }

@@ -12,7 +12,7 @@ from onward.backend import seeds
 from onward.checkpoint import huggingface
 from onward.checkpoint.model_state import ModelState
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
-from onward.config import fields, options, resolvers
+from onward.config import fields, resolvers, targets
 from onward.config.schema import Settings
 from onward.data.dataset import Data
 from onward.data.info import has_changed
@@ -94,13 +94,13 @@ class SavedJob:
     def model_info(self) -> Mapping[str, Any]:
         """The data's `info`, at least as far as the model asks for it. The data is built only if some is not saved."""
         node = self._model_node
-        takes = options.parameters(from_config.target_of({"model": node}, "model"))
+        takes = targets.parameters(from_config.target_of({"model": node}, "model"))
         unset = {name: each for name, each in takes.items() if node.get(name) is None}
         if (names := self.reader.get("info", "names")) is not None:
             wanted = unset.keys() & names
         else:
             required = {name for name, each in unset.items() if each.default is each.empty}
-            wanted = {name for name in required - node.keys() if not options.is_variadic(unset[name])}
+            wanted = {name for name in required - node.keys() if not targets.is_variadic(unset[name])}
         info = dict(self.info) if self.reader.has("info") else self._guess_info()
         if info is not None and "tokenizer" in unset and self.tokenizer is not None:
             info["tokenizer"] = self.tokenizer
@@ -124,10 +124,9 @@ class SavedJob:
             seed=data_seed_of(self.checkpoint) or 0 if seed is None else seed,
             tokenizer=self.tokenizer_json,
             class_names=self.info.get("class_names"),
-            earlier_paths=upgrade.earlier_paths(self.checkpoint),
         )
         data = from_config.build_data(config, origin)
-        takes = options.parameters(from_config.target_of(config, "model"))
+        takes = targets.parameters(from_config.target_of(config, "model"))
         with self.reader:
             unstored = self.reader.get("info", "digests", {})
         for name in unstored.keys() & takes.keys() & data.info.keys():

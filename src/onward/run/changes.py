@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onward.config import trees, yaml_files
+from onward.config import secrets, trees, yaml_files
 from onward.errors import InputError
 from onward.run import disk
 from onward.run.directory import Run, find_runs
@@ -51,8 +51,8 @@ def show(differences: trees.Diff) -> None:
 
 def check_secrets(config: Mapping[str, Any], folder: str | Path | None) -> None:
     """Refuse a secret that is written out, unless a run in `folder` has it already, and must be able to go on."""
-    found = trees.secrets_in(config)
-    stored = [trees.secrets_in(run.config()) for run in find_runs(folder)] if found and folder else []
+    found = secrets.in_config(config)
+    stored = [secrets.in_config(run.config()) for run in find_runs(folder)] if found and folder else []
     for key, values in found.items():
         if not any(each.get(key) == values for each in stored):
             cure = "write ${oc.env:NAME} in its place (in single quotes, in a shell)"
@@ -73,11 +73,11 @@ def shareable(path: Path) -> bytes:
         raw = disk.read_bytes(path)
         tree = json.loads(raw)
         clean = {
-            key: trees.without_secrets(part) if key in ("loop", "holders", "stream", "rewind") else part
+            key: secrets.blank_tree(part) if key in ("loop", "holders", "stream", "rewind") else part
             for key, part in tree.items()
         }
         return raw if clean == tree else json.dumps(clean).encode()
     config = disk.read_yaml(path)
-    if trees.secrets_in(config):
-        return yaml_files.dump(trees.without_secrets(config)).encode()
+    if secrets.in_config(config):
+        return yaml_files.dump(secrets.blank_tree(config)).encode()
     return disk.read_bytes(path)

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onward.config import secrets, trees, yaml_files
+from onward.config import secrets, yaml_files
 from onward.config.schema import RunSettings
 from onward.errors import InputError, abridge
 from onward.run import disk, files, journal, lifecycle, locks, status
@@ -91,7 +91,7 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
                 "name": config["run"]["name"],
                 "created": time.time(),
                 "launch_dir": os.getcwd(),
-                "command": trees.redact(shlex.join(sys.orig_argv), config),
+                "command": secrets.redact(shlex.join(sys.orig_argv), config),
                 "git_commit": _git_commit(os.getcwd()),
                 "mlflow_uri": _default_mlflow_uri(),
                 "ticket": status.this_owner(),

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onward import capture, terminal
-from onward.config import trees
+from onward.config import secrets
 from onward.errors import InputError
 from onward.run import disk
 from onward.run.directory import Run
@@ -95,7 +95,7 @@ class _Keeper(logging.Handler):
 def keep(run: Run, warning: str) -> None:
     """Store a warning with the run, if it is new and there is room. No run ends for the sake of that."""
     try:
-        text = trees.redact(warning, run.config())[:_LONGEST_KEPT]
+        text = secrets.redact(warning, run.config())[:_LONGEST_KEPT]
         with run.editing() as record:
             alike = [each for each in record.warnings if _shape(each) == _shape(text)]
             if text not in alike and len(alike) < _MOST_KEPT_ALIKE and len(record.warnings) < _MOST_KEPT:
@@ -131,8 +131,8 @@ def logging_to(run: Run, rank: int) -> Iterator[None]:
         yield
         return
     config = run.config()
-    has_secrets = "oc.env" in repr(config) or trees.secrets_in(config)
-    without_secrets = trees.redactor(config)
+    has_secrets = "oc.env" in repr(config) or secrets.in_config(config)
+    without_secrets = secrets.redactor(config)
 
     def redact(record: logging.LogRecord) -> bool:
         if has_secrets:

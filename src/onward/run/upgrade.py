@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
 
-from onward.config import fields, options, resolvers, trees
+from onward.config import fields, resolvers, targets, trees
 from onward.run import disk
 from onward.run.record import Record, Spare, read_if_sound
 
@@ -160,7 +160,7 @@ def _as_of(stored: Config, config: Config) -> Config:
         if not (isinstance(node, Mapping) and isinstance(old, Mapping)) or node.keys() <= old.keys():
             continue
         if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
-            takes = options.parameters(options.locate(target, group))
+            takes = targets.parameters(targets.locate(target, group))
             idle = {
                 key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
             }
@@ -211,6 +211,16 @@ def read_language_otherwise(checkpoint: Checkpoint) -> bool:
     return named and data.get("_target_") in _LANGUAGE_DATA
 
 
+def describe_rounded_weights(checkpoint: Checkpoint, record: Record) -> str | None:
+    """Release 1, whose attempts record no precision, gathered FSDP's weights in float32."""
+    if "model.safetensors" in checkpoint.files or any(each.precision for each in record.attempts):
+        return None
+    return (
+        f"FSDP gathered this run's weights in float32 up to step {checkpoint.step}, and now gathers "
+        "them in half precision. From here on its numbers differ from release 1's by rounding."
+    )
+
+
 def lacks_average(checkpoint: Checkpoint) -> bool:
     """Whether it is a folder of weights that MLflow was given without the average or task behind its score."""
     if not checkpoint.has_only_weights:
@@ -232,19 +242,3 @@ def _data(checkpoint: Checkpoint) -> Config:
 
 def _loop(checkpoint: Checkpoint) -> Config:
     return dict((checkpoint.tree() or {}).get("loop", {}))
-
-
-def earlier_paths(checkpoint: Checkpoint) -> list[Any]:
-    return [True] * bool(_data(checkpoint).get("as_before"))
-
-
-def splits_by_seed(run: object) -> bool:
-    return False
-
-
-def keeping_split(config: Config, run: object) -> Config:
-    return config
-
-
-def with_launch_date(node: Any, run: object) -> Any:
-    return node

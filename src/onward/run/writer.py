@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onward.config import trees
+from onward.config import secrets, trees
 from onward.errors import InputError, RunError
 from onward.run import disk, journal, lifecycle, status
 from onward.run.checkpoints import Checkpoint, Verifier
@@ -145,7 +145,7 @@ def record_failure(
             record.attempts.append(new_attempt(record.step))
         attempt = record.attempts[-1]
         lifecycle.apply(record, "fail")
-        attempt.error = trees.redact(error, run.config())
+        attempt.error = secrets.redact(error, run.config())
         attempt.transient = transient
         attempt.bad_host = bad_host
         attempt.heartbeat = time.time()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.config import trees
+from onward.config import secrets
 from onward.errors import abridge
 from onward.run.directory import Run
 from onward.run.record import Record, Status
@@ -109,8 +109,8 @@ def shareable(groups: list[Group]) -> list[Group]:
     """For what leaves the sweep's folder."""
     return [
         Group(
-            trees.without_secrets(group.settings),
-            [replace(each, varying=trees.without_secrets(each.varying)) for each in group.entries],
+            secrets.blank_tree(group.settings),
+            [replace(each, varying=secrets.blank_tree(each.varying)) for each in group.entries],
         )
         for group in groups
     ]

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onward.config import fields, options, resolvers
+from onward.config import fields, resolvers, targets
 from onward.errors import InputError
 from onward.run.directory import Run
 from onward.tracking import bookkeeping
@@ -65,7 +65,7 @@ class TargetDestination:
         node = _mirrors(config).get(self.name, {"_target_": self.name})
         # Resolved alone: a variable that another tracker needs may not be set in this shell.
         node = resolvers.resolve({**config, "mirrors": node}, "mirrors")
-        tracker: Tracker = options.instantiate(node, "mirrors", {})
+        tracker: Tracker = targets.instantiate(node, "mirrors", {})
         return tracker
 
 

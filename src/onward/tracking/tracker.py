@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from onward.config import trees
+from onward.config import secrets, trees
 from onward.run.directory import Run
 from onward.run.record import Record
 
@@ -67,7 +67,7 @@ class TrackedRun:
                     flat.pop(key.partition("[")[0], None)
                 else:
                     flat[key] = old
-        return dict(trees.without_secrets(flat))
+        return dict(secrets.blank_tree(flat))
 
     def untried_changes(self) -> list[trees.Diff]:
         """Those that no attempt has used yet. They may turn out to belong to a copy that is yet to be made."""
@@ -99,4 +99,4 @@ class Tracker(Protocol):
 
 def conceal(text: str, config: Mapping[str, Any]) -> str:
     """`text` as it may leave the run. A URI's user goes too, since that may be a token."""
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", trees.redact(text, config))
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", secrets.redact(text, config))

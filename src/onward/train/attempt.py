@@ -23,7 +23,7 @@ from onward.metrics.progress import State
 from onward.metrics.timing import Stopwatch
 from onward.parallel import allocation
 from onward.parallel.ranks import Ranks
-from onward.run import disk, files, writer
+from onward.run import disk, files, upgrade, writer
 from onward.run import record as records
 from onward.run.checkpoints import Checkpoint, Verifier
 from onward.run.directory import Run
@@ -89,9 +89,8 @@ class Attempt:
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
-            earlier = disk.read_yaml(self.checkpoint.path / "config.yaml")
-            now = yaml_files.parse(self.config_text, run.path)
-            self.changes = trees.diff(trees.with_defaults(earlier), trees.with_defaults(now))
+            now = upgrade.translate(yaml_files.parse(self.config_text, run.path), run.path)
+            self.changes = trees.diff(self.checkpoint.config(), now)
             if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
                 log.warning(
                     f"The run has trained on {self.checkpoint.ranks} rank(s), and launcher.ranks=auto now gives "
@@ -147,14 +146,11 @@ class Attempt:
             self._mirror.finish()
 
     def note_rounded_weights(self) -> None:
-        """Release 1, whose attempts record no precision, gathered FSDP's weights in float32."""
-        if self._writer is None or self.checkpoint is None or "model.safetensors" in self.checkpoint.files:
+        """For a run whose weights FSDP gathers in half precision."""
+        if self._writer is None or self.checkpoint is None or "precision" in self.changes:
             return
-        if "precision" not in self.changes and not any(each.precision for each in self.run.read().attempts):
-            self._note_of_change = (
-                f"FSDP gathered this run's weights in float32 up to step {self.checkpoint.step}, and now gathers "
-                "them in half precision. From here on its numbers differ from release 1's by rounding."
-            )
+        self._note_of_change = upgrade.describe_rounded_weights(self.checkpoint, self.run.read())
+        if self._note_of_change:
             log.warning(self._note_of_change, extra={"kept": True})
 
     def begin(

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,10 @@ from torch.overrides import TorchFunctionMode
 from onward.backend import seeds
 from onward.checkpoint import huggingface, init_weights, layout
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
-from onward.config import fields, options
+from onward.config import fields, targets
 from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
 from onward.errors import InputError
-from onward.run import upgrade
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
 from onward.tracking.mlflow import calls
@@ -36,7 +35,6 @@ class Origin(NamedTuple):
     tokenizer: str | None = None
     class_names: Any = None
     new_token_ids: list[int] | None = None  # for the model
-    earlier_paths: Sequence[object] = ()
     source: init_weights.Source | None = None  # of `init.path`, closed, if the run has no checkpoint yet
 
 
@@ -45,8 +43,8 @@ def check_node(node: Any, key: str, *, complete: bool = True) -> None:
     if isinstance(node, Mapping) and "_target_" in node:
         given = [name for name in node if name not in _RESERVED]
         whole = complete and not node.get("_partial_") and not node.get("_args_")
-        options.check_arguments(
-            options.locate(node["_target_"], key), given, key, supplied=() if whole else None
+        targets.check_arguments(
+            targets.locate(node["_target_"], key), given, key, supplied=() if whole else None
         )
         if node.get("_recursive_") is False:
             return
@@ -63,7 +61,7 @@ def target_of(config: Mapping[str, Any], key: str) -> Callable[..., Any]:
         raise InputError(
             f"{key} has no _target_. Give its file in conf/{key} a line such as `_target_: mine.Name`."
         )
-    return options.locate(node["_target_"], key)
+    return targets.locate(node["_target_"], key)
 
 
 def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
@@ -74,7 +72,7 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
     seeds.apply(number)
     try:
         with calls.routed_to(None):
-            return options.instantiate(node, key, supplied)
+            return targets.instantiate(node, key, supplied)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         raise InputError(f"{key} cannot read {cause}. Check the paths under {key}.") from None
@@ -86,7 +84,7 @@ def _make(node: Mapping[str, Any], key: str, seed: int, **supplied: Any) -> Any:
 
 def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
     """Asked only after a failure, since a parameter with a number for its default may also take text."""
-    for name, each in options.parameters(options.locate(node["_target_"], key)).items():
+    for name, each in targets.parameters(targets.locate(node["_target_"], key)).items():
         numeric = type(each.default) in (int, float) or each.annotation in (int, float, "int", "float")
         if numeric and isinstance(node.get(name), str):
             raise InputError(
@@ -95,9 +93,8 @@ def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
 
 
 def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
-    takes = options.parameters(target_of(config, "data"))
+    takes = targets.parameters(target_of(config, "data"))
     offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
-    offered["as_before"] = bool(origin.earlier_paths) or None
     supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
     data = _make(config["data"], "data", origin.seed, **supplied)
     if not isinstance(data, Data):
@@ -110,7 +107,7 @@ def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
 
 
 def build_model(config: Mapping[str, Any], seed: int, info: Mapping[str, Any], *, meta: bool = False) -> Any:
-    takes = options.parameters(target_of(config, "model"))
+    takes = targets.parameters(target_of(config, "model"))
     node = config["model"]
     supplied = {name: value for name, value in info.items() if name in takes and node.get(name) is None}
     given = node.get("vocab_size")
@@ -151,7 +148,7 @@ def build_task(config: Mapping[str, Any], seed: int) -> Any:
     node = config["task"]
     unfilled = [
         name
-        for name, each in options.parameters(target).items()
+        for name, each in targets.parameters(target).items()
         if each.default is each.empty and name not in node
     ]
     # A function of (model, batch) is the task itself; any other makes one.
@@ -206,8 +203,7 @@ def _inherited_origin(run: Run | None, settings: Settings, config: Mapping[str, 
     for checkpoint in reversed(checkpoints):
         try:
             ids = huggingface.new_token_ids(checkpoint)
-            paths = upgrade.earlier_paths(checkpoint)
-            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, ids, paths)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, ids)
         except DamagedError:  # the attempt names it when it passes it over
             continue
     origin = Origin(0)
@@ -215,7 +211,7 @@ def _inherited_origin(run: Run | None, settings: Settings, config: Mapping[str, 
         with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
             tokenizer = None if names_tokenizer(config) else source.tokenizer
             origin = Origin(source.data_seed or 0, tokenizer, source=source._replace(weights={}))
-    return origin._replace(seed=settings.seed) if run and upgrade.splits_by_seed(run) else origin
+    return origin
 
 
 def _check_split(data: Data, seed: int, run: Run, source: init_weights.Source) -> None:

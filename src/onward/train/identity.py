@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from onward.backend.stateful import is_stateful
-from onward.config import options, trees
+from onward.config import targets, trees
 from onward.data.dataset import Data
 from onward.parallel.mesh import local
 
@@ -66,7 +66,7 @@ def _described(value: Any, depth: int = 0) -> Any:
         return _function(value, depth)
     kind = value if isinstance(value, type) else type(value)
     held = {} if value is kind else getattr(value, "__dict__", {})
-    taken = options.parameters(kind) if held else {}
+    taken = targets.parameters(kind) if held else {}
     arguments = {name: _argument(held[name], depth) for name in taken if name in held}
     call = inspect.getattr_static(kind, "forward" if isinstance(value, nn.Module) else "__call__", None)
     return kind.__qualname__, arguments, inner(call) if inspect.isfunction(call) else None

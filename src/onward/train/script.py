@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from onward.config import choices, trees
+from onward.config import options, trees
 from onward.config.schema import OBJECT_KEYS, Settings
 from onward.errors import InputError, abridge
 from onward.parallel import strategy
-from onward.run import changes, creation, disk, files, logs, placement, status
+from onward.run import changes, creation, disk, files, logs, placement, status, upgrade
 from onward.run.directory import Run
 from onward.tracking import destinations
 
@@ -21,9 +21,9 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
     """`identity` has a digest for each of the script's objects."""
     strategy.build(settings, placement.own().size)
     config = trees.with_defaults(trees.plain(given))
-    config["strategy"] = trees.plain(choices.stored_strategy(settings.strategy))
+    config["strategy"] = trees.plain(options.stored_strategy(settings.strategy))
     for group in ("optimizer", "scheduler"):
-        config[group] = trees.plain(choices.of_run(group, settings))
+        config[group] = trees.plain(options.of_run(group, settings))
     name = settings.run.name or type(model).__name__.lower()
     config["run"] = {**config["run"], "name": name}
     destinations.check_config(config)
@@ -36,7 +36,8 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
     run = Run.open(path)
     stored = run.config()
     config = {**{key: stored[key] for key in OBJECT_KEYS if key in stored}, **config, "run": stored["run"]}
-    differences = trees.diff(trees.with_defaults(stored), config)
+    config = upgrade.repeated(config, run.path)
+    differences = trees.diff(stored, config)
     # A script has no `onward resume`, so it may change the one setting that cannot be a mistake to change.
     refused = [key for key in trees.keys_affecting_training(differences) if key != "duration"]
     if refused and not run.read().failed_before_saving():

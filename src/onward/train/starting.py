@@ -9,7 +9,7 @@ from onward import tokenizer_json
 from onward.backend.stateful import is_stateful
 from onward.checkpoint import init_weights
 from onward.checkpoint.model_state import check_filled
-from onward.config import trees
+from onward.config import secrets, trees
 from onward.config.schema import NO_VALIDATION
 from onward.data import hf_streams
 from onward.data.dataset import is_stream, test_sets
@@ -34,7 +34,7 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     run = attempt.run
     model = engine.runner.model
     tokenizer = tokenizer_json.dumps(engine.data.info.get("tokenizer"))
-    engine.info.leave_out_secrets(trees.redactor(run.config()))
+    engine.info.leave_out_secrets(secrets.redactor(run.config()))
     engine.recorder.media = run.media if engine.mesh.ranks.rank == 0 else None
     summary.describe_model(model, run, engine.device, engine.mesh.ranks.size, type(engine.strategy).__name__)
     summary.describe_length(progress, engine.loader.epoch_length, settings, given)
@@ -75,8 +75,7 @@ def restore_for_evaluation(engine: Engine) -> None:
 def require_same_data(engine: Engine) -> None:
     start = engine.checkpointer.start
     differences = (changes_in(engine.data, split, start) for split in ("train", "val"))
-    may_differ = not start.has("verbatim_text") and upgrade.read_language_otherwise(start.checkpoint)
-    if may_differ and any(differences):
+    if upgrade.read_language_otherwise(start.checkpoint) and any(differences):
         log.warning(upgrade.READ_ANEW, extra={"kept": True})
         engine.changes.append("data")
     else:

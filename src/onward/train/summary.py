@@ -11,11 +11,10 @@ from torch import nn
 from onward.backend.device import Device
 from onward.config import trees
 from onward.config.schema import Settings
-from onward.errors import abridge
+from onward.errors import Objections, abridge
 from onward.metrics.progress import Progress
 from onward.optim.components import Component, Components
 from onward.run.directory import Run
-from onward.run.objections import Objections
 
 log = logging.getLogger(__name__)
 

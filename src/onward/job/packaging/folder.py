@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 
 import onward
 from onward.checkpoint import huggingface, layout, writer
-from onward.config import options, secrets, trees
+from onward.config import options, secrets, targets, trees
 from onward.job.packaging import serving
 from onward.recipes import generation
 from onward.results.checkpoint_source import LOGGED_CODE, CheckpointSource
@@ -63,7 +63,7 @@ def write(run: Run, path: Path, out: Path) -> dict[str, Any]:
     code = CheckpointSource(job.checkpoint, run).code()
     with code.active():
         target = from_config.target_of(config, "model")
-        info = {name: value for name, value in job.model_info.items() if name in options.parameters(target)}
+        info = {name: value for name, value in job.model_info.items() if name in targets.parameters(target)}
     if job.tokenizer is not None:
         info.pop("tokenizer", None)
         shutil.copyfile(path / layout.TOKENIZER, data / layout.TOKENIZER)

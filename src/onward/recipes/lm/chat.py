@@ -110,7 +110,7 @@ def chat_tokenizer(name: object, template: object, saved: str | None) -> Pretrai
 
 
 def validation(read: list[Tokenized], fraction: float, earlier: Mapping[int, int]) -> set[int]:
-    """The records to hold out. `earlier` has the hashes by which a run of an earlier release split some of them."""
+    """The records to hold out. `earlier` has the hashes of the tokens, for those that are split by them."""
     usable = {index for index, each in enumerate(read) if each.chats}
     if len(usable) < 2:
         raise InputError("data.path has too few conversations to split. Set data.val_fraction=0.")

@@ -20,7 +20,7 @@ from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from onward.checkpoint import layout
-from onward.config import trees
+from onward.config import secrets
 from onward.run import changes, disk
 from onward.run.checkpoints import FROZEN_FOLDER, WEIGHTS_TREE, Checkpoint, frozen_origin
 from onward.run.directory import Run
@@ -123,7 +123,7 @@ class Artifacts:
         data: dict[str, Any] = config.get("data") or {}
         kind = str(data.get("_target_", "data")).rpartition(".")[2]
         source = names.value(
-            conceal(json.dumps({"tags": trees.without_secrets(data)}, default=str), config), 4000
+            conceal(json.dumps({"tags": secrets.blank_tree(data)}, default=str), config), 4000
         )
         inputs = []
         for split, context in _CONTEXTS.items():
