@@ -70,7 +70,7 @@ def test_errors_are_those_of_the_target():
 
 def test_plain_options_need_no_hydra():
     script = (
-        "import sys; from onward.config import options; "
+        "import sys; from onward.config import options, targets; "
         "targets.build({'betas': options.expand('optimizer', 'adamw', None, 'optimizer')['betas']}, 'optimizer'); "
         "print({'hydra', 'omegaconf'} & set(sys.modules))"
     )
