@@ -12,7 +12,7 @@ from collections import Counter
 from onward.train import identity
 from onward.parallel.ranks import Ranks
 from onward.data.fingerprint import Fingerprint
-from onward.diagnose.drill.probe import _hash
+from onward.diagnose.drill_hooks import _hash
 
 WORDS = {"north", "south", "east", "west", "up", "down"}
 

@@ -126,10 +126,6 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     return top, dict(commands.choices)
 
 
-def flags_by_command() -> dict[str, list[str]]:
-    return {name: re.findall(r"--[\w-]+", parser.format_help()) for name, parser in _parsers()[1].items()}
-
-
 def parse(argv: list[str]) -> Namespace:
     top, commands = _parsers()
     if not argv or argv[0] in ("-h", "--help"):
@@ -157,7 +153,7 @@ def complete(arguments: Namespace) -> int:
     line = os.environ.get("COMP_LINE", "")
     line = line[: int(os.environ.get("COMP_POINT") or len(line))]
     *before, word = (line.split()[1:] + ([""] if line[-1:].isspace() else [])) or [""]
-    commands = flags_by_command()
+    commands = {name: re.findall(r"--[\w-]+", each.format_help()) for name, each in _parsers()[1].items()}
     if not before or word.startswith("-"):
         choices = commands.get(before[0], []) if before else commands
         print("\n".join(choice for choice in choices if choice.startswith(word)))

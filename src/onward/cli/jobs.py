@@ -108,7 +108,7 @@ def logs(arguments: Namespace) -> int:
         _follow(target, reader)
     reader.show(last=True)
     record = target.read()
-    if record.status == "failed" and not reader.has_shown(record.cause()):
+    if record.status == "failed" and not any(record.cause() in line for line in reader.seen):
         log.info(str(record.attempts[-1].error).rstrip())
     elif not reader.seen:
         log.info(f"{target} has no log yet. It is {status.read(target)}.")
@@ -143,12 +143,10 @@ class _Reader:
         self._held: dict[Path, list[str]] = {}
         self.seen: dict[str, Path] = {}  # each line, with the file that had it first
 
-    def has_shown(self, text: str) -> bool:
-        return any(text in line for line in self.seen)
-
     def show(self, *, last: bool = False) -> None:
         main = self._run.log_file()
-        others = sorted([*self._run.logs.glob("rank_*.log"), *self._run.logs.glob("*.out")], key=_order)
+        others = [*self._run.logs.glob("rank_*.log"), *self._run.logs.glob("*.out")]
+        others.sort(key=lambda path: (path.suffix, len(path.name), path.name))
         for path in dict.fromkeys([main, *others]):
             lines = self._tails.setdefault(path, Tail(path)).read(last=last)
             lines = [capture.without_escapes(line) for line in lines]
@@ -166,7 +164,3 @@ class _Reader:
                 heading = [] if path == self._current else [f"==> {path.name} <=="]
                 self._current = path
                 log.info("\n".join([*heading, *new]))
-
-
-def _order(path: Path) -> tuple[str, int, str]:
-    return path.suffix, len(path.name), path.name

@@ -6,11 +6,10 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from onward.errors import InputError, abridge
 from onward.launch import outcomes
-from onward.run import disk, events, status
+from onward.run import disk, status
 from onward.run.directory import Run
 from onward.run.record import Record, Status
 from onward.search import ranking, rungs
@@ -61,9 +60,6 @@ class Row(ranking.Entry):
             return None if self.job else "The jobs that were to launch it have ended. Resume it."
         return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
 
-    def events(self) -> list[dict[str, Any]]:
-        return events.read(self.run.events)
-
     def setbacks(self) -> str | None:
         """The retries and excluded nodes of the newest launch, with their caps."""
         ticket = self.record.ticket
@@ -94,7 +90,7 @@ class Folder:
             ]
         if not self.spec.rungs:
             return []
-        rows = self.rows if len(self.rows) > 1 else self._all_rows()
+        rows = self.rows if len(self.rows) > 1 else folders(self.sweep.runs())[0].rows
         words = {row.run.path.name: row.word for row in rows}
         records = {row.run.path.name: row.record for row in rows}
         standing = rungs.standing(records, rungs.read_verdicts(self.sweep, len(self.spec.rungs)))
@@ -108,9 +104,6 @@ class Folder:
         if stuck or ("waiting" in words.values() and not {"running", "queued"} & set(words.values())):
             lines.append(f"`onward resume {shlex.quote(str(self.sweep))}` completes the search.")
         return lines
-
-    def _all_rows(self) -> list[Row]:
-        return folders([self.sweep.run(name) for name in self.sweep.records()])[0].rows
 
 
 def _describe_rung(span: str, rung: rungs.Rung, words: dict[str, str]) -> str:

@@ -15,8 +15,9 @@ from typing import Any
 from onward.cli import listing, tables
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
-from onward.run import files
+from onward.run import events, files
 from onward.run.directory import Run, default_root, find_runs
+from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def status(arguments: Namespace) -> int:
 
 def show_sweep(path: Path | None) -> None:
     """Print how a sweep's runs stand after a launch, if it has any."""
-    runs = [run for run in find_runs(path) if run.path.parent == path] if path else []
+    runs = Sweep(path).runs() if path else []
     if not runs:
         return
     sweep = Run(runs[0].path.parent)
@@ -113,7 +114,7 @@ def _as_json(row: Row) -> dict[str, Any]:
         "error": row.note(),
         "warning": record.warning,
         "warnings": record.all_warnings(),
-        "events": row.events(),
+        "events": events.read(row.run.events),
         "slurm_job": row.job,
         "retries": record.ticket.retries if record.ticket else 0,
         "excluded_nodes": record.ticket.excluded if record.ticket else [],

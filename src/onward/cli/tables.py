@@ -41,7 +41,7 @@ def render(folder: Folder, *, only_groups: bool = False) -> str:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes; --json has them all."]
     notes += _warnings(rows)
     if len(rows) == 1:
-        notes += events.describe(rows[0].events(), _MOST_EVENTS)
+        notes += events.describe(events.read(rows[0].run.events), _MOST_EVENTS)
     return "\n".join([*lines, *notes, *folder.describe_search()])
 
 

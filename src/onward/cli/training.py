@@ -86,23 +86,25 @@ def resume(arguments: Namespace) -> int:
 
 
 def drill(arguments: Namespace) -> int:
-    from onward.diagnose.drill import runner
+    from onward.diagnose import drill
 
-    flags, composer = _read_flags(arguments.argv)
-    if flags.multirun:
-        raise InputError("A drill tries one job. Leave out -m, and give each key one value.")
-    overrides = composer.parse(flags.overrides)
-    typed_duration = any(each.key_or_group == "duration" for each in overrides)
-    return runner.drill(composer.compose(overrides).config, typed_duration=typed_duration)
+    config, typed = _one_job(arguments.argv, "A drill tries one job.")
+    return drill.drill(config, typed_duration="duration" in typed)
 
 
 def doctor(arguments: Namespace) -> int:
     from onward.diagnose.doctor import runner
 
-    flags, composer = _read_flags(arguments.argv)
+    return runner.doctor(_one_job(arguments.argv, "The doctor checks one job's settings.")[0])
+
+
+def _one_job(argv: list[str], reason: str) -> tuple[dict[str, Any], list[str]]:
+    """Its config, and the keys that were typed."""
+    flags, composer = _read_flags(argv)
     if flags.multirun:
-        raise InputError("The doctor checks one job's settings. Leave out -m, and give each key one value.")
-    return runner.doctor(composer.compose(composer.parse(flags.overrides)).config)
+        raise InputError(f"{reason} Leave out -m, and give each key one value.")
+    overrides = composer.parse(flags.overrides)
+    return composer.compose(overrides).config, [each.key_or_group for each in overrides]
 
 
 def _read_flags(argv: list[str]) -> tuple[Namespace, Composer]:

@@ -1,4 +1,4 @@
-"""Builds a model before its run is queued, to find mistakes at little cost in memory.
+"""Builds a run's data and model before it is queued, to find mistakes at little cost in memory.
 
 The meta device costs nothing, but a user's code never agreed to run on it: there it may fail, build something
 else, or cache empty tensors. So it runs in a process that is thrown away, and a real build has the last word.
@@ -10,10 +10,9 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 import torch
@@ -21,9 +20,12 @@ import torch
 from onward.backend import compat
 from onward.config import trees
 from onward.config.schema import Settings
+from onward.data import dataset
 from onward.errors import InputError
 from onward.optim.components import partition
 from onward.recipes import huggingface
+from onward.recipes.lm.cache import NOT_PREPARED, check_only
+from onward.run.directory import Run
 from onward.train import from_config
 
 log = logging.getLogger(__name__)
@@ -31,8 +33,29 @@ log = logging.getLogger(__name__)
 MEMORY_LIMIT = 2 << 30  # bytes that a build may add: login nodes are shared
 
 
-@dataclass
-class _Outcome:
+class DataFacts(NamedTuple):
+    """What building the data has shown."""
+
+    info: Mapping[str, Any]
+    length: int | None  # of an epoch, in samples
+    validated: bool
+
+
+def build_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
+    """A recipe only makes sure that its sources can be read, and leaves the work on them to the job."""
+    origin = from_config.training_origin(run, settings, config)
+    token = check_only.set(True)
+    try:
+        data = from_config.build_data(config, origin)
+    finally:
+        check_only.reset(token)
+    if data.train is NOT_PREPARED:
+        return DataFacts(data.info, None, True)
+    counted = data.order is None and not dataset.is_stream(data.train)
+    return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))
+
+
+class _Outcome(NamedTuple):
     """How a build ended. `mismatch`: the model was built, and the components do not fit it."""
 
     kind: Literal["passed", "refused", "mismatch", "raised", "unfinished"]
@@ -41,7 +64,7 @@ class _Outcome:
 
 def check_model(config: Mapping[str, Any], settings: Settings, info: Mapping[str, Any]) -> None:
     attempt = partial(_build, config, settings, info)
-    if settings.memory.meta_init or _is_built_in(config["model"]):
+    if settings.memory.meta_init or trees.target_modules([{"model": config["model"]}]) == ["onward"]:
         outcome = attempt(meta=True)
     else:
         outcome = _in_child(partial(attempt, meta=True), may_write=False)
@@ -61,11 +84,6 @@ def check_model(config: Mapping[str, Any], settings: Settings, info: Mapping[str
 def warn(error: str) -> None:
     """This machine may be at fault, as when it lacks the nodes' GPUs, so the launch goes on."""
     log.warning(f"The build before the launch raised {error}. The run itself will tell if that matters.")
-
-
-def _is_built_in(node: Mapping[str, Any]) -> bool:
-    flat = trees.flatten({"model": node}, lists=True)
-    return all(str(value).startswith("onward.") for key, value in flat.items() if key.endswith("._target_"))
 
 
 def _build(config: Mapping[str, Any], settings: Settings, info: Mapping[str, Any], *, meta: bool) -> _Outcome:

@@ -1,7 +1,7 @@
 """Refuses a config before anything is made or queued."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from onward.config import fields, options, resolvers, secrets
 from onward.config.schema import OBJECT_KEYS, Settings, settings_in
@@ -9,6 +9,9 @@ from onward.errors import InputError, suggest
 from onward.run import upgrade
 from onward.run.directory import Run
 from onward.tracking import destinations
+
+if TYPE_CHECKING:
+    from onward.launch.build_check import DataFacts
 
 
 def settings_of(config: Mapping[str, Any]) -> Settings:
@@ -25,14 +28,6 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
     return settings
 
 
-class DataFacts(NamedTuple):
-    """What building the data has shown."""
-
-    info: Mapping[str, Any]
-    length: int | None  # of an epoch, in samples
-    validated: bool
-
-
 class Checker:
     """The checks that import the user's code. Runs of a sweep that share a part have it checked once."""
 
@@ -47,19 +42,20 @@ class Checker:
 
     def check(
         self, stored: Mapping[str, Any], settings: Settings, run: Run | None, *, build: bool
-    ) -> DataFacts | None:
+    ) -> "DataFacts | None":
         config = resolvers.resolve(stored)
         try:
-            self.check_targets(config, settings)
-            if run is None and not upgrade.stored_in(config["run"]):  # else the job judges, by the run's age
-                _check_plateaus(settings)
+            is_new = run is None and not upgrade.stored_in(config["run"])
+            self.check_targets(
+                config, settings, plateaus=is_new
+            )  # else the job judges them, by the run's age
             if build:
                 self._try_building(config, settings, run)
         except InputError as error:
             raise InputError(secrets.redact(str(error), stored)) from None
         return self._data.get(_data_key(config))
 
-    def check_targets(self, config: Mapping[str, Any], settings: Settings) -> None:
+    def check_targets(self, config: Mapping[str, Any], settings: Settings, *, plateaus: bool = False) -> None:
         from onward.optim import optimizers, schedule
         from onward.train import from_config
 
@@ -74,6 +70,8 @@ class Checker:
             if self._is_new(optimizer.spec, scheduler.spec):
                 optimizers.check(optimizer)
                 schedule.check(scheduler)
+            if plateaus and (contradiction := schedule.describe_contradiction(scheduler, settings.eval)):
+                raise InputError(contradiction)
 
     def _try_building(self, config: Mapping[str, Any], settings: Settings, run: Run | None) -> None:
         from onward.launch import build_check
@@ -85,7 +83,7 @@ class Checker:
         try:
             if key not in self._data:
                 self._data[key] = None
-                self._data[key] = _try_data(config, settings, run)
+                self._data[key] = build_check.build_data(config, settings, run)
             data = self._data[key]
             if data is None or not self._is_new(
                 built, matches, settings.eval.metric, settings.memory.meta_init
@@ -102,33 +100,5 @@ class Checker:
             build_check.check_model(config, settings, data.info)
 
 
-def _check_plateaus(settings: Settings) -> None:
-    from onward.optim import schedule
-
-    for name in {"default", *settings.components}:
-        scheduler = options.of_component(name, settings).scheduler
-        if contradiction := schedule.describe_contradiction(scheduler, settings.eval):
-            raise InputError(contradiction)
-
-
 def _data_key(config: Mapping[str, Any]) -> str:
     return repr([config["data"], config["init"], config.get("data_seed")])
-
-
-def _try_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -> DataFacts:
-    from onward.data import dataset
-    from onward.recipes.lm.cache import NOT_PREPARED, check_only
-    from onward.train import from_config
-
-    origin = from_config.training_origin(run, settings, config)
-    token = check_only.set(
-        True
-    )  # a recipe makes sure that its sources can be read, and leaves them to the job
-    try:
-        data = from_config.build_data(config, origin)
-    finally:
-        check_only.reset(token)
-    if data.train is NOT_PREPARED:
-        return DataFacts(data.info, None, True)
-    counted = data.order is None and not dataset.is_stream(data.train)
-    return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))

@@ -3,7 +3,7 @@
 import math
 import signal
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -40,9 +40,8 @@ def launch(composer: Composer, given: list[Override], spec: SweepSpec) -> launch
         "hydra.launcher._target_=hydra_plugins.onward_launcher.OnwardLauncher",
         "hydra.mode=MULTIRUN",
     ]
-    spec = replace(
-        spec, folders=list(composer.folders), primary=composer.hydra.primary, repeated=settings.search.repeats
-    )
+    folders = list(composer.folders)
+    spec = replace(spec, folders=folders, primary=composer.hydra.primary, repeated=settings.search.repeats)
 
     # The sweeper writes to the folder before it asks for a run.
     sweep = Sweep(Run(creation.claim(settings.run, "sweep")).path)
@@ -53,63 +52,59 @@ def launch(composer: Composer, given: list[Override], spec: SweepSpec) -> launch
     batches = _Batches(composer, own, sweep, wait=bool(spec.sweeper))
     try:
         composer.hydra.multirun(batches.train, [*lines, f"hydra.sweep.dir={quoted(str(sweep.path))}"])
-    except _DryRun:
-        transaction.undo()
-        return launching.Launched(0, None)
-    except _Stopped:
-        return launching.Launched(128 + (signals.pending() or signal.SIGTERM), sweep.path)
-    except InputError:
-        transaction.undo()
-        raise
-    except HydraException as error:
-        transaction.undo()
+        sweep.store(spec)
+        if spec.sweeper and not sweep.is_at_work():
+            mirror.close_sweep(sweep.path)
+    except _Ended:
+        if batches.code is None:  # a dry run
+            transaction.undo()
+            return launching.Launched(0, None)
+        batches.code = 128 + (signals.pending() or signal.SIGTERM)
+    except (InputError, HydraException) as error:
+        if batches.code is None:
+            transaction.undo()
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"The sweeper refuses the sweep: {' '.join(str(error).split())}") from None
-    sweep.store(spec)
-    if spec.sweeper and not sweep.is_at_work():
-        mirror.close_sweep(sweep.path)
-    return launching.Launched(batches.code, sweep.path)
+    return launching.Launched(batches.code or 0, sweep.path)
 
 
-class _Stopped(Exception):
-    """Ends a sweeper early, since a run was stopped."""
+class _Ended(Exception):
+    """Ends a sweeper early: a run was stopped, or a dry run has shown the first batch."""
 
 
-class _DryRun(Exception):
-    """Ends a sweeper once its first batch has been shown."""
-
-
+@dataclass
 class _Batches:
-    """Owns the runs that a sweeper has asked for so far, and their worst exit code."""
+    """Owns the runs that a sweeper has asked for so far."""
 
-    def __init__(self, composer: Composer, own: list[Override], sweep: Sweep, *, wait: bool) -> None:
-        self._composer = composer
-        self._own = own
-        self._sweep = sweep
-        self._wait = wait
-        self._points: dict[str, list[Override]] = {}
-        self._flat: list[Flat] = []
-        self.code = 0
+    composer: Composer
+    own: list[Override]  # Hydra's, which the sweeper does not pass on
+    sweep: Sweep
+    wait: bool
+    code: int | None = None  # the worst, once a batch has been launched
+    points: dict[str, list[Override]] = field(default_factory=dict)
+    flat: list[Flat] = field(default_factory=list)
 
     def train(self, batch: Sequence[Sequence[str]]) -> list[tuple[str, float]]:
         """Returns each run's folder and score."""
         configs = {}
-        for number, overrides in enumerate(batch, len(self._points)):
+        for number, overrides in enumerate(batch, len(self.points)):
             name = f"run_{number}"
-            self._points[name] = [*self._own, *self._composer.parse(overrides)]
-            configs[name] = self._composer.compose(self._points[name], number)
-            self._flat.append(trees.flatten(configs[name].config))
+            self.points[name] = [*self.own, *self.composer.parse(overrides)]
+            configs[name] = self.composer.compose(self.points[name], number)
+            self.flat.append(trees.flatten(configs[name].config))
         if not configs:
             return []
-        layout = SweepLayout(axes=axes_of(self._composer, self._points, self._flat))
-        code, folder = launching.launch(Wanted(configs, self._sweep.path, layout), for_sweeper=self._wait)
+        layout = SweepLayout(axes=axes_of(self.composer, self.points, self.flat))
+        code, folder = launching.launch(Wanted(configs, self.sweep.path, layout), for_sweeper=self.wait)
         if folder is None:
-            raise _DryRun
-        self.code = max(self.code, code)
-        runs = [self._sweep.run(name) for name in configs]
+            raise _Ended
+        self.code = max(self.code or 0, code)
+        runs = [self.sweep.run(name) for name in configs]
         # A run that was stopped has no score, and the sweeper must not be told that it was a bad one.
-        stopped = self._wait and any(run.read().status not in ("finished", "failed") for run in runs)
+        stopped = self.wait and any(run.read().status not in ("finished", "failed") for run in runs)
         if stopped or signals.pending():
-            raise _Stopped
+            raise _Ended
         return [(str(run.path), _objective(run)) for run in runs]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from onward.config import trees
 from onward.config.composing import Composed
@@ -18,6 +18,9 @@ from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search import rungs
 from onward.search.sweep import Sweep, SweepLayout
+
+if TYPE_CHECKING:
+    from onward.launch.build_check import DataFacts
 
 Action = Literal[
     "create",
@@ -60,14 +63,18 @@ class PlannedRun:
     composed: Composed
     action: Action = "create"
     source: Run | None = None  # the run itself if it exists, or the one that it forks from
-    record: Record | None = None  # the source's, as it was planned with
+    record: Record | None = None  # the run's, as it was planned with
     changes: trees.Diff = field(default_factory=dict)  # from the source's config
     note: str = ""  # why it is not launched
-    data: checks.DataFacts | None = None  # known once it is checked
+    data: "DataFacts | None" = None  # known once it is checked
 
     @cached_property
     def settings(self) -> Settings:
         return checks.settings_of(self.composed.config)
+
+    def compare_with(self, source: Run) -> None:
+        self.source = source
+        self.changes = trees.diff(source.config(), self.composed.config)
 
     def updates(self, span: Span) -> int | None:
         """None where that shows only in training."""
@@ -113,63 +120,51 @@ def plan(wanted: Wanted, existing: Mapping[str, Record]) -> Plan:
     queue = status.Queue()
     runs = []
     for name, composed in wanted.configs.items():
+        planned = PlannedRun(name, composed, record=existing.get(name))
         if wanted.fork:
-            source, _ = wanted.fork
-            runs.append(PlannedRun(name, composed, "fork", source, changes=_changes(source, composed)))
-        elif wanted.folder is None or name not in existing:
-            config = composed.config
-            if wanted.folder and wanted.sweep:
-                config = upgrade.joining(config, wanted.folder)
-            runs.append(PlannedRun(name, composed._replace(config=config)))
-        elif wanted.resuming:
-            runs.append(_resumed(name, composed, Run(wanted.folder / name), existing[name], wanted, queue))
-        else:
-            runs.append(_repeated(name, composed, Run(wanted.folder / name), existing[name]))
+            planned.action = "fork"
+            planned.compare_with(wanted.fork[0])
+        elif wanted.folder and planned.record and wanted.resuming:
+            planned.compare_with(run := Run(wanted.folder / name))
+            planned.action, planned.note = _resumed(wanted, run, planned.record, planned.changes, queue)
+        elif wanted.folder and planned.record:
+            run = Run(wanted.folder / name)
+            config = {**upgrade.repeated(composed.config, run.path), "run": run.config()["run"]}
+            planned.composed = composed._replace(config=config)
+            planned.compare_with(run)
+            planned.action, planned.note = _repeated(run, planned.record, planned.changes)
+        elif wanted.folder and wanted.sweep:
+            planned.composed = composed._replace(config=upgrade.joining(composed.config, wanted.folder))
+        runs.append(planned)
     return Plan(wanted, runs)
 
 
-def _repeated(name: str, composed: Composed, run: Run, record: Record) -> PlannedRun:
+def _repeated(run: Run, record: Record, changes: trees.Diff) -> tuple[Action, str]:
     """The command that made the run has been given again."""
-    stored = run.config()
-    config = {**upgrade.repeated(composed.config, run.path), "run": stored["run"]}
-    planned = PlannedRun(
-        name, composed._replace(config=config), "leave", run, record, trees.diff(stored, config)
-    )
-    if trees.keys_affecting_training(planned.changes) and not record.failed_before_saving():
-        planned.action = "conflict"
-    elif record.status == "finished":
-        planned.note = f"{run} has already finished."
-    elif record.waits_at_rung() or rungs.is_given_up(Sweep(run.path.parent), run.path.name, record):
-        planned.note = f"{run} has stopped at a rung of its search."
-    else:
-        planned.action = "resume"
-    return planned
+    if trees.keys_affecting_training(changes) and not record.failed_before_saving():
+        return "conflict", ""
+    if record.status == "finished":
+        return "leave", f"{run} has already finished."
+    if record.waits_at_rung() or rungs.is_given_up(Sweep(run.path.parent), run.path.name, record):
+        return "leave", f"{run} has stopped at a rung of its search."
+    return "resume", ""
 
 
 def _resumed(
-    name: str, composed: Composed, run: Run, record: Record, wanted: Wanted, queue: status.Queue
-) -> PlannedRun:
-    """A run that is named by itself is taken past a rung's verdict, and refused if it is at work."""
-    planned = PlannedRun(name, composed, "leave", run, record, _changes(run, composed))
+    wanted: Wanted, run: Run, record: Record, changes: trees.Diff, queue: status.Queue
+) -> tuple[Action, str]:
+    """A run that is resumed apart from its sweep is taken past a rung's verdict, and refused if it is at work."""
+    alone = len(wanted.configs) == 1  # of a whole sweep, the table tells
     sweep = Sweep(run.path.parent)
-    extending = {"duration"} if wanted.sweep else {"duration", "components", "hooks"}
     if wanted.sweep and (now := status.read(run, record, queue)) in ("running", "queued"):
-        planned.note = f"{run} is {now}, and is left alone."
-        return planned
+        return "leave", f"{run} is {now}, and is left alone."
     if wanted.sweep and record.waits_at_rung():
-        planned.action = "amend"
-        note = f"waits at a rung for other runs. `onward resume {shlex.quote(str(sweep))}` launches those."
-    elif wanted.sweep and rungs.is_given_up(sweep, name, record):
-        note = "has stopped at a rung of its search."
-    elif record.status == "finished" and extending.isdisjoint(map(trees.section, planned.changes)):
-        note = "has already finished, and stays as it is. A longer duration= would extend it."
-    else:
-        planned.action = "resume"
-        return planned
-    if len(wanted.configs) == 1:  # of a whole sweep, the table tells
-        planned.note = f"{run} {note}"
-    return planned
-
-
-def _changes(run: Run, composed: Composed) -> trees.Diff:
-    return trees.diff(run.config(), composed.config)
+        cure = f"`onward resume {shlex.quote(str(sweep))}` launches those."
+        return "amend", f"{run} waits at a rung for other runs. {cure}" if alone else ""
+    if wanted.sweep and rungs.is_given_up(sweep, run.path.name, record):
+        return "leave", f"{run} has stopped at a rung of its search." if alone else ""
+    extending = {"duration"} if wanted.sweep else {"duration", "components", "hooks"}
+    if record.status == "finished" and extending.isdisjoint(map(trees.section, changes)):
+        cure = "A longer duration= would extend it."
+        return "leave", f"{run} has already finished, and stays as it is. {cure}" if alone else ""
+    return "resume", ""

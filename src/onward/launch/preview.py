@@ -28,13 +28,7 @@ def announce(planned: Plan) -> None:
     """As a real launch begins."""
     layout = planned.wanted.sweep
     lines = _notes(planned)
-    if (
-        layout
-        and layout.spec
-        and layout.spec.is_search
-        and planned.to("create")
-        and not planned.wanted.resuming
-    ):
+    if layout and layout.spec and layout.spec.is_search and planned.to("create"):
         lines.append(_cost(planned))
     for line in lines if placement.own().rank == 0 else ():
         log.info(line)

@@ -74,7 +74,7 @@ class Group:
 
     @property
     def scores(self) -> list[float]:
-        return _scores(self.counted)
+        return [each.score for each in self.counted if each.score is not None]
 
     @property
     def mean(self) -> float | None:
@@ -157,16 +157,11 @@ def _merit(group: Group, spec: SweepSpec) -> tuple[Any, ...]:
         return (True,)
     judged = [each for each in scored if each.record.status != "failed"] or scored
     best = judged[0].record.best or {}
-    mean = statistics.fmean(_scores(judged))
+    mean = statistics.fmean(each.score or 0 for each in judged)
     is_finished = group.reach == math.inf
     has_failed = judged[0].record.status == "failed"
     has_diverged = spec.is_search and any(each.has_diverged() for each in group.entries)
-    passed = (
-        0 if is_finished else max(each.record.trial.passed if each.record.trial else 0 for each in judged)
-    )
+    trials = [each.record.trial for each in judged if each.record.trial and not is_finished]
+    passed = max((trial.passed for trial in trials), default=0)
     sign = 1 if best["mode"] == "min" else -1
     return False, not is_finished, has_failed or has_diverged, -passed, best["metric"], sign * mean
-
-
-def _scores(entries: list[Entry]) -> list[float]:
-    return [each.score for each in entries if each.score is not None]

@@ -54,12 +54,6 @@ def read_verdicts(sweep: Sweep, rungs: int = 0) -> list[Verdicts]:
         ) from None
 
 
-def _write_verdicts(sweep: Sweep, verdicts: list[Verdicts]) -> None:
-    rungs = [{name: each._asdict() for name, each in rung.items()} for rung in verdicts]
-    content = {"format_version": files.FORMAT_VERSION, "rungs": rungs}
-    files.write_atomically(sweep.path / "rungs.json", files.to_json(content))
-
-
 def standing(records: Mapping[str, Record], verdicts: list[Verdicts]) -> list[Rung]:
     rungs = [Rung(each) for each in verdicts]
     for name, record in records.items():
@@ -170,7 +164,9 @@ def _decide(sweep: Sweep, spec: SweepSpec, records: Mapping[str, Record], verdic
         }
         new = judge(rung, settings, spec, crashed)
         verdicts[index].update(new)
-        _write_verdicts(sweep, verdicts)
+        stored = [{name: verdict._asdict() for name, verdict in each.items()} for each in verdicts]
+        content = {"format_version": files.FORMAT_VERSION, "rungs": stored}
+        files.write_atomically(sweep.path / "rungs.json", files.to_json(content))
         names = [name for name, verdict in new.items() if verdict.goes_on]
         log.info(
             f"Rung {span}: {len(names)} of {len(new)} runs go on"

@@ -34,9 +34,6 @@ class Space:
         )
         self.configs = [composer.compose(point, number) for number, point in enumerate(self.points)]
         self.flat = [trees.flatten(each.config) for each in self.configs]
-        self._check_repeats()
-
-    def _check_repeats(self) -> None:
         for key in self.search.repeats:
             known = {*self.flat[0], *self.swept_keys}
             if not any(f"{each}.".startswith(f"{key}.") for each in known):

@@ -104,9 +104,12 @@ class Sweep:
     def run(self, name: str) -> Run:
         return Run(self.path / name)
 
+    def runs(self) -> list[Run]:
+        """With run_9 before run_10."""
+        return [run for run in find_runs(self.path) if run.path.parent == self.path]
+
     def records(self) -> dict[str, Record]:
-        """By the name of the run, with run_9 before run_10."""
-        return {run.path.name: run.read() for run in find_runs(self.path) if run.path.parent == self.path}
+        return {run.path.name: run.read() for run in self.runs()}
 
     def is_at_work(self) -> bool:
         """By the stored statuses. The newest runs are read first, since they are the last to end."""

@@ -22,6 +22,7 @@ from onward.run.directory import Run
 
 log = logging.getLogger(__name__)
 
+_HOOKS = "onward.diagnose.drill_hooks"
 _UPDATES = 12
 _EVAL_BATCHES = 2
 _CAUSES = {
@@ -75,11 +76,7 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
 
 def _shortened(settings: Settings, length: int) -> dict[str, Any]:
     # Between the checkpoint and the kill, so that the recoveries are met twice.
-    trouble = {
-        "_target_": "onward.diagnose.drill.trouble.Trouble",
-        "step": length // 2,
-        "action": settings.spikes.action,
-    }
+    trouble = {"_target_": f"{_HOOKS}.Trouble", "step": length // 2, "action": settings.spikes.action}
     return {
         "duration": length,
         "hooks": {"drill_trouble": trouble},
@@ -97,7 +94,7 @@ def _shortened(settings: Settings, length: int) -> dict[str, Any]:
 
 
 def _make(path: Path, config: dict[str, Any], cues: dict[str, int]) -> Run:
-    hooks = {"drill": {"_target_": "onward.diagnose.drill.probe.Probe", **cues}}
+    hooks = {"drill": {"_target_": f"{_HOOKS}.Probe", **cues}}
     run = creation.create_run(path, trees.merge(config, {"hooks": hooks}))
     assert run is not None
     with run.editing() as record:

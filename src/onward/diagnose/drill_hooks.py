@@ -1,4 +1,4 @@
-"""The hook that `onward drill` adds to a job: it notes a hash of each piece of state, and interrupts on cue."""
+"""The hooks that `onward drill` adds to a job, to hash its state, interrupt it, and make it use its recoveries."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ import torch
 from onward.backend.tensors import map_tensors
 from onward.checkpoint.codec import Encoder
 from onward.model import structure
+from onward.run.directory import Run
 from onward.train.trainer import Hook, Trainer, engine_of
 
 
@@ -54,17 +55,14 @@ class Probe(Hook):
         engine = engine_of(trainer)
         step = trainer.state.step
         pieces = {"the batch": self._batch, "the learning rate": _hash(engine.components.rates())}
-        for name, hook in engine.hooks.stateful().items():
-            if name == "task":
-                pieces["the state of the task"] = _hash(hook.state_dict())
+        states = {name: _hash(hook.state_dict()) for name, hook in engine.hooks.stateful().items()}
+        if "task" in states:
+            pieces["the state of the task"] = states.pop("task")
         pieces["the gradients"] = _hash([each.grad for each in engine.runner.placed.parameters])
         pieces["the optimizer's state"] = _hash(engine.components.state_dict())
-        pieces.update(
-            {f"the weight {key}": _hash(value) for key, value in structure.weights(trainer.model).items()}
-        )
-        for name, hook in engine.hooks.stateful().items():
-            if name != "task":
-                pieces[f"the state of {name}"] = _hash(hook.state_dict())
+        for key, value in structure.weights(trainer.model).items():
+            pieces[f"the weight {key}"] = _hash(value)
+        pieces.update({f"the state of {name}": digest for name, digest in states.items()})
         self._note(trainer, pieces)
         cued = Path(trainer.run_dir, f".cued_{step}")
         if step in self._cues and trainer.rank == 0 and not cued.exists():
@@ -74,3 +72,35 @@ class Probe(Hook):
     def _note(self, trainer: Trainer, pieces: dict[str, str]) -> None:
         with self._file.open("a") as file:
             file.write(json.dumps({"step": trainer.state.step, "pieces": pieces}) + "\n")
+
+
+class Trouble(Hook):
+    """After `step` updates, batches count as spikes until the job has recovered, and rank 0 runs out of memory."""
+
+    self_contained = True
+
+    def __init__(self, step: int, action: str) -> None:
+        self._step = step
+        self._action = action
+
+    def before_fit(self, trainer: Trainer) -> None:
+        engine = engine_of(trainer)
+        spikes = engine.spikes
+        judge = spikes.detector.judge
+        backward = engine.strategy.backward
+
+        def judging(loss: float, norm: float) -> str | None:
+            recovered = spikes.just_rolled_back() if spikes.rolls_back else bool(spikes.counts())
+            is_due = trainer.state.step == self._step and not recovered
+            return "the drill's sake" if is_due else judge(loss, norm)
+
+        def failing(*arguments: Any, **named: Any) -> None:
+            backward(*arguments, **named)
+            is_due = trainer.state.step == self._step and engine.batching.micro_batch_size > 1
+            if is_due and not Run(trainer.run_dir).read().shrinks:
+                raise torch.OutOfMemoryError("Out of memory, for the drill's sake.")
+
+        if self._action != "warn":
+            spikes.detector.judge = judging  # type: ignore[method-assign]
+        if engine.sizes.auto and trainer.rank == 0:
+            engine.strategy.backward = failing  # type: ignore[method-assign]

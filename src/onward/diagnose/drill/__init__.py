@@ -1,1 +1,0 @@
-"""`onward drill`."""
