@@ -62,10 +62,6 @@ class Backlog:
         self.path = path
         self._file = path / "backlog.json"
 
-    @staticmethod
-    def is_handle(handle: str) -> bool:
-        return handle.startswith(".backlog/")
-
     def run(self, name: str) -> Run:
         return Run(self.path.parent.parent / name)
 
@@ -176,7 +172,7 @@ class Submitter:
         except InputError as error:
             log.warning(error)
             return False
-        return record.status == "queued" and outcomes.holds_ticket(record, pid=self._job.owner.pid)
+        return record.status == "queued" and outcomes.holds_ticket(record, owner=self._job.owner)
 
 
 class SweepScheduler:

@@ -98,13 +98,11 @@ def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
         # The script opens its own log, so that no path has to survive sbatch's quoting and % patterns.
         "output": os.devnull,
     }
-    for key, value in settings.sbatch.items():
-        option = key.lstrip("-").replace("_", "-")
+    for key, given in settings.sbatch.items():
+        option, value = srun.long_option(key, given, "sbatch")
         if option in _RESERVED:
             raise InputError(f"launcher.sbatch.{key} is Onward's to set. Use {_RESERVED[option]}.")
-        if not re.fullmatch(r"[a-z][a-z-]+", option) or isinstance(value, dict):
-            raise InputError(f"launcher.sbatch.{key} must be one of sbatch's long options, with one value.")
-        options[option.replace("-", "_")] = ",".join(map(str, value)) if isinstance(value, list) else value
+        options[option.replace("-", "_")] = value
     if options.get("gpus_per_task"):  # NCCL fails where cgroups hide the other ranks' GPUs
         options.setdefault("gpu_bind", "none")
     for key, value in options.items():
@@ -231,15 +229,9 @@ def is_full(reason: str) -> bool:
 def could_run(settings: LauncherSettings, variables: Mapping[str, str], excluded: list[str]) -> bool:
     """Whether the cluster has what the job asks for, outside the `excluded` nodes."""
     options = {**_options(settings, "onward"), "nodes": settings.nodes, "exclude": ",".join(excluded)}
-    options["time"] = settings.time_minutes
-    words = [
-        f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for key, value in options.items()
-        if value is not None and key not in ("requeue", "hold", "begin", "dependency")
-    ]
-    answer = scontrol.ask(
-        "sbatch", "--test-only", *words, "--wrap=true", variables=_variables(settings, variables)
-    )
+    options |= {"time": settings.time_minutes, **dict.fromkeys(("requeue", "hold", "begin", "dependency"))}
+    command = "sbatch", "--test-only", *srun.as_words(options), "--wrap=true"
+    answer = scontrol.ask(*command, variables=_variables(settings, variables))
     return answer.returncode == 0 or is_full(answer.stderr)
 
 

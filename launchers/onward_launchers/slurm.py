@@ -22,6 +22,8 @@ from onward_launchers.backlog import Backlog, Contents, Submitter
 
 log = logging.getLogger("onward.launchers")
 
+_IN_BACKLOG = ".backlog/"
+
 
 class Slurm:
     """Remembers what the queue has answered, so one that follows a job makes another from time to time."""
@@ -56,7 +58,7 @@ class Slurm:
 
     def state(self, handle: str, directory: Path) -> State | None:
         run = Run(directory)
-        if Backlog.is_handle(handle):
+        if handle.startswith(_IN_BACKLOG):
             waits = not run.stop_request.exists() and self._has_jobs(Backlog(directory.parent / handle), run)
             return "queued" if waits else "cancelled"
         job, cluster = _parse(handle)
@@ -72,7 +74,7 @@ class Slurm:
         return self._backlogs[backlog.path]
 
     def cancel(self, handles: Sequence[str]) -> None:
-        jobs = dict(_parse(handle) for handle in handles if not Backlog.is_handle(handle))
+        jobs = dict(_parse(handle) for handle in handles if not handle.startswith(_IN_BACKLOG))
         for cluster in set(jobs.values()):
             scontrol.cancel([job for job in jobs if jobs[job] == cluster], only_pending=True, cluster=cluster)
 
@@ -117,7 +119,7 @@ def _submit_runs(jobs: list[Job]) -> None:
             return
         for run in map(backlog.run, waiting):
             with run.editing() as record:
-                if record.ticket and outcomes.holds_ticket(record, pid=jobs[0].owner.pid):
+                if record.ticket and outcomes.holds_ticket(record, owner=jobs[0].owner):
                     record.ticket.backlog = backlog.path.name
         contents.waiting.setdefault(submitter.batch, []).extend(waiting)
     log.info(f"{len(waiting)} more do not fit the site's limits yet. The jobs will launch them as they end.")

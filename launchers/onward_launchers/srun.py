@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,7 @@ _SHELL = (
 def options(settings: LauncherSettings) -> list[str]:
     """`launcher.srun` as words. It is a mapping of long options, a list of words, or a line of them."""
     if isinstance(settings.srun, dict):
-        given = {
-            key: value for key, value in settings.srun.items() if value is not None and value is not False
-        }
-        words = [_option(str(key), value) for key, value in given.items()]
+        words = as_words(dict(long_option(str(key), value, "srun") for key, value in settings.srun.items()))
     else:
         words = _words(settings.srun, "launcher.srun")
     if words and (not words[0].startswith("-") or {":", "--"} & set(words)):
@@ -53,13 +51,21 @@ def options(settings: LauncherSettings) -> list[str]:
     return [*words, "--gpu-bind=none"] if unbound else words
 
 
-def _option(key: str, value: Any) -> str:
+def long_option(key: str, value: Any, command: str) -> tuple[str, Any]:
+    """An entry of `launcher.srun` or `launcher.sbatch`, as its `command` takes it."""
     name = key.lstrip("-").replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or isinstance(value, dict):
-        raise InputError(f"launcher.srun.{key} must be one of srun's long options, with one value.")
-    if value is True:
-        return f"--{name}"
-    return f"--{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
+        raise InputError(f"launcher.{command}.{key} must be one of {command}'s long options, with one value.")
+    return name, ",".join(map(str, value)) if isinstance(value, list) else value
+
+
+def as_words(given: Mapping[str, Any]) -> list[str]:
+    kept = {
+        name.replace("_", "-"): value
+        for name, value in given.items()
+        if value is not None and value is not False
+    }
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in kept.items()]
 
 
 def python(settings: LauncherSettings) -> list[str]:

@@ -49,16 +49,8 @@ def evaluate(arguments: Namespace) -> int:
 def predict(arguments: Namespace) -> int:
     from onward.launch import predicting
 
-    request = predicting.Request(
-        typed_in=os.getcwd(),
-        run=arguments.run,
-        out=arguments.out,
-        split=arguments.split or "",
-        checkpoint=arguments.checkpoint or "",
-        code=arguments.code,
-        overrides=arguments.overrides,
-    )
-    return execution.finish_process(predicting.predict(request))
+    what = arguments.split or "", arguments.checkpoint, arguments.code, arguments.overrides
+    return execution.finish_process(predicting.predict(arguments.run, arguments.out, *what))
 
 
 def sample(arguments: Namespace) -> int:

@@ -145,11 +145,6 @@ class Pool:
         for gpu in gpus:
             self._claims[gpu].pop(max(self._claims[gpu])).close()
 
-    def close(self) -> None:
-        for claims in self._claims.values():
-            while claims:
-                claims.popitem()[1].close()
-
 
 _foreground: list[Pool] = []
 

@@ -218,7 +218,7 @@ def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
                 _note_handle(unplaced.pop(job.directory), str(handle))
     finally:
         for job in unplaced.values() if placement.own().size == 1 else ():
-            outcomes.withdraw([job.run], pid=job.owner.pid)
+            outcomes.withdraw([job.run], owner=job.owner)
     if unplaced and signals.pending():
         return 128 + signals.pending()
     where = shlex.quote(str(Run(os.path.commonpath([job.directory for job in jobs]))))

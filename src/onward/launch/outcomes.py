@@ -1,15 +1,13 @@
 """What those who launch a run write in its record, and the exit code that runs add up to."""
 
-import os
 import signal
-import socket
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from onward.config import secrets
-from onward.run import disk, lifecycle, writer
+from onward.run import disk, lifecycle, status, writer
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner, Record
 from onward.search import rungs
@@ -19,22 +17,21 @@ from onward.tracking import mirror
 MOST_EXCLUDED = 8  # nodes that one run avoids at a time
 
 
-def holds_ticket(record: Record, slurm_job: str | None = None, pid: int | None = None) -> bool:
-    """Whether the run is still with the SLURM job, or else with the launch by `pid`, or else with this process."""
+def holds_ticket(record: Record, slurm_job: str | None = None, owner: LaunchOwner | None = None) -> bool:
+    """Whether the run is still with the SLURM job, or else with the launch by `owner`, or else with this process."""
     ticket = record.ticket
     if ticket is None or ticket.slurm_job != slurm_job:
         return False
-    if slurm_job or pid:
-        return bool(slurm_job) or ticket.pid == pid
-    return (ticket.host, ticket.pid) == (socket.gethostname(), os.getpid())
+    owner = owner or status.this_owner()
+    return slurm_job is not None or (ticket.host, ticket.pid) == (owner.host, owner.pid)
 
 
-def withdraw(runs: Iterable[Run], slurm_job: str | None = None, pid: int | None = None) -> None:
+def withdraw(runs: Iterable[Run], slurm_job: str | None = None, owner: LaunchOwner | None = None) -> None:
     """Mark as paused the runs that the holder of their ticket has queued and will not start."""
     for run in runs:
         if run.exists() and lifecycle.allows(run.read(), "withdraw"):
             with run.editing() as record:
-                if lifecycle.allows(record, "withdraw") and holds_ticket(record, slurm_job, pid):
+                if lifecycle.allows(record, "withdraw") and holds_ticket(record, slurm_job, owner):
                     lifecycle.apply(record, "withdraw")
 
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from onward import signals, terminal
 from onward.config import trees, yaml_files
@@ -16,48 +16,35 @@ from onward.results.checkpoint_source import CheckpointSource, keys_of
 from onward.run import disk, placement, predictions
 
 
-class Request(NamedTuple):
-    """What `onward predict` was given."""
-
-    typed_in: str
-    run: str
-    out: str
-    split: str  # empty for the default, as is the next
-    checkpoint: str
-    code: str
-    overrides: list[str]
-
-
-def predict(request: Request) -> int:
-    """Like `onward eval`, it runs in this process unless an override names the launcher."""
-    out = Path(request.out).expanduser().absolute()
+def predict(run: str, file: str, split: str, checkpoint: str | None, code: str, overrides: list[str]) -> int:
+    """Like `onward eval`, it runs in this process unless an override names the launcher. `split` may be empty."""
+    typed_in = os.getcwd()
+    out = Path(file).expanduser().absolute()
     predictions.check(out)
-    trained = CheckpointSource.open(
-        request.run, request.checkpoint or None, current_code=request.code == "current"
-    )
-    config = trained.changed_config(request.overrides)
+    trained = CheckpointSource.open(run, checkpoint, current_code=code == "current")
+    config = trained.changed_config(overrides)
     settings = checks.settings_of(config)
-    keys = keys_of(request.overrides)
+    keys = keys_of(overrides)
     named = placement.own().size == 1 and "launcher" in map(trees.section, keys)
     if named and settings.launcher.dry_run and not launcher.scripts([settings]):
         raise InputError("launcher.dry_run shows a batch script. Add launcher=slurm.")
     if not named or (launcher.in_foreground(settings, sweep=False) and settings.launcher.nodes == 1):
-        return _write(trained, config, keys, request.split, out)
+        return _write(trained, config, keys, split, out)
     launcher.check([settings], sweep=False)
     with trained.importing(config, keys) as resolved:
         checks.Checker().check_targets(resolved, settings)
     # The checkpoint itself, since a sweep or run may have another result by the time the job starts.
-    arguments = [request.typed_in, str(trained.checkpoint.path), str(out), request.split, request.code, *keys]
+    arguments = [typed_in, str(trained.checkpoint.path), str(out), split, code, *keys]
     with ExitStack() as stack:
         folder = out.with_name(f"{out.name}.job")
-        code = []
+        frozen = []
         if not launcher.is_detached(settings):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
         elif not settings.launcher.dry_run:
-            code = frozen_code.copy(Path.cwd(), folder, trees.target_modules([config]))
+            frozen = frozen_code.copy(Path.cwd(), folder, trees.target_modules([config]))
         stored = "CONFIG" if settings.launcher.dry_run else _store(config, folder)
-        program = supervisor.python(main, code, stored, *arguments)
-        job = launcher.new_job(folder, settings, "predict", code, program=program)
+        program = supervisor.python(main, frozen, stored, *arguments)
+        job = launcher.new_job(folder, settings, "predict", frozen, program=program)
         return launcher.submit_program(job, config)
 
 
@@ -88,7 +75,10 @@ def main() -> NoReturn:
     def write() -> int:
         trained = CheckpointSource.open(checkpoint, None, current_code=code == "current")
         trained.enter()
-        return _write(trained, disk.read_yaml(Path(config)), keys, split, Path(out))
+        exit_code = _write(trained, disk.read_yaml(Path(config)), keys, split, Path(out))
+        if exit_code == 0:  # all ranks have read it, and no requeue is to come
+            Path(config).unlink(missing_ok=True)
+        return exit_code
 
     with terminal.showing_user_logging():
         sys.exit(execution.finish_process(terminal.exit_code(write)))

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -121,7 +122,7 @@ class Supervisor:
 
     def see_through(self) -> int:
         while (code := outlasting(self._job, self._begin)) is None:
-            if (code := self._conclude(self._train())) is not None:
+            if (code := outlasting(self._job, partial(self._conclude, self._train()))) is not None:
                 break
         return code
 
@@ -143,7 +144,7 @@ class Supervisor:
         with self._run.editing() as record:
             ticket = record.ticket
             # A job can start before its submitter has written its handle down.
-            early = outcomes.holds_ticket(record, pid=self._job.owner.pid)
+            early = outcomes.holds_ticket(record, owner=self._job.owner)
             if ticket is None or not (early or self._holds(record)):
                 log.info("The run has been launched again since this job was, which leaves it alone.")
                 return False
@@ -155,7 +156,7 @@ class Supervisor:
             return unfinished
 
     def _holds(self, record: Record) -> bool:
-        return outcomes.holds_ticket(record, self._host.slurm_job, self._job.owner.pid)
+        return outcomes.holds_ticket(record, self._host.slurm_job, self._job.owner)
 
     def _train(self) -> int:
         """Run the ranks, and again at once whenever they have ended only to halve their micro-batches."""
@@ -181,9 +182,6 @@ class Supervisor:
 
     def _conclude(self, code: int) -> int | None:
         """The job's exit code after that of its ranks, or None if they are to start again here."""
-        return outlasting(self._job, lambda: self._decide(code))
-
-    def _decide(self, code: int) -> int | None:
         record = self._run.read()
         if record.status == "finished" or self._has_reached_rung(record):
             return 0
@@ -240,7 +238,7 @@ class Supervisor:
         files.write_atomically(self._starts, files.to_json(note))
 
     def _withdraw(self) -> int:
-        outcomes.withdraw([self._run], self._host.slurm_job, self._job.owner.pid)
+        outcomes.withdraw([self._run], self._host.slurm_job, self._job.owner)
         return STOPPED
 
     def _note_refusal(self) -> int:
