@@ -11,4 +11,4 @@ pack: true                                  # fill each sample with several conv
 val_fraction: 0.1                           # of the conversations; 0: no validation
 val_path: null                              # validate on these files instead
 test_path: null                             # score these files at the end
-encoding: null                              # such as cp1252 or utf-16; null: UTF-8
+encoding: null                              # of files without a byte-order mark; null: UTF-8

@@ -8,7 +8,7 @@ sources: {}                                 # by name, each with these keys:
 #   val_path: null                          # validate on these files, and hold nothing out
 #   test_path: null                         # score these files at the end
 #   document: null                          # of plain text: paragraph, line or file; null: file for code, else paragraph
-#   encoding: null                          # such as cp1252 or utf-16; null: UTF-8
+#   encoding: null                          # of files without a byte-order mark; null: UTF-8
 tokenizer: ${oc.select:model.name,null}     # a name on the Hub, a folder or a tokenizer.json
 context: 1024                               # tokens in a row; a longer document is cut into parts
 val_fraction: null                          # of each source's documents; null: 1%, up to about 2M tokens; 0: none

@@ -9,5 +9,5 @@ val_fraction: 0.1                           # the last samples are held out; 0: 
 val_path: null                              # validate on these files instead
 test_path: null                             # score these files at the end
 bucket: ${batch_size}                       # batch samples of similar length; null: a plain shuffle
-encoding: null                              # such as cp1252 or utf-16; null: UTF-8
+encoding: null                              # of files without a byte-order mark; null: UTF-8
 field: text                                 # where a record has its text

@@ -5,4 +5,4 @@ split: null         # read only this split; null: every file, or a dataset's tra
 field: null         # where a record has its prompt; null: as data=chat reads it, or its prompt or text
 chat: null          # whether a text is a question under the chat template; null: if the run trained on chats
 document: line      # a prompt of plain text: line, paragraph or file
-encoding: null      # such as cp1252 or utf-16; null: UTF-8
+encoding: null      # of files without a byte-order mark; null: UTF-8

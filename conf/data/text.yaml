@@ -7,5 +7,5 @@ stride: null        # between training windows; null: the context, so an epoch i
 val_fraction: 0.1   # the end of the text is held out; 0: no validation
 val_path: null      # validate on these files instead
 test_path: null     # score these files at the end
-encoding: null      # such as cp1252 or utf-16; null: UTF-8
+encoding: null      # of files without a byte-order mark; null: UTF-8
 field: text         # where a record has its text

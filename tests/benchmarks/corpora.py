@@ -114,7 +114,7 @@ def corpus_size(scratch, options):
 def corpus_delivery(scratch, options):
     from onward.config import fields
     from onward.config.schema import Settings
-    from onward.data.batching import Batching
+    from onward.data.batch import Batching
     from onward.data.dataset import Split
     from onward.data.loader import open_loader
     from onward.parallel import ranks

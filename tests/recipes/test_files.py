@@ -7,7 +7,8 @@ import pytest
 from pyarrow import parquet
 
 from onward import InputError
-from onward.recipes.files import TEXTS, find_data, find_splits, open_files
+from onward.recipes.files import Found, open_sets
+from onward.recipes.text_files import RECORDS, TextFiles
 
 ROWS = [{"text": f"café {n}", "n": n} for n in range(5)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -34,7 +35,14 @@ FILES = {
 
 
 def records(path, split=None):
-    return open_files("data.path", path, find_data("data.path", path, split=split), None, "").records()
+    return TextFiles("data.path", path, Found("data.path", path, RECORDS).whole(split), None).records()
+
+
+def find_splits(path, **options):
+    """The files to train, validate and test on."""
+    sets = open_sets(path, **options)
+    keys = "path", "val_path", "test_path"
+    return [[file.path for file in sets[key].files] if key in sets else [] for key in keys]
 
 
 def read(path, split=None):
@@ -101,7 +109,7 @@ def test_files_that_are_named_for_validation_or_testing_are_held_out(tmp_path, g
     for file in chain(*expected):
         file.parent.mkdir(exist_ok=True)
         file.write_text("text\n")
-    assert list(find_splits(tmp_path / glob, suffixes=TEXTS)) == expected
+    assert find_splits(tmp_path / glob) == expected
 
 
 def test_code_is_held_out_where_its_folders_are_all_named_for_splits(tmp_path):
@@ -109,9 +117,9 @@ def test_code_is_held_out_where_its_folders_are_all_named_for_splits(tmp_path):
     for file in chain(*expected):
         file.parent.mkdir()
         file.write_text("pass\n")
-    assert list(find_splits(tmp_path, suffixes=TEXTS)) == expected
+    assert find_splits(tmp_path) == expected
     (tmp_path / "setup.py").write_text("pass\n")
-    assert len(find_splits(tmp_path, suffixes=TEXTS).train) == 4
+    assert len(find_splits(tmp_path)[0]) == 4
 
 
 def test_rows_are_not_read_again_from_the_file_that_they_were_converted_from(tmp_path, caplog):
@@ -138,9 +146,9 @@ def test_the_scripts_and_prompts_beside_a_corpus_are_not_taken_for_it(tmp_path, 
         (tmp_path / each).write_bytes(LINES)
     for script in ("fetch.sh", "clean.py", "count.py"):
         (tmp_path / script).write_text("#\n" * 1000)
-    assert find_splits(tmp_path, suffixes=TEXTS).train == [tmp_path / name]
+    assert find_splits(tmp_path)[0] == [tmp_path / name]
     (tmp_path / "prompts.json").write_text('[{"prompt": "Once"}]')
-    assert find_splits(tmp_path, suffixes=TEXTS).train == [tmp_path / name]
+    assert find_splits(tmp_path)[0] == [tmp_path / name]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_paragraphs_equal_records_and_long_ones_lose_no_target(tiny, notes, tmp_
     (tmp_path / "notes.txt").write_bytes("\r\n \r\n\r\n".join(TEXTS).encode("utf-16"))
     data = documents(notes, tiny, context=3, val_fraction=0)
     saved = data.info["tokenizer"].to_json()
-    again = documents(tmp_path / "notes.txt", "no such model", 3, 0, encoding="utf-16", tokenizer_json=saved)
+    again = documents(tmp_path / "notes.txt", "no such model", 3, 0, tokenizer_json=saved)
     assert again.train.fingerprint == data.train.fingerprint
     inputs, targets = data.collate(list(data.train))
     assert inputs.size(1) == 3

@@ -50,13 +50,7 @@ SAVED = {
 def test_every_way_of_saving_gives_the_clean_text(tmp_path, monkeypatch, form, name, content):
     expected = text(write(tmp_path / "clean.txt", CLEAN)).train.fingerprint
     monkeypatch.setattr(text_files, "PIECE", 7)  # so that pieces end inside CRLFs and before marks
-    file = write(tmp_path / name, SAVED[form](content))
-    encoding = form[-6:] if form.endswith(("utf-16", "utf-32")) else None
-    if encoding:
-        with pytest.raises(InputError, match=r"is not UTF-8 text.*data\.encoding=utf-16"):
-            text(file)
-        assert text(file, as_before=True).train.fingerprint == expected
-    data = text(file, encoding=encoding)
+    data = text(write(tmp_path / name, SAVED[form](content)))
     assert whole_text(data) == CLEAN
     assert data.train.fingerprint == expected
 
@@ -78,24 +72,18 @@ def test_a_folder_or_glob_is_its_files_in_name_order(tmp_path, monkeypatch, path
     monkeypatch.setenv("HOME", str(tmp_path))
     folder = tmp_path / "mes données [1]"
     write(folder / "c.txt", CLEAN[900:])
-    write(folder / "b" / "deep.TXT", CLEAN[300:900].encode("utf-8-sig"))
+    write(folder / "b" / "deep.TXT", CLEAN[300:900].encode("utf-16"))
     write(folder / "a.txt", CLEAN[:300])
     for stray in ("._a.txt", ".git/x.txt", "cover.png", "README.md"):
         write(folder / stray, b"\x00\x05\x16")
     assert whole_text(text(path)) == CLEAN
 
 
-def test_marked_utf8_is_read_as_such_among_files_of_a_named_encoding(tmp_path):
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_marked_file_is_read_by_its_mark_among_files_of_a_named_encoding(tmp_path, marked):
     write(tmp_path / "a.txt", "déjà vu\n".encode("cp1252") * 50)
-    write(tmp_path / "b.txt", CLEAN.encode("utf-8-sig"))
+    write(tmp_path / "b.txt", CLEAN.encode(marked))
     assert whole_text(text(tmp_path, encoding="cp1252")) == "déjà vu\n" * 50 + CLEAN
-
-
-def test_a_table_in_another_encoding_is_refused_and_not_taken_for_notes(tmp_path):
-    write(tmp_path / "a.txt", CLEAN)
-    write(tmp_path / "b.csv", "text\nmore\n".encode("utf-16"))
-    with pytest.raises(InputError, match=r"b\.csv is not UTF-8"):
-        text(tmp_path)
 
 
 def test_text_that_begins_like_the_mark_of_utf7_is_still_utf8(tmp_path):
@@ -119,8 +107,7 @@ def test_an_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, c
         ("a.txt", "\ufeff \r\n", {}, "is empty"),
         ("a.txt", "short", {}, "too short for data.context=64"),
         ("a.txt", "ascii".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
-        ("a.txt", CLEAN.encode("utf-16")[:-1], {"encoding": "utf-16"}, "cut short"),
-        ("a.txt", "ascii".encode("utf-16"), {"encoding": "cp1252"}, "is not cp1252 text"),
+        ("a.txt", CLEAN.encode("utf-16")[:-1], {}, "cut short"),
         ("a.csv", "text\nfine\npadded\0\n", {}, "NUL character"),
         ("a.json", "[{}]".encode("utf-16-le"), {}, "data.encoding=utf-16-le"),
         ("a.txt", CLEAN, {"encoding": "klingon"}, "not a text encoding"),
@@ -207,7 +194,7 @@ def parquet(**columns):
 
 PACKED = {
     "a.txt.gz": gzip.compress(CLEAN.encode()),
-    "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-8-sig")),
+    "b.JSONL.GZ": gzip.compress(RECORDS.replace("\n", "\r\n").encode("utf-16")),
     "c.json.xz": lzma.compress(RECORDS.encode()),
     "d.txt.bz2": bz2.compress(CLEAN.encode("utf-8-sig")),
     "e.parquet": parquet(id=range(40), text=LINES),

@@ -19,10 +19,11 @@ from pyarrow import feather, ipc, parquet
 from onward import InputError
 from onward.recipes import text_files
 from onward.recipes.documents import documents
-from onward.recipes.files import find_data, find_splits, open_files
+from onward.recipes.files import Found, open_sets
 from onward.recipes.lm import tokenizing
 from onward.recipes.lm.corpus import corpus
 from onward.recipes.text import text
+from onward.recipes.text_files import RECORDS, TextFiles
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -85,8 +86,8 @@ def train_tokenizer(kind="bytes"):
     return backend
 
 
-def records(path, encoding=None):
-    return open_files("data.path", path, find_data("data.path", path), encoding, "").records()
+def records(path):
+    return TextFiles("data.path", path, Found("data.path", path, RECORDS).whole(), None).records()
 
 
 def lines(rows):
@@ -149,11 +150,10 @@ def _tokenizer(_in_a_scratch_folder):
 )
 def test_every_format_gives_the_records_as_they_were_written(monkeypatch, name, options):
     monkeypatch.setattr(text_files, "PIECE", 7)
-    encoding = "utf-16" if options.get("encoding") == "utf-16" else None
     rows = [{"text": each, "id": f"{number:03}"} for number, each in enumerate([*PARTS, "", *draw(100)])]
-    assert [record for record, _ in records(save(name, rows, **options), encoding)] == rows
+    assert [record for record, _ in records(save(name, rows, **options))] == rows
     Path(f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes()))
-    assert [record for record, _ in records(f"{name}.gz", encoding)] == rows
+    assert [record for record, _ in records(f"{name}.gz")] == rows
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -349,7 +349,7 @@ def test_a_dataset_on_the_hub_is_read_by_its_splits_and_then_from_the_cache(hub,
     assert corpus_of("hf://datasets/me/plain@main", split="test") == [["test"], [], []]
     assert corpus_of("hf://datasets/me/plain/data/*.csv") == [["test"], [], []]
     with pytest.raises(InputError, match="hf://me/absent cannot be fetched"):
-        find_splits("hf://me/absent")
+        open_sets("hf://me/absent")
     monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     assert corpus_of("hf://me/plain") == [["trai"], ["vali"], ["test"]]
 
@@ -365,9 +365,9 @@ def test_a_card_decides_the_subsets_and_splits_and_only_those_asked_for_are_fetc
         save(f"hub/me/card/{name}", [{"text": Path(name).stem}])
     Path("hub/me/card/README.md").write_text(CARD)
     with pytest.raises(InputError, match="subsets main, other"):
-        find_splits("hf://me/card")
+        open_sets("hf://me/card")
     with pytest.raises(InputError, match=r"only train_sft, train_gen\. Set data\.split"):
-        find_splits("hf://me/card/main")
+        open_sets("hf://me/card/main")
     assert corpus_of("hf://me/card/main", split="train_sft")[0] == ["a-0", "a-1"]
     assert not list(Path("downloads").rglob("b.csv"))
     assert corpus_of("hf://me/card/other") == [["train"], ["dev"], []]

@@ -49,3 +49,11 @@ def test_a_file_that_does_not_fit_its_settings_is_refused(tmp_path, ids, options
     ids.tofile(tmp_path / "a.bin")
     with pytest.raises(InputError, match=message):
         token_file(tmp_path / "a.bin", **options)
+
+
+def test_a_folder_gives_its_one_token_file_and_never_a_compressed_one(tmp_path):
+    (tmp_path / "old.bin.gz").write_bytes(bytes(2000))
+    with pytest.raises(InputError, match="no uncompressed file"):
+        token_file(tmp_path)
+    np.arange(1000, dtype="u2").tofile(tmp_path / "a.bin")
+    assert token_file(tmp_path).info["vocab_size"] == 1000

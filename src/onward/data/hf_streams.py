@@ -29,8 +29,10 @@ def has_shuffle_buffer(dataset: object) -> bool:
 
 
 def starting_state(stream: Any) -> Any:
-    """Where the next pass begins. `state_dict` tells where the last one ended, even after `load_state_dict`."""
-    return getattr(stream, "_starting_state_dict", None) or {}
+    """Where any stream's next pass begins. The library's `state_dict` tells where the last one ended."""
+    if is_hf_stream(stream):
+        return getattr(stream, "_starting_state_dict", None) or {}
+    return stream.state_dict()
 
 
 def own_copy(stream: Any) -> Any:

@@ -7,8 +7,7 @@ import torch
 from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from onward.backend import seeds
-from onward.data.batch import Batch, MicroBatch, add_note, collated, with_first_moved
-from onward.data.batching import Batching
+from onward.data.batch import Batch, Batching, MicroBatch, add_note, collated, with_first_moved
 from onward.data.dataset import Split, is_stream, shuffles_itself
 from onward.data.order import Indices, Order, SamplerOrder
 from onward.data.stream import StreamLoader

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -14,8 +14,7 @@ from onward.backend import seeds
 from onward.backend.stateful import is_stateful
 from onward.backend.tensors import map_tensors
 from onward.data import hf_streams
-from onward.data.batch import Batch, MicroBatch, add_note, collated, with_first_moved
-from onward.data.batching import Batching
+from onward.data.batch import Batch, Batching, MicroBatch, add_note, collated, with_first_moved
 from onward.data.dataset import Split
 from onward.data.digests import Digests, digests
 from onward.data.repeats import WATCHED, WATCHED_READERS, Repeats
@@ -39,29 +38,27 @@ class _Piece(NamedTuple):
     watched: list[Digests]  # of its samples, if they are among the worker's first
 
 
+@dataclass(eq=False)
 class _Reader(IterableDataset[_Piece | None]):
     """Reads one worker's pieces from the cursor on. It runs in each loader process, if there are any."""
 
-    def __init__(
-        self, split: Split, batching: Batching, cursor: dict[str, Any], *, replay: bool, watch: bool
-    ) -> None:
-        self._replay = replay
-        self._watch = watch
-        self._split = split
-        self._batching = batching
-        self._cursor = cursor
+    split: Split
+    batching: Batching
+    cursor: dict[str, Any]
+    replay: bool
+    watch: bool
 
     def __iter__(self) -> Iterator[_Piece | None]:
-        split = self._split
+        split = self.split
         dataset = split.dataset
-        batching = self._batching
+        batching = self.batching
         share = len(range(batching.data_rank, batching.batch_size, batching.data_size))
-        epoch = self._cursor["epoch"]
+        epoch = self.cursor["epoch"]
         info = get_worker_info() if batching.workers else None
         worker = info.id if info else 0
-        mark = self._cursor["marks"][worker]
+        mark = self.cursor["marks"][worker]
         stream = batching.seed, split.name, epoch, batching.data_rank, worker
-        if worker < self._cursor["turn"]:
+        if worker < self.cursor["turn"]:
             yield None  # a loader always starts with worker 0, so those who have had their turn pass
         split.set_epoch(epoch, batching.seed)
         if "dataset" in mark:
@@ -73,17 +70,20 @@ class _Reader(IterableDataset[_Piece | None]):
         if "iterator" in mark:
             samples.load_state_dict(copy.deepcopy(mark["iterator"]))
         sources = {"dataset": dataset, "iterator": None if samples is dataset else samples}
-        stateful = {key: each for key, each in sources.items() if is_stateful(each) and not self._replay}
+        stateful = {key: each for key, each in sources.items() if is_stateful(each) and not self.replay}
         made = mark["made"] if stateful else 0
         done = False
-        to_watch = WATCHED if self._watch and max(batching.data_rank, worker) < WATCHED_READERS else 0
+        to_watch = WATCHED if self.watch and max(batching.data_rank, worker) < WATCHED_READERS else 0
         while not done:
             seeds.apply(seeds.derive(*stream, "load", position=made))
             made += 1
             try:
                 chosen = list(islice(samples, share))
             except Exception as error:
-                add_note(error, f"This happened while reading {self._place(made, share, worker)}.")
+                place = f"samples {(made - 1) * share} to {made * share - 1} of the {split.name} stream"
+                add_note(
+                    error, f"This happened while reading {place}{f' in worker {worker}' if info else ''}."
+                )
                 raise
             done = len(chosen) < share
             if made > mark["made"] and chosen and not (done and split.drop_last):
@@ -96,10 +96,6 @@ class _Reader(IterableDataset[_Piece | None]):
                     seed = seeds.derive(*stream, "forward", start, position=made)
                     micros.append(MicroBatch(collated(part, split.collate), len(part), seed, True))
                 yield _Piece(micros, worker, {"made": made, "done": done, **states}, watched)
-
-    def _place(self, made: int, share: int, worker: int) -> str:
-        reader = f" in worker {worker}" if self._batching.workers else ""
-        return f"samples {(made - 1) * share} to {made * share - 1} of the {self._split.name} stream{reader}"
 
 
 class StreamLoader:
@@ -127,18 +123,14 @@ class StreamLoader:
         self._ahead: _Piece | None = None
 
     def _start_of(self, epoch: int) -> dict[str, Any]:
-        return {
-            "epoch": epoch,
-            "turn": 0,
-            "divided": True,
-            "marks": [{"made": 0, "done": False}] * max(1, self._batching.workers),
-        }
+        marks = [{"made": 0, "done": False}] * max(1, self._batching.workers)
+        return {"epoch": epoch, "turn": 0, "divided": True, "marks": marks}
 
     def next(self, epoch: int, offset: int) -> Batch:
-        if self._workers is None and epoch == self._cursor["epoch"]:
-            self._open()
         if epoch != self._cursor["epoch"]:
             self._cursor = self._start_of(epoch)
+            self.close()
+        if self._workers is None:
             self._open()
         piece = self._ahead
         self._ahead = self._read()
@@ -208,15 +200,9 @@ class StreamLoader:
                 else f"The stream has no state_dict, so it is replayed: {made} batches are read again. "
                 "Give it state_dict and load_state_dict to resume at once."
             )
-        if self._unread_state is None and is_stateful(self._split.dataset) and not self._replay:
-            dataset = self._split.dataset
-            state = (
-                hf_streams.starting_state(dataset)
-                if hf_streams.is_hf_stream(dataset)
-                else dataset.state_dict()
-            )
-            self._unread_state = copy.deepcopy(state)
         split = self._split
+        if self._unread_state is None and is_stateful(split.dataset) and not self._replay:
+            self._unread_state = copy.deepcopy(hf_streams.starting_state(split.dataset))
         if split.undivided is not None and not self._cursor.get("divided"):
             split = replace(
                 split, dataset=split.undivided

@@ -4,6 +4,7 @@ The model runs as always, but its head is handed one position. The head is then 
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -45,12 +46,19 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-class Tap:
-    """A hook that holds the head's input while it is open. It stays on, or each call would compile anew."""
+def standing_hook(module: nn.Module, kind: type, **options: bool) -> Any:
+    """The module's one forward pre-hook of this kind. It stays on, or each call would compile anew."""
+    hook: Any = next((each for each in module._forward_pre_hooks.values() if isinstance(each, kind)), None)
+    if hook is None:
+        module.register_forward_pre_hook(hook := kind(), **options)
+    return hook
 
-    def __init__(self) -> None:
-        self.open = False
-        self.hidden: Any = None
+
+class Tap:
+    """A hook that holds the head's input while it is open."""
+
+    open = False
+    hidden: Any = None
 
     def __call__(self, head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
         if not self.open:
@@ -67,10 +75,7 @@ class ChunkedHead:
         self.tail = tail
         self.size = size
         self.rows = rows
-        taps = [hook for hook in head._forward_pre_hooks.values() if isinstance(hook, Tap)]
-        self.tap = taps[0] if taps else Tap()
-        if not taps:
-            head.register_forward_pre_hook(self.tap, prepend=True)
+        self.tap: Tap = standing_hook(head, Tap, prepend=True)
         # How many targets count differs with each batch, and the compiler would unroll the chunks.
         self.loss: Callable[[Tensor, Tensor], Tensor] = torch.compiler.disable(self._loss)
 
@@ -99,12 +104,9 @@ class ChunkedHead:
                 hidden.to(dtype), self.head.weight, self.head.bias, targets, self.tail, rows
             )
             return total
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        if not torch.is_grad_enabled():
-            return torch.stack([self._chunk_loss(*chunk) for chunk in chunks]).sum()
-        return torch.stack(
-            [checkpoint(self._chunk_loss, *each, use_reentrant=False) for each in chunks]
-        ).sum()
+        recomputed = partial(checkpoint, self._chunk_loss, use_reentrant=False)
+        loss = recomputed if torch.is_grad_enabled() else self._chunk_loss
+        return torch.stack(list(map(loss, hidden.split(rows), targets.split(rows)))).sum()
 
     def _chunk_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return self.tail.loss(self.head(hidden[None])[0], targets)

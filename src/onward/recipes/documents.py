@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,15 +26,13 @@ from onward.recipes.tokenizers import Pretrained
 from onward.recipes.windows import PADDING, digest
 
 
+@dataclass(eq=False)
 class Documents:
     """Each sample is the ids of one document, or of a part of one that is longer than the context."""
 
-    def __init__(
-        self, tokens: NDArray[Any], bounds: NDArray[np.int64], prompts: Callable[..., Prompts]
-    ) -> None:
-        self.tokens = tokens
-        self.bounds = bounds
-        self.prompts = prompts
+    tokens: NDArray[Any]
+    bounds: NDArray[np.int64]
+    prompts: Callable[..., Prompts]
 
     def split(self, count: int) -> tuple["Documents", "Documents"]:
         """The first `count` samples, and the rest. As a prompt, a document that is cut in two is on both sides."""

@@ -7,10 +7,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -18,11 +18,9 @@ from onward import InputError
 from onward.errors import abridge
 from onward.recipes.checks import first_line, hf_extra, unreadable
 from onward.recipes.text_files import (
-    BREAKS,
     DELIMITED,
     PROSE,
     RECORDS,
-    File,
     TextFiles,
     is_source_code,
     suffix,
@@ -88,16 +86,10 @@ def find_folder(key: str, path: object) -> Path:
     return folder
 
 
-def find_files(key: str, path: object, suffixes: Sequence[str] = ()) -> list[Path]:
-    """One file, a folder's files with these suffixes, or a glob's matches."""
-    place = expand(key, path)
-    if os.path.isfile(place):
+def _matches(key: str, path: object) -> list[Path]:
+    """One file, or a glob's."""
+    if os.path.isfile(place := expand(key, path)):
         return [place]
-    if os.path.isdir(place):
-        below = set(files_below(place))
-        if not (chosen := {file for file in below if file.suffix.lower() in suffixes}):
-            raise _none_of(suffixes, key, path, place)
-        return _reported(chosen, below, f"{key}={path}", place)
     if os.path.exists(place):
         raise InputError(
             f"{key}={path} is not a regular file, so a resume could not read it. Save it to one."
@@ -116,104 +108,35 @@ def find_files(key: str, path: object, suffixes: Sequence[str] = ()) -> list[Pat
     raise InputError(f"{key}={path} matches no file. Check the path{hint}.")
 
 
-def _none_of(suffixes: Sequence[str], key: str, path: object, folder: Path) -> InputError:
-    kinds = ", ".join(suffixes)
-    return InputError(f"{key}={path} has no {kinds} files. Name a file, or a glob such as '{folder}/*'.")
-
-
-def _reported(chosen: set[Path], among: set[Path], name: str, folder: Path) -> list[Path]:
-    """The chosen files of a folder, in order. The user hears of the others."""
-    if left_out := sorted(among - chosen, key=name_order):
-        names = abridge((file.relative_to(folder) for file in left_out), 3)
-        log.warning(f"{name} has files of other kinds, which are left out: {names}.", extra={"kept": True})
-    return sorted(chosen, key=name_order)
-
-
-def open_files(
-    key: str, path: object, found: list[Path], encoding: str | None, field: str, unit: str | None = None
-) -> TextFiles:
-    """A reader of the files that were `found` for the setting `key`, with the settings beside that."""
-    files = TextFiles(
-        key, path, [File.named(each, encoding and str(encoding)) for each in found], str(field), unit
-    )
-    if unit not in (None, *BREAKS):
-        raise InputError(f"{files.section}.document={unit} is unknown. Write paragraph, line or file.")
-    try:
-        "a".encode("utf-8" if encoding is None else str(encoding))
-    except LookupError:
-        raise InputError(
-            f"{files.section}.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16."
-        ) from None
-    return files
-
-
 def open_sets(
-    path: object,
-    val_path: object,
-    test_path: object,
-    split: str | None,
-    encoding: str | None,
-    field: str = "text",
-    unit: str | None = None,
-    suffixes: Sequence[str] = TEXTS,
-    section: str = "data",
-) -> Sets:
-    """Readers for what `find_splits` finds."""
-    given = {"path": path, "val_path": val_path, "test_path": test_path}
-    found = find_splits(path, val_path, test_path, split, suffixes, str(field), section)
-    sets = {}
-    for name, files in zip(given, found, strict=True):
-        key = "path" if given[name] is None else name
-        if files:
-            sets[name] = open_files(f"{section}.{key}", given[key], files, encoding, field, unit)
-    return sets
-
-
-def find_data(
-    key: str, path: object, suffixes: Sequence[str] = RECORDS, split: str | None = None, field: str = "text"
-) -> list[Path]:
-    """The files of `split`. Without one, all of a folder or glob, or the training split of a dataset that has several.
-
-    `path` is a file, a glob, a folder with files of these kinds, a saved dataset, or an `hf://` name.
-    """
-    found = Found(key, path, suffixes, field)
-    if split is not None:
-        return found.split(split)
-    return found.choose(TRAINING) if found.declared else found.files
-
-
-class Splits(NamedTuple):
-    """No file is in `train` and in another, unless that would leave nothing to train on."""
-
-    train: list[Path]
-    val: list[Path]
-    test: list[Path]
-
-
-def find_splits(
     path: object,
     val_path: object = None,
     test_path: object = None,
     split: str | None = None,
-    suffixes: Sequence[str] = RECORDS,
+    encoding: str | None = None,
     field: str = "text",
+    document: str | None = None,
+    suffixes: Sequence[str] = TEXTS,
     section: str = "data",
-) -> Splits:
-    """What is trained on, and what is held out: the files that are named, or else the splits that `path` has."""
+) -> Sets:
+    """What is trained on, and what is held out: the files that are named, or else the splits that `path` has.
+
+    No file is trained on and held out too, unless that would leave nothing to train on.
+    """
     found = Found(f"{section}.path", path, suffixes, field)
     train = found.choose(TRAINING) if split is None else found.split(split)
-    held_out = []
-    for key, given, names in (("val_path", val_path, VALIDATION), ("test_path", test_path, TESTING)):
+
+    def held_out(key: str, given: object, names: Sequence[str]) -> list[Path]:
         if given is not None:
-            other = Found(f"{section}.{key}", given, suffixes, field)
-            held_out.append(other.choose((*names, *TESTING)))
-        else:
-            held_out.append(_without(found.first(names), train) if split is None else [])
-    val, test = held_out
-    if val_path is None and test_path is not None:
-        val = _without(val, test)
+            return Found(f"{section}.{key}", given, suffixes, field).choose((*names, *TESTING))
+        return _without(found.first(names), train) if split is None else []
+
+    val = held_out("val_path", val_path, VALIDATION)
+    test = held_out("test_path", test_path, TESTING)
     if test_path is None:
         test = _without(test, val)
+    elif val_path is None:
+        val = _without(val, test)
     if not (kept := _without(train, [*val, *test])):
         log.warning(
             f"{section}.val_path or test_path names every file of its path, so it scores what it trains on.",
@@ -222,7 +145,14 @@ def find_splits(
     for files, given, purpose in ((val, val_path, "validation"), (test, test_path, "testing")):
         if kept and files and (given is None or _without(train, files) != train):
             log.info(f"{section}.path has files for {purpose}. They are not trained on: {abridge(files, 3)}.")
-    return Splits(kept or train, val, test)
+    named = ("path", path, kept or train), ("val_path", val_path, val), ("test_path", test_path, test)
+    return {
+        key: TextFiles(
+            f"{section}.{key if given else 'path'}", given or path, files, encoding, field, document
+        )
+        for key, given, files in named
+        if files
+    }
 
 
 def _without(files: list[Path], others: list[Path]) -> list[Path]:
@@ -231,11 +161,14 @@ def _without(files: list[Path], others: list[Path]) -> list[Path]:
 
 
 class Found:
-    """Owns what one setting names: the splits that a dataset declares, and loose files, whose names may tell theirs."""
+    """Owns what one setting names: the splits that a dataset declares, and loose files, whose names may tell theirs.
 
-    def __init__(self, key: str, path: object, suffixes: Sequence[str], field: str) -> None:
+    `path` is a file, a glob, a folder with files of these `suffixes`, a saved dataset, or an `hf://` name.
+    """
+
+    def __init__(self, key: str, path: object, suffixes: Sequence[str] = TEXTS, field: str = "text") -> None:
         self._key = key
-        self._path = path
+        self._name = f"{key}={path}"
         self.declared: dict[str, Callable[[], list[Path]]] = {}
         self.files: list[Path] = []
         if isinstance(path, str) and path.startswith("hf://"):
@@ -244,7 +177,9 @@ class Found:
             path = None if self.declared else dataset.download()
         if not self.declared:
             folder = expand(key, path)
-            self.files = self._search(folder, suffixes, field) if folder.is_dir() else find_files(key, path)
+            self.files = (
+                self._search(folder, suffixes, str(field)) if folder.is_dir() else _matches(key, path)
+            )
         root = os.path.commonpath([file.absolute().parent for file in self.files] or [Path()])
         self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
         roles = {file: _role(name) for file, name in self._names.items()}
@@ -254,6 +189,12 @@ class Found:
         announced = TRAINING in roles.values() or any(map(PLAINLY_HELD_OUT.match, self._names.values()))
         trained = [role in (TRAINING, None) for role in roles.values()]
         self._roles = roles if announced and any(trained) and not all(trained) else {}
+
+    def whole(self, split: str | None = None) -> list[Path]:
+        """The files of `split`. Without one, all of a folder or glob, or the training split of a dataset."""
+        if split is not None:
+            return self.split(split)
+        return self.choose(TRAINING) if self.declared else self.files
 
     def first(self, names: Sequence[str]) -> list[Path]:
         """The files of the first of these splits that there is. Those that are named for none are for training."""
@@ -276,7 +217,7 @@ class Found:
         section, _, setting = self._key.rpartition(".")
         cure = f"Set {section}.split to one." if setting == "path" else "Name files."
         known = abridge(self.declared or self._names.values())
-        raise InputError(f"{self._key}={self._path} has no {name} split, only {known}. {cure}")
+        raise InputError(f"{self._name} has no {name} split, only {known}. {cure}")
 
     def _search(self, folder: Path, suffixes: Sequence[str], field: str) -> list[Path]:
         below = files_below(folder)
@@ -284,7 +225,8 @@ class Found:
         others = set(below)
         # Sorted by depth, a dict of splits comes before the splits that it holds.
         for file in sorted(below, key=lambda file: len(file.parts)):
-            if file in others and _describes_dataset(file):
+            state = file.name == "state.json" and file.with_name("dataset_info.json").is_file()
+            if file in others and (state or file.name == "dataset_dict.json"):
                 saved += self._saved_tables(file)
                 others = {other for other in others if file.parent not in other.parents}
         # An archive often lies beside what was unpacked from it.
@@ -308,8 +250,15 @@ class Found:
                 loose = loose if dataset else code  # a repository, and not data with scripts beside it
         loose -= _converted(loose)
         if not (saved or self.declared or loose):
-            raise _none_of(suffixes, self._key, self._path, folder)
-        return saved + _reported(loose, others, f"{self._key}={self._path}", folder)
+            raise InputError(
+                f"{self._name} has no {', '.join(suffixes)} files. Name a file, or a glob such as '{folder}/*'."
+            )
+        if left_out := sorted(others - loose, key=name_order):
+            names = abridge((file.relative_to(folder) for file in left_out), 3)
+            log.warning(
+                f"{self._name} has files of other kinds, which are left out: {names}.", extra={"kept": True}
+            )
+        return saved + sorted(loose, key=name_order)
 
     def _saved_tables(self, index: Path) -> list[Path]:
         """What `save_to_disk` wrote. The folder may also hold the tables that `map` has cached since."""
@@ -324,6 +273,10 @@ class Found:
             tables = self.declared.get(name, list)() + self._saved_tables(index.parent / name / "state.json")
             self.declared[name] = tables.copy
         return []
+
+
+def _size(files: set[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def _role(name: str) -> Sequence[str] | None:
@@ -344,25 +297,13 @@ def _converted(files: set[Path]) -> set[Path]:
     return {file for file in data if suffix(file) in kinds} - set(first.values())
 
 
-def _size(files: set[Path]) -> int:
-    return sum(file.stat().st_size for file in files if file.is_file())
-
-
 def _is_data(path: Path, fields: Sequence[str]) -> bool:
-    """JSON and CSV files are as often notes about the data beside them. Data in a wrong encoding is still data."""
+    """JSON and CSV files are as often notes about the data beside them."""
     if path.suffix.lower() not in (".json", *DELIMITED):
         return True
-    for encoding in ("utf-8", "utf-16"):
-        file = File.named(path, encoding)._replace(errors="replace")
-        with suppress(InputError, StopIteration), closing(TextFiles("", path, []).records_in(file)) as rows:
-            return not next(rows)[0].keys().isdisjoint(fields)
+    with suppress(InputError, StopIteration):
+        return not next(TextFiles("", path, [path], "latin-1").records())[0].keys().isdisjoint(fields)
     return False
-
-
-def _describes_dataset(file: Path) -> bool:
-    return file.name == "dataset_dict.json" or (
-        file.name == "state.json" and file.with_name("dataset_info.json").is_file()
-    )
 
 
 class HubDataset:
@@ -413,7 +354,7 @@ class HubDataset:
 
     def _files(self, patterns: list[str]) -> list[Path]:
         folder = self._download([pattern.replace("**/", "*") for pattern in patterns])
-        return list(dict.fromkeys(file for each in patterns for file in find_files(self._key, folder / each)))
+        return list(dict.fromkeys(file for each in patterns for file in _matches(self._key, folder / each)))
 
     def _download(self, patterns: list[str] | None) -> Path:
         fetch = hf_extra("huggingface_hub").snapshot_download

@@ -24,6 +24,7 @@ DTYPES = {
     **dict.fromkeys(["float16", "fp16"], torch.float16),
     "auto": "auto",
 }
+WEIGHTS = (".safetensors", ".bin")
 PLAIN_ATTENTION = ("sdpa", "eager")
 KERNELS = r"^flex_attention$|^flash_attention_\d$|/"  # with a slash, a kernel on the Hub
 
@@ -44,17 +45,6 @@ def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
 
 def unloadable(key: str, name: object, cause: object) -> InputError:
     return InputError(f"{key}={name} cannot be loaded: {first_line(cause)}. Check the name or folder.")
-
-
-def from_config(name: str, **options: Any) -> nn.Module:
-    """The model's layers, with random weights."""
-    config = pretrained("AutoConfig", "model.name", name)
-    loader = hf_extra("transformers").AutoModelForCausalLM
-    try:
-        model: nn.Module = loader.from_config(config, trust_remote_code=False, **options)
-    except ValueError as error:
-        raise unloadable("model.name", name, error) from None
-    return model
 
 
 def data_tokenizer(name: object, saved: str | None) -> Pretrained:
@@ -123,18 +113,15 @@ def load(
 ) -> tuple[Any, list[str]]:
     """The model, and the parameters that its files lack."""
     folder = Path(str(name)).expanduser()
-    if (
-        weights
-        and folder.is_dir()
-        and not any(f.suffix in (".safetensors", ".bin") for f in folder.iterdir())
-    ):
+    if weights and folder.is_dir() and not any(file.suffix in WEIGHTS for file in folder.iterdir()):
         raise InputError(
             f"model.name={name} cannot be loaded: it has no file of weights, such as model.safetensors. "
             "Check the folder, or set model.pretrained=false to train from its config."
         )
     config = pretrained("AutoConfig", "model.name", name)
+    library = hf_extra("transformers")
     # Of these the library would load the decoder alone, or an encoder that sees what it is to predict.
-    masked = type(config) in hf_extra("transformers").MODEL_FOR_MASKED_LM_MAPPING
+    masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
     causal = getattr(config, "is_decoder", True) or getattr(config, "causal", False)
     if decoder_only and (config.is_encoder_decoder or (masked and not causal)):
         kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
@@ -144,14 +131,18 @@ def load(
         )
     # A login node may lack the GPU and the package that a kernel needs.
     tried = attention is not None and (attention in PLAIN_ATTENTION or not shapes_only.get())
-    options = {"attn_implementation": attention} if tried else {}
+    options: dict[str, Any] = {"attn_implementation": attention} if tried else {}
     try:
         if weights and not shapes_only.get():
             model, report = pretrained(
                 "AutoModelForCausalLM", "model.name", name, dtype=dtype, output_loading_info=True, **options
             )
             return model, sorted(dict(model.named_parameters()).keys() & report["missing_keys"])
-        return from_config(name, **options, **({} if dtype == "auto" else {"dtype": dtype})), []
+        options |= {} if dtype == "auto" else {"dtype": dtype}
+        try:
+            return library.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options), []
+        except ValueError as error:
+            raise unloadable("model.name", name, error) from None
     except (ImportError, InputError) as error:
         if not tried or not re.search("att(entio)?n", str(error).replace(str(name), ""), re.I):
             raise
@@ -195,7 +186,7 @@ def causal_lm(
     if not lora_rank and frozen != torch.float32 and not shapes_only.get():
         log.info(f"Without LoRA all weights train, so model.dtype={dtype} leaves them in float32.")
     weights = pretrained and not os.path.isfile(os.path.expanduser(str(name)))
-    if not weights and Path(str(name)).suffix in (".safetensors", ".bin"):
+    if not weights and Path(str(name)).suffix in WEIGHTS:
         raise InputError(f"model.name={name} is a file of weights. Name its folder.")
     if not weights and not shapes_only.get():
         log.info(f"The model is built from the config of {name}, with random weights.")
@@ -256,7 +247,8 @@ def unknown_ids(name: str, tokenizer: Any, *, grows: bool) -> list[int]:
 def adapt(model: Any, targets: str | list[str], token_ids: list[int], **settings: Any) -> nn.Module:
     peft = hf_extra("peft")
     names = {module: path for path, module in model.named_modules()}
-    choices = {path.rpartition(".")[2] for layer, path in names.items() if is_matrix(layer)}
+    matrices = [name for name, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2]
+    choices = {name.split(".")[-2] for name in matrices if name.endswith(".weight")}
     embeddings = model.get_input_embeddings()
     head = model.get_output_embeddings()
     targets = [targets] if isinstance(targets, str) and targets != "all-linear" else targets
@@ -294,7 +286,3 @@ def adapt(model: Any, targets: str | list[str], token_ids: list[int], **settings
             f"peft cannot adapt {model.name_or_path} with model.lora_targets={targets}: {reason}. "
             f"Change the model.lora_ settings; for targets, choose from {', '.join(sorted(choices))}."
         ) from None
-
-
-def is_matrix(layer: nn.Module) -> bool:
-    return any(name == "weight" and each.ndim == 2 for name, each in layer.named_parameters(recurse=False))

@@ -173,9 +173,8 @@ def load(files: list[Path], size: int, channels: int) -> NDArray[np.uint8]:
     depths = []
     deepest: dict[str, int] = {}
     with ThreadPoolExecutor(8) as threads:
-        for index, (image, kind, bits) in enumerate(
-            threads.map(lambda file: decode(file, size, channels), files)
-        ):
+        decoded = threads.map(lambda file: decode(file, size, channels), files)
+        for index, (image, kind, bits) in enumerate(decoded):
             pixels[index] = image
             depths.append((kind, bits))
             deepest[kind] = max(bits, deepest.get(kind, 0))
@@ -235,10 +234,6 @@ def _only(names: list[str], classes: Classes, folder: Path) -> Classes:
     return known
 
 
-def _info(shape: list[int], names: list[str]) -> dict[str, Any]:
-    return {"input_shape": shape, "num_classes": len(names), "class_names": names}
-
-
 @checked("data")
 def image_folder(
     path: str | None = None,
@@ -256,10 +251,13 @@ def image_folder(
     """`class_names` are those of a trained model. They keep their order, and other classes are left out."""
     if channels not in (1, 3):
         raise InputError(f"data.channels={channels} will not do. Write 1 for grey or 3 for colour.")
-    shape = [channels, size, size]
+
+    def info(names: list[str]) -> dict[str, Any]:
+        return {"input_shape": [channels, size, size], "num_classes": len(names), "class_names": names}
+
     if class_names and test_path is not None and not Path(str(path)).expanduser().exists():
         images = test_images(test_path, class_names, size, channels)
-        return Data(images, test=images, collate=collate, info=_info(shape, class_names))
+        return Data(images, test=images, collate=collate, info=info(class_names))
     folder = find_folder("data.path", path)
     val_folder = None if val_path is None else find_folder("data.val_path", val_path)
     parts = {entry.name.lower(): entry for entry in visible(folder) if entry.is_dir()}
@@ -286,11 +284,8 @@ def image_folder(
     classes, held_out = (classes, list_classes(val_folder)) if val_folder else hold_out(classes, val_fraction)
     if class_names:
         classes = _only(class_names, classes, folder)
-        held_out = (
-            _only(class_names, held_out, val_folder)
-            if val_folder
-            else {name: held_out[name] for name in classes}
-        )
+        known = _only(class_names, held_out, val_folder) if val_folder else classes
+        held_out = {name: held_out[name] for name in known}
     if unknown := [name for name in held_out if name not in names]:
         raise InputError(
             f"{val_folder} has classes that {folder} lacks: {abridge(unknown)}. Rename or remove them."
@@ -303,4 +298,4 @@ def image_folder(
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if balanced else None
     test = None if test_path is None else test_images(test_path, names, size, channels)
-    return Data(train, val, test=test, collate=collate, order=order, info=_info(shape, names))
+    return Data(train, val, test=test, collate=collate, order=order, info=info(names))

@@ -14,7 +14,7 @@ from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.recipes import probes, prompts
 from onward.recipes.checks import Count, Whole, checked, pair
-from onward.recipes.chunked_loss import ChunkedHead, find_head
+from onward.recipes.chunked_loss import ChunkedHead, find_head, standing_hook
 from onward.recipes.generation import show
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
@@ -80,7 +80,9 @@ class NextToken(Hook):
         if not (packed or chunked or probes.is_transformers(model)):
             return
         with evaluating():
-            self._auxiliary = AuxiliaryLoss(model) if probes.has_auxiliary_loss(model) else None
+            if probes.has_auxiliary_loss(model):
+                layers = probes.unwrapped(model).base_model
+                self._auxiliary = standing_hook(layers, AuxiliaryLoss, with_kwargs=True)
             self._takes_packs = packed and probes.keeps_apart(model)
             self._head = find_head(model, self.chunk) if chunked else None
             if self._auxiliary and self._head:
@@ -185,27 +187,17 @@ class NextToken(Hook):
             log.info("A sample from the model:\n\n%s\n", sample.strip("\n"))
 
 
-class Unmask:
-    """A hook that keeps the mask from the layers while it is open. It stays on, or each call would compile anew.
+class AuxiliaryLoss:
+    """Asks the model for its loss with no label that counts, which leaves the other terms.
 
-    Padding on the right needs no mask there, and with one, transformers does not look for packed documents.
+    It is also a hook that keeps the mask from the layers. Padding on the right needs none there, and with one,
+    transformers does not look for packed documents.
     """
 
-    open = False
+    _open = False
 
     def __call__(self, _: nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, Any] | None:
-        return (arguments, {**options, "attention_mask": None}) if self.open else None
-
-
-class AuxiliaryLoss:
-    """Asks the model for its loss with no label that counts, which leaves the other terms."""
-
-    def __init__(self, model: nn.Module) -> None:
-        layers = probes.unwrapped(model).base_model
-        found = [hook for hook in layers._forward_pre_hooks.values() if isinstance(hook, Unmask)]
-        self._unmask = found[0] if found else Unmask()
-        if not found:
-            layers.register_forward_pre_hook(self._unmask, with_kwargs=True)
+        return (arguments, {**options, "attention_mask": None}) if self._open else None
 
     @contextmanager
     def options(self, targets: Tensor, *, chunked: bool, packed: bool) -> Iterator[dict[str, Any]]:
@@ -213,11 +205,11 @@ class AuxiliaryLoss:
         mask = (targets != PADDING).flip(-1).cumsum(-1).flip(-1) > 0
         mask[0, 0] = True  # a mean over no tokens is not a number
         labels = torch.full_like(targets[:1, :1] if chunked else targets, PADDING)
-        self._unmask.open = packed
+        self._open = packed
         try:
             yield {"attention_mask": mask.long(), "labels": labels, "num_items_in_batch": 1}
         finally:
-            self._unmask.open = False
+            self._open = False
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

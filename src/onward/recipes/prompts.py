@@ -15,7 +15,7 @@ from onward.recipes import generation
 from onward.recipes.chat_template import EXTRAS
 from onward.recipes.checks import checked, pair
 from onward.recipes.conversations import TURNS, Conversation, conversation
-from onward.recipes.files import TEXTS, find_data, open_files
+from onward.recipes.files import Found
 from onward.recipes.generation import Prompt, Prompter, verbatim
 from onward.recipes.text_files import RECORDS, TextFiles, changed
 from onward.recipes.tokenizers import Tokenizer, from_json
@@ -163,8 +163,8 @@ def prompts(
         raise InputError(
             "data=prompts needs a trained language model: onward predict RUN OUT data=prompts ..."
         )
-    found = find_data("data.path", path, TEXTS, split, field or "prompt")
-    files = open_files("data.path", path, found, encoding, field or "prompt", document)
+    found = Found("data.path", path, field=field or "prompt").whole(split)
+    files = TextFiles("data.path", path, found, encoding, field or "prompt", document)
     prompter = Prompter(from_json(tokenizer_json), chat)
     ask = partial(question, chat=prompter.chat, field=field, plain=chat is False)
     dataset = Prompts(files, partial(_questions, ask=ask), prompter)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from onward import Data, InputError
 from onward.recipes import windows
-from onward.recipes.files import TEXTS, find_data, open_files, open_sets
+from onward.recipes.files import Found, open_sets
 from onward.recipes.lm import upgrade
-from onward.recipes.text_files import changed
+from onward.recipes.text_files import TextFiles, changed
 from onward.recipes.tokenizers import Characters, from_json
 
 
@@ -89,8 +89,9 @@ def text(
     sets = {} if path is None else open_sets(path, val_path, test_path, split, encoding, field)
     for name, given in (("val_path", val_path), ("test_path", test_path)):
         if path is None and given is not None:
-            key = f"data.{name}"
-            sets[name] = open_files(key, given, find_data(key, given, TEXTS), encoding, field)
+            sets[name] = TextFiles(
+                f"data.{name}", given, Found(f"data.{name}", given).whole(), encoding, field
+            )
     if as_before:
         upgrade.read_as_before(sets)
     texts = {key: Text(files.name, files.text) for key, files in sets.items()}

@@ -1,7 +1,6 @@
 """Reads text and records a piece at a time: plain text, JSON Lines, a JSON array, CSV, Parquet and Arrow."""
 
 import bz2
-import codecs
 import csv
 import gzip
 import json
@@ -12,7 +11,6 @@ import tempfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from io import BufferedReader, TextIOWrapper
 from itertools import chain, count
@@ -36,6 +34,7 @@ BREAKS = {"paragraph": r"\n[ \t]*\n", "line": r"\n", "file": r"\A(?!)"}  # the l
 BLOCKS = r"(?<=\n\n)(?=[ \t]*\S)"  # paragraphs that keep the blank lines after them
 BLANK_LINES = re.compile(r"\A\s*\n")
 SPACE = re.compile(r"\s*")
+MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 T = TypeVar("T")
 Record = tuple[dict[str, Any], str]  # and its place, as in "Line 3 of a.jsonl"
@@ -57,24 +56,17 @@ UNPACKERS: dict[str, Callable[[Path], Any]] = {
 
 
 class File(NamedTuple):
-    """A file, and how its bytes are read. `kind` and `compression` are suffixes."""
+    """A file, and the suffixes by which it is read."""
 
     path: Path
     kind: str
-    compression: str | None
-    encoding: str | None
-    errors: str = "strict"
-
-    @classmethod
-    def named(cls, path: Path, encoding: str | None = None) -> "File":
-        compression = path.suffix.lower()
-        return cls(path, suffix(path), compression if compression in UNPACKERS else None, encoding)
+    compression: str
 
     @contextmanager
     def unpacked(self) -> Iterator[Any]:
         """Its bytes, decompressed as they are read."""
         try:
-            with UNPACKERS[self.compression](self.path) if self.compression else self.path.open("rb") as raw:
+            with UNPACKERS.get(self.compression, partial(open, mode="rb"))(self.path) as raw:
                 yield raw
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
@@ -85,27 +77,38 @@ class File(NamedTuple):
             ) from None
 
 
-@dataclass
 class TextFiles:
-    """The `files` that the setting `key` names by `path`.
+    """The `paths` that were found for `path`, which is the value of the setting `key`.
 
-    A record has its text in `field`. A document of plain text is a `unit`: by default a whole file of source code,
-    and a paragraph of any other.
+    `encoding` is for those without a byte-order mark. A record has its text in `field`. A document of plain text is
+    a `unit`: by default a whole file of source code, and a paragraph of any other.
     """
 
-    key: str
-    path: object
-    files: list[File]
-    field: str = "text"
-    unit: str | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.key}={self.path}"
-
-    @property
-    def section(self) -> str:
-        return self.key.rpartition(".")[0]
+    def __init__(
+        self,
+        key: str,
+        path: object,
+        paths: list[Path],
+        encoding: str | None,
+        field: str = "",
+        unit: Any = None,
+    ) -> None:
+        self.name = f"{key}={path}"
+        self.section = key.rpartition(".")[0]
+        self.key = key
+        self.path = path
+        self.files = [File(each, suffix(each), each.suffix.lower()) for each in paths]
+        self.encoding = encoding
+        self.field = str(field)
+        self.unit = unit
+        if unit not in (None, *BREAKS):
+            raise InputError(f"{self.section}.document={unit} is unknown. Write paragraph, line or file.")
+        try:
+            "a".encode("utf-8" if encoding is None else str(encoding))
+        except LookupError:
+            raise InputError(
+                f"{self.section}.encoding={encoding} is not a text encoding. Write one such as cp1252 or utf-16-le."
+            ) from None
 
     def empty(self, wanted: str = "text") -> InputError:
         return InputError(f"{self.name} is empty. Name a file that has {wanted} in it.")
@@ -146,21 +149,25 @@ class TextFiles:
                 yield from _delimited(stream, str(file.path), "\t" if file.kind == ".tsv" else ",;\t|")
         else:
             with self._open(file) as stream:
-                yield from _objects(stream, str(file.path))
+                for record, place in _values(stream, str(file.path)):
+                    if not isinstance(record, dict):
+                        raise InputError(
+                            f'{place} is not an object. Write each as one, as in {{"text": "..."}}.'
+                        )
+                    yield record, place
 
     @contextmanager
     def _open(self, file: File, newline: str | None = None) -> Iterator[TextIO]:
         try:
             with file.unpacked() as raw:
-                # A folder of old files may have newer ones among them, which cp1252 would misread.
-                encoding = None if raw.peek(3).startswith(codecs.BOM_UTF8) else file.encoding
-                yield TextIOWrapper(raw, encoding or "utf-8-sig", file.errors, newline)
+                marked = json.detect_encoding(raw.peek(4)[:4])
+                encoding = marked if marked in MARKED else str(self.encoding or "utf-8")
+                yield TextIOWrapper(raw, encoding, newline=newline)
         except UnicodeError:
             key = f"{self.section}.encoding"
             raise InputError(
-                f"{file.path} is not {encoding or 'UTF-8'} text, is cut short, or has a NUL character to remove. "
-                f"Unpack it if it is an archive, or else name its encoding, as in {key}=cp1252 or {key}=utf-16 "
-                f"(without a byte-order mark, {key}=utf-16-le)."
+                f"{file.path} is not {encoding} text, is cut short, or has a NUL character to remove. "
+                f"Unpack it if it is an archive, or else name its encoding, as in {key}=cp1252 or {key}=utf-16-le."
             ) from None
 
     def _pieces(self, file: File) -> Iterator[str]:
@@ -269,8 +276,8 @@ def _lines(stream: TextIO, name: str, first: str = "") -> Iterator[str]:
         yield _without_nul(line)
 
 
-def _objects(stream: TextIO, name: str) -> Iterator[Record]:
-    """The objects of JSON Lines, or of one array."""
+def _values(stream: TextIO, name: str) -> Iterator[tuple[Any, str]]:
+    """The values of JSON Lines, or of one array."""
     start = ""
     while not start.strip("\ufeff \t\n") and (character := stream.read(1)):
         start += character
@@ -286,10 +293,10 @@ def _objects(stream: TextIO, name: str) -> Iterator[Record]:
                 record = DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 raise _not_json(place, error) from None
-            yield _as_object(record, place), place
+            yield record, place
 
 
-def _elements(stream: TextIO, name: str, line: int) -> Iterator[Record]:
+def _elements(stream: TextIO, name: str, line: int) -> Iterator[tuple[Any, str]]:
     """The rest of an array whose bracket has been read. `json.load` would hold all of it in memory."""
     text = ""
     at = 0
@@ -312,7 +319,7 @@ def _elements(stream: TextIO, name: str, line: int) -> Iterator[Record]:
                 text = text[at:] + _without_nul(more)
                 at = 0
         if not empty:
-            yield _as_object(record, place), place
+            yield record, place
         line += text.count("\n", at, end)
         at = end + 1
         if text[end] == "]":
@@ -326,12 +333,6 @@ def _not_json(place: str, error: Exception) -> InputError:
     return InputError(
         f"{place} is not JSON ({reason}). Write one whole object on each line, or one array of them."
     )
-
-
-def _as_object(record: object, place: str) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise InputError(f'{place} is not an object. Write each record as one, as in {{"text": "..."}}.')
-    return record
 
 
 def _delimited(stream: TextIO, name: str, delimiters: str) -> Iterator[Record]:
@@ -396,7 +397,7 @@ def _batches(file: File, column: str | None) -> Iterator[Any]:
 
     with ExitStack() as stack:
         source = stack.enter_context(file.unpacked())
-        if file.compression:  # a table keeps its index at its end
+        if file.compression in UNPACKERS:  # a table keeps its index at its end
             packed = source
             source = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, source)

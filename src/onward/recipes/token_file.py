@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from onward import Data, InputError
 from onward.recipes.checks import Count, checked, unreadable
-from onward.recipes.files import find_files
+from onward.recipes.files import Found
+from onward.recipes.text_files import unpacked_name
 from onward.recipes.windows import collate, digest, split, test_windows
 
 READ_WHOLE = 1 << 26  # Up to this many tokens are all hashed and checked at the start. Of more, a sample is.
@@ -61,9 +62,11 @@ class TokenFile:
 
 def open_tokens(key: str, path: object, dtype: str, vocab_size: int | None) -> tuple[TokenFile, int]:
     """The file, and the size of its vocabulary."""
-    file, *others = find_files(key, path, (".bin",))
-    if others:
-        raise InputError(f"{key}={path} matches several files. Name one; data.val_path takes a second.")
+    files = [file for file in Found(key, path, (".bin",)).files if file == unpacked_name(file)]
+    if len(files) != 1:
+        matched = "several files" if files else "no uncompressed file"
+        raise InputError(f"{key}={path} matches {matched}. Name one; data.val_path takes a second.")
+    file = files[0]
     count, rest = divmod(size := file.stat().st_size, np.dtype(dtype).itemsize)
     if rest or not count:
         raise InputError(

@@ -12,7 +12,7 @@ from onward.checkpoint.checkpointer import Checkpointer
 from onward.checkpoint.model_state import ModelState, TaskState
 from onward.config import trees
 from onward.config.schema import Settings
-from onward.data.batching import Batching
+from onward.data.batch import Batching
 from onward.data.dataset import Data, test_sets, validation_sets
 from onward.data.fingerprint import Fingerprint
 from onward.data.info import SavedInfo

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from onward import Data, InputError
 from onward.errors import abridge
@@ -31,15 +32,11 @@ CONTEXT = 1024
 
 def pad(samples: list[tuple[Tensor, Tensor, Tensor]], packed: bool) -> tuple[Tensor, ...]:
     """Pad on the right, where a causal model never looks. In a pack, the padding is a document of its own."""
-    length = max(len(sample[0]) for sample in samples)
-    inputs = torch.zeros(len(samples), length, dtype=torch.int64)
-    targets = torch.full_like(inputs, PADDING)
-    positions = torch.empty_like(inputs)
-    for row, sample in enumerate(samples):
-        used = len(sample[0])
-        inputs[row, :used], targets[row, :used], positions[row, :used] = sample
-        positions[row, used:] = torch.arange(length - used)
-    return (inputs, targets, positions) if packed else (inputs, targets)
+    ids, scored, places = map(list, zip(*samples, strict=True))
+    inputs = pad_sequence(ids, batch_first=True)
+    targets = pad_sequence(scored, batch_first=True, padding_value=PADDING)
+    positions = [torch.cat([each, torch.arange(inputs.size(1) - len(each))]) for each in places]
+    return (inputs, targets, torch.stack(positions)) if packed else (inputs, targets)
 
 
 def report(key: str, read: list[Tokenized], context: int, *, truncate: bool) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onward import Data, InputError
 from onward.errors import suggest
@@ -19,39 +19,15 @@ from onward.recipes.mixture import Mixture
 from onward.recipes.prompts import of_documents, of_packs
 from onward.recipes.text_files import PIECE, default_unit
 
-DEFAULTS = {
-    "path": None,
-    "split": None,
-    "weight": 1,
-    "field": "text",
-    "val_path": None,
-    "test_path": None,
-    "document": None,
-    "encoding": None,
-}
+UNSET = ("path", "split", "val_path", "test_path", "document", "encoding")
+DEFAULTS: dict[str, Any] = {"weight": 1, "field": "text", **dict.fromkeys(UNSET)}
 LABELS = {"path": "{}", "val_path": "{}'s validation files", "test_path": "{}'s test files"}
 
 
-class Share(NamedTuple):
-    """One entry of `data.sources`. It has `sources` under those of path, val_path and test_path that have files."""
-
-    weight: float
-    encoding: str | None
-    sources: dict[str, Source]
-
-
-def _shares(sources: object, hold_out: bool, as_before: bool) -> dict[str, Share]:
-    """In the order of their names, so that the order in a config or a command does not matter."""
-    entries = sources.items() if isinstance(sources, Mapping) else ()
-    if not (given := {str(name): each for name, each in entries if each is not None}):
-        raise InputError("data.sources names no source. Give each a name, as in data.sources.web.path=PATH.")
-    shares = {name: _share(name, given[name], hold_out, as_before) for name in sorted(given)}
-    if not any(share.weight for share in shares.values()):
-        raise InputError("Every weight in data.sources is 0. Raise one, to have something to train on.")
-    return shares
-
-
-def _share(name: str, given: object, hold_out: bool, as_before: bool) -> Share:
+def _read_source(
+    name: str, given: object, hold_out: bool, as_before: bool
+) -> tuple[float, dict[str, Source]]:
+    """Its weight, and those of its path, val_path and test_path that have files."""
     section = f"data.sources.{name}"
     if not isinstance(given, Mapping):
         example = f"data.sources.web.{name}" if name in DEFAULTS else f"{section}.path"
@@ -62,9 +38,8 @@ def _share(name: str, given: object, hold_out: bool, as_before: bool) -> Share:
                 f"{section}.{key} is not a setting. {suggest(str(key), DEFAULTS, f'{section}.')}"
             )
     options = {**DEFAULTS, **{key: value for key, value in given.items() if value is not None}}
-    weight = number(f"{section}.weight", options["weight"])
-    names = "path", "val_path", "test_path", "split", "encoding", "field"
-    sets = open_sets(**{each: options[each] for each in names}, unit=options["document"], section=section)
+    weight = number(f"{section}.weight", options.pop("weight"))
+    sets = open_sets(**options, section=section)
     if as_before:
         upgrade.read_as_before(sets)
     first, *others = (file.path for file in sets["path"].files)
@@ -73,17 +48,7 @@ def _share(name: str, given: object, hold_out: bool, as_before: bool) -> Share:
         if unit == "file" and (options["document"] is None or first.stat().st_size > PIECE):
             for texts in sets.values():
                 texts.unit = "block"
-    sources = {key: Source(texts, LABELS[key].format(name)) for key, texts in sets.items()}
-    return Share(weight, options["encoding"], sources)
-
-
-def _cache_folder(cache: str | None) -> Path:
-    if cache is None:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward", "corpus")
-    folder = expand("data.cache", cache).absolute()
-    if os.path.exists(folder) and not os.path.isdir(folder):
-        raise InputError(f"data.cache={cache} is not a folder. Name one, which need not exist yet.")
-    return folder
+    return weight, {key: Source(texts, LABELS[key].format(name)) for key, texts in sets.items()}
 
 
 @checked("data")
@@ -97,8 +62,19 @@ def corpus(
     tokenizer_json: str | None = None,
     as_before: bool = False,
 ) -> Data:
-    folder = _cache_folder(cache)
-    shares = _shares(sources, val_fraction != 0, as_before)
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward", "corpus")
+    folder = usual if cache is None else expand("data.cache", cache).absolute()
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise InputError(f"data.cache={folder} is not a folder. Name one, which need not exist yet.")
+    entries = sources.items() if isinstance(sources, Mapping) else ()
+    if not (given := {str(name): each for name, each in entries if each is not None}):
+        raise InputError("data.sources names no source. Give each a name, as in data.sources.web.path=PATH.")
+    weights = {}
+    sets = {}
+    for name in sorted(given):  # so that the order in a config or a command does not matter
+        weights[name], sets[name] = _read_source(name, given[name], val_fraction != 0, as_before)
+    if not any(weights.values()):
+        raise InputError("Every weight in data.sources is 0. Raise one, to have something to train on.")
     loaded = data_tokenizer(tokenizer, tokenizer_json)
     if loaded.end is None:
         raise InputError(
@@ -106,7 +82,7 @@ def corpus(
         )
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded}
     info |= {"packed": separate, "chat": False}
-    unchecked = [source for share in shares.values() for source in share.sources.values()]
+    unchecked = [source for each in sets.values() for source in each.values()]
 
     def check_all() -> None:
         while unchecked:
@@ -123,9 +99,8 @@ def corpus(
         check_all()  # a mistake in the last source must not wait for the first to be tokenized
         return Tokens(folder / f"tokens-{key}", source, loaded)
 
-    def packs(share: Share, name: str, fraction: float | None = 0.0) -> tuple[Packs, Packs | None]:
-        source = share.sources[name]
-        key = source.key(folder, share.encoding, vocabulary)
+    def packs(source: Source, fraction: float | None = 0.0) -> tuple[Packs, Packs | None]:
+        key = source.key(folder, vocabulary)
         tokens = partial(tokenize, source, key)
         place = folder / f"packs-{digest(key, context, fraction)}"
         kept, held_out = open_packs(place, source, tokens, rows, fraction)
@@ -137,14 +112,14 @@ def corpus(
     train = {}
     val = {}
     test = {}
-    for name, share in shares.items():
-        train[name], held_out = packs(share, "path", 0.0 if "val_path" in share.sources else val_fraction)
-        if "val_path" in share.sources:
-            held_out, _ = packs(share, "val_path")
+    for name, each in sets.items():
+        train[name], held_out = packs(each["path"], 0.0 if "val_path" in each else val_fraction)
+        if "val_path" in each:
+            held_out, _ = packs(each["val_path"])
         if held_out is not None:
             val[name] = held_out
-        if "test_path" in share.sources:
-            test[name], _ = packs(share, "test_path")
-    mixture = Mixture(train, [share.weight for share in shares.values()])
+        if "test_path" in each:
+            test[name], _ = packs(each["test_path"])
+    mixture = Mixture(train, weights)
     mixture.prompts = of_packs  # type: ignore[attr-defined]
     return Data(mixture, val or None, test=test or None, collate=rows, info=info)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward import InputError
-from onward.recipes.lm.cache import Entry, State, Writer
+from onward.recipes.lm.cache import Entry, Writer
 from onward.recipes.lm.tokenizing import Source, Tokens, id_type
 from onward.recipes.mixture import Integers, scramble
 from onward.recipes.tokenizers import Pretrained
@@ -167,13 +167,12 @@ def open_packs(
         tokens = tokenize()
         limit = _held_out_below(tokens, val_fraction)
         state = entry.complete(f"Packing {source.label}", partial(_pack, tokens, rows, limit))
-    held_out = _open(folder, "val", state, rows) if "val" in state else None
-    return _open(folder, "train", state, rows), held_out
-
-
-def _open(folder: Path, part: str, state: State, rows: Rows) -> Packs:
     width = rows.layout.itemsize
-    return Packs(folder / f"{part}.bin", width, state["sizes"][f"{part}.bin"] // width, *state[part])
+
+    def opened(part: str) -> Packs:
+        return Packs(folder / f"{part}.bin", width, state["sizes"][f"{part}.bin"] // width, *state[part])
+
+    return opened("train"), opened("val") if "val" in state else None
 
 
 def _ranks(documents: NDArray[Any], first: int) -> Integers:
@@ -205,12 +204,8 @@ def _held_out_below(tokens: Tokens, fraction: float | None) -> int:
 
 def held_out_documents(tokens: Tokens, fraction: float | None) -> set[int]:
     limit = _held_out_below(tokens, fraction)
-    found: set[int] = set()
-    for first in range(0, tokens.count, SAMPLE):
-        found.update(
-            (first + np.flatnonzero(_ranks(tokens.documents(first, SAMPLE), first) < limit)).tolist()
-        )
-    return found
+    ranks = (_ranks(tokens.documents(first, SAMPLE), first) for first in range(0, tokens.count, SAMPLE))
+    return set(np.flatnonzero(np.concatenate([each < limit for each in ranks])).tolist())
 
 
 def _pack(tokens: Tokens, rows: Rows, limit: int, writer: Writer) -> None:

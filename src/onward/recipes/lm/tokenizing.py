@@ -147,7 +147,7 @@ class Source:
         places = [getattr(each, "position", 0) for each in psutil.Process().open_files() if each.path == path]
         return float((self._offsets[self._reading] + max(places, default=0)) / max(1, self._offsets[-1]))
 
-    def key(self, cache: Path, encoding: str | None, vocabulary: str) -> str:
+    def key(self, cache: Path, vocabulary: str) -> str:
         """A hash of all that decides its ids. The files are read for it only if their names, sizes or times are new."""
         stamps = [
             (os.path.abspath(path), each.st_size, each.st_mtime_ns, each.st_ctime_ns)
@@ -156,7 +156,7 @@ class Source:
         state = Entry(cache / f"files-{digest(stamps)}").complete(f"Reading {self.label}", self._hash)
         texts = self.texts
         renamed = [number for number, file in enumerate(texts.files) if file.kind != suffix(file.path)]
-        return digest(state["content"], [texts.field, encoding, texts.unit, *renamed], vocabulary)
+        return digest(state["content"], [texts.field, texts.encoding, texts.unit, *renamed], vocabulary)
 
     def _hash(self, writer: Writer) -> None:
         for number in range(writer.state.get("files", 0), len(self._paths)):

@@ -3,7 +3,6 @@
 `run/upgrade.py` tells which runs those are. A recipe hears of it by `as_before`, or by its saved tokenizer.
 """
 
-import codecs
 import copy
 import datetime
 import json
@@ -14,7 +13,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -29,10 +27,10 @@ from onward.recipes.chat_template import (
     set_date,
     with_calls,
 )
-from onward.recipes.files import Sets, find_data
+from onward.recipes.files import Found, Sets
 from onward.recipes.huggingface import pretrained_tokenizer
 from onward.recipes.lm.chat_tokens import Chats, Reader, hold_out
-from onward.recipes.text_files import DELIMITED, File, TextFiles
+from onward.recipes.text_files import DELIMITED, RECORDS, File, TextFiles
 from onward.recipes.tokenizers import Pretrained, from_json
 
 log = logging.getLogger(__name__)
@@ -43,31 +41,21 @@ COMPRESSIONS = {
     rb"\xfd7zXZ\x00": ".xz",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ".zst",
 }
-MARKS = {
-    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
-    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
-}
 
 
 def read_as_before(sets: Sets) -> None:
-    """A file's first bytes told its compression and encoding, and a CSV was plain text."""
+    """A file's first bytes told its compression, and a CSV that has no such column was plain text."""
     for texts in sets.values():
-        texts.files = [_as_plain_text(_by_first_bytes(file), texts) for file in texts.files]
+        texts.files = [_as_before(file, texts) for file in texts.files]
 
 
-def _by_first_bytes(file: File) -> File:
-    def told(file: File, meanings: Mapping[bytes, str]) -> str | None:
-        with file.unpacked() as raw:
-            start = raw.read(16)
-        return next((meaning for mark, meaning in meanings.items() if re.match(mark, start)), None)
-
-    file = file._replace(compression=told(file._replace(compression=None), COMPRESSIONS))
-    kind = told(file, {rb"PAR1\x15": ".parquet"}) or file.kind
-    return file._replace(kind=kind, encoding=told(file, MARKS) or file.encoding)
-
-
-def _as_plain_text(file: File, texts: TextFiles) -> File:
-    """A CSV that has no such column."""
+def _as_before(file: File, texts: TextFiles) -> File:
+    with file._replace(compression="").unpacked() as raw:
+        start = raw.read(16)
+    compression = next((each for mark, each in COMPRESSIONS.items() if re.match(mark, start)), "")
+    file = file._replace(
+        kind=".parquet" if start.startswith(b"PAR1\x15") else file.kind, compression=compression
+    )
     try:
         deque(texts.documents_in(file) if texts.field and file.kind in DELIMITED else (), maxlen=0)
     except InputError as error:
@@ -150,13 +138,9 @@ def chat_split(tokenizer: Pretrained, sets: Sets, split: str | None, settings: d
         # It knew of no splits among its files, so it may have trained on those for validation and testing.
         train = sets["path"]
         tested = [file.path for file in named["test_path"].files] if "test_path" in named else []
-        known = {file.path: file for texts in sets.values() for file in texts.files}
-        encoding = train.files[0].encoding
-        paths = [path for path in find_data(train.key, train.path) if path not in tested]
-        whole = {
-            **named,
-            "path": replace(train, files=[known.get(path) or File.named(path, encoding) for path in paths]),
-        }
+        paths = [path for path in Found(train.key, train.path, RECORDS).whole() if path not in tested]
+        whole = {**named, "path": TextFiles(train.key, train.path, paths, train.encoding)}
+        read_as_before(whole)
         if _split_by_tokens(tokenizer, whole, {**settings, **saved}).same:
             sets = whole
     before = {**settings, **({"val_fraction": 0} if "val_path" in sets else {}), **saved}

@@ -13,8 +13,7 @@ import torch
 
 from onward import signals
 from onward.backend.stateful import is_stateful
-from onward.data.batch import Batch, MicroBatch
-from onward.data.batching import Batching
+from onward.data.batch import Batch, Batching, MicroBatch
 from onward.data.dataset import Split, is_stream
 from onward.data.loader import open_loader
 from onward.data.stream import check_end

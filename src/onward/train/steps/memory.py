@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from onward.backend.device import is_out_of_memory
-from onward.data.batching import Batching
+from onward.data.batch import Batching
 from onward.errors import RunError
 from onward.metrics.progress import Progress
 from onward.parallel.ranks import Ranks
