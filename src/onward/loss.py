@@ -129,9 +129,7 @@ def add_term(sums: Sums, name: str, total: float, count: float) -> None:
 def add_sums(into: Sums, parts: Iterable[Sums]) -> Sums:
     for part in parts:
         for name, (total, count) in part.items():
-            pair = into.setdefault(name, [0.0, 0.0])
-            pair[0] += total
-            pair[1] += count
+            add_term(into, name, total, count)
     return into
 
 

@@ -23,12 +23,12 @@ def stored(run):
     "name", ["all_reduce", *(pytest.param(each, marks=pytest.mark.slow) for each in ("ddp", "fsdp", "hsdp"))]
 )
 def test_two_ranks_train_as_one_does_and_to_the_same_bits_through_a_pause(project, name):
-    words = [*JOB, f"strategy={name}"]
+    overrides = [*JOB, f"strategy={name}"]
     project.train("one", *JOB)
-    project.ranks(2, "unbroken", *words)
-    project.ranks(2, "paused", *words, "hooks.trouble.at={step3:TERM}", code=143)
+    project.ranks(2, "unbroken", *overrides)
+    project.ranks(2, "paused", *overrides, "hooks.trouble.at={step3:TERM}", code=143)
     assert saved_steps("paused")[-1] == 3
-    first, _ = project.ranks(2, "paused", *words, "hooks.trouble.at={step3:TERM}")
+    first, _ = project.ranks(2, "paused", *overrides, "hooks.trouble.at={step3:TERM}")
     assert f"2 ranks under {name.upper() if name != 'all_reduce' else 'AllReduce'}" in first.text
     assert_same("paused", "unbroken")
     assert_same("unbroken", "one", 1e-9)
@@ -80,17 +80,17 @@ class Idle(onward.Strategy):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "words"),
+    ("strategy", "message"),
     [
         ("fspd", "Did you mean fsdp"),
-        (Idle, "Idle lacks exchange"),
+        (Idle, "abstract class Idle .*exchange"),
         (object(), "Subclass onward.Strategy"),
         ({"_target_": Doubling, "facter": 3}, "Did you mean strategy.factor"),
-        ({"_target_": "onward.parallel.fsdp.FSDP", "factor": 3}, "refuses its settings"),
+        ({"_target_": "onward.parallel.fsdp.FSDP", "factor": 3}, "cannot be built"),
     ],
 )
-def test_what_is_no_strategy_is_refused_before_a_run_is_made(strategy, words):
-    with pytest.raises(onward.InputError, match=words):
+def test_what_is_no_strategy_is_refused_before_a_run_is_made(strategy, message):
+    with pytest.raises(onward.InputError, match=message):
         fit("run", strategy=strategy)
     assert not Path("run").exists()
 

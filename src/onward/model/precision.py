@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def prepare(model: nn.Module, precision: str) -> None:
     widened = widen_trained(model, precision)
     for module in model.modules() if precision in HALVES else ():
         if isinstance(module, nn.LayerNorm | nn.GroupNorm | compat.RunningNorm) and _half_type(module):
-            module.register_forward_pre_hook(_match_input if widened else _match_input_on_cpu)
+            module.register_forward_pre_hook(partial(_match_input, widened))
 
 
 def trained_halves(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -92,12 +93,7 @@ def _half_type(norm: nn.Module) -> torch.dtype | None:
     return next((each.dtype for each in [*norm.parameters(), *norm.buffers()] if each.dtype in _HALVES), None)
 
 
-def _match_input(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A frozen norm in half precision refuses the float32 that a trained layer may now hand it."""
+def _match_input(widened: bool, norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A frozen norm in half precision refuses float32. Unless a layer was widened, CUDA's autocast sees to that."""
     dtype = _half_type(norm)
-    return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs else None
-
-
-def _match_input_on_cpu(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Where nothing was widened, CUDA's autocast is left to do as it would."""
-    return _match_input(norm, inputs) if inputs and inputs[0].is_cpu else None
+    return (inputs[0].to(dtype), *inputs[1:]) if dtype and inputs and (widened or inputs[0].is_cpu) else None

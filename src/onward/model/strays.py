@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
@@ -62,8 +62,7 @@ class Strays:
             f"The loss depends on {abridge(sorted(weights or names), 3)}, but only the model's parameters are trained. "
             "Make each weight a parameter of the model, or freeze it with requires_grad_(False)."
         )
-        for name in names:
-            self._unwatch(name)
+        self.close(names)
         if weights:
             self._objections.refuse(text, "task", "hooks")
         elif names:
@@ -75,13 +74,11 @@ class Strays:
         is_list = tensor.ndim == 1 and name not in self._inputs
         return isinstance(tensor, nn.Parameter) or not tensor.ndim or is_list
 
-    def _unwatch(self, name: str) -> None:
-        for watch in self._watches.pop(name):
-            watch.remove()
-
-    def close(self) -> None:
-        for name in list(self._watches):
-            self._unwatch(name)
+    def close(self, names: Iterable[str] | None = None) -> None:
+        """Stop watching those named, or all."""
+        for name in list(self._watches) if names is None else names:
+            for watch in self._watches.pop(name):
+                watch.remove()
 
 
 def _held(value: Any, name: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:

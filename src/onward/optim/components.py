@@ -57,8 +57,9 @@ class Component:
         self._build = partial(optimizers.build, optimizer, named, model, lr)
         shards = [each for each in self.parameters if is_shard(each)]
         self.optimizers = sharding.checked(self._build, optimizer, shards[0], lr) if shards else self._build()
-        self._closures = [optimizers.takes_closure(each) for each in self.optimizers]
-        self._searches = [optimizers.searches(each) for each in self.optimizers]
+        self._steps = [
+            (each, optimizers.takes_closure(each), optimizers.searches(each)) for each in self.optimizers
+        ]
         self._own_groups = optimizers.takes_model(optimizer)
         self._first = 0 if self._follows_run or self.start is None else progress.exact_updates(self.start)
         last = progress.exact_updates(self._end)
@@ -116,7 +117,7 @@ class Component:
         for group, rate in zip(self._groups(), rates, strict=True):
             group["lr"] = rate
         self.lr_used = self._shown(rates)
-        for optimizer, closure, searches in zip(self.optimizers, self._closures, self._searches, strict=True):
+        for optimizer, closure, searches in self._steps:
             try:
                 if closure:
                     with_closure(optimizer, searches)
@@ -156,13 +157,9 @@ class Component:
         unchanged = own is not None and self._is_like(own)
         if not unchanged:
             self._start_over()
+        states = [each for part in saved.values() for each in part["optimizers"]]
         for optimizer in self.optimizers:
-            alike = [
-                each
-                for part in saved.values()
-                for each in part["optimizers"]
-                if each["kind"] == kind(optimizer)
-            ]
+            alike = [each for each in states if each["kind"] == kind(optimizer)]
             if not alike:
                 log.warning(
                     f"The optimizer of {self.name} is now {kind(optimizer)}, which starts with no state.",
@@ -189,9 +186,8 @@ class Component:
             done = max(0, self._progress.state.step - (self._first or 0))
         if own and self.schedule.first_epoch is None:
             self.schedule.first_epoch = own["rate"].get("first_epoch")
-        same_metric = own and own.get("recipe", self._recipe)[1].get("metric") == self._recipe[1].get(
-            "metric"
-        )
+        metric = self._recipe[1].get("metric")
+        same_metric = own and own.get("recipe", self._recipe)[1].get("metric") == metric
         self.schedule.seek(done, own["rate"]["scores"] if own and same_metric else [])
 
     def _is_like(self, saved: Mapping[str, Any]) -> bool:

@@ -75,10 +75,13 @@ def _layer_state(layer: Any, names: Mapping[int, str], covered: set[int]) -> dic
     }
 
 
+def _settings(optimizer: Optimizer) -> set[str]:
+    return _SCHEDULED.union(*(targets.inherited_parameters(type(layer)) for layer in layers(optimizer)))
+
+
 def _learned(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
     """The entries of a group that are state and not settings, such as a step size that is estimated."""
-    arguments = {name for layer in layers(optimizer) for name in targets.inherited_parameters(type(layer))}
-    names = group.keys() - _SCHEDULED - arguments
+    names = group.keys() - _settings(optimizer)
     defaults = _defaults(optimizer)
     return sorted(name for name in names if name not in defaults or repr(group[name]) != repr(defaults[name]))
 
@@ -133,11 +136,8 @@ def load_by_name(
 
 def roll_back(optimizer: Optimizer, names: Mapping[int, str], alike: list[Mapping[str, Any]]) -> None:
     """Forget all that was learned since `alike` was saved, and keep the settings that the schedule has reached."""
-    arguments = {name for layer in layers(optimizer) for name in targets.inherited_parameters(type(layer))}
-    kept = [
-        {key: group[key] for key in group.keys() & (_SCHEDULED | arguments)}
-        for group in optimizer.param_groups
-    ]
+    keys = _settings(optimizer)
+    kept = [{key: group[key] for key in group.keys() & keys} for group in optimizer.param_groups]
     known = {key for saved in alike for group in saved["groups"] for key in group}
     for group in optimizer.param_groups:
         for key in set(_learned(optimizer, group)) - known:

@@ -39,8 +39,8 @@ def claim_device(settings: Settings, ranks: Ranks, earlier: Sequence[Attempt]) -
         device.precision = kept_precision(device.kind, device.precision, earlier)
     gpu = str(torch.cuda.get_device_properties(device.torch).uuid) if device.kind == "cuda" else None
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
-    seats = ranks.gather(RankDevice(host, gpu, device.precision))
-    device.precision = agree(seats, nccl=ranks.size > 1 and "nccl" in dist.get_backend_config())
+    devices = ranks.gather(RankDevice(host, gpu, device.precision))
+    device.precision = agree(devices, nccl=ranks.size > 1 and "nccl" in dist.get_backend_config())
     return device
 
 
@@ -88,19 +88,19 @@ def kept_precision(kind: str, best: str, earlier: Sequence[Attempt]) -> str:
     return best
 
 
-def agree(seats: Sequence[RankDevice], *, nccl: bool) -> str:
+def agree(devices: Sequence[RankDevice], *, nccl: bool) -> str:
     """The precision that every rank can use."""
     first_on: dict[tuple[str, str | None], int] = {}
-    for rank, seat in enumerate(seats):
-        if (seat.gpu is None) != (seats[0].gpu is None):
+    for rank, each in enumerate(devices):
+        if (each.gpu is None) != (devices[0].gpu is None):
             raise InputError(
-                f"Only one of rank 0 on {seats[0].host} and rank {rank} on {seat.host} has a GPU. "
+                f"Only one of rank 0 on {devices[0].host} and rank {rank} on {each.host} has a GPU. "
                 "Give every rank one, or set device=cpu."
             )
-        first = first_on.setdefault((seat.host, seat.gpu), rank)
-        if nccl and seat.gpu is not None and first != rank:
+        first = first_on.setdefault((each.host, each.gpu), rank)
+        if nccl and each.gpu is not None and first != rank:
             raise InputError(
-                f"Ranks {first} and {rank} would share a GPU on {seat.host}, which NCCL does not allow. "
+                f"Ranks {first} and {rank} would share a GPU on {each.host}, which NCCL does not allow. "
                 "Start one rank for each GPU, or set device=cpu."
             )
-    return "fp16" if any(seat.precision == "fp16" for seat in seats) else seats[0].precision
+    return "fp16" if any(each.precision == "fp16" for each in devices) else devices[0].precision

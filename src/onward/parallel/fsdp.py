@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from onward.backend import compat
 from onward.backend.device import HALVES, Device
@@ -59,17 +60,16 @@ class FSDP(Strategy):
         self._scalars: dict[torch.dtype, list[nn.Parameter]] = {}
         self._used: set[int] = set()
         self._names: dict[int, str] = {}  # of the gathered parameters
-        self._device_mesh = _device_mesh(mesh, device)
+        sizes = {**({"replica": mesh.replicas} if mesh.replicas > 1 else {}), "shard": mesh.shards}
+        self._device_mesh = init_device_mesh(device.kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         if mesh.replicas > 1:
             log.info(f"The model has {mesh.replicas} replicas, each sharded over {mesh.shards} ranks.")
 
     def distribute(self, unit: nn.Module) -> None:
-        if unit is self.module:
-            self._shard_unit(unit)
-            self._finish_root()
-            return
         size = sum(each.numel() for each in [*unit.parameters(), *unit.buffers()])
-        if self.settings.memory.blocks or size >= _SMALLEST_SHARDED_BLOCK:
+        if unit is self.module:
+            self._shard_root()
+        elif self.settings.memory.blocks or size >= _SMALLEST_SHARDED_BLOCK:
             self._shard_unit(unit)
             self._lockstep.add(unit)
 
@@ -89,8 +89,9 @@ class FSDP(Strategy):
         else:
             self._shard(unit, list(whole))
 
-    def _finish_root(self) -> None:
+    def _shard_root(self) -> None:
         root = self.module
+        self._shard_unit(root)
         self._roots.append(root)
         if self._exact:
             exact = half_precision.Exact(list(self._exact), root.model)
@@ -140,10 +141,8 @@ class FSDP(Strategy):
         try:
             loss = super().forward(fetch, last=last)
         except RuntimeError as error:
-            if self.rounds_weights and (
-                cause := half_precision.describe_mismatch(error, self.device.precision)
-            ):
-                raise InputError(cause) from error
+            if self.rounds_weights:
+                half_precision.refuse_mismatch(error, self.device.precision)
             raise
         reached = [] if self._may_differ else [self._names.get(id(each), "") for each in leaves(loss)]
         self._lockstep.end(loss, sorted(filter(None, reached)))
@@ -211,14 +210,6 @@ def _check_groups(shards: int, ranks: int) -> None:
             f"strategy=hsdp cannot split {ranks} ranks into groups of {shards}. "
             f"Set memory.shard_ranks to {', '.join(some)} or {last}, or change the number of ranks."
         )
-
-
-def _device_mesh(mesh: Mesh, device: Device) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
-
-    if mesh.replicas == 1:
-        return init_device_mesh(device.kind, (mesh.shards,), mesh_dim_names=("shard",))
-    return init_device_mesh(device.kind, (mesh.replicas, mesh.shards), mesh_dim_names=("replica", "shard"))
 
 
 def _check_one_type(whole: Mapping[str, nn.Parameter]) -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from onward.backend import compat
+from onward.errors import InputError
 
 _AUTOCAST = (nn.Linear, nn.Bilinear, compat.Convolution, nn.MultiheadAttention)
 _NOT_AUTOCAST = (nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase)
@@ -109,15 +110,15 @@ class Exact(nn.Module):
         """Being called is enough."""
 
 
-def describe_mismatch(error: RuntimeError, precision: str) -> str | None:
-    """The cause and cure, if a forward pass failed on a weight that it found rounded."""
+def refuse_mismatch(error: RuntimeError, precision: str) -> None:
+    """If a forward pass has failed on a weight that it found rounded."""
     if type(error) is not RuntimeError or not _TYPE_MISMATCH.search(str(error)):
-        return None
+        return
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not Path(each.filename).is_relative_to(Path(torch.__file__).parent)]
     own = [each for each in own if each.filename != __file__]
-    return (
+    raise InputError(
         f"Under FSDP, a layer's weight that is read directly is in {precision}, and {Path(own[-1].filename).name}:"
         f"{own[-1].lineno} mixes types ({str(error).splitlines()[0]}). "
         "Call float() on the weight there, or use strategy=ddp."
-    )
+    ) from error

@@ -108,14 +108,14 @@ def _meet(patience: float) -> Ranks:
         return Ranks(*place)
     if place.size == 1:
         return Ranks()
-    meeting = Rendezvous(place, patience)
-    store = meeting.open_store()
+    rendezvous = Rendezvous(place, patience)
+    store = rendezvous.open_store()
     outcome: Future[Ranks] = Future()
     # In a thread, since gloo would wait as long for a connection as it may for an exchange.
     threading.Thread(target=_connect, args=(store, place, outcome), daemon=True).start()
-    if not wait([outcome], min(meeting.seconds, _TIMEOUT.total_seconds())).done:
+    if not wait([outcome], min(rendezvous.seconds, _TIMEOUT.total_seconds())).done:
         raise AbsentError(
-            f"The ranks met, but could not connect within {meeting.seconds:g}s over the interface "
+            f"The ranks met, but could not connect within {rendezvous.seconds:g}s over the interface "
             f"{os.environ.get('GLOO_SOCKET_IFNAME')}. Open the firewall between them, or set GLOO_SOCKET_IFNAME."
         )
     return outcome.result()

@@ -75,11 +75,11 @@ class Strategy(Protocol):
         return
 
     def for_ranks(self, ranks: Ranks, settings: Settings) -> "Strategy":
-        """The strategy for this attempt, with its `shards` set. It may be a simpler one."""
+        """The strategy for this attempt, with its `shards` set. `fsdp` returns `single` for one rank."""
         return self
 
     def setup(self, module: TaskModule, mesh: Mesh, device: Device, settings: Settings) -> None:
-        """At the start of each attempt, before the model is on its device."""
+        """At the start of each attempt, before the model, which is `module.model`, is on its device."""
         self.module = module
         self.mesh = mesh
         self.device = device
@@ -108,7 +108,7 @@ class Strategy(Protocol):
 
     @abstractmethod
     def exchange(self, parameters: Sequence[nn.Parameter]) -> Sequence[int]:
-        """Leave in each `grad` the gradient of all ranks together.
+        """Leave in each `grad` the sum of the ranks' gradients, or their mean if the strategy `averages`.
 
         Returns the indices of the parameters that this rank did not use. One that no rank used is not stepped.
         """
@@ -135,32 +135,16 @@ class Single(Strategy):
 
 def build(settings: Settings, ranks: int) -> Strategy:
     """The strategy that the settings name or hold, checked for that many ranks."""
-    given = _instantiate(Choice(of_strategy(settings.strategy), "strategy"))
-    members = [name for name in vars(Strategy) if not name.startswith("_")]
-    if missing := [name for name in members if not hasattr(given, name)]:
-        raise _incomplete(type(given).__name__, missing)
-    strategy: Strategy = given
+    choice = Choice(of_strategy(settings.strategy), "strategy")
+    targets.check_arguments(choice.target, choice.given, "strategy")
+    try:
+        strategy: Strategy = choice.target(**choice.arguments())
+    except (ValueError, TypeError) as error:
+        raise InputError(f"strategy cannot be built: {error}. Correct its class or its arguments.") from None
+    if missing := [name for name in vars(Strategy) if not (name.startswith("_") or hasattr(strategy, name))]:
+        raise InputError(f"The strategy lacks {abridge(missing, 3)}. Subclass onward.Strategy.")
     strategy.check(settings, ranks)
     return strategy
-
-
-def _instantiate(choice: Choice) -> Any:
-    target = choice.target
-    if missing := getattr(target, "__abstractmethods__", None):
-        raise _incomplete(target.__name__, sorted(missing))
-    targets.check_arguments(target, choice.given, "strategy")
-    try:
-        return target(**choice.arguments())
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"strategy refuses its settings: {error}. Correct the values under strategy."
-        ) from None
-
-
-def _incomplete(name: str, missing: list[str]) -> InputError:
-    return InputError(
-        f"The strategy {name} lacks {abridge(missing, 3)}. Subclass onward.Strategy, and write its exchange."
-    )
 
 
 def choose(settings: Settings, ranks: Ranks) -> Strategy:
