@@ -200,10 +200,7 @@ class CheckpointReader:
 
 def tokenizer_of(checkpoint: Checkpoint) -> str | None:
     text = checkpoint.text(layout.TOKENIZER)
-    if text is None or not upgrade.splits_by_tokens(text):
-        return text
-    checkpoint.verify([name for name in (layout.tree_file(0), layout.CONFIG) if name in checkpoint.files])
-    return upgrade.with_split(text, checkpoint)
+    return text and upgrade.tokenizer(text, checkpoint)
 
 
 def data_seed_of(checkpoint: Checkpoint) -> int | None:
@@ -215,5 +212,4 @@ def data_seed_of(checkpoint: Checkpoint) -> int | None:
     except (ValueError, FileNotFoundError):
         checkpoint.verify()  # names the damage
         raise
-    checkpoint.verify([layout.CONFIG])
     return upgrade.data_seed(checkpoint)

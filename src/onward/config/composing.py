@@ -9,11 +9,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import open_dict, read_write
 
-from onward.config import direction, fields, launcher, options, resolvers, trees, yaml_files
+from onward.config import direction, launcher, options, resolvers, trees, yaml_files
 from onward.config.hydra_adapter import Base, HydraAdapter
-from onward.config.options import stored_strategy
 from onward.config.overrides import OverrideParser, apply_overrides
-from onward.config.schema import Settings
 from onward.errors import InputError
 
 _PRIMARY = "onward"
@@ -77,7 +75,7 @@ class Composer:
         apply_overrides(
             config, [each for each in overrides if not self.is_for_hydra(each)], options.TARGET_GROUPS
         )
-        config = _with_defaults(config)
+        config = trees.with_defaults(config)
         if _has_only_metric(overrides) and direction.describe_doubtful_mode(
             str(config["eval"]["metric"]), config["eval"]["mode"]
         ):
@@ -120,7 +118,7 @@ class Composer:
         apply_overrides(
             config, [each for each in overrides if not self.is_for_hydra(each)], ("optimizer", "scheduler")
         )
-        config = _with_defaults(config)
+        config = trees.with_defaults(config)
         if _has_only_metric(overrides) and config["eval"]["metric"] != stored.config["eval"]["metric"]:
             config["eval"]["mode"] = None
         return _resolved(config)
@@ -129,15 +127,6 @@ class Composer:
 def _has_only_metric(overrides: Sequence[Override]) -> bool:
     """Whether `eval.metric` was typed, and `eval.mode` was not."""
     return {each.key_or_group for each in overrides} & {"eval", "eval.metric", "eval.mode"} == {"eval.metric"}
-
-
-def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A key or a section that is deleted, or left empty, has its default."""
-    defaults = fields.defaults(Settings)
-    emptied = [key for key, value in defaults.items() if isinstance(value, dict) or key == "optimizer"]
-    return trees.merge(
-        defaults, {key: value for key, value in config.items() if value is not None or key not in emptied}
-    )
 
 
 def _drop_replaced_arguments(base: Base) -> None:
@@ -166,7 +155,7 @@ def _resolved(config: dict[str, Any]) -> Composed:
             option = component.get(group) if isinstance(component, dict) else None
             if isinstance(option, str) and "${" not in option:
                 component[group] = options.expand(group, option, config[group], f"components.{name}.{group}")
-    config["strategy"] = stored_strategy(config["strategy"])
+    config["strategy"] = options.stored_strategy(config["strategy"])
     references = {
         key: value
         for key, value in flat.items()

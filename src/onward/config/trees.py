@@ -103,8 +103,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with the default of each setting that it lacks, such as one that is newer than a run."""
-    return merge(fields.defaults(Settings), config)
+    """`config` with the default of each setting that it lacks, and of each section that it leaves empty."""
+    defaults = fields.defaults(Settings)
+    sections = [key for key, value in defaults.items() if isinstance(value, dict) or key == "optimizer"]
+    return merge(
+        defaults, {key: value for key, value in config.items() if value is not None or key not in sections}
+    )
 
 
 def escape(node: Any) -> Any:

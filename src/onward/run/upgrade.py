@@ -50,6 +50,7 @@ class Checkpoint(Protocol):
     def has_only_weights(self) -> bool: ...
     def config(self) -> Config: ...
     def tree(self) -> Any: ...
+    def verify(self, names: list[str]) -> None: ...
 
 
 def translate(stored: Mapping[str, Any], folder: Path) -> Config:
@@ -175,20 +176,19 @@ def launch_overrides(record: Record) -> list[str]:
 
 def data_seed(checkpoint: Checkpoint) -> int | None:
     """Of a checkpoint whose tree does not have it. None if a script built the data."""
-    seed: int | None = fields.check(
-        "data_seed", resolvers.resolve(checkpoint.config(), "data_seed"), int | None
-    )
-    return seed
+    checkpoint.verify(["config.yaml"])
+    seed = resolvers.resolve(checkpoint.config(), "data_seed")
+    return None if seed is None else int(fields.check("seed", seed, int))
 
 
-def splits_by_tokens(tokenizer: str) -> bool:
-    """Whether a saved tokenizer is for chats and lacks the `split` that follows. It is too large to parse for that."""
-    return tokenizer.endswith('"chat": true}')
-
-
-def with_split(tokenizer: str, checkpoint: Checkpoint) -> str:
-    """Such a tokenizer, with all that decided its run's split: the templates, the day and the settings."""
-    saved = json.loads(tokenizer)
+def tokenizer(text: str, checkpoint: Checkpoint) -> str:
+    """A saved one. For chats that were split by their tokens, it gains all that decided the split."""
+    if not text.endswith(
+        '"chat": true}'
+    ):  # today's `split` follows that key, and it is too large to parse for it
+        return text
+    checkpoint.verify([name for name in ("state.rank0.json", "config.yaml") if name in checkpoint.files])
+    saved = json.loads(text)
     data = _data(checkpoint)
     split = resolvers.resolve({key: data[key] for key in ("context", "pack", "val_fraction") if key in data})
     if data.get("val_path") is not None:

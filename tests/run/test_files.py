@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 from pathlib import Path
@@ -93,3 +94,28 @@ def test_a_link_is_replaced_and_what_it_names_is_kept():
     Path("out").symlink_to("mine")
     write("out", "new")
     assert (Path("mine").read_text(), Path("out").read_text()) == ("old", "new")
+
+
+def test_a_write_that_fails_leaves_the_old_content_and_no_draft(tmp_path):
+    def write(draft):
+        (draft / "inner").mkdir(parents=True)
+        raise ZeroDivisionError
+
+    (tmp_path / "folder").mkdir()
+    files.write_atomically(path := tmp_path / "folder/note", "old")
+    with pytest.raises(ZeroDivisionError):
+        files.replace(path, write)
+    assert os.listdir(path.parent) == ["note"] and path.read_text() == "old"
+
+
+def test_after_a_passing_fault_a_folder_is_written_from_scratch(tmp_path):
+    names = ["whole", "half"]
+
+    def write(draft):
+        draft.mkdir()
+        (draft / names.pop()).touch()
+        if names:
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    files.replace(tmp_path / "made", write)
+    assert os.listdir(tmp_path / "made") == ["whole"]
