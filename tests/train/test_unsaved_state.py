@@ -25,7 +25,7 @@ from support.training import fit, interrupt, net
 # A class stands for all its attributes.
 REASONS = {
     "of one attempt, and not of the run": """
-        Attempt Engine.checkpoint Validator.sanity_check LoopState.updates RunSettings.dir
+        Attempt Engine.checkpoint LoopState.updates RunSettings.dir
         Trainer._given Trainer._identity
         Split.watch_for_repeats Checkpointer._reader Checkpointer._writer
         Checkpointer._texts Checkpointer.saved_step

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
@@ -43,16 +43,6 @@ def reuse_threads(run: Run, ranks: int) -> None:
             f"Using {record.threads} thread(s), as the first attempt did: the count changes the rounding."
         )
         torch.set_num_threads(record.threads or 1)
-
-
-class RunSummary(NamedTuple):
-    """The fields of the run's record that change as it trains."""
-
-    total_steps: int | None
-    best: dict[str, Any] | None
-    last: float | None
-    stop_reason: str | None
-    events: dict[str, int]
 
 
 class Attempt:
@@ -156,16 +146,17 @@ class Attempt:
     def begin(
         self,
         counters: State,
-        summary: Callable[[], RunSummary],
+        note_progress: Callable[[records.Record], None],
         device: Device,
         collect_save: Callable[[], None],
     ) -> None:
         """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running.
 
-        `collect_save` is called after a failure, to keep the save in flight.
+        `note_progress` fills in what training changes of the record. `collect_save` is called after a failure,
+        to keep the save in flight.
         """
         self._counters = counters
-        self._summary = summary
+        self._note_progress = note_progress
         self._time_before = counters.time
         self.id = self.ranks.on_first(lambda: self._begin_writing(device))
         self.watchdog.began(self.id)
@@ -209,13 +200,8 @@ class Attempt:
             self._mirror = Mirror(self.run, self._packager)
 
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
-        summary = self._summary()
-        record.total_steps = summary.total_steps
-        record.best = summary.best
-        record.last = summary.last
-        record.stop_reason = summary.stop_reason
+        self._note_progress(record)
         record.warning = self.warning
-        record.events = summary.events
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 
@@ -261,10 +247,12 @@ class Attempt:
     def end(self, outcome: records.Status, signal: int | None = None) -> None:
         self._end(lambda held: held.end(outcome, signal))
 
-    def end_at_rung(self, score: float | None, metrics: dict[str, float]) -> None:
+    def end_at_rung(
+        self, score: float | None, metrics: dict[str, float], best: dict[str, Any] | None
+    ) -> None:
         def arrive(held: writer.Writer) -> None:
             files.sync(self.run.journal)
-            held.arrive(self._counters.step, score, metrics, self._summary().best)
+            held.arrive(self._counters.step, score, metrics, best)
 
         self._end(arrive)
 

@@ -35,7 +35,7 @@ def end(engine: Engine, loop: Loop, outcome: Outcome) -> int:
     elif logged is not None:
         engine.hooks.call_and_record("on_pause", 0)
         log.info(f"Paused at step {step}, to be compared with the other runs of the search.")
-        attempt.end_at_rung(engine.best.at(step), logged)
+        attempt.end_at_rung(engine.best.at(step), logged, engine.best.best())
     else:
         engine.hooks.call_and_record("after_fit")
         attempt.warning = _describe_finish(engine, str(attempt.run))

@@ -10,8 +10,7 @@ from onward.train.coordinator import Coordinator, LoopState, Outcome
 from onward.train.hook_runner import HookRunner
 from onward.train.recovery.bad_batches import BadBatchHandler
 from onward.train.saver import Saver
-from onward.train.steps.train import TrainStep
-from onward.train.steps.update import NonFiniteError
+from onward.train.steps.train import NonFiniteError, TrainStep
 from onward.train.validation import Validator
 
 

@@ -17,6 +17,7 @@ from onward.data.splits import choose_splits
 from onward.errors import InputError
 from onward.metrics import console
 from onward.run import upgrade
+from onward.run.record import Record
 from onward.train import summary
 from onward.train.attempt import Attempt
 from onward.train.loop import Loop
@@ -52,7 +53,8 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     if engine.strategy.rounds_weights:
         attempt.note_rounded_weights()
 
-    attempt.begin(progress.state, engine.summary, engine.device, engine.checkpointer.collect_after_failure)
+    note_progress = partial(_note_progress, engine)
+    attempt.begin(progress.state, note_progress, engine.device, engine.checkpointer.collect_after_failure)
     engine.recorder.journal = attempt.journal
     engine.recorder.skip_repeated_opening()
     engine.sizes.attach(run)
@@ -80,6 +82,15 @@ def require_same_data(engine: Engine) -> None:
         engine.changes.append("data")
     else:
         engine.checkpointer.require_same_data()
+
+
+def _note_progress(engine: Engine, record: Record) -> None:
+    total = engine.progress.updates(engine.progress.duration)
+    record.total_steps = int(total) if total < float("inf") else None
+    record.best = engine.best.best()
+    record.last = engine.best.last()
+    record.stop_reason = engine.loop_state.stop_reason
+    record.events = dict(engine.events.counts)
 
 
 def _initialise(engine: Engine, tokenizer: str | None) -> None:

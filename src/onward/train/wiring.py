@@ -33,23 +33,19 @@ from onward.parallel.mesh import Mesh
 from onward.run.checkpoints import Checkpoint
 from onward.run.events import EventLog
 from onward.tracking.mlflow import calls
-from onward.train.attempt import Attempt, RunSummary
+from onward.train.attempt import Attempt
 from onward.train.coordinator import Coordinator, LoopState, garbage_collected_together
 from onward.train.hook_runner import HookRunner
 from onward.train.loop import Loop
-from onward.train.recovery.bad_batches import BadBatchHandler
+from onward.train.recovery.bad_batches import BadBatchHandler, Rewind
 from onward.train.recovery.policy import SpikePolicy
-from onward.train.recovery.rewind import Rewind
 from onward.train.saver import Saver
 from onward.train.scoring import Results
-from onward.train.steps.backward import Backward
+from onward.train.steps.backward import Backward, LossScale
 from onward.train.steps.evaluate import EvalStep
-from onward.train.steps.gradients import LossScale
 from onward.train.steps.memory import MicroBatchSizes
-from onward.train.steps.sanity_check import SanityCheck
 from onward.train.steps.task_runner import TaskRunner
-from onward.train.steps.train import TrainStep
-from onward.train.steps.update import Update
+from onward.train.steps.train import TrainStep, Update
 from onward.train.validation import Validator
 
 # At any other event a hook may change the dataset for the very next batch.
@@ -199,14 +195,6 @@ class Engine:
         """Whether anything in that section of the config differs from the checkpoint's."""
         return any(f"{key}.".startswith(f"{section}.") for key in self.changes)
 
-    def summary(self) -> RunSummary:
-        total = self.progress.updates(self.progress.duration)
-        steps = int(total) if total < float("inf") else None
-        best = self.best
-        return RunSummary(
-            steps, best.best(), best.last(), self.loop_state.stop_reason, dict(self.events.counts)
-        )
-
 
 def build_loop(engine: Engine, attempt: Attempt) -> Loop:
     """The objects that only training needs, once the engine is where the run stands."""
@@ -237,7 +225,6 @@ def build_loop(engine: Engine, attempt: Attempt) -> Loop:
     )
     validator = Validator(
         step=engine.eval_step,
-        sanity_check=_sanity_check(engine),
         progress=progress,
         best=engine.best,
         components=engine.components,
@@ -245,6 +232,7 @@ def build_loop(engine: Engine, attempt: Attempt) -> Loop:
         console=engine.console,
         saver=saver,
         attempt=attempt,
+        settings_changed=bool(trees.keys_affecting_training(engine.changes)),
     )
     return Loop(state, progress, step, recovery, hooks, engine.logger, validator, saver, coordinator, attempt)
 
@@ -271,20 +259,4 @@ def _train_step(engine: Engine, attempt: Attempt, coordinator: Coordinator) -> T
         # Workers read ahead anyway.
         reads_ahead=engine.device.is_async and bool(engine.settings.workers or events <= _RARE_EVENTS),
         watched=bool(events),
-    )
-
-
-def _sanity_check(engine: Engine) -> SanityCheck | None:
-    """None where an evaluation under these settings has already passed."""
-    settings = engine.settings
-    tried = engine.best.evaluated_step is not None and not trees.keys_affecting_training(engine.changes)
-    if tried or not (settings.eval.check and engine.eval_step.splits) or settings.eval.at_start:
-        return None
-    alone_on_cpu = engine.device.kind == "cpu" and engine.mesh.ranks.size == 1
-    return SanityCheck(
-        eval_step=engine.eval_step,
-        metric=settings.eval.metric,
-        may_fork=alone_on_cpu and not (settings.compile or engine.sizes.auto),
-        users_events=engine.hooks.users_events(),
-        recorder=engine.recorder,
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onward import Data, Hook, InputError, Loss
-from onward.train.steps import sanity_check
+from onward.train.validation import SanityCheck
 from support import assert_same, curves, record, saved_steps
 from support.project import mine
 from support.training import Calls, fit, net
@@ -17,9 +17,7 @@ LATE = {"duration": 1000, "eval": {"every": 500}}
 @pytest.fixture(params=["in a fork", "in the process"])
 def _either_way(request, monkeypatch):
     if request.param == "in the process":  # as on a GPU
-        monkeypatch.setattr(
-            sanity_check.SanityCheck, "may_fork", property(lambda _: False, lambda *_: None), False
-        )
+        monkeypatch.setattr(SanityCheck, "may_fork", property(lambda _: False, lambda *_: None), False)
 
 
 def fails_in_evaluation(model, batch):
