@@ -75,7 +75,7 @@ def ui(arguments: Namespace) -> int:
         log.info(f"That server has a UI of its own: open {shown.replace('***@', '').rstrip('/')}{page}")
         return int(syncing.failed or with_models.failed)
     port = mlflow_ui.free_port(arguments.port)
-    with mlflow_ui.serving(uri, port) as served:
+    with mlflow_ui.serving(uri, port) as check_server:
         log.info(
             f"The MLflow UI is at http://{mlflow_ui.HOST}:{port}/{mlflow_ui.first_page(newest, uri)} (Ctrl-C ends it)."
         )
@@ -85,7 +85,7 @@ def ui(arguments: Namespace) -> int:
             waiting = waiting or [run for synced in done.values() for run in synced]
             with_models.update(_for_a_while(waiting))
             time.sleep(_SYNC_SECONDS)
-            served.check()
+            check_server()
             done = syncing.update(filter(_is_there_to_stay, find_runs(arguments.path or default_root())))
 
 

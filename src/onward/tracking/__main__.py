@@ -9,7 +9,6 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -111,22 +110,22 @@ class Follower:
         return False
 
     def _try_pass(self, *, final: bool) -> bool:
+        def once() -> None:
+            try:
+                self._pass(final)
+            except Exception as error:
+                self._report(error)
+                self._copier = None  # the next pass starts afresh
+                raise
+
         try:
-            despite_disk(partial(self._pass, final))
-        except Exception:  # whatever the tracker does, the pass has reported it
+            despite_disk(once)
+        except Exception:  # whatever the tracker does, it has been reported
             return False
         return True
 
     def _pass(self, final: bool) -> None:
-        try:
-            self._copier = self._copier or self._connect()
-            self._update(self._copier, final)
-        except Exception as error:
-            self._report(error)
-            self._copier = None  # the next pass starts afresh
-            raise
-
-    def _update(self, copier: Copier, final: bool) -> None:
+        copier = self._copier = self._copier or self._connect()
         if (run := copier.update(self._status(final))) is None:
             return
         if self._upload and (final or self._upload.done()):

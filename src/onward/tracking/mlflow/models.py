@@ -16,6 +16,7 @@ from typing import Any
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from onward.checkpoint import result
 from onward.run.checkpoints import Checkpoint, DamagedError
@@ -53,7 +54,8 @@ def update(
     if "model" not in run.config:
         return store.set_tags(run_id, {_WEIGHTS: stamp, TAG: "none: only its script can build the model"})
     try:
-        found = store.models_of(target)
+        query = f"source_run_id = '{run_id}'"
+        found = store.read(store.client.search_logged_models, [target.info.experiment_id], query)
     except MlflowException as error:
         if error.error_code not in ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED", "FEATURE_DISABLED"):
             raise
@@ -61,7 +63,7 @@ def update(
     model = next((each for each in found if each.tags.get(_WEIGHTS) == stamp), None)
     if done and model is None and tags.get(TAG, "").startswith("models:"):
         return  # someone has deleted it
-    if model is None or model.status != "READY" or not store.has_files(model):
+    if model is None or model.status != "READY" or not _has_files(store, model):
         with tempfile.TemporaryDirectory() as scratch:
             with store.activity.working():
                 answer = _package(tuple(packager), run.directory, Path(scratch))
@@ -76,15 +78,36 @@ def update(
                 log.warning(warning)
             name = re.sub(r"[^\w-]", "-", f"{run.name[-200:]}-step_{best.step}")
             own = {_WEIGHTS: stamp, "mlflow.user": description.owner(run.path), "onward.step": str(best.step)}
-            model = model or store.create_model(target, name, own, description.params(run))
+            create = store.client.create_logged_model  # tried once, since after a failure the model may exist
+            model = model or create(target.info.experiment_id, name, run_id, own, description.params(run))
             _upload(store, model, Path(scratch), answer, best.path)
     elif done:
         return
     _link(store, run_id, model, best)
     for older in found:
-        if older.model_id != model.model_id and _WEIGHTS in older.tags and not store.is_registered(older):
+        if older.model_id != model.model_id and _WEIGHTS in older.tags and not _is_registered(store, older):
             store.write(store.client.delete_logged_model, older.model_id)
     store.set_tags(run_id, {_WEIGHTS: stamp, TAG: f"models:/{model.model_id}"})
+
+
+def _has_files(store: Store, model: LoggedModel) -> bool:
+    repository = get_artifact_repository(model.artifact_location, tracking_uri=store.uri)
+    return "MLmodel" in [each.path for each in store.read(repository.list_artifacts)]
+
+
+def _is_registered(store: Store, model: LoggedModel) -> bool:
+    """True also if the registry cannot be asked."""
+    if "mlflow.modelVersions" in model.tags:
+        return True
+    queries = f"source_path LIKE '%{model.model_id}%'", f"run_id = '{model.source_run_id}'"
+    try:
+        versions = [
+            each for query in queries for each in store.read(store.client.search_model_versions, query)
+        ]
+    except MlflowException:
+        return True
+    sources = [f"{each.source} {each.model_id}" for each in versions]
+    return any(model.model_id in source or "runs:/" in source for source in sources)
 
 
 @cache

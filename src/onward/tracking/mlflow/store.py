@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, LoggedModel, Metric, Param, RunTag, ViewType
+from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -72,7 +72,7 @@ class Store:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
         found: list[Experiment] = []
         while not found or found[-1].lifecycle_stage != "active":
-            if (next_one := self._read(self.client.get_experiment_by_name, _nth(name, found))) is None:
+            if (next_one := self.read(self.client.get_experiment_by_name, _nth(name, found))) is None:
                 break
             found.append(next_one)
         return found
@@ -92,7 +92,7 @@ class Store:
 
     def get(self, run_id: str) -> MlflowRun | None:
         try:
-            return self._read(self.client.get_run, run_id)
+            return self.read(self.client.get_run, run_id)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
@@ -105,9 +105,9 @@ class Store:
         query = f"tags.`{tag}` = '{names.key(identity)}'"  # a key has no quotes
         order = ["attributes.start_time ASC"]
         search = partial(self.client.search_runs, experiments, query, ViewType.ALL, order_by=order)
-        pages = [self._read(search)]
+        pages = [self.read(search)]
         while pages[-1].token:
-            pages.append(self._read(search, page_token=pages[-1].token))
+            pages.append(self.read(search, page_token=pages[-1].token))
         return [run for page in pages for run in page]
 
     def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
@@ -162,21 +162,6 @@ class Store:
             else:
                 self.set_tags(run_id, {key: text})
 
-    def delete_tag(self, run_id: str, key: str) -> None:
-        self.write(self.client.delete_tag, run_id, key)
-
-    def models_of(self, run: MlflowRun) -> list[LoggedModel]:
-        query = f"source_run_id = '{run.info.run_id}'"
-        return list(self._read(self.client.search_logged_models, [run.info.experiment_id], query))
-
-    def create_model(
-        self, run: MlflowRun, name: str, tags: dict[str, str], params: dict[str, str]
-    ) -> LoggedModel:
-        """Tried once, as `create` is."""
-        created = self.client.create_logged_model(run.info.experiment_id, name, run.info.run_id, tags, params)
-        self.activity.stored()
-        return created
-
     def upload(self, location: str, file: Path, folder: str, source: Path) -> None:
         """Into an artifact `location`. Beside a SQLite file, it is no more readable than its `source`."""
         repository = get_artifact_repository(location, tracking_uri=self.uri)
@@ -184,47 +169,25 @@ class Store:
         if self._artifact_location and isinstance(repository, LocalArtifactRepository):
             files.keep_private(source, Path(repository.artifact_dir, folder, file.name))
 
-    def has_files(self, model: LoggedModel) -> bool:
-        repository = get_artifact_repository(model.artifact_location, tracking_uri=self.uri)
-        return "MLmodel" in [each.path for each in self._read(repository.list_artifacts)]
+    def read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Rides out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
+        started = time.monotonic()
 
-    def is_registered(self, model: LoggedModel) -> bool:
-        """True also if the registry cannot be asked."""
-        if "mlflow.modelVersions" in model.tags:
-            return True
-        try:
-            versions = self._read(self.client.search_model_versions, f"source_path LIKE '%{model.model_id}%'")
-            versions += self._read(self.client.search_model_versions, f"run_id = '{model.source_run_id}'")
-        except MlflowException:
-            return True
-        return any(
-            model.model_id in f"{each.source} {each.model_id}" or "runs:/" in str(each.source)
-            for each in versions
-        )
+        def may_pass(error: Exception) -> bool:
+            if not isinstance(error, MlflowException) or time.monotonic() - started > 2:
+                return False
+            status: int = error.get_http_status_code()
+            return status >= 500 or status == 429
 
-    def _read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        result = _retried(call, *args, **kwargs)
+        result = retry(partial(call, *args, **kwargs), may_pass, (0.05, 0.2, 0.5))
         self.activity.prepared()
         return result
 
     def write(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        result = _retried(call, *args, **kwargs)
+        result = self.read(call, *args, **kwargs)
         self.activity.stored()
         return result
 
 
 def _nth(name: str, earlier: list[Experiment]) -> str:
     return f"{name} ({len(earlier) + 1})" if earlier else name
-
-
-def _retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Ride out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
-    started = time.monotonic()
-
-    def may_pass(error: Exception) -> bool:
-        if not isinstance(error, MlflowException) or time.monotonic() - started > 2:
-            return False
-        status: int = error.get_http_status_code()
-        return status >= 500 or status == 429
-
-    return retry(lambda: call(*args, **kwargs), may_pass, (0.05, 0.2, 0.5))

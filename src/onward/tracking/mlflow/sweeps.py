@@ -141,7 +141,7 @@ def _tag_ranks(groups: list[Group], store: Store, parent: MlflowRun) -> None:
         own = {} if "onward.superseded" in tags else wanted.get(tags.get("onward.id", ""), {})
         store.set_tags(child.info.run_id, {key: tag for key, tag in own.items() if tags.get(key) != tag})
         for key in {RANK, MEAN} & (tags.keys() - own.keys()):
-            store.delete_tag(child.info.run_id, key)
+            store.write(store.client.delete_tag, child.info.run_id, key)
 
 
 def _note(groups: list[Group], metric: str, config: dict[str, Any]) -> str:

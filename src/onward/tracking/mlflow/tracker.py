@@ -89,7 +89,7 @@ class MlflowTracker:
             return self.rewind(run, -1)
         self._set_tags({_CURSOR: copy.cursor, _EXPERIMENT: chosen})
         for key in {_VISIBLE_CURSOR, _VISIBLE_EXPERIMENT} & self._tags.keys():
-            self._store.delete_tag(self._id, key)
+            self._store.write(self._store.client.delete_tag, self._id, key)
         return copy
 
     def _create(self, run: TrackedRun, cursor: Cursor) -> Copy:

@@ -8,9 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,22 +52,9 @@ def free_port(wanted: int | None) -> int:
         return int(probe.getsockname()[1])
 
 
-@dataclass
-class Server:
-    """The UI's process, and the file that its output goes to."""
-
-    process: "subprocess.Popen[bytes]"
-    output: Path
-
-    def check(self) -> None:
-        if self.process.poll() is not None:
-            lines = self.output.read_text(errors="replace").strip().splitlines()
-            raise RunError(f"The MLflow UI has stopped: {conceal(' '.join(lines[-3:]), {})}")
-
-
 @contextmanager
-def serving(uri: str, port: int) -> Iterator[Server]:
-    """Entered once the server answers."""
+def serving(uri: str, port: int) -> Iterator[Callable[[], None]]:
+    """Entered once the server answers. Gives a function that raises if it has stopped."""
     file = uris.sqlite_file(uri)
     artifacts = (file.parent if file else Path.cwd()) / "mlartifacts"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
@@ -82,7 +68,13 @@ def serving(uri: str, port: int) -> Iterator[Server]:
     }
     # An empty working directory, so that no file of the user's is imported in place of a library.
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("wb") as output:
-        process = None
+        process: subprocess.Popen[bytes] | None = None
+
+        def check() -> None:
+            if process is not None and process.poll() is not None:
+                lines = Path(output.name).read_text(errors="replace").strip().splitlines()
+                raise RunError(f"The MLflow UI has stopped: {conceal(' '.join(lines[-3:]), {})}")
+
         try:
             # Deaf to Ctrl-C, or its first process would die and leave the others without a trail to them.
             with signals.blocked():
@@ -94,11 +86,10 @@ def serving(uri: str, port: int) -> Iterator[Server]:
                     stdout=output,
                     stderr=output,
                 )
-            server = Server(process, Path(output.name))
             while not _answers(port):
-                server.check()
+                check()
                 time.sleep(0.2)
-            yield server
+            yield check
         finally:
             if process is not None and process.poll() is None:
                 with signals.blocked():
