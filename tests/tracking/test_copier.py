@@ -65,7 +65,7 @@ def test_an_override_that_undoes_mirrored_steps_takes_them_back(tracked, live):
     job = tracked.trainee().start().train(1, 8)
     update = follow(job.run, tracked.name) if live else lambda: tracked.sync(job.run)
     update()
-    job.end("lost").run.change_config({**job.run.config(), "lr": 0.5})
+    job.end("lost").run.change_config({**job.run.stored_config(), "lr": 0.5})
     job.start(5, rewrite=True).train(6, 7, 2.0).end()
     update()
     update()

@@ -156,7 +156,7 @@ def test_a_tracker_that_fails_costs_a_line_and_leaves_mlflow_whole(
     assert store.of(job.run).info.status == "FINISHED" and len(store.curve(job.run)) == 3
     mirror.advise([job.run], job.run)
     assert said[1].startswith("toy.Folder is behind 1 of these runs") and said[1].endswith(cause)
-    job.run.change_config({**job.run.config(), "mirrors": [toy]})
+    job.run.change_config({**job.run.stored_config(), "mirrors": [toy]})
     assert sync(job.run, to="toy.Folder")
     mirror.advise([job.run], job.run)
     assert len(said) == 2 and len(toy_tracker.curve(project / "toy", job.run)) == 3

@@ -93,7 +93,7 @@ def test_media_config_and_logs_are_uploaded_and_follow_their_files(trainee, stor
         (job.run.path / name).parent.mkdir(parents=True, exist_ok=True)
         (job.run.path / name).write_text("words")
     sync(job.run)
-    job.end("paused").run.change_config({**job.run.config(), "lr": 0.2})
+    job.end("paused").run.change_config({**job.run.stored_config(), "lr": 0.2})
     sync(job.start().end().run)
     config, log, odd, text = store.artifacts(job.run)
     assert (config, log, text) == ("config.yaml", "logs/rank_0.log", "media/text/step_00000010.txt")

@@ -30,7 +30,7 @@ def test_names_and_values_that_mlflow_refuses_are_stored_without_collision(train
 def test_a_param_that_changes_on_resume_keeps_every_value(trainee, store, sync):
     job = trainee()
     for lr in (0.1, 0.2, 0.2, 0.1):
-        job.run.change_config({**job.run.config(), "lr": lr})
+        job.run.change_config({**job.run.stored_config(), "lr": lr})
         assert sync(job.start().end("paused").run)
     assert store.of(job.run).data.params == {"run.name": "toy", "lr": "0.1", "lr.v2": "0.2", "lr.v3": "0.1"}
 
@@ -92,7 +92,7 @@ def test_a_run_follows_a_changed_experiment_setting_but_not_a_rename(trainee, st
     store.client.rename_experiment(store.of(job.run).info.experiment_id, "renamed")
     sync(job.run)
     assert len(store.runs()) == 1
-    job.run.change_config({**job.run.config(), "mlflow": {"experiment": "next"}})
+    job.run.change_config({**job.run.stored_config(), "mlflow": {"experiment": "next"}})
     sync(job.run)
     assert store.client.get_experiment(store.of(job.run).info.experiment_id).name == "next"
     assert store.curve(job.run) == [(1, 1.0), (2, 2.0)]
@@ -176,7 +176,7 @@ def test_the_best_score_sorts_as_status_does_and_has_the_same_curve_after_a_kill
 def test_the_name_tells_the_status_and_a_tag_the_current_rate_until_someone_renames_it(trainee, store, sync):
     job = trainee().start().end("paused")
     assert sync(job.run) and store.of(job.run).info.run_name == "[paused] run_0"
-    job.run.change_config({**job.run.config(), "lr": 0.05})
+    job.run.change_config({**job.run.stored_config(), "lr": 0.05})
     assert sync(job.start().end().run)
     (found,) = store.runs("tags.lr = '0.05'")
     assert found.info.run_name == "run_0"

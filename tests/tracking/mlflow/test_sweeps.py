@@ -68,6 +68,7 @@ def test_the_table_has_the_status_of_a_killed_run_and_of_one_at_a_rung(project, 
 def test_a_run_is_named_and_tagged_by_the_option_that_was_typed(project, store, sync):
     sweep = ended_sweep(project / "sweep_0", {0.1: [1.0], 0.2: [2.0]})
     options = {"run_0": {"experiment": "slow"}, "run_1": {"experiment": "fast"}}
+    sweep.update(swept={})  # as it is before a launch has noted its runs
     varying.note(sweep, Axes(options=options, followers=["lr"]))
     assert sync(*runs_of(sweep))
     (found,) = store.runs("tags.experiment = 'fast'")
@@ -81,7 +82,7 @@ def test_a_run_that_is_synced_while_queued_and_then_superseded_keeps_its_own_set
     old_id = job.run.read().mlflow_run_id
     with job.run.editing() as record:
         record.status = "queued"
-    job.run.change_config({**job.run.config(), "lr": 0.5})
+    job.run.change_config({**job.run.stored_config(), "lr": 0.5})
     assert sync(job.run)
     assert b"lr: 0.1" in store.artifact(job.run, "config.yaml")
     assert sync(job.start(5, rewrite=True).train(6, 10, 2.0).end().run)
