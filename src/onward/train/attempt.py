@@ -11,7 +11,6 @@ import psutil
 import torch
 from torch import nn
 
-from onward.backend.device import Device
 from onward.checkpoint import verifying
 from onward.checkpoint.compile_cache import CompileCache
 from onward.config import trees, yaml_files
@@ -69,7 +68,6 @@ class Attempt:
         self.journal: Journal | None = None
         self._warned_short_grace_period = False
         self._collect_save: Callable[[], None] | None = None
-        self._note_of_change: str | None = None
         self.warning: str | None = None  # of the finished run
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
@@ -90,6 +88,10 @@ class Attempt:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         reuse_threads(run, ranks.size)
         self.watchdog.progressed()
+        earlier = ranks.on_first(lambda: run.read().attempts if self.checkpoint else [])
+        self.device = allocation.claim_device(settings, ranks, earlier)
+        self.compile_cache = CompileCache(run.compile_cache, self.device.name, ranks, cleanup)
+        self.compile_cache.restore()
 
     def next_rung(self) -> Span | None:
         """Where a search makes this attempt stop."""
@@ -112,13 +114,6 @@ class Attempt:
 
         return self.ranks.on_first(read)
 
-    def claim_device(self) -> Device:
-        earlier = self.ranks.on_first(lambda: self.run.read().attempts if self.checkpoint else [])
-        device = allocation.claim_device(self.settings, self.ranks, earlier)
-        self.compile_cache = CompileCache(self.run.compile_cache, device.name, self.ranks, self._cleanup)
-        self.compile_cache.restore()
-        return device
-
     def _take_over(self, verify: Verifier) -> tuple[Checkpoint | None, str]:
         self._writer = writer.Writer(self.run)
         self._cleanup.callback(self._release, self._writer)
@@ -135,48 +130,44 @@ class Attempt:
         if self._mirror is not None:
             self._mirror.finish()
 
-    def note_rounded_weights(self) -> None:
-        """For a run whose weights FSDP gathers in half precision."""
-        if self._writer is None or self.checkpoint is None or "precision" in self.changes:
-            return
-        self._note_of_change = upgrade.describe_rounded_weights(self.checkpoint, self.run.read())
-        if self._note_of_change:
-            log.warning(self._note_of_change, extra={"kept": True})
-
     def begin(
         self,
         counters: State,
         note_progress: Callable[[records.Record], None],
-        device: Device,
         collect_save: Callable[[], None],
+        rounds_weights: bool,
     ) -> None:
         """Nothing is left to refuse: cut the run back to its checkpoint, and say that it is running.
 
         `note_progress` fills in what training changes of the record. `collect_save` is called after a failure,
-        to keep the save in flight.
+        to keep the save in flight. `rounds_weights`: the strategy gathers some in half precision.
         """
         self._counters = counters
         self._note_progress = note_progress
         self._time_before = counters.time
-        self.id = self.ranks.on_first(lambda: self._begin_writing(device))
+        self.id = self.ranks.on_first(lambda: self._begin_writing(rounds_weights))
         self.watchdog.began(self.id)
         self._collect_save = collect_save
         self.stopwatch.restart()
 
-    def _begin_writing(self, device: Device) -> str:
+    def _begin_writing(self, rounds_weights: bool) -> str:
         assert self._writer is not None
-        ticket = self.run.read().ticket
+        before = self.run.read()
+        rounded = self.checkpoint if rounds_weights and "precision" not in self.changes else None
+        if change := rounded and upgrade.describe_rounded_weights(rounded, before):
+            log.warning(change, extra={"kept": True})
+        ticket = before.ticket
         # A script may have been busy with other things since its process began.
         born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
-        details = {"ranks": self.ranks.size, "device": device.name, "precision": device.precision}
+        details = {"ranks": self.ranks.size, "device": self.device.name, "precision": self.device.precision}
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
         )
         self.journal = Journal(self.run.journal)
         with self._writer.editing() as (record, own):
             record.threads = torch.get_num_threads()
-            if self._note_of_change:
-                own.note = self._note_of_change
+            if change:
+                own.note = change
                 record.rewrites.append(own.start_step)
             self._note(record, own)
         self.watchdog.heartbeat = self._keep_alive
@@ -257,16 +248,16 @@ class Attempt:
         self._end(arrive)
 
     def _end(self, record_end: Callable[[writer.Writer], None]) -> None:
+        def write() -> None:
+            assert self._writer is not None
+            self.start_mirror()
+            self.heartbeat()
+            record_end(self._writer)
+
         self.watchdog.progressed()
         self.watchdog.stop_heartbeat()
-        self.ranks.on_first(lambda: self._end_writing(record_end))
+        self.ranks.on_first(write)
         self.watchdog.disarm()
-
-    def _end_writing(self, record_end: Callable[[writer.Writer], None]) -> None:
-        assert self._writer is not None
-        self.start_mirror()
-        self.heartbeat()
-        record_end(self._writer)
 
     def abort(self, error: BaseException) -> None:
         """After a failure, keep what can be kept: the save in flight, and the account of the time."""

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from onward import signals
@@ -50,28 +51,21 @@ class LoopState:
         self.lost_turns = state.get("lost_turns", 0)
 
 
+@dataclass
 class Coordinator:
     """Owns what the ranks have agreed on: a signal or a stop, and so when the loop ends."""
 
-    def __init__(
-        self,
-        state: LoopState,
-        progress: Progress,
-        components: Components,
-        checkpointer: Checkpointer,
-        attempt: Attempt,
-        *,
-        hooked: bool,
-    ) -> None:
-        """`hooked`: hooks run after the ranks have spoken in an update, and may ask to stop."""
-        self._state = state
-        self._progress = progress
-        self._components = components
-        self._checkpointer = checkpointer
-        self._ranks = attempt.ranks
-        self._watchdog = attempt.watchdog
-        self._rung = attempt.next_rung()
-        self._hooked = hooked
+    state: LoopState
+    progress: Progress
+    components: Components
+    checkpointer: Checkpointer
+    attempt: Attempt
+    hooked: bool  # hooks run after the ranks have spoken in an update, and may ask to stop
+
+    def __post_init__(self) -> None:
+        self._ranks = self.attempt.ranks
+        self._watchdog = self.attempt.watchdog
+        self._rung = self.attempt.next_rung()
         self.signal = 0  # the one that pauses the run, once all ranks know of it
         self._stop_agreed = False
 
@@ -81,40 +75,40 @@ class Coordinator:
             return "paused"
         if self.finished():
             return "finished"
-        return "at_rung" if self._rung is not None and self._progress.reached(self._rung) else None
+        return "at_rung" if self._rung is not None and self.progress.reached(self._rung) else None
 
     def finished(self) -> bool:
-        ended = self._progress.reached(self._progress.duration) or self._components.all_stopped()
-        stopped = self._state.stop_reason is not None and (self._stop_agreed or self._ranks.size == 1)
+        ended = self.progress.reached(self.progress.duration) or self.components.all_stopped()
+        stopped = self.state.stop_reason is not None and (self._stop_agreed or self._ranks.size == 1)
         return ended or stopped
 
     def needs_sync(self) -> bool:
         """Whether this rank has news for all to agree on."""
-        return bool(signals.pending()) or self._state.stop_reason is not None or self._checkpointer.ready()
+        return bool(signals.pending()) or self.state.stop_reason is not None or self.checkpointer.ready()
 
     def must_meet(self, news: bool, seconds: float) -> bool:
         """After a batch. The ranks spoke during it, and need to again only if something may have happened."""
         if self._ranks.size == 1:
             return True
-        if self._progress.due(_COLLECT_GARBAGE_EVERY):
+        if self.progress.due(_COLLECT_GARBAGE_EVERY):
             gc.collect()
         self._watchdog.check_in()
-        return news or self._hooked or seconds > _LONG_UPDATE_SECONDS or bool(self._state.pending_actions)
+        return news or self.hooked or seconds > _LONG_UPDATE_SECONDS or bool(self.state.pending_actions)
 
     def agree(self) -> None:
         """All ranks learn of any one's signal or stop, and of a save that all have completed."""
         self._watchdog.check_in()
         saved = True
-        own = signals.pending(), self._state.stop_reason is not None, self._checkpointer.ready()
+        own = signals.pending(), self.state.stop_reason is not None, self.checkpointer.ready()
         for number, stops, ready in self._ranks.gather_numbers(own):
             self.signal = self.signal or int(number)
             self._stop_agreed = self._stop_agreed or bool(stops)
             saved = saved and bool(ready)
-        for reason in self._ranks.gather(self._state.stop_reason) if self._stop_agreed else ():
+        for reason in self._ranks.gather(self.state.stop_reason) if self._stop_agreed else ():
             if reason is not None:
-                self._state.stop_reason = reason
+                self.state.stop_reason = reason
         if saved:
-            self._checkpointer.collect()
+            self.checkpointer.collect()
             self.agree()  # `after_save` may have asked to stop
 
 

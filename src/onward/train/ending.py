@@ -102,16 +102,14 @@ def _describe_finish(engine: Engine, run: str) -> str | None:
     log.info(f"Finished at step {progress.state.step}" + (f": {reason}." if reason else "."))
     if summary := events.summarise(engine.events.counts):
         log.info(f"On the way: {summary}. `onward status {run}` lists them.")
-    if warning := engine.spikes.describe_ending() or _describe_last_evaluation(engine, run):
-        log.warning(warning)
-    return warning
-
-
-def _describe_last_evaluation(engine: Engine, run: str) -> str | None:
-    """It alone sees what the last few updates, or a rollback after them, did to the weights."""
-    if engine.best.outdated:
-        return (
+    # The last evaluation alone sees what the last few updates, or a rollback after them, did to the weights.
+    warning = engine.spikes.describe_ending()
+    if not warning and engine.best.outdated:
+        warning = (
             "The last evaluation was of weights that were then rolled back. "
             f"`onward eval {run}` scores the final ones."
         )
-    return engine.spikes.describe_last_loss(engine.recorder.current().get("val/loss"), engine.best.best())
+    loss = engine.recorder.current().get("val/loss")
+    if warning := warning or engine.spikes.describe_last_loss(loss, engine.best.best()):
+        log.warning(warning)
+    return warning

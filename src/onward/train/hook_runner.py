@@ -42,21 +42,13 @@ def is_self_contained(hook: object) -> bool:
 class HookRunner:
     """Owns the hooks and the task, by the names under which their state is saved, and calls their events."""
 
-    def __init__(
-        self,
-        trainer: Any,
-        hooks: Mapping[str, Any],
-        task: Any,
-        base: type,
-        seed: int,
-        device: Device,
-        recorder: Recorder,
-    ) -> None:
+    def __init__(self, trainer: Any, base: type, device: Device, recorder: Recorder) -> None:
         """`base` is the class `Hook`, whose methods name the events. `trainer` is what each call is given."""
         self._trainer = trainer
-        self.named = hooks
+        self.named = hooks = trainer.hooks
+        task = trainer.task
         self.recorder = recorder
-        self._seed = seed
+        self._seed = trainer.settings.seed
         self._device = device
         events = [name for name in vars(base) if not name.startswith("_")]
         for name, hook in hooks.items():

@@ -50,11 +50,10 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     summary.describe_rates(engine.components, engine.changes, progress.state.step)
     _check(engine, attempt)
     loop = build_loop(engine, attempt)
-    if engine.strategy.rounds_weights:
-        attempt.note_rounded_weights()
 
     note_progress = partial(_note_progress, engine)
-    attempt.begin(progress.state, note_progress, engine.device, engine.checkpointer.collect_after_failure)
+    collect_save = engine.checkpointer.collect_after_failure
+    attempt.begin(progress.state, note_progress, collect_save, engine.strategy.rounds_weights)
     engine.recorder.journal = attempt.journal
     engine.recorder.skip_repeated_opening()
     engine.sizes.attach(run)

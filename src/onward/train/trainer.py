@@ -296,9 +296,7 @@ def fit_run(trainer: Trainer, run: Run, packager: Sequence[str] = ()) -> int:
         try:
             with failures.recorded(run, peers.rank):
                 attempt = Attempt(run, trainer.settings, peers, cleanup, trainer.model, packager)
-                engine = _build(
-                    trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.claim_device()
-                )
+                engine = _build(trainer, run, attempt.checkpoint, attempt.changes, cleanup, attempt.device)
                 loop = starting.start(engine, attempt, trainer._given)
                 cleanup.callback(_log_totals, trainer.state)
                 return ending.end(engine, loop, loop.run())

@@ -58,7 +58,6 @@ class Job(Protocol):
     model: nn.Module
     data: Data
     task: Any
-    hooks: dict[str, Any]
     settings: Settings
     state: State
 
@@ -108,7 +107,7 @@ class Engine:
         self.components = Components(job.model, parts, self.freezing, settings, self.progress)
         self.scale = LossScale(device.precision == "fp16")
         self.recorder = Recorder(job.state)
-        self.hooks = HookRunner(job, job.hooks, job.task, hook_class, settings.seed, device, self.recorder)
+        self.hooks = HookRunner(job, hook_class, device, self.recorder)
         self.strays = Strays(job.model, self.hooks.hooks_and_task, self.objections)
         cleanup.callback(self.strays.close)
 

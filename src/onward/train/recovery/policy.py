@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,18 +40,13 @@ class Anchors:
         self.sound = self.sound if self.sound in saved else None
         self._on_trial = self._on_trial if self._on_trial in saved else None
 
-    def trial_ends_at(self, step: int) -> bool:
-        return self._on_trial is not None and step >= self._on_trial + LASTING
-
-    def end_trial(self, *, passed: bool) -> None:
-        self.start_at(self._on_trial if passed else self.sound)
-
-    def propose(self, step: int) -> bool:
-        """Whether this step is to be saved, as the next on trial."""
-        if step % self._every:
-            return False
-        self._on_trial = step
-        return True
+    def follow(self, step: int, is_sound: Callable[[], bool]) -> bool:
+        """After each update: end a trial that has lasted. True if this step is to be saved, as the next on trial."""
+        if self._on_trial is not None and step >= self._on_trial + LASTING:
+            self.start_at(self._on_trial if is_sound() else self.sound)
+        if step % self._every == 0:
+            self._on_trial = step
+        return step % self._every == 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"sound": self.sound, "on_trial": self._on_trial}
@@ -77,24 +72,18 @@ class _Account:
     past_limit: str | None = None  # the trouble for which no rollback was left
 
 
+@dataclass
 class SpikePolicy:
     """Owns the counts of skipped batches and rollbacks, and decides on each. All ranks decide alike."""
 
-    def __init__(
-        self,
-        settings: SpikeSettings,
-        counters: State,
-        components: Components,
-        events: EventLog,
-        *,
-        loss_should_fall: bool,
-    ) -> None:
-        """`loss_should_fall` is false for parts that train against each other."""
-        self._settings = settings
-        self._counters = counters
-        self._components = components
-        self._events = events
-        self._loss_should_fall = loss_should_fall
+    settings: SpikeSettings
+    counters: State
+    components: Components
+    events: EventLog
+    loss_should_fall: bool  # false for parts that train against each other
+
+    def __post_init__(self) -> None:
+        settings = self.settings
         self.rolls_back = settings.action == "rollback"
         self.detector = SpikeDetector(settings.window, settings.sigma)
         self.level = LossLevel()
@@ -105,12 +94,12 @@ class SpikePolicy:
     def begin(self, saved_steps: list[int]) -> bool:
         """At the start of an attempt. True if this step is to be saved, as the anchor."""
         account = self._account
-        if not self.rolls_back or account.rollbacks - account.excused < self._settings.rollbacks:
+        if not self.rolls_back or account.rollbacks - account.excused < self.settings.rollbacks:
             account.past_limit = None
-        self.anchors.keep_only([*saved_steps, self._counters.step] if self.rolls_back else [])
+        self.anchors.keep_only([*saved_steps, self.counters.step] if self.rolls_back else [])
         if not self.rolls_back or self.anchors.sound is not None:
             return False
-        self.anchors.start_at(self._counters.step)
+        self.anchors.start_at(self.counters.step)
         return True
 
     def judge(self, batch: Batch, result: StepResult) -> StepResult:
@@ -127,9 +116,9 @@ class SpikePolicy:
             reason = None
         if self.detector.spikes_persist() and not (self.rolls_back and reason):
             self.detector.accept()
-        self.level.add(loss, self._counters.step)
-        if reason and self._settings.action == "warn":
-            self._report("spike", f"Update {self._counters.step + 1} is a spike, with {reason}", batch)
+        self.level.add(loss, self.counters.step)
+        if reason and self.settings.action == "warn":
+            self._report("spike", f"Update {self.counters.step + 1} is a spike, with {reason}", batch)
             return result
         if not reason and self._stays_high():
             reason = f"a loss of {loss:.4g}, which has stayed far above its level"
@@ -150,30 +139,30 @@ class SpikePolicy:
         text = (
             "The anchor's weights do no better, so the data has changed. Training goes on at the new level."
         )
-        self._events.add(self._counters.step, "level", text)
+        self.events.add(self.counters.step, "level", text)
         log.warning(text)
 
     def _stays_high(self) -> bool:
-        return self.rolls_back and self._loss_should_fall and self.level.above >= LASTING
+        return self.rolls_back and self.loss_should_fall and self.level.above >= LASTING
 
     def note_drop(self, batch: Batch, fault: str, *, counts: bool) -> None:
         """`counts` is false where fp16's scale is to blame."""
         account = self._account
-        step = self._counters.step
+        step = self.counters.step
         account.dropped_at = step
         if fault == SPIKE:
             account.skipped += 1
             self._report("skip", f"Skipped the batch for update {step + 1} for {self._reason}", batch)
         elif fault == NON_FINITE and counts:
             account.streak += 1
-            self._events.add(
+            self.events.add(
                 step, "drop", f"Dropped the batch for update {step + 1} for {fault}: {batch.describe()}."
             )
 
     def _report(self, kind: str, text: str, batch: Batch) -> None:
         account = self._account
         text = f"{text}: {batch.describe()}."
-        self._events.add(self._counters.step, kind, text)
+        self.events.add(self.counters.step, kind, text)
         if account.streak == 1 and account.warnings < _MOST_WARNINGS:
             account.warnings += 1
             last = account.warnings == _MOST_WARNINGS
@@ -193,7 +182,7 @@ class SpikePolicy:
         """The anchor. In case it is damaged, then the later steps at which the loss was sound, and the earlier."""
         anchor = self.anchors.sound
         assert anchor is not None
-        sound_step = min(self.level.sound_step or 0, self._counters.step - 1)
+        sound_step = min(self.level.sound_step or 0, self.counters.step - 1)
         later = [step for step in saved_steps if anchor < step <= sound_step]
         return [anchor, *later, *(step for step in reversed(saved_steps) if step < anchor)]
 
@@ -203,59 +192,59 @@ class SpikePolicy:
         self.anchors.start_at(anchor)
         self.detector.forget_spikes()
         account.streak = 0
-        account.rolled_back_at = self._counters.step
+        account.rolled_back_at = self.counters.step
         account.factor_before = account.rate_factor
-        if account.rollbacks - account.excused >= self._settings.rollbacks:
+        if account.rollbacks - account.excused >= self.settings.rollbacks:
             account.past_limit = trouble
-            self._events.add(self._counters.step, "limit", self.describe_limit() or "")
+            self.events.add(self.counters.step, "limit", self.describe_limit() or "")
             return
         account.rollbacks += 1
-        self._set_rate_factor(account.rate_factor * self._settings.lr_factor)
+        self._set_rate_factor(account.rate_factor * self.settings.lr_factor)
         rate = f", at {account.rate_factor:.3g} of the scheduled rate" * (account.rate_factor != 1)
         text = f"{trouble}. Rolled back to the weights of step {anchor}{rate}."
-        self._events.add(self._counters.step, "rollback", text)
-        log.warning(f"At step {self._counters.step}: {text}")
+        self.events.add(self.counters.step, "rollback", text)
+        log.warning(f"At step {self.counters.step}: {text}")
 
     def _set_rate_factor(self, factor: float) -> None:
         self._account.rate_factor = factor
-        for component in self._components:
+        for component in self.components:
             component.rate_factor = factor
 
     def wants_anchor(self) -> bool:
         """After each update of a run that rolls back. True if this step is to be saved, as a future anchor."""
-        if self.anchors.trial_ends_at(self._counters.step):
-            self.anchors.end_trial(passed=not self._loss_should_fall or self.level.is_held())
-        return self.anchors.propose(self._counters.step)
+        return self.anchors.follow(
+            self.counters.step, lambda: not self.loss_should_fall or self.level.is_held()
+        )
 
     def just_rolled_back(self) -> bool:
-        return self._account.rolled_back_at == self._counters.step
+        return self._account.rolled_back_at == self.counters.step
 
     def has_left_step(self) -> bool:
         """Whether a save now could replace this step's anchor, or best checkpoint, with other state."""
-        return self.rolls_back and self._account.dropped_at == self._counters.step
+        return self.rolls_back and self._account.dropped_at == self.counters.step
 
     def describe_limit(self) -> str | None:
         if self._account.past_limit is None:
             return None
-        step = self._counters.step
+        step = self.counters.step
         saved = f"Step {step} is saved with the sound weights of step {self.anchors.sound}."
         if self.anchor_is_untried():
             saved = f"No update has succeeded from the anchor, step {step}, so the data or its weights are at fault."
         return (
-            f"{self._account.past_limit}, and spikes.rollbacks={self._settings.rollbacks} is used up. {saved}"
+            f"{self._account.past_limit}, and spikes.rollbacks={self.settings.rollbacks} is used up. {saved}"
         )
 
     def anchor_is_untried(self) -> bool:
         """The step that a run or a resume starts from becomes the anchor without a trial."""
-        return self.anchors.sound == self._counters.step
+        return self.anchors.sound == self.counters.step
 
     def has_diverged(self) -> bool:
         """Whether the loss before the drops was already far too high."""
-        return self._loss_should_fall and (self.level.has_exploded() or bool(self.level.describe_excess()))
+        return self.loss_should_fall and (self.level.has_exploded() or bool(self.level.describe_excess()))
 
     def describe_ending(self) -> str | None:
         """If the run has ended far above its own best or first loss."""
-        excess = self.level.describe_excess() if self._loss_should_fall else None
+        excess = self.level.describe_excess() if self.loss_should_fall else None
         cure = "lower lr" if self.rolls_back else "lower lr, or set spikes.action=rollback"
         return excess and f"The loss ended at {excess}. If the run diverged, {cure}."
 
@@ -266,7 +255,7 @@ class SpikePolicy:
         text = f"val/loss ended at {loss:.5g}"
         if not math.isfinite(loss):
             return f"{text}, so the last weights may be ruined."
-        if not (self._loss_should_fall and best and (best["metric"], best["mode"]) == ("val/loss", "min")):
+        if not (self.loss_should_fall and best and (best["metric"], best["mode"]) == ("val/loss", "min")):
             return None
         if loss <= best["value"] + _RUINED * max(abs(best["value"]), 1.0):
             return None

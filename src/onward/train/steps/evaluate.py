@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -107,12 +107,9 @@ class EvalStep:
     def _sum_over(self, split: Split, objects: MetricObjects, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}
         components: dict[str, None] = {}  # that the task has yielded, in order
-        length = (
-            None if is_stream(split.dataset) else math.ceil(len(split.dataset) / self.batching.batch_size)
-        )
-        total = min((each for each in (length, self.max_batches) if each), default=None)
+        total = min(filter(None, (count_batches(split, self.batching), self.max_batches)), default=None)
         with closing(batches_of(split, self.batching, self.runner.ranks)) as batches:
-            for done, batch in zip(count(1), islice(batches, self.max_batches)):
+            for done, batch in enumerate(islice(batches, self.max_batches), 1):
                 for micro, component, output in self._outputs(batch):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
                     if component is not None:
@@ -162,6 +159,10 @@ def look_for_repeats(splits: list[Split], batching: Batching, ranks: Ranks) -> N
         if is_stream(split.dataset):
             with closing(batches_of(copy.copy(split), batching, ranks)) as batches:
                 deque(islice(batches, enough), maxlen=0)
+
+
+def count_batches(split: Split, batching: Batching) -> int | None:
+    return None if is_stream(split.dataset) else math.ceil(len(split.dataset) / batching.batch_size)
 
 
 def batches_of(split: Split, batching: Batching, ranks: Ranks) -> Generator[Batch, None, None]:

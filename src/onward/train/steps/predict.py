@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from onward.data.batch import MicroBatch, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
 from onward.run.predictions import Columns
-from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of
+from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, count_batches
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class PredictStep:
         elif hasattr(split.dataset, "unpacked"):
             split = replace(split, dataset=split.dataset.unpacked())
         dataset = split.dataset
-        total = None if is_stream(dataset) else math.ceil(len(dataset) / batching.batch_size)
+        total = count_batches(split, batching)
         if is_stream(dataset):
             if self._runner.ranks.size > 1:
                 raise InputError(
