@@ -10,7 +10,7 @@ from onward.config import options, trees
 from onward.config.schema import OBJECT_KEYS, Settings
 from onward.errors import InputError, abridge
 from onward.parallel import strategy
-from onward.run import changes, creation, disk, files, logs, placement, status, upgrade
+from onward.run import changes, creation, disk, files, logs, placement, status
 from onward.run.directory import Run
 from onward.tracking import destinations
 
@@ -36,7 +36,7 @@ def open_run(given: Mapping[str, Any], settings: Settings, model: object, identi
     run = Run.open(path)
     stored = run.config()
     config = {**{key: stored[key] for key in OBJECT_KEYS if key in stored}, **config, "run": stored["run"]}
-    config = upgrade.repeated(config, run.path)
+    config["data_seed"] = stored["data_seed"]  # of a run that a config began
     differences = trees.diff(stored, config)
     # A script has no `onward resume`, so it may change the one setting that cannot be a mistake to change.
     refused = [key for key in trees.keys_affecting_training(differences) if key != "duration"]
