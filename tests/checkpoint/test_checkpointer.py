@@ -20,6 +20,7 @@ from support.training import Calls, fit, pause_at, paused
 
 REWIND = '''
 import mine, onward, torch
+from onward.checkpoint.reader import CheckpointReader
 from onward.train.loop import Loop
 
 
@@ -46,7 +47,8 @@ def rewind(at=None, to=4, names=None):
         if loop.progress.state.step == at and not loop.coordinator.signal:
             at = None
             loop.saver.checkpointer.collect(announce=False)  # it is written in the background
-            loop.saver.checkpointer.restore(loop.attempt.run.checkpoints.choose(str(to)), names)
+            with CheckpointReader(loop.attempt.run.checkpoints.choose(str(to))) as reader:
+                loop.saver.checkpointer.restore(reader, names or loop.saver.checkpointer.states)
             run_pending(loop)
 
     Loop.run_pending = then_restore

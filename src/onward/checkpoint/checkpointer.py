@@ -24,6 +24,7 @@ from onward.run.directory import Run
 log = logging.getLogger(__name__)
 
 _POSITION = {"progress", "batching", "objections"}
+_ROLLED_BACK = {"model", "loss_scale", "spike_window", "loss_level"}
 # After a change in these sections of the config, earlier losses are no measure, or earlier state may not fit.
 _NEW_LOSS = ("model", "task", "data", "batch_size")
 _NEW_STATE = (*_NEW_LOSS, "hooks", "components", "optimizer", "precision")
@@ -87,10 +88,10 @@ class Checkpointer:
     def restore_position(self) -> None:
         """Before the rest is built, since the components count their updates by it."""
         if self._reader is not None and not self._reader.checkpoint.has_only_weights:
-            self._restore(self._reader, _POSITION)
+            self.restore(self._reader, _POSITION)
 
     def require_same_data(self) -> None:
-        self._restore(self.start, {"fingerprint"})
+        self.restore(self.start, {"fingerprint"})
 
     def resume(self, set_up_again: Callable[[], bool], set_up_new: Callable[[], None]) -> float:
         """Restore all the rest. The arguments are as for `_restore_start`. Returns the seconds that loading took."""
@@ -118,14 +119,14 @@ class Checkpointer:
         since = time.perf_counter()
         later = {*self._hooks_and_task(), "loader", "rewind"}
         with self.start as reader:
-            self._restore(reader, names - later)
+            self.restore(reader, names - later)
             seconds = time.perf_counter() - since
             # They did the same at the first start, and training has moved on from there. To undo it without
             # a second reading, every rank would have to hold another copy of the weights.
             if set_up_again():
-                self._restore(reader, names & {"model", "freezing"})
+                self.restore(reader, names & {"model", "freezing"})
             set_up_new()
-            self._restore(reader, names & later)
+            self.restore(reader, names & later)
         return seconds
 
     def load_scored(self, checkpoint: Checkpoint, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +135,7 @@ class Checkpointer:
         `like` are the model's weights, whose shards the average is to match.
         """
         with CheckpointReader(checkpoint, self._device.torch) as reader:
-            self._restore(reader, {"model", "task"})
+            self.restore(reader, {"model", "task"})
             return reader.average(like)
 
     def roll_back(self, steps: Iterable[int]) -> int | None:
@@ -147,18 +148,11 @@ class Checkpointer:
             if checkpoint is None:
                 return None
             with CheckpointReader(checkpoint, self._device.torch) as reader:
-                self._restore(
-                    reader, {"model", "loss_scale", "spike_window", "loss_level", *self._hooks_and_task()}
-                )
+                self.restore(reader, {*_ROLLED_BACK, *self._hooks_and_task()})
                 self.states["components"].roll_back(self._read(reader, "components"))
         return checkpoint.step
 
-    def restore(self, checkpoint: Checkpoint, names: Collection[str] | None = None) -> None:
-        """Restore the states named, or all, from any of the run's checkpoints."""
-        with CheckpointReader(checkpoint, self._device.torch) as reader:
-            self._restore(reader, self.states if names is None else names)
-
-    def _restore(self, reader: CheckpointReader, names: Collection[str]) -> None:
+    def restore(self, reader: CheckpointReader, names: Collection[str]) -> None:
         for name, owner in self.states.items():
             if name not in names or not hasattr(owner, "load_state_dict"):
                 continue
@@ -173,15 +167,11 @@ class Checkpointer:
         """Shards are read to fit those that the object has now, or says that it will have."""
         owner = self.states[name]
         like = getattr(owner, "state_layout", owner.state_dict)() if self._mesh.sharded else None
-        keys = layout.paths(name)
-        if None in keys:
-            return reader.state(name, None, self._saved_rank(reader, name), like)
-        ranks = {key: self._saved_rank(reader, name, key) for key in keys}
-        return {
-            key: reader.state(name, key, rank, like and like.get(key))
-            for key, rank in ranks.items()
-            if reader.has(name, key, rank)
-        }
+        ranks = {key: self._saved_rank(reader, name, key) for key in layout.paths(name)}
+        if None in ranks:
+            return reader.state(name, None, ranks[None], like)
+        held = [key for key, rank in ranks.items() if reader.has(name, key, rank)]
+        return {key: reader.state(name, key, ranks[key], like and like.get(key)) for key in held}
 
     def _saved_rank(self, reader: CheckpointReader, name: str, key: str | None = None) -> int:
         """Whose state this rank takes. On another number of ranks, all take rank 0's."""

@@ -15,6 +15,7 @@ import torch
 from onward.backend import compat
 from onward.backend.stateful import stable_repr
 from onward.backend.tensors import is_wrapper
+from onward.checkpoint.tensor_files import type_name
 from onward.errors import InputError
 from onward.parallel.mesh import is_shard, is_split_by_rows, local
 
@@ -46,7 +47,7 @@ class Encoder:
                 return self._sparse(value, path)
             return self._subclass(value, path) if _needs_its_class(value) else self._tensor(value, path)
         if isinstance(value, torch.dtype):
-            return {"$": "dtype", "name": _name(value)}
+            return {"$": "dtype", "name": type_name(value)}
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.names:
             about = {
                 "dtype": value.dtype.str,
@@ -117,13 +118,21 @@ class Encoder:
         node = {"$": "subclass", "class": name, "attributes": self.encode(vars(tensor), path)}
         if not is_wrapper(tensor):
             return {**node, "data": self._tensor(tensor.as_subclass(torch.Tensor), path)}
-        about = {"shape": list(tensor.shape), "strides": list(tensor.stride()), "dtype": _name(tensor.dtype)}
+        about = {
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+            "dtype": type_name(tensor.dtype),
+        }
         return {**node, **about, "place": self._tensor(torch.empty(0, device=tensor.device), path)}
 
     def _sparse(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
         """Its entries as they lie, since adding up repeated ones would change the rounding."""
         tensor = tensor.detach()
-        node: dict[str, Any] = {"$": "sparse", "layout": _name(tensor.layout), "shape": list(tensor.shape)}
+        node: dict[str, Any] = {
+            "$": "sparse",
+            "layout": type_name(tensor.layout),
+            "shape": list(tensor.shape),
+        }
         if tensor.is_sparse:
             parts = compat.sparse_parts(tensor)
             node["coalesced"] = tensor.is_coalesced()
@@ -186,10 +195,6 @@ def _subclass(node: dict[str, Any], read: Callable[[dict[str, Any], Any], torch.
         raise InputError(f"The checkpoint holds a {name}. Import {module} where the model is defined.")
     vars(tensor).update(decode(node["attributes"], read))
     return tensor
-
-
-def _name(kind: torch.dtype | torch.layout) -> str:
-    return str(kind).removeprefix("torch.")
 
 
 def _is_permuted(tensor: torch.Tensor) -> bool:

@@ -43,10 +43,14 @@ def open_source(
     path = Path(given).expanduser()
     if not path.exists():
         raise InputError(f"init.path={given} does not exist. Name a run, a checkpoint or a weights file.")
+    if which is None and path.is_dir() and (unfinished := result.describe_unfinished(given)):
+        raise InputError(
+            f"init.path: {unfinished}. Let it finish, or take what it has so far with init.checkpoint=best or latest."
+        )
     with ExitStack() as files:
         try:
             if path.is_dir():
-                found = _find(given, which)
+                found = result.find(given, which)
                 checkpoint = found.checkpoint
                 reader = files.enter_context(CheckpointReader(checkpoint))
                 weights = reader.scored_weights(like) if scored else reader.weights(like)
@@ -60,14 +64,6 @@ def open_source(
         except DamagedError as error:
             raise InputError(f"init.path: {error}. Name another with init.checkpoint.") from None
         yield source
-
-
-def _find(given: str, which: str | int | None) -> result.Result:
-    if which is None and (unfinished := result.describe_unfinished(given)):
-        raise InputError(
-            f"init.path: {unfinished}. Let it finish, or take what it has so far with init.checkpoint=best or latest."
-        )
-    return result.find(given, which)
 
 
 def _open_file(given: str, path: Path, files: ExitStack) -> Source:

@@ -29,7 +29,7 @@ class Place(NamedTuple):
     dtype: str
 
 
-def type_name(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype | torch.layout) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -83,7 +83,8 @@ class Table:
         return self._typed(key, file.get_tensor(stored))
 
 
-def _spec(key: str, tensor: torch.Tensor) -> TensorSpec:
+def spec(key: str, tensor: torch.Tensor) -> TensorSpec:
+    """Refuses what a file cannot hold."""
     if is_wrapper(tensor):
         raise InputError(
             f"{key} is a {type(tensor).__name__}, which safetensors cannot hold. Make it a plain tensor."
@@ -97,24 +98,17 @@ def _spec(key: str, tensor: torch.Tensor) -> TensorSpec:
         ) from None
 
 
-def check(tensors: Mapping[str, torch.Tensor]) -> None:
-    for key, tensor in tensors.items():
-        _spec(key, tensor)
-
-
 def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
     """Straight from the tensors' memory, which lets tied weights be stored. They are on the CPU."""
-    check(tensors)
+    for key, tensor in tensors.items():
+        spec(key, tensor)
     packed = {key: tensor.resolve_conj().contiguous() for key, tensor in tensors.items()}
+    specs = {key: spec(key, each) for key, each in packed.items()}
     # The library leaves a file that only its owner may read, where a colleague expects the folder's rules.
     path.touch()
     mode = path.stat().st_mode
     try:
-        serialize_file(
-            {key: _spec(key, each) for key, each in packed.items()},
-            path,
-            {"format": "pt", **(metadata or {})},
-        )
+        serialize_file(specs, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         # The library gives the system's error as text, and its number decides the cure.
         if found := re.search(r"\(os error (\d+)\)", str(error)):

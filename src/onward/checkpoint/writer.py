@@ -89,8 +89,8 @@ def encode(states: Mapping[str, Any], mesh: Mesh) -> Contents:
     tensors = {layout.state_file(rank): rest.tensors}
     if layout.WEIGHTS in tree:
         tensors[layout.model_file(rank, mesh.sharded)] = weights.tensors
-    for table in tensors.values():
-        tensor_files.check(table)
+    for key, tensor in [*rest.tensors.items(), *weights.tensors.items()]:
+        tensor_files.spec(key, tensor)
     return Contents(tensors, {layout.tree_file(rank): json.dumps(tree, allow_nan=False)}, frozen)
 
 
@@ -121,18 +121,15 @@ def write_result(checkpoint: Checkpoint, info: Mapping[str, Any], folder: Path) 
 
 def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:
     """A large base under small adapters. A copy would double its memory, so the loop waits for the save instead."""
-    sizes = {
-        (name, key): each.nbytes for name, table in contents.tensors.items() for key, each in table.items()
-    }
+    tensors = {(name, key): each for name, table in contents.tensors.items() for key, each in table.items()}
     found = {
         (name, key)
-        for name, table in contents.tensors.items()
-        for key, each in table.items()
+        for (name, key), each in tensors.items()
         if name.startswith("model.") and key in contents.frozen
         if each.is_cpu and each.is_floating_point() and each.is_contiguous() and not each.is_neg()
     }
-    size = sum(sizes[each] for each in found)
-    return found if size >= max(_TOO_LARGE_TO_COPY, 0.75 * sum(sizes.values())) else set()
+    least = max(_TOO_LARGE_TO_COPY, 0.75 * sum(each.nbytes for each in tensors.values()))
+    return found if sum(tensors[each].nbytes for each in found) >= least else set()
 
 
 class CheckpointWriter:

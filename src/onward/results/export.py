@@ -17,7 +17,7 @@ from onward.errors import InputError, abridge
 from onward.recipes import tokenizers
 from onward.recipes.checks import hf_extra
 from onward.results.checkpoint_source import CheckpointSource
-from onward.results.export_model import ONE_FILE, SavedModel, is_close, rounded
+from onward.results.export_model import ONE_FILE, SavedModel, is_close, rounded, stock_class
 from onward.results.loading import SavedJob
 from onward.run import disk, files
 from onward.tokenizer_json import dumps, same_vocabulary
@@ -197,11 +197,11 @@ def _write_generation(folder: Path, saved: SavedModel, stops: list[int], tokeniz
 
 def _require_same_without_code(folder: Path, about: Mapping[str, Any]) -> None:
     """A folder has no code, so whoever loads a subclass of the library's model gets the library's."""
-    own, *_ = classes = about["classes"]
-    stock = next((each for each in classes if each.startswith("transformers.models.")), "")
-    if own == stock:
+    own = about["classes"][0]
+    stock = stock_class(about)
+    if own.startswith("transformers.models."):
         return
-    if not stock or stock.endswith("PreTrainedModel"):
+    if stock is None:
         log.warning(f"The folder has no code, so load it with {own}.")
         return
     try:

@@ -40,6 +40,12 @@ def is_close(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
     return theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-6, equal_nan=True)
 
 
+def stock_class(about: Mapping[str, Any]) -> str | None:
+    """The library's own model that the described one is, or is a subclass of."""
+    first = next((each for each in about["classes"] if each.startswith("transformers.models.")), None)
+    return None if first is None or first.endswith("PreTrainedModel") else first
+
+
 class _Rounding:
     """Adds up how much of training's change is lost in `dtype`."""
 
@@ -92,12 +98,10 @@ class SavedModel:
 
     def _fitting_model(self, keys: Mapping[str, str]) -> Any:
         """Of the library's class if that has these keys, since anybody can load it. Else of the user's own."""
-        own, *_ = classes = self.about["classes"]
-        stock = [each for each in classes if each.startswith("transformers.models.")]
-        stock = [each for each in stock[:1] if not each.endswith("PreTrainedModel")]
+        own = self.about["classes"][0]
         problem = f"its class {own.partition(':')[2]} is defined in a script or a function"
         importable = not own.startswith("__main__:") and "<" not in own
-        for name in dict.fromkeys([*stock, *[own] * importable]):
+        for name in dict.fromkeys(filter(None, [stock_class(self.about), own if importable else None])):
             try:
                 model = self._empty_model(pkgutil.resolve_name(name))
             except (ImportError, AttributeError, TypeError) as error:

@@ -1,8 +1,8 @@
 """`onward.Run`: a run's results, for a notebook or a script. Only its weights and its model import torch."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -84,7 +84,10 @@ class Run:
 
         def build(trained: CheckpointSource) -> "nn.Module":
             code = trained.code()  # here, where "" in sys.path is still the caller's folder
-            with _in_launch_dir(trained), code.active():
+            with ExitStack() as cleanup:
+                cleanup.callback(os.chdir, Path.cwd())
+                os.chdir(trained.run.launch_dir() if trained.run else ".")
+                cleanup.enter_context(code.active())
                 return SavedJob(trained.checkpoint).load_model()
 
         return self._reading(checkpoint, build)
@@ -142,13 +145,3 @@ class Run:
                     }
                 )
         return rows
-
-
-@contextmanager
-def _in_launch_dir(trained: CheckpointSource) -> Iterator[None]:
-    here = Path.cwd()
-    os.chdir(trained.run.launch_dir() if trained.run else here)
-    try:
-        yield
-    finally:
-        os.chdir(here)

@@ -344,7 +344,10 @@ class Checkpoints:
             if link.is_dir() and not link.is_symlink():  # a copy that followed the link
                 self._remove([link])
             with self._tidying():
-                disk.writing(link, partial(_point, link, choices[0] if choices else None))
+                if choices:
+                    files.replace(link, partial(os.symlink, choices[0].path.name), durable=False, alone=True)
+                else:
+                    disk.writing(link, partial(link.unlink, missing_ok=True))
 
     def recover(self) -> None:
         """Clear up after a writer that died. Only the run's writer may call this."""
@@ -397,13 +400,6 @@ def _listed(content: Any) -> Iterable[str]:
     """The files that a manifest names, whatever its format."""
     found = content.get("files") if isinstance(content, dict) else None
     return found if isinstance(found, dict) else ()
-
-
-def _point(link: Path, checkpoint: Checkpoint | None) -> None:
-    if checkpoint is None:
-        link.unlink(missing_ok=True)
-        return
-    files.replace(link, lambda draft: draft.symlink_to(checkpoint.path.name), durable=False, alone=True)
 
 
 def _digest(content: dict[str, Any]) -> str:
