@@ -35,6 +35,13 @@ def test_troubleshooting_quotes_real_messages():
     assert [each for each in quoted if each not in sources] == ["Stale file handle"]  # the system's own
 
 
+def test_the_architecture_names_real_files_and_every_folder():
+    named = set(re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (ROOT / "docs/architecture.md").read_text()))
+    package = ROOT / "src/onward"
+    assert [each for each in named if not ((package / each).exists() or (ROOT / each).exists())] == []
+    assert {f"{each.parent.name}/" for each in package.glob("*/__init__.py")} <= named
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
