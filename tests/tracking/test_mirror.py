@@ -172,6 +172,7 @@ def test_a_tracker_that_is_not_installed_is_told_of_once_as_the_run_starts(train
     assert said == [line]
 
 
+@pytest.mark.slow
 def test_a_tracker_hears_that_a_run_has_ended_with_no_attempt_to_say_so(trainee, toy, project, said):
     job = trainee(config={"mlflow": {"live": False}, "mirrors": [toy]}).start().train(1, 2).end("paused")
     mirror.Mirror(job.run).finish()
