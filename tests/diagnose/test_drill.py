@@ -46,15 +46,9 @@ def faulty(word, verdict):
 )
 def test_a_drill_names_the_first_difference_and_leaves_nothing(project, words, code, verdict):
     (project / "faults.py").write_text(FAULTS)
+    before = set(os.listdir(project.path)) - {"__pycache__"}
     assert verdict in project.onward("drill", "experiment=tiny", *words, code=code).out
-    assert {path.name for path in project.path.iterdir()} - {"__pycache__"} == {
-        "adversaries.py",
-        "conf",
-        "counting.py",
-        "mine.py",
-        "mishaps.py",
-        "faults.py",
-    }
+    assert set(os.listdir(project.path)) - {"__pycache__"} == before
 
 
 def test_a_drill_that_is_signalled_ends_its_job_and_leaves_nothing(project):
