@@ -100,7 +100,8 @@ class Coordinator:
         self._watchdog.check_in()
         saved = True
         own = signals.pending(), self.state.stop_reason is not None, self.checkpointer.ready()
-        for number, stops, ready in self._ranks.gather_numbers(own):
+        # Alone, this comes after every update, where each call counts.
+        for number, stops, ready in [own] if self._ranks.size == 1 else self._ranks.gather_numbers(own):
             self.signal = self.signal or int(number)
             self._stop_agreed = self._stop_agreed or bool(stops)
             saved = saved and bool(ready)

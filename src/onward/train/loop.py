@@ -44,7 +44,6 @@ class Loop:
                 self.recovery.drop(batch, result)
             else:
                 self._update(batch, result)
-                self._after_update(batch, result)
                 self._note_what_is_due(batch)
             if self.coordinator.must_meet(self.step.backward.news, result.seconds):
                 self.run_pending()
@@ -95,8 +94,6 @@ class Loop:
             self.recovery.give_up(error)
         self.progress.advance(batch, result.items)
         self.attempt.stopwatch.spend(result.seconds)
-
-    def _after_update(self, batch: Batch, result: StepResult) -> None:
         transfer_seconds = self.step.backward.runner.transfer_seconds
         self.logger.add(result)
         self.logger.speed.add(batch.samples, result.seconds, self.step.data_seconds, transfer_seconds)

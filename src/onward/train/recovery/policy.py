@@ -111,7 +111,7 @@ class SpikePolicy:
         account = self._account
         reason = self.detector.judge(loss, result.grad_norm)
         account.streak = account.streak + 1 if reason else 0
-        if self.just_rolled_back() and self._data_is_the_cause(loss, reason):
+        if account.rolled_back_at == self.counters.step and self._data_is_the_cause(loss, reason):
             self._accept_new_loss_level()
             reason = None
         if self.detector.spikes_persist() and not (self.rolls_back and reason):
