@@ -31,11 +31,7 @@ def name_hooks(hooks: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_self_contained(hook: object) -> bool:
-    """Whether its class says that the loop need take no care for it. A subclass must say so anew.
-
-    Such a hook changes neither a dataset nor, in `before_fit`, the model. It keeps no gradient past its update,
-    reads nothing that the task gathers while evaluating, and logs nothing to serve as `eval.metric`.
-    """
+    """Whether its own class makes the promise that `Hook` describes, so that the loop need take no care for it."""
     return vars(type(hook)).get("self_contained") is True
 
 

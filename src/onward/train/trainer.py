@@ -209,6 +209,10 @@ class Hook:
 
     A hook that has `state_dict` and `load_state_dict` is checkpointed. One hook may have `eval_weights()`,
     returning tensors under the model's keys, for evaluation and `onward export` to use.
+
+    With `self_contained = True` in its own class, a hook promises that it changes no dataset, leaves the model
+    alone in `before_fit`, keeps no gradient past its update, reads nothing that the task gathers in evaluation,
+    and does not log `eval.metric`. A subclass must say so anew.
     """
 
     def before_fit(self, trainer: Trainer) -> None:
