@@ -226,3 +226,11 @@ def test_an_old_copy_of_a_run_does_not_set_mlflow_back(trainee, store, sync, pro
     assert store.of(job.run).info.status == "FINISHED"
     assert store.curve(job.run) == line(1, 5) + line(6, 10, 2.0)
     assert len(store.runs()) == 2
+
+
+def test_a_secret_that_a_resume_took_out_of_the_config_stays_concealed(trainee):
+    job = trainee(config={"vars": {"password": "made-up-secret"}}).start().train(1, 2).end("paused")
+    job.run.change_config({**job.run.config(), "vars": {}})
+    run = copier.read_run(job.run, "paused")
+    assert run.conceal("made-up-secret was denied") == "*** was denied"
+    assert "made-up-secret" not in repr(run.settings)

@@ -98,7 +98,7 @@ class Follower:
         while not self._trainer.is_done(wait=pause):
             pause = _PASS_SECONDS if self._try_pass(final=False) else _RETRY_SECONDS
         stuck = 0
-        for _ in range(_FINAL_TRIES):
+        for _ in tries([0.2] * (_FINAL_TRIES - 1)):
             started = time.monotonic()
             if self._try_pass(final=True):
                 return True
@@ -106,7 +106,6 @@ class Follower:
             if stuck == _FINAL_TRIES_WITHOUT_PROGRESS:
                 break
             self._activity.retrying = True
-            time.sleep(0.2)
         return False
 
     def _try_pass(self, *, final: bool) -> bool:

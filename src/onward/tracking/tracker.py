@@ -75,7 +75,10 @@ class TrackedRun:
         return [each["changes"] for each in self.record.config_history if each["attempt"] >= attempts > 0]
 
     def conceal(self, text: str) -> str:
-        return conceal(text, self.config)
+        """A log may also hold a secret that a resume has since taken out of the config."""
+        history = [entry["changes"].items() for entry in self.record.config_history]
+        earlier = [{key: old for key, (old, _) in changed} for changed in history]
+        return conceal(text, {**self.config, "earlier": earlier})
 
 
 class Tracker(Protocol):

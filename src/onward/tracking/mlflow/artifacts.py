@@ -28,7 +28,7 @@ from onward.tracking import bookkeeping
 from onward.tracking.bookkeeping import digest
 from onward.tracking.mlflow import names, uris
 from onward.tracking.mlflow.store import Store
-from onward.tracking.tracker import TrackedRun, conceal
+from onward.tracking.tracker import TrackedRun
 
 log = logging.getLogger(__name__)
 
@@ -77,18 +77,14 @@ class Artifacts:
                     del self._uploaded[name]
 
     def update(self, run: TrackedRun) -> None:
-        config = self._run.config()
-        checkpoints, tags = self._checkpoints(uris.setting(config, "checkpoints") or "weights")
+        checkpoints, tags = self._checkpoints(uris.setting(run.config, "checkpoints") or "weights")
         wanted = dict(self._config_media_and_logs(run)) | checkpoints
-        # A log may hold a secret that a resume has since taken out of the config.
-        history = [entry["changes"].items() for entry in self._run.read().config_history]
-        config["earlier"] = [{key: old for key, (old, _) in changed} for changed in history]
         before = dict(self._uploaded)
         failure: Exception | None = None
         try:
             for name, source in wanted.items():
                 try:
-                    self._upload(name, source, config)
+                    self._upload(name, source, run)
                 except Exception as error:
                     if not source.path.exists():  # pruned meanwhile; the next pass finds what replaced it
                         self._log_sent = -math.inf
@@ -108,7 +104,7 @@ class Artifacts:
         if fingerprint := self._fingerprint():
             tags[_DATA] = digest(repr(fingerprint))
             if tags[_DATA] != self._tags.get(_DATA):
-                self._log_datasets(fingerprint, config)
+                self._log_datasets(fingerprint, run)
         changed = {key: tag for key, tag in tags.items() if self._tags.get(key) != tag}
         self._store.set_tags(self.target.info.run_id, changed)
         self._tags.update(changed)
@@ -118,13 +114,11 @@ class Artifacts:
             return layout.fingerprint_in(_tree(checkpoint))
         return {}
 
-    def _log_datasets(self, fingerprint: dict[str, str], config: dict[str, Any]) -> None:
+    def _log_datasets(self, fingerprint: dict[str, str], run: TrackedRun) -> None:
         """MLflow keeps one of each name and digest, so this can be repeated."""
-        data: dict[str, Any] = config.get("data") or {}
+        data: dict[str, Any] = run.config.get("data") or {}
         kind = str(data.get("_target_", "data")).rpartition(".")[2]
-        source = names.value(
-            conceal(json.dumps({"tags": secrets.blank_tree(data)}, default=str), config), 4000
-        )
+        source = names.value(run.conceal(json.dumps({"tags": secrets.blank_tree(data)}, default=str)), 4000)
         inputs = []
         for split, context in _CONTEXTS.items():
             own = {key: value for key, value in fingerprint.items() if re.match(rf"(\w+ of )?{split}\b", key)}
@@ -215,7 +209,7 @@ class Artifacts:
                 "mlflow.checkpoints=full uploads checkpoints of any size."
             )
 
-    def _upload(self, name: str, source: Source, config: dict[str, Any]) -> None:
+    def _upload(self, name: str, source: Source, run: TrackedRun) -> None:
         if self._uploaded.get(name) == source.stamp:
             return
         if name.startswith("checkpoints/"):
@@ -230,7 +224,7 @@ class Artifacts:
                 copy.write_bytes(changes.shareable(source.path))
             elif copy.suffix in _TEXTS and not name.startswith("checkpoints/"):
                 text = source.path.read_bytes().decode(errors="surrogateescape")
-                copy.write_bytes(conceal(text, config).encode(errors="surrogateescape"))
+                copy.write_bytes(run.conceal(text).encode(errors="surrogateescape"))
             else:
                 copy.symlink_to(source.path)
             self._store.upload(self.target.info.artifact_uri, copy, folder, source.path)
