@@ -10,10 +10,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from onward import Data, Hook
 from onward.checkpoint import tensor_files
 from onward.hooks.ema import EMA
+from onward.recipes.gpt import GPT
+from onward.recipes.next_token import NextToken
 from onward.run import disk
 from support import assert_equal, training_state, weights
 from support.training import Calls, fit, pause_at, paused
@@ -125,9 +128,18 @@ def test_no_file_of_a_checkpoint_stays_open_or_mapped_after_loading(source):
     assert not [path for path in held[0] if "/checkpoints/" in path]
 
 
-def test_a_resume_reads_its_checkpoint_once(monkeypatch):
+def packed_text():
+    """Its task tries the model out in `before_fit`."""
+    ids = torch.arange(64).view(8, 8) % 7
+    rows = TensorDataset(ids, ids, torch.arange(8).expand(8, 8) % 4)
+    model = GPT(vocab_size=7, context=8, layers=1, heads=1, width=8)
+    return model, Data(rows, info={"packed": True}), NextToken()
+
+
+@pytest.mark.parametrize("job", [tuple, packed_text])
+def test_a_resume_reads_its_checkpoint_once(monkeypatch, job):
     with paused():
-        fit("run", hooks=[EMA(), pause_at(3)])
+        fit("run", *job(), hooks=[EMA(), pause_at(3)])
     folder = Path("run/checkpoints/step_00000003").resolve()
     stored = {(path.name, key) for path in folder.glob("*.safetensors") for key in load_file(path)}
     reads = Counter()
@@ -158,12 +170,27 @@ def test_a_resume_reads_its_checkpoint_once(monkeypatch):
     monkeypatch.setattr(tensor_files, "safe_open", Counting)
     monkeypatch.setattr(disk, "read_bytes", read_bytes)
     with paused():
-        fit("run", hooks=[EMA(), pause_at(5)])
+        fit("run", *job(), hooks=[EMA(), pause_at(5)])
     files = {"state.rank0.json", "state.rank0.safetensors", "model.safetensors"}
     assert +reads == dict.fromkeys(files | stored, 1)
 
 
-def test_what_a_self_contained_hook_does_by_calling_the_model_is_undone_on_resume():
+class Clamped(nn.Embedding):
+    """Changes its weights in a way that torch does not count as a new version."""
+
+    def forward(self, ids):
+        self.weight.data[ids] = self.weight.data[ids].clamp(-0.1, 0.1)
+        return super().forward(ids)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Embedding(8, 2, max_norm=0.5),  # shortens the rows that it looks up, in place
+        lambda: Clamped(9, 3),
+    ],
+)
+def test_what_a_self_contained_hook_does_by_calling_the_model_is_undone_on_resume(build):
     class Probing(Hook):
         self_contained = True
 
@@ -173,10 +200,9 @@ def test_what_a_self_contained_hook_does_by_calling_the_model_is_undone_on_resum
 
     def train(run, *hooks):
         torch.manual_seed(0)
-        model = nn.Embedding(8, 2, max_norm=0.5)  # shortens the rows that it looks up, in place
         fit(
             run,
-            model,
+            build(),
             Data(torch.arange(8)),
             lambda model, ids: -model(ids).square().sum(),
             [Probing(), *hooks],

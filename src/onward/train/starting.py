@@ -8,7 +8,7 @@ from typing import Any
 from onward import tokenizer_json
 from onward.backend.stateful import is_stateful
 from onward.checkpoint import init_weights
-from onward.checkpoint.model_state import check_filled
+from onward.checkpoint.model_state import check_filled, checksums
 from onward.config import secrets, trees
 from onward.config.schema import NO_VALIDATION
 from onward.data import hf_streams
@@ -131,13 +131,22 @@ def _set_up_again(engine: Engine) -> bool:
         engine.loop_state.stop_reason = None
     if engine.runner.placed.was_meta:
         check_filled(engine.runner.model)
-    if engine.hooks.wanted("before_fit"):
-        media = engine.recorder.media
-        engine.recorder.media = None  # the first start has written them
-        _before_fit(engine, skip=set(filter(engine.changed, engine.hooks.hooks_and_task)))
-        engine.recorder.media = media
+    if not engine.hooks.wanted("before_fit"):
+        return False
+    self_contained = "before_fit" not in engine.hooks.users_events()
+    before = _model_checksums(engine) if self_contained else None
+    media = engine.recorder.media
+    engine.recorder.media = None  # the first start has written them
+    _before_fit(engine, skip=set(filter(engine.changed, engine.hooks.hooks_and_task)))
+    engine.recorder.media = media
+    if not (self_contained and engine.hook_called_model):
+        return not self_contained
     # A forward pass may change weights too, as that of an embedding with `max_norm` does.
-    return engine.hook_called_model or "before_fit" in engine.hooks.users_events()
+    return any(engine.mesh.ranks.gather(_model_checksums(engine) != before))
+
+
+def _model_checksums(engine: Engine) -> list[Any]:
+    return [*checksums(engine.runner.model, engine.runner.model_buffers), engine.freezing.state_dict()]
 
 
 def _set_up_new(engine: Engine) -> None:
