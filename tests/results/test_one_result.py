@@ -1,6 +1,7 @@
 """Every way out of a run or a sweep gives its result: the best checkpoint, as it was scored, by its own code."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import onward
+from onward.job.packaging import folder
+from onward.run.directory import Run
 from support import curves, record, weights
 
 STUDY = """
@@ -166,6 +169,19 @@ def test_a_folder_that_lacks_the_scored_average_gives_its_weights_only_on_reques
     project.onward("export", "got", "w.safetensors", "--no-ema")
     torch.testing.assert_close(load_file("w.safetensors"), weights("run", "best"), rtol=0, atol=0)
     assert project.onward(*sample, "got", "--no-ema").out == project.onward(*sample, "run", "--no-ema").out
+
+
+def test_a_logged_model_refuses_a_choice_of_weights(study):
+    study.onward("train", *JOB, *AVERAGED, "duration=4", "run.dir=run")
+    logged_model = study / "logged"
+    logged_model.mkdir()
+    folder.write(Run(study / "run"), (study / "run/checkpoints/best").resolve(), logged_model)
+    os.chdir(logged_model.parent)
+    export = ["export", "logged/checkpoint", "w.safetensors"]
+    for flag in ("--no-ema", "--ema"):
+        assert f"Leave out {flag}, or name the run" in study.onward(*export, flag, code=2).err
+    study.onward(*export)
+    torch.testing.assert_close(load_file("w.safetensors"), onward.Run("run").weights(), rtol=0, atol=0)
 
 
 def test_a_checkpoint_from_before_an_edit_keeps_the_code_that_trained_it(study):

@@ -40,6 +40,11 @@ class SavedJob:
 
     def weights(self, ema: bool | None = None) -> Mapping[str, Any]:
         """Those that were scored. `ema` is the flag: false gives those that were trained. Read them inside `reader`."""
+        if ema is not None and upgrade.is_logged_model(self.checkpoint):
+            raise InputError(
+                f"{self.checkpoint.path} is a logged model, which has only the weights that were scored, averaged "
+                f"or not. Leave out {'--ema' if ema else '--no-ema'}, or name the run."
+            )
         if ema is False:
             return self.reader.weights()
         scored = self.reader.scored_weights()

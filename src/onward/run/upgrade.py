@@ -227,8 +227,14 @@ def lacks_average(checkpoint: Checkpoint) -> bool:
         return False
     if (tree := checkpoint.tree()) is None:
         return "hooks.ema" in str(checkpoint.config().get("hooks"))
-    logged_model = "attributes" in tree or (checkpoint.path.parent.parent / "MLmodel").is_file()
-    return bool(tree.get("unscored")) and not logged_model  # whose weights are always the scored ones
+    return bool(tree.get("unscored")) and not is_logged_model(checkpoint)
+
+
+def is_logged_model(checkpoint: Checkpoint) -> bool:
+    """Whether it is the folder of a model in MLflow, whose only weights are the scored ones."""
+    if not checkpoint.has_only_weights:
+        return False
+    return "attributes" in (checkpoint.tree() or {}) or (checkpoint.path.parent.parent / "MLmodel").is_file()
 
 
 def has_recipe_data(checkpoint: Checkpoint) -> bool:
