@@ -27,6 +27,9 @@ class OwnGenerator(mine.Points):
 
 def data():
     return Data(OwnGenerator(20))
+
+class Queue:
+    check = submit = state = cancel = lambda *_: []
 """
 
 
@@ -38,7 +41,7 @@ def faulty(word, verdict):
 @pytest.mark.parametrize(
     ("words", "code", "verdict"),
     [
-        (["mlflow.live=true"], 0, "The runs match"),
+        (["mlflow.live=true", "+launcher._target_=faults.Queue"], 0, "The runs match"),
         faulty("task._target_=faults.Forgetful", "step 5, in the gradients. Likely cause: the task"),
         faulty("data._target_=faults.data", "step 5, in the batch. Likely cause: the dataset"),
     ],

@@ -49,7 +49,8 @@ def drill(config: dict[str, Any], *, typed_duration: bool) -> int:
     length = max(4, updates if typed_duration and updates else min(updates or _UPDATES, _UPDATES))
     pause_at = length // 3
     kill_at = length * 3 // 4
-    config = trees.merge(config, _shortened(settings, length))
+    here = {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks}
+    config = {**trees.merge(config, _shortened(settings, length)), "launcher": here}
     with tempfile.TemporaryDirectory(prefix="onward-drill-") as scratch:
         log.info(f"Training {length} updates unbroken.")
         unbroken = _make(Path(scratch, "unbroken"), config, {})
@@ -89,7 +90,6 @@ def _shortened(settings: Settings, length: int) -> dict[str, Any]:
         "checkpoint": {"every": length // 2, "keep_last": 1, "keep_best": 0, "keep_every": None},
         "mlflow": {"live": False},
         "mirrors": [],
-        "launcher": {**fields.defaults(LauncherSettings), "ranks": settings.launcher.ranks},
     }
 
 
