@@ -9,6 +9,8 @@ from onward.errors import InputError
 from onward.launch import launching, wanted
 from onward.launch.plan import plan
 from onward.run.directory import Run
+from onward.search import varying
+from onward.search.sweep import Sweep
 
 
 def planned(*overrides):
@@ -56,3 +58,12 @@ def test_a_plan_that_another_launch_has_overtaken_is_refused():
     with pytest.raises(InputError, match="has ended since"):
         apply(while_at_work)
     assert Run("sweep/run_0").read().status == "finished"
+
+
+def test_runs_that_failed_and_are_given_other_options_are_listed_with_those():
+    apply(planned("optimizer=sgd,adamw"))
+    end("sweep/run_0", "failed")
+    end("sweep/run_1", "failed")
+    apply(planned("optimizer=adamw,sgd"))
+    table = varying.read(Path("sweep"), Sweep(Path("sweep").absolute()).records())
+    assert {name: row["optimizer"] for name, row in table.items()} == {"run_0": "adamw", "run_1": "sgd"}

@@ -187,7 +187,7 @@ def apply(planned: Plan, transaction: "LaunchTransaction") -> Path:
             with run.editing() as record:
                 if record.trial:
                     record.trial.leave()
-    if layout and layout.axes and planned.to("create"):
+    if layout and layout.axes and any(each.action == "create" or each.changes for each in planned.touched):
         varying.note(Sweep(folder), layout.axes)
     return folder
 
