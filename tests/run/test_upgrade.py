@@ -92,7 +92,8 @@ def test_the_first_seed_goes_on_building_the_data(project):
     assert "data_seed" not in run.stored_config()
     assert "already finished" in project.train("run", "duration=4", "seed=3").out
     assert run.change_config({**run.config(), "seed": 5}) == {"seed": (3, 5)}
-    assert run.config()["data_seed"] == 3
+    assert run.config()["data_seed"] == run.checkpoints.latest().config()["data_seed"] == 3
+    assert "already finished" in project.train("run", "duration=4", "seed=5").out
 
 
 @pytest.mark.parametrize("family", ["bert", "bart"])

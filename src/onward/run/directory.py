@@ -162,6 +162,7 @@ class Run:
             with self.editing() as record:
                 entry = {"time": time.time(), "attempt": len(record.attempts), "changes": changes}
                 record.config_history.append(entry)
+                upgrade.keep_first_seed(record, changes, self.path)
             files.write_atomically(
                 self.path / "config.yaml", yaml_files.dump(upgrade.for_storing(config, self.path))
             )

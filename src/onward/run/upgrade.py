@@ -66,6 +66,12 @@ def for_storing(config: Config, folder: Path) -> Config:
     return short if translate(short, folder)["data_seed"] == config.get("data_seed") else config
 
 
+def keep_first_seed(record: Record, changes: trees.Diff, folder: Path) -> None:
+    """It goes on building an older run's data, so the record takes it before the config loses it."""
+    if "seed" in changes and record.data_seed is None and _is_older(_stored(folder)):
+        record.data_seed = changes["seed"][0]
+
+
 def repeated(config: Config, folder: Path) -> Config:
     """What the command that made the run in `folder` means by `config`, when it is given again."""
     stored = _stored(folder)
