@@ -5,8 +5,12 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from onward import InputError
+from onward import InputError, Trainer
+from onward.errors import Objections
+from onward.recipes.classifiers import MLP
+from onward.recipes.classify import Classify
 from onward.recipes.image_folder import Images, decode, image_folder
+from onward.run.directory import Run
 
 
 def test_augmentation_flips_and_shifts_each_image_on_its_own():
@@ -125,18 +129,29 @@ def test_a_grey_image_with_negative_values_is_refused(tmp_path):
         image_folder(tmp_path)
 
 
-def test_images_that_validate_are_no_test_set_for_a_new_run(tmp_path, caplog):
+def test_images_that_validate_are_no_test_set_for_a_new_run(project, tmp_path, caplog, monkeypatch):
     for name in ("train/cat", "train/dog", "test/cat", "test/dog"):
         (tmp_path / name).mkdir(parents=True)
         Image.new("RGB", (4, 4)).save(tmp_path / name / "1.png")
     tested = tmp_path / "test"
+
+    def fit(duration, **named):
+        data = image_folder(tmp_path, size=4, test_path=tested, **named)
+        settings = {"duration": duration, "run": {"dir": "run"}, "mlflow": {"live": False}}
+        return Trainer(MLP(data.info["input_shape"], 2), data, Classify(), **settings).fit()
+
     with pytest.raises(InputError, match="would also choose the best checkpoint"):
-        image_folder(tmp_path, test_path=tested)
-    assert len(image_folder(tmp_path, val_path=tested, test_path=tested).test) == 2
-    assert not caplog.text
+        fit(1)
+    caplog.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(Objections, "state_dict", lambda _: {"strict": False})  # as for an older run
+        fit(1, val_path=tested)
+    assert "would also choose" not in caplog.text
+    assert fit(2).step == 2
+    assert "would also choose" in Run("run").read().warnings[-1]
+    caplog.clear()
     assert len(image_folder(tmp_path, test_path=tested, class_names=["cat", "dog"]).test) == 2
-    assert len(image_folder(tmp_path, test_path=tested, as_before=True).test) == 2
-    assert caplog.text.count("would also choose") == 2
+    assert caplog.text.count("would also choose") == 1
 
 
 PHOTO = np.random.RandomState(0).randint(0, 256, (8, 8, 3), np.uint8)

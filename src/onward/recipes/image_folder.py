@@ -196,6 +196,8 @@ def labels_of(classes: Classes, names: list[str]) -> NDArray[np.int64]:
 class ImageFiles(Images):
     """Test images, whose predictions name their files."""
 
+    leak: str | None = None  # why a new run must not be tested on them, and the cure
+
     def __init__(self, files: list[Path], labels: NDArray[np.int64], size: int, channels: int) -> None:
         super().__init__(load(files, size, channels), labels)
         self.files = files
@@ -246,7 +248,6 @@ def image_folder(
     balanced: bool = False,
     test_path: str | None = None,
     class_names: list[str] | None = None,
-    as_before: bool = False,
 ) -> Data:
     """`class_names` are those of a trained model. They keep their order, and other classes are left out."""
     if channels not in (1, 3):
@@ -268,14 +269,6 @@ def image_folder(
         val_folder = val_folder or next(beside, None)
     validates_on_test = val_path is None and val_folder is not None and val_folder == parts.get("test")
     tested = None if test_path is None else find_folder("data.test_path", test_path)
-    if tested and validates_on_test and parts["test"].samefile(tested):
-        leak = (
-            f"{path} has no val folder, so the test images would also choose the best checkpoint. "
-            f"Set data.path={folder} to validate on a share of the training images."
-        )
-        if not (class_names or as_before):
-            raise InputError(f"{leak} To go on as it is, name them as data.val_path too.")
-        log.warning(leak, extra={"kept": True})  # these weights are trained already
 
     classes = list_classes(folder)
     names = class_names or list(classes)
@@ -298,4 +291,13 @@ def image_folder(
     val = Images(pixels[len(labels) :], labels_of(held_out, names)) if any(held_out.values()) else None
     order = Weighted(1 / np.bincount(train.labels)[train.labels]) if balanced else None
     test = None if test_path is None else test_images(test_path, names, size, channels)
+    if test and tested and validates_on_test and parts["test"].samefile(tested):
+        leak = (
+            f"{path} has no val folder, so the test images would also choose the best checkpoint. "
+            f"Set data.path={folder} to validate on a share of the training images."
+        )
+        if class_names:  # these weights are trained already
+            log.warning(leak, extra={"kept": True})
+        else:  # only the trainer knows whether the run has begun, and must go on
+            test.leak = f"{leak} To go on as it is, name them as data.val_path too."
     return Data(train, val, test=test, collate=collate, order=order, info=info(names))

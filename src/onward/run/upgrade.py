@@ -31,7 +31,6 @@ _LANGUAGE_DATA = [
 # By `_target_`: the arguments with which it takes what the releases took, and a new run is refused.
 _ARGUMENTS = {
     **{target: {"as_before": True} for target in _LANGUAGE_DATA},
-    "onward.recipes.image_folder.image_folder": {"as_before": True},
     "onward.recipes.huggingface.causal_lm": {"decoder_only": False},
 }
 _DATE = re.compile(r"""(?<!\\)\$\{date:\s*['"]?([^${}'"]*)['"]?\}""")

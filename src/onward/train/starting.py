@@ -172,6 +172,8 @@ def _check(engine: Engine, attempt: Attempt) -> None:
         validated=bool(validation),
     )
     hf_streams.check_seed(data.train, "train", engine.objections)
+    if leak := getattr(data.test, "leak", None):
+        engine.objections.refuse(leak, "data")
     if engine.checkpoint is None and settings.eval.check:
         tests = choose_splits(data, "test", engine.mesh) if test_sets(data) else []
         look_for_repeats([*validation, *tests], engine.batching, engine.mesh.ranks)
