@@ -48,3 +48,8 @@ def test_bad_yaml_is_refused(tmp_path, content, words):
     (tmp_path / "a.yaml").write_bytes(content)
     with pytest.raises(InputError, match=words):
         yaml_files.load(tmp_path / "a.yaml")
+
+
+def test_merges_that_nest_too_deep_are_refused_in_a_short_text_too():
+    with pytest.raises(InputError, match="nests deeper"):
+        yaml_files.parse("a: " + "{<<: " * 650 + "{}" + "}" * 650, "a.yaml")

@@ -12,7 +12,7 @@ from onward.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-_SHORT = 4096  # characters, which without aliases cannot be too many or too deep to build
+_SHORT = 4096  # characters, which without aliases or merges cannot be too many or too deep to build
 
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+)$")
 _FLOAT = re.compile(
@@ -68,7 +68,7 @@ def read_text(path: Path) -> str:
 def parse(text: str, source: object) -> dict[str, Any]:
     """The mapping in `text`. `source` names it in errors."""
     try:
-        if "*" in text or len(text) > _SHORT:
+        if "*" in text or "<<" in text or len(text) > _SHORT:
             _check_events(text, source)
         tree = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
