@@ -86,7 +86,8 @@ class Idle(onward.Strategy):
         (Idle, "abstract class Idle .*exchange"),
         (object(), "Subclass onward.Strategy"),
         ({"_target_": Doubling, "facter": 3}, "Did you mean strategy.factor"),
-        ({"_target_": "onward.parallel.fsdp.FSDP", "factor": 3}, "cannot be built"),
+        # A protocol's subclass has another signature once it has been built.
+        ({"_target_": "onward.parallel.fsdp.FSDP", "factor": 3}, "FSDP.* takes|not an argument of FSDP"),
     ],
 )
 def test_what_is_no_strategy_is_refused_before_a_run_is_made(strategy, message):

@@ -71,6 +71,18 @@ def test_a_csv_that_has_no_column_of_text_stays_prose_for_an_earlier_run_alone(p
     assert "no field 'text'" in project.onward(*JOB, "data.path=a.csv", "run.dir=new", code=2).err
 
 
+def test_an_earlier_run_resumes_with_a_function_of_the_users_in_place_of_its_recipe(project):
+    (project / "a.txt").write_text("abc cab\n" * 100)
+    (project / "own.py").write_text(
+        "from onward.recipes.text import text\ndef data(**given):\n    assert 'as_before' not in given\n"
+        "    return text(**given)\n"
+    )
+    project.onward(*JOB)
+    as_of_an_earlier_release(project / "run")
+    project.onward("resume", "run", "duration=13", "data._target_=own.data")
+    assert 13 in curves(project / "run")["val/loss"]
+
+
 def test_a_date_that_was_left_open_stays_that_of_the_launch(project):
     (project / "a.txt").write_text("0")
     project.train("run", "duration=2", "data.path=a.txt")

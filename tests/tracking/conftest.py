@@ -217,6 +217,7 @@ def toy(project, monkeypatch):
     """Puts the toy tracker's module in the project, as a user's own would lie."""
     shutil.copy(toy_tracker.__file__, project / "toy.py")
     monkeypatch.syspath_prepend(project)
+    sys.modules.pop("toy", None)  # the toy launcher's module has that name too
     yield {"_target_": "toy.Folder", "folder": str(project / "toy")}
     sys.modules.pop("toy", None)
 

@@ -43,7 +43,7 @@ def test_the_legend_fits_however_long_the_settings_are(tmp_path):
 
 
 def test_each_keys_axis_suits_its_values(tmp_path):
-    table = [{"even": 0.001 + n / 10, "log": 3.0**n, "few": [0, 1e-5, 1e-4, 0.1][n % 4]} for n in range(12)]
+    table = [{"even": 0.001 + n / 10, "wide": 3.0**n, "few": [0, 1e-5, 1e-4, 0.1][n % 4]} for n in range(12)]
     *_, even, log, few = drawn_for(tmp_path / "sweep", table).axes
     assert (even.get_xscale(), log.get_xscale()) == ("linear", "log")
     labels = few.get_xticklabels()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from onward.config import secrets, trees, yaml_files
 from onward.errors import InputError
-from onward.run import disk
+from onward.run import disk, upgrade
 from onward.run.directory import Run, find_runs
 
 if TYPE_CHECKING:  # a script does without Hydra
@@ -36,7 +36,8 @@ def apply_resume_overrides(
         return Composed(stored, references)
     composer = composer or Composer()
     typed = composer.parse([rebased(each, Run.typed_in or Path.cwd(), stored) for each in overrides])
-    return composer.change(Composed(stored, references), typed)
+    changed = composer.change(Composed(stored, references), typed)
+    return Composed(upgrade.retargeted(changed.config, stored), changed.references)
 
 
 def show(differences: trees.Diff) -> None:

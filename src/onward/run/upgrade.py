@@ -71,6 +71,17 @@ def keep_first_seed(record: Record, changes: trees.Diff, folder: Path) -> None:
         record.data_seed = changes["seed"][0]
 
 
+def retargeted(config: Config, before: Config) -> Config:
+    """`config` less the arguments that were only implied by a `_target_` which `before` had in its place."""
+    kept = dict(config)
+    for group in ("model", "data"):
+        node = config.get(group)
+        if isinstance(node, Mapping) and isinstance(before.get(group), Mapping):
+            implied = _arguments_of(before[group]).items() - _arguments_of(node).items()
+            kept[group] = {key: item for key, item in node.items() if (key, item) not in list(implied)}
+    return kept
+
+
 def repeated(config: Config, folder: Path) -> Config:
     """What the command that made the run in `folder` means by `config`, when it is given again."""
     stored = _stored(folder)
