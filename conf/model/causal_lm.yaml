@@ -4,6 +4,7 @@ name: distilbert/distilgpt2   # a name on the Hub, or a folder; or a config.json
 pretrained: true              # false: random weights, from the config alone
 dtype: float32                # of the weights that LoRA freezes: also bfloat16, float16, or auto for the saved type
 attention: null               # sdpa, eager, flex_attention or flash_attention_2; null: the library's choice
+use_kernels: false            # true: download kernels from the Hub for some layers, and run their code
 lora_rank: 0                  # 0: train every weight; more: freeze them and train LoRA adapters
 lora_alpha: null              # null: twice the rank
 lora_dropout: 0.0

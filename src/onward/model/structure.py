@@ -70,6 +70,22 @@ def set_modes(wanted: Mapping[nn.Module, bool]) -> None:
             module.training = training
 
 
+def settle_kernels(model: nn.Module) -> None:
+    """transformers chooses Hub kernels for a model's device only when its mode changes, as at an evaluation."""
+    for module in model.modules():
+        if getattr(module, "use_kernels", False) is True:
+            before = modes(module)
+            try:
+                module.train(not module.training)
+                set_modes(before)
+            except (OSError, ValueError) as error:
+                cause = str(error).strip().partition("\n")[0].rstrip(".")
+                raise InputError(
+                    f"The Hub kernels of {type(module).__name__} cannot be loaded: {cause}. "
+                    "Set model.use_kernels=false, or pass use_kernels=False to your own from_pretrained."
+                ) from None
+
+
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
     """The outermost modules that `patterns` name, or else the repeated layers. None shares a parameter."""
     named = {name: module for name, module in modules(model).items() if name}

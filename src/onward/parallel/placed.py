@@ -44,6 +44,8 @@ class PlacedModel:
             task.to(device.torch)
             if device.precision == "fp64":
                 precision.to_float64(task)
+            structure.settle_kernels(task)
+        structure.settle_kernels(model)
         self.parameters = list(model.parameters())
         self._strides = [
             (each, each.stride())

@@ -134,9 +134,8 @@ def load(
     options: dict[str, Any] = {"attn_implementation": attention} if tried else {}
     try:
         if weights and not shapes_only.get():
-            model, report = pretrained(
-                "AutoModelForCausalLM", "model.name", name, dtype=dtype, output_loading_info=True, **options
-            )
+            options |= {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
+            model, report = pretrained("AutoModelForCausalLM", "model.name", name, **options)
             return model, sorted(dict(model.named_parameters()).keys() & report["missing_keys"])
         options |= {} if dtype == "auto" else {"dtype": dtype}
         try:
@@ -166,6 +165,7 @@ def causal_lm(
     tokenizer: Any = None,
     new_token_ids: list[int] | None = None,
     decoder_only: bool = True,
+    use_kernels: bool = False,
 ) -> nn.Module:
     """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects.
 
@@ -201,6 +201,13 @@ def causal_lm(
         log.warning(f"{lack}, so those start at random.", extra={"kept": True})
     for config in (model.config, model.config.get_text_config()):
         config.use_cache = False
+    if use_kernels and not shapes_only.get():
+        try:
+            model.set_use_kernels(True)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"model.use_kernels does not work here: {first_line(error)}. Turn it off."
+            ) from None
     rows = model.get_input_embeddings().weight.size(0)
     size = max(rows, vocab_size or 0)
     if weights and tokenizer is None and size > 1.1 * rows:

@@ -219,7 +219,7 @@ def _require_same_without_code(folder: Path, about: Mapping[str, Any]) -> None:
 
 
 def _outputs(folder: Path, kind: str) -> torch.Tensor:
-    model = pkgutil.resolve_name(kind).from_pretrained(folder)
+    model = pkgutil.resolve_name(kind).from_pretrained(folder, use_kernels=False)
     with torch.no_grad():
         output = model(torch.tensor([[0, 2, 1, 2]]))
     return output if isinstance(output, torch.Tensor) else output[0]

@@ -180,7 +180,7 @@ class SavedModel:
                 "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
             )
         try:
-            return type(self.base).from_pretrained(name, dtype=self._held_dtype)
+            return type(self.base).from_pretrained(name, dtype=self._held_dtype, use_kernels=False)
         except (OSError, ValueError) as error:
             if os.path.exists(name):
                 raise InputError(
@@ -227,7 +227,9 @@ class SavedModel:
             return
         cure = "Leaving out --dtype loses nothing."
         try:
-            start = type(self.base).from_pretrained(name, local_files_only=True).state_dict()
+            start = (
+                type(self.base).from_pretrained(name, local_files_only=True, use_kernels=False).state_dict()
+            )
         except (OSError, ValueError, RuntimeError):
             log.warning(f"Rounding can undo a short fine-tune, and {name} is not at hand to tell. {cure}")
             return

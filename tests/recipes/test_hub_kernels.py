@@ -1,0 +1,99 @@
+"""transformers is told that a model is on a GPU once it has been moved, and the Hub's RMSNorm is a stand-in."""
+
+import pytest
+import torch
+
+import onward
+from onward.recipes.huggingface import causal_lm
+from onward.recipes.next_token import NextToken
+
+transformers = pytest.importorskip("transformers", minversion="5.27", reason="has Hub kernels on by default")
+kernels = pytest.importorskip("kernels")
+
+
+class Hub(onward.Hook):
+    """Notes for each update whether its kernel ran."""
+
+    def __init__(self):
+        self.calls = []
+        self.used = []
+        self.fetches = 0
+        self.online = True
+
+    def load(self, repository):
+        self.fetches += 1
+        if not self.online:
+            raise ValueError("Offline mode is enabled.")
+        if "RMSNorm" not in repository.layer_name:
+            raise FileNotFoundError
+        calls = self.calls
+
+        class Norm(torch.nn.Module):
+            def forward(self, hidden_states):
+                calls.append(1)
+                return torch.nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight)
+
+        return Norm
+
+    def before_step(self, trainer):
+        self.calls.clear()
+
+    def after_step(self, trainer):
+        self.used.append(bool(self.calls))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from transformers.integrations import hub_kernels
+
+    monkeypatch.chdir(tmp_path)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **shape)).save_pretrained("base")
+    hub = Hub()
+    moved = []
+    move = torch.nn.Module.to
+
+    def to(module, *given, **named):
+        moved.append(given == (torch.device("cpu"),) and hasattr(module, "config"))
+        return move(module, *given, **named)
+
+    monkeypatch.setattr(torch.nn.Module, "to", to)
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda device: "cuda" if any(moved) else "cpu")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_, **__: (9, 0))
+    monkeypatch.setattr(kernels.LayerRepository, "load", lambda repository: hub.load(repository))
+    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
+    return hub
+
+
+MODELS = {
+    "opted in": lambda: causal_lm("base", use_kernels=True),
+    "with LoRA": lambda: causal_lm("base", lora_rank=2, use_kernels=True),
+    "own": lambda: transformers.AutoModelForCausalLM.from_pretrained("base").train(),
+}
+
+
+def fit(model, hub):
+    ids = torch.randint(0, 64, (8, 9))
+    rows = torch.utils.data.TensorDataset(ids[:, :-1], ids[:, 1:])
+    settings = {"eval": {"every": 1, "check": False}, "mlflow": {"live": False}, "run": {"dir": "run"}}
+    data = onward.Data(rows, rows)
+    task = NextToken(sample_tokens=0)
+    onward.Trainer(model, data, task, [hub], duration=2, batch_size=4, device="cpu", **settings).fit()
+
+
+def test_a_pretrained_model_asks_the_hub_for_no_kernel(hub):
+    fit(causal_lm("base"), hub)
+    assert (hub.fetches, hub.used) == (0, [False, False])
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_first_update_has_the_kernels_that_follow_an_evaluation(hub, kind):
+    fit(MODELS[kind](), hub)
+    assert hub.used == [True, True]
+
+
+def test_kernels_that_cannot_be_fetched_are_refused_before_training(hub):
+    hub.online = False
+    with pytest.raises(onward.InputError, match=r"Offline mode.*use_kernels=False"):
+        fit(MODELS["own"](), hub)
+    assert hub.used == []
