@@ -1,13 +1,13 @@
-"""A hand-written compiled bf16 loop: `gpu_loop.py MODEL_AS_JSON BATCH`. It runs until it is killed."""
+"""Onward's rivals, in bf16: `gpu_loop.py compiled|eager|trl BATCH`. Each runs until it is killed."""
 
 import itertools
-import json
 import math
 import sys
 
 import numpy as np
 import torch
 import workloads
+from gpu_inputs import CONTEXT, GPT, GPT_VOCABULARY
 from torch.nn import functional as F
 from workloads import DEVICE
 
@@ -26,21 +26,22 @@ class Clock:
         tick_at_each_update()
 
 
-def main(shape, batch_size):
-    from onward.recipes.gpt import GPT
+def by_hand(batch_size, compiled):
+    """As nanoGPT trains: whole logits, a vocabulary padded to a multiple of 64, and any kernel."""
+    from onward.recipes import gpt
 
     torch.set_float32_matmul_precision("high")
-    model = GPT(**shape).to(DEVICE)
+    model = gpt.GPT(math.ceil(GPT_VOCABULARY / 64) * 64, CONTEXT, **GPT).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, fused=True)
     tokens = np.memmap("tokens.bin", np.uint16, "r")
 
     def next_batch():
-        starts = np.random.randint(len(tokens) - model.context, size=batch_size)
-        rows = np.stack([tokens[start : start + model.context + 1] for start in starts])
+        starts = np.random.randint(len(tokens) - CONTEXT, size=batch_size)
+        rows = np.stack([tokens[start : start + CONTEXT + 1] for start in starts])
         rows = torch.from_numpy(rows.astype(np.int64))
         return rows.pin_memory().to(DEVICE, non_blocking=True) if DEVICE == "cuda" else rows
 
-    @torch.compile
+    @torch.compile(disable=not compiled)
     def loss_of(rows):
         return F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
 
@@ -59,5 +60,34 @@ def main(shape, batch_size):
             print(step, loss.item())
 
 
+def with_trl(batch_size):
+    """Without recomputation, as in Onward. It does not pack, since that leaks between chats without flash-attn."""
+    import json
+    from pathlib import Path
+
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    chats = Dataset.from_list([json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()])
+    config = SFTConfig(
+        "trl",
+        assistant_only_loss=True,
+        max_steps=10**6,
+        per_device_train_batch_size=batch_size,
+        gradient_checkpointing=False,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+        model_init_kwargs={"dtype": torch.float32},
+        report_to="none",
+        save_strategy="no",
+    )
+    trainer = SFTTrainer("base", config, train_dataset=chats)
+    tick_at_each_update()
+    trainer.train()
+
+
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), int(sys.argv[2]))
+    if sys.argv[1] == "trl":
+        with_trl(int(sys.argv[2]))
+    else:
+        by_hand(int(sys.argv[2]), compiled=sys.argv[1] == "compiled")
