@@ -1,4 +1,4 @@
-"""All that differs between the CPU, CUDA and MPS."""
+"""All that differs between the CPU and the accelerators."""
 
 import os
 import resource
@@ -22,25 +22,29 @@ class Device:
     """Owns this rank's device, the precision, and the choice of kernels."""
 
     def __init__(self, settings: Settings, local_rank: int = 0) -> None:
-        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-        best = next(kind for kind in present if present[kind])
-        self.kind = best if settings.device == "auto" else settings.device
-        if not present[self.kind]:
+        found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self.kind = found.type if settings.device == "auto" else settings.device
+        if self.kind not in (found.type, "cpu"):
             raise InputError(f"device={self.kind}, but torch sees no such device here. Use device=auto.")
         self.torch = torch.device(self.kind)
         self.name = self.kind
+        self.is_discrete = self.kind not in ("cpu", "mps")  # it has streams, and memory of its own
+        self._module = torch.get_device_module(self.kind)
+        self._callers_gpu: int | None = None
         self.precision: str = "fp32" if settings.precision == "auto" else settings.precision
         if self.kind == "mps" and self.precision == "fp64":
             raise InputError("MPS has no float64. Use device=cpu with precision=fp64.")
-        if self.kind == "cuda":
-            self._callers_gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        if self.is_discrete:
+            if self._module.is_initialized():
+                self._callers_gpu = torch.accelerator.current_device_index()
             # A task that SLURM bound to its own GPU sees only that one.
-            self.torch = torch.device("cuda", local_rank % torch.cuda.device_count())
-            torch.cuda.set_device(self.torch)
-            self.name = f"cuda ({torch.cuda.get_device_name()})"
-            self._copies = torch.cuda.Stream()
+            self.torch = torch.device(self.kind, local_rank % torch.accelerator.device_count())
+            torch.accelerator.set_device_index(self.torch)
+            self.name = f"{self.kind} ({self._module.get_device_name()})"
+            self._copies = torch.Stream(self.torch)
             if settings.precision == "auto":
-                self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+                is_native = self.kind != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+                self.precision = "bf16" if is_native else "fp16"
         self._deterministic = settings.deterministic
         self._compiled = settings.compile
 
@@ -70,9 +74,9 @@ class Device:
             if wanted:  # cuDNN's attention has no deterministic backward
                 undo.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
                 backends.cuda.enable_cudnn_sdp(False)
+            if self._callers_gpu is not None:
+                undo.callback(torch.accelerator.set_device_index, self._callers_gpu)
             if self.kind == "cuda":
-                if self._callers_gpu is not None:
-                    undo.callback(torch.cuda.set_device, self._callers_gpu)
                 if _CUBLAS not in os.environ:  # cuBLAS is not deterministic without it
                     undo.callback(os.environ.pop, _CUBLAS, None)
                     os.environ[_CUBLAS] = ":4096:8"
@@ -89,10 +93,8 @@ class Device:
 
     def seed(self, seed: int) -> None:
         seeds.apply(seed)
-        if self.kind == "cuda":
-            torch.cuda.default_generators[self.torch.index].manual_seed(seed)
-        elif self.kind == "mps":
-            torch.mps.manual_seed(seed)
+        if self.kind != "cpu":
+            self._module.manual_seed(seed)
 
     def put(self, batch: Any) -> Any:
         """The batch, with its tensors on the device. An object that has a `to` method moves itself."""
@@ -107,10 +109,11 @@ class Device:
             return self._cast(tensor).to(self.torch)
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
             # On a stream of its own, the copy overlaps the work that the last update left queued.
-            with torch.cuda.stream(self._copies):
+            with self._copies:
                 tensor = tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
-            torch.cuda.current_stream().wait_stream(self._copies)
-            tensor.record_stream(torch.cuda.current_stream())
+            computing = torch.accelerator.current_stream()
+            computing.wait_stream(self._copies)
+            tensor.record_stream(computing)
         return self._cast(tensor.to(self.torch))
 
     def _put_object(self, value: Any) -> Any:
@@ -148,8 +151,8 @@ class Device:
 
     def peak_memory(self) -> int:
         """In bytes: the most that the GPU, or on the CPU this process, has held."""
-        if self.kind == "cuda":
-            return torch.cuda.max_memory_allocated()
+        if self.is_discrete:
+            return int(self._module.max_memory_allocated())
         if self.kind == "mps":
             return torch.mps.driver_allocated_memory()
         if sys.platform == "linux":  # where getrusage would count the peak of this process's parent

@@ -82,7 +82,7 @@ class Exchange:
 
     def gather(self, values: Sequence[Any]) -> list[list[float]]:
         """Every rank's scalars and one-element tensors, as floats."""
-        if self._device.kind == "cuda" and self._ranks.size > 1:
+        if self._device.is_discrete and self._ranks.size > 1:
             return gather_on_device(values, self._ranks, self._device.torch)
         return self._ranks.gather_numbers(self._device.floats(values))
 
@@ -148,8 +148,8 @@ def gather_on_device(values: Sequence[Any], ranks: Ranks, device: torch.device) 
     on_host = [0.0 if is_there else float(value) for value, is_there in zip(values, there, strict=True)]
     rows = torch.zeros((ranks.size, len(values)), dtype=torch.float64, device=device)
     own = rows[ranks.rank]
-    staged = torch.tensor(on_host, dtype=torch.float64, device="cpu", pin_memory=rows.is_cuda)
-    own.copy_(staged, non_blocking=True)
+    staged = torch.tensor(on_host, dtype=torch.float64, device="cpu")
+    own.copy_(staged if rows.is_cpu else staged.pin_memory(), non_blocking=True)
     for index, value in enumerate(values):
         if there[index]:
             own[index] = value.reshape(())

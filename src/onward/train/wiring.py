@@ -88,7 +88,7 @@ class Engine:
         if mesh.ranks.size > 1:
             cleanup.enter_context(garbage_collected_together())
 
-        self.batching = batching = Batching(settings, mesh, pin=device.kind == "cuda")
+        self.batching = batching = Batching(settings, mesh, pin=device.is_discrete)
         train, validation = make_splits(job.data, settings.drop_last, mesh)
         self.loader = open_loader(train, batching, mesh.ranks, arrange=job.data.order)
         cleanup.callback(self.loader.close)
