@@ -29,10 +29,13 @@ def _main(folder, words, environment, logs):
     import torch
 
     from onward.cli import main
+    from support import simulated
 
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     disk_faults.install()
     forking.install()
+    if "SIMULATED_DEVICE" in environment:
+        simulated.install()
     main(words)
 
 
