@@ -1,9 +1,16 @@
+import copy
+import gc
+import weakref
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onward import InputError
+from onward.recipes import chunked_loss
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
 from support.chats import tiny_model
@@ -104,3 +111,122 @@ def test_a_batch_without_targets_has_gradients_of_zero():
     loss.total.backward()
     assert (loss.total.item(), loss.count.item()) == (0, 0)
     assert not any(each.grad.any() for each in model.parameters())
+
+
+class Products(TorchDispatchMode):
+    """The sizes of the products that have the vocabulary among them."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            sizes = sorted([*arguments[-2].shape, arguments[-1].size(1)])
+            self.sizes += [sizes] if sizes[-1] > 1000 and sizes[0] > 1 else []
+        return operator(*arguments, **(options or {}))
+
+
+def odd_gpt(bias=False, tied=True):
+    """With the same model that has torch's own head."""
+    torch.manual_seed(0)
+    model = GPT(1031, 16, layers=1, width=16, tied=tied).double()
+    if bias:
+        model.head = nn.Linear(16, 1031).double()
+    plain = copy.deepcopy(model)
+    plain.head.__class__ = nn.Linear
+    return model, plain
+
+
+def assert_plain(loss, model, plain, inputs, targets):
+    expected = F.cross_entropy(plain(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+    torch.testing.assert_close(loss.total, expected)
+    if torch.is_grad_enabled():
+        ours = torch.autograd.grad(loss.total, list(model.parameters()))
+        torch.testing.assert_close(ours, torch.autograd.grad(expected, list(plain.parameters())))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "options"), [(0, {}), (18, {}), (18, {"tied": False}), (18, {"bias": True})]
+)
+def test_an_odd_vocabulary_is_padded_in_the_products_alone(chunk, options):
+    model, plain = odd_gpt(**options)
+    batch = tuple(torch.randint(1031, (2, 3, 12)))
+    task = NextToken(chunk=chunk)
+    task(model, batch)
+    with Products() as products:
+        task(model, batch).total.backward()
+    assert {sizes[-1] for sizes in products.sizes} == {1088}
+    assert_plain(task(model, batch), model, plain, *batch)
+    assert model(batch[0]).shape == (3, 12, 1031)
+    assert model.state_dict()["head.weight"].shape == (1031, 16)
+
+
+@pytest.mark.parametrize("target", [1031, -1])
+def test_a_target_in_the_padding_is_refused(target):
+    inputs = torch.ones(2, 12, dtype=torch.int64)
+    with pytest.raises(InputError, match=r"needs 1032|negative target"):
+        NextToken(chunk=18)(odd_gpt()[0], (inputs, inputs * target))
+
+
+def test_tokens_without_a_target_cost_the_head_nothing():
+    model, _ = odd_gpt()
+    inputs, targets = torch.randint(1031, (2, 3, 12))
+    targets[:, 2:7] = -100
+    task = NextToken(chunk=18)
+    task(model, (inputs, targets))
+    with Products() as products:
+        task(model, (inputs, targets)).total.backward()
+    assert sum(rows * width for rows, width, _ in products.sizes) == 3 * 21 * 16
+
+
+def test_targets_that_only_the_device_knows_give_the_same_loss(monkeypatch):
+    monkeypatch.setattr(chunked_loss, "on_host", lambda _: None)
+    assert compare(CHUNKED["biased"]()) == 5
+
+
+@pytest.mark.parametrize("failing_call", [0, 1, 2])
+def test_a_head_that_runs_out_of_memory_keeps_no_activation(failing_call):
+    """The first call is the model's own, and the others are chunks."""
+    model = CHUNKED["biased"]()
+    batch = tuple(torch.randint(264, (2, 3, 12)))
+    task = NextToken(chunk=5)
+    task(model, batch)
+    activations, calls = [], iter(range(9))
+    model.table.register_forward_hook(lambda *given: activations.append(weakref.ref(given[-1])))
+
+    def allocate(*_):
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError
+
+    model.head.register_forward_hook(allocate)
+    with pytest.raises(torch.OutOfMemoryError):
+        task(model, batch)
+    gc.collect()
+    assert [each() for each in activations] == [None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_compiled_code_has_the_loss_in_one_shape_for_any_number_of_targets(monkeypatch, recomputed):
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.extend([inputs[0].size(0)] if "cross_entropy" in graph.code else [])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model, plain = odd_gpt()
+    if recomputed:
+        model.head.register_forward_hook(lambda *_: None)
+    inputs, targets = torch.randint(1031, (2, 3, 12))
+    task = NextToken(chunk=17)
+    task(model, (inputs, targets))
+    compiled = torch.compile(lambda batch: task(model, batch), dynamic=False)
+    for gradients in (True, False):
+        for unlabelled in (0, 3, 11, 12):
+            given = targets.masked_fill(torch.arange(12) < unlabelled, -100)
+            with torch.set_grad_enabled(gradients):
+                assert_plain(compiled((inputs, given)), model, plain, inputs, given)
+    assert shapes == [17, 17]

@@ -4,7 +4,7 @@ The model runs as always, but its head is handed one position. The head is then 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from onward.host_copies import on_host
 from onward.recipes import probes
+from onward.recipes.gpt import AlignedLinear, aligned
 from onward.recipes.windows import PADDING
 
 # Logits in a chunk. A GPU needs larger products to be busy.
@@ -40,6 +42,14 @@ class Tail(NamedTuple):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits = self(logits)
         return F.cross_entropy(logits.to(at_least_float32(logits.dtype)), targets, reduction="sum")
+
+    def gradient_and_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():  # one graph, in which both are one kernel
+            gradient, loss = torch.func.grad_and_value(self.loss)(logits, targets)
+            return gradient, loss
+        with torch.enable_grad():
+            loss = self.loss(logits.requires_grad_(), targets)
+        return torch.autograd.grad(loss, logits)[0], loss
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -77,44 +87,76 @@ class ChunkedHead:
         self.rows = rows
         self.tap: Tap = standing_hook(head, Tap, prepend=True)
         # How many targets count differs with each batch, and the compiler would unroll the chunks.
-        self.loss: Callable[[Tensor, Tensor], Tensor] = torch.compiler.disable(self._loss)
+        self._untraced: Callable[[Tensor, Tensor, bool], Tensor] = torch.compiler.disable(self._loss)
+        self._compile = cache(partial(torch.compile, dynamic=False))
 
     def hidden(self, forward: Callable[[], Any]) -> tuple[Tensor, Any]:
         """What `forward` hands to the head, and what it returns."""
         self.tap.open = True
         try:
             output = forward()
+            return self.tap.hidden, output
         finally:
             self.tap.open = False
-        hidden: Tensor = self.tap.hidden
-        self.tap.hidden = None
-        return hidden, output
+            self.tap.hidden = None
 
-    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        scored = targets != PADDING
-        hidden = hidden[scored]
-        targets = targets[scored]
-        rows = self.rows or max(FEWEST_ROWS, (CPU_LOGITS if hidden.is_cpu else GPU_LOGITS) // self.size)
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Called by compiled code, it compiles the loss of one chunk."""
+        return self._untraced(hidden, targets, torch.compiler.is_compiling())
+
+    def _loss(self, hidden: Tensor, targets: Tensor, compiled: bool) -> Tensor:
+        # Powers of two fill a GPU's tiles, and divide most batches.
+        usual = CPU_LOGITS // self.size if hidden.is_cpu else GPU_LOGITS >> (self.size.bit_length() - 1)
+        rows = min(self.rows or max(FEWEST_ROWS, usual), targets.numel())
+        hidden, targets = self._labelled(hidden, targets)
         kind = hidden.device.type
         autocast = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if autocast else hidden.dtype
         # In fp16, gradients that were taken before the loss is scaled would vanish.
-        if torch.is_grad_enabled() and dtype != torch.float16 and _is_plain(self.head):
+        at_once = torch.is_grad_enabled() and dtype != torch.float16 and _is_plain(self.head)
+        score: Callable[..., Any] = self.tail.gradient_and_loss if at_once else self.tail.loss
+        if compiled:
+            score = partial(_filled_up, self._compile(score), rows)
+        if at_once:
+            width = self.size if self.tail.cap else aligned(self.size)  # a cap would lift the padding
             total: Tensor = _Linear.apply(  # type: ignore[no-untyped-call]
-                hidden.to(dtype), self.head.weight, self.head.bias, targets, self.tail, rows
+                hidden.to(dtype), self.head.weight, self.head.bias, targets, score, rows, width
             )
             return total
-        recomputed = partial(checkpoint, self._chunk_loss, use_reentrant=False)
-        loss = recomputed if torch.is_grad_enabled() else self._chunk_loss
+
+        def chunk_loss(hidden: Tensor, targets: Tensor) -> Any:
+            return score(self.head(hidden[None])[0], targets)
+
+        loss = partial(checkpoint, chunk_loss, use_reentrant=False) if torch.is_grad_enabled() else chunk_loss
         return torch.stack(list(map(loss, hidden.split(rows), targets.split(rows)))).sum()
 
-    def _chunk_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self.tail.loss(self.head(hidden[None])[0], targets)
+    def _labelled(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """As rows. To learn from the device which have a target would be to wait for it, so then all are kept."""
+        known = on_host(targets)
+        hidden = hidden.flatten(0, -2)
+        targets = targets.flatten()
+        if known is None:
+            return hidden, targets
+        labelled = known != PADDING
+        if (labelled & ((known < 0) | (known >= self.size))).any():
+            raise IndexError("A target is outside the vocabulary.")
+        if labelled.all():
+            return hidden, targets
+        chosen = (targets == PADDING).byte().argsort(stable=True)[: int(labelled.sum())]
+        return hidden.index_select(0, chosen), targets.index_select(0, chosen)
+
+
+def _filled_up(score: Callable[..., Any], rows: int, logits: Tensor, targets: Tensor) -> Any:
+    """So that the compiler sees the last chunk in the shape of the others."""
+    if missing := rows - len(targets):
+        logits = F.pad(logits, (0, 0, 0, missing))
+        targets = F.pad(targets, (0, missing), value=PADDING)
+    return score(logits.contiguous(), targets.contiguous())
 
 
 def _is_plain(head: nn.Module) -> bool:
     hooks = len(head._forward_pre_hooks) + len(head._forward_hooks) + len(head._backward_hooks)
-    return type(head) is nn.Linear and hooks == 1 and "forward" not in vars(head)
+    return type(head) in (nn.Linear, AlignedLinear) and hooks == 1 and "forward" not in vars(head)
 
 
 class _Linear(torch.autograd.Function):
@@ -122,21 +164,32 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, tail: Tail, rows: int
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Any,
+        targets: Tensor,
+        score: Any,
+        rows: int,
+        width: int,
     ) -> Tensor:
         exact = at_least_float32(weight.dtype)
+        size = len(weight)
+        weight = weight.to(hidden.dtype)
+        if width > size:
+            weight = F.pad(weight, (0, 0, 0, width - size))
+            bias = None if bias is None else F.pad(bias, (0, width - size))
         of_hidden, of_weight, of_bias = (
             torch.zeros_like(each, dtype=exact) if needed else None
             for each, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
         )
-        weight = weight.to(hidden.dtype)
         total = hidden.new_zeros((), dtype=exact)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = F.linear(hidden[chunk], weight, bias).requires_grad_()
-            with torch.enable_grad():
-                loss = tail.loss(logits, targets[chunk])
-            (gradient,) = torch.autograd.grad(loss, logits)
+            logits = F.linear(hidden[chunk], weight, bias)
+            logits[:, size:] = -torch.inf
+            gradient, loss = score(logits, targets[chunk])
+            gradient = gradient[: len(logits)]
             total += loss
             if of_hidden is not None:
                 of_hidden[chunk] = gradient @ weight
@@ -147,13 +200,15 @@ class _Linear(torch.autograd.Function):
             if of_bias is not None:
                 of_bias += gradient.sum(0, dtype=exact)
             del logits, loss, gradient  # before the next chunk's are made
-        context.save_for_backward(of_hidden, of_weight, of_bias)
+        context.save_for_backward(
+            of_hidden, *(each if each is None else each[:size] for each in (of_weight, of_bias))
+        )
         return total
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if each is None else each * factor for each in context.saved_tensors), None, None, None
+        return *(None if each is None else each * factor for each in context.saved_tensors), *[None] * 4
 
 
 def find_head(model: Any, rows: int | None) -> ChunkedHead | None:

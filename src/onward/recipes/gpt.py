@@ -29,6 +29,21 @@ def document_mask(positions: Tensor) -> Tensor:
     return (documents[..., None] == documents[..., None, :]).tril()
 
 
+def aligned(vocabulary: int) -> int:
+    """The width to compute logits at. A GPU multiplies several times more slowly at one such as 50,257."""
+    return vocabulary + -vocabulary % 64 if vocabulary > 1024 else vocabulary
+
+
+class AlignedLinear(nn.Linear):
+    """Pads its product and not its weight, so neither the logits nor the stored shapes show it. It has no bias."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        size, width = self.weight.shape
+        if aligned(size) == size or x.numel() < width * width:  # few positions are not worth the copy
+            return F.linear(x, self.weight)
+        return F.linear(x, F.pad(self.weight, (0, 0, 0, aligned(size) - size)))[..., :size]
+
+
 class Attention(nn.Module):
     """Causal self-attention and its two projections."""
 
@@ -151,7 +166,7 @@ class GPT(nn.Module):
             for _ in range(layers)
         )
         self.norm = nn.LayerNorm(width, bias=bias)
-        self.head = nn.Linear(width, self.vocab_size, bias=False)
+        self.head = AlignedLinear(width, self.vocab_size, bias=False)
         if tied:
             self.head.weight = self.embedding.weight
         self.reset_parameters()

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
+from onward.host_copies import on_host, remember
 from onward.recipes import probes, prompts
 from onward.recipes.checks import Count, Whole, checked, pair
 from onward.recipes.chunked_loss import ChunkedHead, find_head, standing_hook
@@ -49,6 +50,7 @@ class NextToken(Hook):
         self._head: ChunkedHead | None = None
         self._auxiliary: AuxiliaryLoss | None = None
         self._options: dict[str, Any] = {}
+        self._unpack = unpack
 
     def before_fit(self, trainer: Trainer) -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
@@ -90,6 +92,7 @@ class NextToken(Hook):
                 terms = [self._forward(model, ids, ids, head)[1] for head in (self._head, None)]
                 self._head = self._head if torch.allclose(*terms) else None  # Bamba's is of all the logits
         if packed and not self._takes_packs:
+            self._unpack = torch.compiler.disable(unpack)
             log.info("The model does not keep packed documents apart, so each is given a row of its own.")
         if chunked and self._head is None:
             log.info("The model's head cannot be applied in chunks, so the logits of a batch are held whole.")
@@ -106,7 +109,7 @@ class NextToken(Hook):
         if positions is not None:
             check_positions(positions, targets)
             if not self._takes_packs:
-                inputs, targets = unpack(inputs, targets, positions)
+                inputs, targets = self._unpack(inputs, targets, positions)
                 positions = None
         head = self._head
         try:
@@ -114,23 +117,22 @@ class NextToken(Hook):
         except IndexError:
             refuse_short_tables(model, inputs)
             raise
-        if positions is not None and probes.uses_flash(model):
-            targets = targets.reshape(1, -1)
+        one_row = positions is not None and probes.uses_flash(model)
         size = head.size if head else output.size(-1)
-        if output.shape[:-1] != targets.shape:
+        if output.shape[:-1] != ((1, targets.numel()) if one_row else targets.shape):
             raise InputError(
                 f"The model gave logits of shape {(*output.shape[:-1], size)} for targets of shape "
                 f"{tuple(targets.shape)}. task=next_token needs (batch, position, vocabulary)."
             )
         if size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
+        count = (targets != PADDING).sum()
         try:
             total = head.loss(output, targets) if head else cross_entropy(output, targets)
         except IndexError:
             if targets.max() >= size:
                 raise small_vocabulary(size, int(targets.max()) + 1) from None
             raise InputError(f"The data has a negative target. Mark padding with {PADDING}.") from None
-        count = (targets != PADDING).sum()
         if term is None:
             return Loss(total, count)
         # The term depends on which rows share a micro-batch, so a score leaves it out.
@@ -228,8 +230,9 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # its copies of the weights have no gradient
 
 
-def unpack(inputs: Tensor, targets: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """A row for each document, padded on the right, where no causal model looks."""
+def unpack(*batch: Tensor) -> tuple[Tensor, ...]:
+    """A row for each document, padded on the right, where no causal model looks. The host lays them out."""
+    inputs, targets, positions = (each.cpu() if (known := on_host(each)) is None else known for each in batch)
     rows = (positions == 0).flatten().cumsum(0).view_as(positions) - 1
     places = rows, positions.long()
     shape = int(rows.max()) + 1, int(positions.max()) + 1
@@ -238,7 +241,8 @@ def unpack(inputs: Tensor, targets: Tensor, positions: Tensor) -> tuple[Tensor, 
     scored = targets != PADDING
     scored[0, 0] = True  # a loss needs a gradient even if it has no targets
     length = int(scored.any(0).nonzero().max()) + 1
-    return inputs[scored.any(1), :length], targets[scored.any(1), :length]
+    kept = (each[scored.any(1), :length] for each in (inputs, targets))
+    return tuple(remember(each.to(batch[0].device, non_blocking=True), each) for each in kept)
 
 
 def check_positions(positions: Any, targets: Tensor) -> None:
