@@ -54,6 +54,7 @@ def gpt(scratch, options):
 
 def ddp_mlp(scratch, options):
     commands = contenders(options, "mlp", (None, 1), "ddp")
+    commands["Onward, with EMA"] = training("mlp", BATCH["mlp"], "strategy=ddp", "hooks=[ema]")
     race("Time per update, MLP on two ranks under DDP", commands, scratch, options, 200, ranks=2)
 
 
@@ -111,6 +112,7 @@ def counts(scratch, options):
     del commands["tuned loop"]
     commands["Onward, log every 1"] = training("mlp", BATCH["mlp"], "log.every=1")
     commands["Onward, logging aside"] = training("mlp", BATCH["mlp"], "log.every=1e6")
+    commands["Onward, with EMA"] = training("mlp", BATCH["mlp"], "hooks=[ema]")
     print("\nCollectives per update, MLP on two ranks under DDP")
     for label, command in commands.items():
         player = Player(command, project(scratch), ranks=2)

@@ -14,10 +14,11 @@ COUNTED = ["task._target_=counting.Counting", "data={size:120,val:0}", "checkpoi
     [
         ([], 2),
         (["model._target_=counting.all_used"], 1),
-        (["+hooks.looking._target_=counting.Looking"], 3),
+        (["+hooks.looking._target_=counting.Looking"], 2),
+        (["model._target_=counting.all_used", "hooks=[ema]"], 1),
         (["data.kind=stateful", "data.val=4", "eval.every=100", "batch_size=32"], 3),
     ],
-    ids=["unused", "all used", "hook", "stream"],
+    ids=["unused", "all used", "hook", "ema", "stream"],
 )
 def test_an_update_takes_few_collectives_and_no_pickle(project, words, collectives):
     project.ranks(2, "run", *COUNTED, "data.size=400", *words)
@@ -56,6 +57,49 @@ class Task(onward.Hook):
     assert (record(project / "broken")["step"], record(project / "broken")["stop_reason"]) == (7, "enough")
     assert curves(project / "broken")["train/late_0"] == {3: 3.0, 4: 4.5}
     assert curves(project / "broken")["train/late_1"] == {5: 6.0, 6: 7.5, 7: 9.0}
+
+
+ONE_RANKS_HOOK = """
+import os, signal, onward
+
+class Last(onward.Hook):
+    def __init__(self, does):
+        self.does = does
+
+    def before_step(self, trainer):
+        assert trainer.state.step < 3, "a batch too many"
+
+    def after_step(self, trainer):
+        if trainer.state.step == 3 and trainer.rank == trainer.world_size - 1:
+            if self.does == "stop":
+                trainer.stop("enough")
+            elif self.does == "signal":
+                os.kill(os.getpid(), signal.SIGTERM)
+            else:
+                raise ZeroDivisionError
+"""
+
+
+@pytest.mark.parametrize(
+    ("does", "count", "sockets", "code"),
+    [("stop", 3, True, 0), ("stop", 2, False, 0), ("signal", 2, True, 143), ("raise", 2, True, 1)],
+)
+def test_what_one_ranks_hook_does_takes_effect_at_that_update(project, does, count, sockets, code):
+    (project / "more.py").write_text(ONE_RANKS_HOOK)
+    temporary = project / ("too long for a socket " * 6)
+    temporary.mkdir()
+    words = [f"+hooks.last={{_target_:more.Last,does:{does}}}", "data={size:120,val:0}", "log.every=1"]
+    started = project.start_ranks(
+        count,
+        *("train", "experiment=tiny", "run.dir=run", "checkpoint.every=100", *words),
+        env_of=lambda rank: {"TMPDIR": str(temporary)} if rank and not sockets else {},
+    )
+    first, *_ = [each.wait(code) for each in started]
+    found = record(project / "run")
+    if does == "raise":
+        assert "ZeroDivisionError" in found["attempts"][0]["error"] and "a batch too many" not in first.text
+    else:
+        assert (found["step"], found["stop_reason"]) == (3, "enough" if does == "stop" else None)
 
 
 def test_a_parameter_that_is_used_now_and_then_trains_as_on_one_rank(project):

@@ -42,6 +42,9 @@ class Hang(Hook):
                 subprocess.Popen(["sleep", "600"])
             hang(self.kind)
 
+class HangEarly(Hang):
+    before_step, after_step = Hang.after_step, Hook.after_step
+
 class Stuck(mine.Points):
     def __getitem__(self, index):
         if torch.utils.data.get_worker_info() and index == 5:
@@ -140,12 +143,15 @@ def test_a_hang_fails_the_run_says_where_and_leaves_no_process(hangs, words, cod
 
 
 @pytest.mark.slow
-def test_the_rank_that_others_wait_for_is_named_and_the_collectives_are_dumped(hangs):
-    first, _ = hangs.ranks(2, "run", hook("regex", ",rank:1"), "watchdog=8s", code=1)
+@pytest.mark.parametrize(("name", "unanswered"), [("Hang", 0), ("HangEarly", 1)])
+def test_the_rank_that_others_wait_for_is_named_and_the_collectives_are_dumped(hangs, name, unanswered):
+    """After `after_step`, ranks on one host wait in no collective."""
+    words = [hook("regex", ",rank:1"), f"hooks.hang._target_=hangs.{name}", "watchdog=8s"]
+    first, _ = hangs.ranks(2, "run", *words, code=1)
     assert "rank 1 is stuck at hangs.py:" in reason(hangs) and "rank 0 waits for another rank" in first.err
     traces = [json.loads((hangs / f"run/logs/gloo_trace_rank_{n}.json").read_text()) for n in range(2)]
     newest = [trace["entries"][-1]["record_id"] for trace in traces]
-    assert newest[0] == newest[1] + 1
+    assert newest[0] == newest[1] + unanswered
 
 
 def test_a_killed_trainer_takes_its_hung_workers_along(hangs):

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from onward.backend import compat
 from onward.config.spans import Span
 from onward.errors import InputError, RunError
+from onward.parallel.one_host import OneHost
 from onward.parallel.rendezvous import AbsentError, Rendezvous
 from onward.run import placement
 
@@ -41,6 +43,8 @@ class Ranks:
             with compat.quiet_gloo():
                 self._groups.append(dist.new_group(backend="gloo", timeout=_TIMEOUT))
         if self._groups:
+            self._sockets = ExitStack()
+            self._one_host = OneHost(self.gather, self._sockets)
             atexit.register(self._close)
 
     def _close(self) -> None:
@@ -49,6 +53,7 @@ class Ranks:
         A gloo thread frees its tensors after the caller has moved on, and aborts the process if Python is
         shutting down by then.
         """
+        self._sockets.close()
         while self._groups:
             group = self._groups.pop()
             if dist.is_initialized():  # a script may have destroyed them all
@@ -70,6 +75,12 @@ class Ranks:
         rows = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(rows, own, group=self._groups[0])
         return [row.tolist() for row in rows]
+
+    def any(self, own: bool) -> bool:
+        """Whether it is so on any rank. On one host that takes no collective."""
+        if self.size > 1 and self._one_host.connected:
+            return self._one_host.any(own)
+        return [1] in self.gather_numbers([own])
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0. Every rank gets its result, or its refusal."""
@@ -123,6 +134,8 @@ def _meet(patience: float) -> Ranks:
 
 def _connect(store: Any, place: placement.Place, outcome: "Future[Ranks]") -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    # NCCL's watchdog would abort the process on a CUDA error, before Python could tell a bad GPU from a bug.
+    os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     try:
         with compat.quiet_gloo():
             dist.init_process_group(

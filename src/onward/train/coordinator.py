@@ -16,7 +16,7 @@ from onward.train.attempt import Attempt
 
 Outcome = Literal["paused", "finished", "at_rung"]
 
-# After an update that took longer, another collective costs nothing, and a signal should not wait for the next.
+# After an update that took longer, another exchange costs nothing, and a signal should not wait for the next.
 _LONG_UPDATE_SECONDS = 0.25
 # A full collection takes a tenth of a second or more, and all ranks wait for any that makes one.
 _COLLECT_GARBAGE_EVERY = parse_span("60s", "garbage")
@@ -93,7 +93,9 @@ class Coordinator:
         if self.progress.due(_COLLECT_GARBAGE_EVERY):
             gc.collect()
         self._watchdog.check_in()
-        return news or self.hooked or seconds > _LONG_UPDATE_SECONDS or bool(self.state.pending_actions)
+        if news or self.state.pending_actions:
+            return True
+        return (self.hooked or seconds > _LONG_UPDATE_SECONDS) and self._ranks.any(self.needs_sync())
 
     def agree(self) -> None:
         """All ranks learn of any one's signal or stop, and of a save that all have completed."""

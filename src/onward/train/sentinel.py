@@ -32,7 +32,7 @@ _PATIENCE_SECONDS = 5
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/parallel/one_host.py")
 
 Stack = list[FrameSummary]  # the innermost frame comes last
 
