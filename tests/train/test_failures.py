@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 
 from onward import Data
+from onward.errors import RunError
 from support import record
 from support.project import mine
 from support.training import Calls, fit
 
 ADVICE = "\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
 NCCL = "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.3\nncclSystemError: System call"
+NCCL_CUDA = "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error, NCCL version 2.27.3\nLast error:\n"
 GLOO = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:534]"
 
 
@@ -37,6 +39,10 @@ def chained(error, **links):
             "node7",
         ),
         (dist.DistBackendError(NCCL), True, "node7"),
+        (torch.AcceleratorError("CUDA error: unspecified launch failure" + ADVICE), True, None),
+        (torch.AcceleratorError("CUDA error: the launch timed out and was terminated" + ADVICE), True, None),
+        (torch.AcceleratorError("CUDA error: an illegal memory access was encountered"), False, None),
+        (dist.DistBackendError("Cuda failure 214 'uncorrectable ECC error encountered'"), True, "node7"),
         (disk(errno.EIO), True, None),
         (disk(errno.ESTALE), True, None),
         (OSError(errno.ESTALE, "in a library's own words"), True, None),
@@ -66,6 +72,30 @@ def test_only_the_machines_faults_are_transient(monkeypatch, error, transient, b
     assert (attempt["status"], attempt["transient"], attempt["bad_host"]) == ("failed", transient, bad_host)
     if bad_host:
         assert attempt["error"].splitlines()[-1] == f"Rank 0 on node7 failed: {str(error).splitlines()[0]}"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: out of memory" + ADVICE),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        dist.DistBackendError(NCCL_CUDA + "Cuda failure 2 'out of memory'"),
+        dist.DistBackendError(NCCL_CUDA + "Failed to CUDA calloc 10485760 bytes"),
+    ],
+    ids=lambda error: str(error)[-30:],
+)
+def test_a_librarys_want_of_memory_halves_the_micro_batches_or_names_the_cure(error):
+    def task(model, batch):
+        if len(batch["x"]) > 2:
+            raise error
+        return mine.task(model, batch)
+
+    fit("auto", task=task, batch_size=8, micro_batch_size="auto")
+    assert [each["size"] for each in record("auto")["shrinks"] if each["phase"] == "training"] == [4, 2]
+    with pytest.raises(RunError, match=r"Out of memory.*Lower micro_batch_size"):
+        fit("fixed", task=task, batch_size=8, micro_batch_size=8)
 
 
 class Stale(mine.Points):

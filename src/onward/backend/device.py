@@ -1,6 +1,7 @@
 """All that differs between the CPU and the accelerators."""
 
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,12 @@ from onward.config.schema import Settings
 from onward.errors import InputError
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+# NCCL's algorithms add in different orders, and it chooses by the nodes. Ring alone serves every collective.
+DETERMINISTIC_VARIABLES = {"NCCL_ALGO": "Ring", "FLASH_ATTENTION_DETERMINISTIC": "1"}
+_OUT_OF_MEMORY = (
+    "out of memory|can't allocate memory|not enough memory"
+    r"|_ALLOC(ATION)?_FAILED|Cuda failure 2\b|Failed to CUDA [cm]alloc"  # cuBLAS, cuDNN and NCCL
+)
 
 
 class Device:
@@ -66,6 +72,7 @@ class Device:
 
             undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("warn" if wanted else "default")
+            undo.enter_context(default_variables(DETERMINISTIC_VARIABLES if wanted else {}))
             if self._compiled:
                 undo.enter_context(compat.compiling_deterministically(wanted))
                 undo.enter_context(compat.compiling_for_what_is_frozen())
@@ -77,9 +84,8 @@ class Device:
             if self._callers_gpu is not None:
                 undo.callback(torch.accelerator.set_device_index, self._callers_gpu)
             if self.kind == "cuda":
-                if _CUBLAS not in os.environ:  # cuBLAS is not deterministic without it
-                    undo.callback(os.environ.pop, _CUBLAS, None)
-                    os.environ[_CUBLAS] = ":4096:8"
+                # cuBLAS is not deterministic without it.
+                undo.enter_context(default_variables({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}))
                 if wanted:
                     undo.enter_context(operators.strictly(operators.CUDA_ATTENTION))
                 if self.precision in HALVES:
@@ -163,8 +169,18 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@contextmanager
+def default_variables(values: dict[str, str]) -> Iterator[None]:
+    """Inside, the environment has those of `values` that the user has not set."""
+    with ExitStack() as undo:
+        for name in values.keys() - os.environ.keys():
+            undo.callback(os.environ.pop, name, None)
+            os.environ[name] = values[name]
+        yield
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return type(error) is RuntimeError and any(phrase in str(error) for phrase in phrases)
+    from_torch = type(error) in (RuntimeError, torch.AcceleratorError, torch.distributed.DistBackendError)
+    return from_torch and bool(re.search(_OUT_OF_MEMORY, str(error)))

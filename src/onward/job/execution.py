@@ -26,6 +26,7 @@ def execute(run: Run) -> int:
         log.info(f"{run} has already finished." if status == "finished" else f"{run} has been pruned.")
         return 0
     load_torch(optimizers=True)
+    from onward.backend.device import DETERMINISTIC_VARIABLES, default_variables
     from onward.metrics import console
     from onward.parallel import ranks
     from onward.train import attempt, failures, from_config, trainer, watchdog
@@ -37,7 +38,9 @@ def execute(run: Run) -> int:
                 config = resolvers.resolve(run.config())
                 timeout = fields.fill(Settings, {"watchdog": config["watchdog"]}).watchdog
                 peers = ranks.join(ranks.patience(timeout))
-                with watchdog.watching(run, timeout) as watch:
+                # NCCL reads its variables at the first collective, which a user's builder may call.
+                variables = DETERMINISTIC_VARIABLES if config["deterministic"] else {}
+                with watchdog.watching(run, timeout) as watch, default_variables(variables):
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
                     with _pausable(run, watch.progressed, queued=status == "queued"):
                         built = from_config.build_trainer(config, run)

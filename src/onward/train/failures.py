@@ -40,6 +40,8 @@ _PASSING_FAULTS = (
     *(rf"\[errno {number}\]" for number in disk.PASSING),
     r"gloo/transport/.*(timed out|no route to host|unreachable|connection refused)",
     r"dataloader worker .* is killed by signal: (killed|bus error)",  # for memory, or a mapped file
+    "unspecified launch failure",
+    "the launch timed out",
 )
 
 
