@@ -21,6 +21,7 @@ _KEY = torch.DispatchKey.BackendSelect
 CUDA_ATTENTION = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",
+    "_flash_attention_backward",  # of variable length
 )
 _wrappers: dict[str, list[Wrapper]] = {}  # a key holds one kernel, so they share it
 

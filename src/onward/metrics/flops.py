@@ -55,6 +55,11 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> int:
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
+def _varlen_attention(query: Tensor, longest: int) -> int:
+    """As much as with a mask, so that the count does not depend on the batch that it was taken of."""
+    return 4 * query.numel() * longest
+
+
 def _convolution(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool) -> int:
     return 2 * (inputs if transposed else outputs).numel() * math.prod(weight.shape[1:])
 
@@ -77,6 +82,8 @@ _FORMULAS: dict[str, Callable[[Sequence[Any], Any], int]] = {
     **dict.fromkeys(_ATTENTIONS, lambda given, _: _attention(*given[:3])),
     # Its kernel computes the scores again, which like all recomputation is not counted.
     **{f"{name}_backward": lambda given, _: 2 * _attention(*given[1:4]) for name in _ATTENTIONS},
+    "_flash_attention_forward": lambda given, _: _varlen_attention(given[0], given[6]),
+    "_flash_attention_backward": lambda given, _: 2 * _varlen_attention(given[1], given[9]),
     "convolution": lambda given, result: _convolution(given[0], given[1], result, given[6]),
     "convolution_backward": lambda given, _: (
         sum(given[10][:2]) * _convolution(given[1], given[2], given[0], given[7])

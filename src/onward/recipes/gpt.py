@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onward import InputError
+from onward.recipes.attention import attend, document_mask, mask_of_bounds, suits_kernel
 from onward.recipes.checks import Amount, Count, Fraction, Whole, checked
 
 Angles = tuple[Tensor, Tensor]
@@ -21,12 +22,6 @@ def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
     cos = angles.cos()
     sin = angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def document_mask(positions: Tensor) -> Tensor:
-    """Which keys each query sees, as (batch, 1, query, key): those of its own document, up to itself."""
-    documents = (positions == 0).cumsum(1)[:, None]
-    return (documents[..., None] == documents[..., None, :]).tril()
 
 
 def aligned(vocabulary: int) -> int:
@@ -56,22 +51,23 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width, bias)
 
     def forward(self, x: Tensor, angles: Angles | None, mask: Tensor | None = None) -> Tensor:
+        """A `mask` of one dimension has the documents' bounds."""
         qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, dim=2)
         size = v.size(-1)
         if self.qk_norm:
             qk = F.layer_norm(qk, (size,))
         if angles is not None:
             qk = qk * angles[0] + qk.roll(size // 2, -1) * angles[1]
-        q, k = qk.to(v.dtype).chunk(2, dim=2)
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=mask is None,
-        )
-        result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        q, k, v = (each.transpose(1, 2) for each in (*qk.to(v.dtype).chunk(2, dim=2), v))
+        dropout = self.dropout if self.training else 0.0
+        if mask is not None and mask.ndim == 1 and suits_kernel(q, v, dropout):
+            mixed = attend(q, k, v, mask)
+        else:
+            mask = mask_of_bounds(mask, q) if mask is not None and mask.ndim == 1 else mask
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None).transpose(
+                1, 2
+            )
+        result: Tensor = self.out(mixed.flatten(2))
         return result
 
 
@@ -176,7 +172,9 @@ class GPT(nn.Module):
             if layer is not None:
                 nn.init.normal_(layer.weight, std=self.std)
 
-    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, position_ids: Tensor | None = None, document_bounds: Tensor | None = None
+    ) -> Tensor:
         if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32):
             raise InputError(
                 f"model=gpt reads int64 token ids of shape (batch, position), but got {tokens.dtype} "
@@ -204,7 +202,9 @@ class GPT(nn.Module):
                 torch.arange(length, device=x.device) if position_ids is None else position_ids
             )
         x = self.dropout(x)
-        mask = None if position_ids is None else document_mask(position_ids)
+        mask = document_bounds
+        if mask is None and position_ids is not None:
+            mask = document_mask(position_ids)
         for block in self.blocks:
             x = block(x, angles, mask)
         logits: Tensor = self.head(self.norm(x))

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.host_copies import on_host, remember
-from onward.recipes import probes, prompts
+from onward.recipes import attention, probes, prompts, transformers_patches
 from onward.recipes.checks import Count, Whole, checked, pair
 from onward.recipes.chunked_loss import ChunkedHead, find_head, standing_hook
 from onward.recipes.generation import show
@@ -47,10 +47,12 @@ class NextToken(Hook):
         self._vocab_size = 0
         self._model: nn.Module | None = None  # the one that was examined
         self._takes_packs = False
+        self._scores_padding = False  # as Bamba's z-loss does
         self._head: ChunkedHead | None = None
         self._auxiliary: AuxiliaryLoss | None = None
         self._options: dict[str, Any] = {}
-        self._unpack = unpack
+        self._bounds: Callable[[Tensor, bool], Tensor | None] | None = None  # if the model takes them
+        self._unpacked_loss: Callable[..., Loss]
 
     def before_fit(self, trainer: Trainer) -> None:
         # On a GPU an id out of range is a device assertion, so what is known is compared beforehand.
@@ -79,6 +81,10 @@ class NextToken(Hook):
         self._takes_packs = False
         self._head = None
         self._auxiliary = None
+        self._bounds = None
+        self._scores_padding = bool(getattr(getattr(model, "config", None), "z_loss_coefficient", 0))
+        if probes.is_transformers(model):
+            transformers_patches.apply()
         if not (packed or chunked or probes.is_transformers(model)):
             return
         with evaluating():
@@ -86,14 +92,22 @@ class NextToken(Hook):
                 layers = probes.unwrapped(model).base_model
                 self._auxiliary = standing_hook(layers, AuxiliaryLoss, with_kwargs=True)
             self._takes_packs = packed and probes.keeps_apart(model)
+            fast = self._takes_packs and attention.has_kernel(next(model.parameters()).device)
+            if fast and transformers_patches.takes_bounds(model):
+                self._bounds = torch.compiler.disable(attention.document_bounds)
             self._head = find_head(model, self.chunk) if chunked else None
             if self._auxiliary and self._head:
                 ids = probes.tokens(model, 2)
                 terms = [self._forward(model, ids, ids, head)[1] for head in (self._head, None)]
                 self._head = self._head if torch.allclose(*terms) else None  # Bamba's is of all the logits
         if packed and not self._takes_packs:
-            self._unpack = torch.compiler.disable(unpack)
-            log.info("The model does not keep packed documents apart, so each is given a row of its own.")
+            # Their shapes are too many to compile, and a resume would compile others than the unbroken run.
+            self._unpacked_loss = torch.compiler.disable(
+                lambda *batch: self._loss_of_rows(model, *unpack(*batch))
+            )
+            log.info(
+                "The model does not keep packed documents apart, so each is given a row of its own, uncompiled."
+            )
         if chunked and self._head is None:
             log.info("The model's head cannot be applied in chunks, so the logits of a batch are held whole.")
 
@@ -109,8 +123,22 @@ class NextToken(Hook):
         if positions is not None:
             check_positions(positions, targets)
             if not self._takes_packs:
-                inputs, targets = self._unpack(inputs, targets, positions)
-                positions = None
+                return self._unpacked_loss(inputs, targets, positions)
+        return self._loss_of_rows(model, inputs, targets, positions)
+
+    def in_fixed_shape(self, batch: Any, rows: int) -> Any:
+        """For the compiler: a batch of documents as `rows` rows of the whole context."""
+        # Other data may be for a model that mixes rows.
+        ours = (
+            {"chat", "context"} <= self._info.keys() and isinstance(batch, tuple | list) and len(batch) <= 3
+        )
+        if not ours or self._scores_padding:
+            return batch
+        return tuple(map(partial(padded, rows, self._info["context"]), batch, (0, PADDING, None)))
+
+    def _loss_of_rows(
+        self, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None
+    ) -> Loss:
         head = self._head
         try:
             output, term = self._forward(model, inputs, targets, head, positions)
@@ -149,11 +177,15 @@ class NextToken(Hook):
     ) -> tuple[Tensor, Any]:
         """The logits, or with `head` its input; and the auxiliary loss, if the model has one."""
         packed = positions is not None
+        given = {"position_ids": positions} if packed else {}
+        bounds = self._bounds(positions, torch.compiler.is_compiling()) if packed and self._bounds else None
+        if bounds is not None:
+            given["document_bounds"] = bounds
         with ExitStack() as stack:
-            given = {"position_ids": positions} if packed else {}
             if self._auxiliary:
+                masked = self._scores_padding and not packed
                 given |= stack.enter_context(
-                    self._auxiliary.options(targets, chunked=bool(head), packed=packed)
+                    self._auxiliary.options(targets, chunked=bool(head), masked=masked)
                 )
             if packed and probes.uses_flash(model):  # it finds the documents only in a batch of one row
                 inputs = inputs.reshape(1, -1)
@@ -161,6 +193,9 @@ class NextToken(Hook):
                     key: each.reshape(1, -1) if torch.is_tensor(each) else each for key, each in given.items()
                 }
             forward = partial(model, inputs, **self._options, **given)
+            # On the CPU a look costs nothing, and spares rows of one document their mask.
+            if probes.is_transformers(model) and not (packed and bounds is None and inputs.is_cpu):
+                forward = partial(transformers_patches.masks.given, packed and bounds is None, forward)
             values, output = head.hidden(forward) if head else (None, forward())
         return probes.logits_of(
             output
@@ -193,7 +228,7 @@ class AuxiliaryLoss:
     """Asks the model for its loss with no label that counts, which leaves the other terms.
 
     It is also a hook that keeps the mask from the layers. Padding on the right needs none there, and with one,
-    transformers does not look for packed documents.
+    transformers waits for the device to read it, and does not look for packed documents.
     """
 
     _open = False
@@ -202,12 +237,12 @@ class AuxiliaryLoss:
         return (arguments, {**options, "attention_mask": None}) if self._open else None
 
     @contextmanager
-    def options(self, targets: Tensor, *, chunked: bool, packed: bool) -> Iterator[dict[str, Any]]:
+    def options(self, targets: Tensor, *, chunked: bool, masked: bool) -> Iterator[dict[str, Any]]:
         """For a call of the model inside. What follows a row's last target is padding."""
         mask = (targets != PADDING).flip(-1).cumsum(-1).flip(-1) > 0
         mask[0, 0] = True  # a mean over no tokens is not a number
         labels = torch.full_like(targets[:1, :1] if chunked else targets, PADDING)
-        self._open = packed
+        self._open = not masked
         try:
             yield {"attention_mask": mask.long(), "labels": labels, "num_items_in_batch": 1}
         finally:
@@ -228,6 +263,19 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         torch.clear_autocast_cache()  # its copies of the weights have no gradient
+
+
+def padded(rows: int, length: int, tensor: Tensor, value: int | None) -> Tensor:
+    """With no `value` it holds positions, and a row's padding is one more document."""
+    rows = max(0, rows - len(tensor))
+    columns = max(0, length - tensor.size(1))
+    result = F.pad(tensor, (0, columns, 0, rows), value=value)
+    if value is None:
+        ramp = torch.arange(result.size(1), device=tensor.device)
+        result[:, tensor.size(1) :] = ramp[:columns]
+        result[len(tensor) :] = ramp
+    known = None if tensor.is_cpu else on_host(tensor)
+    return result if known is None else remember(result, padded(len(result), length, known, value))
 
 
 def unpack(*batch: Tensor) -> tuple[Tensor, ...]:

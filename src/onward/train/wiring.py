@@ -100,7 +100,7 @@ class Engine:
         self.checkpointer = Checkpointer(position, checkpoint, self.changed, mesh, device, cleanup)
         self.checkpointer.restore_position()
 
-        self.runner = TaskRunner(job.model, job.task, self.strategy, settings, device, mesh)
+        self.runner = TaskRunner(job.model, job.task, self.strategy, settings, device, mesh, batching)
         parts = partition(job.model, settings)
         self.freezing = Freezing(job.model, parts)
         cleanup.callback(self.freezing.close)

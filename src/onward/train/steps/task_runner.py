@@ -11,7 +11,7 @@ from torch import nn
 from onward.backend import seeds
 from onward.backend.device import Device
 from onward.config.schema import Settings
-from onward.data.batch import MicroBatch
+from onward.data.batch import Batching, MicroBatch
 from onward.data.collectives import checked_exchanges
 from onward.errors import InputError
 from onward.loss import Sums, TaskOutput
@@ -26,7 +26,14 @@ class TaskRunner:
     """Owns model and task where the strategy has put them, and their buffers."""
 
     def __init__(
-        self, model: nn.Module, task: Any, strategy: Strategy, settings: Settings, device: Device, mesh: Mesh
+        self,
+        model: nn.Module,
+        task: Any,
+        strategy: Strategy,
+        settings: Settings,
+        device: Device,
+        mesh: Mesh,
+        batching: Batching,
     ) -> None:
         self.model = model
         self.task = task
@@ -46,6 +53,8 @@ class TaskRunner:
         self.model_buffers = Buffers(model)
         self.task_buffers = Buffers(task)
         self.transfer_seconds = 0.0
+        self._batching = batching
+        self._in_fixed_shape = getattr(task, "in_fixed_shape", None) if settings.compile else None
 
     def put(self, micro: MicroBatch) -> Any:
         start = time.perf_counter()
@@ -58,6 +67,8 @@ class TaskRunner:
     ) -> tuple[TaskOutput, torch.Tensor | None]:
         """What the task returns, or yields next in `turns`, and the tensor to differentiate."""
         data = self.put(micro) if turns is None else turns
+        if self._in_fixed_shape:
+            data = self._in_fixed_shape(data, self._batching.micro_batch_size)
         self.device.seed(micro.seed if turns is None else turns.next_seed())
         with checked_exchanges(micro, self.ranks):
             return self.placed(data, last=last)

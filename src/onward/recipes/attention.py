@@ -1,0 +1,68 @@
+"""Attention within each document of a packed row: by flash's variable-length kernel on a GPU, or else by a mask."""
+
+import torch
+from torch import Tensor
+
+from onward.host_copies import on_host
+
+TOKENS_PER_BOUND = 32
+
+
+def document_bounds(positions: Tensor, compiled: bool) -> Tensor | None:
+    """Where each document begins in the rows end to end, and then their end. None if that would take a wait.
+
+    For the compiler, empty documents follow, up to a number that few batches exceed.
+    """
+    if (known := on_host(positions)) is None:
+        return None
+    count = int((known == 0).sum())
+    room = positions.numel() // TOKENS_PER_BOUND + len(positions) if compiled else count
+    while room < count:
+        room *= 8
+    numbers = torch.arange(1, room + 2, device=positions.device)
+    return torch.searchsorted((positions == 0).flatten().cumsum(0), numbers, out_int32=True)
+
+
+def document_mask(positions: Tensor) -> Tensor:
+    """Which keys each query sees, as (batch, 1, query, key): those of its own document, up to itself."""
+    return _within((positions == 0).cumsum(1))
+
+
+def mask_of_bounds(bounds: Tensor, query: Tensor) -> Tensor:
+    places = torch.arange(query.size(0) * query.size(2), device=bounds.device, dtype=bounds.dtype)
+    return _within(torch.searchsorted(bounds, places, right=True).view(len(query), -1))
+
+
+def _within(documents: Tensor) -> Tensor:
+    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+
+
+def has_kernel(device: torch.device) -> bool:
+    """It computes only in half precision."""
+    if not (device.type == "cuda" and torch.version.cuda and torch.__version__ >= "2.11"):
+        return False
+    built = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return built and torch.cuda.get_device_capability(device) >= (8, 0) and torch.is_autocast_enabled("cuda")
+
+
+def suits_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
+    """Some GPUs have no backward pass for larger heads."""
+    size = query.size(-1)
+    return not dropout and size == value.size(-1) and size % 8 == 0 and size <= 192
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None = None) -> Tensor:
+    """From (batch, head, position, size) to (batch, position, head, size)."""
+    from torch.nn.attention import varlen
+
+    rows, heads, length, size = query.shape
+    half = torch.get_autocast_dtype(query.device.type)
+
+    def flat(each: Tensor) -> Tensor:
+        shared = each.to(half).transpose(1, 2)[:, :, :, None].expand(-1, -1, -1, heads // each.size(1), -1)
+        return shared.reshape(rows * length, heads, size).contiguous()
+
+    mixed = varlen.varlen_attn(
+        flat(query), flat(key), flat(value), bounds, bounds, length, length, scale=scale, window_size=(-1, 0)
+    )
+    return torch.unflatten(mixed, 0, (rows, length))

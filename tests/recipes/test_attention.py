@@ -1,0 +1,113 @@
+"""Packed rows as a GPU runs them, with a plain loop over the documents in place of its kernel."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from onward.recipes import attention
+from onward.recipes.gpt import GPT
+from onward.recipes.next_token import NextToken
+from support.architectures import MORE, USUAL, tiny_config
+
+transformers = pytest.importorskip("transformers")
+varlen = pytest.importorskip("torch.nn.attention.varlen")
+
+LENGTHS = [[11, 1, 4], [16], [3, 13]]
+POSITIONS = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in LENGTHS])
+INPUTS, TARGETS = torch.randint(2, 256, (2, 3, 16), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """The bounds of each call."""
+    calls = []
+
+    def by_document(query, key, value, bounds, _, longest, __, *, scale, window_size):
+        assert window_size == (-1, 0) and bounds.dtype == torch.int32 and bounds.diff().max() <= longest
+        calls.append(bounds.tolist())
+        parts = [[each[a:b].transpose(0, 1) for each in (query, key, value)] for a, b in pairwise(calls[-1])]
+        mixed = [F.scaled_dot_product_attention(*each, is_causal=True, scale=scale) for each in parts]
+        return torch.cat(mixed, 1).transpose(0, 1).contiguous()
+
+    monkeypatch.setattr(varlen, "varlen_attn", by_document)
+    monkeypatch.setattr(attention, "has_kernel", lambda device: True)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda kind: torch.float32)
+    return calls
+
+
+def build(family, **options):
+    torch.manual_seed(0)
+    if family == "gpt":
+        return GPT(264, 16, layers=2, heads=2, **{"width": 16, "rotary": True, "init_std": 0.2, **options})
+    config = tiny_config(family, **options)
+    text = config.get_text_config()
+    if getattr(text, "sliding_window", None) == 4:
+        text.sliding_window = 8  # shorter than a document, and longer than the rows of the trials
+    text.output_router_logits = False
+    text.z_loss_coefficient = 0.0
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def assert_as_if_alone(model, task):
+    expected = 0
+    for inputs, targets, lengths in zip(INPUTS, TARGETS, LENGTHS, strict=True):
+        for ids, wanted in zip(inputs.split(lengths), targets.split(lengths), strict=True):
+            output = model(ids[None])
+            expected += F.cross_entropy(getattr(output, "logits", output)[0], wanted, reduction="sum")
+    found = task(model, (INPUTS, TARGETS, POSITIONS)).total
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    weights = [each for each in model.parameters() if each.requires_grad]
+    ours, theirs = (
+        torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights, materialize_grads=True)])
+        for loss in (found, expected)
+    )
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "layers"),
+    [
+        ("gpt", {}, 2),
+        ("gpt", {"width": 12}, 0),
+        ("llama", {"num_attention_heads": 4}, 2),
+        ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}, 1),
+        ("mistral", {}, 0),
+        ("llama4_text", {}, 0),
+        ("falcon", {}, 0),
+    ],
+)
+def test_the_kernel_takes_the_layers_that_see_a_whole_document(kernel, family, options, layers):
+    assert_as_if_alone(build(family, **options), NextToken())
+    assert kernel.count([0, 11, 12, 16, 32, 35, 48]) == layers
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [*USUAL, *MORE, "doge"])
+def test_no_architecture_lets_documents_see_each_other(kernel, family):
+    assert_as_if_alone(build(family), NextToken())
+
+
+def test_the_compiler_sees_bounds_of_one_length_unless_documents_are_very_short():
+    def bounds(length):
+        return attention.document_bounds(torch.arange(256).expand(2, -1) % length, True).tolist()
+
+    assert bounds(256) == [0, 256, *[512] * 17]
+    assert bounds(32) == [*range(0, 512, 32), *[512] * 3]
+    assert bounds(1)[:513] == list(range(513))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_follow_autocast(family):
+    model = build(family)
+    task = NextToken()
+    exact = task(model, (INPUTS, TARGETS)).total
+    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu", torch.bfloat16):
+        rounded = task(model, (INPUTS, TARGETS)).total
+    products = [each for each in profile.events() if each.name == "aten::_grouped_mm"]
+    assert [each.input_dtypes[:2] for each in products] == [["c10::BFloat16"] * 2] * 4
+    assert rounded.item() == pytest.approx(exact.item(), rel=0.02)
+    rounded.backward()
+    assert all(each.grad.any() for name, each in model.named_parameters() if "experts" in name)
