@@ -14,6 +14,7 @@ from onward.backend import compat, operators, seeds
 from onward.backend.tensors import is_flat, map_tensors, with_precision
 from onward.config.schema import Settings
 from onward.errors import InputError
+from onward.host_copies import remember
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # NCCL's algorithms add in different orders, and it chooses by the nodes. Ring alone serves every collective.
@@ -112,11 +113,12 @@ class Device:
         if self.kind == "cpu":
             return self._cast(tensor.cpu()) if self.precision == "fp64" else tensor
         if self.kind == "mps":
-            return self._cast(tensor).to(self.torch)
+            return remember(self._cast(tensor).to(self.torch), tensor)
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
             # On a stream of its own, the copy overlaps the work that the last update left queued.
+            pinned = tensor.contiguous().pin_memory()
             with self._copies:
-                tensor = tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
+                tensor = remember(pinned.to(self.torch, non_blocking=True), pinned)
             computing = torch.accelerator.current_stream()
             computing.wait_stream(self._copies)
             tensor.record_stream(computing)
