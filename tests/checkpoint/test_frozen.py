@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from onward import InputError
-from onward.checkpoint import writer
+from onward.checkpoint import frozen, tensor_files, writer
 from onward.checkpoint.init_weights import open_source
 from onward.errors import RunError
 from onward.hooks.ema import EMA
@@ -230,15 +230,27 @@ def test_shards_are_shared_mended_and_joined(project, ranks, words):
 
 def test_a_large_base_on_the_host_is_saved_without_a_copy(monkeypatch):
     monkeypatch.setattr(writer, "_TOO_LARGE_TO_COPY", BLOCK)
-    copy, copies, seen, model = writer.Staging.copy, [], {}, based(tied=True)
-    monkeypatch.setattr(writer.Staging, "copy", lambda *given: copies.append(copy(*given)) or copies[-1])
-    fit(
-        "out",
-        model,
-        hooks=[watching(seen, lambda model, _: model.blocks[0][0].weight.data.add_(1e-3))],
-        **ALL,
-    )
-    staged = copies[-1]["model.safetensors"]["blocks.1.0.weight"]
-    assert staged.data_ptr() == model.blocks[0][0].weight.data_ptr()
+    write, addresses, seen, model = tensor_files.write, [], {}, based(tied=True)
+
+    def noting(path, tensors):
+        addresses.extend(each.data_ptr() for key, each in tensors.items() if key == "blocks.0.0.weight")
+        write(path, tensors)
+
+    monkeypatch.setattr(tensor_files, "write", noting)
+    hook = watching(seen, lambda model, _: model.blocks[0][0].weight.data.add_(1e-3))
+    fit("out", model, hooks=[hook], **ALL)
+    assert addresses == [model.blocks[0][0].weight.data_ptr()] * len(saved_steps("out"))
     for step in saved_steps("out"):
         assert raw(weights("out", str(step))) == seen[step]
+
+
+def test_a_base_of_several_files_is_linked_and_mended_file_by_file(monkeypatch):
+    monkeypatch.setattr(frozen, "_FILE_BYTES", 1.5 * BLOCK)
+    with paused():
+        fit("run", based(), hooks=[pause_at(5)], **ALL)
+    assert len(list(Path("run/checkpoints/latest").glob("frozen.model.*"))) == 2
+    damage(base_of("run"))
+    fit("run", based(), **ALL)
+    fit("unbroken", based(), **ALL)
+    assert_same("run", "unbroken")
+    assert max(written("run")[1:]) < BLOCK / 2

@@ -203,7 +203,7 @@ class Checkpointer:
         """For a quick first save. Call at the start, and once the first update has made the optimizers' state."""
         assert self._writer is not None
         with self._attempt.stopwatch.setting_aside("saving"):
-            self._writer.staging.reserve(writer.encode(self.states, self._mesh).tensors)
+            self._writer.reserve(writer.encode(self.states, self._mesh))
             self._attempt.compile_cache.keep()
 
     def save(self, step: int, *, score: float | None, era: int, keep: bool, spared: Collection[int]) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from onward.backend.stateful import Stateful
 from onward.backend.tensors import map_tensors, plain_key
+from onward.checkpoint import checksum
 from onward.errors import InputError, abridge
 from onward.model import precision, structure
 from onward.model.buffers import Buffers
@@ -89,24 +90,19 @@ class TaskState:
 
 
 def checksums(model: nn.Module, buffers: Buffers) -> list[Any]:
-    """Of this rank's part of a model's state. They show a change through `.data`, which torch's versions miss."""
+    """Of this rank's part of a model's state."""
     groups = [structure.weights(model), buffers.tensors(), *buffers.attributes().values()]
     return [{key: _checksum(value) for key, value in group.items()} for group in groups]
 
 
 def _checksum(value: Any) -> object:
-    """In one pass on the tensor's own device. What cannot be summed gets a checksum that equals no other."""
+    """What cannot be summed gets a checksum that equals no other."""
     if isinstance(value, int | float | None):
         return value
     tensor = local(value) if isinstance(value, torch.Tensor) else None
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_quantized:
         return object()
-    flat = tensor.resolve_conj().resolve_neg().flatten()
-    if flat.storage_offset() or flat.data_ptr() % 8 or flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    raw = flat.view(torch.uint8)
-    end = len(raw) // 8 * 8
-    return tensor.dtype, tensor.shape, int(raw[:end].view(torch.int64).sum()), raw[end:].tolist()
+    return checksum.checksums([tensor])
 
 
 def check_filled(model: nn.Module) -> None:

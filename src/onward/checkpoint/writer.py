@@ -9,9 +9,10 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,17 @@ import torch
 from onward.backend.device import Device
 from onward.checkpoint import layout, tensor_files
 from onward.checkpoint.codec import Encoder
-from onward.checkpoint.frozen import FrozenFiles, Tensors, frozen_keys, task_keys
+from onward.checkpoint.frozen import (
+    Entry,
+    FrozenFiles,
+    Tables,
+    Tensors,
+    frozen_keys,
+    moving,
+    originals,
+    stamps_of,
+    task_keys,
+)
 from onward.checkpoint.layout import Scope
 from onward.checkpoint.reader import CheckpointReader, data_seed_of
 from onward.errors import RunError
@@ -32,7 +43,6 @@ from onward.run.checkpoints import WEIGHTS_TREE, Checkpoint, file_entry
 
 log = logging.getLogger(__name__)
 
-Tables = Mapping[str, Mapping[str, torch.Tensor]]  # file name -> key -> tensor
 _Place = tuple[str, str, torch.Size, torch.dtype]
 
 # Bytes. torch's allocator rounds pinned memory up to a power of two, so it serves only what is smaller.
@@ -40,13 +50,13 @@ _LARGE = 1 << 16
 _PORTABLE = 1  # cudaHostRegisterPortable
 _PARTS_A_SHARE = 16
 _SMALLEST_PART = 1 << 12  # bytes
-_TOO_LARGE_TO_COPY = 1 << 27  # bytes of frozen weights in the host's memory
+_TOO_LARGE_TO_COPY = 1 << 27  # bytes of frozen weights that no file holds yet
 
 
 class Contents(NamedTuple):
     """What one rank writes."""
 
-    tensors: dict[str, dict[str, torch.Tensor]]  # file name -> key -> tensor
+    tensors: Tables
     texts: dict[str, str]
     frozen: set[str]  # the keys of the weights that an earlier checkpoint may hold already
 
@@ -119,49 +129,61 @@ def write_result(checkpoint: Checkpoint, info: Mapping[str, Any], folder: Path) 
     (folder / WEIGHTS_TREE).write_text(text)
 
 
-def _frozen_on_host(contents: Contents) -> set[tuple[str, str]]:
-    """A large base under small adapters. A copy would double its memory, so the loop waits for the save instead."""
-    tensors = {(name, key): each for name, table in contents.tensors.items() for key, each in table.items()}
-    found = {
-        (name, key)
-        for (name, key), each in tensors.items()
-        if name.startswith("model.") and key in contents.frozen
-        if each.is_cpu and each.is_floating_point() and each.is_contiguous() and not each.is_neg()
-    }
-    least = max(_TOO_LARGE_TO_COPY, 0.75 * sum(each.nbytes for each in tensors.values()))
-    return found if sum(tensors[each].nbytes for each in found) >= least else set()
-
-
 class CheckpointWriter:
     """Owns the save in flight and its buffers, and knows the one before it, whose frozen files it may use."""
 
     def __init__(self, device: Device, ranks: Ranks, previous: Checkpoint | None) -> None:
         self._previous = previous
+        self._stamps = stamps_of(previous)
         self.staging = Staging(device)
         self._ranks = ranks
         self._thread: threading.Thread | None = None
         self._outcome: Saved | BaseException | None = None
+
+    def reserve(self, contents: Contents) -> None:
+        self.staging.reserve(moving(contents.tensors, contents.frozen))
 
     def start(
         self, contents: Contents, checkpoint: Checkpoint, commit: Callable[[Checkpoint], Path], since: float
     ) -> None:
         """Returns as soon as the state may change again. Rank 0 calls `commit` once all ranks have written."""
         self._commit = commit
-        lent = _frozen_on_host(contents) if self._ranks.size == 1 else set()
-        staged = self.staging.copy(contents.tensors, lent)
-        arguments = contents._replace(tensors=staged), checkpoint, since, time.perf_counter() - since
+        frozen = FrozenFiles(contents.tensors, contents.frozen, self._previous, self._stamps)
+        staged = self.staging.copy(frozen.rest)
+        # A copy of a large base would outgrow the rest of the state, so the loop waits until it is written.
+        lent = frozen.unwritten_bytes() >= max(_TOO_LARGE_TO_COPY, _bytes(staged) // 2)
+        if not lent:
+            frozen.copy_unwritten()
+        self._blocked = time.perf_counter() - since
+        self._lent = lent
+        self._returned = threading.Event()
+        arguments = {**staged, **contents.texts}, frozen, _bytes(contents.tensors), checkpoint, since
         # A daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(target=self._finish, args=arguments, name="onward-save", daemon=True)
         self._thread.start()
         if lent:
-            self._thread.join()
-            if isinstance(self._outcome, Saved):
-                self._outcome = self._outcome._replace(blocked=self._outcome.seconds)
+            self._returned.wait()
 
-    def _finish(self, contents: Contents, checkpoint: Checkpoint, since: float, blocked: float) -> None:
+    def _finish(
+        self,
+        rest: Mapping[str, Tensors | str],
+        frozen: FrozenFiles,
+        size: int,
+        checkpoint: Checkpoint,
+        since: float,
+    ) -> None:
+        def write_all() -> dict[str, Entry]:
+            folder = checkpoint.path
+            disk.make_folder(folder)
+            entries = frozen.store(folder, write)
+            if self._lent:
+                self._blocked = time.perf_counter() - since
+            self._returned.set()
+            return entries | {name: write(folder / name, content) for name, content in rest.items()}
+
         try:
-            part_bytes = self._part_bytes(contents)
-            written = self._together(lambda: self._write(contents, checkpoint.path, part_bytes), checkpoint)
+            write = partial(_write, self._part_bytes(size))
+            written = self._together(write_all, checkpoint)
             whole = replace(
                 checkpoint, files={name: entry for part in written for name, entry in part.items()}
             )
@@ -169,14 +191,15 @@ class CheckpointWriter:
                 lambda: self._commit(whole) if self._ranks.rank == 0 else None, checkpoint
             )
             self._previous = replace(whole, path=path)
-            self._outcome = Saved(path, blocked, time.perf_counter() - since)
+            self._outcome = Saved(path, self._blocked, time.perf_counter() - since)
         except BaseException as error:  # `collect` raises it in the loop
             shutil.rmtree(checkpoint.path, ignore_errors=True)  # a full disk needs the room
             self._outcome = error
+        finally:
+            self._returned.set()
 
-    def _part_bytes(self, contents: Contents) -> int | None:
+    def _part_bytes(self, own: int) -> int | None:
         """None unless this rank writes more than its share, which on resume the others can help to verify."""
-        own = sum(tensor.nbytes for table in contents.tensors.values() for tensor in table.values())
         share = sum(self._ranks.gather(own, background=True)) // self._ranks.size
         return (
             max(_SMALLEST_PART, share // _PARTS_A_SHARE) if own > share * (1 + 1 / _PARTS_A_SHARE) else None
@@ -198,25 +221,6 @@ class CheckpointWriter:
                 raise each
         return results
 
-    def _write(self, contents: Contents, folder: Path, part_bytes: int | None) -> dict[str, dict[str, Any]]:
-        disk.make_folder(folder)
-
-        def write(path: Path, content: Tensors | str) -> dict[str, Any]:
-            def once() -> dict[str, Any]:
-                if isinstance(content, str):
-                    path.write_bytes(content.encode())
-                else:
-                    tensor_files.write(path, content)
-                files.sync(path)
-                return file_entry(path, part_bytes)
-
-            return disk.writing(path, once)
-
-        frozen = FrozenFiles(folder, self._previous, write)
-        tables = frozen.set_apart(contents.tensors, contents.frozen) if contents.frozen else contents.tensors
-        rest: dict[str, Tensors | str] = {**tables, **frozen.indexes, **contents.texts}
-        return frozen.entries | {name: write(folder / name, content) for name, content in rest.items()}
-
     def ready(self) -> bool:
         return self._outcome is not None
 
@@ -229,6 +233,22 @@ class CheckpointWriter:
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
+
+
+def _bytes(tables: Tables) -> int:
+    return sum(tensor.nbytes for table in tables.values() for tensor in table.values())
+
+
+def _write(part_bytes: int | None, path: Path, content: Tensors | str) -> Entry:
+    def once() -> Entry:
+        if isinstance(content, str):
+            path.write_bytes(content.encode())
+        else:
+            tensor_files.write(path, content)
+        files.sync(path)
+        return file_entry(path, part_bytes)
+
+    return disk.writing(path, once)
 
 
 class Staging:
@@ -248,16 +268,11 @@ class Staging:
             if place not in self._buffers and _on_gpu(tensor):
                 self._buffers[place] = self._pinner.submit(self._pinned, tensor.shape, tensor.dtype)
 
-    def copy(
-        self, tables: Tables, lent: Container[tuple[str, str]] = ()
-    ) -> dict[str, dict[str, torch.Tensor]]:
-        """Returns once the tensors may change again. Those `lent`, by file and key, are passed on as they are."""
+    def copy(self, tables: Tables) -> Tables:
+        """Returns once the tensors may change again."""
         self.reserve(tables)
-        staged: dict[str, dict[str, torch.Tensor]] = {name: {} for name in tables}
+        staged: Tables = {name: {} for name in tables}
         for name, key, place, tensor in _places(tables):
-            if place[:2] in lent:
-                staged[name][key] = staged[name].get(place[1], tensor.detach())
-                continue
             if place not in self._buffers:
                 self._buffers[place] = Future()
                 self._buffers[place].set_result(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
@@ -296,10 +311,8 @@ class Staging:
 def _places(tables: Tables) -> Iterator[tuple[str, str, _Place, torch.Tensor]]:
     """Each tensor's file, key and buffer. Tied weights share the first one's."""
     for name, table in tables.items():
-        first: dict[object, str] = {}
-        for key, tensor in table.items():
-            memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            yield name, key, (name, first.setdefault(memory, key), tensor.shape, tensor.dtype), tensor
+        for key, original in originals(table).items():
+            yield name, key, (name, original, table[key].shape, table[key].dtype), table[key]
 
 
 def _on_gpu(tensor: torch.Tensor) -> bool:
