@@ -13,6 +13,7 @@ from onward import InputError
 from onward.recipes import chunked_loss
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
+from support import curves, presets, simulated
 from support.chats import tiny_model
 
 peft = pytest.importorskip("peft", reason="needs the hf extra")
@@ -230,3 +231,53 @@ def test_compiled_code_has_the_loss_in_one_shape_for_any_number_of_targets(monke
             with torch.set_grad_enabled(gradients):
                 assert_plain(compiled((inputs, given)), model, plain, inputs, given)
     assert shapes == [17, 17]
+
+
+COUNTED = """
+import torch
+from onward import Data
+from onward.recipes.next_token import NextToken
+
+def data(packed):
+    ids = torch.arange(64).view(8, 8)
+    positions = [(ids % 4)] * packed
+    rows = zip(ids, ids.masked_fill(ids % 8 < 3, -100), *positions)
+    return Data(list(rows), info={"packed": packed})
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(64, 4)
+        self.head = torch.nn.Linear(4, 64)
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+class Task(NextToken):
+    def __call__(self, model, batch):
+        if RELABELS:
+            batch[1][:, :3].fill_(1)
+        rows = []
+        with model.head.register_forward_hook(lambda *given: rows.append(given[-1].size(1))):
+            loss = super().__call__(model, batch)
+        loss.metrics = {"rows": (sum(rows[1:]), 1), "labelled": (loss.count, 1)}
+        return loss
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.needs_torch("2.10")
+@pytest.mark.parametrize(
+    ("packed", "relabels", "rows"), [(False, False, 10), (True, False, 10), (False, True, 16)]
+)
+def test_a_device_skips_unlabelled_tokens_and_is_not_asked_which(project, packed, relabels, rows):
+    """Packed, each document gets a row of its own. Targets that were changed on the device are all scored."""
+    (project / "counted.py").write_text(COUNTED.replace("RELABELS", str(relabels)))
+    (project / "conf/experiment/counted.yaml").write_text(
+        "model: {_target_: counted.Model}\ntask: {_target_: counted.Task}\n"
+        f"data: {{_target_: counted.data, packed: {packed}}}"
+    )
+    words = ["experiment=counted", "duration=5", "batch_size=4", "micro_batch_size=2", "mlflow.live=false"]
+    assert sum(presets.waits(project, *words, env=simulated.ENVIRONMENT).values()) == 1
+    logged = curves(project / "out")
+    assert set(logged["train/rows"].values()) == set(logged["train/labelled"].values()) == {rows}
