@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from support.presets import sharing_gpus
+
 CUDA = torch.cuda.device_count() > 0
 
 
@@ -34,14 +36,11 @@ def launch(project):
     def launch(ranks, run, *words, code=0):
         cache = project / f"cache_{next(numbers)}"
         environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        shared = 0 < torch.cuda.device_count() < ranks
-        # NCCL lets ranks share a GPU if it takes them for different hosts, and then uses sockets.
-        as_hosts = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} if shared else {}
         started = project.start_ranks(
             ranks,
             *("train", "experiment=tiny", f"run.dir={run}", *words),
-            env={**environment, **as_hosts},
-            env_of=lambda rank: {"NCCL_HOSTID": f"host{rank}"} if shared else {},
+            env=environment,
+            env_of=sharing_gpus(ranks),
         )
         results = [each.wait(None) for each in started]
         assert results[0].code == code, "\n".join(each.text for each in results)

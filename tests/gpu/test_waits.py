@@ -1,6 +1,9 @@
 import json
 
 import pytest
+import torch
+
+from support import presets
 
 pytestmark = pytest.mark.gpu
 
@@ -19,3 +22,11 @@ def test_the_host_waits_for_the_device_once_in_an_update(project, launch, device
     launch(ranks, "run", *counted, "log.every=1", f"device={device}", *words.split())
     counts = json.loads((project / "counts_0.json").read_text())
     assert (counts["waits"], counts["pickled"]) == (device == "cuda", 0)
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="the simulated device has a test of its own")
+@pytest.mark.parametrize(("name", "ranks", "micro_batches"), presets.WAITS_COUNTED)
+def test_so_it_does_in_every_preset(project, name, ranks, micro_batches):
+    presets.write_files(project.path)
+    waits = presets.waits(project, name, ranks, micro_batches)
+    assert sum(waits.values()) == 1, waits

@@ -4,6 +4,7 @@ import json
 import struct
 
 import numpy as np
+import torch
 
 from support import chats
 
@@ -24,6 +25,11 @@ _JOBS = {
     "lora": f"{_CHAT} model.lora_rank=2 model.lora_dropout=0.1",
 }
 JOBS = {name: f"{line} duration=5 batch_size=4 mlflow.live=false".split() for name, line in _JOBS.items()}
+# A job, its ranks, and the micro-batches of each.
+WAITS_COUNTED = [
+    *((name, 1, 2) for name in JOBS),
+    *((name, *sizes) for name in ("pretrain", "finetune_chat") for sizes in ((1, 1), (1, 4), (2, 2))),
+]
 
 
 def write_files(folder):
@@ -42,9 +48,18 @@ def write_files(folder):
             (folder / f"images/{part}-{kind}-idx{len(shape)}-ubyte").write_bytes(header + content)
 
 
-def waits(project, *words, ranks=1, env=None, env_of=lambda rank: {}):
+def sharing_gpus(ranks):
+    """Each rank's environment. NCCL lets ranks share a GPU if it takes them for different hosts."""
+    if not 0 < torch.cuda.device_count() < ranks:
+        return lambda rank: {}
+    return lambda rank: {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def waits(project, name, ranks, micro_batches, env=None):
     """Trains. For each line that waits for the device on rank 0, how often it does so in an update."""
     counting = ["+hooks.waits._target_=waits.Waits", "log.every=1", "eval.every=100", "checkpoint.every=100"]
-    for each in project.start_ranks(ranks, "train", "run.dir=out", *words, *counting, env=env, env_of=env_of):
+    sizes = [f"batch_size={4 * ranks}", f"micro_batch_size={4 // micro_batches}"]
+    command = ["train", "run.dir=out", *JOBS[name], *sizes, *counting]
+    for each in project.start_ranks(ranks, *command, env=env, env_of=sharing_gpus(ranks)):
         each.wait()
     return json.loads((project / "out/waits_0.json").read_text())

@@ -84,6 +84,15 @@ class DeviceModule:
     def empty_cache(self):
         pass
 
+    def current_stream(self, device=None):
+        return torch.accelerator.current_stream()
+
+    def stream(self, stream):
+        return nullcontext()
+
+    def set_device(self, device):
+        pass
+
     def synchronize(self, device=None):
         _wait("synchronize")
 
@@ -291,9 +300,16 @@ def _register_kernels():
             libraries["aten"].impl(name, kernel, "AutocastPrivateUse1")
 
 
-def _clone_storage(clone, storage):
-    if storage.device.type != NAME:
-        return clone(storage)
+def _replace_storage_method(name, ours):
+    theirs = getattr(torch.UntypedStorage, name)
+
+    def method(storage, *arguments):
+        return (ours if storage.device.type == NAME else theirs)(storage, *arguments)
+
+    setattr(torch.UntypedStorage, name, method)
+
+
+def _clone_storage(storage):
     return _on_device(torch.empty(0, dtype=torch.uint8).set_(storage.host.clone())).untyped_storage()
 
 
@@ -303,7 +319,7 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, DeviceModule())
     _register_kernels()
     torch.autograd.set_multithreading_enabled(False)
-    # A device that is written in Python can give torch neither of these.
+    # A device that is written in Python has no other way to give torch these.
     torch._C._accelerator_synchronizeDevice = torch.sim.synchronize
-    clone = torch.UntypedStorage.clone
-    torch.UntypedStorage.clone = lambda storage: _clone_storage(clone, storage)
+    _replace_storage_method("clone", _clone_storage)
+    _replace_storage_method("resize_", lambda storage, size: storage)  # with which FSDP frees and takes back
