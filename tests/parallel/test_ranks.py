@@ -218,7 +218,7 @@ def test_a_taken_meeting_port_is_refused(project):
 @pytest.mark.slow
 def test_the_watchdog_dumps_every_ranks_stack(project):
     first, second = project.ranks(2, "run", "hooks.trouble={at:{step3:hang},rank:1}", "watchdog=4s", code=1)
-    assert "in agree" in first.err and "mine.py" in second.err
+    assert "in must_meet" in first.err and "mine.py" in second.err
     assert record(project / "run")["attempts"][0]["transient"]
 
 
