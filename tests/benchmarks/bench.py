@@ -13,6 +13,7 @@ from pathlib import Path
 import chatting
 import compiling
 import corpora
+import generating
 import healing
 import searching
 import torch
@@ -204,6 +205,7 @@ SECTIONS = [
     chatting.chat,
     chatting.chat_against_trl,
     chatting.chunked_loss,
+    generating.generation,
     searching.search,
     searching.rung,
     healing.false_alarms,

@@ -375,9 +375,7 @@ def test_a_prompt_that_does_not_fit_is_refused_before_any_is_answered(own):
 
 
 def test_a_model_that_slides_continues_a_long_text_from_its_end_and_says_so(project, capsys, caplog):
-    Path("abc.txt").write_text("abcdefg " * 200)
-    small = ("model.layers=1", "model.width=16", "model.heads=1", "data.context=8", "task.sample_tokens=0")
-    project.onward("train", *small, "data.path=abc.txt", "duration=1", "mlflow.live=false", "run.dir=run")
+    train_on_letters(project)
     text = "gfedcba abcdefg"
     Path("a.txt").write_text(f"{text[-8:]}\n{text}\n")
     short, long = predicted("data=prompts", "data.path=a.txt", "batch_size=1")
@@ -388,6 +386,65 @@ def test_a_model_that_slides_continues_a_long_text_from_its_end_and_says_so(proj
         f"{text}{short['text']}\n"
     )
     assert logged().predict([text], {"tokens": 24}) == [short["text"]]
+
+
+HALF_ONLY = """
+import torch
+from onward.recipes.gpt import GPT
+
+class Model(GPT):
+    def forward(self, tokens):
+        with open("rows.txt", "a") as file:
+            print(len(tokens), file=file)
+        logits = super().forward(tokens)
+        assert logits.dtype == torch.bfloat16  # as flash-attn does
+        return logits
+"""
+
+
+def train_on_letters(project, *words):
+    Path("abc.txt").write_text("abcdefg " * 200)
+    small = ("model.layers=1", "model.width=16", "model.heads=1", "data.context=8", "task.sample_tokens=0")
+    job = ("data.path=abc.txt", "duration=1", "batch_size=2", "eval.batches=1", "mlflow.live=false")
+    project.onward("train", *small, *job, *words, "run.dir=run")
+
+
+def test_every_way_computes_in_the_runs_precision_and_predict_takes_many_prompts(project):
+    (project / "half_only.py").write_text(HALF_ONLY.replace("rows.txt", str(project / "rows.txt")))
+    hook = ("hooks=[samples]", "hooks.samples.tokens=2")
+    train_on_letters(project, "model._target_=half_only.Model", "precision=bf16", *hook)
+    Path("a.txt").write_text("abc\n" * 40)
+    words = ("data=prompts", "data.path=a.txt", "task.predict_tokens=1")
+    for more, sizes in (((), "32 8"), (("batch_size=15",), "15 15 10")):
+        Path("rows.txt").unlink()
+        project.onward("predict", "run", "out.jsonl", *words, *more)
+        assert Path("rows.txt").read_text().split() == sizes.split()
+    (text,) = {json.loads(line)["text"] for line in Path("out.jsonl").read_text().splitlines()}
+    assert (
+        project.onward("sample", "run", "--temperature=0", "--tokens=1", "--prompt=abc").out == f"abc{text}\n"
+    )
+    served = logged()
+    assert served.predict(["abc"], {"tokens": 1}) == [text]
+    assert served.predict(np.array([[1, 2]])).dtype == np.float32
+
+
+@slow
+def test_in_float64_the_text_is_the_same_at_any_batch_size_and_on_any_ranks(project):
+    train_on_letters(project, "precision=fp64", "model.init_std=1", "model.tied=false")
+    Path("a.txt").write_text("".join(f"{'gfedcbaabcdefg'[n // 3 : n + 1]}\n" for n in range(14)))
+    words = ("data=prompts", "data.path=a.txt", "task.predict_tokens=4")
+    ways = (
+        "batch_size=1",
+        "",
+        "launcher.ranks=2 batch_size=6",
+        "launcher.ranks=2 batch_size=8 strategy=fsdp",
+    )
+    files = []
+    for way in ways:
+        project.onward("predict", "run", "out.jsonl", *words, *way.split())
+        files.append(Path("out.jsonl").read_text())
+    assert len({json.loads(line)["text"] for line in files[0].splitlines()}) > 4
+    assert files == files[:1] * 4
 
 
 @slow

@@ -6,12 +6,9 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
 from onward import terminal
-from onward.config import fields, resolvers
-from onward.config.schema import Settings, settings_in
 from onward.errors import InputError, abridge
 from onward.job import execution
 from onward.launch import checks
@@ -75,20 +72,19 @@ def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     from onward.results.loading import SavedJob
 
     job = SavedJob(trained.checkpoint)
-    settings = fields.fill(Settings, settings_in(resolvers.resolve(trained.checkpoint.config())))
     tokenizer = job.tokenizer or tokenizers.from_json(job.tokenizer_json or "")  # which refuses it
     prompter = generation.Prompter(tokenizer, arguments.system is not None or arguments.chat)
     turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     prompt = prompter(messages if prompter.chat else arguments.prompt)
     info = job.model_info
-    model = job.load_model(arguments.ema)
+    device = Device(job.settings)
+    model = job.load_for(device, arguments.ema)
     generation.require_fit(model, info.get("context"), len(prompt.ids), "The prompt", chat=prompter.chat)
-    device = Device(replace(settings, device="auto", precision="auto"))
     device.seed(arguments.seed % 2**63)
-    model.to(device.torch).eval()
     options = {name: getattr(arguments, name) for name in ("tokens", "temperature", "top_k")}
-    drawn = generation.complete(model, tokenizer, prompt, context=info.get("context"), **options)
+    with device.kernels(), device.autocast(), generation.as_served(model):
+        drawn = generation.complete(model, tokenizer, prompt, context=info.get("context"), **options)
     if drawn.finish_reason == "context":
         print("The text is cut short, since the model's context is full.", file=sys.stderr)
     elif drawn.finish_reason == "length" and getattr(tokenizer, "end", None) is not None:

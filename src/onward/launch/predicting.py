@@ -60,7 +60,8 @@ def _write(trained: CheckpointSource, config: dict[str, Any], keys: list[str], s
     if placement.own().rank == 0:
         terminal.log.info(f"Predicting with step {trained.checkpoint.step} of {trained}.")
     with trained.results(config, keys) as results, signals.caught():
-        results.predict(split or None, out, trained.checkpoint.path)
+        widen = {"batch_size", "micro_batch_size"}.isdisjoint(keys)
+        results.predict(split or None, out, trained.checkpoint.path, widen=widen)
         if number := signals.pending():
             terminal.log.error(f"The prediction was interrupted, so {out} was not written. Start it again.")
     return 128 + number if number else 0

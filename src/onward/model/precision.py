@@ -33,7 +33,12 @@ def prepare(model: nn.Module, precision: str) -> None:
             if any(each.dtype in _HALVES for each in module.parameters(recurse=False)):
                 module.register_forward_pre_hook(_widen_inputs)
     widened = widen_trained(model, precision)
-    for module in model.modules() if precision in HALVES else ():
+    if precision in HALVES:
+        match_norms(model, widened=widened)
+
+
+def match_norms(model: nn.Module, *, widened: bool) -> None:
+    for module in model.modules():
         if isinstance(module, nn.LayerNorm | nn.GroupNorm | compat.RunningNorm) and _half_type(module):
             module.register_forward_pre_hook(partial(_match_input, widened))
 

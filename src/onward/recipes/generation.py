@@ -1,26 +1,24 @@
 """Text from a language model: what it is given, where it stops, and how its tokens are read."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from onward import InputError
-from onward.errors import RunError
 from onward.recipes.chat_template import Message, Template, shared_start
 from onward.recipes.checks import number, whole
-from onward.recipes.probes import context_of, logits_of, parameters, unwrapped, uses_flash
+from onward.recipes.decoding import Decoder, Request, can_generate
+from onward.recipes.probes import context_of, uses_flash
 from onward.recipes.tokenizers import Pretrained, Slow, Tokenizer, from_info
 
 log = logging.getLogger(__name__)
 
 LONGEST = 2_000_000  # characters in a prompt; tokenizing takes hundreds of bytes for each
-CACHES = ("cache", "past_key_values")  # by the version of transformers
 SAMPLING: dict[str, Any] = {"tokens": 200, "temperature": 0.8, "slide": True}
 
 
@@ -71,88 +69,45 @@ class Prompter:
         return ids
 
 
-def sample_token(logits: Tensor, temperature: float, top_k: int | None) -> int:
-    # On the CPU, so that a seed gives the same draws on every device.
-    logits = logits.cpu().double()
-    if not logits.max().isfinite():
-        raise RunError(
-            "The model's output is not finite, so there is nothing to sample. Try an earlier checkpoint."
-        )
-    if temperature == 0:
-        return int(logits.argmax())
-    if top_k is not None and top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -math.inf)
-    return int(torch.multinomial(((logits - logits.max()) / temperature).softmax(-1), 1))
-
-
-def complete(
+def complete_all(
     model: nn.Module,
     tokenizer: Any,
-    prompt: Prompt,
+    prompts: Sequence[Prompt],
     *,
     tokens: int | None = None,
     temperature: float = 0.0,
     top_k: int | None = None,
     context: int | None = None,
     slide: bool = False,
-) -> Completion:
-    """Up to `tokens` more, drawn with torch's global generator. `tokenizer` may be the vocabulary's `range`.
+    batch_size: int | None = None,
+) -> list[Completion]:
+    """Up to `tokens` more for each, seeded by torch's global generator. `tokenizer` may be the vocabulary's `range`.
 
     A model of transformers sees all that it has written, as in its own `generate`, and ends where its positions do.
     Any other, or any with `slide`, goes on from the last `context` tokens.
     """
-    usual = usual_length(prompt.stops is not None)
-    tokens = usual if tokens is None else whole("tokens", tokens, least=0)
-    temperature = number("temperature", temperature)
-    top_k = None if top_k is None else whole("top_k", top_k)
-    limit = (context or context_of(model)) if slide else limit_of(model, context)
-    ends = {*ends_of(tokenizer, getattr(model, "generation_config", None)), *(prompt.stops or ())}
-    device = next(model.parameters()).device
-    step = Cached(model) if can_generate(model) else None
-    ids = list(prompt.ids)
-    reason = "length"
-    for _ in range(tokens):
-        full = limit is not None and len(ids) > limit
-        if full and step and not slide:
-            reason = "context"
-            break
-        with torch.no_grad():
-            window = torch.tensor([ids[-limit:] if limit else ids], device=device)
-            output = step(window) if step and not full else model(window)
-        # A model's vocabulary may be padded beyond the tokenizer's.
-        token = sample_token(logits_of(output)[0, -1, : len(tokenizer)], temperature, top_k)
-        if token in ends:
-            reason = "stop"
-            break
-        ids.append(token)
-    drawn = ids[len(prompt.ids) :]
-    return Completion(drawn, "" if isinstance(tokenizer, range) else said(tokenizer, prompt, drawn), reason)
+    tokens = None if tokens is None else whole("tokens", tokens, least=0)
+    decoder = Decoder(
+        model,
+        len(tokenizer),
+        temperature=number("temperature", temperature),
+        top_k=None if top_k is None else whole("top_k", top_k),
+        limit=(context or context_of(model)) if slide else limit_of(model, context),
+        slide=slide or not can_generate(model),
+    )
+    ends = ends_of(tokenizer, getattr(model, "generation_config", None))
+    requests = [
+        Request(ids, usual_length(stops is not None) if tokens is None else tokens, {*ends, *(stops or ())})
+        for ids, stops in prompts
+    ]
+    return [
+        Completion(ids, "" if isinstance(tokenizer, range) else said(tokenizer, prompt, ids), reason)
+        for prompt, (ids, reason) in zip(prompts, decoder(requests, batch_size), strict=True)
+    ]
 
 
-def can_generate(model: nn.Module) -> bool:
-    """Whether it is a language model of transformers, with or without peft."""
-    return hasattr(model, "prepare_inputs_for_generation")
-
-
-class Cached:
-    """Calls a model of transformers on a sequence that grows by one token each time."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        takes = parameters(model)
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        # Bamba does not count on from its cache. Learned positions, as RoBERTa's, need not start at 0.
-        self._counts = "position_ids" in takes and hasattr(unwrapped(model).config, "rope_parameters")
-        self._past: dict[str, Any] = {}
-
-    def __call__(self, ids: Tensor) -> Any:
-        if self._past and self._counts:
-            self._past["position_ids"] = ids.new_full((1, 1), ids.size(1) - 1)
-        output = self._model(
-            ids[:, -1:] if self._past else ids, use_cache=True, **self._options, **self._past
-        )
-        self._past = next(({name: output[name]} for name in CACHES if name in output), {})
-        return output
+def complete(model: nn.Module, tokenizer: Any, prompt: Prompt, **options: Any) -> Completion:
+    return complete_all(model, tokenizer, [prompt], **options)[0]
 
 
 def limit_of(model: nn.Module, context: int | None) -> int | None:
@@ -210,9 +165,9 @@ def said(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
 
 
 def as_served(model: nn.Module) -> AbstractContextManager[Any]:
-    """Without the run's autocast, which no logged or exported model has, unless the model cannot do without."""
+    """Takes the run's autocast from a model of transformers that can do without, as its export does."""
     weights = list(model.parameters())
-    if uses_flash(model) or any(each.element_size() < 4 for each in weights):
+    if not can_generate(model) or uses_flash(model) or any(each.element_size() < 4 for each in weights):
         return nullcontext()
     return torch.autocast(weights[0].device.type, enabled=False)
 
@@ -227,7 +182,7 @@ def is_chat(tokenizer: Any) -> bool:
 
 
 def generate(model: nn.Module, tokenizer: Tokenizer, prompt: str = "", **options: Any) -> str:
-    """`prompt` and a sample of what follows. The options are those of `complete`."""
+    """`prompt` and a sample of what follows. The options are those of `complete_all`."""
     tokenizer = from_info(tokenizer)
     drawn = complete(model, tokenizer, Prompter(tokenizer, chat=False)(prompt), **{**SAMPLING, **options})
     return str(tokenizer.decode(tokenizer.encode(prompt))) + drawn.text

@@ -13,12 +13,12 @@ from onward.recipes.checks import Amount, Count, Fraction, Whole, checked
 Angles = tuple[Tensor, Tensor]
 
 
-def rotary_angles(length: int, size: int, like: Tensor) -> Angles:
+def rotary_angles(length: int, size: int, like: Tensor, start: int = 0) -> Angles:
     """Cosines and signed sines, shaped to multiply (batch, position, head, size)."""
     # Half precision cannot tell late positions apart.
     dtype = torch.promote_types(like.dtype, torch.float32)
     rates = 10_000 ** (-torch.arange(0, size, 2, device=like.device, dtype=dtype) / size)
-    angles = torch.arange(length, device=like.device, dtype=dtype)[:, None, None] * rates
+    angles = torch.arange(start, length, device=like.device, dtype=dtype)[:, None, None] * rates
     cos = angles.cos()
     sin = angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
@@ -39,6 +39,23 @@ class AlignedLinear(nn.Linear):
         return F.linear(x, F.pad(self.weight, (0, 0, 0, aligned(size) - size)))[..., :size]
 
 
+class Cache:
+    """Each layer's keys and values, of the `length` tokens that a GPT has read."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[nn.Module, list[Tensor]] = {}
+
+    def extend(self, layer: nn.Module, *new: Tensor) -> list[Tensor]:
+        pairs = zip(self._layers.get(layer, ()), new, strict=False)
+        self._layers[layer] = [torch.cat(pair, 2) for pair in pairs] or [each.contiguous() for each in new]
+        return self._layers[layer]
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        for layer, pair in self._layers.items():
+            self._layers[layer] = [each[rows] for each in pair]
+
+
 class Attention(nn.Module):
     """Causal self-attention and its two projections."""
 
@@ -50,7 +67,9 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias)
         self.out = nn.Linear(width, width, bias)
 
-    def forward(self, x: Tensor, angles: Angles | None, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, angles: Angles | None, mask: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
         """A `mask` of one dimension has the documents' bounds."""
         qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, dim=2)
         size = v.size(-1)
@@ -59,14 +78,15 @@ class Attention(nn.Module):
         if angles is not None:
             qk = qk * angles[0] + qk.roll(size // 2, -1) * angles[1]
         q, k, v = (each.transpose(1, 2) for each in (*qk.to(v.dtype).chunk(2, dim=2), v))
+        if cache is not None:
+            k, v = cache.extend(self, k, v)
         dropout = self.dropout if self.training else 0.0
         if mask is not None and mask.ndim == 1 and suits_kernel(q, v, dropout):
             mixed = attend(q, k, v, mask)
         else:
             mask = mask_of_bounds(mask, q) if mask is not None and mask.ndim == 1 else mask
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None).transpose(
-                1, 2
-            )
+            causal = mask is None and not (cache and cache.length)
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal).transpose(1, 2)
         result: Tensor = self.out(mixed.flatten(2))
         return result
 
@@ -105,8 +125,11 @@ class Block(nn.Module):
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, x: Tensor, angles: Angles | None, mask: Tensor | None = None) -> Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x), angles, mask), self.dropout, self.training)
+    def forward(
+        self, x: Tensor, angles: Angles | None, mask: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        mixed = self.attention(self.attention_norm(x), angles, mask, cache)
+        x = x + F.dropout(mixed, self.dropout, self.training)
         update: Tensor = self.down(self.activation(self.up(self.mlp_norm(x))))
         return x + F.dropout(update, self.dropout, self.training)
 
@@ -115,6 +138,7 @@ class GPT(nn.Module):
     """Maps token ids (batch, position) to logits (batch, position, vocabulary).
 
     With `position_ids`, each 0 among them begins a document that sees nothing before it.
+    With a `cache`, each call has one token more than the last, and only that token has logits.
     """
 
     @checked("model")
@@ -173,7 +197,11 @@ class GPT(nn.Module):
                 nn.init.normal_(layer.weight, std=self.std)
 
     def forward(
-        self, tokens: Tensor, position_ids: Tensor | None = None, document_bounds: Tensor | None = None
+        self,
+        tokens: Tensor,
+        position_ids: Tensor | None = None,
+        document_bounds: Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32):
             raise InputError(
@@ -185,7 +213,8 @@ class GPT(nn.Module):
                 f"The data has sequences of {length} tokens, but model.context is {self.context}. "
                 f"Set model.context={length}, or shorten them."
             )
-        x = self.embedding(tokens)
+        start = 0 if cache is None else cache.length
+        x = self.embedding(tokens[:, start:])
         angles = None
         if self.bigrams is not None:
             # Attention takes many updates to learn to look one token back. A table of pairs starts there.
@@ -193,19 +222,26 @@ class GPT(nn.Module):
             if position_ids is not None:
                 previous = previous * (position_ids > 0)
             pairs = previous * self.vocab_size + tokens
-            x = x + self.bigrams(pairs % self.bigrams.num_embeddings)
+            x = x + self.bigrams(pairs[:, start:] % self.bigrams.num_embeddings)
         if self.positions is None:
             # Only distances count, so a document may begin at any angle.
-            angles = rotary_angles(length, self.head_size, x)
+            angles = rotary_angles(length, self.head_size, x, start)
         else:
             x = x + self.positions(
-                torch.arange(length, device=x.device) if position_ids is None else position_ids
+                torch.arange(start, length, device=x.device)
+                if position_ids is None
+                else position_ids[:, start:]
             )
         x = self.dropout(x)
         mask = document_bounds
-        if mask is None and position_ids is not None:
+        if start and position_ids is not None:
+            mask = (torch.arange(length, device=x.device) >= start - position_ids[:, start:])[:, None, None]
+        elif mask is None and position_ids is not None:
             mask = document_mask(position_ids)
         for block in self.blocks:
-            x = block(x, angles, mask)
+            x = block(x, angles, mask, cache)
+        if cache is not None:
+            cache.length = length
+            x = x[:, -1:]
         logits: Tensor = self.head(self.norm(x))
         return logits

@@ -15,6 +15,7 @@ from onward.recipes import generation
 from onward.recipes.chat_template import EXTRAS
 from onward.recipes.checks import checked, pair
 from onward.recipes.conversations import TURNS, Conversation, conversation
+from onward.recipes.decoding import can_generate
 from onward.recipes.files import Found
 from onward.recipes.generation import Prompt, Prompter, verbatim
 from onward.recipes.text_files import RECORDS, TextFiles, changed
@@ -218,7 +219,8 @@ def predict(
     context = info.get("context")
     found: dict[str, list[Any]] = {}
     if isinstance(batch, Mapping) and "prompts" in batch:
-        ids = [each.tolist() for each in batch["prompts"]]
+        lengths = list(map(len, batch["prompts"]))
+        ids = [each.tolist() for each in torch.cat(batch["prompts"]).cpu().split(lengths)]  # in one wait
         prompts = list(map(Prompt, ids, batch.get("stops") or [None] * len(ids)))
     else:
         prompts, found = _of_rows(batch, tokenizer)
@@ -229,14 +231,12 @@ def predict(
     )
     vocabulary = tokenizer or range(info.get("vocab_size") or sys.maxsize)
     with generation.as_served(model):
-        drawn = [
-            generation.complete(model, vocabulary, each, tokens=tokens, context=context) for each in prompts
-        ]
+        drawn = generation.complete_all(model, vocabulary, prompts, tokens=tokens, context=context)
     if tokenizer is None:
         found["tokens"] = [each.ids for each in drawn]
     else:
         found["text"] = [each.text for each in drawn]
-    if generation.can_generate(model) or generation.ends_of(tokenizer, None):  # or only the length ends one
+    if can_generate(model) or generation.ends_of(tokenizer, None):  # or only the length ends one
         found["finish_reason"] = [each.finish_reason for each in drawn]
     return found
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from onward.backend import seeds
+from onward.backend.device import HALVES, Device
 from onward.checkpoint import huggingface
 from onward.checkpoint.model_state import ModelState
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
@@ -66,11 +67,22 @@ class SavedJob:
             ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
         return model.eval()
 
+    def load_for(self, device: Device, ema: bool | None = None) -> nn.Module:
+        """On `device`, and ready for its autocast."""
+        model = self.load_model(ema)
+        if device.precision in HALVES:
+            precision.match_norms(model, widened=False)
+        return model.to(device.torch)
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Only those that bear on the model, since others may name variables that are not set here."""
+        keys = self._config.keys() & {"seed", "precision", "deterministic"}
+        return fields.fill(Settings, {key: resolvers.resolve(self._config, key) for key in keys})
+
     def build_model(self) -> nn.Module:
         """As it was before training."""
-        config = self._config
-        given = {key: resolvers.resolve(config, key) for key in ("seed", "precision") if key in config}
-        settings = fields.fill(Settings, given)
+        settings = self.settings
         info = {"new_token_ids": huggingface.new_token_ids(self.checkpoint), **self.model_info}
         model: nn.Module = from_config.build_model({"model": self._model_node}, settings.seed, info)
         if settings.precision == "fp64":

@@ -85,12 +85,12 @@ class Results:
             )
 
     def predict(
-        self, split: str | None, out: Path | None, source: Path | None = None
+        self, split: str | None, out: Path | None, source: Path | None = None, *, widen: bool = False
     ) -> list[dict[str, Any]]:
         """The rows, or none if they go to the file `out`. After a signal they are not whole."""
         name = split or ("val" if self.data.test is None and self.data.val is not None else "test")
         splits = choose_splits(self.data, name, self._mesh)
-        step = PredictStep(self.eval_step, Split("train", self.data.train, self.data.collate))
+        step = PredictStep(self.eval_step, Split("train", self.data.train, self.data.collate), widen=widen)
         with closing(step.columns(splits, self.console.predicting)) as batches, closing(self.console):
             if out is None:
                 return [row for columns in batches for row in predictions.rows(columns)]

@@ -1,6 +1,7 @@
 """What `mlflow.pyfunc.load_model` gives. Models in users' stores import `Model` from here, so it never moves."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from onward.backend.device import HALVES, Device
 from onward.errors import InputError
-from onward.recipes import generation, prompts
+from onward.recipes import decoding, generation, prompts
 from onward.results import imports
 from onward.results.checkpoint_source import LOGGED_CODE
 from onward.results.loading import SavedJob
 from onward.run.checkpoints import Checkpoint
+from onward.train.steps.predict import PROMPTS
 
 
 class Model:
@@ -23,12 +26,13 @@ class Model:
         job = SavedJob(Checkpoint.open(folder.resolve()))
         code = job.checkpoint.path / LOGGED_CODE
         self._code = imports.Code([str(code)] if code.is_dir() else [])
+        self._device = Device(replace(job.settings, device="cpu"))
         with self._code.active():
-            self._model = job.load_model()
+            self._model = job.load_for(self._device)
         self._context = job.info.get("context")
         self.tokenizer = job.tokenizer
         self._prompter = generation.Prompter(self.tokenizer)
-        if generation.can_generate(self._model) and job.generation:
+        if decoding.can_generate(self._model) and job.generation:
             self._model.generation_config = job.generation  # it was built from the base's config.json alone
 
     def get_raw_model(self) -> nn.Module:
@@ -37,7 +41,7 @@ class Model:
     @torch.no_grad()
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         """An array, or a dict of the model's arguments, gives its output. Prompts give what follows each."""
-        with self._code.active():
+        with self._code.active(), self._device.autocast(), generation.as_served(self._model):
             if self.tokenizer is not None and (records := _records(data)) is not None:
                 return self._write(records, params or {})
             return self._compute(data.to_numpy() if hasattr(data, "to_numpy") else data)
@@ -58,10 +62,9 @@ class Model:
             generation.require_fit(self._model, self._context, len(ids), place, chat=stops is not None)
             given.append(prompt)
         options = {name: params[name] for name in ("tokens", "temperature") if name in params}
-        drawn = [
-            generation.complete(self._model, self.tokenizer, each, context=self._context, **options)
-            for each in given
-        ]
+        drawn = generation.complete_all(
+            self._model, self.tokenizer, given, context=self._context, batch_size=PROMPTS, **options
+        )
         if params.get("finish_reason"):
             return [{"text": each.text, "finish_reason": each.finish_reason} for each in drawn]
         return [each.text for each in drawn]
@@ -132,4 +135,4 @@ def _arrays(output: Any) -> Any:
         return [_arrays(each) for each in output]
     if not isinstance(output, torch.Tensor):
         return output
-    return (output.float() if output.dtype == torch.bfloat16 else output).numpy()
+    return (output.float() if output.dtype in HALVES.values() else output).numpy()

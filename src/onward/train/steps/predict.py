@@ -12,14 +12,17 @@ import torch
 from torch import nn
 
 from onward import signals
+from onward.backend.device import is_out_of_memory
 from onward.backend.tensors import map_tensors
-from onward.data.batch import MicroBatch, collated
+from onward.data.batch import MicroBatch, add_note, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
 from onward.run.predictions import Columns
 from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, count_batches
 
 log = logging.getLogger(__name__)
+
+PROMPTS = 32  # that a rank answers at once, at the least, unless the user says
 
 _ADD_PREDICT = """Give the task a method that returns a value for each sample:
 
@@ -32,7 +35,9 @@ If the task is a function, write `task.predict = predict`, without the `self`.""
 class PredictStep:
     """Owns the call of the task's `predict`, or of the model in its place."""
 
-    def __init__(self, eval_step: EvalStep, train: Split) -> None:
+    def __init__(self, eval_step: EvalStep, train: Split, *, widen: bool = False) -> None:
+        """With `widen`, text is generated in larger batches than training had memory for."""
+        self._widen = widen
         self._eval = eval_step
         self._train = train
         self._runner = eval_step.runner
@@ -54,7 +59,11 @@ class PredictStep:
 
     def _of_split(self, split: Split, on_batch: OnBatch) -> Iterator[Columns]:
         batching = copy.copy(self._eval.batching)
-        if getattr(self._runner.task, "generates", False) and hasattr(split.dataset, "prompts"):
+        generates = getattr(self._runner.task, "generates", False)
+        if generates and self._widen and not self._runner.mesh.sharded:  # which could not halve them
+            batching.micro_batch_size = max(batching.micro_batch_size, PROMPTS)
+            batching.batch_size = batching.micro_batch_size * batching.data_size
+        if generates and hasattr(split.dataset, "prompts"):
             prompts = split.dataset.prompts()
             split = replace(split, dataset=prompts, collate=prompts.collate)
         elif hasattr(split.dataset, "unpacked"):
@@ -100,8 +109,15 @@ class PredictStep:
         device = self._runner.device
         batch = device.put(micro.data)
         device.seed(micro.seed)
-        with device.autocast():
-            result = self._predict(self._runner.model, batch)
+        try:
+            with device.autocast():
+                result = self._predict(self._runner.model, batch)
+        except Exception as error:
+            if is_out_of_memory(error):
+                add_note(
+                    error, "Try a lower micro_batch_size, shorter samples, or a device with more memory."
+                )
+            raise
         result = {"output": result} if isinstance(result, torch.Tensor | np.ndarray) else result
         if not isinstance(result, Mapping) or not result:
             raise InputError(f"predict returned {_describe(result)}, and no dict of columns. {_ADD_PREDICT}")
