@@ -13,6 +13,7 @@ from pathlib import Path
 
 from onward import signals
 from onward.retrying import backoff, tries
+from onward.run import oom
 from onward.run.status import State
 
 log = logging.getLogger("onward.launchers")
@@ -22,10 +23,11 @@ JOB_PATIENCE = 6 * 3600
 _BRIEF_PATIENCE = 3
 _LISTING_SECONDS = 15
 _DEFAULT_ARRAY_SIZE = 1001
-_FAILED = ("BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT")
+_FAILED = ("BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL", "PREEMPTED", "REVOKED", "TIMEOUT")
 _STATES: dict[str, State] = {
     **dict.fromkeys(("PENDING", "CONFIGURING", "REQUEUED"), "queued"),
     **dict.fromkeys(_FAILED, 1),
+    "OUT_OF_MEMORY": oom.CODE,
     "COMPLETING": "ending",
     "COMPLETED": 0,
     "CANCELLED": "cancelled",

@@ -15,9 +15,10 @@ from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.launch import outcomes
 from onward.launch.supervisor import Job
+from onward.run import oom
 from onward.run.directory import Run
 from onward.run.status import State, has_ended
-from onward_launchers import sbatch, scontrol, slurm_job
+from onward_launchers import resources, sbatch, scontrol, slurm_job
 from onward_launchers.backlog import Backlog, Contents, Submitter
 
 log = logging.getLogger("onward.launchers")
@@ -38,12 +39,14 @@ class Slurm:
         sbatch.check(settings.launcher)
 
     def script(self, jobs: Sequence[Job]) -> str:
+        resources.advise(jobs[0].settings)
         return sbatch.script([slurm_job.in_batch_script(job) for job in jobs])
 
     def submit(self, jobs: Sequence[Job]) -> list[str | None]:
         """A run's ticket is kept here and by its jobs, since it may move from one to another."""
         jobs = [slurm_job.in_batch_script(job) for job in jobs]
         settings = jobs[0].settings
+        resources.advise(settings)
         if jobs[0].program:
             return [_submit_program(job) for job in jobs]
         for _, batch in groupby(jobs, lambda job: (job.directory.parent, job.workdir)):
@@ -85,6 +88,8 @@ class Slurm:
                 f"SLURM job {job} could not see {directory}. Set run.root to a folder that all nodes share."
             )
         state = scontrol.show(job, cluster=cluster).get("JobState", "gone")
+        if state == "OUT_OF_MEMORY" or oom.is_reported(output):
+            return oom.describe("Ask for more launcher.memory")
         return f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
 
 

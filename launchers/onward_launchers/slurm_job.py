@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,12 +18,12 @@ from onward.launch import outcomes
 from onward.launch.ranks import reserved_port
 from onward.launch.supervisor import STOPPED, Job, Supervisor, outlasting, python, supervise
 from onward.retrying import backoff, tries
-from onward.run import disk, lifecycle, status
+from onward.run import disk, lifecycle, oom, status
 from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
-from onward_launchers import sbatch, scontrol, srun
+from onward_launchers import resources, sbatch, scontrol, srun
 from onward_launchers.backlog import Contents, Submitter, SweepScheduler
 
 log = logging.getLogger("onward.launchers")
@@ -117,12 +118,16 @@ class Allocation:
         log.info(
             f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._restarts})."
         )
+        start = outlasting(self._job, self.output.stat).st_size  # it also holds the job's earlier starts
         with reserved_port() as port:
             step = srun.start(self._job, command, port)
             if supervisor is None:  # work that cannot be saved has no use for a warning of the time limit
                 return step.wait()
             self.has_trained = True
             code = self._watch(step, supervisor)
+        if code and not self.successor and outlasting(self._job, lambda: oom.is_reported(self.output, start)):
+            more = resources.more_memory(self._job.settings, shlex.quote(str(self._run)))
+            outlasting(self._job, lambda: supervisor.fail_for_memory(oom.describe(more)))
         return outlasting(self._job, lambda: self._fail_if_refused(code, supervisor))
 
     def _watch(self, step: "subprocess.Popen[bytes]", supervisor: Supervisor) -> int:

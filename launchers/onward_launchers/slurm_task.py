@@ -8,6 +8,7 @@ import time
 from typing import NoReturn
 
 from onward import signals
+from onward.run import oom
 
 # After one rank fails, rank 0 has this long to record it.
 _FAILURE_SECONDS = 5
@@ -30,20 +31,25 @@ def enter_slurm_task() -> NoReturn:
         node = os.environ.get("SLURMD_NODENAME")
         print(f"Error: node {node} cannot see {run}. Set run.root to a folder that all nodes share.")
         sys.exit(2)
+    kills = oom.Kills()
     # A signal that came before the fork is pending in this process only, and is passed on below.
     if not (run and (child := os.fork())):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         os.execvp(command[0], command)
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         # The rank gets SLURM's signals itself too, and would take a second SIGINT as an order not to save.
-        if (received := signal.sigwait(watched)) != signal.SIGCHLD:
-            os.kill(child, signal.SIGTERM if received == signal.SIGINT else received)
+        if (received := signal.sigtimedwait(watched, oom.POLL_SECONDS)) is None:
+            kills.any_recent()
+        elif (number := received.si_signo) != signal.SIGCHLD:
+            os.kill(child, signal.SIGTERM if number == signal.SIGINT else number)
     code = os.waitstatus_to_exitcode(ended[1])
+    if code == 0 or code - 128 in signals.PAUSING:
+        os._exit(0)
+    if kills.any_recent():
+        print(f"Error: rank {os.environ['RANK']}: {oom.CAUSE}.")
     if code < 0:
         print(f"Error: rank {os.environ['RANK']} was killed by signal {-code} ({signal.strsignal(-code)}).")
         os._exit(128 - code)
-    if code == 0 or code - 128 in signals.PAUSING:
-        os._exit(0)
     if os.environ["RANK"] != "0":
         time.sleep(_FAILURE_SECONDS)
     os._exit(code)

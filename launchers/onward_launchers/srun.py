@@ -101,6 +101,7 @@ def start(job: Job, command: list[str], port: int) -> "subprocess.Popen[bytes]":
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.tasks_per_node)
     leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
+    leader = os.environ.get("MASTER_ADDR") or leader  # from launcher.setup: sbatch is not given the shell's
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
     variables = ranks.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
     if variables.get("SLURM_GPU_BIND") == "none":

@@ -14,6 +14,14 @@ from onward.run import creation
 from onward_launchers import sbatch
 
 
+@pytest.fixture(autouse=True)
+def no_site(monkeypatch, tmp_path_factory):
+    """The defaults of a cluster that this machine belongs to would add warnings."""
+    empty = tmp_path_factory.mktemp("no_site") / "slurm.conf"
+    empty.touch()
+    monkeypatch.setenv("SLURM_CONF", str(empty))
+
+
 def settings(**values):
     return fill(LauncherSettings, values, "launcher.")
 

@@ -108,7 +108,8 @@ def logs(arguments: Namespace) -> int:
         _follow(target, reader)
     reader.show(last=True)
     record = target.read()
-    if record.status == "failed" and not any(record.cause() in line for line in reader.seen):
+    cause = record.cause() if record.status in ("failed", "running") else ""  # a lost run may have one
+    if cause and not any(cause in line for line in reader.seen):
         log.info(str(record.attempts[-1].error).rstrip())
     elif not reader.seen:
         log.info(f"{target} has no log yet. It is {status.read(target)}.")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from onward.errors import InputError, abridge
 from onward.launch import outcomes
-from onward.run import disk, status
+from onward.run import disk, oom, status
 from onward.run.directory import Run
 from onward.run.record import Record, Status
+from onward.run.status import Queue
 from onward.search import ranking, rungs
 from onward.search.sweep import Sweep, SweepSpec
 
@@ -25,6 +26,7 @@ class Row(ranking.Entry):
     """What is shown of one run."""
 
     status: Status
+    queue: Queue
 
     @property
     def word(self) -> str:
@@ -56,6 +58,12 @@ class Row(ranking.Entry):
                 f"SLURM job {self.job} left no log. It was cancelled while it waited, or its node cannot see "
                 "this folder: run.root must be one that all nodes share."
             )
+        if self.status == "lost" and self.job and self.record.ticket:
+            state = self.queue.state_of(self.run, self.record.ticket)
+            if state == oom.CODE or oom.is_reported(outcomes.slurm_log(self.run, self.job)):
+                return oom.describe("Resume with more launcher.memory")
+        if self.record.status == "running" and self.record.cause():  # from its mirror, which outlived it
+            return self.record.cause()
         if withdrawn:
             return None if self.job else "The jobs that were to launch it have ended. Resume it."
         return f"It ended without a word. See `onward logs {shlex.quote(str(self.run))}`, or resume it."
@@ -136,12 +144,15 @@ def folders(runs: list[Run]) -> list[Folder]:
         raise problems[0]
     for problem in problems:
         log.warning(problem)
-    queue = status.Queue()
+    queue = Queue()
     found = []
     for path, own in records.items():
         sweep = Sweep(path)
         groups = ranking.rank(sweep, own)
         entries = ranking.entries_of(groups)
-        rows = [Row(**vars(each), status=status.read(each.run, each.record, queue)) for each in entries]
+        rows = [
+            Row(**vars(each), status=status.read(each.run, each.record, queue), queue=queue)
+            for each in entries
+        ]
         found.append(Folder(sweep, sweep.spec(), groups, rows))
     return found

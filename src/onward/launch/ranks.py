@@ -16,7 +16,7 @@ from onward import signals
 from onward.config import resolvers
 from onward.launch import outcomes
 from onward.launch.supervisor import Job, Supervisor
-from onward.run import disk, status
+from onward.run import disk, oom, status
 from onward.run.record import Record
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class ThisMachine:
                 for rank in range(self._job.ranks):
                     self._processes.append(self._start(command, rank, shared))
                     os.write(guard.stdin.fileno(), f"-{self._processes[-1].pid} ".encode())
-                return self._watch()
+                return self._watch(supervisor)
             finally:
                 for process in self._processes:
                     _signal_group(process, signal.SIGKILL)
@@ -110,19 +110,23 @@ class ThisMachine:
                 start_new_session=True,
             )
 
-    def _watch(self) -> int:
+    def _watch(self, supervisor: Supervisor | None) -> int:
         run = self._job.run
+        kills = oom.Kills()
         signalled = False
         while self._job.detached or status.is_alive(self._job.owner):
             codes = [process.poll() for process in self._processes]
+            for_memory = kills.any_recent()
             if self._job.program and (any(codes) or None not in codes):
                 self._end_all(signal.SIGTERM, time.monotonic() + FAILURE_SECONDS)
                 code = next(filter(None, codes), 0)
+                if code and for_memory:
+                    log.error(oom.describe())
                 return code if code >= 0 else 128 - code
             if broken := {
                 n: code for n, code in enumerate(codes) if code and code - 128 not in signals.PAUSING
             }:
-                return self._fail(broken)
+                return self._fail(broken, supervisor if for_memory else None)
             if None not in codes:
                 code = self._processes[0].returncode
                 unrecorded = run.read().status in ("queued", "running") and not run.writer_lock.is_held()
@@ -144,11 +148,12 @@ class ThisMachine:
             process.kill()
             process.wait()
 
-    def _fail(self, broken: dict[int, int]) -> int:
+    def _fail(self, broken: dict[int, int], out_of_memory: Supervisor | None = None) -> int:
+        """`out_of_memory` is who to tell, if the kernel has just killed a process for that."""
         rank = min(broken, key=broken.__getitem__)  # one that was killed, before those that only lost it
         code = broken[rank]
         if code < 0:
-            hint = " The system does that when memory runs out." if -code == signal.SIGKILL else ""
+            hint = " The system may do that when memory runs out." if -code == signal.SIGKILL else ""
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             error = f"Rank {rank} was killed by {name}.{hint}"
         else:
@@ -158,6 +163,8 @@ class ThisMachine:
         self._end_all(signal.SIGKILL if code < 0 else 0, deadline)  # the others cannot save without it
         run = self._job.run
         if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
+            if out_of_memory:
+                out_of_memory.fail_for_memory(oom.describe())
             outcomes.record_crash(run, error, ranks=self._job.ranks, transient=code < 0)
         # The mirror outlives a killed rank 0 for long enough to report its end.
         while _signal_group(self._processes[0], 0) and time.monotonic() < deadline:

@@ -260,6 +260,17 @@ class Supervisor:
         )
         return 1
 
+    def fail_for_memory(self, error: str) -> None:
+        """The same job would be killed again. A failure that a rank took for a passing one has this cause."""
+        with self._run.editing() as record:
+            if record.status == "failed":
+                if record.failed_for_good() or record.attempts[-1].bad_host or record.ended_to_shrink():
+                    return
+                record.attempts[-1].error = f"{record.attempts[-1].error}\n{error}"
+            elif record.status not in ("queued", "running") or not self._holds(record):
+                return
+        self.fail(error)
+
     def fail(self, error: str) -> None:
         """End the run for good."""
         log.error(error)
