@@ -16,7 +16,7 @@ import psutil
 
 from onward import terminal
 from onward.retrying import tries
-from onward.run import status
+from onward.run import oom, status
 from onward.run.directory import Run
 from onward.run.record import Status
 from onward.search.sweep import Sweep
@@ -45,7 +45,7 @@ class Parent(logging.Handler):
 
     def __init__(self, pid: int, name: str) -> None:
         super().__init__()
-        self._pid = pid
+        self.pid = pid
         self._tracker = name
         self._unsent = b""
         self._output = os.fdopen(os.dup(1), "wb")
@@ -58,7 +58,7 @@ class Parent(logging.Handler):
             self._unsent += json.dumps([record.levelno, record.getMessage()]).encode() + b"\n"
 
     def is_alive(self) -> bool:
-        return os.getppid() == self._pid
+        return os.getppid() == self.pid
 
     def is_done(self, wait: float = 0.0) -> bool:
         # A trainer's loader workers may outlive it and keep the pipe open, hence the second test.
@@ -90,6 +90,7 @@ class Follower:
         self._next_upload = 0.0
         self._niceness = _NICENESS
         self._last_error = ""
+        self._kills = oom.Kills()
 
     def follow(self) -> bool:
         """Mirror until the attempt is over. True if the tracker then has everything."""
@@ -97,6 +98,8 @@ class Follower:
         pause = 0.0
         while not self._trainer.is_done(wait=pause):
             pause = _PASS_SECONDS if self._try_pass(final=False) else _RETRY_SECONDS
+        if self._kills.any_recent():
+            self._note_memory_kill()
         stuck = 0
         for _ in tries([0.2] * (_FINAL_TRIES - 1)):
             started = time.monotonic()
@@ -107,6 +110,14 @@ class Follower:
                 break
             self._activity.retrying = True
         return False
+
+    def _note_memory_kill(self) -> None:
+        """A trainer in the foreground leaves no other process behind to tell of it."""
+        with suppress(OSError):  # the passes report a disk that fails
+            if self._status(final=True) == "lost":
+                with self._run.editing() as record:
+                    if record.status == "running" and record.attempts[-1].pid == self._trainer.pid:
+                        record.attempts[-1].error = oom.describe()
 
     def _try_pass(self, *, final: bool) -> bool:
         def once() -> None:
@@ -176,6 +187,7 @@ class Follower:
             read = _bytes_read()
             if read - before > 1 << 14:
                 self._activity.prepared()
+            self._kills.any_recent()
             idle = self._activity.idle_seconds()
             self._trainer.report(progress=idle < 1.5 * _HEARTBEAT_SECONDS)
             if self._trainer.is_alive():

@@ -36,6 +36,7 @@ class Activity:
     def __init__(self) -> None:
         self._last = -math.inf  # having started is no progress
         self._working = False
+        self._awaited_until = -math.inf
         self.retrying = False
 
     def stored(self) -> None:
@@ -57,8 +58,18 @@ class Activity:
         finally:
             self._working = False
 
+    @contextmanager
+    def awaiting(self, seconds: float) -> Iterator[None]:
+        """For a call that may rightly be silent for so long."""
+        self._awaited_until = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._awaited_until = -math.inf
+
     def idle_seconds(self) -> float:
-        return 0.0 if self._working else time.monotonic() - self._last
+        now = time.monotonic()
+        return 0.0 if self._working or now < self._awaited_until else now - self._last
 
 
 @dataclass(frozen=True)

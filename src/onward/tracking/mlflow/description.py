@@ -30,10 +30,13 @@ def rule(config: dict[str, Any]) -> tuple[str, str]:
     return metric, str(given.get("mode") or direction.of_name(metric) or "min")
 
 
-def experiment(run: TrackedRun) -> str:
+def experiments(run: TrackedRun, user: str | None) -> list[str]:
+    """The run goes to the first of these that takes it. A server may let only its creator add to one."""
+    if chosen := str(uris.setting(run.config, "experiment") or "").strip():
+        return [names.value(chosen, 240)]
     # The runs of a sweep may differ in name, and nest only within one experiment.
     default = (run.sweep or "").rpartition("/")[0] or run.record.name
-    return names.value(str(uris.setting(run.config, "experiment") or "").strip() or default, 240)
+    return [names.value(name, 240) for name in (default, f"{default} ({user or owner(run.path)})")]
 
 
 def chosen_experiment(run: TrackedRun) -> str:

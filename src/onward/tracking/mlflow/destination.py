@@ -122,7 +122,8 @@ def try_store(uri: str, config: dict[str, Any]) -> None:
 
             create_engine(uri, poolclass=NullPool).connect().close()
         else:
-            open_store(uri, Activity()).experiments(uris.setting(config, "experiment") or "Default")
+            # Not MLflow's Default, which a server may hide from all but its admin.
+            open_store(uri, Activity()).experiments(uris.setting(config, "experiment") or "onward doctor")
     except Exception as error:
         raise RunError(
             f"{conceal(uri, config)} cannot be used. {explain(error, config).rstrip('.')}. "

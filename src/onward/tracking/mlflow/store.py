@@ -1,10 +1,12 @@
 """An MLflow store, through the few calls that the mirror needs. Each can be repeated without harm."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, RunTag, ViewType
@@ -13,6 +15,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
+from mlflow.utils.credentials import read_mlflow_creds
 
 from onward.errors import InputError
 from onward.retrying import retry
@@ -37,6 +40,11 @@ STATUSES = {
     "paused": "KILLED",
     "lost": "KILLED",
 }
+
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+# A proxy may take a whole file at once, and is then silent while it passes that on.
+_PROXY_BYTES_PER_SECOND = 1_000_000
+_UPLOAD_SECONDS = 120  # MLflow's own timeout
 
 # The UI would open an experiment on its page for LLM traces. Older versions heed the kind; newer ones
 # go by a switch that the browser remembers, but show the note.
@@ -67,6 +75,12 @@ class Store:
                 self.client = MlflowClient(uri)
             except UnsupportedModelRegistryStoreURIException:  # which it raises for tracking too
                 raise InputError(uris.describe_missing_plugin(uri)) from None
+
+    def user(self) -> str | None:
+        """The name under which a server's basic authentication knows this process."""
+        parts = urlsplit(self.uri)
+        # A name with no password may be a token.
+        return unquote(parts.username) if parts.username and parts.password else read_mlflow_creds().username
 
     def experiments(self, name: str) -> list[Experiment]:
         """Those made for `name`. A deleted one keeps its name, so `name (2)` follows it, and so on."""
@@ -165,21 +179,25 @@ class Store:
     def upload(self, location: str, file: Path, folder: str, source: Path) -> None:
         """Into an artifact `location`. Beside a SQLite file, it is no more readable than its `source`."""
         repository = get_artifact_repository(location, tracking_uri=self.uri)
-        self.write(repository.log_artifact, str(file), folder or None)
+        silence = file.stat().st_size / _PROXY_BYTES_PER_SECOND
+        usual = os.environ[_TIMEOUT]
+        timeout = max(int(usual), _UPLOAD_SECONDS + round(4 * silence))
+
+        def send() -> None:
+            os.environ[_TIMEOUT] = str(timeout)  # MLflow takes it in no other way
+            try:
+                with self.activity.awaiting(silence):
+                    repository.log_artifact(str(file), folder or None)
+            finally:
+                os.environ[_TIMEOUT] = usual
+
+        _retry(send, timeout, (0.1, 0.5, 2.0))
+        self.activity.stored()
         if self._artifact_location and isinstance(repository, LocalArtifactRepository):
             files.keep_private(source, Path(repository.artifact_dir, folder, file.name))
 
     def read(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Rides out a hiccup. A failure that was slow in coming, or a refusal, is not worth a second try."""
-        started = time.monotonic()
-
-        def may_pass(error: Exception) -> bool:
-            if not isinstance(error, MlflowException) or time.monotonic() - started > 2:
-                return False
-            status: int = error.get_http_status_code()
-            return status >= 500 or status == 429
-
-        result = retry(partial(call, *args, **kwargs), may_pass, (0.05, 0.2, 0.5))
+        result = _retry(partial(call, *args, **kwargs), 2, (0.05, 0.2, 0.5))
         self.activity.prepared()
         return result
 
@@ -187,6 +205,23 @@ class Store:
         result = self.read(call, *args, **kwargs)
         self.activity.stored()
         return result
+
+
+def _retry(call: Callable[[], T], seconds: float, pauses: tuple[float, ...]) -> T:
+    """Rides out a hiccup. A failure that comes after `seconds`, or a refusal, is not worth another try."""
+    started = time.monotonic()
+
+    def may_pass(error: Exception) -> bool:
+        if not isinstance(error, MlflowException) or time.monotonic() - started > seconds:
+            return False
+        status: int = error.get_http_status_code()
+        return status >= 500 or status == 429
+
+    return retry(call, may_pass, pauses)
+
+
+def is_forbidden(error: MlflowException) -> bool:
+    return bool(error.error_code == "PERMISSION_DENIED")
 
 
 def _nth(name: str, earlier: list[Experiment]) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from mlflow.entities import Run as MlflowRun
+from mlflow.exceptions import MlflowException
 
 from onward.errors import InputError
 from onward.run.directory import Run
@@ -15,7 +16,7 @@ from onward.tracking import bookkeeping
 from onward.tracking.copier import Cursor
 from onward.tracking.mlflow import description, models, names, sweeps, uris
 from onward.tracking.mlflow.artifacts import Artifacts
-from onward.tracking.mlflow.store import NAME, NOTE, STATUSES, Store
+from onward.tracking.mlflow.store import NAME, NOTE, STATUSES, Store, is_forbidden
 from onward.tracking.tracker import Copy, Point, TrackedRun
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,18 @@ class MlflowTracker:
         return copy
 
     def _create(self, run: TrackedRun, cursor: Cursor) -> Copy:
-        experiment = self._store.active_experiment(description.experiment(run))
+        for name in description.experiments(run, self._store.user()):
+            try:
+                return self._create_in(self._store.active_experiment(name), run, cursor)
+            except MlflowException as error:
+                if not is_forbidden(error):
+                    raise
+        raise InputError(
+            f"The MLflow server does not let you add runs to the experiment {name}. "
+            "Ask its owner for the right to edit it, or set another mlflow.experiment."
+        )
+
+    def _create_in(self, experiment: str, run: TrackedRun, cursor: Cursor) -> Copy:
         tags = {"onward.id": names.key(run.id), _CURSOR: str(cursor)}
         tags[_EXPERIMENT] = description.chosen_experiment(run)
         tags["mlflow.user"] = description.owner(run.path)
@@ -216,7 +228,13 @@ def find(store: Store, run: TrackedRun) -> MlflowRun | None:
     known = known if known and is_current(known) else None
     if known and known.info.lifecycle_stage == "active":
         return known
-    ids = [each.experiment_id for each in store.experiments(description.experiment(run))]
+    ids = []
+    for name in description.experiments(run, store.user()):
+        try:
+            ids += [each.experiment_id for each in store.experiments(name)]
+        except MlflowException as error:
+            if not is_forbidden(error):  # else it is another user's
+                raise
     found = list(filter(is_current, store.search(ids, "onward.id", run.id)))
     active = [each for each in found if each.info.lifecycle_stage == "active"]
     return next(iter(active), known or next(iter(found), None))
