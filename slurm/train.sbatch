@@ -2,7 +2,7 @@
 # One run, submitted by hand from the project's folder, with the environment active:
 #
 #   sbatch slurm/train.sbatch lr=3e-4
-#   sbatch --nodes=2 --ntasks-per-node=4 --gres=gpu:4 slurm/train.sbatch experiment=mine
+#   sbatch --nodes=2 --ntasks-per-node=4 --gres=gpu:4 --cpus-per-task=8 --mem=128G slurm/train.sbatch experiment=mine
 #
 # The run is runs/slurm/job_<id> unless you add run.dir=..., so a requeue resumes it. Each task is one rank.
 # Unlike launcher=slurm, this runs the code as it is when each attempt starts, and after a rank is killed
