@@ -1,6 +1,9 @@
 """Packed rows as a GPU runs them, with a plain loop over the documents in place of its kernel."""
 
+import subprocess
+import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,8 +97,8 @@ def test_the_compiler_sees_bounds_of_one_length_unless_documents_are_very_short(
     def bounds(length):
         return attention.document_bounds(torch.arange(256).expand(2, -1) % length, True).tolist()
 
-    assert bounds(256) == [0, 256, *[512] * 17]
-    assert bounds(32) == [*range(0, 512, 32), *[512] * 3]
+    assert bounds(256) == [0, 256, *[512] * 47]
+    assert bounds(32) == [*range(0, 512, 32), *[512] * 33]
     assert bounds(1)[:513] == list(range(513))
 
 
@@ -111,3 +114,31 @@ def test_experts_follow_autocast(family):
     assert rounded.item() == pytest.approx(exact.item(), rel=0.02)
     rounded.backward()
     assert all(each.grad.any() for name, each in model.named_parameters() if "experts" in name)
+
+
+@pytest.mark.slow
+def test_masks_and_positions_cause_no_wait_on_a_device():
+    script = """
+import torch, transformers, warnings
+from support import simulated
+from support.architectures import tiny_config
+from onward.recipes.next_token import NextToken
+
+simulated.install()
+ids = torch.randint(2, 256, (2, 8)).to("sim")
+positions = (torch.arange(8) % 5).repeat(2, 1).to("sim")
+for family in ("llama", "gpt2", "gemma2"):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family)).to("sim")
+    for batch in ((ids, ids), (ids, ids, positions)):
+        task = NextToken()
+        task(model, batch)
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            torch.sim.set_sync_debug_mode("warn")
+            task(model, batch)
+            torch.sim.set_sync_debug_mode("default")
+        print(len(waits))
+"""
+    command = [sys.executable, "-c", script]
+    counts = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert counts.split() == ["0"] * 6

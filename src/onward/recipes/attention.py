@@ -6,6 +6,7 @@ from torch import Tensor
 from onward.host_copies import on_host
 
 TOKENS_PER_BOUND = 32
+SPARE_BOUNDS = 32
 
 
 def document_bounds(positions: Tensor, compiled: bool) -> Tensor | None:
@@ -16,7 +17,7 @@ def document_bounds(positions: Tensor, compiled: bool) -> Tensor | None:
     if (known := on_host(positions)) is None:
         return None
     count = int((known == 0).sum())
-    room = positions.numel() // TOKENS_PER_BOUND + len(positions) if compiled else count
+    room = positions.numel() // TOKENS_PER_BOUND + SPARE_BOUNDS if compiled else count
     while room < count:
         room *= 8
     numbers = torch.arange(1, room + 2, device=positions.device)

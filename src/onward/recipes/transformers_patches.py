@@ -1,4 +1,4 @@
-"""Wraps three functions of transformers that make a GPU wait or rule out its fast kernels, whatever the settings."""
+"""Wraps the functions of transformers that make a GPU wait or rule out its fast kernels, whatever the settings."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -30,12 +30,17 @@ masks = Masks()
 @cache
 def apply() -> None:
     """For good, since a compiled model and a recomputed layer must find the same functions each time."""
-    from transformers import AttentionInterface, masking_utils
+    from transformers import AttentionInterface, PreTrainedModel, masking_utils
     from transformers.integrations import moe
 
     find_documents = masking_utils.find_packed_sequence_indices
     sdpa = AttentionInterface()["sdpa"]
     grouped_linear = moe._grouped_linear
+    warn_of_padding = PreTrainedModel.warn_if_padding_and_no_attention_mask
+
+    def look_for_padding(*arguments: Any, **options: Any) -> None:
+        if masks.separate is None:  # the task's is on the right, and needs no mask
+            warn_of_padding(*arguments, **options)
 
     def documents(position_ids: Tensor) -> Tensor | None:
         if masks.separate is None:
@@ -75,6 +80,7 @@ def apply() -> None:
         return grouped_linear(inputs, weight, *more, **options)
 
     vars(masking_utils).update(find_packed_sequence_indices=documents)
+    PreTrainedModel.warn_if_padding_and_no_attention_mask = look_for_padding  # type: ignore[method-assign]
     AttentionInterface.register("sdpa", attend)
     vars(moe).update(_grouped_linear=experts)
 
