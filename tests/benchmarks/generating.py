@@ -9,6 +9,7 @@ import torch
 from players import table
 
 from onward.backend.device import Device
+from onward.config import fields
 from onward.config.schema import Settings
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
@@ -39,7 +40,7 @@ def pairs(layers):
 
 def measure(prompts=32, tokens=64, rounds=3, layers=None):
     """One batch of prompts of 16 to 96 tokens, with the kernels of a default run and weights in float32."""
-    device = Device(Settings())
+    device = Device(fields.fill(Settings, {}))
     chance = random.Random(0)
     rows = [[chance.randrange(3, 40000) for _ in range(chance.randint(16, 96))] for _ in range(prompts)]
     batch = device.put({"prompts": list(map(torch.tensor, rows)), "stops": [[END]] * prompts})
