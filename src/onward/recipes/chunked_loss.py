@@ -4,9 +4,10 @@ The model runs as always, but its head is handed one position. The head is then 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multipl
 CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
-class Tail(NamedTuple):
+@dataclass(frozen=True)
+class Tail:
     """What a model does to its head's output."""
 
     scale: float = 1.0
