@@ -26,6 +26,7 @@ x.masked_fill(x > 0, x.sum())
 ids.unique()
 ids.unique_consecutive()
 ids.bincount()
+ids.histc(3)
 ids.repeat_interleave(ids)
 torch.equal(x, x + 0)
 x[: ids[1]]"""
@@ -37,6 +38,7 @@ x[ids] = x + 1
 x[x > 0] = 0
 x[0] = 2
 ids % 2
+ids.histc(3, 0, 2)
 ids.repeat_interleave(2)
 ids.repeat_interleave(ids, output_size=3)
 torch.where(x > 0, x, 0)

@@ -1,6 +1,7 @@
 """Every preset through the commands, on the simulated accelerator and on CUDA."""
 
 import json
+import os
 from multiprocessing import forkserver
 
 import pytest
@@ -13,10 +14,6 @@ pytestmark = [pytest.mark.needs_torch("2.10"), pytest.mark.xdist_group("accelera
 
 QUICK = {("default", 1), ("fashion_mnist", 1), ("lora", 2)}
 QUICK_WAITS = {("pretrain", 1, 2), ("finetune_chat", 1, 2)}
-IMPORTED = [
-    *("torch", "torch._dynamo", "torch.distributed.fsdp", "hydra", "psutil", "peft"),
-    *("transformers.models.llama.modeling_llama", "transformers.tokenization_utils_tokenizers"),
-]
 
 
 def cases(*values, quick):
@@ -27,17 +24,20 @@ def cases(*values, quick):
 
 @pytest.fixture(scope="module")
 def server():
-    """Commands that are forked from this one have imported transformers, which takes longer than they do."""
     started = forkserver.ForkServer()
-    started.set_forkserver_preload(IMPORTED)
+    started.set_forkserver_preload(["support.preloaded"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        started.ensure_running()
     return started
 
 
 @pytest.fixture
-def env(project, device, server, monkeypatch):
+def env(project, device, request, monkeypatch):
     presets.write_files(project.path)
     if device == "cuda":  # the server's imports may start it, and no fork could then use it
         return {}
+    server = request.getfixturevalue("server")
     monkeypatch.setattr(forkserver, "connect_to_new_process", server.connect_to_new_process)
     return simulated.ENVIRONMENT
 
@@ -102,6 +102,7 @@ def test_a_preset_resumes_exactly_and_its_result_can_be_used(project, start, dev
         ),
         *cases("pretrain", 1, "precision=fp64 data.separate=true", quick=False),
         *cases("lora", 1, "model.dtype=bfloat16 hooks=[ema] data.pack=false", quick=False),
+        *cases("finetune_chat", 1, "model.name=experts", quick=False),
         *cases("finetune_chat", 2, "strategy=fsdp memory.blocks=model.layers.*", quick=False),
     ],
 )

@@ -39,6 +39,7 @@ def write_files(folder):
     (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     chats.write_chats(folder / "chats.jsonl", [chats.turns(str(n), text) for n, text in enumerate(texts)])
     chats.save_chat_model(folder / "base")
+    chats.save_chat_model(folder / "experts", family="mixtral", num_local_experts=4)
     (folder / "images").mkdir()
     chance = np.random.default_rng(0)
     for part, count in (("train", 24), ("t10k", 6)):

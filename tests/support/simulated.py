@@ -19,7 +19,7 @@ ENVIRONMENT = {"SIMULATED_DEVICE": "1"}  # gives it to a command that a `Project
 
 # CUDA waits in these, since the host needs a value, or the size of the result.
 WAITING = {
-    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "histc", "_ctc_loss"),
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_ctc_loss"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
 }
 INDEXING = {"index", "_index_put_impl_"}
@@ -196,6 +196,8 @@ def _compute(operator, *arguments, **options):
         _wait(name)
     if name in ("remainder", "remainder_", "fmod", "fmod_") and not isinstance(arguments[1], torch.Tensor):
         operator = operator.overloadpacket.Scalar  # Python is given a number for torch's wrapper
+    if name == "histc":  # CUDA's takes integers too
+        return _run(operator, arguments[0].double(), *arguments[1:], **options).to(arguments[0].dtype)
     return _run(operator, *arguments, **options)
 
 
@@ -205,6 +207,8 @@ def _must_wait(name, arguments, options):
         masks = [each for each in indices if each.dtype in (torch.bool, torch.uint8)]
         fills = name != "index" and len(indices) == 1 and arguments[2].numel() == 1  # as masked_fill_
         return any(each.is_cpu for each in indices) or bool(masks and not fills)
+    if name == "histc":  # without a range
+        return len(arguments) < 4
     if name == "repeat_interleave":
         return options.get("output_size") is None
     if name in ("masked_fill_", "index_fill_"):
