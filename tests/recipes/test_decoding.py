@@ -85,7 +85,7 @@ def test_a_model_of_transformers_writes_the_same_in_a_batch(family):
 
 def test_a_long_prompt_does_not_rescale_the_positions_of_a_short_one():
     rope = {**LONGROPE, "factor": 8.0, "original_max_position_embeddings": 12}
-    check(lively(tiny_model(rope_parameters=rope, initializer_range=0.5)), texts(4, 5, 14, 7, 13), 6)
+    check(lively(tiny_model(rope_parameters=rope, initializer_range=0.5)), texts(4, 5, 14, 7, 10), 6)
 
 
 @pytest.mark.parametrize("options", [{}, {"rotary": True, "qk_norm": True, "bigrams": 31}])

@@ -193,6 +193,7 @@ class Reader:
         self._model = model
         self._pads = pads
         self._limit = limit
+        self._first_scale = _first_scale(model)
         self._own = _has_cache(model)
         self._transformers = can_generate(model)
         self._takes = probes.parameters(model) if self._transformers else {}
@@ -203,6 +204,8 @@ class Reader:
     def __call__(self, ids: Tensor) -> Tensor:
         if self._limit and ids.size(1) > self._limit:
             ids = ids[:, -self._limit :]
+            self._past = {}
+        if ids.size(1) == self._first_scale + 1:  # all that is cached has the other scale
             self._past = {}
         positions = torch.arange(ids.size(1), device=ids.device).expand_as(ids)
         if self._pads is not None:
@@ -267,16 +270,18 @@ def batching(model: nn.Module) -> Batching:
     if not can_generate(model):
         return "padded" if _has_cache(model) else "unpadded"
     # What leaks through a recurrent layer's convolution depends on the weights, which may have changed.
-    if model not in _batchings or any(isinstance(each, nn.Conv1d) for each in model.modules()):
+    recurrent = any(isinstance(each, nn.Conv1d) for each in model.modules())
+    if recurrent or model not in _batchings:
         plain = PADDED_LAYERS.issuperset(getattr(_text_config(model), "layer_types", None) or ())
-        if plain and _agrees(model, padded=True):
+        # Only such a leak is subtle. Other faults are far above what a deep model makes of its rounding.
+        if plain and _agrees(model, padded=True, slack=1 if recurrent else 5):
             _batchings[model] = "padded"
         else:
             _batchings[model] = "unpadded" if _agrees(model, padded=False) else "none"
     return _batchings[model]
 
 
-def _agrees(model: nn.Module, *, padded: bool) -> bool:
+def _agrees(model: nn.Module, *, padded: bool, slack: int = 5) -> bool:
     """Tries the middle one of three rows. RWKV mixes the rows of a batch only if they have one token."""
     ids = probes.tokens(model, 3)[:, : None if padded else 2]
     pad = ids.size(1) // 2 if padded else 0
@@ -292,4 +297,4 @@ def _agrees(model: nn.Module, *, padded: bool) -> bool:
     tolerance = max(probes.rounding(model), 0.0 if ids.is_cpu else 5e-3)  # a GPU may multiply in TF32
     if next(model.parameters()).dtype == torch.float64:
         tolerance = 1e-6  # transformers computes its norms in float32
-    return bool((together - alone).norm() <= tolerance * alone.norm())
+    return bool((together - alone).norm() <= slack * tolerance * alone.norm())

@@ -77,7 +77,7 @@ class SavedJob:
     @cached_property
     def settings(self) -> Settings:
         """Only those that bear on the model, since others may name variables that are not set here."""
-        keys = self._config.keys() & {"seed", "precision", "deterministic"}
+        keys = self._config.keys() & {"seed", "precision"}
         return fields.fill(Settings, {key: resolvers.resolve(self._config, key) for key in keys})
 
     def build_model(self) -> nn.Module:
