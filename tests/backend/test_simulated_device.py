@@ -21,6 +21,8 @@ torch.where(x > 0)
 x[x > 0]
 x[ids > 0] = x[:2] + 1
 x[[0, 1]]
+x[0, 0] = 2
+x[ids] = 2
 x.masked_select(x > 0)
 x.masked_fill(x > 0, x.sum())
 ids.unique()

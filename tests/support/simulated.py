@@ -2,7 +2,7 @@
 
 Its tensors are plain ones that lie in the host's memory, and its kernels are the CPU's. As with CUDA, it refuses to mix
 them with the host's, has its own random generator and autocast, and can warn of each call that would wait for it.
-It is built on private parts of torch 2.10 and later.
+It is built on private parts of torch 2.10 and later, which abort if an `autograd.Function` raises in its backward pass.
 """
 
 import os
@@ -205,8 +205,9 @@ def _must_wait(name, arguments, options):
     if name in INDEXING:
         indices = list(_tensors(arguments[1]))
         masks = [each for each in indices if each.dtype in (torch.bool, torch.uint8)]
-        fills = name != "index" and len(indices) == 1 and arguments[2].numel() == 1  # as masked_fill_
-        return any(each.is_cpu for each in indices) or bool(masks and not fills)
+        is_number = name != "index" and arguments[2].is_cpu  # which is copied over, unless one mask places it
+        fills = is_number and len(masks) == len(indices) == 1
+        return any(each.is_cpu for each in indices) or (bool(masks or is_number) and not fills)
     if name == "histc":  # without a range
         return len(arguments) < 4
     if name == "repeat_interleave":
@@ -247,7 +248,7 @@ def _collective(operator, *arguments, **options):
     return (arguments[0], done) if isinstance(result, tuple) else done
 
 
-def _autocast(operator, dtype, *arguments, **options):
+def _autocast(operator, dtype, /, *arguments, **options):
     def cast(value):
         if isinstance(value, list):
             return list(map(cast, value))
@@ -304,6 +305,13 @@ def _register_kernels():
             libraries["aten"].impl(name, kernel, "AutocastPrivateUse1")
 
 
+def _assign(tensor, index, value):
+    """For CUDA alone, torch makes the number in `x[0] = 1` a tensor of the host's."""
+    if _is_here(tensor) and isinstance(value, int | float):
+        value = torch.tensor(value, dtype=tensor.dtype, device="cpu")
+    torch._C.TensorBase.__setitem__(tensor, index, value)
+
+
 def _replace_storage_method(name, ours):
     theirs = getattr(torch.UntypedStorage, name)
 
@@ -325,5 +333,6 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     # A device that is written in Python has no other way to give torch these.
     torch._C._accelerator_synchronizeDevice = torch.sim.synchronize
+    torch.Tensor.__setitem__ = _assign
     _replace_storage_method("clone", _clone_storage)
     _replace_storage_method("resize_", lambda storage, size: storage)  # with which FSDP frees and takes back

@@ -133,7 +133,9 @@ def _meet(patience: float) -> Ranks:
 
 
 def _connect(store: Any, place: placement.Place, outcome: "Future[Ranks]") -> None:
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    kind = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+    native = dist.Backend.default_device_backend_map.get(kind, "gloo")
+    backend = native if native == "gloo" else f"cpu:gloo,{kind}:{native}"
     # NCCL's watchdog would abort the process on a CUDA error, before Python could tell a bad GPU from a bug.
     os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     try:
