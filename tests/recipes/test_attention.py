@@ -95,11 +95,19 @@ def test_no_architecture_lets_documents_see_each_other(kernel, family):
 
 def test_the_compiler_sees_bounds_of_one_length_unless_documents_are_very_short():
     def bounds(length):
-        return attention.document_bounds(torch.arange(256).expand(2, -1) % length, True).tolist()
+        return attention.document_bounds(torch.arange(256).expand(2, -1) % length, True)
 
-    assert bounds(256) == [0, 256, *[512] * 47]
-    assert bounds(32) == [*range(0, 512, 32), *[512] * 33]
-    assert bounds(1)[:513] == list(range(513))
+    assert bounds(256).tolist() == [0, 256, *[512] * 47]
+    assert bounds(32).tolist() == [*range(0, 512, 32), *[512] * 33]
+    assert bounds(8) is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs its window_size")
+def test_the_real_operator_takes_the_call_and_has_gradients_for_shared_heads():
+    given = [torch.empty(3, heads, 16, 8, device="meta", requires_grad=True) for heads in (4, 2, 2)]
+    mixed = attention.attend(*given, attention.document_bounds(POSITIONS, True).to("meta"), 0.5)
+    assert mixed.shape == (3, 16, 4, 8) and mixed.element_size() == 2
+    assert [each.shape for each in torch.autograd.grad(mixed.sum(), given)] == [each.shape for each in given]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])

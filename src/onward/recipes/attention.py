@@ -1,5 +1,7 @@
 """Attention within each document of a packed row: by flash's variable-length kernel on a GPU, or else by a mask."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,17 +12,15 @@ SPARE_BOUNDS = 32
 
 
 def document_bounds(positions: Tensor, compiled: bool) -> Tensor | None:
-    """Where each document begins in the rows end to end, and then their end. None if that would take a wait.
+    """Where each document begins in the rows end to end, and then their end. For the compiler, empty ones follow.
 
-    For the compiler, empty documents follow, up to a number that few batches exceed.
+    None if counting them would take a wait, or if they are too many: the kernel needs memory for each.
     """
-    if (known := on_host(positions)) is None:
+    known = on_host(positions)
+    room = positions.numel() // TOKENS_PER_BOUND + SPARE_BOUNDS
+    if known is None or (count := int((known == 0).sum())) > room:
         return None
-    count = int((known == 0).sum())
-    room = positions.numel() // TOKENS_PER_BOUND + SPARE_BOUNDS if compiled else count
-    while room < count:
-        room *= 8
-    numbers = torch.arange(1, room + 2, device=positions.device)
+    numbers = torch.arange(1, (room if compiled else count) + 2, device=positions.device)
     return torch.searchsorted((positions == 0).flatten().cumsum(0), numbers, out_int32=True)
 
 
@@ -57,13 +57,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: flo
     from torch.nn.attention import varlen
 
     rows, heads, length, size = query.shape
-    half = torch.get_autocast_dtype(query.device.type)
+    half = torch.get_autocast_dtype("cuda")
 
     def flat(each: Tensor) -> Tensor:
         shared = each.to(half).transpose(1, 2)[:, :, :, None].expand(-1, -1, -1, heads // each.size(1), -1)
         return shared.reshape(rows * length, heads, size).contiguous()
 
-    mixed = varlen.varlen_attn(
+    mixed: Any = varlen.varlen_attn(
         flat(query), flat(key), flat(value), bounds, bounds, length, length, scale=scale, window_size=(-1, 0)
     )
     return torch.unflatten(mixed, 0, (rows, length))

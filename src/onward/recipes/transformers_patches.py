@@ -32,9 +32,10 @@ def apply() -> None:
     """For good, since a compiled model and a recomputed layer must find the same functions each time."""
     from transformers import AttentionInterface, PreTrainedModel, masking_utils
     from transformers.integrations import moe
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     find_documents = masking_utils.find_packed_sequence_indices
-    sdpa = AttentionInterface()["sdpa"]
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
     grouped_linear = moe._grouped_linear
     warn_of_padding = PreTrainedModel.warn_if_padding_and_no_attention_mask
 
