@@ -1,5 +1,6 @@
 import copy
 import gc
+import re
 import weakref
 from functools import partial
 
@@ -207,13 +208,23 @@ def test_a_head_that_runs_out_of_memory_keeps_no_activation(failing_call):
     assert [each() for each in activations] == [None]
 
 
+@pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.3, None), (1, 0.7), (2, 3)])
+def test_the_gradient_that_is_compiled_is_autograd_s(scale, cap):
+    logits = torch.randn(4, 9, dtype=torch.float64, requires_grad=True)
+    targets = torch.tensor([0, -100, 8, 3])
+    changed = cap * torch.tanh(logits * scale / cap) if cap else logits * scale
+    loss = F.cross_entropy(changed, targets, reduction="sum")
+    expected = torch.autograd.grad(loss, logits)[0], loss
+    torch.testing.assert_close(chunked_loss.Tail(scale, cap).fused(logits, targets), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_compiled_code_has_the_loss_in_one_shape_for_any_number_of_targets(monkeypatch, recomputed):
     shapes = []
 
     def backend(graph, inputs):
-        shapes.extend([inputs[0].size(0)] if "cross_entropy" in graph.code else [])
+        shapes.extend([inputs[0].size(0)] if re.search("nll_loss|cross_entropy", graph.code) else [])
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()

@@ -3,6 +3,7 @@
 The model runs as always, but its head is handed one position. The head is then applied here, chunk by chunk.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -23,6 +24,7 @@ from onward.recipes.windows import PADDING
 # Logits in a chunk. A GPU needs larger products to be busy.
 CPU_LOGITS = 1 << 22
 GPU_LOGITS = 1 << 27
+COMPILED_GPU_LOGITS = 1 << 29  # it needs no copies in float32
 FEWEST_ROWS = 128
 # The settings by which models of transformers change what their head returns.
 SCALES = ("logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier")
@@ -46,12 +48,18 @@ class Tail:
         return F.cross_entropy(logits.to(at_least_float32(logits.dtype)), targets, reduction="sum")
 
     def gradient_and_loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling():  # one graph, in which both are one kernel
-            gradient, loss = torch.func.grad_and_value(self.loss)(logits, targets)
-            return gradient, loss
         with torch.enable_grad():
             loss = self.loss(logits.requires_grad_(), targets)
         return torch.autograd.grad(loss, logits)[0], loss
+
+    def fused(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The same in closed form, of which the compiler makes one kernel for the gradient."""
+        changed = self(logits.to(at_least_float32(logits.dtype)))
+        logs = changed.log_softmax(-1)
+        hits = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
+        slope = self.scale * (1 - (changed / self.cap) ** 2) if self.cap else self.scale
+        gradient = torch.where(targets[:, None] == PADDING, 0, (logs.exp() - hits.to(logs.dtype)) * slope)
+        return gradient.to(logits.dtype), F.nll_loss(logs, targets, reduction="sum")
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -107,8 +115,9 @@ class ChunkedHead:
         return self._untraced(hidden, targets, torch.compiler.is_compiling())
 
     def _loss(self, hidden: Tensor, targets: Tensor, compiled: bool) -> Tensor:
-        # Powers of two fill a GPU's tiles, and divide most batches.
-        usual = CPU_LOGITS // self.size if hidden.is_cpu else GPU_LOGITS >> (self.size.bit_length() - 1)
+        # A power of two fills a GPU's tiles, and divides most batches.
+        on_gpu = 1 << round(math.log2((COMPILED_GPU_LOGITS if compiled else GPU_LOGITS) / self.size))
+        usual = CPU_LOGITS // self.size if hidden.is_cpu else on_gpu
         rows = min(self.rows or max(FEWEST_ROWS, usual), targets.numel())
         hidden, targets = self._labelled(hidden, targets)
         kind = hidden.device.type
@@ -118,7 +127,7 @@ class ChunkedHead:
         at_once = torch.is_grad_enabled() and dtype != torch.float16 and _is_plain(self.head)
         score: Callable[..., Any] = self.tail.gradient_and_loss if at_once else self.tail.loss
         if compiled:
-            score = partial(_filled_up, self._compile(score), rows)
+            score = partial(_filled_up, self._compile(self.tail.fused if at_once else score), rows)
         if at_once:
             width = self.size if self.tail.cap else aligned(self.size)  # a cap would lift the padding
             total: Tensor = _Linear.apply(  # type: ignore[no-untyped-call]
