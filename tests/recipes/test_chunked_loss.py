@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import re
 import weakref
 from functools import partial
@@ -14,7 +15,7 @@ from onward import InputError
 from onward.recipes import chunked_loss
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
-from support import curves, presets, simulated
+from support import curves, simulated
 from support.chats import tiny_model
 
 peft = pytest.importorskip("peft", reason="needs the hf extra")
@@ -289,6 +290,8 @@ def test_a_device_skips_unlabelled_tokens_and_is_not_asked_which(project, packed
         f"data: {{_target_: counted.data, packed: {packed}}}"
     )
     words = ["experiment=counted", "duration=5", "batch_size=4", "micro_batch_size=2", "mlflow.live=false"]
-    assert sum(presets.waits(project, *words, env=simulated.ENVIRONMENT).values()) == 1
+    counting = ["run.dir=out", "+hooks.waits._target_=waits.Waits", "log.every=1"]
+    project.onward("train", *words, *counting, env=simulated.ENVIRONMENT)
+    assert sum(json.loads((project / "out/waits_0.json").read_text()).values()) == 1
     logged = curves(project / "out")
     assert set(logged["train/rows"].values()) == set(logged["train/labelled"].values()) == {rows}
