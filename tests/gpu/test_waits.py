@@ -28,5 +28,5 @@ def test_the_host_waits_for_the_device_once_in_an_update(project, launch, device
 @pytest.mark.parametrize(("name", "ranks", "micro_batches"), presets.WAITS_COUNTED)
 def test_so_it_does_in_every_preset(project, name, ranks, micro_batches):
     presets.write_files(project.path)
-    waits = presets.waits(project, name, ranks, micro_batches)
+    waits = presets.waits(project, presets.JOBS[name], ranks, micro_batches)
     assert sum(waits.values()) == 1, waits

@@ -119,5 +119,12 @@ def test_a_preset_resumes_exactly_with_other_settings(project, start, device, na
     ],
 )
 def test_the_host_waits_for_the_device_once_in_an_update(project, env, name, ranks, micro_batches):
-    waits = presets.waits(project, name, ranks, micro_batches, env)
+    waits = presets.waits(project, presets.JOBS[name], ranks, micro_batches, env)
+    assert sum(waits.values()) == 1, waits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["sim"])
+def test_so_it_does_with_experts_and_their_auxiliary_loss(project, env):
+    waits = presets.waits(project, [*presets.JOBS["finetune_chat"], "model.name=experts"], 1, 2, env)
     assert sum(waits.values()) == 1, waits

@@ -39,7 +39,9 @@ def write_files(folder):
     (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     chats.write_chats(folder / "chats.jsonl", [chats.turns(str(n), text) for n, text in enumerate(texts)])
     chats.save_chat_model(folder / "base")
-    chats.save_chat_model(folder / "experts", family="mixtral", num_local_experts=4)
+    chats.save_chat_model(
+        folder / "experts", family="mixtral", num_local_experts=4, output_router_logits=True
+    )
     (folder / "images").mkdir()
     chance = np.random.default_rng(0)
     for part, count in (("train", 24), ("t10k", 6)):
@@ -56,11 +58,11 @@ def sharing_gpus(ranks):
     return lambda rank: {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def waits(project, name, ranks, micro_batches, env=None):
+def waits(project, job, ranks, micro_batches, env=None):
     """Trains. For each line that waits for the device on rank 0, how often it does so in an update."""
     counting = ["+hooks.waits._target_=waits.Waits", "log.every=1", "eval.every=100", "checkpoint.every=100"]
     sizes = [f"batch_size={4 * ranks}", f"micro_batch_size={4 // micro_batches}"]
-    command = ["train", "run.dir=out", *JOBS[name], *sizes, *counting]
+    command = ["train", "run.dir=out", *job, *sizes, *counting]
     for each in project.start_ranks(ranks, *command, env=env, env_of=sharing_gpus(ranks)):
         each.wait()
     return json.loads((project / "out/waits_0.json").read_text())

@@ -208,6 +208,8 @@ def _must_wait(name, arguments, options):
         is_number = name != "index" and arguments[2].is_cpu  # which is copied over, unless one mask places it
         fills = is_number and len(masks) == len(indices) == 1
         return any(each.is_cpu for each in indices) or (bool(masks or is_number) and not fills)
+    if name == "_grouped_mm":  # as on an H100. Older GPUs always wait
+        return arguments[0].dtype != torch.bfloat16
     if name == "histc":  # without a range
         return len(arguments) < 4
     if name == "repeat_interleave":
@@ -286,7 +288,7 @@ def _lazily(name):
 def _register_kernels():
     """Operators that are left out are made of these by torch."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-    names += ["aten::convolution", "aten::convolution_backward"]
+    names += ["aten::convolution", "aten::convolution_backward", "aten::_grouped_mm"]
     kernels = {name: _lazily(name) for name in names if name.startswith(("aten::", "c10d::"))}
     kernels["aten::copy_"] = _copy
     kernels["aten::_to_copy"] = _convert

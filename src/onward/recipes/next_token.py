@@ -240,7 +240,7 @@ class AuxiliaryLoss:
     def options(self, targets: Tensor, *, chunked: bool, masked: bool) -> Iterator[dict[str, Any]]:
         """For a call of the model inside. What follows a row's last target is padding."""
         mask = (targets != PADDING).flip(-1).cumsum(-1).flip(-1) > 0
-        mask[0, 0] = True  # a mean over no tokens is not a number
+        mask[0, 0].fill_(True)  # a mean over no tokens is not a number, and assigning would wait
         labels = torch.full_like(targets[:1, :1] if chunked else targets, PADDING)
         self._open = not masked
         try:
