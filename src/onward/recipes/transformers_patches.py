@@ -37,7 +37,7 @@ def apply() -> None:
     find_documents = masking_utils.find_packed_sequence_indices
     sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
     grouped_linear = moe._grouped_linear
-    warn_of_padding = PreTrainedModel.warn_if_padding_and_no_attention_mask
+    warn_of_padding: Any = PreTrainedModel.warn_if_padding_and_no_attention_mask
 
     def look_for_padding(*arguments: Any, **options: Any) -> None:
         if masks.separate is None:  # the task's is on the right, and needs no mask
