@@ -73,7 +73,7 @@ def test_mistakes_are_refused(tiny, notes, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"choose from c_attn"):
         causal_lm(tiny, lora_rank=2, lora_targets=["q_proj"])
     with pytest.raises(InputError, match="meta_init"), torch.device("meta"):
-        causal_lm(tiny)
+        causal_lm(tiny, pretrained=False)
     causal_lm(tiny).save_pretrained(tmp_path / "bare")
     with pytest.raises(InputError, match=r"data\.tokenizer="):
         documents(notes, str(tmp_path / "bare"))
@@ -92,7 +92,9 @@ def test_the_check_before_a_launch_finds_mistakes_without_reading_the_weights(pr
     job = ["train", "experiment=finetune_lm", f"data.path={notes}", f"data.tokenizer={tiny}", "-m"]
     job += ["model.name=hollow", "model.lora_rank=2", "launcher=slurm", "launcher.dry_run=true"]
     assert project.onward(*job, "components.a.match=*.lora_A.*").err == ""
-    assert "memory.meta_init" in project.onward(*job, "memory.meta_init=false,true", code=2).err
+    job.append("memory.meta_init=false,true")
+    assert project.onward(*job).err == ""
+    assert "memory.meta_init" in project.onward(*job, "model.pretrained=false", code=2).err
 
 
 def test_the_layers_alone_are_those_of_the_loaded_model_and_mistakes_are_still_refused(tiny, tmp_path):

@@ -37,6 +37,18 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def without_memory(kind: Any, like: torch.Tensor) -> Any:
+    """A tensor of that subclass which says that it is on the CPU, with the shape, strides and type of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device="cpu"
+    )
+
+
+def subclasses_ignored() -> Any:
+    """A context in which no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
     """The live table of what `register_hook` has added."""
     return tensor._backward_hooks

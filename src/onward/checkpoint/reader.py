@@ -9,7 +9,7 @@ import torch
 from onward.checkpoint import codec, layout
 from onward.checkpoint.tensor_files import Table
 from onward.errors import InputError
-from onward.parallel.mesh import is_shard, local, own_rows
+from onward.parallel.mesh import as_shard, is_shard, own_rows
 from onward.run import upgrade
 from onward.run.checkpoints import Checkpoint
 
@@ -184,11 +184,11 @@ class CheckpointReader:
                     pieces.append(file.rows(key, max(0, start), min(stop, rows)))
                 start -= rows
                 stop -= rows
-            own = torch.cat(pieces) if pieces else files[0].tensor(key)[:0]
-            own = torch.view_as_complex(own) if node.get("complex") else own
-            shard = torch.empty_like(like.detach(), dtype=own.dtype)
-            local(shard).copy_(own)
-            return shard
+            pieces = pieces or [files[0].tensor(key)[:0]]
+            # A weight is copied into the model. Other state may be kept, so it gets memory that torch aligned.
+            is_weight = holders[0].startswith("model.")
+            own = pieces[0] if is_weight and len(pieces) == 1 else torch.cat(pieces)
+            return as_shard(torch.view_as_complex(own) if node.get("complex") else own, like)
         pieces = [file.tensor(key) for file in files]
         tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()  # in memory that torch aligned
         if node.get("complex"):

@@ -76,7 +76,8 @@ class Table:
         return _FLOATS.get(self._slice(key).get_dtype())
 
     def rows(self, key: str, start: int, stop: int) -> torch.Tensor:
-        return self._typed(key, self._slice(key)[start:stop])
+        """A view of the whole, which the library would also read for a slice."""
+        return self.tensor(key)[start:stop]
 
     def tensor(self, key: str) -> torch.Tensor:
         file, stored = self._find(key)

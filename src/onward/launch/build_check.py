@@ -88,7 +88,8 @@ def warn(error: str) -> None:
 
 def _build(config: Mapping[str, Any], settings: Settings, info: Mapping[str, Any], *, meta: bool) -> _Outcome:
     model = None
-    token = huggingface.shapes_only.set(meta and not settings.memory.meta_init)
+    at_random = settings.memory.meta_init and not config["model"].get("pretrained", True)  # which it refuses
+    token = huggingface.shapes_only.set(meta and not at_random)
     try:
         model = from_config.build_model(config, settings.seed, info, meta=meta)
         partition(model, settings)

@@ -38,6 +38,7 @@ class FSDP(Strategy):
 
     averages = True
     gradients_may_overlap = False
+    shards_blanks = True  # `distribute` does not look at the weights, so they can be read afterwards
 
     def for_ranks(self, ranks: Ranks, settings: Settings) -> Strategy:
         self.shards = self._count_shards(ranks, settings)

@@ -52,6 +52,15 @@ def own_rows(like: Any) -> tuple[int, int]:
     return start, min(like.shape[0], start + each)
 
 
+def as_shard(rows: torch.Tensor, like: Any) -> torch.Tensor:
+    """This rank's `rows` as a tensor that is sharded as `like` is. On the same device they are not copied."""
+    layout = {"shape": like.shape, "stride": like.stride()}
+    shard: torch.Tensor = type(like).from_local(
+        rows.to(like.device), like.device_mesh, like.placements, **layout
+    )
+    return shard
+
+
 @torch.no_grad()
 def assign(target: torch.Tensor, value: torch.Tensor) -> None:
     """Copy a whole tensor, or a shard laid out like `target`, into `target`."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from onward import deferred
 from onward.backend import seeds
 from onward.backend.device import Device
 from onward.backend.tensors import is_writable, separate_gradients
@@ -17,7 +18,7 @@ from onward.errors import InputError, abridge
 from onward.loss import TaskOutput
 from onward.model import precision, structure
 from onward.model.buffers import Buffers
-from onward.parallel.mesh import Mesh, is_shard
+from onward.parallel.mesh import Mesh, is_shard, local, own_rows
 from onward.parallel.strategy import Strategy, Task, TaskModule
 
 log = logging.getLogger(__name__)
@@ -61,15 +62,31 @@ class PlacedModel:
         if not self._keeps_types:
             precision.prepare(self._model, device.precision)
         self.strategy.setup(self._module, self._mesh, device, settings)
+        unread = self._unread() if getattr(self.strategy, "shards_blanks", False) else {}
         for index, unit in enumerate([*blocks, self._module]):
             device.seed(seeds.derive(settings.seed, "initialise", position=index))
             structure.materialise(unit, device.torch)
+            blanks = {id(self._model.get_parameter(name)) for name in unread}
+            for each in unit.parameters():
+                if id(each) in blanks and isinstance(each, deferred.Deferred):
+                    # On the host, memory that nothing writes to costs nothing.
+                    deferred.become(each, torch.empty(each.shape, dtype=each.dtype, device=device.torch))
             (self._model if unit is self._module else unit).to(device.torch)
             if not self.was_meta:  # a script may have built a different model on each rank
-                self.broadcast([each for each in [*unit.parameters(), *unit.buffers()] if not is_shard(each)])
+                tensors = [*unit.parameters(), *unit.buffers()]
+                self.broadcast([each for each in tensors if not (is_shard(each) or id(each) in blanks)])
             self.strategy.distribute(unit)
+        for name, read in unread.items():
+            _read_shard(self._model.get_parameter(name), read)
         if settings.memory.recompute:
             _recompute(blocks, compiled=settings.compile)
+
+    def _unread(self) -> dict[str, deferred.Read]:
+        """The weights that are still in their files on all ranks. A script may have changed one on rank 0 alone."""
+        named = self._model.named_parameters()
+        own = {name: each.read for name, each in named if isinstance(each, deferred.Deferred) and each.ndim}
+        everywhere = set.intersection(*self._mesh.ranks.gather(set(own)))
+        return {name: read for name, read in own.items() if name in everywhere}
 
     def __call__(self, batch: Any, *, last: bool = True) -> tuple[TaskOutput, torch.Tensor | None]:
         """What the task returns, and the tensor to differentiate. `last`: of this update's micro-batches."""
@@ -128,6 +145,14 @@ class PlacedModel:
             )
         else:
             precision.widen_trained(self._model, self._device.precision)
+
+
+def _read_shard(weight: nn.Parameter, read: deferred.Read) -> None:
+    """In parts, since reading holds the rows in the file's type and in the model's, and an embedding is large."""
+    start, stop = own_rows(weight) if is_shard(weight) else (0, len(weight))
+    for part in local(weight).chunk(8 if weight.numel() > 1 << 20 else 1) if start < stop else ():
+        part.copy_(read(slice(start, start + len(part))))
+        start += len(part)
 
 
 def _check_placeable(model: nn.Module, device: Device, mesh: Mesh) -> None:

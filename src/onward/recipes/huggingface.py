@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import textwrap
+from contextlib import nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from onward import InputError, tokenizer_json
+from onward import InputError, deferred, tokenizer_json
 from onward.errors import abridge
 from onward.recipes.checks import Count, Whole, checked, first_line, hf_extra, number
 from onward.recipes.tokenizers import Pretrained, from_info, from_json
@@ -135,7 +136,10 @@ def load(
     try:
         if weights and not shapes_only.get():
             options |= {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
-            model, report = pretrained("AutoModelForCausalLM", "model.name", name, **options)
+            quantised = getattr(config, "quantization_config", None)  # its loader works on the values
+            with nullcontext() if quantised else deferred.deferring(hf_extra("transformers.modeling_utils")):
+                model, report = pretrained("AutoModelForCausalLM", "model.name", name, **options)
+            deferred.fill(model.buffers())
             return model, sorted(dict(model.named_parameters()).keys() & report["missing_keys"])
         options |= {} if dtype == "auto" else {"dtype": dtype}
         try:
@@ -172,10 +176,15 @@ def causal_lm(
     The data gives `vocab_size` and `tokenizer`, and the embeddings grow to fit. LoRA also trains the rows of
     `new_token_ids`, by default those of the tokens that the base does not have.
     """
+    arguments = dict(locals())
+    weights = pretrained and not os.path.isfile(os.path.expanduser(str(name)))
     if torch.get_default_device().type == "meta" and not shapes_only.get():
-        raise InputError(
-            "memory.meta_init would replace the weights of model=causal_lm with random ones. Turn it off."
-        )
+        if not weights:
+            raise InputError(
+                "memory.meta_init cannot draw the random weights of model=causal_lm. Turn it off."
+            )
+        with torch.device("cpu"):  # a rank reads only its shard in any case
+            return causal_lm(**arguments)
     frozen = DTYPES.get(str(dtype or "float32").removeprefix("torch."))
     if frozen is None:
         raise InputError(f"model.dtype={dtype} is unknown. Write float32, bfloat16, float16 or auto.")
@@ -185,7 +194,6 @@ def causal_lm(
         )
     if not lora_rank and frozen != torch.float32 and not shapes_only.get():
         log.info(f"Without LoRA all weights train, so model.dtype={dtype} leaves them in float32.")
-    weights = pretrained and not os.path.isfile(os.path.expanduser(str(name)))
     if not weights and Path(str(name)).suffix in WEIGHTS:
         raise InputError(f"model.name={name} is a file of weights. Name its folder.")
     if not weights and not shapes_only.get():

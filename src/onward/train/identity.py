@@ -18,6 +18,7 @@ from torch import nn
 from onward.backend.stateful import is_stateful
 from onward.config import targets, trees
 from onward.data.dataset import Data
+from onward.deferred import Deferred
 from onward.parallel.mesh import local
 
 _DEPTH = 3
@@ -37,13 +38,18 @@ def of_job(
     parts = {
         "model": _SET_OF_TEXTS.sub(_in_order, re.sub(r"0x[0-9a-f]+", "", repr(model))),
         "set of hooks": sorted(name for name, hook in hooks.items() if is_stateful(hook)),
-        "starting weights": [local(each).to_dense().flatten()[:4].tolist() for each in weights[-8:]],
+        "starting weights": [_first_numbers(each) for each in weights[-8:]],
     }
     # Bytecode differs between versions of Python, so each has its own entries.
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     parts[f"model@{python}"] = [_described(each) for each in model.modules()]
     parts.update({f"{name}@{python}": _described(value) for name, value in functions.items()})
     return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+
+
+def _first_numbers(weight: Any) -> Any:
+    rows = weight.read(slice(4) if weight.ndim else ...) if isinstance(weight, Deferred) else local(weight)
+    return rows.to_dense().flatten()[:4].tolist()
 
 
 def _in_order(members: re.Match[str]) -> str:
