@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from onward import Data
 from onward.deferred import Deferred
 from onward.recipes.huggingface import causal_lm
+from onward.train import identity
 from support import weights
 from support.architectures import MORE, USUAL, tiny_config
 
@@ -101,6 +103,13 @@ def test_a_user_s_code_finds_ordinary_weights(both):
     plain, model = map(use, both("llama"))
     assert_equal(model.state_dict(), plain.state_dict())
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
+
+
+def test_a_script_s_job_is_recognised_without_reading_its_weights(both):
+    plain, model = both("llama")
+    ours, theirs = (identity.of_job(each, Data(torch.zeros(4)), len, {}, {}) for each in (model, plain))
+    assert ours == theirs
+    assert all(isinstance(each, Deferred) for each in model.parameters())
 
 
 def test_meta_init_leaves_a_pretrained_model_its_weights(both, tmp_path):

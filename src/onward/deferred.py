@@ -131,7 +131,7 @@ def _deferred_call(func: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(made, torch.Tensor):
         return Deferred.like(made, partial(_rows_of_call, func, args, kwargs))
     return tuple(
-        Deferred.like(each, lambda rows, index=index: _call(func, args, kwargs, ...)[index][rows])  # type: ignore[misc]
+        Deferred.like(each, lambda rows, index=index: _call(func, args, kwargs, ...)[index][rows])
         for index, each in enumerate(made)
     )
 

@@ -40,7 +40,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 def without_memory(kind: Any, like: torch.Tensor) -> Any:
     """A tensor of that subclass which says that it is on the CPU, with the shape, strides and type of `like`."""
     return torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=like.dtype, device="cpu"
+        kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
     )
 
 
