@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onward.recipes import attention
+from onward.recipes import attention, transformers_patches
 from onward.recipes.gpt import GPT
+from onward.recipes.huggingface import causal_lm
 from onward.recipes.next_token import NextToken
 from support.architectures import MORE, USUAL, tiny_config
 
@@ -93,6 +94,33 @@ def test_no_architecture_lets_documents_see_each_other(kernel, family):
     assert_as_if_alone(build(family), NextToken())
 
 
+@pytest.mark.parametrize("fault", ["one_document", "no_gradient", "refuses"])
+def test_a_kernel_that_disagrees_with_the_mask_is_not_used(kernel, monkeypatch, caplog, fault):
+    right = varlen.varlen_attn
+
+    def wrong(query, key, value, bounds, _, longest, __, **options):
+        if fault == "refuses":
+            raise RuntimeError("cuDNN backend does not support window attention.")
+        if fault == "one_document":
+            bounds = torch.arange(0, len(query) + 1, longest, dtype=torch.int32)
+        key = key + (key.detach() - key) * (fault == "no_gradient")
+        return right(query, key, value, bounds, bounds, longest, longest, **options)
+
+    monkeypatch.setattr(varlen, "varlen_attn", wrong)
+    assert_as_if_alone(build("gpt"), NextToken())
+    assert "take a mask" in caplog.text
+
+
+def test_a_call_outside_autocast_takes_the_mask(kernel, monkeypatch):
+    model = build("gpt")
+    task = NextToken()
+    task(model, (INPUTS, TARGETS, POSITIONS))
+    kernel.clear()
+    monkeypatch.setattr(attention, "has_kernel", lambda device: False)
+    assert_as_if_alone(model, task)
+    assert not kernel
+
+
 def test_the_compiler_sees_bounds_of_one_length_unless_documents_are_very_short():
     def bounds(length):
         return attention.document_bounds(torch.arange(256).expand(2, -1) % length, True)
@@ -122,6 +150,29 @@ def test_experts_follow_autocast(family):
     assert rounded.item() == pytest.approx(exact.item(), rel=0.02)
     rounded.backward()
     assert all(each.grad.any() for name, each in model.named_parameters() if "experts" in name)
+
+
+def expert_types(model):
+    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu", torch.bfloat16):
+        model(INPUTS)
+    return {each.input_dtypes[1] for each in profile.events() if each.name == "aten::_grouped_mm"}
+
+
+def test_experts_follow_autocast_with_any_task_but_not_in_other_models_of_the_process(tmp_path):
+    tiny_config("mixtral").save_pretrained(tmp_path)
+    assert expert_types(causal_lm(str(tmp_path), pretrained=False)) == {"c10::BFloat16"}
+    NextToken()(build("mixtral"), (INPUTS, TARGETS))
+    assert expert_types(build("mixtral")) == {"float"}
+
+
+def test_a_transformers_without_the_wrapped_names_is_left_as_it_is(kernel, monkeypatch):
+    model = build("llama")
+    with monkeypatch.context() as patch:
+        patch.delattr("transformers.masking_utils.find_packed_sequence_indices")
+        patch.delattr("transformers.integrations.moe.grouped_mm_experts_forward")
+        patch.delattr(transformers.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
+        transformers_patches._wrap_library.__wrapped__()
+    assert_as_if_alone(model, NextToken())
 
 
 @pytest.mark.slow

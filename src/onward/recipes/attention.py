@@ -1,11 +1,14 @@
 """Attention within each document of a packed row: by flash's variable-length kernel on a GPU, or else by a mask."""
 
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onward.host_copies import on_host
+
+log = logging.getLogger(__name__)
 
 TOKENS_PER_BOUND = 32
 SPARE_BOUNDS = 32
@@ -44,6 +47,36 @@ def has_kernel(device: torch.device) -> bool:
         return False
     built = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
     return built and torch.cuda.get_device_capability(device) >= (8, 0) and torch.is_autocast_enabled("cuda")
+
+
+def passes_trial(device: torch.device) -> bool:
+    """Whether the kernel's result and gradients are the mask's. The numbers are fixed, so attempts decide alike."""
+    positions = torch.cat([torch.arange(length) for length in (150, 1, 41, 192)]).view(2, -1)
+    bounds: Any = document_bounds(positions, compiled=True)
+    numbers = torch.randn(4, 2, 2, 192, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    *given, slope = (each.to(device).requires_grad_() for each in numbers)
+
+    def with_gradients(mixed: Tensor) -> Tensor:
+        return torch.stack([mixed, *torch.autograd.grad((mixed * slope).sum(), given)]).flatten(1)
+
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        query, key, value = given
+        scores = (query @ key.mT / 4).where(document_mask(positions).to(device), -torch.inf)
+        expected = with_gradients(scores.softmax(-1) @ value)
+        try:
+            found = with_gradients(
+                attend(query, key, value, bounds.to(device), 1 / 4).transpose(1, 2).float()
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            log.warning(
+                "Packed rows take a mask, since torch's variable-length attention fails here: %s", error
+            )
+            return False
+    if not (agrees := bool(((found - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all())):
+        log.warning("Packed rows take a mask, since torch's variable-length attention is wrong here.")
+    return agrees
 
 
 def suits_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:

@@ -14,6 +14,7 @@ from torch import nn
 
 from onward import InputError, deferred, tokenizer_json
 from onward.errors import abridge
+from onward.recipes import transformers_patches
 from onward.recipes.checks import Count, Whole, checked, first_line, hf_extra, number
 from onward.recipes.tokenizers import Pretrained, from_info, from_json
 
@@ -234,6 +235,7 @@ def causal_lm(
         alpha = 2 * lora_rank if lora_alpha is None else number("model.lora_alpha", lora_alpha)
         dropout = number("model.lora_dropout", lora_dropout, below=1)
         model = adapt(model, lora_targets, new_token_ids, r=lora_rank, lora_alpha=alpha, lora_dropout=dropout)
+    transformers_patches.apply(model)
     return cast(nn.Module, model.train())
 
 

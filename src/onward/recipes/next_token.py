@@ -84,7 +84,7 @@ class NextToken(Hook):
         self._bounds = None
         self._scores_padding = bool(getattr(getattr(model, "config", None), "z_loss_coefficient", 0))
         if probes.is_transformers(model):
-            transformers_patches.apply()
+            transformers_patches.apply(model)
         if not (packed or chunked or probes.is_transformers(model)):
             return
         with evaluating():
@@ -92,9 +92,10 @@ class NextToken(Hook):
                 layers = probes.unwrapped(model).base_model
                 self._auxiliary = standing_hook(layers, AuxiliaryLoss, with_kwargs=True)
             self._takes_packs = packed and probes.keeps_apart(model)
-            fast = self._takes_packs and attention.has_kernel(next(model.parameters()).device)
+            device = next(model.parameters()).device
+            fast = self._takes_packs and attention.has_kernel(device) and attention.passes_trial(device)
             if fast and transformers_patches.takes_bounds(model):
-                self._bounds = torch.compiler.disable(attention.document_bounds)
+                self._bounds = torch.compiler.disable(bounds_for_kernel)
             self._head = find_head(model, self.chunk) if chunked else None
             if self._auxiliary and self._head:
                 ids = probes.tokens(model, 2)
@@ -247,6 +248,11 @@ class AuxiliaryLoss:
             yield {"attention_mask": mask.long(), "labels": labels, "num_items_in_batch": 1}
         finally:
             self._open = False
+
+
+def bounds_for_kernel(positions: Tensor, compiled: bool) -> Tensor | None:
+    """A hook may call the task outside autocast."""
+    return attention.document_bounds(positions, compiled) if attention.has_kernel(positions.device) else None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.recipes import attention, probes
 
@@ -27,63 +27,98 @@ class Masks:
 masks = Masks()
 
 
+def apply(model: nn.Module) -> None:
+    """The wrappers pass on unchanged the calls of other models in the process."""
+    _wrap_library()
+    for module in model.modules():
+        if any(each.ndim == 3 for each in module.parameters(recurse=False)):
+            vars(module)["experts_follow_autocast"] = True
+
+
 @cache
-def apply() -> None:
+def _wrap_library() -> None:
     """For good, since a compiled model and a recomputed layer must find the same functions each time."""
-    from transformers import AttentionInterface, PreTrainedModel, masking_utils
-    from transformers.integrations import moe
+    from transformers import AttentionInterface, PreTrainedModel, integrations, masking_utils
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    find_documents = masking_utils.find_packed_sequence_indices
-    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    grouped_linear = moe._grouped_linear
-    warn_of_padding: Any = PreTrainedModel.warn_if_padding_and_no_attention_mask
+    AttentionInterface.register("sdpa", _around(ALL_ATTENTION_FUNCTIONS["sdpa"], _attend))
+    _wrap(masking_utils, "find_packed_sequence_indices", _documents)
+    _wrap(PreTrainedModel, "warn_if_padding_and_no_attention_mask", _look_for_padding)
+    moe = getattr(integrations, "moe", None)
+    _wrap(moe, "grouped_mm_experts_forward", _experts)
+    if "grouped_mm" in (table := getattr(moe, "ALL_EXPERTS_FUNCTIONS", {})):
+        table.register("grouped_mm", _around(table["grouped_mm"], _experts))
 
-    def look_for_padding(*arguments: Any, **options: Any) -> None:
-        if masks.separate is None:  # the task's is on the right, and needs no mask
-            warn_of_padding(*arguments, **options)
 
-    def documents(position_ids: Tensor) -> Tensor | None:
-        if masks.separate is None:
-            return find_documents(position_ids)
-        return (position_ids == 0).cumsum(-1) if masks.separate else None
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """A release that lacks the name is only slower."""
+    if hasattr(owner, name):
+        setattr(owner, name, _around(getattr(owner, name), wrapper))
 
-    def attend(
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Any,
-        *more: Any,
-        **options: Any,
-    ) -> Any:
-        """Given `document_bounds`, it keeps the documents apart itself. A mask then has the rest, such as a window."""
-        mask = attention_mask
-        bounds = options.pop("document_bounds", None)
-        if bounds is not None and not (masks.on_trial and mask is not None):
-            extras = mask, options.get("position_bias"), options.get("softcap"), *more
-            plain = all(each is None for each in extras)
-            if plain and attention.suits_kernel(query, value, options.get("dropout", 0.0)):
-                return attention.attend(query, key, value, bounds, options.get("scaling")), None
-            own = attention.mask_of_bounds(bounds, query)
-            if mask is not None and mask.is_floating_point():
-                mask = mask.where(own, -torch.inf)
-            else:
-                mask = own if mask is None else own & mask
-        return sdpa(module, query, key, value, mask, *more, **options)
 
-    def experts(inputs: Tensor, weight: Tensor, *more: Any, **options: Any) -> Any:
-        """Autocast leaves grouped products alone, and in float32 they are a loop. Their rows must align to 16 bytes."""
-        kind = weight.device.type
-        aligned = weight.size(-1) % 8 == 0 and weight.size(-2) % 8 == 0
-        if torch.is_autocast_enabled(kind) and weight.dtype == torch.float32 and aligned:
-            weight = weight.to(torch.get_autocast_dtype(kind))
-        return grouped_linear(inputs, weight, *more, **options)
+def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike a partial, it can be a method."""
+    return lambda *arguments, **options: wrapper(original, *arguments, **options)
 
-    vars(masking_utils).update(find_packed_sequence_indices=documents)
-    PreTrainedModel.warn_if_padding_and_no_attention_mask = look_for_padding  # type: ignore[method-assign]
-    AttentionInterface.register("sdpa", attend)
-    vars(moe).update(_grouped_linear=experts)
+
+def _look_for_padding(warn: Any, *arguments: Any, **options: Any) -> None:
+    if masks.separate is None:  # the task's is on the right, and needs no mask
+        warn(*arguments, **options)
+
+
+def _documents(find: Any, position_ids: Tensor, *more: Any, **options: Any) -> Any:
+    if masks.separate is None:
+        return find(position_ids, *more, **options)
+    return (position_ids == 0).cumsum(-1) if masks.separate else None
+
+
+def _attend(
+    sdpa: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """Given `document_bounds`, it keeps the documents apart itself. A mask then has the rest, such as a window."""
+    mask = attention_mask
+    bounds = options.pop("document_bounds", None)
+    if bounds is not None and not (masks.on_trial and mask is not None):
+        extras = mask, options.get("position_bias"), options.get("softcap"), *more
+        plain = all(each is None for each in extras)
+        if plain and attention.suits_kernel(query, value, options.get("dropout", 0.0)):
+            return attention.attend(query, key, value, bounds, options.get("scaling")), None
+        own = attention.mask_of_bounds(bounds, query)
+        if mask is not None and mask.is_floating_point():
+            mask = mask.where(own, -torch.inf)
+        else:
+            mask = own if mask is None else own & mask
+    return sdpa(module, query, key, value, mask, *more, **options)
+
+
+def _experts(forward: Any, experts: Any, *arguments: Any, **options: Any) -> Any:
+    """Autocast leaves grouped products alone, and in float32 they are a loop."""
+    ours = getattr(experts, "experts_follow_autocast", False)
+    return forward(_Autocast(experts) if ours else experts, *arguments, **options)
+
+
+class _Autocast:
+    """Stands for a layer of experts, with its weights in autocast's type if their rows then align to 16 bytes."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        self._experts = experts
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._experts, name)
+        if not (isinstance(value, Tensor) and value.ndim == 3 and value.dtype == torch.float32):
+            return value
+        kind = value.device.type
+        aligned = value.size(1) % 8 == 0 and value.size(2) % 8 == 0
+        return (
+            value.to(torch.get_autocast_dtype(kind)) if aligned and torch.is_autocast_enabled(kind) else value
+        )
 
 
 def takes_bounds(model: Any) -> bool:
