@@ -5,7 +5,6 @@ import torch
 
 import onward
 from onward.recipes.huggingface import causal_lm
-from onward.recipes.next_token import NextToken
 
 transformers = pytest.importorskip("transformers", minversion="5.27", reason="has Hub kernels on by default")
 kernels = pytest.importorskip("kernels")
@@ -72,12 +71,16 @@ MODELS = {
 }
 
 
+def task(model, batch):
+    """Not `NextToken`, whose probes change the model's mode."""
+    return model(batch[0]).logits.square().mean()
+
+
 def fit(model, hub):
     ids = torch.randint(0, 64, (8, 9))
     rows = torch.utils.data.TensorDataset(ids[:, :-1], ids[:, 1:])
     settings = {"eval": {"every": 1, "check": False}, "mlflow": {"live": False}, "run": {"dir": "run"}}
     data = onward.Data(rows, rows)
-    task = NextToken(sample_tokens=0)
     onward.Trainer(model, data, task, [hub], duration=2, batch_size=4, device="cpu", **settings).fit()
 
 
