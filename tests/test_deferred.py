@@ -112,6 +112,33 @@ def test_a_script_s_job_is_recognised_without_reading_its_weights(both):
     assert all(isinstance(each, Deferred) for each in model.parameters())
 
 
+def test_a_model_that_first_runs_in_inference_mode_still_trains(both):
+    def gradients(model):
+        ids = torch.tensor([[5, 3, 8]])
+        with torch.inference_mode():
+            model(ids)
+        return torch.autograd.grad(model(ids).logits.sum(), list(model.parameters()))
+
+    assert_equal(*map(gradients, both("llama")))
+
+
+def test_a_parameter_made_of_a_weight_shares_its_memory(both):
+    plain, model = both("llama")
+    twin = nn.Parameter(model.lm_head.weight, requires_grad=False)
+    twin.add_(1)
+    assert_equal(model.lm_head.weight, plain.lm_head.weight + 1)
+    assert model.lm_head.weight.requires_grad
+    assert type(model.model.norm.weight.detach()) is torch.Tensor
+
+
+@pytest.mark.slow
+def test_a_model_that_nothing_has_placed_compiles(both):
+    """Such as a teacher that a task holds."""
+    plain, model = both("llama")
+    ids = torch.tensor([[5, 3, 8]])
+    assert_equal(torch.compile(model, backend="eager")(ids).logits, plain(ids).logits)
+
+
 def test_meta_init_leaves_a_pretrained_model_its_weights(both, tmp_path):
     plain, _ = both("llama")
     with torch.device("meta"):

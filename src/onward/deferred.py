@@ -1,5 +1,6 @@
 """Weights that stay in their file until they are used, so that a rank can read only the rows of its shard."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -39,6 +40,13 @@ class Deferred(torch.Tensor):
         tensor.read = read
         return tensor
 
+    def detach(self) -> torch.Tensor:
+        detached = super().detach()
+        # `nn.Parameter(weight)` requires the weight's own type of this, which reading has just changed.
+        caller = inspect.currentframe().f_back.f_code  # type: ignore[union-attr]
+        wraps = type(self) is nn.Parameter and caller is nn.Parameter.__new__.__code__
+        return nn.Parameter(detached, requires_grad=False) if wraps else detached
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,7 +58,7 @@ class Deferred(torch.Tensor):
         map_tensors((args, kwargs), lambda each: tensors.append(each) or each)  # type: ignore[func-returns-value]
         if name in _KEEP_ROWS | _REARRANGE and all(map(_is_loaders, tensors)):
             return _deferred_call(func, args, kwargs)
-        fill(tensors)
+        (torch.compiler.disable(fill) if torch.compiler.is_compiling() else fill)(tensors)
         if name in ("__deepcopy__", "__reduce_ex__"):  # a parameter has its own
             func = getattr(type(args[0]), name)
         return func(*args, **kwargs)
@@ -61,6 +69,7 @@ class Deferred(torch.Tensor):
         return _call(func, args, kwargs or {}, ...)
 
 
+@torch.inference_mode(False)  # or a weight that is first used in that mode could never train
 def fill(tensors: Iterable[torch.Tensor]) -> None:
     """Read the whole of those that are deferred."""
     for each in tensors:
