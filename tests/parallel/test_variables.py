@@ -32,7 +32,11 @@ def test_a_script_trains_with_pinned_libraries_and_gets_its_environment_back(
     assert [os.environ.get(name) for name in NAMES] == [exported, None, None]
 
 
-def test_a_rank_has_them_before_the_users_code_can_call_a_collective(project):
+@pytest.mark.parametrize(
+    ("handling", "rethrow"),
+    [(None, "0"), pytest.param("1", None, marks=pytest.mark.slow)],  # torchrun sets 1
+)
+def test_a_rank_has_them_before_the_users_code_can_call_a_collective(project, handling, rethrow):
     (project / "more.py").write_text(
         f"""
 import json, os, pathlib, mine
@@ -42,5 +46,8 @@ def data(**arguments):
     return mine.data(**arguments)
 """
     )
-    project.ranks(2, "run", "data._target_=more.data", "duration=1")
-    assert json.loads((project / "1.json").read_text()) == ["Ring", "1", "0"]
+    variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": handling} if handling else {}
+    words = ("train", "experiment=tiny", "run.dir=run", "data._target_=more.data", "duration=1")
+    for rank in project.start_ranks(2, *words, env=variables):
+        rank.wait(0)
+    assert json.loads((project / "1.json").read_text()) == ["Ring", "1", rethrow]

@@ -137,7 +137,9 @@ def _connect(store: Any, place: placement.Place, outcome: "Future[Ranks]") -> No
     native = dist.Backend.default_device_backend_map.get(kind, "gloo")
     backend = native if native == "gloo" else f"cpu:gloo,{kind}:{native}"
     # NCCL's watchdog would abort the process on a CUDA error, before Python could tell a bad GPU from a bug.
-    os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+    # In mode 1, torchrun's, it first cuts a failed collective short, and a rank that lived would use the result.
+    if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING")) != "1":
+        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     try:
         with compat.quiet_gloo():
             dist.init_process_group(
