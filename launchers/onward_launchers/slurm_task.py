@@ -31,17 +31,20 @@ def enter_slurm_task() -> NoReturn:
         node = os.environ.get("SLURMD_NODENAME")
         print(f"Error: node {node} cannot see {run}. Set run.root to a folder that all nodes share.")
         sys.exit(2)
-    kills = oom.Kills()
+    kills = oom.Kills(within="/job")  # any other count includes the neighbours'
     # A signal that came before the fork is pending in this process only, and is passed on below.
     if not (run and (child := os.fork())):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         os.execvp(command[0], command)
+    # Not sigtimedwait, which returns garbage if its time has run out while the job was suspended.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, oom.POLL_SECONDS, oom.POLL_SECONDS)
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         # The rank gets SLURM's signals itself too, and would take a second SIGINT as an order not to save.
-        if (received := signal.sigtimedwait(watched, oom.POLL_SECONDS)) is None:
+        if (received := signal.sigwait([*watched, signal.SIGALRM])) == signal.SIGALRM:
             kills.any_recent()
-        elif (number := received.si_signo) != signal.SIGCHLD:
-            os.kill(child, signal.SIGTERM if number == signal.SIGINT else number)
+        elif received != signal.SIGCHLD:
+            os.kill(child, signal.SIGTERM if received == signal.SIGINT else received)
     code = os.waitstatus_to_exitcode(ended[1])
     if code == 0 or code - 128 in signals.PAUSING:
         os._exit(0)

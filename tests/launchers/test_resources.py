@@ -4,7 +4,11 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 
 from onward.config.fields import fill
@@ -131,7 +135,7 @@ def assert_named(gated, cure):
 @on_slurm
 @pytest.mark.exhaustive
 def test_a_rank_that_the_kernel_kills_for_memory_is_not_retried(gated, slurm, unbroken, kill_for_memory):
-    words = ("launcher.ranks=2", "launcher.memory=3G", "hooks.gate.steps=[3]", "checkpoint.every=2")
+    words = ("launcher.ranks=2", "launcher.memory=3G", "hooks.gate.steps=[3]", "checkpoint.every=100")
     gated.onward(*SUBMIT, *words)
     kill_for_memory(gated.at_gate(3, rank=1)["pid"])
     assert slurm.ends(job_of(gated)) == "FAILED"
@@ -139,6 +143,69 @@ def test_a_rank_that_the_kernel_kills_for_memory_is_not_retried(gated, slurm, un
     assert_named(gated, "`onward resume out launcher.memory=6G`")
     gated.onward("resume", "out", "launcher.memory=6G", "launcher.wait=true")
     assert gated.result("out") == unbroken(2)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_trial_on_this_machine_is_retried_since_it_shares_the_memory(gated, unbroken, kill_for_memory):
+    search = ("-m", "lr=0.01,1e-5", "search.rungs=[10]", "search.reduction=2", "launcher.max_parallel=1")
+    job = gated.start(*TRAIN, *search, "hooks.gate.steps=[3]")
+    kill_for_memory(gated.at_gate(3)["pid"])
+    gated.finish(job, 0)
+    assert oom.CAUSE in gated.run("out/run_0").read().attempts[0].error
+    assert gated.result("out/run_0") == unbroken()
+
+
+@on_slurm
+def test_a_kill_for_memory_after_saved_progress_is_retried(gated, slurm, unbroken, kill_for_memory):
+    gated.onward(*SUBMIT, "hooks.gate.steps=[6]", "checkpoint.every=1")
+    pid = gated.at_gate(6)["pid"]
+    assert gated.run("out").read().checkpoint_step
+    kill_for_memory(pid)
+    assert slurm.ends(job_of(gated)) == "COMPLETED"
+    assert oom.CAUSE in gated.run("out").read().attempts[0].error
+    assert gated.result("out") == unbroken(1)
+
+
+def start_task(tmp_path, code, before=""):
+    """One of srun's tasks, whose rank runs `code`."""
+    (tmp_path / "run.json").touch()
+    entry = "from onward_launchers import slurm_task\nslurm_task.oom.POLL_SECONDS = 0.05\nslurm_task.enter_slurm_task()"
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", f"{before}\n{entry}", tmp_path, "", "-c", code],
+        env={**os.environ, "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "GATED_PROJECT": str(tmp_path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_a_task_outlasts_a_suspension(tmp_path):
+    with start_task(tmp_path, "print(); input()") as task:
+        task.stdout.readline()
+        while psutil.Process(task.pid).status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
+        task.send_signal(signal.SIGSTOP)
+        time.sleep(0.3)  # at least as long as it sleeps between two looks at the kernel's count
+        task.send_signal(signal.SIGCONT)
+        assert task.communicate("\n")[0] == "" and task.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("group", "named"),
+    [("/slurmstepd.scope/job_7/step_0", True), ("/system.slice/slurmd.service", False), (None, False)],
+)
+def test_a_task_heeds_only_its_own_jobs_count_of_kills(tmp_path, group, named):
+    counter = f"/sys/fs/cgroup{group}/memory.events" if group else "/proc/vmstat"
+    before = COUNTER.replace("0::/job", f"0::{group}").replace("/sys/fs/cgroup/job/memory.events", counter)
+    (tmp_path / "gates").mkdir()
+    events = tmp_path / "gates/memory.events"
+    events.write_text("oom_kill 3\n")
+    with start_task(tmp_path, "import os; print(); input(); os.kill(os.getpid(), 9)", before) as task:
+        task.stdout.readline()
+        events.write_text("oom_kill 4\n")
+        output = task.communicate("\n")[0]
+    assert "killed by signal 9" in output and (oom.CAUSE in output) == named
 
 
 @on_slurm

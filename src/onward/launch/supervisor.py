@@ -261,7 +261,11 @@ class Supervisor:
         return 1
 
     def fail_for_memory(self, error: str) -> None:
-        """The same job would be killed again. A failure that a rank took for a passing one has this cause."""
+        """A failure that a rank took for a passing one has this cause.
+
+        It is final in a SLURM job that saved nothing, which would be killed at the same place again. A leak is
+        got past by starting anew, and a machine's memory may have gone to another run.
+        """
         with self._run.editing() as record:
             if record.status == "failed":
                 if record.failed_for_good() or record.attempts[-1].bad_host or record.ended_to_shrink():
@@ -269,7 +273,14 @@ class Supervisor:
                 record.attempts[-1].error = f"{record.attempts[-1].error}\n{error}"
             elif record.status not in ("queued", "running") or not self._holds(record):
                 return
-        self.fail(error)
+        slurm_job = self._host.slurm_job
+        if self._job.retries is None or (slurm_job and self._stalled_starts()):
+            self.fail(error)
+        else:
+            log.warning(error)
+            outcomes.record_crash(
+                self._run, error, slurm_job=slurm_job, ranks=self._job.ranks, transient=True
+            )
 
     def fail(self, error: str) -> None:
         """End the run for good."""

@@ -22,8 +22,11 @@ _REPORT = re.compile(
 class Kills:
     """Follows the kernel's count of the processes that it has killed for memory. Ask every `POLL_SECONDS`."""
 
-    def __init__(self) -> None:
-        self._counter = next((path for path in _counters() if _count(path) is not None), None)
+    def __init__(self, within: str = "") -> None:
+        """Only a count whose path has `within` is heeded."""
+        self._counter = next(
+            (path for path in _counters() if within in path and _count(path) is not None), None
+        )
         self._count = self._counter and _count(self._counter)
         self._last = -math.inf
 
