@@ -194,9 +194,11 @@ def test_a_cache_and_the_attribute_that_describes_it_are_rolled_back_together():
     assert len(set(curves("run")["val/loss"].values())) == 1
 
 
-def test_a_cache_and_the_attribute_that_describes_it_resume_together():
+@pytest.mark.parametrize("size", [5, "auto"])  # with auto, as on a GPU, the trial evaluation is not forked
+def test_a_cache_and_the_attribute_that_describes_it_resume_together(size):
     def make():
-        return {"model": noting(Buffered(fit_to_batch, False, a=torch.ones(5, 6)), rows=5), "batch_size": 5}
+        model = noting(Buffered(fit_to_batch, False, a=torch.ones(5, 6)), rows=5)
+        return {"model": model, "batch_size": 5, "micro_batch_size": size}
 
     assert_resumes(make)
 

@@ -207,10 +207,19 @@ def _undone(statefuls: list[Stateful], owners: list[object]) -> Iterator[None]:
     """Put back the state of `statefuls`, and what the attributes of `owners` name."""
     states = [copy.deepcopy(each.state_dict()) for each in statefuls]
     attributes = [(vars(each), dict(vars(each))) for each in owners if hasattr(each, "__dict__")]
+    buffers = [
+        (each, name, buffer, buffer.shape)
+        for each in owners
+        if isinstance(each, nn.Module)
+        for name, buffer in each.named_buffers(recurse=False, remove_duplicate=False)
+    ]
     yield
     for now, before in attributes:
         now.clear()
         now.update(before)
+    for module, name, buffer, shape in buffers:  # a cache goes back with the attribute that has its size
+        if buffer.shape == shape:
+            setattr(module, name, buffer)
     for each, state in zip(statefuls, states, strict=True):
         each.load_state_dict(state)
 
