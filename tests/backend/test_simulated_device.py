@@ -22,6 +22,7 @@ x[x > 0]
 x[ids > 0] = x[:2] + 1
 x[[0, 1]]
 x[0, 0] = 2
+layer = torch.nn.Linear(1, 1); weight = layer.weight; assert layer.to(device).weight is weight
 x[ids] = 2
 x.masked_select(x > 0)
 x.masked_fill(x > 0, x.sum())

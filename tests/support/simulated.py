@@ -300,6 +300,8 @@ def _register_kernels():
         for name, kernel in kernels.items():
             libraries[name.partition("::")[0]].impl(name, kernel, "PrivateUse1")
     libraries["aten"].impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # or `Module.to` makes new parameters, and unties them
+        libraries["aten"].impl("_has_compatible_shallow_copy_type", lambda a, b: a.is_meta == b.is_meta, key)
     libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((IN_HALF, None), (IN_FLOAT32, torch.float32)):
         for name in names.split():
