@@ -13,6 +13,10 @@ class InputError(ValueError):
     """What the user gave is refused. Commands exit with 2."""
 
 
+class NoRoomError(InputError):
+    """A launcher's queue takes no more of the user's jobs until one of them has ended."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that needs no traceback. Commands exit with 1."""
 
