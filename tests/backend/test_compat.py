@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from onward import InputError
+from onward import Data, InputError, Loss
 from onward.backend import compat
 from onward.backend.tensors import plain_key
 from support import weights
@@ -239,3 +239,26 @@ def test_a_block_that_was_frozen_at_its_first_call_gets_float32_gradients(sharde
     compat.reduce_in_float32(sharded[0])
     sharded(torch.ones(1, 2)).sum().backward()
     assert sharded[0].weight.grad.dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_a_recomputed_block_with_a_side_effect_is_compiled(monkeypatch):
+    """As the layers of transformers do, through the `kernels` package."""
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            seen["block"] = True
+            return super().forward(x).tanh()
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    seen = {}
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model = nn.Sequential(Block(2, 2), Block(2, 2))
+    data = Data(list(torch.ones(4, 2)))
+    settings = {"compile": True, "memory": {"recompute": True}, "duration": 1, "batch_size": 2}
+    fit("run", model, data, lambda model, batch: Loss(model(batch).sum(), len(batch)), **settings)
+    assert any(code.count("tag_activation_checkpoint(") == 2 for code in graphs)

@@ -229,6 +229,16 @@ def compiling_for_what_is_frozen() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def compiling_recomputed_blocks() -> Iterator[None]:
+    """Otherwise one that sets an attribute, as the layers of transformers do, runs eagerly. It then sets it once."""
+    from torch._dynamo import config
+
+    name = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+    with config.patch({name: True} if hasattr(config, name) else {}):
+        yield
+
+
 def compiler_cache() -> Path:
     """The folder in which Inductor keeps what it builds on this node."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir

@@ -77,6 +77,7 @@ class Device:
             if self._compiled:
                 undo.enter_context(compat.compiling_deterministically(wanted))
                 undo.enter_context(compat.compiling_for_what_is_frozen())
+                undo.enter_context(compat.compiling_recomputed_blocks())
             change(torch.utils.deterministic, "fill_uninitialized_memory", False)
             change(backends.cudnn, "benchmark", not wanted)
             if wanted:  # cuDNN's attention has no deterministic backward
