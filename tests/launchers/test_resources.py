@@ -209,13 +209,12 @@ def test_a_task_heeds_only_its_own_jobs_count_of_kills(tmp_path, group, named):
 
 
 @on_slurm
-def test_a_rank_that_slurm_kills_for_memory_is_not_retried(gated, cluster, request, tmp_path):
-    strict = type(cluster)(tmp_path / "strict", cluster.script)
+def test_a_rank_that_slurm_kills_for_memory_is_not_retried(gated, cluster, request, tmp_path_factory):
+    strict = type(cluster)(tmp_path_factory.mktemp("strict"), cluster.script)  # its sockets need a short path
     gathering = (
         "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherFrequency=1\nJobAcctGatherParams=OverMemoryKill"
     )
     request.addfinalizer(lambda: strict.call(strict.script, "down", strict.home))
-    strict.home.mkdir()
     strict.call("env", f"EXTRA={MEMORY}{gathering}", strict.script, "up", strict.home)
     gated.env["SLURM_CONF"] = str(strict.conf)
     output = gated.onward(
