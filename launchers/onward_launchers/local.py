@@ -19,6 +19,7 @@ from onward.launch import devices, outcomes
 from onward.launch.ranks import output_file
 from onward.launch.supervisor import Job
 from onward.run import disk, placement
+from onward.run.directory import find_runs
 from onward.run.status import State
 
 log = logging.getLogger("onward.launchers")
@@ -97,6 +98,8 @@ class LocalQueue:
         # Like `onward eval`, a program runs beside whatever trains.
         self._waiting = [_Entry(job, _need(job.ranks, "cpu" if job.program else job.device)) for job in jobs]
         needs = [entry.need for entry in self._waiting]
+        if jobs[0].in_pipeline and jobs[0].in_sweep:  # what is left of a stage gets the threads of the whole
+            needs += needs[:1] * (len(find_runs(jobs[0].directory.parent)) - len(needs))
         limits = jobs[0].settings.runs_per_gpu, jobs[0].settings.max_parallel
         self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)
         return list(self._waiting)
@@ -140,10 +143,14 @@ class LocalQueue:
                 log.info(_ALL_TAKEN)
 
     def _start(self, job: Job, gpus: list[str]) -> "subprocess.Popen[bytes]":
-        threads = os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads)
+        variables = {**os.environ, **devices.showing(gpus)}
+        if not job.is_as_typed:
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads)
+        if job.in_pipeline:  # stages share the CPUs, and a thread that spins would hold up the others'
+            variables.setdefault("GOMP_SPINCOUNT", "10000")
         with ExitStack() as stack, signals.blocked():  # until the job can pass them on
             output = None
-            if not job.program:
+            if job.has_log:
                 disk.make_folder(job.run.logs)
                 output = stack.enter_context(
                     disk.writing(job.run.logs, lambda: output_file(job, 0).open("ab"))
@@ -151,7 +158,7 @@ class LocalQueue:
             # In a session of its own, so that it hears of a Ctrl-C once, from `cancel`.
             return subprocess.Popen(
                 job.command,
-                env={**os.environ, **devices.showing(gpus), "OMP_NUM_THREADS": threads},
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from onward import capture
 from onward.errors import InputError
+from onward.launch import pipelines
 from onward.launch.progress import Tail
 from onward.run import lifecycle, status
 from onward.run.directory import Run, find_runs
+from onward.run.pipeline import AT_WORK, Pipeline, Stage
 from onward.run.record import LaunchOwner
 
 log = logging.getLogger(__name__)
@@ -23,12 +25,14 @@ _STAMP = re.compile(r"^(\d{4}-\d\d-\d\d[ T][\d:.,+-]+Z? )+")
 
 def stop(arguments: Namespace) -> int:
     """Runs save and pause, and nothing but a person starts them again."""
-    runs = find_runs(arguments.path)
-    if not runs:
+    path = Run(arguments.path).path
+    held = pipelines.hold(path)
+    runs = find_runs(path)
+    if not (runs or held or Pipeline(path).exists() or Pipeline.around(path)):
         raise InputError(f"There is no run at or below {arguments.path}. `onward status` lists the runs.")
     queue = status.Queue()
     active = [each for each in runs if _is_active(each, queue)]
-    if not active:
+    if not (active or held):
         log.info(f"Nothing is running or queued at {arguments.path}.")
         return 0
     # All at once, or a queue would refill the slot of one with the next.
@@ -40,12 +44,25 @@ def stop(arguments: Namespace) -> int:
                 f"{each} cannot be written: {error.strerror}. Only its owner can stop it."
             ) from None
     left = active
+    programs = [(pipeline, stage) for pipeline, stage in held if stage.is_program]
     deadline = time.monotonic() + _WAIT_SECONDS
     queue = status.Queue()
-    while (left := _withdraw(left, queue)) and time.monotonic() < deadline:
+    while True:
+        left = _withdraw(left, queue)
+        programs = _withdraw_programs(programs, queue)
+        if not (left or programs) or time.monotonic() > deadline:
+            break
         time.sleep(_POLL_SECONDS)
-        while any(_job(each, queue) for each in left) and not queue.refresh() and time.monotonic() < deadline:
+        tickets = [*(_job(each, queue) for each in left), *(stage.ticket for _, stage in programs)]
+        while (
+            any(each and each.handle for each in tickets)
+            and not queue.refresh()
+            and time.monotonic() < deadline
+        ):
             time.sleep(_POLL_SECONDS)
+    for pipeline, stage in held:
+        if stage.is_program or not stage.launched:
+            log.info(f"{pipeline.folder(stage)}: {'stopped' if stage.launched else 'will not start'}.")
     for each in active:
         record = each.read()
         if each in left and record.status in ("queued", "running"):
@@ -98,6 +115,16 @@ def _withdraw(runs: list[Run], queue: status.Queue) -> list[Run]:
         if in_queue or each.writer_lock.is_held() or status.read(each, queue=queue) == "running":
             left.append(each)
     return left
+
+
+def _withdraw_programs(
+    stages: list[tuple[Pipeline, Stage]], queue: status.Queue
+) -> list[tuple[Pipeline, Stage]]:
+    """As `_withdraw`. One that is running sees its stop request, and ends."""
+    states = [pipeline.state(stage, queue) for pipeline, stage in stages]
+    pending = (each for each, state in zip(stages, states, strict=True) if state == "queued")
+    queue.cancel({pipeline.folder(stage): stage.ticket for pipeline, stage in pending if stage.ticket})
+    return [each for each, state in zip(stages, states, strict=True) if state in AT_WORK]
 
 
 def logs(arguments: Namespace) -> int:

@@ -4,26 +4,24 @@ import json
 import logging
 import os
 import shlex
-import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
-from onward import signals, terminal
+from onward import signals
 from onward.config import fields, options, resolvers, secrets
 from onward.config.launcher import LauncherSettings
 from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.launch import devices, outcomes, supervisor, waiting
 from onward.launch.progress import Board, Echo
-from onward.launch.ranks import ThisMachine
 from onward.launch.supervisor import Job
 from onward.run import disk, placement, status
 from onward.run.directory import Run
+from onward.run.pipeline import Pipeline
 from onward.run.record import Record
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
@@ -112,20 +110,24 @@ def check(runs: Sequence[Settings], *, sweep: bool) -> None:
 def scripts(runs: Sequence[Settings]) -> dict[int, str]:
     """For a dry run: each batch script, by the index of its first run. They may hold secrets."""
     found = {}
-    for group in _by_launcher(runs):
+    for group in _by_launcher([each.launcher for each in runs]):
         settings = runs[group[0]]
         if script := getattr(choose(settings, sweep=True), "script", None):
             names = [f"SWEEP_DIR/run_{n}" for n in range(len(group))] if len(group) > 1 else ["RUN_DIR"]
             first = new_job(Path(), settings, "RUN_NAME", ["FROZEN_CODE"], in_sweep=len(group) > 1)
-            found[group[0]] = script([_with_command(replace(first, directory=Path(name))) for name in names])
+            found[group[0]] = script([with_command(replace(first, directory=Path(name))) for name in names])
     return found
 
 
-def _by_launcher(runs: Sequence[Settings]) -> list[list[int]]:
+def _by_launcher(runs: Sequence[LauncherSettings]) -> list[list[int]]:
     """Those that are submitted together. Runs on this machine share one queue, whatever their settings."""
     groups: dict[str, list[int]] = {}
     for index, settings in enumerate(runs):
-        key = repr(settings.launcher) if is_detached(settings) else settings.launcher.target
+        key = (
+            repr(settings)
+            if getattr(options.locate_launcher(settings), "detached", True)
+            else settings.target
+        )
         groups.setdefault(key, []).append(index)
     return list(groups.values())
 
@@ -148,9 +150,9 @@ def new_job(directory: Path, settings: Settings, name: str, code: list[str], **d
     return replace(job, **details)
 
 
-def _with_command(job: Job) -> Job:
+def with_command(job: Job) -> Job:
     arguments = str(job.directory), json.dumps(job.describe())
-    return replace(job, command=supervisor.python(serve, job.code, *arguments))
+    return replace(job, command=supervisor.python("onward.launch.handover.serve", job.code, *arguments))
 
 
 def settings_of(run: Run) -> Settings:
@@ -160,12 +162,13 @@ def settings_of(run: Run) -> Settings:
     return fields.fill(Settings, given)
 
 
-def _job_of(run: Run, settings: Settings, code: list[str], sweep: bool) -> Job:
+def job_of(run: Run, settings: Settings, code: list[str], sweep: bool) -> Job:
     record = run.read()
     job = new_job(run.path, settings, record.name, code, workdir=run.launch_dir(), owner=record.ticket)
     # A trial's rung waits for it, and a kill must not change who wins.
     retries = settings.launcher.retries if sweep and record.trial else job.retries
-    return replace(job, in_sweep=record.sweep is not None, retries=retries)
+    staged = Pipeline.around(run.path) is not None
+    return with_command(replace(job, in_sweep=record.sweep is not None, in_pipeline=staged, retries=retries))
 
 
 def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
@@ -176,10 +179,10 @@ def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
     """
     if not runs:
         return 0
-    return _see_through(list(runs), runs[0].frozen_path(), sweep, lambda asked: wait or asked.wait)
+    return see_through(list(runs), runs[0].frozen_path(), sweep, lambda asked: wait or asked.wait)
 
 
-def _see_through(
+def see_through(
     runs: list[Run], code: list[str], sweep: bool, waits: Callable[[LauncherSettings], bool]
 ) -> int:
     """Launch round after round, while the jobs are attached. Detached ones decide the rungs themselves."""
@@ -189,8 +192,8 @@ def _see_through(
         launched |= {run.path.name for run in runs}
         asked = [settings_of(run) for run in runs]
         codes = []
-        for group in _by_launcher(asked):
-            jobs = [_with_command(_job_of(runs[index], asked[index], code, sweep)) for index in group]
+        for group in _by_launcher([each.launcher for each in asked]):
+            jobs = [job_of(runs[index], asked[index], code, sweep) for index in group]
             codes.append(_launch(choose(asked[group[0]], sweep=sweep), jobs, waits(jobs[0].settings)))
         if not sweep or any(map(is_detached, asked)) or not search.spec().rungs:
             return max(codes)
@@ -206,20 +209,38 @@ def _see_through(
     return outcomes.exit_code(records, signals.pending())
 
 
-def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
+def grouped(jobs: Sequence[Job]) -> list[tuple[Launcher, list[Job]]]:
+    """The jobs that are submitted together, each group with a new launcher. None runs in this process."""
+    groups = [[jobs[index] for index in group] for group in _by_launcher([job.settings for job in jobs])]
+    return [(options.build_launcher(group[0].settings), group) for group in groups]
+
+
+def place(launcher: Launcher, jobs: list[Job]) -> bool:
+    """Submit the detached jobs of runs. False if any was left without a handle, and so is paused."""
     unplaced = {job.directory: job for job in jobs}
     try:
-        if not getattr(launcher, "detached", True):
-            return _stay_with(launcher, jobs)
         for job in jobs:
             disk.make_folder(job.run.logs)
         for job, handle in zip(jobs, launcher.submit(jobs), strict=True):
             if handle is not None:
                 _note_handle(unplaced.pop(job.directory), str(handle))
     finally:
-        for job in unplaced.values() if placement.own().size == 1 else ():
-            outcomes.withdraw([job.run], owner=job.owner)
-    if unplaced and signals.pending():
+        _withdraw(unplaced.values())
+    return not unplaced
+
+
+def _withdraw(jobs: Iterable[Job]) -> None:
+    for job in jobs if placement.own().size == 1 else ():
+        outcomes.withdraw([job.run], owner=job.owner)
+
+
+def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
+    if not getattr(launcher, "detached", True):
+        try:
+            return _stay_with(launcher, jobs)
+        finally:
+            _withdraw(jobs)
+    if not place(launcher, jobs) and signals.pending():
         return 128 + signals.pending()
     where = shlex.quote(str(Run(os.path.commonpath([job.directory for job in jobs]))))
     if not wait:
@@ -279,7 +300,7 @@ def submit_program(job: Job, config: Mapping[str, Any]) -> int:
     A dry run prints its script, less the secrets of `config`.
     """
     launcher = options.build_launcher(job.settings)
-    job = _with_command(job)
+    job = with_command(job)
     if job.settings.dry_run:
         print(secrets.redact(launcher.script([job]), config))
         return 0
@@ -290,33 +311,3 @@ def submit_program(job: Job, config: Mapping[str, Any]) -> int:
         job.exit_file.unlink(missing_ok=True)
         (handle,) = launcher.submit([job])
         return waiting.for_program(job, str(handle)) if job.settings.wait else 0
-
-
-def serve() -> NoReturn:
-    """The process that `job.command` starts. A detached one goes on to launch the survivors of its rung."""
-    job = Job.from_description(sys.argv[1], fields.fill(LauncherSettings, {}), json.loads(sys.argv[2]))
-    os.chdir(job.workdir)
-
-    def work() -> int:
-        code = supervisor.supervise(job, ThisMachine(job))
-        if job.detached and job.in_sweep and not signals.pending():
-            _hand_over(job)
-        return code
-
-    signals.catch_until_exit()
-    # A second Ctrl-C is for the launching process alone.
-    signal.signal(signal.SIGINT, lambda number, _: signals.request(number))
-    sys.exit(terminal.exit_code(work))
-
-
-def _hand_over(job: Job) -> None:
-    sweep = Sweep(job.directory.parent)
-    ticket = job.run.read().ticket
-    pruned = False
-    if ticket and ticket.pid == job.owner.pid and not job.run.stop_request.exists():
-        # Until they have jobs of their own, this one answers for them.
-        survivors, pruned = outcomes.pass_rung(sweep, replace(job.owner, job=ticket.job))
-        if survivors:
-            _see_through(survivors, job.code, sweep=True, waits=lambda _: False)
-    if pruned or not sweep.is_at_work():
-        mirror.close_sweep(sweep.path)

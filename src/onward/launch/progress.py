@@ -88,7 +88,9 @@ class Echo:
 class Board:
     """A live table of the runs on a terminal, and a line for each change elsewhere."""
 
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], root: Path | None = None) -> None:
+        """Runs are named from `root`, or else by their own folders. `update` may bring others."""
+        self._root = root
         self._records = {run: run.read() for run in runs}
         self._places: dict[Run, str] = {}
         self._queue = status.Queue()
@@ -120,8 +122,8 @@ class Board:
             return
         self._queue.refresh()
         for run in {**self._places, **places}:
-            before = self._records[run]
             record = run.read()
+            before = self._records.get(run, record)
             if record.status == "failed" and status.read(run, record, self._queue) == "queued":
                 lifecycle.apply(record, "requeue")  # in this copy, a moment before its launcher does
             self._records[run] = record
@@ -156,7 +158,7 @@ class Board:
             step = max(record.step, newest["step"]) if record.status == "running" else record.step
             loss = newest["metrics"].get("train/loss")
             table.add_row(
-                Text(printable(run.path.name)),
+                Text(printable(str(run.path.relative_to(self._root or run.path.parent)))),
                 Text(statuses[run], _COLOURS.get(statuses[run], "dim")),
                 ProgressBar(record.total_steps, step, width=16) if record.total_steps else "",
                 f"{step}/{record.total_steps}" if record.total_steps else str(step),

@@ -82,11 +82,18 @@ class ThisMachine:
             shared = for_ranks(
                 {**os.environ, "OMP_NUM_THREADS": threads}, 1, self._job.ranks, "127.0.0.1", port
             )
+            if self._job.is_as_typed:
+                shared = dict(os.environ)
             try:
                 for rank in range(self._job.ranks):
                     self._processes.append(self._start(command, rank, shared))
                     os.write(guard.stdin.fileno(), f"-{self._processes[-1].pid} ".encode())
                 return self._watch(supervisor)
+            except (FileNotFoundError, PermissionError) as error:
+                if error.filename != command[0]:
+                    raise
+                log.error(f"{command[0]} cannot be started: {error.strerror}.")
+                return 127
             finally:
                 for process in self._processes:
                     _signal_group(process, signal.SIGKILL)
@@ -96,14 +103,17 @@ class ThisMachine:
     def _start(self, command: list[str], rank: int, shared: dict[str, str]) -> "subprocess.Popen[bytes]":
         with ExitStack() as stack:
             output = None
-            if not self._job.program:
+            if self._job.has_log:
                 path = output_file(self._job, rank)
                 output = stack.enter_context(disk.writing(path, lambda: path.open("ab")))
+            if not self._job.program:
                 stack.enter_context(signals.blocked())  # until the rank can save
             return subprocess.Popen(
                 command,
                 cwd=self._job.workdir,
-                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env=shared
+                if self._job.is_as_typed
+                else {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                 stdin=subprocess.DEVNULL,
                 stdout=output or (subprocess.DEVNULL if rank else None),
                 stderr=output,
@@ -131,6 +141,8 @@ class ThisMachine:
                 code = self._processes[0].returncode
                 unrecorded = run.read().status in ("queued", "running") and not run.writer_lock.is_held()
                 return self._fail({0: code}) if unrecorded else code
+            if self._job.program and run.stop_request.exists():  # a run's ranks look for it themselves
+                signals.request(signal.SIGTERM)
             if signals.pending() and not signalled:
                 signalled = True
                 for process in self._processes:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import sys
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from onward.config.launcher import LauncherSettings
 from onward.job import __main__ as rank
 from onward.launch import outcomes
 from onward.retrying import backoff, retry
-from onward.run import disk, files, lifecycle
+from onward.run import disk, files, lifecycle, status
 from onward.run.directory import Run
+from onward.run.pipeline import INTERRUPTED, Pipeline
 from onward.run.record import LaunchOwner, Record
 
 log = logging.getLogger(__name__)
@@ -27,13 +29,15 @@ STOPPED = 128 + signal.SIGTERM
 _OUTAGE_SECONDS = 600
 
 
-def python(function: Callable[[], object], code: list[str], *arguments: str) -> list[str]:
+def python(function: Callable[[], object] | str, code: list[str], *arguments: str) -> list[str]:
     """A command that calls `function` with the folders `code` on its path, in place of the working directory.
 
     PYTHONPATH cannot hold a folder with a colon, such as that of a run named after the time of day.
     """
     path = f"sys.path[:] = [*{json.dumps(code, ensure_ascii=False)}, *filter(None, sys.path)]"
-    call = f"from {function.__module__} import {function.__name__}; {function.__name__}()"
+    dotted = function if isinstance(function, str) else f"{function.__module__}.{function.__name__}"
+    module, _, name = dotted.rpartition(".")
+    call = f"from {module} import {name}; {name}()"
     return [sys.executable, "-u", "-c", f"import sys; {path}; {call}", *arguments]
 
 
@@ -52,6 +56,7 @@ class Job:
     detached: bool
     retries: int | None = None  # None: a failure is left to the person who sees it
     in_sweep: bool = False
+    in_pipeline: bool = False
     program: list[str] = field(default_factory=list)  # what each rank runs, if it is not to train the run
     command: list[str] = field(default_factory=list)
 
@@ -63,6 +68,19 @@ class Job:
     def exit_file(self) -> Path:
         """Holds a program's exit code once it has ended. A run has its record."""
         return self.directory / "exit_code"
+
+    @property
+    def is_as_typed(self) -> bool:
+        """Whether it stands for a command that would have run in the terminal, with the shell's own variables."""
+        return self.in_pipeline and self.ranks == 1 and not (self.detached or self.in_sweep)
+
+    @property
+    def has_log(self) -> bool:
+        """Else it prints to the terminal of the launching process."""
+        return self.in_pipeline or not self.program
+
+    def record_exit(self, code: int, *, interrupted: bool) -> None:
+        files.write_atomically(self.exit_file, INTERRUPTED if code and interrupted else str(code))
 
     def describe(self) -> dict[str, Any]:
         """As plain data, without the directory, and without the settings, which may hold a secret."""
@@ -95,9 +113,34 @@ def supervise(job: Job, host: Host) -> int:
     """Returns the job's exit code. A program keeps no state, and so gets one start."""
     if not job.program:
         return Supervisor(job, host).see_through()
-    code = host.run_ranks(job.program, None)
-    files.write_atomically(job.exit_file, str(code))
+    if job.in_pipeline and not outlasting(job, lambda: claim_stage(job, host.slurm_job)):
+        return 0
+    code = STOPPED if job.run.stop_request.exists() else host.run_ranks(job.program, None)
+    orphaned = not (job.detached or status.is_alive(job.owner))
+    job.record_exit(code, interrupted=bool(signals.pending()) or orphaned or job.run.stop_request.exists())
     return code
+
+
+def claim_stage(job: Job, handle: str | None) -> bool:
+    """At each start of a pipeline's program. False if it is over, or has been launched again since this job was."""
+    pipeline = Pipeline(job.directory.parent)
+    with pipeline.editing() as contents:
+        stage = contents.stages.get(job.directory.name)
+        ticket = stage and stage.ticket
+        if not stage or not ticket or astuple(ticket)[:4] != astuple(job.owner)[:4]:
+            log.info("The stage has been launched again since this job was, which leaves it alone.")
+            return False
+        if pipeline.folder(stage).exit_code() not in (None, INTERRUPTED):
+            return False
+        # Its submitter may have been killed before it could write these down.
+        stage.launched = True
+        ticket.job = handle or ticket.job
+        job.exit_file.unlink(missing_ok=True)
+    if stage.kind == "export":  # which refuses the folder that a start before this one may have completed
+        for name in set(disk.names(job.directory)) - {job.run.logs.name}:
+            if (job.directory / name).is_dir():
+                shutil.rmtree(job.directory / name)
+    return True
 
 
 def outlasting(job: Job, work: Callable[[], T]) -> T:

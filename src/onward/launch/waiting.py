@@ -46,7 +46,7 @@ def for_runs(runs: list[Run]) -> int | None:
     with Board(runs) as board:
         while left and not signals.pending():
             records = {run: run.read() for run in left}
-            board.update({run: _place(record) for run, record in records.items()})
+            board.update({run: place(record) for run, record in records.items()})
             over = all(record.status not in ("queued", "running") for record in records.values())
             if over and not was_over:
                 queue.expect_change()
@@ -67,7 +67,7 @@ def for_runs(runs: list[Run]) -> int | None:
     return 2 if refused else outcomes.exit_code([first, *others])
 
 
-def _place(record: Record) -> str:
+def place(record: Record) -> str:
     job = record.ticket and (record.ticket.slurm_job or record.ticket.job)
     return f"job {job}" if job else ""
 
