@@ -1,10 +1,16 @@
 """transformers is told that a model is on a GPU once it has been moved, and the Hub's RMSNorm is a stand-in."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 
 import onward
+from onward.backend.device import Device
 from onward.recipes.huggingface import causal_lm
+from onward.results.loading import SavedJob
+from onward.run.checkpoints import Checkpoint
 
 transformers = pytest.importorskip("transformers", minversion="5.27", reason="has Hub kernels on by default")
 kernels = pytest.importorskip("kernels")
@@ -100,3 +106,14 @@ def test_kernels_that_cannot_be_fetched_are_refused_before_training(hub):
     with pytest.raises(onward.InputError, match=r"Offline mode.*use_kernels=False"):
         fit(MODELS["own"](), hub)
     assert hub.used == []
+
+
+@pytest.mark.slow
+def test_a_model_that_is_loaded_to_sample_has_the_kernels_of_its_run(hub, project):
+    (project / "abc.txt").write_text("abcdefg " * 50)
+    model = ["model=causal_lm", "model.name=base", "model.use_kernels=true", "task.sample_tokens=0"]
+    job = ["data.path=abc.txt", "data.context=8", "duration=1", "batch_size=2", "mlflow.live=false"]
+    project.onward("train", *model, *job, "eval.batches=1", "run.dir=run")
+    saved = SavedJob(Checkpoint.open(Path("run/checkpoints/latest").resolve()))
+    saved.load_for(Device(replace(saved.settings, device="cpu")))(torch.tensor([[1, 2]]))
+    assert hub.calls

@@ -72,7 +72,8 @@ class SavedJob:
         model = self.load_model(ema)
         if device.precision in HALVES:
             precision.match_norms(model, widened=False)
-        return model.to(device.torch)
+        structure.settle_kernels(model.to(device.torch))
+        return model
 
     @cached_property
     def settings(self) -> Settings:
