@@ -262,3 +262,19 @@ def test_a_recomputed_block_with_a_side_effect_is_compiled(monkeypatch):
     settings = {"compile": True, "memory": {"recompute": True}, "duration": 1, "batch_size": 2}
     fit("run", model, data, lambda model, batch: Loss(model(batch).sum(), len(batch)), **settings)
     assert any(code.count("tag_activation_checkpoint(") == 2 for code in graphs)
+
+
+def test_a_tensor_without_memory_has_a_layout_that_can_be_read_past_its_class():
+    class Unread(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise LookupError
+
+        __torch_dispatch__ = __torch_function__
+
+    tensor = compat.without_memory(Unread, torch.empty(2**20, 2**21, dtype=torch.half, device="meta").T)
+    with compat.subclasses_ignored():
+        layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type
+    assert layout == ((2**21, 2**20), (1, 2**21), torch.half, "cpu")
+    with pytest.raises(LookupError):
+        tensor.size()
