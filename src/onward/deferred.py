@@ -44,7 +44,7 @@ class Deferred(torch.Tensor):
         detached = super().detach()
         # `nn.Parameter(weight)` requires the weight's own type of this, which reading has just changed.
         caller = inspect.currentframe().f_back.f_code  # type: ignore[union-attr]
-        wraps = type(self) is nn.Parameter and caller is nn.Parameter.__new__.__code__
+        wraps = not isinstance(self, Deferred) and caller is nn.Parameter.__new__.__code__
         return nn.Parameter(detached, requires_grad=False) if wraps else detached
 
     @classmethod
