@@ -46,7 +46,8 @@ def _wrap_library() -> None:
     _wrap(PreTrainedModel, "warn_if_padding_and_no_attention_mask", _look_for_padding)
     moe = getattr(integrations, "moe", None)
     _wrap(moe, "grouped_mm_experts_forward", _experts)
-    if "grouped_mm" in (table := getattr(moe, "ALL_EXPERTS_FUNCTIONS", {})):
+    table: Any = getattr(moe, "ALL_EXPERTS_FUNCTIONS", {})
+    if "grouped_mm" in table:
         table.register("grouped_mm", _around(table["grouped_mm"], _experts))
 
 
