@@ -92,7 +92,8 @@ def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     return drawn.text if prompter.chat else str(arguments.prompt) + drawn.text
 
 
-def export(arguments: Namespace) -> int:
+def check_export(arguments: Namespace) -> None:
+    """What the words alone tell."""
     target = Path(arguments.out).expanduser()
     one_file = target.suffix.lower() == ".safetensors"
     if target.suffix.lower() in _OTHER_FORMATS or (one_file and target.is_dir()):
@@ -105,6 +106,12 @@ def export(arguments: Namespace) -> int:
         raise InputError("--adapter writes the adapter as it was trained. Leave out --dtype.")
     if (target.resolve().parent / "manifest.json").exists():
         raise InputError(f"{target} is inside a checkpoint, which must not change. Name a place elsewhere.")
+
+
+def export(arguments: Namespace) -> int:
+    check_export(arguments)
+    target = Path(arguments.out).expanduser()
+    one_file = target.suffix.lower() == ".safetensors"
     source = CheckpointSource.open(arguments.run, arguments.checkpoint)
     if not one_file:
         _require_free(target, source)

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from onward.cli.status import show_sweep
@@ -18,45 +19,28 @@ from onward.search.sweep import Sweep, SweepSpec
 
 log = logging.getLogger(__name__)
 
-_UNUSED = ("hydra.run.", "hydra.sweep.", "hydra.job.chdir", "hydra.job.env_copy", "hydra.output_subdir")
-_SEARCHING = ("search.trials", "search.rungs")
-
 
 def train(arguments: Namespace) -> int:
-    flags, composer = _read_flags(arguments.argv)
+    flags, composer = read_flags(arguments.argv)
     if _answer_flags(flags, composer):
         return 0
-    given = composer.parse(flags.overrides, sweeping=True)
-    for key in (each.key_or_group for each in given if each.key_or_group.startswith(_UNUSED)):
-        log.warning(
-            f"{key} has no effect: Onward makes the directories and the jobs. See run.dir and run.root."
-        )
     if flags.config_name is None and os.path.exists("conf/config.yaml"):
         log.info(
             "conf/config.yaml is not read. Presets go in conf/experiment/, and are chosen with experiment=NAME."
         )
-    fixed = [each for each in given if not each.is_sweep_override()]
-    hydra = composer.base(fixed)[0].hydra
-    if hydra.job.env_set:
-        raise InputError(
-            f"hydra.job.env_set is not applied, so the job would run without {', '.join(hydra.job.env_set)}. "
-            "Export the variable in your shell, or on SLURM in launcher.setup."
-        )
-    if flags.multirun or str(hydra.mode).endswith("MULTIRUN"):
+    hydra, is_sweep = wanted.read_hydra(composer, flags.overrides, flags.multirun)
+    if is_sweep:
         code, folder = _sweep(composer, hydra, flags.overrides)
         show_sweep(folder)
     else:
-        if typed := [each.input_line for each in fixed if each.key_or_group in _SEARCHING and each.value()]:
-            raise InputError(f"{typed[0]} compares the runs of a sweep. Add -m, or leave it out.")
         code, _ = launch(wanted.train(composer.compose(composer.parse(flags.overrides))))
     return execution.finish_process(code)
 
 
 def _sweep(composer: Composer, hydra: Any, typed: list[str]) -> Launched:
     name = hydra.sweeper._target_
-    is_grid = name.endswith(".basic_sweeper.BasicSweeper")
-    listed = [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()] if is_grid else []
-    overrides = [*listed, *typed]
+    is_grid = wanted.is_grid(hydra)
+    overrides = [*wanted.listed_overrides(hydra), *typed] if is_grid else typed
     if is_grid and not hydra.callbacks:  # Hydra would compose every run twice, at a tenth of a second each
         return launch(wanted.sweep(composer, overrides))
     if is_grid:  # refuses one that is too large, which Hydra would list whole
@@ -100,14 +84,14 @@ def doctor(arguments: Namespace) -> int:
 
 def _one_job(argv: list[str], reason: str) -> tuple[dict[str, Any], list[str]]:
     """Its config, and the keys that were typed."""
-    flags, composer = _read_flags(argv)
+    flags, composer = read_flags(argv)
     if flags.multirun:
         raise InputError(f"{reason} Leave out -m, and give each key one value.")
     overrides = composer.parse(flags.overrides)
     return composer.compose(overrides).config, [each.key_or_group for each in overrides]
 
 
-def _read_flags(argv: list[str]) -> tuple[Namespace, Composer]:
+def read_flags(argv: list[str], composers: Callable[..., Composer] = Composer) -> tuple[Namespace, Composer]:
     """Hydra's own: those that say where configs are, and those that print instead of running."""
 
     def refuse(message: str) -> NoReturn:
@@ -119,8 +103,8 @@ def _read_flags(argv: list[str]) -> tuple[Namespace, Composer]:
     flags = parser.parse_intermixed_args(argv)
     if flags.experimental_rerun:
         raise InputError("--experimental-rerun is not supported. Use `onward resume RUN`.")
-    folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
-    return flags, Composer(folders, flags.config_name)
+    folders = tuple(folder for folder in (flags.config_path, flags.config_dir) if folder)
+    return flags, composers(folders, flags.config_name)
 
 
 def _answer_flags(flags: Namespace, composer: Composer) -> bool:
@@ -149,7 +133,7 @@ def _print_package(node: Any, package: str | None) -> None:
 
 def complete(request: str, before: list[str], word: str = "") -> None:
     """Answer a `request` of `-sc`, for the `word` that is being typed after the arguments `before`."""
-    flags, composer = _read_flags(before)
+    flags, composer = read_flags(before)
     # Only the choices of files change which keys there are, and Hydra would refuse a key without its +.
     chosen = [each for each in composer.parse(flags.overrides, sweeping=True) if not each.is_sweep_override()]
     lines = [composer.for_hydra(each) for each in chosen if composer.is_for_hydra(each)]

@@ -1,9 +1,10 @@
 """Refuses a config before anything is made or queued."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from onward.config import fields, options, resolvers, secrets
+from onward.config import fields, options, resolvers, secrets, targets, trees
 from onward.config.schema import OBJECT_KEYS, Settings, settings_in
 from onward.errors import InputError, suggest
 from onward.run import upgrade
@@ -31,7 +32,8 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
 class Checker:
     """The checks that import the user's code. Runs of a sweep that share a part have it checked once."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_awaited: Callable[[object], bool] | None = None) -> None:
+        self._is_awaited = is_awaited  # of a value, whether it names what an earlier stage is yet to make
         self._passed: set[str] = set()
         self._data: dict[str, DataFacts | None] = {}  # None: its build raised an error
 
@@ -80,24 +82,41 @@ class Checker:
         matches = {name: component.match for name, component in settings.components.items()}
         built = [config.get(key) for key in ("data", "model", "task", "hooks", "init")]
         key = _data_key(config)
+        awaited = self._awaited(config)
+        if "init" in awaited:
+            settings = replace(settings, init=replace(settings.init, path=None))
         try:
-            if key not in self._data:
+            if key not in self._data and "data" not in awaited:
                 self._data[key] = None
                 self._data[key] = build_check.build_data(config, settings, run)
-            data = self._data[key]
-            if data is None or not self._is_new(
+            data = self._data.get(key)
+            if (data is None and "data" not in awaited) or not self._is_new(
                 built, matches, settings.eval.metric, settings.memory.meta_init
             ):
                 return
-            task = from_config.build_task(config, settings.seed)
-            hooks = from_config.build_hooks(config, settings.seed)
-            from_config.check_metric(settings.eval.metric, task, hooks)
+            if awaited.isdisjoint({"task", "hooks"}):
+                task = from_config.build_task(config, settings.seed)
+                hooks = from_config.build_hooks(config, settings.seed)
+                from_config.check_metric(settings.eval.metric, task, hooks)
         except InputError:
             raise
         except Exception as error:
             build_check.warn(f"{type(error).__name__}: {error}")
         else:
-            build_check.check_model(config, settings, data.info)
+            if data and "model" not in awaited:
+                build_check.check_model(config, settings, data.info)
+
+    def _awaited(self, config: Mapping[str, Any]) -> set[str]:
+        """The sections that cannot be built yet. Data that takes the tokenizer of `init.path` waits for that."""
+        from onward.train import from_config
+
+        if self._is_awaited is None:
+            return set()
+        flat = trees.flatten(config, lists=True)
+        found = {trees.section(key) for key, value in flat.items() if self._is_awaited(value)}
+        if "init" in found and "tokenizer_json" in targets.parameters(from_config.target_of(config, "data")):
+            found.add("data")
+        return found
 
 
 def _data_key(config: Mapping[str, Any]) -> str:

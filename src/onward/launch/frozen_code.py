@@ -13,7 +13,7 @@ import sys
 from codecs import BOM_UTF8
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onward.errors import InputError, abridge
 from onward.run import disk, files
@@ -27,13 +27,17 @@ _LOOKS_BESIDE_ITSELF = re.compile(rb"__file__|__path__|getfile|pkgutil|(?:import
 
 
 def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = True) -> None:
-    """Copy the code below `home`, and point each run at it. `modules` are those that the configs name.
+    """Copy the code of the runs' launch directory below `home`, and point each run at it."""
+    if runs:
+        take(runs[0].launch_dir(), home, modules, required=required).assign(runs)
 
-    Unless all of the launch directory is `required`, one that is too large gives only what is imported.
+
+def take(source: Path, home: Path, modules: list[str], *, required: bool = True) -> "FrozenCode":
+    """Copy the code in `source` below `home`. `modules` are those that the configs name.
+
+    Unless all of `source` is `required`, one that is too large gives only what is imported.
     """
-    if not runs:
-        return
-    source = runs[0].launch_dir().resolve()
+    source = source.resolve()
     try:
         snapshot = disk.reading(source, lambda: _Snapshot(source, modules, required))
         folder = disk.writing(home, lambda: snapshot.write(home.absolute() / "code"))
@@ -47,20 +51,36 @@ def freeze(runs: list[Run], home: Path, modules: list[str], *, required: bool = 
         log.info(f"The frozen code leaves out, as data: {names}. Jobs read those in place.")
     for warning in snapshot.warnings:
         log.warning(warning)
-    changes: dict[str, list[str]] = {}
-    for run in runs:
-        saved = max((each.step for each in run.checkpoints.all()), default=None)
-        with run.editing() as record:
-            if record.code and (old := os.path.normpath(run.path / record.code["path"])) not in changes:
-                changes[old] = snapshot.changes(record.code, Path(old))
-            path = os.path.relpath(folder, run.path)
-            code = {"path": path, "python_path": snapshot.python_path, "digests": snapshot.digests}
-            record.code = {**code, "earlier": _earlier(record.code, path, saved)}
-            record.warnings += [each for each in snapshot.warnings if each not in record.warnings]
-    if changed := sorted({name for names in changes.values() for name in names}):
-        log.info(
-            f"The code has changed since the last launch ({abridge(changed, 4)}). Using the current code."
-        )
+    return FrozenCode(snapshot, folder)
+
+
+class FrozenCode(NamedTuple):
+    """A copy of the code, and the folder that holds it."""
+
+    snapshot: "_Snapshot"
+    folder: Path
+
+    @property
+    def python_path(self) -> list[str]:
+        """The folders to import from."""
+        return [str(self.folder / each) for each in self.snapshot.python_path]
+
+    def assign(self, runs: list[Run]) -> None:
+        snapshot, folder = self
+        changes: dict[str, list[str]] = {}
+        for run in runs:
+            saved = max((each.step for each in run.checkpoints.all()), default=None)
+            with run.editing() as record:
+                if record.code and (old := os.path.normpath(run.path / record.code["path"])) not in changes:
+                    changes[old] = snapshot.changes(record.code, Path(old))
+                path = os.path.relpath(folder, run.path)
+                code = {"path": path, "python_path": snapshot.python_path, "digests": snapshot.digests}
+                record.code = {**code, "earlier": _earlier(record.code, path, saved)}
+                record.warnings += [each for each in snapshot.warnings if each not in record.warnings]
+        if changed := sorted({name for names in changes.values() for name in names}):
+            log.info(
+                f"The code has changed since the last launch ({abridge(changed, 4)}). Using the current code."
+            )
 
 
 def _earlier(code: dict[str, Any] | None, path: str, saved: int | None) -> list[dict[str, Any]]:
@@ -75,11 +95,7 @@ def _earlier(code: dict[str, Any] | None, path: str, saved: int | None) -> list[
 
 def copy(source: Path, home: Path, modules: list[str]) -> list[str]:
     """For a job that is no run. Returns the folders to import from."""
-    snapshot = _Snapshot(source.resolve(), modules, required=True)
-    for warning in snapshot.warnings:
-        log.warning(warning)
-    folder = disk.writing(home, lambda: snapshot.write(home / "code"))
-    return [str(folder / each) for each in snapshot.python_path]
+    return take(source, home, modules).python_path
 
 
 class _Snapshot:

@@ -1,6 +1,7 @@
 """One launch from top to bottom: plan it, check it, apply it to the run directories, and submit the runs."""
 
 import logging
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -66,8 +67,12 @@ def launch(wanted: Wanted, *, for_sweeper: bool = False) -> Launched:
     return Launched(code, folder)
 
 
-def check(planned: Plan) -> None:
-    """Refuse all that can be known to fail, before anything is made. What needs no torch comes first."""
+def check(planned: Plan, is_awaited: Callable[[object], bool] | None = None) -> None:
+    """Refuse all that can be known to fail, before anything is made. What needs no torch comes first.
+
+    A pipeline's stage tells by `is_awaited` which values name what is yet to be made.
+    """
+    queued = planned.is_sweep or is_awaited is not None
     wanted = planned.wanted
     runs = planned.touched
     settings = [run.settings for run in runs]
@@ -81,11 +86,9 @@ def check(planned: Plan) -> None:
         return
     for run in runs:
         changes.check_secrets(run.composed.config, run.source.path if run.source else wanted.folder)
-    launcher.check(settings, sweep=planned.is_sweep)
+    launcher.check(settings, sweep=queued)
     # A run says this too, but these say it where nobody is looking.
-    scores = {
-        (each.eval.metric, each.eval.mode) for each in settings if wanted.sweep or launcher.is_detached(each)
-    }
+    scores = {(each.eval.metric, each.eval.mode) for each in settings if queued or launcher.is_detached(each)}
     for metric, mode in scores:
         if doubt := describe_doubtful_mode(metric, mode):
             log.warning(doubt)
@@ -93,9 +96,9 @@ def check(planned: Plan) -> None:
     load_torch(optimizers=False)
     from onward.parallel import strategy
 
-    checker = checks.Checker()
+    checker = checks.Checker(is_awaited)
     for run, each in zip(runs, settings, strict=True):
-        elsewhere = not launcher.in_foreground(each, sweep=planned.is_sweep)  # else the job finds it as soon
+        elsewhere = not launcher.in_foreground(each, sweep=queued)  # else the job finds it as soon
         strategy.build(each, launcher.world_size(each) if elsewhere else placement.own().size)
         build = elsewhere and each.launcher.check_data
         run.data = checker.check(run.composed.config, each, run.source, build=build)

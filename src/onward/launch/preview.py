@@ -29,7 +29,7 @@ def announce(planned: Plan) -> None:
     layout = planned.wanted.sweep
     lines = _notes(planned)
     if layout and layout.spec and layout.spec.is_search and planned.to("create"):
-        lines.append(_cost(planned))
+        lines.append(cost(planned))
     for line in lines if placement.own().rank == 0 else ():
         log.info(line)
 
@@ -51,7 +51,7 @@ def dry_run(planned: Plan) -> None:
             length = run.settings.duration if updates is None else f"{updates:,} updates"
             lines.append("  ".join([run.name, *layout.labels.get(run.name, []), f"({length})"]))
         if planned.to("create"):
-            lines.append(_cost(planned))
+            lines.append(cost(planned))
     elif launched:
         with redirect_stdout(sys.stderr):
             changes.show(launched[0].changes)
@@ -73,30 +73,48 @@ def _notes(planned: Plan) -> list[str]:
     return lines
 
 
-def _cost(planned: Plan) -> str:
-    """Of a sweep's new runs. With rungs, for runs of the mean length, and as many survivors as there can be."""
+def _legs(planned: Plan) -> list[tuple[float, float, float]] | None:
+    """How many new runs go from which update to which. None if that shows only in training.
+
+    With rungs, it is for runs of the mean length, and as many survivors as there can be.
+    """
     runs = planned.to("create")
     search = runs[0].settings.search
-    count = f"{len(runs):,} run{'s' * (len(runs) != 1)}"
-    marks = [[run.updates(span) for span in (*search.rungs, run.settings.duration)] for run in runs]
+    trials = planned.wanted.sweep.trials if planned.wanted.sweep else {}
+    rungs = search.rungs if trials else []
+    marks = [[run.updates(span) for span in (*rungs, run.settings.duration)] for run in runs]
     if any(None in each for each in marks):
-        return f"{count}. How many updates that is depends on the data or the clock."
+        return None
     means = [sum(each or 0 for each in column) / len(runs) for column in zip(*marks, strict=True)]
-    whole = round(means[-1] * len(runs))
-    if not search.rungs:
-        return f"{count}, {whole:,} updates in all."
-    assert planned.wanted.sweep
-    settings = len({planned.wanted.sweep.trials[run.name].setting for run in runs})
+    settings = len({trials[run.name].setting for run in runs}) if rungs else len(runs)
     repeats = len(runs) / settings
-    stages = []
-    total = 0.0
+    legs = []
     for start, end in pairwise([0.0, *means]):
-        stages.append(f"{settings * repeats:,.0f} to update {end:,.0f}")
-        total += settings * repeats * (end - start)
+        legs.append((settings * repeats, start, end))
         settings = math.ceil(settings / search.reduction)
+    return legs
+
+
+def total_updates(planned: Plan) -> int | None:
+    legs = _legs(planned)
+    return None if legs is None else round(sum(runs * (end - start) for runs, start, end in legs))
+
+
+def cost(planned: Plan) -> str:
+    """Of the new runs."""
+    runs = len(planned.to("create"))
+    count = f"{runs:,} run{'s' * (runs != 1)}"
+    legs = _legs(planned)
+    total = total_updates(planned)
+    if legs is None or total is None:
+        return f"{count}. How many updates that is depends on the data or the clock."
+    if len(legs) == 1:
+        return f"{count}, {total:,} updates in all."
+    length = legs[-1][2]
     return (
-        f"{count}: {', '.join(stages)}. That is {total:,.0f} updates, or {total / means[-1]:.1f} full runs, "
-        f"where no pruning would take {whole:,}."
+        f"{count}: {', '.join(f'{left:,.0f} to update {end:,.0f}' for left, _, end in legs)}. "
+        f"That is {total:,} updates, or {total / length:.1f} full runs, "
+        f"where no pruning would take {round(length * runs):,}."
     )
 
 

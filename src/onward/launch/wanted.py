@@ -1,8 +1,10 @@
 """What each command wants: the configs of its runs, and their folder. Nothing is written here."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onward.config import trees
 from onward.config.composing import Composed, Composer
@@ -16,6 +18,41 @@ from onward.run.directory import Run
 from onward.search import growth, rungs
 from onward.search.space import Space
 from onward.search.sweep import Sweep, SweepLayout, SweepSpec
+
+log = logging.getLogger(__name__)
+
+_UNUSED = ("hydra.run.", "hydra.sweep.", "hydra.job.chdir", "hydra.job.env_copy", "hydra.output_subdir")
+_SEARCHING = ("search.trials", "search.rungs")
+
+
+def read_hydra(composer: Composer, overrides: Sequence[str], multirun: bool) -> tuple[Any, bool]:
+    """Hydra's own section for `onward train`, and whether that is to sweep. `multirun` is the flag."""
+    given = composer.parse(overrides, sweeping=True)
+    for key in (each.key_or_group for each in given if each.key_or_group.startswith(_UNUSED)):
+        log.warning(
+            f"{key} has no effect: Onward makes the directories and the jobs. See run.dir and run.root."
+        )
+    fixed = [each for each in given if not each.is_sweep_override()]
+    hydra = composer.base(fixed)[0].hydra
+    if hydra.job.env_set:
+        raise InputError(
+            f"hydra.job.env_set is not applied, so the job would run without {', '.join(hydra.job.env_set)}. "
+            "Export the variable in your shell, or on SLURM in launcher.setup."
+        )
+    is_sweep = multirun or str(hydra.mode).endswith("MULTIRUN")
+    searching = [each.input_line for each in fixed if each.key_or_group in _SEARCHING and each.value()]
+    if searching and not is_sweep:
+        raise InputError(f"{searching[0]} compares the runs of a sweep. Add -m, or leave it out.")
+    return hydra, is_sweep
+
+
+def is_grid(hydra: Any) -> bool:
+    return bool(hydra.sweeper._target_.endswith(".basic_sweeper.BasicSweeper"))
+
+
+def listed_overrides(hydra: Any) -> list[str]:
+    """Those of a grid that a preset holds."""
+    return [f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()]
 
 
 def train(composed: Composed) -> Wanted:

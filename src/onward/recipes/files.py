@@ -86,7 +86,7 @@ def find_folder(key: str, path: object) -> Path:
     return folder
 
 
-def _matches(key: str, path: object) -> list[Path]:
+def matches(key: str, path: object) -> list[Path]:
     """One file, or a glob's."""
     if os.path.isfile(place := expand(key, path)):
         return [place]
@@ -101,8 +101,8 @@ def _matches(key: str, path: object) -> list[Path]:
     if pattern.suffix[1:].isalnum() and glob.has_magic(str(pattern)):
         either = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in pattern.suffix[1:])
         pattern = pattern.with_suffix(f".{either}")
-    matches = {root / match for match in glob.glob(str(pattern), root_dir=root, recursive=True)}
-    if files := sorted(filter(os.path.isfile, matches), key=name_order):
+    found = {root / match for match in glob.glob(str(pattern), root_dir=root, recursive=True)}
+    if files := sorted(filter(os.path.isfile, found), key=name_order):
         return files
     hint = "" if place.is_absolute() else f"; a relative one starts at {Path.cwd()}"
     raise InputError(f"{key}={path} matches no file. Check the path{hint}.")
@@ -177,9 +177,7 @@ class Found:
             path = None if self.declared else dataset.download()
         if not self.declared:
             folder = expand(key, path)
-            self.files = (
-                self._search(folder, suffixes, str(field)) if folder.is_dir() else _matches(key, path)
-            )
+            self.files = self._search(folder, suffixes, str(field)) if folder.is_dir() else matches(key, path)
         root = os.path.commonpath([file.absolute().parent for file in self.files] or [Path()])
         self._names = {file: str(file.absolute().relative_to(root)).lower() for file in self.files}
         roles = {file: _role(name) for file, name in self._names.items()}
@@ -354,7 +352,7 @@ class HubDataset:
 
     def _files(self, patterns: list[str]) -> list[Path]:
         folder = self._download([pattern.replace("**/", "*") for pattern in patterns])
-        return list(dict.fromkeys(file for each in patterns for file in _matches(self._key, folder / each)))
+        return list(dict.fromkeys(file for each in patterns for file in matches(self._key, folder / each)))
 
     def _download(self, patterns: list[str] | None) -> Path:
         fetch = hf_extra("huggingface_hub").snapshot_download

@@ -40,9 +40,9 @@ def apply_resume_overrides(
     return Composed(upgrade.retargeted(changed.config, stored), changed.references)
 
 
-def show(differences: trees.Diff) -> None:
+def show(differences: trees.Diff, heading: str = "The config differs from the run's:") -> None:
     if differences:
-        log.info("The config differs from the run's:")
+        log.info(heading)
     for key, (old, new) in differences.items():
         for sign, value, colour in (("-", old, _RED), ("+", new, _GREEN)):
             if value != trees.ABSENT:

@@ -46,26 +46,34 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def claim(settings: RunSettings, kind: str = "run") -> Path:
+def next_folder(settings: RunSettings, kind: str) -> Path:
     """The directory of a launch: `run.dir`, or the next free `<kind>_<N>` under the run's name."""
     if settings.dir is not None:
-        path = Path(settings.dir).expanduser().absolute()
-        with writing(path):
-            _make_folder(path)
-        return path
+        return Path(settings.dir).expanduser().absolute()
     root = default_root() if settings.root is None else Path(settings.root).expanduser()
     parent = root.absolute() / str(settings.name)
     with writing(parent):
-        _make_folder(parent)
-        matches = (re.fullmatch(rf"{kind}_(\d+)", name) for name in disk.names(parent))
-        number = max((int(match[1]) for match in matches if match), default=-1)
+        matches = [re.fullmatch(rf"{kind}_(\d+)", name) for name in disk.names(parent)]
+    return parent / f"{kind}_{max((int(match[1]) for match in matches if match), default=-1) + 1}"
+
+
+def claim(settings: RunSettings, kind: str = "run") -> Path:
+    """Make the `next_folder`."""
+    path = next_folder(settings, kind)
+    if settings.dir is not None:
+        with writing(path):
+            _make_folder(path)
+        return path
+    with writing(path.parent):
+        _make_folder(path.parent)
+        number = int(path.name.rpartition("_")[2])
         while True:
-            number += 1
-            path = parent / f"{kind}_{number}"
+            path = path.with_name(f"{kind}_{number}")
             with suppress(FileExistsError):  # another launch has just taken it
                 disk.writing(path, path.mkdir)
                 _made.add(path)
                 return path
+            number += 1
 
 
 def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None:
@@ -81,7 +89,7 @@ def create_run(path: Path, config: dict[str, Any], **details: Any) -> Run | None
             # Before the lock, which a finished run on a read-only disk could not give.
             if run.exists():
                 return None
-            _require_free(path, "run.json")
+            require_free(path, "run.json")
         with locks.exclusively(path / ".record.lock"):
             if "run.json" in disk.names(path):
                 return None
@@ -105,7 +113,7 @@ def open_sweep(path: Path, name: str) -> dict[str, str]:
     marker = path / "sweep.json"
     with writing(path):
         _make_folder(path)
-        _require_free(path, marker.name)
+        require_free(path, marker.name)
         with locks.exclusively(path / ".record.lock"):
             if not marker.exists():
                 content = {"format_version": files.FORMAT_VERSION, "id": uuid.uuid4().hex, "name": name}
@@ -120,7 +128,7 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
     if Run(path).path.is_relative_to(source.path):
         raise InputError(f"{path} is inside the run that it would branch from. Name a folder outside it.")
     with writing(path):
-        _require_free(path, None)
+        require_free(path, None)
         _made.update(folder for folder in (path, *path.parents) if not folder.exists())
     original = source.read()
     kept = ("name", "launch_dir", "threads", "data_seed", "mlflow_uri", "references", "warnings")
@@ -195,13 +203,17 @@ def discard(path: Path) -> None:
                 folder.rmdir()
 
 
-def _require_free(path: Path, marker: str | None) -> None:
+def require_free(path: Path, marker: str | None) -> None:
     """Refuse a folder that holds anything, unless `marker` shows that it is already what is wanted."""
     names = set(disk.names(path))
     if marker in names:
         return
     if marker and ".record.lock" in names:  # another launch is half-way, or was killed there
         names = {name for name in names if name != "config.yaml" and not name.startswith(".")}
+    if "pipeline.json" in names and ".record.lock" in disk.names(path):
+        raise InputError(f"{path} is a pipeline. Name another folder.")
+    if marker == "pipeline.json" and names & {"run.json", "sweep.json"}:
+        raise InputError(f"{path} is a run or a sweep, not a pipeline. Name another run.dir.")
     if "sweep.json" in names:
         raise InputError(f"{path} is a sweep, not a single run. Add -m, or name another folder.")
     if "run.json" in names and marker:

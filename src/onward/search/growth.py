@@ -35,7 +35,7 @@ def grow(
 
     # A run stands for the values that it was launched with, also after it has been given others.
     current = {name: trees.flatten(each.config) for name, each in configs.items()}
-    original = {name: _as_launched(current[name], record) for name, record in records.items()}
+    original = {name: as_launched(current[name], record) for name, record in records.items()}
     present = {space.identity(flat[name]): name for name in records for flat in (original, current)}
     number = max((int(name[4:]) for name in records if re.fullmatch(r"run_\d+", name)), default=-1)
     points = {}
@@ -80,7 +80,7 @@ def _merged(composer: Composer, stored: Sequence[str], typed: Sequence[str]) -> 
     return merged
 
 
-def _as_launched(config: Flat, record: Record) -> Flat:
+def as_launched(config: Flat, record: Record) -> Flat:
     history = reversed(record.config_history)
     return {**config, **{key: old for entry in history for key, (old, _) in entry["changes"].items()}}
 

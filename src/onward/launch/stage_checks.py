@@ -1,0 +1,177 @@
+"""Refuses a stage before anything is made. Only what needs the output of an earlier stage is left to its job."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onward.backend import load_torch
+from onward.config import resolvers, secrets, trees
+from onward.errors import InputError, abridge
+from onward.launch import launcher, launching
+from onward.launch.stages import WantedStage
+from onward.results.checkpoint_source import CheckpointSource, keys_of
+from onward.run import changes, disk, predictions
+from onward.run.directory import Run
+
+_DATA_PATH = re.compile(r"data\.(.+\.)?((train|val|test)_)?path(\[\d+\])?")
+_FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
+_SCRIPT = re.compile(r"[^-].*\.(py|sh|R|jl|pl)")
+
+
+def check(each: WantedStage, *, is_new: bool) -> None:
+    """Unless it `is_new`, what it writes may be there from an earlier try."""
+    if each.planned:
+        for run in each.planned.runs:
+            _check_sources(each, run.composed.config)
+        launching.check(each.planned, is_awaited=lambda value: _is_awaited(each, value))
+        return
+    stage = each.stage
+    changes.check_secrets(stage.config, None)
+    if secrets.find(" ".join(stage.arguments)):
+        cure = "have the program read it" if stage.kind == "run" else "write ${oc.env:NAME} in its place"
+        raise InputError(
+            f"its words hold a password or token, which would be stored. Export it as a variable, and {cure}."
+        )
+    launcher.check([each.settings], sweep=True)
+    if stage.kind == "run":
+        _check_program(each)
+        return
+    _require_trained(each, each.flags.run, each.flags.run)
+    if stage.kind == "export" and not _is_awaited(each, each.flags.run):
+        CheckpointSource.open(each.flags.run, each.flags.checkpoint)
+    if is_new and "out" in each.flags:
+        _check_output(each, Run(each.flags.out).path)
+    if each.config:
+        _check_scoring(each, each.config)
+
+
+def _is_awaited(each: WantedStage, value: object) -> bool:
+    """Whether `value` names what this stage or an earlier one may make: in its folder, or where its words say."""
+    if not isinstance(value, str) or not value:
+        return False
+    path = Run(value).path
+    for other in (each, *each.ancestors.values()):
+        if str(other.folder) in value:
+            return True
+        words = other.stage.arguments[1:] if other.stage.kind == "run" else [getattr(other.flags, "out", "")]
+        named = [
+            part for word in words for part in (word, word.partition("=")[2]) if part and other is not each
+        ]
+        if not os.path.exists(path) and any(path.is_relative_to(Run(part).path) for part in named):
+            return True
+    return False
+
+
+def _require_made(each: WantedStage, label: str, value: str) -> None:
+    """Of all but a `run` stage it is known what its folder will hold."""
+    path = Run(value).path
+    for name, other in each.ancestors.items():
+        if other.stage.kind == "run" or other.folder not in path.parents:
+            continue
+        outputs = [Run(n.flags.out).path for n in each.ancestors.values() if "out" in n.flags]
+        outputs = [out for out in outputs if other.folder in out.parents]
+        if other.runs:
+            first = path.relative_to(other.folder).parts[0]
+            if other.runs.sweep and re.fullmatch(r"run_\d+", first) and first not in other.runs.configs:
+                raise InputError(f"{label} is no run of {name}. Choose from {abridge(other.runs.configs)}.")
+        elif not re.search(r"[*?\[]", str(path.relative_to(other.folder))) and not any(
+            path.is_relative_to(out) or out.is_relative_to(path) for out in [*outputs, other.folder / "logs"]
+        ):
+            written = abridge(out.relative_to(other.folder) for out in outputs) or "only a log"
+            raise InputError(
+                f"{label} is not made by {name}, which writes {written} there. Correct the name."
+            )
+
+
+def _require_trained(each: WantedStage, label: str, value: str) -> None:
+    path = Run(value).path
+    for name, other in {**each.ancestors, each.stage.name: each}.items():
+        if path == other.folder and (other is each or other.stage.kind not in ("train", "run")):
+            raise InputError(
+                f"{label} is the folder of {name}, which holds no run by then. Name a train stage."
+            )
+    _require_made(each, label, value)
+    if not (_is_awaited(each, value) or path.exists()):
+        raise _missing(label)
+
+
+def _missing(label: str) -> InputError:
+    return InputError(
+        f"{label} does not exist, and no earlier stage makes it. Check the path, "
+        "or have a stage write it below its ${stage:NAME}."
+    )
+
+
+def _check_sources(each: WantedStage, stored: Mapping[str, Any]) -> None:
+    """The files that a config reads, also where its data cannot be built yet."""
+    from onward.recipes import files
+
+    config = resolvers.resolve(stored)
+    if (
+        isinstance(path := config["init"]["path"], str)
+        and each.runs
+        and (each.settings.launcher.check_data or _is_awaited(each, path))
+    ):
+        _require_trained(each, f"init.path={path}", path)
+    is_recipe = trees.target_modules([{"data": config.get("data")}]) == ["onward"]
+    for key, value in trees.flatten(config, lists=True).items():
+        if not isinstance(value, str) or not value or trees.section(key) not in ("data", "model"):
+            continue
+        _require_made(each, f"{key}={value}", value)
+        # To the user's own code, a `path` may also be a name.
+        is_local = "://" not in value and (is_recipe or _FILE_NAME.fullmatch(value))
+        is_due = _DATA_PATH.fullmatch(key) and is_local and each.settings.launcher.check_data
+        if is_due and not (_is_awaited(each, value) or os.path.exists(value)):
+            files.matches(key, value)
+
+
+def _check_scoring(each: WantedStage, config: dict[str, Any]) -> None:
+    """What it inherits was checked with its run, and is found by that run's code and launch directory."""
+    from onward.train import from_config
+
+    sections = set(map(trees.section, keys_of(each.flags.overrides)))
+    _check_sources(each, {**config, **dict.fromkeys({"data", "model"} - sections)})
+    load_torch(optimizers=False)
+    resolved = resolvers.resolve(config)
+    try:
+        for key in sections & {"model", "data", "task", "hooks"}:
+            from_config.check_node(resolved.get(key), key, complete=False)
+    except InputError as error:
+        raise InputError(secrets.redact(str(error), config)) from None
+    if each.flags.split and each.flags.split.partition("/")[0] not in ("train", "val", "test"):
+        raise InputError(f"there is no split {each.flags.split}. Choose from train, val and test.")
+
+
+def _check_output(each: WantedStage, out: Path) -> None:
+    if each.stage.kind == "predict":
+        predictions.check(out)
+    if out in (each.folder, each.folder / "logs", each.folder / "exit_code"):
+        raise InputError(
+            f"{out} is taken by its own log and record. Name a place in ${{stage:{each.stage.name}}}."
+        )
+    if not out.is_relative_to(each.folder) and (names := sorted(disk.names(out))):
+        raise InputError(f"{out} holds other files ({abridge(names, 3)}). Name a new or empty folder.")
+
+
+def _check_program(each: WantedStage) -> None:
+    program, *arguments = each.stage.arguments
+    for word in each.stage.arguments:
+        _require_made(each, word, word.partition("=")[2] if word.startswith("-") else word)
+    asked = each.settings.launcher
+    if not asked.check_data:
+        return
+    has_other_path = launcher.is_detached(each.settings) and (asked.setup or asked.srun)
+    if not (has_other_path or _is_awaited(each, program) or shutil.which(program)):
+        cure = (
+            f"Write `python {program}`, or ./{program} if it is executable."
+            if os.path.isfile(program)
+            else "Check its name."
+        )
+        raise InputError(f"there is no program {program}. {cure}")
+    is_interpreter = re.fullmatch(r"python[\d.]*|(ba|z)?sh|Rscript|julia|perl", Path(program).name)
+    for word in arguments[:1] if is_interpreter else ():
+        if _SCRIPT.fullmatch(word) and not (os.path.exists(word) or _is_awaited(each, word)):
+            raise _missing(word)

@@ -1,0 +1,229 @@
+"""A pipeline's stages as they are wanted: which overrides each one gets, and the configs that result."""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onward.config import options, pipeline_file, resolvers, targets, trees
+from onward.config.composing import Composed, Composer
+from onward.config.schema import OBJECT_KEYS, Settings
+from onward.errors import InputError
+from onward.launch import checks, wanted
+from onward.launch.plan import Plan, Wanted, plan
+from onward.results.checkpoint_source import CheckpointSource, keys_of
+from onward.run.directory import Run
+from onward.run.pipeline import Stage
+
+# Reads the words of a stage of some kind. For `train`, the result has Hydra's flags and a `composer`.
+Parse = Callable[[str, list[str]], Namespace]
+
+_SCORING = ("eval", "predict")
+_PLACING = ("run", "run.root", "run.dir")
+_RANKS = ("launcher.ranks", "launcher.nodes")
+_OPEN_SECTIONS = (*OBJECT_KEYS, "optimizer", "scheduler", "components")  # their keys differ among stages
+
+
+@dataclass
+class WantedStage:
+    """What a stage is to be."""
+
+    stage: Stage
+    folder: Path
+    flags: Namespace = field(default_factory=Namespace)  # its words, as its command reads them
+    config: dict[str, Any] | None = None  # of its first run, or that with which it evaluates, if known
+    runs: Wanted | None = None
+    planned: Plan | None = None  # of those runs, as if they were new
+    ancestors: dict[str, "WantedStage"] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        """As far as they bear on launching."""
+        return self.runs.settings if self.runs else checks.settings_of(trees.with_defaults(self.stage.config))
+
+
+class StageComposer:
+    """Owns a pipeline's words, from its file and from the command, and composes its stages for a folder."""
+
+    def __init__(self, name: str, typed: Sequence[str], parse: Parse) -> None:
+        path = pipeline_file.find(name)
+        self._parse = parse
+        self._composer: Composer = parse("train", []).composer
+        self._lines = pipeline_file.read(path)
+        plain, self._typed = pipeline_file.route(typed, self._lines)
+        self._composer.parse(plain, sweeping=True)
+        placing = [word for word in plain if _section(word) == "run"]
+        self._plain = [word for word in plain if word not in placing]
+        self.place = checks.settings_of(self._changed(None, [f"run.name={_text(path.stem)}", *placing])).run
+
+    def _changed(self, config: dict[str, Any] | None, overrides: Sequence[str]) -> dict[str, Any]:
+        stored = Composed(config or trees.with_defaults({}), {})
+        return self._composer.change(stored, self._composer.parse(overrides)).config
+
+    def compose(self, pipeline: Path) -> dict[str, WantedStage]:
+        """Each after its parents."""
+        own = {name: [*words, *self._typed[name]] for name, words in self._lines.items()}
+        plain = self._route_to_training(own, pipeline)
+        found: dict[str, WantedStage] = {}
+        for name in pipeline_file.order({name: [*own[name], *plain.get(name, [])] for name in own}):
+            kind, *words = self._lines[name]
+            each = WantedStage(Stage(name, kind, words), pipeline / name)
+            with pipeline_file.naming(name):
+                if kind == "train":
+                    self._compose_runs(each, plain[name])
+                else:
+                    self._compose_program(each, found)
+                each.stage.parents = [n for n in pipeline_file.references(each.stage.words) if n != name]
+                for parent in each.stage.parents:
+                    if parent not in found:
+                        raise InputError(
+                            f"an override names {parent}, which is no earlier stage. Correct it."
+                        )
+                    each.ancestors |= {**found[parent].ancestors, parent: found[parent]}
+            found[name] = each
+        taken = {word for each in found.values() for word in each.stage.words}
+        if unused := [word for word in self._plain if word not in taken]:
+            raise InputError(f"No stage has {_key(unused[0])}. Check the key, or write STAGE:{unused[0]}.")
+        return found
+
+    def _route_to_training(self, own: Mapping[str, list[str]], pipeline: Path) -> dict[str, list[str]]:
+        """A key that no stage has goes to all of these, which take it as new or say what is wrong with it."""
+        configs = {}
+        for name in [name for name, words in own.items() if words[0] == "train" and self._plain]:
+            with pipeline_file.naming(name):
+                flags = self._parse("train", _filled(self._lines[name][1:], pipeline))
+                reader = flags.composer.reader
+                chosen = [
+                    word for word in self._plain if flags.composer.is_for_hydra(reader.parse(word, True))
+                ]
+                axes = reader.axes([*flags.overrides, *_filled([*chosen, *self._typed[name]], pipeline)])
+                configs[name] = flags.composer.unresolved(list(map(reader.first_choice, axes)))
+        chosen_for_scoring = {_key(word) for words in own.values() if words[0] in _SCORING for word in words}
+        routed: dict[str, list[str]] = {name: [] for name in own}
+        for word in self._plain:
+            takers = [name for name in configs if _has(configs[name], _key(word))]
+            for name in takers if takers or _section(word) in chosen_for_scoring else configs:
+                routed[name].append(word)
+        return routed
+
+    def _compose_runs(self, each: WantedStage, plain: list[str]) -> None:
+        stage = each.stage
+        stage.words += [*plain, *self._typed[stage.name]]
+        flags = each.flags = self._parse("train", _filled(stage.words, each.folder.parent))
+        if placed := [word for word in flags.overrides if _key(word) in _PLACING]:
+            raise InputError(
+                f"its folder is in the pipeline's. Give {placed[0]} to `onward pipeline` instead."
+            )
+        composer = flags.composer
+        overrides = [*flags.overrides, f"run.dir={_text(each.folder)}"]
+        hydra, is_sweep = wanted.read_hydra(composer, overrides, flags.multirun)
+        if is_sweep and (hydra.callbacks or not wanted.is_grid(hydra)):
+            raise InputError("Hydra's sweepers and callbacks need a process that waits. Use search.trials.")
+        if is_sweep:
+            each.runs = wanted.sweep(composer, [*wanted.listed_overrides(hydra), *overrides])
+        else:
+            each.runs = wanted.train(composer.compose(composer.parse(overrides)))
+        each.planned = plan(replace(each.runs, folder=None), {})
+        each.config = each.planned.runs[0].composed.config
+
+    def _compose_program(self, each: WantedStage, earlier: Mapping[str, WantedStage]) -> None:
+        stage = each.stage
+        pipeline = each.folder.parent
+        typed = self._typed[stage.name]
+        self._composer.parse(typed)
+        if stage.kind == "run":  # all that follows the program's name is the program's
+            start = next((n for n, word in enumerate(stage.words) if not _is_for_launcher(word)), None)
+            if start is None:
+                raise InputError("it names no program. Write one after `run`, as in `run python score.py`.")
+            words = stage.words[start:]
+            resources = stage.words[:start]
+        else:
+            words = [word for word in stage.words if not _is_for_launcher(word)]
+            resources = list(filter(_is_for_launcher, stage.words))
+        lone = () if stage.kind == "predict" else _RANKS  # the others do not divide their work
+        resources += [word for word in self._plain if _is_for_launcher(word) and _key(word) not in lone]
+        resources += filter(_is_for_launcher, typed)
+        if several := [word for word in resources if _key(word) in lone and not word.endswith("=1")]:
+            raise InputError(f"`{stage.kind}` is one process. Leave out {several[0]}.")
+        typed = [word for word in typed if not _is_for_launcher(word)]
+        if stage.kind in _SCORING:
+            words = self._compose_scoring(each, words, typed, earlier)
+        elif typed:
+            raise InputError(f"it has no {_key(typed[0])}, but only launcher keys. Change its line instead.")
+        if stage.kind == "run":
+            stage.words = [*resources, *words]
+            stage.arguments = [pipeline_file.with_folders(word, pipeline) for word in words]
+        else:
+            stage.words = [*words, *resources]
+            stage.arguments = _filled(words, pipeline)
+            each.flags = self._parse(stage.kind, stage.arguments)
+        section = self._changed(None, _filled(resources, pipeline))["launcher"]
+        section |= {key.removeprefix("launcher."): 1 for key in lone}
+        stage.config = {"launcher": section, "device": (each.config or {}).get("device", "auto")}
+        stage.workdir = os.getcwd()
+
+    def _compose_scoring(
+        self, each: WantedStage, words: list[str], typed: list[str], earlier: Mapping[str, WantedStage]
+    ) -> list[str]:
+        """Returns its words with the overrides. What it inherits from a stage has reached it through that."""
+        pipeline = each.folder.parent
+        flags = self._parse(each.stage.kind, _filled([*words, *typed], pipeline))
+        own = keys_of(flags.overrides)
+        plain = [word for word in self._plain if _section(word) not in ("launcher", "experiment")]
+        path = Run(flags.run).path
+        base = None  # if a program is to make the run
+        if source := next((n for n in earlier.values() if path.is_relative_to(n.folder)), None):
+            base = source.config if source.runs else None
+            plain = [word for word in plain if any(f"{_key(word)}.".startswith(f"{key}.") for key in own)]
+        elif path.exists():
+            trained = CheckpointSource.open(flags.run, flags.checkpoint)
+            trained.require_buildable()
+            base = trained.checkpoint.config()
+        chosen = [word for word in [*words, *plain, *typed] if "=" in word and _key(word) in options.GROUPS]
+        fresh = self._composer.base(self._composer.parse(chosen)).job
+        present = {**(base or {}), **{_key(word): fresh.get(_key(word)) for word in chosen}}
+        words = [*words, *(word for word in plain if _has(present, _key(word))), *typed]
+        overrides = self._parse(each.stage.kind, _filled(words, pipeline)).overrides
+        config = self._changed(
+            base, [word for word in overrides if base or _section(word) not in OBJECT_KEYS]
+        )
+        checks.settings_of(config)
+        each.config = config if base else None
+        return words
+
+
+def _has(config: Mapping[str, Any], key: str) -> bool:
+    """Whether the key is set, or is an argument that its `_target_` takes."""
+    node: Any = config
+    for name in key.split(".") if "." in key and trees.section(key) in _OPEN_SECTIONS else ():
+        if not isinstance(node, Mapping):
+            return node is not None
+        if name not in node:
+            target = node.get("_target_")
+            return target is not None and name in targets.inherited_parameters(
+                targets.locate(target, trees.section(key))
+            )
+        node = node[name]
+    return True
+
+
+def _key(word: str) -> str:
+    return keys_of([word])[0]
+
+
+def _section(word: str) -> str:
+    return trees.section(_key(word))
+
+
+def _is_for_launcher(word: str) -> bool:
+    return ("=" in word or word.startswith("~")) and _section(word) == "launcher"
+
+
+def _filled(words: Sequence[str], pipeline: Path) -> list[str]:
+    return [pipeline_file.with_quoted_folders(word, pipeline) for word in words]
+
+
+def _text(value: object) -> str:
+    return resolvers.quoted(trees.escape(str(value)))
