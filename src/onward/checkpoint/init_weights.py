@@ -21,6 +21,7 @@ from onward.config.schema import InitSettings
 from onward.errors import InputError
 from onward.model import structure
 from onward.run.checkpoints import Checkpoint, DamagedError, frozen_file, is_checkpoint
+from onward.run.record import read_if_sound
 from onward.tokenizer_json import same_vocabulary
 
 log = logging.getLogger(__name__)
@@ -132,7 +133,8 @@ def _with_new_tokens(weights: Mapping[str, Any], model: Any) -> Mapping[str, Any
     return LazyWeights(dict.fromkeys([*origins, *fresh]), read)
 
 
-def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> None:
+def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> dict[str, Any] | None:
+    """Returns the record's `started_from`, if the weights are a run's."""
     path = str(init.path)
     with open_source(path, init.checkpoint, structure.weights(model)) as source:
         both = [each for each in (source.tokenizer, tokenizer) if each]
@@ -158,3 +160,8 @@ def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> N
             f"init.path={path} {cause}, so some weights were not loaded ({problems}).", extra={"kept": True}
         )
     log.info(f"Loaded {len(report.loaded)} tensors from {source.found or path}.")
+    if source.found is None or source.found.run is None:
+        return None
+    folder = source.found.run.path
+    origin = read_if_sound(folder / "run.json")
+    return {"id": origin.id, "step": source.found.checkpoint.step, "dir": str(folder)} if origin else None

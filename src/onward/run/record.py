@@ -136,6 +136,7 @@ class Record:
     sweep: dict[str, str] | None = None  # id, name
     trial: Trial | None = None
     forked_from: dict[str, Any] | None = None  # id, step
+    started_from: dict[str, Any] | None = None  # id, step and dir of the run that `init.path` led to
     mlflow_uri: str | None = None  # the default at launch, used while `mlflow.uri` is null
     mlflow_run_id: str | None = None
     # The config's `${key}` references, so that an override on resume reaches the keys that follow it.

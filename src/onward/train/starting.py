@@ -40,8 +40,9 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     summary.describe_model(model, run, engine.device, engine.mesh.ranks.size, type(engine.strategy).__name__)
     summary.describe_length(progress, engine.loader.epoch_length, settings, given)
     summary.describe_repeats(engine.data.train, progress, engine.loader.epoch_length, settings)
+    origin = None
     if engine.checkpoint is None:
-        _initialise(engine, tokenizer)
+        origin = _initialise(engine, tokenizer)
     else:
         _resume(engine)
         if (scores := attempt.inherited_scores()) is not None:
@@ -51,7 +52,7 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     _check(engine, attempt)
     loop = build_loop(engine, attempt)
 
-    note_progress = partial(_note_progress, engine)
+    note_progress = partial(_note_progress, engine, origin)
     collect_save = engine.checkpointer.collect_after_failure
     attempt.begin(progress.state, note_progress, collect_save, engine.strategy.rounds_weights)
     engine.recorder.journal = attempt.journal
@@ -83,7 +84,9 @@ def require_same_data(engine: Engine) -> None:
         engine.checkpointer.require_same_data()
 
 
-def _note_progress(engine: Engine, record: Record) -> None:
+def _note_progress(engine: Engine, origin: dict[str, Any] | None, record: Record) -> None:
+    if engine.checkpoint is None:
+        record.started_from = origin
     total = engine.progress.updates(engine.progress.duration)
     record.total_steps = int(total) if total < float("inf") else None
     record.best = engine.best.best()
@@ -92,12 +95,14 @@ def _note_progress(engine: Engine, record: Record) -> None:
     record.events = dict(engine.events.counts)
 
 
-def _initialise(engine: Engine, tokenizer: str | None) -> None:
+def _initialise(engine: Engine, tokenizer: str | None) -> dict[str, Any] | None:
+    origin = None
     if engine.settings.init.path is not None:
-        init_weights.initialise(engine.runner.model, engine.settings.init, tokenizer)
+        origin = init_weights.initialise(engine.runner.model, engine.settings.init, tokenizer)
     if engine.runner.placed.was_meta:
         check_filled(engine.runner.model)
     _before_fit(engine, skip=())
+    return origin
 
 
 def _resume(engine: Engine) -> None:
