@@ -1,4 +1,6 @@
-from support import curves
+import pytest
+
+from support import curves, record
 
 SPLIT = """
 import torch
@@ -31,3 +33,12 @@ def test_any_data_seed_is_accepted_for_data_that_it_does_not_split(project):
     project.train("parent", "duration=1")
     project.train("child", "duration=1", "init.path=parent", "data_seed=1")
     assert curves("child")["val/loss"].keys() == {1}
+
+
+@pytest.mark.slow
+def test_the_record_keeps_which_run_of_a_sweep_gave_the_first_weights(project):
+    project.train("sweep", "-m", "lr=0.01,0", "duration=2")
+    project.train("child", "duration=1", "init.path=sweep")
+    project.onward("resume", "child", "duration=2")
+    winner = min(project.path.glob("sweep/run_*"), key=lambda run: record(run)["best"]["value"])
+    assert record("child")["started_from"] == {"id": record(winner)["id"], "step": 2, "dir": str(winner)}

@@ -78,8 +78,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     status.add_argument("--json", action="store_true", help="print JSON")
     status.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
     status.add_argument("--groups", action="store_true", help="a row for each setting, over its repeats")
+    status.add_argument("--stages", action="store_true", help="a row for each stage of a pipeline")
     command("stop", "save and stop; resume later", "path")
-    command("logs", "print a run's log", "run").add_argument(
+    command("logs", "print the log of a run, a stage or a pipeline", "run").add_argument(
         "-f", "--follow", action="store_true", help="keep printing until the run ends"
     )
     sync = command("sync", "bring MLflow, or another tracker, up to date from run directories", "path?")

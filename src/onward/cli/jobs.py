@@ -8,12 +8,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from onward import capture
+from onward.cli import stages
 from onward.errors import InputError
 from onward.launch import pipelines
 from onward.launch.progress import Tail
 from onward.run import lifecycle, status
 from onward.run.directory import Run, find_runs
-from onward.run.pipeline import AT_WORK, Pipeline, Stage
+from onward.run.pipeline import AT_WORK, Pipeline, Stage, StageFolder
 from onward.run.record import LaunchOwner
 
 log = logging.getLogger(__name__)
@@ -118,28 +119,64 @@ def _withdraw(runs: list[Run], queue: status.Queue) -> list[Run]:
 
 
 def _withdraw_programs(
-    stages: list[tuple[Pipeline, Stage]], queue: status.Queue
+    programs: list[tuple[Pipeline, Stage]], queue: status.Queue
 ) -> list[tuple[Pipeline, Stage]]:
     """As `_withdraw`. One that is running sees its stop request, and ends."""
-    states = [pipeline.state(stage, queue) for pipeline, stage in stages]
-    pending = (each for each, state in zip(stages, states, strict=True) if state == "queued")
+    states = [pipeline.state(stage, queue) for pipeline, stage in programs]
+    pending = (each for each, state in zip(programs, states, strict=True) if state == "queued")
     queue.cancel({pipeline.folder(stage): stage.ticket for pipeline, stage in pending if stage.ticket})
-    return [each for each, state in zip(stages, states, strict=True) if state in AT_WORK]
+    return [each for each, state in zip(programs, states, strict=True) if state in AT_WORK]
 
 
 def logs(arguments: Namespace) -> int:
     """Rank 0's log, and whatever the other logs and the raw output add to it."""
+    path = Run(arguments.run).path
+    around = Pipeline.around(path)
+    # A run that is under way is followed by itself.
+    if Pipeline(path).exists() or (around and not (Run(path).exists() and around[1].launched)):
+        return _logs_in(around[0] if around else Pipeline(path), path, follow=arguments.follow)
     target = Run.open(arguments.run)
     reader = _Reader(target)
     if arguments.follow:
         _follow(target, reader)
-    reader.show(last=True)
-    record = target.read()
-    cause = record.cause() if record.status in ("failed", "running") else ""  # a lost run may have one
-    if cause and not any(cause in line for line in reader.seen):
-        log.info(str(record.attempts[-1].error).rstrip())
-    elif not reader.seen:
+    reader.finish()
+    if not reader.seen:
         log.info(f"{target} has no log yet. It is {status.read(target)}.")
+    return 0
+
+
+def _logs_in(pipeline: Pipeline, path: Path, *, follow: bool) -> int:
+    """Those of each run and program at or below `path`, in the order of the stages."""
+    queue = status.Queue()
+    own = {
+        name: stage
+        for name, stage in pipeline.read().stages.items()
+        if path == pipeline.path or path.is_relative_to(pipeline.path / name)
+    }
+    folders = [each for stage in own.values() for each in pipeline.runs(stage) or [pipeline.folder(stage)]]
+    speaker: list[Run] = []
+    chosen = [each for each in folders if each.path.is_relative_to(path)]
+    readers = [_Reader(each, speaker if len(chosen) > 1 else None) for each in chosen]
+    deadline = 0.0
+    while follow:
+        queue.refresh()
+        rows = stages.rows_of(pipeline, queue)
+        wanted = [row for row in rows if row.stage.name in own and row.state not in ("finished", "failed")]
+        if any(row.state in AT_WORK for row in rows):
+            deadline = time.monotonic() + status.SILENCE_SECONDS
+        # Between two stages, and at a rung, nothing is at work until the job that has ended hands over.
+        live = [row for row in rows if row.is_ready or row.state in (*AT_WORK, "paused")]
+        is_stopped = all(row.folder.stop_request.exists() and row.state not in AT_WORK for row in live)
+        if not wanted or is_stopped or time.monotonic() > deadline:
+            break
+        for reader in readers:
+            reader.show()
+        time.sleep(_POLL_SECONDS * (1 + len(readers) / 10))
+    for reader in readers:
+        reader.finish()
+    if not any(reader.seen for reader in readers):
+        states = (row.state for row in stages.rows_of(pipeline, queue) if row.stage.name in own)
+        log.info(f"{Run(path)} has no log yet. It is {next(states, 'empty')}.")
     return 0
 
 
@@ -164,10 +201,12 @@ def _follow(run: Run, reader: "_Reader") -> None:
 class _Reader:
     """Owns how far each of a run's logs has been read, and the lines that have been shown."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, speaker: list[Run] | None = None) -> None:
+        """Readers that take turns share `speaker`, which holds the run whose lines were shown last."""
         self._run = run
+        self._speaker = speaker
         self._tails: dict[Path, Tail] = {}
-        self._current = run.log_file()
+        self._current = None if isinstance(run, StageFolder) else run.log_file()
         self._held: dict[Path, list[str]] = {}
         self.seen: dict[str, Path] = {}  # each line, with the file that had it first
 
@@ -189,6 +228,22 @@ class _Reader:
                 if self.seen.setdefault(_STAMP.sub("", line), path) == path or path == main
             ]
             if any(line.strip() for line in new):
-                heading = [] if path == self._current else [f"==> {path.name} <=="]
+                self._say(new if self._current in (None, path) else [f"==> {path.name} <==", *new])
                 self._current = path
-                log.info("\n".join([*heading, *new]))
+
+    def finish(self) -> None:
+        """Show the rest, and the cause of a failure that no log has."""
+        self.show(last=True)
+        if isinstance(self._run, StageFolder):
+            return
+        record = self._run.read()
+        cause = record.cause() if record.status in ("failed", "running") else ""  # a lost run may have one
+        if cause and not any(cause in line for line in self.seen):
+            self.seen[cause] = self._run.path
+            self._say([str(record.attempts[-1].error).rstrip()])
+
+    def _say(self, lines: list[str]) -> None:
+        if self._speaker is not None and self._speaker != [self._run]:
+            self._speaker[:] = [self._run]
+            lines = [f"==> {self._run} <==", *lines]
+        log.info("\n".join(lines))

@@ -4,13 +4,16 @@ import logging
 import shlex
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from onward.errors import InputError, abridge
 from onward.launch import outcomes
 from onward.run import disk, oom, status
 from onward.run.directory import Run
+from onward.run.pipeline import Pipeline, Stage
 from onward.run.record import Record, Status
 from onward.run.status import Queue
 from onward.search import ranking, rungs
@@ -27,10 +30,15 @@ class Row(ranking.Entry):
 
     status: Status
     queue: Queue
+    stage: Stage | None = None
+
+    @property
+    def waits_for_stage(self) -> bool:
+        return self.status == "paused" and self.stage is not None and not self.stage.launched
 
     @property
     def word(self) -> str:
-        return ranking.word(self.record, self.status)
+        return "waiting" if self.waits_for_stage else ranking.word(self.record, self.status)
 
     @property
     def job(self) -> str | None:
@@ -88,6 +96,7 @@ class Folder:
     spec: SweepSpec
     groups: list[ranking.Group]
     rows: list[Row]
+    path: Path  # the sweep's, unless this is a pipeline's stage of one run
 
     def describe_search(self) -> list[str]:
         """A line for each rung, or one for a sweeper that has not finished."""
@@ -96,7 +105,7 @@ class Folder:
                 f"This search is not complete: {self.spec.sweeper} was interrupted, and only its own process "
                 "chooses more runs. Start it again, or use search.trials, which needs no such process."
             ]
-        if not self.spec.rungs:
+        if not self.spec.rungs or self.rows[0].waits_for_stage:
             return []
         rows = self.rows if len(self.rows) > 1 else folders(self.sweep.runs())[0].rows
         words = {row.run.path.name: row.word for row in rows}
@@ -130,8 +139,10 @@ def _describe_rung(span: str, rung: rungs.Rung, words: dict[str, str]) -> str:
     return f"Rung {span}: {'; '.join(parts) or 'not reached yet'}."
 
 
-def folders(runs: list[Run]) -> list[Folder]:
+def folders(runs: list[Run], queue: Queue | None = None) -> list[Folder]:
+    """A pipeline's stages are never ranked against each other."""
     records: dict[Path, dict[str, Record]] = defaultdict(dict)
+    is_pipeline = cache(lambda path: Pipeline(path).exists())
     problems = []
     for run in runs:
         try:
@@ -139,20 +150,23 @@ def folders(runs: list[Run]) -> list[Folder]:
         except InputError as error:
             problems.append(error)
         else:
-            records[run.path.parent][run.path.name] = record
+            records[run.path if is_pipeline(run.path.parent) else run.path.parent][run.path.name] = record
     if problems and not records:
         raise problems[0]
     for problem in problems:
         log.warning(problem)
-    queue = Queue()
+    queue = queue or Queue()
     found = []
     for path, own in records.items():
-        sweep = Sweep(path)
+        sweep = Sweep(path.parent if is_pipeline(path.parent) and Run(path).exists() else path)
+        stage = None
+        with suppress(InputError):  # a damaged pipeline.json, which the pipeline's own table reports
+            stage = Pipeline(path.parent).read().stages.get(path.name) if is_pipeline(path.parent) else None
         groups = ranking.rank(sweep, own)
         entries = ranking.entries_of(groups)
         rows = [
-            Row(**vars(each), status=status.read(each.run, each.record, queue), queue=queue)
+            Row(**vars(each), status=status.read(each.run, each.record, queue), queue=queue, stage=stage)
             for each in entries
         ]
-        found.append(Folder(sweep, sweep.spec(), groups, rows))
+        found.append(Folder(sweep, sweep.spec(), groups, rows, path))
     return found

@@ -12,11 +12,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onward.cli import listing, tables
+from onward.cli import listing, stages, tables
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
 from onward.run import events, files
-from onward.run.directory import Run, default_root, find_runs
+from onward.run.directory import Run, default_root, find_runs, walk
+from onward.run.pipeline import Pipeline
+from onward.run.status import Queue
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
@@ -27,24 +29,58 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 def status(arguments: Namespace) -> int:
     path = Path(arguments.path or default_root()).expanduser()
-    runs = find_runs(path)
+    found = walk(path)
+    runs = [each for each in found if isinstance(each, Run)]
     if arguments.path and not runs and not path.is_dir():
         raise InputError(f"{path} is not a folder. Name a run, a sweep or a folder of them.")
     if arguments.json and arguments.csv:
         raise InputError("--json and --csv are two forms of one table. Choose one.")
-    folders = listing.folders(runs)
+    if arguments.stages and arguments.groups:
+        raise InputError("--stages and --groups are two different tables. Choose one.")
+    queue = Queue()
+    pipelines = stages.at(path, [each for each in found if isinstance(each, Path)], queue)
+    folders = [] if arguments.stages else listing.folders(runs, queue)
     rows = [row for folder in folders for row in folder.rows]
-    if arguments.json:
-        print(files.to_json(_groups(folders) if arguments.groups else list(map(_as_json, rows))), end="")
+    staged = [each.as_json() for pipeline in pipelines for each in pipeline]
+    if arguments.json and arguments.stages:
+        print(files.to_json(staged), end="")
+    elif arguments.json:
+        waits = {each["dir"]: each["waits_for"] for each in staged}
+        listed = [_as_json(row, waits.get(str(each.path), [])) for each in folders for row in each.rows]
+        print(files.to_json(_groups(folders) if arguments.groups else listed), end="")
     elif arguments.csv and arguments.groups:
         _write_csv([{**each.pop("settings"), **each} for each in _groups(folders)])
     elif arguments.csv:
-        _write_csv(list(map(_as_cells, rows)))
-    elif runs:
-        log.info("\n\n".join(tables.render(each, only_groups=arguments.groups) for each in folders))
+        _write_csv(staged if arguments.stages else list(map(_as_cells, rows)))
+    elif folders or pipelines:
+        log.info(_render(pipelines, folders, only_groups=arguments.groups))
+    elif arguments.stages:
+        log.info(f"There are no pipelines below {path}. `onward pipeline` starts one.")
     else:
         log.info(f"There are no runs below {path}. `onward train` starts one.")
     return 0
+
+
+def _render(pipelines: list[list[stages.Row]], folders: list[Folder], *, only_groups: bool = False) -> str:
+    """A pipeline's table stands for the runs of its stages that wait, and follows those of the others."""
+    left = {each.path: each for each in folders}
+    parts = []
+    for rows in pipelines:
+        own = [left.pop(row.folder.path) for row in rows if row.folder.path in left]
+        shown = [each for each in own if len(rows) == 1 or not each.rows[0].waits_for_stage]
+        parts += [*(tables.render(each, only_groups=only_groups) for each in shown), stages.render(rows)]
+    return "\n\n".join([*(tables.render(each, only_groups=only_groups) for each in left.values()), *parts])
+
+
+def show_pipeline(pipeline: Pipeline) -> None:
+    """Print how a pipeline stands after a launch, with the results so far."""
+    queue = Queue()
+    rows = stages.at(pipeline.path, [pipeline.path], queue)
+    runs = find_runs(pipeline.path)
+    log.info(_render(rows, listing.folders(runs, queue)))
+    if runs:
+        mirror.advise(runs, Run(pipeline.path))
+        log.info(f"See the curves with: {mirror.hint(Run(pipeline.path))}")
 
 
 def show_sweep(path: Path | None) -> None:
@@ -67,7 +103,8 @@ def show_sweep(path: Path | None) -> None:
 def _groups(folders: list[Folder]) -> list[dict[str, Any]]:
     return [
         {
-            **({"dir": str(folder.sweep.path)} if len(folders) > 1 else {}),
+            **({"dir": str(folder.path)} if len(folders) > 1 else {}),
+            **_stage(folder.rows[0]),
             "settings": group.settings,
             "runs": len(group.scores),
             "mean": group.mean,
@@ -79,10 +116,15 @@ def _groups(folders: list[Folder]) -> list[dict[str, Any]]:
     ]
 
 
+def _stage(row: Row) -> dict[str, str]:
+    return {"stage": row.stage.name} if row.stage else {}
+
+
 def _as_cells(row: Row) -> dict[str, Any]:
     return {
+        **_stage(row),
         "run": row.run.path.name,
-        "status": row.status,
+        "status": "waiting" if row.waits_for_stage else row.status,
         "step": row.record.step,
         "total_steps": row.record.total_steps,
         "metric": (row.record.best or {}).get("metric"),
@@ -97,11 +139,13 @@ def _as_cells(row: Row) -> dict[str, Any]:
     }
 
 
-def _as_json(row: Row) -> dict[str, Any]:
+def _as_json(row: Row, waits_for: list[str]) -> dict[str, Any]:
     record = row.record
     return {
         "dir": str(row.run.path),
-        "status": row.status,
+        "stage": row.stage and row.stage.name,
+        "status": "waiting" if row.waits_for_stage else row.status,
+        "waits_for": waits_for,
         "step": record.step,
         "total_steps": record.total_steps,
         "checkpoint_step": record.checkpoint_step,

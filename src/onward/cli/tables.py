@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
 from onward.run import events
+from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search import ranking, varying
 from onward.search.ranking import Group
@@ -23,7 +24,7 @@ Column = tuple[str, list[str]]
 def render(folder: Folder, *, only_groups: bool = False) -> str:
     rows = folder.rows
     counts = ", ".join(f"{count} {word}" for word, count in Counter(row.word for row in rows).items())
-    lines = [f"{folder.sweep}: {counts}"]
+    lines = [f"{Run(folder.path)}: {counts}"]
     groups = folder.groups
     has_repeats = any(map(folder.spec.is_repeated, rows[0].varying)) and len(groups) < len(rows)
     if only_groups:
@@ -62,7 +63,7 @@ def _warnings(rows: list[Row]) -> list[str]:
 def _group_table(groups: list[Group]) -> list[str]:
     metrics = (each.record.best["metric"] for each in ranking.entries_of(groups) if each.record.best)
     keys = list(groups[0].settings)[:_MOST_KEYS]
-    return _aligned(
+    return aligned(
         [
             *((key, [varying.text(group.settings[key]) for group in groups]) for key in keys),
             (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
@@ -90,9 +91,9 @@ def _run_table(rows: list[Row]) -> list[str]:
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]
     times = [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in PHASES]
-    lines = _aligned(columns + times)
+    lines = aligned(columns + times)
     if sys.stdout.isatty() and max(map(len, lines)) > shutil.get_terminal_size().columns:
-        lines = [*_aligned(columns), "", *_aligned(columns[:1] + times)]
+        lines = [*aligned(columns), "", *aligned(columns[:1] + times)]
     return [*lines, f"Also varying: {abridge(keys[_MOST_KEYS:])}."] if keys[_MOST_KEYS:] else lines
 
 
@@ -107,7 +108,7 @@ def _score(value: float | None) -> str:
     return "" if value is None else f"{value:.5g}"
 
 
-def _aligned(columns: list[Column]) -> list[str]:
+def aligned(columns: list[Column]) -> list[str]:
     padded: list[list[str]] = []
     for title, cells in columns:
         texts = [printable(text).replace("\n", "\\n") for text in (title, *cells)]

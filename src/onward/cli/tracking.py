@@ -37,7 +37,7 @@ def sync(arguments: Namespace) -> int:
 
 def _runs_below(path: str | None) -> list[Run]:
     folder = default_root() if path is None else path
-    if runs := find_runs(folder):
+    if runs := find_runs(folder, replaced=True):
         return runs
     raise InputError(f"There are no runs in {folder}. Name a run, a sweep or a folder of them.")
 

@@ -253,8 +253,16 @@ def default_root() -> Path:
     return Path(os.environ.get("ONWARD_RUNS") or "runs").expanduser()
 
 
-def find_runs(path: str | os.PathLike[str]) -> list[Run]:
-    """Every run at or below `path`, with run_9 before run_10."""
+def find_runs(path: str | os.PathLike[str], *, replaced: bool = False) -> list[Run]:
+    """Every run at or below `path`, with run_9 before run_10, and a pipeline's in the order of its stages.
+
+    With `replaced`, also those in the old folders that a pipeline keeps beside its changed stages.
+    """
+    return [each for each in walk(path, replaced=replaced) if isinstance(each, Run)]
+
+
+def walk(path: str | os.PathLike[str], *, replaced: bool = False) -> list[Run | Path]:
+    """The same, and ahead of a pipeline's runs its folder."""
     folder = Path(os.path.expanduser(path))
     try:
         # Not `os.walk`, which passes over a folder in silence when the disk falters.
@@ -267,10 +275,22 @@ def find_runs(path: str | os.PathLike[str]) -> list[Run]:
         return [Run(folder)]
     if {"config.yaml", "checkpoints"} <= names and _has_trained(folder):
         return [Run(folder)]
-    skipped = _NOT_SEARCHED | {"code"} if "sweep.json" in names else _NOT_SEARCHED
+    is_pipeline = {"pipeline.json", ".record.lock"} <= names
+    skipped = _NOT_SEARCHED | {"code"} if is_pipeline or "sweep.json" in names else _NOT_SEARCHED
     searched = [name for name in subfolders if name not in skipped and not name.startswith(".")]
     searched.sort(key=lambda name: (name.rstrip("0123456789"), len(name), name))
-    return [run for name in searched for run in find_runs(folder / name)]
+    if is_pipeline:
+        stages = _stage_names(folder, searched)
+        searched = [*stages, *(name for name in searched if replaced and name not in stages)]
+    below = [each for name in searched for each in walk(folder / name, replaced=replaced)]
+    return [folder, *below] if is_pipeline else below
+
+
+def _stage_names(pipeline: Path, subfolders: list[str]) -> list[str]:
+    try:
+        return list(json.loads(disk.read_bytes(pipeline / "pipeline.json"))["stages"])
+    except DAMAGE:  # which whoever reads the whole record reports
+        return [name for name in subfolders if ".old_" not in name]
 
 
 def _listed(folder: Path) -> tuple[set[str], list[str]]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from onward.errors import InputError, RunError
 from onward.run import status
-from onward.run.directory import Run
+from onward.run.directory import Run, find_runs
+from onward.run.pipeline import Pipeline
 from onward.search.sweep import Sweep
 from onward.tracking import bookkeeping
 from onward.tracking.copier import Activity, Copier, despite_disk, explain
@@ -107,6 +108,8 @@ class Sync:
 def _stamp(run: Run, queue: status.Queue) -> object:
     """Differs whenever there may be something new to mirror."""
     paths = [run.path / "run.json", run.path / "config.yaml", run.journal, run.log_file()]
+    if around := Pipeline.around(run.path):  # its programs have no mirror
+        paths += [around[0].file, *sorted(around[0].path.glob("*/exit_code"))]
     stats = [path.stat() for path in paths if path.exists()]
     return status.read(run, queue=queue), [(stat.st_mtime_ns, stat.st_size) for stat in stats]
 
@@ -114,8 +117,10 @@ def _stamp(run: Run, queue: status.Queue) -> object:
 def left_behind(path: Path) -> list[Run]:
     """The run at `path`, or those of a sweep that were pruned, which happens while no mirror follows them.
 
-    Any one run brings the sweep's own page up to date.
+    Any one run brings the page of its sweep or pipeline up to date.
     """
+    if Pipeline(path).exists():
+        return find_runs(path)[:1]
     if Run(path).exists():
         return [Run(path)]
     records = Sweep(path).records()

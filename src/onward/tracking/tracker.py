@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from onward.config import secrets, trees
 from onward.run.directory import Run
+from onward.run.pipeline import Pipeline
 from onward.run.record import Record
 
 
@@ -51,6 +53,17 @@ class TrackedRun:
     def sweep(self) -> str | None:
         """The name of its sweep, as in `gpt/sweep_0`."""
         return self.record.sweep["name"] if self.record.sweep else None
+
+    @property
+    def folder(self) -> Path:
+        """Its sweep's, or else its own."""
+        return self.path.parent if self.sweep else self.path
+
+    @cached_property
+    def pipeline(self) -> Pipeline | None:
+        """The one that `folder` is a stage of, or was until a change replaced it."""
+        around = Pipeline(self.folder.parent)
+        return around if around.exists() else None
 
     @property
     def name(self) -> str:

@@ -1,9 +1,10 @@
 """What MLflow is told about a run besides its points: its experiment, name, params and tags."""
 
+import re
 import shlex
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onward.config import direction, fields
 from onward.config.launcher import LauncherSettings
@@ -15,6 +16,9 @@ from onward.search.sweep import Sweep
 from onward.tracking.mlflow import names, uris
 from onward.tracking.mlflow.names import as_text
 from onward.tracking.tracker import TrackedRun
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run as MlflowRun
 
 # Tags that a later attempt may make untrue.
 PASSING_TAGS = ("onward.error", "onward.warning", "onward.events")
@@ -36,6 +40,8 @@ def experiments(run: TrackedRun, user: str | None) -> list[str]:
         return [names.value(chosen, 240)]
     # The runs of a sweep may differ in name, and nest only within one experiment.
     default = (run.sweep or "").rpartition("/")[0] or run.record.name
+    if run.pipeline:
+        default = run.pipeline.read().name
     return [names.value(name, 240) for name in (default, f"{default} ({user or owner(run.path)})")]
 
 
@@ -77,8 +83,12 @@ def _swept(folder: Path, version: int) -> tuple[list[str], varying.Table]:
     return keys, varying.axes_of(folder).options
 
 
-def note(run: TrackedRun) -> str:
-    """What a person wants to know first, in Markdown."""
+def link(text: str, target: "MlflowRun") -> str:
+    return f"[{as_text(text)}](#/experiments/{target.info.experiment_id}/runs/{target.info.run_id})"
+
+
+def note(run: TrackedRun, source: "MlflowRun | None" = None) -> str:
+    """What a person wants to know first, in Markdown. `source` is the run that it started from."""
     record = run.record
     status = run.status
     cause = run.conceal(record.cause() or "see the log")[:1000]
@@ -94,6 +104,9 @@ def note(run: TrackedRun) -> str:
     if record.best and status != "running":
         best = record.best
         lines.append(f"Best {as_text(best['metric'])}: {float(best['value']):.5g}, at step {best['step']}.")
+    if source and (origin := record.started_from or record.forked_from):
+        name = re.sub(r"^\[\w+\] ", "", source.info.run_name)  # less its status, which may change
+        lines.append(f"Started from step {origin['step']} of {link(name, source)}.")
     return "\n\n".join(
         [*lines, *(f"**Warning:** {as_text(run.conceal(each))}" for each in record.all_warnings())]
     )

@@ -10,6 +10,9 @@ from onward.tracking.bookkeeping import digest
 # Tags of a sweep's runs, by which the list of runs is sorted.
 RANK = "onward.rank"
 MEAN = "onward.mean"
+# Those of a pipeline's current runs: its id, and the places of the stage and of the run in it.
+PIPELINE = "onward.pipeline"
+ORDER = "onward.order"
 
 _LONGEST_KEY = 250
 _LONGEST_VALUE = 5000

@@ -124,6 +124,11 @@ class Store:
             pages.append(self.read(search, page_token=pages[-1].token))
         return [run for page in pages for run in page]
 
+    def active(self, experiment: str, tag: str, identity: str) -> MlflowRun | None:
+        """The oldest such run that is not deleted."""
+        found = self.search([experiment], tag, identity)
+        return next((each for each in found if each.info.lifecycle_stage == "active"), None)
+
     def create(self, experiment: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Tried once: after a failure the run may exist, so the caller must search for it again."""
         created = self.client.create_run(experiment, int(started * 1000), tags, names.value(name, 200))

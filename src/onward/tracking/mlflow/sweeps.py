@@ -22,26 +22,27 @@ from onward.tracking.mlflow.store import NOTE, STATUSES, Store
 from onward.tracking.tracker import Point, conceal
 
 PARENT = "mlflow.parentRunId"
-# A sweep has the first of these that any of its runs has.
-_PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "waiting", "finished")
+# A sweep or pipeline has the first of these that any of its parts has.
+PRECEDENCE = ("running", "queued", "failed", "lost", "paused", "waiting", "finished")
 _FIGURE = names.hidden("figure")
 _MOST_ROWS = 20
 _MOST_KEYS = 6
 _LONGEST_NOTE = 4800
 
 
-def parent(run: Run, record: Record, store: Store, experiment: str) -> str:
-    """The id of the sweep's MLflow run, made if need be."""
+def parent(
+    run: Run, record: Record, store: Store, experiment: str, started: float, tags: dict[str, str]
+) -> str:
+    """The id of the sweep's MLflow run, which is made with `tags` if need be."""
     assert record.sweep
     identity = record.sweep["id"]
     name = record.sweep["name"].rpartition("/")[2]
     with _sweep_lock(run):
-        for found in store.search([experiment], "onward.sweep", identity):
-            if found.info.lifecycle_stage == "active":
-                return str(found.info.run_id)
-        tags = {"onward.sweep": names.key(identity), "mlflow.source.name": "onward"}
+        if found := store.active(experiment, "onward.sweep", identity):
+            return str(found.info.run_id)
+        tags = {**tags, "onward.sweep": names.key(identity), "mlflow.source.name": "onward"}
         tags["mlflow.user"] = description.owner(run.path)
-        return str(store.create(experiment, name, record.created, tags).info.run_id)
+        return str(store.create(experiment, name, started, tags).info.run_id)
 
 
 def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) -> None:
@@ -65,7 +66,7 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
         statuses = {"finished" if each == "pruned" else each for each in statuses}
         if (spec := sweep.spec()).driver:
             statuses.add("paused" if spec.was_cut_short() else "running")
-        overall = next((each for each in _PRECEDENCE if each in statuses), "paused")
+        overall = next((each for each in PRECEDENCE if each in statuses), "paused")
         has_changed = (STATUSES[overall], overall) != (
             stored.info.status,
             stored.data.tags.get("onward.status"),
@@ -175,9 +176,13 @@ def _number(value: float | None, digits: int = 5) -> str:
 
 
 def _table(rows: list[list[str]], config: dict[str, Any], longest: int) -> str:
-    """As many rows as fit. MLflow gives a cell no margin."""
     texts = [conceal("\t".join(" ".join(cell.split()) for cell in row), config) for row in rows]
-    lines = ["| " + "&emsp; | ".join(map(as_text, text.split("\t"))) + " |" for text in texts]
+    return markdown([list(map(as_text, text.split("\t"))) for text in texts], longest)
+
+
+def markdown(rows: list[list[str]], longest: int = _LONGEST_NOTE) -> str:
+    """A table of as many rows as fit. MLflow gives a cell no margin."""
+    lines = ["| " + "&emsp; | ".join(row) + " |" for row in rows]
     lines.insert(1, "|:--" * len(rows[0]) + "|")
     ends = accumulate(len(line) + 1 for line in lines)
     return "\n".join(line for line, end in zip(lines, ends, strict=True) if end <= longest)
@@ -190,7 +195,7 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
             record = sibling.read()
             found = status.read(sibling, record, queue)
             yield ranking.word(record, found)
-            if found == _PRECEDENCE[0]:
+            if found == PRECEDENCE[0]:
                 return
 
 

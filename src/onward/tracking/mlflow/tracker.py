@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +13,10 @@ from mlflow.exceptions import MlflowException
 
 from onward.errors import InputError
 from onward.run.directory import Run
+from onward.search.sweep import Sweep
 from onward.tracking import bookkeeping
-from onward.tracking.copier import Cursor
-from onward.tracking.mlflow import description, models, names, sweeps, uris
+from onward.tracking.copier import Cursor, read_run
+from onward.tracking.mlflow import description, models, names, pipelines, sweeps, uris
 from onward.tracking.mlflow.artifacts import Artifacts
 from onward.tracking.mlflow.store import NAME, NOTE, STATUSES, Store, is_forbidden
 from onward.tracking.tracker import Copy, Point, TrackedRun
@@ -62,20 +64,23 @@ class MlflowTracker:
         *,
         own: bool,
     ) -> None:
-        """A sync gives `deferred`, for the sweep's page. It also has what is gone from the store sent again."""
+        """A sync gives `deferred`, for its parents' pages. It also has what is gone from the store sent again."""
         self._store = store
         self._packager = packager
         self._deferred = deferred
         self._own = own
         self._artifacts: Artifacts | None = None
-        self._told_sweep = ("", "")  # of which MLflow run, and which status
+        self._told_parents = ("", "")  # of which MLflow run, and which status
+        self._sources: dict[str, MlflowRun | None] = {}  # by the id of a run that this one started from
 
     def open(self, run: TrackedRun) -> Copy | None:
         if misnamed := uris.describe_bad_experiment(self._store.uri, run.config):
             raise InputError(misnamed)
         start = Cursor.at_start(run.record)
         if (found := find(self._store, run)) is None:
-            return self._create(run, start)
+            # Until a stage is launched, its pipeline's table is all that there is to show of it.
+            waits = run.pipeline and run.status == "paused" and not run.record.attempts
+            return None if waits else self._create(run, start)
         cursor = _stored_cursor(found)
         if cursor.is_ahead_of(run.record):
             return Copy({}, str(cursor))
@@ -109,9 +114,17 @@ class MlflowTracker:
         tags = {"onward.id": names.key(run.id), _CURSOR: str(cursor)}
         tags[_EXPERIMENT] = description.chosen_experiment(run)
         tags["mlflow.user"] = description.owner(run.path)
+        record = run.record
+        # All of a pipeline's runs are created at once, and MLflow lists them by their start.
+        queued = record.ticket.time if run.pipeline and record.ticket else record.created
+        started = record.attempts[0].started if record.attempts else queued
+        in_pipeline = pipelines.tags(run, self._store, experiment)
+        tags |= in_pipeline
         if run.sweep:
-            tags[sweeps.PARENT] = sweeps.parent(run.directory, run.record, self._store, experiment)
-        started = run.record.attempts[0].started if run.record.attempts else run.record.created
+            since = started if run.pipeline else record.created
+            tags[sweeps.PARENT] = sweeps.parent(
+                run.directory, record, self._store, experiment, since, in_pipeline
+            )
         return self._adopt(run, self._store.create(experiment, run.name, started, tags))
 
     def _adopt(self, run: TrackedRun, target: MlflowRun) -> Copy:
@@ -142,8 +155,7 @@ class MlflowTracker:
         # Before its successor is made, because a run with this tag is never looked at again.
         self._store.set_tags(old_id, {"onward.superseded": "true", "onward.status": "superseded"})
         copy = self._create(run, replace(_stored_cursor(old).moved_to(run.record), step=0))
-        page = f"#/experiments/{self._target.info.experiment_id}/runs/{self._id}"
-        link = f"[{names.as_text(description.title(run))}]({page})"
+        link = description.link(description.title(run), self._target)
         note = f"**Superseded** by {link}, which has this run as it went on with other settings."
         self._store.label(old_id, NOTE, note)
         self._store.set_tags(old_id, {"onward.successor": self._id})
@@ -161,8 +173,28 @@ class MlflowTracker:
         if run.status in ("finished", "pruned"):
             self._correct_best(run)
         self._set_status(run)
+        if self._deferred is not None and None in self._sources.values():  # this sync may yet bring it
+            self._deferred[self._id] = run.directory, partial(self._link_again, run)
         if run.status != "running":  # else that waits for an upload, so that it holds back no point
-            self._tell_sweep(run)
+            self._tell_parents(run)
+
+    def _link_again(self, run: TrackedRun) -> None:
+        self._sources.clear()
+        self._set_status(run)
+
+    def _source(self, run: TrackedRun) -> MlflowRun | None:
+        """The MLflow run of the run that this one started from, if the store has it."""
+        if not (origin := run.record.started_from or run.record.forked_from):
+            return None
+        if origin["id"] not in self._sources:
+            found = self._store.search([self._target.info.experiment_id], "onward.id", origin["id"])
+            source = next((each for each in reversed(found) if each.info.lifecycle_stage == "active"), None)
+            if source is None and "dir" in origin and (other := Run(origin["dir"])).exists():
+                with suppress(InputError):  # a damaged record, which `onward sync` reports for that run
+                    tracked = read_run(other, "finished")
+                    source = find(self._store, tracked) if tracked.id == origin["id"] else None
+            self._sources[origin["id"]] = source
+        return self._sources[origin["id"]]
 
     def _correct_best(self, run: TrackedRun) -> None:
         """The journal does not show all that decides the best, such as a change of `eval.mode`."""
@@ -175,9 +207,11 @@ class MlflowTracker:
             self._store.log(self._id, [point], {})
 
     def _set_status(self, run: TrackedRun) -> None:
+        if source := self._source(run):
+            self._set_tags({"onward.started_from": source.info.run_id})
         for key, text, first in (
             (NAME, description.marked_title(run), run.name),
-            (NOTE, description.note(run), ""),
+            (NOTE, description.note(run, source), ""),
         ):
             if self._tags.get(key) != text:
                 self._store.label(self._id, key, text, first)
@@ -194,19 +228,28 @@ class MlflowTracker:
         self._store.set_tags(self._id, {key: tag for key, tag in tags.items() if self._tags.get(key) != tag})
         self._tags.update(tags)
 
-    def _tell_sweep(self, run: TrackedRun) -> None:
-        news = self._id, run.status
-        if (parent := self._target.data.tags.get(sweeps.PARENT)) and news != self._told_sweep:
-            update = partial(sweeps.update, run.directory, self._store, self._target)
-            if self._deferred is None:
-                update()
-            else:
-                self._deferred[parent] = run.directory, partial(update, ranked=True)
-            self._told_sweep = news
+    def _tell_parents(self, run: TrackedRun) -> None:
+        if (news := (self._id, run.status)) == self._told_parents:
+            return
+        updates: dict[str, Callable[[], None]] = {}  # to be done from last to first
+        is_sync = self._deferred is not None
+        # That reads every run's record, which each run of a large sweep need not do.
+        if run.pipeline and (is_sync or run.path.name == "run_0" or not Sweep(run.folder).is_at_work()):
+            experiment = self._target.info.experiment_id
+            update = partial(pipelines.update, run.pipeline, self._store, experiment, run.config)
+            updates[f"{run.pipeline.path} {self._store.uri} {experiment}"] = update
+        if run.sweep and (parent := self._target.data.tags.get(sweeps.PARENT)):
+            updates[parent] = partial(sweeps.update, run.directory, self._store, self._target, ranked=is_sync)
+        if self._deferred is None:
+            for each in reversed(updates.values()):
+                each()
+        else:
+            self._deferred |= {key: (run.directory, each) for key, each in updates.items()}
+        self._told_parents = news
 
     def upload(self, run: TrackedRun) -> None:
         is_sync = self._deferred is not None
-        self._tell_sweep(run)
+        self._tell_parents(run)
         if self._artifacts is None or self._artifacts.target is not self._target:
             self._artifacts = Artifacts(run.directory, self._store, self._target)
             if is_sync:

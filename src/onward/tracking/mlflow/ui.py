@@ -146,14 +146,14 @@ def _view(run: TrackedRun, newest: "MlflowRun") -> dict[str, Any]:
     section = {"display": True, "isReordered": True, "columns": 1, "cardHeight": 300}
     charts = [{**chart, "uuid": key, "metricKey": key, "displayName": key} for key in shown]
     sections = [{"uuid": _VIEW, "name": "Losses", **section}]
-    is_swept = "mlflow.parentRunId" in newest.data.tags and validated
+    is_swept = run.sweep is not None and validated
     if images := _images(find_runs(run.path.parent) if is_swept else [run.directory]):
         # MLflow's own card hides the picture behind every param, and opens at step 0, where there is none.
         card = {"type": "IMAGE", "metricSectionId": "images", "isGenerated": False, "showRunParams": False}
         charts += [{**card, "uuid": f"image {key}", "imageKeys": [key], "step": step} for key, step in images]
         sections.append({"uuid": "images", "name": "Images", **section, "cardHeight": 400})
     columns = [f"metrics.`{order}`", "attributes.`Models`"]
-    return {
+    view = {
         "orderByKey": f"tags.`{names.RANK}`" if is_swept else columns[0],
         "orderByAsc": is_swept or mode == "min" or not validated,
         "selectedColumns": [f"tags.`{names.MEAN}`", *columns] if is_swept else columns,
@@ -161,6 +161,10 @@ def _view(run: TrackedRun, newest: "MlflowRun") -> dict[str, Any]:
         "compareRunSections": sections,
         "compareRunCharts": charts,
     }
+    if pipeline := newest.data.tags.get(names.PIPELINE):
+        only = f"tags.`{names.PIPELINE}` = '{pipeline}'"
+        view |= {"searchFilter": only, "orderByKey": f"tags.`{names.ORDER}`", "orderByAsc": True}
+    return view
 
 
 def _images(runs: list[Run]) -> list[tuple[str, int]]:
