@@ -13,6 +13,7 @@ from onward.cli.arguments import parse
 # Each command is the function of its name in one of these modules.
 _MODULES = {
     "training": ("train", "resume", "drill", "doctor"),
+    "pipeline": ("pipeline",),
     "results": ("eval", "predict", "sample", "export"),
     "jobs": ("stop", "logs"),
     "tracking": ("sync", "ui"),
@@ -24,13 +25,13 @@ _MODULES = {
 def main(argv: list[str] | None = None, *, command: str | None = None) -> NoReturn:
     given = sys.argv[1:] if argv is None else argv
     arguments = parse([command, *given] if command else given)
-    if arguments.command in _MODULES["training"]:
+    if arguments.command in (*_MODULES["training"], "pipeline"):
         signals.catch_until_exit()
-    if arguments.command in ("train", "resume"):
+    if arguments.command in ("train", "resume", "pipeline"):
         from onward.run import leftovers
 
         atexit.register(leftovers.end)  # now, to run last: libraries end their own processes in good order
-    runs_users_code = arguments.command in ("train", "resume", "eval", "predict")
+    runs_users_code = arguments.command in ("train", "resume", "pipeline", "eval", "predict")
     with terminal.showing_user_logging() if runs_users_code else nullcontext():
         code = terminal.exit_code(lambda: _run(arguments))
     sys.exit(code)

@@ -18,6 +18,12 @@ examples:
 groups: model data task optimizer scheduler launcher hooks experiment
 Hydra's flags work: --cfg job shows every setting; see --hydra-help."""
 
+_PIPELINE = """\
+examples:
+  onward pipeline study launcher.dry_run=true       check it, and list its stages and cost
+  onward pipeline study launcher=slurm              returns at once
+  onward pipeline study run.dir=out tune:lr=1e-5    in a folder that has it, only what changes runs again"""
+
 _COMPOSING = ("train", "drill", "doctor")  # the commands that take Hydra's flags
 _SPLITS = "train, val, test, or one named set such as test/hard"
 
@@ -70,6 +76,14 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     train = command("train", "start a run or a sweep", "overrides", epilog=_TRAIN)
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    pipeline = command("pipeline", "start a study whose stages wait for each other", epilog=_PIPELINE)
+    pipeline.add_argument("name", metavar="NAME", help="conf/pipeline/NAME.yaml lists the stages")
+    pipeline.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="[STAGE:]key=value",
+        help="settings of one stage, or of all that have them",
+    )
     resume = command(
         "resume", "carry on a run, or complete or grow a sweep", "path", "overrides", "checkpoint"
     )
@@ -125,6 +139,10 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     command("drill", "interrupt your job and check that it resumes exactly", "overrides")
     command("doctor", "check what a long run will depend on at this site", "overrides")
     return top, dict(commands.choices)
+
+
+def parser_of(command: str) -> ArgumentParser:
+    return _parsers()[1][command]
 
 
 def parse(argv: list[str]) -> Namespace:
