@@ -269,14 +269,15 @@ def test_a_study_gives_what_its_commands_give_when_they_are_typed(project):
     Path("write.py").write_text("import sys\nopen(sys.argv[1], 'w').write(open('mine.py').read())\n")
     Path("count.py").write_text("import sys\nprint(len(open(sys.argv[1]).readlines()), sys.argv[2:])\n")
     Path("conf/experiment/small.yaml").write_text(
-        "model: {layers: 1, width: 16, heads: 2}\ndata: {context: 16}\ntask: {sample_tokens: 0}\n"
+        "model: {layers: 1, width: 16, heads: 2}\ndata: {context: 16}\n"
+        "task: {sample_tokens: 0, predict_tokens: 4}\n"
         "duration: 3\nbatch_size: 4\neval: {every: null, batches: 1}\nmlflow: {live: false}\n"
     )
     lines = {
         "text": f"run {PYTHON} write.py ${{stage:text}}/a.txt",
         "pre": "train experiment=small data.path=${stage:text}/a.txt data_seed=3",
         "tune": "train -m experiment=small init.path=${stage:pre} data.path=waits.py seed=1,2",
-        "rows": "predict ${stage:tune} ${stage:rows}/rows.jsonl data=prompts data.path=questions.txt task.predict_tokens=4",
+        "rows": "predict ${stage:tune} ${stage:rows}/rows.jsonl data=prompts data.path=questions.txt",
         "model": "export ${stage:tune} ${stage:model}/weights.safetensors",
         "score": f"run {PYTHON} count.py ${{stage:rows}}/rows.jsonl '$HOME *'",
     }
