@@ -209,3 +209,17 @@ def test_one_of_four_ranks_needs_at_most_half_the_model_at_a_start_and_at_a_resu
         peaks = [int((project / f"peak{each}").read_text()) / whole for each in range(4)]
         assert 0.25 < min(peaks) <= max(peaks) <= 0.5
         assert_equal({key: each for key, each in weights("run").items() if key in expected}, expected)
+
+
+@pytest.mark.slow
+def test_nodes_that_hold_different_revisions_all_get_that_of_rank_0(project):
+    save("base", "llama")
+    other = causal_lm("base")
+    other.lm_head.weight.data.add_(1)
+    other.save_pretrained("other")
+    job = JOB.replace('causal_lm("base"', 'causal_lm(["base", "other"][int(os.environ["RANK"])]')
+    (project / "pretrained.py").write_text(job.replace("mul_(2)", "size()").replace(".data.", "."))
+    words = [f"{key}._target_=pretrained.{key}" for key in ("model", "data", "task")]
+    words += ["+model.lora_rank=0", "strategy=fsdp", "precision=fp32", "batch_size=4", "duration=1"]
+    project.ranks(2, "run", *words, "optimizer={_target_:torch.optim.SGD}", "lr=0", "eval.every=null")
+    assert_equal(weights("run"), dict(causal_lm("base").state_dict()))

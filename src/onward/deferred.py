@@ -1,6 +1,7 @@
 """Weights that stay in their file until they are used, so that a rank can read only the rows of its shard."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -24,6 +25,8 @@ _NEED_NO_VALUES = {
 }
 _KEEP_ROWS = {"to", "contiguous", "clone", "detach"}
 _REARRANGE = {"__getitem__", "stack", "cat", "chunk", "split", "transpose", "permute", "view", "reshape"}
+
+files: set[str] = set()  # that this process has deferred. In the Hub's cache, a real path names its content
 
 
 class Deferred(torch.Tensor):
@@ -103,6 +106,7 @@ class _File:
     def __init__(self, path: str, *_: Any, **__: Any) -> None:
         self._path = path
         self._file = safe_open(path, "pt")
+        files.add(os.path.realpath(path))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)

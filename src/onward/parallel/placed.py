@@ -82,10 +82,14 @@ class PlacedModel:
             _recompute(blocks, compiled=settings.compile)
 
     def _unread(self) -> dict[str, deferred.Read]:
-        """The weights that are still in their files on all ranks. A script may have changed one on rank 0 alone."""
+        """The weights that are still in the same files on all ranks. The others are to be rank 0's.
+
+        A script may have changed one on rank 0 alone, and nodes may have cached different revisions.
+        """
         named = self._model.named_parameters()
         own = {name: each.read for name, each in named if isinstance(each, deferred.Deferred) and each.ndim}
-        everywhere = set.intersection(*self._mesh.ranks.gather(set(own)))
+        names, files = zip(*self._mesh.ranks.gather((set(own), deferred.files)), strict=True)
+        everywhere = set.intersection(*names) if all(each == files[0] for each in files) else set()
         return {name: read for name, read in own.items() if name in everywhere}
 
     def __call__(self, batch: Any, *, last: bool = True) -> tuple[TaskOutput, torch.Tensor | None]:
