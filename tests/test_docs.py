@@ -127,6 +127,15 @@ def shortened(words):
     """The page's own command, with runs of a few small updates. SLURM's is a dry run."""
     if "launcher=slurm" in words:
         words = [*words, "launcher.dry_run=true"]
+    if words[0] == "pipeline":
+        return [
+            *words,
+            "duration=1",
+            "batch_size=2",
+            "eval.batches=1",
+            "task.predict_tokens=1",
+            "mlflow.live=false",
+        ]
     if words[0] not in ("train", "resume") or "--cfg" in words:
         return words
     words = [

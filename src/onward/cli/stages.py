@@ -104,6 +104,11 @@ def at(path: Path, pipelines: list[Path], queue: Queue) -> list[list[Row]]:
         try:
             if folder is not None:
                 found.append(rows_of(Pipeline(folder), queue))
+                if unmade := Pipeline(folder).read().unmade:
+                    log.warning(
+                        f"{Run(folder)} still lacks {abridge(unmade)}. If its `onward pipeline` has ended, "
+                        "repeat that with this folder as run.dir."
+                    )
             elif around := Pipeline.around(path):
                 found.append([row for row in rows_of(around[0], queue) if row.stage.name == around[1].name])
             elif any(Pipeline(each).exists() for each in Run(path).path.parents[:2]):
@@ -120,7 +125,7 @@ def render(rows: list[Row]) -> str:
     states = Counter(row.state for row in rows)
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
     at_work = bool(states.keys() & AT_WORK)
-    columns = [
+    columns: list[tables.Column] = [
         ("stage", [row.stage.name for row in rows]),
         ("kind", [row.stage.kind for row in rows]),
         ("status", [row.state for row in rows]),

@@ -43,7 +43,7 @@ def update(pipeline: Pipeline, store: Store, experiment: str, config: dict[str, 
     """Put its runs in order, and give it the status and the table of its stages."""
     with _lock(pipeline):  # so that whoever writes last has seen the latest
         contents = pipeline.read()
-        if (parent := store.active(experiment, _OWN, contents.id)) is None:
+        if contents.unmade or (parent := store.active(experiment, _OWN, contents.id)) is None:
             return
         queue = status.Queue()
         states = {name: pipeline.state(stage, queue) for name, stage in contents.stages.items()}
