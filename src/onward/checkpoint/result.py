@@ -1,13 +1,16 @@
 """The result of a run or a sweep. Everything that uses trained weights finds them here."""
 
+import json
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from onward.errors import InputError, abridge
-from onward.run import status
+from onward.run import disk, journal, status
 from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
 from onward.run.directory import Run
+from onward.run.record import Record
 from onward.search import ranking
 from onward.search.sweep import Sweep
 
@@ -73,6 +76,39 @@ def _require_best_kept(run: Run) -> None:
         raise DamagedError(
             f"{folder}, the run's best checkpoint, is damaged or gone. Name another checkpoint"
         )
+
+
+def scores_of(run: Run, record: Record) -> dict[str, float]:
+    """What was logged of the result of a run that has ended, or stands at a rung. No weights are read."""
+    content = disk.read_bytes(run.journal) if disk.reading(run.journal, run.journal.exists) else b""
+    step, own = _result_step(run, record)
+    scores = {name: value for line, _ in journal.at(content, step) for name, value in line.items()}
+    if record.best and not own:  # a rollback has replaced the weights that were validated at this step
+        void = ("val/", record.best["metric"])
+        scores = {name: v for name, v in scores.items() if not (name.startswith(void) and math.isfinite(v))}
+    # The result is tested once, in a line at the last step. A name that was logged earlier is a hook's curve.
+    for line, start in journal.at(content, record.step) if record.status == "finished" else ():
+        new = {name: v for name, v in line.items() if content.find(json.dumps(name).encode(), 0, start) < 0}
+        if new and all(name.startswith("test/") for name in line):
+            return {**scores, **new, **own}
+    return {**scores, **own}
+
+
+def _result_step(run: Run, record: Record) -> tuple[int, dict[str, float]]:
+    """With its value of `eval.metric`. The record's best is no result unless its checkpoint was kept."""
+    best = record.best
+    if best is None:
+        return record.step, {}
+    if record.status == "finished":
+        ranked = run.checkpoints.ranked()
+        if ranked and ranked[0].step == best["step"]:
+            return best["step"], {best["metric"]: float(best["value"])}
+        kept = [each.step for each in run.checkpoints.all()]
+        if best["step"] in kept or (kept and not run.config()["checkpoint"]["keep_best"]):
+            if not ranked:
+                return kept[-1], {}
+            return ranked[0].step, {ranked[0].metric: ranked[0].score or 0.0}
+    return best["step"], {best["metric"]: float(best["value"])}
 
 
 def describe_unfinished(given: str | Path) -> str | None:

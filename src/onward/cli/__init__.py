@@ -18,6 +18,7 @@ _MODULES = {
     "jobs": ("stop", "logs"),
     "tracking": ("sync", "ui"),
     "status": ("status",),
+    "scores": ("table",),
     "arguments": ("complete",),
 }
 

@@ -93,6 +93,15 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     status.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
     status.add_argument("--groups", action="store_true", help="a row for each setting, over its repeats")
     status.add_argument("--stages", action="store_true", help="a row for each stage of a pipeline")
+    table = command("table", "print the mean, deviation and count of each setting's results", "path")
+    table.add_argument("--metrics", metavar="a,b", help="default: the test scores and eval.metric")
+    table.add_argument("--by", metavar="k,l", help="a row for each value of these keys, pooling the others")
+    table.add_argument(
+        "--format",
+        choices=("text", "markdown", "latex", "csv", "json"),
+        default="text",
+        help="text (the default), markdown, latex, csv or json",
+    )
     command("stop", "save and stop; resume later", "path")
     command("logs", "print the log of a run, a stage or a pipeline", "run").add_argument(
         "-f", "--follow", action="store_true", help="keep printing until the run ends"
@@ -106,6 +115,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     evaluate = command("eval", "evaluate a checkpoint", "trained", "overrides", "code")
     evaluate.add_argument("--split", default="val", metavar="S", help=f"{_SPLITS} (val)")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
+    evaluate.add_argument("--out", metavar="FILE", help="also write the scores there, as JSON")
     predict = command("predict", "write a row of predictions for each sample", "trained", "code")
     predict.add_argument("out", metavar="OUT", help="a file that ends in .jsonl or .parquet")
     predict.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")

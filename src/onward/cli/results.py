@@ -27,6 +27,7 @@ def _open(arguments: Namespace) -> CheckpointSource:
 
 
 def evaluate(arguments: Namespace) -> int:
+    out = arguments.out and Path(arguments.out).expanduser().absolute()
     with redirect_stdout(sys.stderr):
         trained = _open(arguments)
         config = trained.changed_config(arguments.overrides)
@@ -35,6 +36,8 @@ def evaluate(arguments: Namespace) -> int:
             metrics = results.evaluate(arguments.split)
     assert metrics is not None  # this command does not catch signals
     step = trained.checkpoint.step
+    if out:
+        files.write_atomically(out, files.to_json({"step": step, **metrics}))
     if arguments.json:
         print(json.dumps(files.strict({"step": step, **metrics})))
     else:

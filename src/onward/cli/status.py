@@ -1,18 +1,13 @@
 """`onward status`: the runs below a path, as tables, JSON or CSV."""
 
-import csv
-import io
-import json
 import logging
-import math
 import shlex
-import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onward.cli import listing, stages, tables
+from onward.cli.formats import write_csv
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
 from onward.run import events, files
@@ -23,8 +18,6 @@ from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
-
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def status(arguments: Namespace) -> int:
@@ -49,9 +42,9 @@ def status(arguments: Namespace) -> int:
         listed = [_as_json(row, waits.get(str(each.path), [])) for each in folders for row in each.rows]
         print(files.to_json(_groups(folders) if arguments.groups else listed), end="")
     elif arguments.csv and arguments.groups:
-        _write_csv([{**each.pop("settings"), **each} for each in _groups(folders)])
+        write_csv([{**each.pop("settings"), **each} for each in _groups(folders)])
     elif arguments.csv:
-        _write_csv(staged if arguments.stages else list(map(_as_cells, rows)))
+        write_csv(staged if arguments.stages else list(map(_as_cells, rows)))
     elif folders or pipelines:
         log.info(_render(pipelines, folders, only_groups=arguments.groups))
     elif arguments.stages:
@@ -106,7 +99,7 @@ def _groups(folders: list[Folder]) -> list[dict[str, Any]]:
             **({"dir": str(folder.path)} if len(folders) > 1 else {}),
             **_stage(folder.rows[0]),
             "settings": group.settings,
-            "runs": len(group.scores),
+            "runs": len(group.counted),
             "mean": group.mean,
             "std": group.deviation,
             "unfinished": group.unfinished,
@@ -164,23 +157,3 @@ def _as_json(row: Row, waits_for: list[str]) -> dict[str, Any]:
         "excluded_nodes": record.ticket.excluded if record.ticket else [],
         "mlflow_run_id": record.mlflow_run_id,
     }
-
-
-def _write_csv(rows: Sequence[Mapping[str, Any]]) -> None:
-    """In a form that a spreadsheet opens safely."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    if rows:
-        writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
-    # Without the mark, Excel reads the file in the system's old encoding.
-    encoding = "utf-8" if text.getvalue().isascii() else "utf-8-sig"
-    sys.stdout.buffer.write(text.getvalue().encode(encoding, "backslashreplace"))
-
-
-def _cell(value: Any) -> Any:
-    if value is None or (type(value) in (int, float) and math.isfinite(value)):
-        return value
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if text.startswith(_FORMULA) or text.lstrip().startswith(_FORMULA) else text

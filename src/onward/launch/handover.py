@@ -159,6 +159,7 @@ def _program(pipeline: Pipeline, stage: Stage) -> Job:
     folder = pipeline.folder(stage)
     code = [os.path.normpath(pipeline.path / each) for each in stage.code]
     ours = supervisor.python("onward.cli.main", code, stage.kind) if stage.kind != "run" else []
+    ours += ["--out", str(folder.path / "scores.json")] if stage.kind == "eval" else []
     details = {"workdir": Path(stage.workdir), "owner": stage.ticket, "program": [*ours, *stage.arguments]}
     job = launcher.new_job(folder.path, launcher.settings_of(folder), stage.name, code, **details)
     return launcher.with_command(replace(job, in_pipeline=True))

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, pairwise, takewhile
@@ -128,6 +129,13 @@ def last(path: Path, tail: int = _TAIL) -> dict[str, Any]:
     for record, _ in read(path, start):
         newest = {"step": record["step"], "metrics": {**newest["metrics"], **record["metrics"]}}
     return newest
+
+
+def at(content: bytes, step: int) -> Iterator[tuple[dict[str, float], int]]:
+    """The metrics of each line of `step` in a whole journal, with the line's offset. It parses no other line."""
+    for line in re.finditer(rb'\{"step": %d,.*\n' % step, content):
+        if record := parse(line[0]):
+            yield record["metrics"], line.start()
 
 
 def cut(path: Path, size: int, step: int) -> None:

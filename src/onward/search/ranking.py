@@ -65,8 +65,9 @@ class Group:
     @property
     def counted(self) -> list[Entry]:
         """The runs that got as far as the setting did. A score from part of the way would spoil their mean."""
-        reach = self.reach
-        return [each for each in self.entries if each.score is not None and each.reach == reach > 0]
+        if not (reach := self.reach):  # with no validation, a run has a result and no score
+            return [each for each in self.entries if each.reach == math.inf and not each.has_diverged()]
+        return [each for each in self.entries if each.score is not None and each.reach == reach]
 
     @property
     def unfinished(self) -> int:
@@ -127,7 +128,7 @@ def announce(groups: list[Group]) -> str:
         return "There is no winner, since the runs do not share one eval.metric and eval.mode."
     best = groups[0]
     statuses = {each.record.status for each in entries_of(groups)}
-    title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.counted else "Winner"
+    title = "Best so far" if statuses & {"queued", "running", "paused"} or not best.scores else "Winner"
     values = abridge((f"{key}={varying.text(value)}" for key, value in best.settings.items()), 6)
     setting = f", the best run of {values}" if len(best.entries) > 1 else f", with {values}"
     return f"{title}: {best.entries[0].run.path.name}{setting if values else ''}."
@@ -152,7 +153,7 @@ def rank(sweep: Sweep, records: Mapping[str, Record]) -> list[Group]:
 
 def _merit(group: Group, spec: SweepSpec) -> tuple[Any, ...]:
     """Finished settings come first, then those that passed more rungs, and last those that only failed."""
-    scored = group.counted or [each for each in group.entries if each.score is not None]
+    scored = group.counted if group.scores else [each for each in group.entries if each.score is not None]
     if not scored:
         return (True,)
     judged = [each for each in scored if each.record.status != "failed"] or scored
