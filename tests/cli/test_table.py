@@ -25,7 +25,7 @@ from support.searches import arrive, waiting_sweep
 # Training pulls the slope through validation's, so the best step comes before the last.
 OVERSHOOTS = """
 import torch
-from onward import Data
+from onward import Data, Loss
 
 def data(validated=True):
     x = torch.rand(60, 1) + 1
@@ -37,7 +37,7 @@ def model():
 
 def task(model, batch):
     error = model(batch[0]) - batch[1]
-    return error.square().mean(), {"error": error.abs().mean()}
+    return Loss(error.square().sum(), len(error), {"error": error.abs().sum()})
 """
 JOB = [
     *(f"{group}._target_=overshoots.{group}" for group in ("model", "data", "task")),
@@ -84,6 +84,7 @@ def means(rows, name="test/loss"):
     return [row["metrics"][name]["mean"] for row in rows]
 
 
+@pytest.mark.slow
 def test_each_score_is_what_eval_gives_of_the_result(project, table):
     (project / "overshoots.py").write_text(OVERSHOOTS)
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from onward.cli import listing, stages, tables
+from onward.cli import listing, scores, stages, tables
 from onward.cli.formats import write_csv
 from onward.cli.listing import Folder, Row
 from onward.errors import InputError
@@ -71,6 +71,7 @@ def show_pipeline(pipeline: Pipeline) -> None:
     rows = stages.at(pipeline.path, [pipeline.path], queue)
     runs = find_runs(pipeline.path)
     log.info(_render(rows, listing.folders(runs, queue)))
+    scores.show(pipeline.path)
     if runs:
         mirror.advise(runs, Run(pipeline.path))
         log.info(f"See the curves with: {mirror.hint(Run(pipeline.path))}")
