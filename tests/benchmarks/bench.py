@@ -16,6 +16,7 @@ import corpora
 import generating
 import healing
 import searching
+import staging
 import torch
 import updates
 import workloads
@@ -208,6 +209,7 @@ SECTIONS = [
     generating.generation,
     searching.search,
     searching.rung,
+    staging.hand_over,
     healing.false_alarms,
     healing.divergence,
 ]

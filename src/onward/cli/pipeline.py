@@ -9,8 +9,7 @@ from onward.cli import results, training
 from onward.cli.arguments import parser_of
 from onward.config.composing import Composer
 from onward.errors import InputError
-from onward.job import execution
-from onward.launch import pipeline_launch, pipelines
+from onward.launch import pipeline_launch
 from onward.launch.stages import StageComposer
 
 _PRINTING = ("help", "hydra_help", "cfg", "info", "resolve", "package", "shell_completion")
@@ -20,7 +19,7 @@ def pipeline(arguments: Namespace) -> int:
     made = pipeline_launch.make(composer_of(arguments.name, arguments.overrides))
     if made is None:
         return 128 + signals.pending() if signals.pending() else 0
-    return execution.finish_process(pipelines.start(made))
+    return training.carry_on(made)
 
 
 def composer_of(name: str, overrides: list[str]) -> StageComposer:

@@ -2,19 +2,21 @@
 
 import logging
 import os
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from onward.cli.status import show_sweep
+from onward.cli.status import show_pipeline, show_sweep
 from onward.config import hydra_adapter, yaml_files
 from onward.config.composing import Composer
 from onward.errors import InputError
 from onward.job import execution
-from onward.launch import hydra_sweepers, wanted
+from onward.launch import handover, hydra_sweepers, pipelines, wanted
 from onward.launch.launching import Launched, launch
 from onward.run.directory import Run, make_importable
+from onward.run.pipeline import Pipeline
 from onward.search.sweep import Sweep, SweepSpec
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ def _sweep(composer: Composer, hydra: Any, typed: list[str]) -> Launched:
 
 def resume(arguments: Namespace) -> int:
     sweep = Sweep(Run(arguments.path).path)
+    staged = Pipeline.around(sweep.path) if arguments.fork is None else None
     if arguments.fork is not None:
         source = Run.open(arguments.path)
         request = wanted.fork(source, arguments.checkpoint, Run(arguments.fork).path, arguments.overrides)
@@ -58,14 +61,34 @@ def resume(arguments: Namespace) -> int:
         raise InputError(
             "Going back to a checkpoint would discard what follows it. Add --fork DIR to branch."
         )
+    elif Pipeline(sweep.path).exists():
+        return carry_on(Pipeline(sweep.path), None, arguments.overrides)
+    elif staged and (
+        staged[1].is_program or not (arguments.overrides or sweep.path.parent != staged[0].path)
+    ):
+        pipelines.admit(staged[0], staged[1].name)
+        return carry_on(staged[0], staged[1].name, arguments.overrides)
     elif sweep.exists():
         request = wanted.resume_sweep(sweep, arguments.overrides)
     else:
         request = wanted.resume(Run.open(arguments.path), arguments.overrides)
+    if staged:
+        pipelines.admit(staged[0], staged[1].name)
     code, folder = launch(request)
+    if staged and folder and staged[0].is_finished(staged[1]):
+        handover.hand_over(folder)
+        if not all(map(staged[0].is_finished, staged[0].read().stages.values())):
+            log.info(f"`onward resume {shlex.quote(str(staged[0]))}` carries on with the other stages.")
     if request.sweep and folder:
         show_sweep(folder)
         code = code or int(Sweep(folder).spec().was_cut_short())
+    return execution.finish_process(code)
+
+
+def carry_on(pipeline: Pipeline, only: str | None = None, overrides: list[str] | None = None) -> int:
+    """Start or resume a pipeline, and show its results."""
+    code = pipelines.start(pipeline, only, overrides)
+    show_pipeline(pipeline)
     return execution.finish_process(code)
 
 

@@ -3,16 +3,16 @@
 import json
 import logging
 import os
-import shlex
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
 from onward import signals, terminal
-from onward.config import fields
+from onward.config import fields, secrets
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, NoRoomError
 from onward.launch import launcher, outcomes, supervisor
@@ -67,42 +67,51 @@ def _pass_rung(job: Job, sweep: Sweep) -> bool:
 def hand_over(directory: Path) -> None:
     """Submit what is ready in the pipeline that a run or stage belongs to, if any. It may be repeated."""
     if found := Pipeline.around(directory):
-        for refusal in launch_ready(found[0]).values():
+        pipeline, stage = found
+        for refusal in launch_ready(pipeline).values():
             log.error(refusal)
+        if stage.is_program and not (signals.pending() or _is_at_work(pipeline, pipeline.read())):
+            mirror.close_sweep(pipeline.path)  # no run's mirror is left to tell of this end
 
 
 def launch_ready(
-    pipeline: Pipeline, attach: Callable[[Stage, list[Job]], None] | None = None
+    pipeline: Pipeline, attach: Callable[[Stage, list[Job]], None] | None = None, busy: Collection[str] = ()
 ) -> dict[str, InputError]:
     """Launch each stage whose parents have finished, once. Returns why a launcher refused those that it did.
 
     Jobs that end with their launching process are given to `attach`, or else left to one that stays.
+    The `busy` stages still have such jobs, and so may yet fail.
     """
     refusals = {}
     with pipeline.editing() as contents:
-        finished: dict[str, bool] = {}
 
+        @cache
         def has_finished(name: str) -> bool:
-            if name not in finished:
-                finished[name] = pipeline.is_finished(contents.stages[name])
-            return finished[name]
+            return name not in busy and pipeline.is_finished(contents.stages[name])
 
         for stage in contents.stages.values():
-            if stage.launched or pipeline.folder(stage).stop_request.exists():
+            if (
+                stage.launched
+                or stage.error
+                or stage.name in busy
+                or not all(map(has_finished, stage.parents))
+            ):
                 continue
-            if not all(map(has_finished, stage.parents)) or has_finished(stage.name):
+            if has_finished(stage.name) or pipeline.folder(stage).stop_request.exists():
                 continue
             try:
-                if is_detached(pipeline, stage):
+                if launcher.is_detached(launcher.settings_of(pipeline.first(stage))):
                     _submit(pipeline, stage, _queue(pipeline, contents, stage))
                 elif attach and not signals.pending():
                     attach(stage, _queue(pipeline, contents, stage))
                     stage.launched = True
             except InputError as error:
-                if isinstance(error, NoRoomError) and _is_at_work(pipeline, contents):
+                cause = secrets.redact(str(error), pipeline.first(stage).config())
+                if not isinstance(error, NoRoomError):
+                    stage.error = cause
+                elif _is_at_work(pipeline, contents):
                     continue  # that job's end makes room, and hands over
-                again = f"`onward resume {shlex.quote(str(pipeline))}` tries again."
-                refusals[stage.name] = InputError(f"The stage {stage.name} was not launched: {error} {again}")
+                refusals[stage.name] = InputError(f"The stage {stage.name} was not launched: {cause}")
             if stage.launched:
                 pipeline.write(contents)
     return refusals
@@ -110,12 +119,7 @@ def launch_ready(
 
 def _is_at_work(pipeline: Pipeline, contents: Contents) -> bool:
     queue = status.Queue()
-    return any(pipeline.state(stage, queue) in AT_WORK for stage in contents.stages.values())
-
-
-def is_detached(pipeline: Pipeline, stage: Stage) -> bool:
-    runs = pipeline.runs(stage) or [pipeline.folder(stage)]
-    return launcher.is_detached(launcher.settings_of(runs[0]))
+    return any(pipeline.state(stage, queue) in AT_WORK for stage in reversed(contents.stages.values()))
 
 
 def _queue(pipeline: Pipeline, contents: Contents, stage: Stage) -> list[Job]:

@@ -2,19 +2,22 @@
 
 import logging
 import os
+import re
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from onward import signals
 from onward.config import trees
-from onward.launch import frozen_code, handover, launcher, outcomes, waiting
+from onward.errors import InputError, abridge
+from onward.launch import checks, frozen_code, handover, launcher, outcomes, waiting
 from onward.launch.launcher import Launcher
-from onward.launch.progress import Board, Tail
+from onward.launch.progress import Board
 from onward.launch.supervisor import STOPPED, Job
-from onward.run import disk, status
-from onward.run.directory import Run
+from onward.run import changes, status
+from onward.run.directory import Run, make_importable, walk
 from onward.run.pipeline import AT_WORK, Pipeline, Stage
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
@@ -23,51 +26,128 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _LOOK_SECONDS = 0.5
-_LINES_SHOWN = 20
+_OVER = ("finished", "pruned")
 
 
-def start(pipeline: Pipeline, only: str | None = None, *, current_code: bool = False) -> int:
-    """Carry on with all that is unfinished, or with `only` that stage and what follows. Returns the exit code."""
+def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] | None = None) -> int:
+    """Carry on with all that is unfinished, or with `only` that stage and what follows. Returns the exit code.
+
+    A resume has `overrides`, perhaps none, and like a run's takes the current code.
+    """
     queue = status.Queue()
     with pipeline.editing() as contents:
+        if contents.unmade:
+            raise InputError(
+                f"The launch of {pipeline} was cut short before it had made {abridge(contents.unmade)}. "
+                f"Give its `onward pipeline` command again, with run.dir={shlex.quote(str(pipeline))}."
+            )
         left = [stage for stage in contents.stages.values() if not pipeline.is_finished(stage)]
-        for stage in (each for each in left if only in (None, each.name)):
-            _release(pipeline, stage, queue, current_code)
-    stays = any(_needs_company(pipeline, stage) for stage in left)
-    where = shlex.quote(str(pipeline))
+        idle = {stage.name: _idle(pipeline, stage, queue) for stage in left if only in (None, stage.name)}
+        if overrides is not None:
+            _renew(pipeline, [(contents.stages[name], run) for name in idle for run in idle[name]], overrides)
+        for stage in (each for each in left if idle.get(each.name)):
+            for run in (pipeline.folder(stage), *idle[stage.name]):
+                run.stop_request.unlink(missing_ok=True)
+            stage.launched = False
+            stage.error = None
+    wanted = {stage.name for stage in left if only in (None, stage.name)}
+    for stage in left:
+        if wanted.intersection(stage.parents) and not pipeline.folder(stage).stop_request.exists():
+            wanted.add(stage.name)
+    asked = [launcher.settings_of(pipeline.first(stage)) for stage in left if stage.name in wanted]
     with signals.caught():
-        if left and not stays:
-            if refusals := handover.launch_ready(pipeline):
-                log.error("\n".join(map(str, refusals.values())))
+        if asked and all(launcher.is_detached(each) and not each.launcher.wait for each in asked):
+            refusals = handover.launch_ready(pipeline)
+            for refusal in refusals.values():
+                log.error(refusal)
+            where = shlex.quote(str(pipeline))
             log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
             return 128 + signals.pending() if signals.pending() else 2 if refusals else 0
         with Board([], pipeline.path) as board:
             _Driver(pipeline, board).see_through()
-        return _conclude(pipeline)
+        if wanted and not signals.pending():
+            mirror.close_sweep(pipeline.path)
+        return _exit_code(pipeline, wanted)
 
 
-def _release(pipeline: Pipeline, stage: Stage, queue: status.Queue, current_code: bool) -> None:
-    """Let the next hand-over launch whatever of the stage is not at work."""
-    folder = pipeline.folder(stage)
-    if stage.is_program and pipeline.state(stage, queue) in AT_WORK:
+def _idle(pipeline: Pipeline, stage: Stage, queue: status.Queue) -> list[Run]:
+    """Its runs that are not at work, or a program's folder."""
+    if stage.is_program:
+        return [] if pipeline.state(stage, queue) in AT_WORK else [pipeline.folder(stage)]
+    runs = pipeline.runs(stage)
+    return [run for run in runs if status.read(run, queue=queue) not in AT_WORK]
+
+
+def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> None:
+    """Give what is to be launched again other resources, and the current code."""
+    if others := [word for word in overrides if not re.match(r"[+~]*launcher([.=]|$)", word)]:
+        raise InputError(
+            f"A pipeline is resumed with launcher keys alone, and not {others[0]}. To run stages again with it, "
+            f"add it to the `onward pipeline` command, with run.dir={shlex.quote(str(pipeline))}."
+        )
+    idle = [(stage, run) for stage, run in idle if stage.is_program or run.read().status not in _OVER]
+    if not idle:
         return
-    idle = [run for run in pipeline.runs(stage) if status.read(run, queue=queue) not in AT_WORK]
-    if current_code and stage.is_program:
-        code = frozen_code.copy(Path(stage.workdir), pipeline.path, [])
-        stage.code = [os.path.relpath(each, pipeline.path) for each in code]
-    elif current_code:
-        runs = [run for run in idle if run.read().status not in ("finished", "pruned")]
-        frozen_code.freeze(runs, pipeline.path, trees.target_modules(run.config() for run in runs))
-    for each in (folder, *idle):
-        each.stop_request.unlink(missing_ok=True)
-    stage.launched = False
+    runs = [run for stage, run in idle if not stage.is_program]
+    Run.typed_in = Path.cwd()
+    os.chdir(runs[0].launch_dir() if runs else idle[0][0].workdir)
+    make_importable()
+    changed = _with_resources(idle, overrides) if overrides else {}
+    code = frozen_code.take(Path.cwd(), pipeline.path, trees.target_modules(run.config() for _, run in idle))
+    code.assign(runs)
+    for stage, run in idle:
+        if stage.is_program:
+            stage.code = [os.path.relpath(each, pipeline.path) for each in code.python_path]
+            stage.config = changed.get(run, stage.config)
+        elif run in changed:
+            run.change_config(changed[run])
+
+
+def _with_resources(idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> dict[Run, dict[str, Any]]:
+    from onward.config.composing import Composed, Composer
+
+    composer = Composer()
+    changed = {}
+    for stage, run in idle:
+        config = composer.change(
+            Composed(trees.with_defaults(run.config()), {}), composer.parse(overrides)
+        ).config
+        if stage.is_program:
+            lone = {} if stage.kind == "predict" else {"ranks": 1, "nodes": 1}
+            changed[run] = {**stage.config, "launcher": config["launcher"] | lone}
+        else:
+            changed[run] = {**run.config(), "launcher": config["launcher"]}
+        changes.check_secrets(changed[run], run.path)
+    settings = [checks.settings_of(config) for config in changed.values()]
+    if any(each.launcher.dry_run for each in settings):
+        raise InputError(
+            "launcher.dry_run is for `onward pipeline`. `onward status` shows what is left to do."
+        )
+    launcher.check(settings, sweep=True)
+    return changed
+
+
+def admit(pipeline: Pipeline, name: str) -> None:
+    """Before a stage, or a run of it, is resumed by itself."""
+    with pipeline.editing() as contents:
+        stage = contents.stages[name]
+        if parents := pipeline.waits_for(stage, contents):
+            raise InputError(
+                f"The stage {name} waits for {abridge(parents)}. "
+                f"`onward resume {shlex.quote(str(pipeline))}` carries on with all."
+            )
+        stage.launched = True
+        stage.error = None
+        pipeline.folder(stage).stop_request.unlink(missing_ok=True)
 
 
 def hold(path: Path) -> list[tuple[Pipeline, Stage]]:
     """Keep the unfinished stages at or below `path` from being handed over, and have their programs end."""
     found = Pipeline.around(path)
     held = []
-    for pipeline in [found[0]] if found else [each for each in [Pipeline(path)] if each.exists()]:
+    for pipeline in (
+        [found[0]] if found else [Pipeline(each) for each in walk(path) if isinstance(each, Path)]
+    ):
         with pipeline.editing() as contents:  # so that no hand-over is half-way
             for stage in contents.stages.values():
                 folder = pipeline.folder(stage)
@@ -80,11 +160,6 @@ def hold(path: Path) -> list[tuple[Pipeline, Stage]]:
     return held
 
 
-def _needs_company(pipeline: Pipeline, stage: Stage) -> bool:
-    settings = launcher.settings_of([*pipeline.runs(stage), pipeline.folder(stage)][0])
-    return settings.launcher.wait or not launcher.is_detached(settings)
-
-
 class _Driver:
     """Owns the jobs that end with this process, by stage, and what has been said of each stage."""
 
@@ -94,7 +169,6 @@ class _Driver:
         self._jobs: dict[str, list[tuple[Launcher, Job, Any]]] = {}
         self._queue = status.Queue()
         self._said: dict[str, str] = {}
-        self._refusals: set[str] = set()
         self._elsewhere: dict[Run, str] = {}
 
     def see_through(self) -> None:
@@ -159,10 +233,8 @@ class _Driver:
         """Launch what is ready, and say what has changed. Returns whether any stage is at work."""
         self._queue.refresh()
         states = self._states()  # first, since a stage that ends after them is then seen at work
-        if not signals.pending() and not self._refusals:
-            refusals = handover.launch_ready(self._pipeline, self._attach)
-            self._refusals |= refusals.keys()
-            for refusal in refusals.values():
+        if not signals.pending():
+            for refusal in handover.launch_ready(self._pipeline, self._attach, self._jobs).values():
                 log.error(refusal)
         return any(state in AT_WORK for state in (*states, *self._states()))
 
@@ -182,28 +254,15 @@ class _Driver:
         return list(self._said.values())
 
 
-def _conclude(pipeline: Pipeline) -> int:
-    """Show what the programs have printed last, and what is unfinished."""
+def _exit_code(pipeline: Pipeline, wanted: set[str]) -> int:
     queue = status.Queue()
-    stages = pipeline.read().stages.values()
-    states = {stage.name: pipeline.state(stage, queue) for stage in stages}
-    for stage in stages:
-        shown = ("finished", "failed") if stage.kind in ("eval", "run") else ("failed",)
-        logs = pipeline.folder(stage).logs
-        outputs = [logs / name for name in disk.names(logs) if name.startswith(("rank_0.out", "slurm_"))]
-        if stage.is_program and states[stage.name] in shown and outputs:
-            output = max(outputs, key=os.path.getmtime)
-            if lines := Tail(output).read(last=True)[-_LINES_SHOWN:]:
-                log.info("\n".join([f"==> {Run(output)} <==", *lines]))
-    if set(states.values()) <= {"finished"}:
-        log.info(f"{pipeline} has finished.")
+    states = {
+        pipeline.state(stage, queue) for name, stage in pipeline.read().stages.items() if name in wanted
+    }
+    if states <= {"finished"}:
         return 0
-    where = shlex.quote(str(pipeline))
-    if any(state in AT_WORK for state in states.values()):
-        log.info(f"No longer waiting, but the jobs go on. `onward stop {where}` ends them.")
-    elif failed := [name for name, state in states.items() if state in ("failed", "lost")]:
-        log.error(f"The stage {', '.join(failed)} has failed. `onward resume {where}` tries again.")
-        return 128 + signals.pending() if signals.pending() else 1
-    else:
-        log.info(f"`onward resume {where}` carries on.")
-    return 128 + signals.pending() if signals.pending() else STOPPED
+    if not states.isdisjoint(AT_WORK):
+        log.info(
+            f"No longer waiting, but the jobs go on. `onward stop {shlex.quote(str(pipeline))}` ends them."
+        )
+    return 128 + signals.pending() if signals.pending() else 1 if states & {"failed", "lost"} else STOPPED

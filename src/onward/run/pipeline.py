@@ -30,12 +30,13 @@ class Stage:
     words: list[str]  # those after the kind, with the overrides and with `${stage:NAME}` as it was typed
     parents: list[str] = field(default_factory=list)
     launched: bool = False  # it has been handed over, and only a resume does that again
+    error: str | None = None  # why its launcher refused it
+    ticket: LaunchOwner | None = None  # who handed it over. A detached program's handle is its `job`
     # The rest is a program's. A run has these in its own directory.
     arguments: list[str] = field(default_factory=list)  # the words, with folders, less those for the launcher
     config: dict[str, Any] = field(default_factory=dict)  # `launcher` and `device`, with secrets unresolved
     workdir: str = ""
     code: list[str] = field(default_factory=list)  # frozen folders to import from, relative to the pipeline
-    ticket: LaunchOwner | None = None  # a detached job's handle is its `job`
 
     @property
     def is_program(self) -> bool:
@@ -57,7 +58,10 @@ class Contents:
 
 
 class StageFolder(Run):
-    """It has a run's `logs` and `stop_request`, and what launchers and their `Queue` ask of a run's config."""
+    """It has a run's `logs`, and what launchers and their `Queue` ask of a run's config.
+
+    While its `stop_request` exists, the stage is not handed over.
+    """
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         super().__init__(path)
@@ -80,8 +84,6 @@ class Pipeline:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Run(path).path
         self.file = self.path / "pipeline.json"
-        # While this file exists, no stage is handed over.
-        self.stop_request = Run(path).stop_request
 
     @classmethod
     def around(cls, path: Path) -> "tuple[Pipeline, Stage] | None":
@@ -131,6 +133,10 @@ class Pipeline:
     def runs(self, stage: Stage) -> list[Run]:
         return [] if stage.is_program else find_runs(self.path / stage.name)
 
+    def first(self, stage: Stage) -> Run:
+        """Whose config says how the stage is launched."""
+        return next(iter(self.runs(stage)), self.folder(stage))
+
     def is_finished(self, stage: Stage) -> bool:
         """Asks no launcher."""
         if stage.is_program:
@@ -151,7 +157,9 @@ class Pipeline:
             found = {self._program_state(stage, queue)}
         else:
             records = {run: run.read() for run in self.runs(stage)}
-            found = {status.read(run, record, queue) for run, record in records.items()}
+            found = {_run_state(run, record, queue) for run, record in records.items()}
+        if stage.error and found.isdisjoint(AT_WORK):
+            return "failed"
         order: tuple[State, ...] = ("running", "queued", "failed", "lost") if stage.launched else AT_WORK
         return next((each for each in order if each in found), "paused" if stage.launched else "waiting")
 
@@ -161,15 +169,22 @@ class Pipeline:
             return "paused"
         job = queue.state_of(folder, ticket)
         code = folder.exit_code()
+        if code not in (None, INTERRUPTED):  # its job may have gone on to other work
+            return "running" if code == "0" else "failed"  # it has finished this moment
         if job in ("queued", "running", "ending"):
             return "queued" if job == "queued" else "running"
-        if code == INTERRUPTED or (code is None and (job == "cancelled" or folder.stop_request.exists())):
-            return "paused"
-        if code is not None:
-            return "running" if code == "0" else "failed"  # it has finished this moment
-        if ticket.handle is None:
-            return "running" if stage.launched and status.is_alive(ticket) else "lost"
-        return "queued" if job is None else "lost"
+        if code is None and ticket.handle is None and stage.launched and status.is_alive(ticket):
+            return "running"
+        if code is None and ticket.handle and job is None:
+            return "queued"
+        return "paused" if code or job == "cancelled" or folder.stop_request.exists() else "lost"
+
+
+def _run_state(run: Run, record: Record, queue: status.Queue) -> str:
+    """The job of a run that has paused may be about to requeue it, or to decide its rung."""
+    now = status.read(run, record, queue)
+    held = now in ("paused", "pruned") and record.ticket and not run.stop_request.exists()
+    return "running" if held and record.ticket and queue.state_of(run, record.ticket) == "running" else now
 
 
 def _is_settled(record: Record) -> bool:
