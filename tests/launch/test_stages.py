@@ -12,8 +12,10 @@ import pytest
 from safetensors.torch import load_file
 
 import support
+from onward.cli.arguments import parser_of
 from onward.cli.pipeline import composer_of
 from onward.config import resolvers, trees
+from onward.config.composing import Composed, Composer
 from onward.errors import InputError
 from onward.launch import pipeline_launch
 from onward.run import disk, files, status
@@ -96,7 +98,7 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
         ("train experiment=tiny init.path=${stage:pre} data.path=gone.txt", "gone.txt matches no file"),
         ("train experiment=tiny init.path=${stage:pre} components.a.match=haed.*", "haed"),
         ("train init.path=${stage:pre} data.val_path=gone", "data.val_path=gone matches no file"),
-        ("train init.path=${stage:pre} eval.metric=val_loss", "Try val/loss"),
+        ("train init.path=${stage:pre} task=mine eval.metric=val_loss", "Try val/loss"),
         ("train data.path=${stage:prep}/a.txt init.path=gone", "init.path=gone does not exist"),
         ("train data.path=${stage:rows}/row.jsonl", "not made by rows, which writes rows.jsonl"),
         ("train init.path=${stage:last}", "folder of last, which holds no run"),
@@ -115,6 +117,7 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
         ("export ${stage:pre} ${stage:last}", "taken by its own log"),
         ("export ${stage:pre} conf", "holds other files"),
         ("export ${stage:pre} a.pt", "cannot be the export"),
+        ("run cat ${stage:rows}/rows.json", "not made by rows"),
         ("run no-such-program", "there is no program no-such-program"),
         (f"run {PYTHON} gone.py", "gone.py does not exist"),
         ("run launcher.tmie=5 true", "Did you mean launcher.time"),
@@ -156,6 +159,21 @@ def test_what_an_earlier_stage_makes_is_not_looked_for(make, caplog):
     )
     assert pipeline.read().stages["chat"].parents == ["model", "prep"]
     assert not [each.message for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def test_a_group_that_a_prediction_chooses_is_written_out_for_its_job(make):
+    words = "data.path=mine.py data=prompts hooks=[ema] --split test"
+    pipeline = make(
+        f"pre: train experiment=tiny\nrows: predict ${{stage:pre}} a.jsonl {words}\n", "data.field=q"
+    )
+    stored = Composed(Run("out/pre").config(), {})
+    composer = Composer()
+    typed = composer.change(stored, composer.parse([*words.split()[:3], "data.field=q"]))
+    given = composer.parse(
+        parser_of("predict").parse_intermixed_args(pipeline.read().stages["rows"].arguments).overrides
+    )
+    assert not any(map(composer.is_for_hydra, given))
+    assert composer.change(stored, given) == typed
 
 
 def test_a_dry_run_gives_the_order_and_the_cost_and_makes_nothing(make, caplog):
@@ -276,7 +294,7 @@ def test_a_study_gives_what_its_commands_give_when_they_are_typed(project):
     lines = {
         "text": f"run {PYTHON} write.py ${{stage:text}}/a.txt",
         "pre": "train experiment=small data.path=${stage:text}/a.txt data_seed=3",
-        "tune": "train -m experiment=small init.path=${stage:pre} data.path=waits.py seed=1,2",
+        "tune": "train -m experiment=small init.path=${stage:pre} data.path=mine.py seed=1,2",
         "rows": "predict ${stage:tune} ${stage:rows}/rows.jsonl data=prompts data.path=questions.txt",
         "model": "export ${stage:tune} ${stage:model}/weights.safetensors",
         "score": f"run {PYTHON} count.py ${{stage:rows}}/rows.jsonl '$HOME *'",

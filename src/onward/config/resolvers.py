@@ -200,7 +200,11 @@ class _Resolver:
             is_argument = isinstance(holder, Grammar.PrimitiveContext) and holder.getChildCount() == 1
             is_bare = value is not None and re.fullmatch(r"[\w./:@%+-]+", str(value), re.ASCII)
             # No key is named none, so this gives the value, with its type and in any position.
-            spelt = str(value) if is_bare and not is_argument else f"${{oc.select:none,{_literal(value)}}}"
+            spelt = (
+                str(value)
+                if is_bare and not is_argument
+                else f"${{oc.select:none,{literal(trees.escape(value))}}}"
+            )
             text = text[: call.start.start] + spelt + text[call.stop.stop + 1 :]
         return text
 
@@ -224,13 +228,14 @@ def _refusal(key: object, error: Exception) -> InputError:
     return InputError(f"{key} cannot be resolved: {str(error).splitlines()[0]}. Correct or set it.")
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
+    """`value` in Hydra's grammar."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(_literal, value))}]"
+        return f"[{','.join(map(literal, value))}]"
     if isinstance(value, str):
-        return quoted(trees.escape(value))
+        return quoted(value)
     return "null" if value is None else str(value)
 
 

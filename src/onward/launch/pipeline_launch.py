@@ -98,11 +98,12 @@ def _differences(pipeline: Pipeline, before: Stage, each: WantedStage) -> trees.
     """Only what bears on its result, so that other resources repeat nothing."""
     stage = each.stage
     words = {"words": (shlex.join([before.kind, *before.words]), shlex.join([stage.kind, *stage.words]))}
+    words = words if _less_resources(before) != _less_resources(stage) else {}
     if before.kind != stage.kind or each.runs is None:
-        return words if (before.kind, before.arguments) != (stage.kind, stage.arguments) else {}
+        old, new = (shlex.join([one.kind, *one.arguments]) for one in (before, stage))
+        return {} if old == new else words or {"words": (old, new)}
     runs = {name: Run(each.folder / name) for name in each.runs.configs}
     there = len(pipeline.runs(before))
-    words = words if _less_resources(before) != _less_resources(stage) else {}
     # Under the same words, further runs are those that `onward resume` has added.
     if not all(run.exists() for run in runs.values()) or (words and there != len(runs)):
         return {**words, "runs": (there, len(runs))}
@@ -117,7 +118,7 @@ def _differences(pipeline: Pipeline, before: Stage, each: WantedStage) -> trees.
 
 
 def _less_resources(stage: Stage) -> list[str]:
-    return [word for word in stage.words if not word.lstrip("+").startswith("launcher")]
+    return [word for word in (stage.kind, *stage.words) if not word.lstrip("+").startswith("launcher")]
 
 
 def _bearing(differences: trees.Diff) -> trees.Diff:

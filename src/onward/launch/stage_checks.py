@@ -1,9 +1,12 @@
 """Refuses a stage before anything is made. Only what needs the output of an earlier stage is left to its job."""
 
+import glob
 import os
 import re
 import shutil
 from collections.abc import Mapping
+from difflib import get_close_matches
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -42,47 +45,49 @@ def check(each: WantedStage, *, is_new: bool) -> None:
     _require_trained(each, each.flags.run, each.flags.run)
     if stage.kind == "export" and not _is_awaited(each, each.flags.run):
         CheckpointSource.open(each.flags.run, each.flags.checkpoint)
-    if is_new and "out" in each.flags:
+    if is_new and each.flags.out:
         _check_output(each, Run(each.flags.out).path)
     if each.config:
         _check_scoring(each, each.config)
 
 
 def _is_awaited(each: WantedStage, value: object) -> bool:
-    """Whether `value` names what this stage or an earlier one may make: in its folder, or where its words say."""
+    """Whether `value` names what this stage or an earlier one may make."""
     if not isinstance(value, str) or not value:
         return False
+    if any(str(other.folder) in value for other in (each, *each.ancestors.values())):
+        return True
     path = Run(value).path
-    for other in (each, *each.ancestors.values()):
-        if str(other.folder) in value:
-            return True
-        words = other.stage.arguments[1:] if other.stage.kind == "run" else [getattr(other.flags, "out", "")]
-        named = [
-            part for word in words for part in (word, word.partition("=")[2]) if part and other is not each
-        ]
-        if not os.path.exists(path) and any(path.is_relative_to(Run(part).path) for part in named):
-            return True
-    return False
+    return not os.path.exists(path) and not {path, *path.parents}.isdisjoint(each.earlier_outputs)
 
 
-def _require_made(each: WantedStage, label: str, value: str) -> None:
-    """Of all but a `run` stage it is known what its folder will hold."""
+def _require_made(each: WantedStage, label: str, value: str, *, may_write: bool = False) -> None:
+    """Of all but a `run` stage it is known what its folder will hold.
+
+    A path that a program `may_write` is refused only where it looks like a slip for one of those.
+    """
     path = Run(value).path
     for name, other in each.ancestors.items():
         if other.stage.kind == "run" or other.folder not in path.parents:
             continue
-        outputs = [Run(n.flags.out).path for n in each.ancestors.values() if "out" in n.flags]
-        outputs = [out for out in outputs if other.folder in out.parents]
+        inside = str(path.relative_to(other.folder))
         if other.runs:
-            first = path.relative_to(other.folder).parts[0]
+            first = inside.partition("/")[0]
             if other.runs.sweep and re.fullmatch(r"run_\d+", first) and first not in other.runs.configs:
                 raise InputError(f"{label} is no run of {name}. Choose from {abridge(other.runs.configs)}.")
-        elif not re.search(r"[*?\[]", str(path.relative_to(other.folder))) and not any(
-            path.is_relative_to(out) or out.is_relative_to(path) for out in [*outputs, other.folder / "logs"]
+            continue
+        made = [
+            str(out.relative_to(other.folder)) for out in each.earlier_outputs if other.folder in out.parents
+        ]
+        made += ["scores.json"] * (other.stage.kind == "eval")
+        is_made = any(
+            f"{a}/".startswith(f"{b}/") for out in [*made, "logs"] for a, b in permutations((inside, out))
+        )
+        if not (is_made or glob.has_magic(inside)) and (
+            not may_write or get_close_matches(inside, made, cutoff=0.85)
         ):
-            written = abridge(out.relative_to(other.folder) for out in outputs) or "only a log"
             raise InputError(
-                f"{label} is not made by {name}, which writes {written} there. Correct the name."
+                f"{label} is not made by {name}, which writes {abridge(made) or 'only a log'} there. Correct the name."
             )
 
 
@@ -159,7 +164,7 @@ def _check_output(each: WantedStage, out: Path) -> None:
 def _check_program(each: WantedStage) -> None:
     program, *arguments = each.stage.arguments
     for word in each.stage.arguments:
-        _require_made(each, word, word.partition("=")[2] if word.startswith("-") else word)
+        _require_made(each, word, word.partition("=")[2] if word.startswith("-") else word, may_write=True)
     asked = each.settings.launcher
     if not asked.check_data:
         return

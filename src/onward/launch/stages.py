@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,19 @@ class WantedStage:
     def settings(self) -> Settings:
         """As far as they bear on launching."""
         return self.runs.settings if self.runs else checks.settings_of(trees.with_defaults(self.stage.config))
+
+    @cached_property
+    def earlier_outputs(self) -> list[Path]:
+        """What its ancestors may write, going by their words. The launch directory itself tells nothing."""
+        words = []
+        for each in self.ancestors.values():
+            words += (
+                each.stage.arguments[1:]
+                if each.stage.kind == "run"
+                else [getattr(each.flags, "out", None) or ""]
+            )
+        paths = (Run(part).path for word in words for part in (word, word.partition("=")[2]))
+        return [path for path in dict.fromkeys(paths) if not Path.cwd().is_relative_to(path)]
 
 
 class StageComposer:
@@ -148,17 +162,16 @@ class StageComposer:
         if several := [word for word in resources if _key(word) in lone and not word.endswith("=1")]:
             raise InputError(f"`{stage.kind}` is one process. Leave out {several[0]}.")
         typed = [word for word in typed if not _is_for_launcher(word)]
-        if stage.kind in _SCORING:
-            words = self._compose_scoring(each, words, typed, earlier)
-        elif typed:
+        if typed and stage.kind not in _SCORING:
             raise InputError(f"it has no {_key(typed[0])}, but only launcher keys. Change its line instead.")
         if stage.kind == "run":
-            stage.words = [*resources, *words]
             stage.arguments = [pipeline_file.with_folders(word, pipeline) for word in words]
         else:
-            stage.words = [*words, *resources]
-            stage.arguments = _filled(words, pipeline)
+            stage.arguments = _filled([*words, *typed], pipeline)
             each.flags = self._parse(stage.kind, stage.arguments)
+        if stage.kind in _SCORING:
+            words = self._compose_scoring(each, words, typed, earlier)
+        stage.words = [*resources, *words] if stage.kind == "run" else [*words, *resources]
         section = self._changed(None, _filled(resources, pipeline))["launcher"]
         section |= {key.removeprefix("launcher."): 1 for key in lone}
         stage.config = {"launcher": section, "device": (each.config or {}).get("device", "auto")}
@@ -168,30 +181,41 @@ class StageComposer:
         self, each: WantedStage, words: list[str], typed: list[str], earlier: Mapping[str, WantedStage]
     ) -> list[str]:
         """Returns its words with the overrides. What it inherits from a stage has reached it through that."""
-        pipeline = each.folder.parent
-        flags = self._parse(each.stage.kind, _filled([*words, *typed], pipeline))
-        own = keys_of(flags.overrides)
+        flags = each.flags
         plain = [word for word in self._plain if _section(word) not in ("launcher", "experiment")]
         path = Run(flags.run).path
         base = None  # if a program is to make the run
-        if source := next((n for n in earlier.values() if path.is_relative_to(n.folder)), None):
+        if source := next((other for other in earlier.values() if path.is_relative_to(other.folder)), None):
             base = source.config if source.runs else None
-            plain = [word for word in plain if any(f"{_key(word)}.".startswith(f"{key}.") for key in own)]
+            own = tuple(f"{key}." for key in keys_of(flags.overrides))
+            plain = [word for word in plain if f"{_key(word)}.".startswith(own)]
         elif path.exists():
             trained = CheckpointSource.open(flags.run, flags.checkpoint)
             trained.require_buildable()
             base = trained.checkpoint.config()
-        chosen = [word for word in [*words, *plain, *typed] if "=" in word and _key(word) in options.GROUPS]
+        chosen = [word for word in [*words, *plain, *typed] if self._is_choice(word)]
         fresh = self._composer.base(self._composer.parse(chosen)).job
-        present = {**(base or {}), **{_key(word): fresh.get(_key(word)) for word in chosen}}
-        words = [*words, *(word for word in plain if _has(present, _key(word))), *typed]
-        overrides = self._parse(each.stage.kind, _filled(words, pipeline)).overrides
-        config = self._changed(
-            base, [word for word in overrides if base or _section(word) not in OBJECT_KEYS]
-        )
+        groups = {_key(word): fresh.get(_key(word), {}) for word in chosen}
+        words = [*words, *(word for word in plain if _has((base or {}) | groups, _key(word))), *typed]
+
+        # A job has no conf/ as it is today, so each choice is written out. Hooks would else be merged.
+        written = [f"~hooks.{name}" for name in (base or {}).get("hooks") or () if "hooks" in groups]
+        written += [f"{group}={resolvers.literal(node)}" for group, node in groups.items()]
+        rest = _filled([word for word in words if word not in chosen], each.folder.parent)
+        first = self._parse(each.stage.kind, rest).overrides[:1]
+        place = rest.index(first[0]) if first else len(rest)
+        each.stage.arguments = [*rest[:place], *written, *rest[place:]]
+        each.flags = self._parse(each.stage.kind, each.stage.arguments)
+        known = [word for word in each.flags.overrides if base or _section(word) not in OBJECT_KEYS]
+        config = self._changed(base, known)
         checks.settings_of(config)
         each.config = config if base else None
         return words
+
+    def _is_choice(self, word: str) -> bool:
+        """Whether it names a file for one of the groups that a run which exists can be given anew."""
+        is_group = "=" in word and _key(word) in (*options.TARGET_GROUPS, "hooks")
+        return is_group and self._composer.is_for_hydra(self._composer.reader.parse(word))
 
 
 def _has(config: Mapping[str, Any], key: str) -> bool:
