@@ -71,6 +71,19 @@ def test_a_replaced_stage_is_no_result_and_a_damaged_pipeline_hides_no_run(proje
     assert sorted(row["dir"] for row in json.loads(done.out)) == sorted(current)
 
 
+def test_status_tells_a_refused_stage_from_one_that_is_stopped_or_was_not_handed_over(project, pipeline):
+    def final():
+        return " ".join(project.onward("status", f"{pipeline}/final").out.split("\n\n")[-1].split())
+
+    (pipeline.path / "prepare/exit_code").write_text("0")
+    assert "final train waiting its launch `onward resume" in final()
+    (pipeline.path / "final/.stop").touch()
+    assert "final train waiting a resume `onward resume" in final()
+    with pipeline.editing() as contents:
+        contents.stages["final"].error = "No such partition."
+    assert "final train failed final: No such partition. `onward resume" in final()
+
+
 def test_logs_gives_each_stages_in_order(project, pipeline):
     for run in find_runs(pipeline.path)[:3]:
         run.logs.mkdir()

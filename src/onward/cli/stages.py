@@ -54,7 +54,9 @@ class Row:
         return "room in the queue" if others_at_work and self.stage.ticket else "its launch"
 
     def note(self) -> str | None:
-        """Why a program is not going on. A run says that itself."""
+        """Why it is not going on, unless its runs say that."""
+        if self.state == "failed" and self.stage.error:
+            return self.stage.error
         if not self.stage.is_program or self.state not in ("failed", "lost"):
             return None
         ending = f"with exit code {self.folder.exit_code()}" if self.state == "failed" else "without a word"
@@ -69,7 +71,10 @@ class Row:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _MOST_BYTES))
             text = capture.without_escapes(file.read().decode(errors="replace"))
         lines = list(filter(str.strip, text.splitlines()))
-        return lines[-1:] if self.stage.kind in ("predict", "export") else lines[-_MOST_LINES:]
+        if self.stage.kind == "run" or self.state == "failed":
+            return lines[-_MOST_LINES:]
+        # Onward's own commands end with one line, and indent what belongs to it.
+        return lines[max((n for n, line in enumerate(lines) if not line.startswith(" ")), default=0) :]
 
     def as_json(self) -> dict[str, Any]:
         return {
