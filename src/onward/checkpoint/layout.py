@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from onward.config import secrets
+from onward.run.checkpoints import STRIPPED_STATE
 
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
@@ -124,8 +125,8 @@ def tree_file(rank: int) -> str:
     return f"state.rank{rank}.json"
 
 
-def state_file(rank: int) -> str:
-    return f"state.rank{rank}.safetensors"
+def state_file(rank: int, stripped: bool = False) -> str:
+    return STRIPPED_STATE.format(rank) if stripped else f"state.rank{rank}.safetensors"
 
 
 def model_file(rank: int, sharded: bool) -> str:

@@ -90,7 +90,8 @@ class CheckpointReader:
         return codec.decode(self._node(path, rank), self._state_tensor(rank), like)
 
     def _state_tensor(self, rank: int) -> Callable[[dict[str, Any], Any], torch.Tensor]:
-        return partial(self._tensor, [layout.state_file(each) for each in self._ranks], rank)
+        names = [layout.state_file(each, self.checkpoint.is_stripped) for each in self._ranks]
+        return partial(self._tensor, names, rank)
 
     def state(self, name: str, key: str | None = None, rank: int = 0, like: Any = None) -> Any:
         """The state saved under `name`, or one key of it. Shards are joined, unless `like` has one there."""

@@ -60,9 +60,22 @@ def run_of(given: str | Path) -> Run:
 def checkpoint_of(run: Run, which: str | int | None = None) -> Checkpoint:
     """The one named, or else the best, or the last if none has a score."""
     if which is not None:
+        _require_not_cleaned_away(run, str(which))
         return run.checkpoints.choose(str(which))
     _require_best_kept(run)
     return run.checkpoints.choose("best" if run.checkpoints.ranked() else "latest")
+
+
+def _require_not_cleaned_away(run: Run, which: str) -> None:
+    """The result must not pass for the latest."""
+    step = str(run.read().checkpoint_step) if which == "latest" else which.removeprefix("step_")
+    if step.isdecimal() and run.checkpoints.are_cleaned():
+        steps = [each.step for each in run.checkpoints.all()]
+        if int(step) not in steps:
+            raise InputError(
+                f"{run} has no checkpoint {which}: `onward clean` has left only step {abridge(steps)}. "
+                "Name none, to take its result."
+            )
 
 
 def _require_best_kept(run: Run) -> None:

@@ -146,6 +146,9 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
             action=BooleanOptionalAction,
             help="the scored weights (the default), or the trained ones",
         )
+    clean = command("clean", "list or delete what finished runs hold besides their results", "path")
+    clean.add_argument("--older-than", metavar="AGE", help="only runs that ended this long ago, such as 30d")
+    clean.add_argument("--yes", action="store_true", help="delete it, and do not just list it")
     command("drill", "interrupt your job and check that it resumes exactly", "overrides")
     command("doctor", "check what a long run will depend on at this site", "overrides")
     return top, dict(commands.choices)

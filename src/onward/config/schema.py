@@ -95,7 +95,7 @@ class CheckpointSettings:
         1, "How many of the best to keep. An evaluation that is among them saves.", least=0
     )
     keep_every: Span | None = setting(
-        None, "Save at this interval too, and keep those for good.", positive=True
+        None, "Save at this interval too, and keep those until `onward clean`.", positive=True
     )
 
 

@@ -166,5 +166,8 @@ def _resumed(
     extending = {"duration"} if wanted.sweep else {"duration", "components", "hooks"}
     if record.status == "finished" and extending.isdisjoint(map(trees.section, changes)):
         cure = "A longer duration= would extend it."
+        if alone and run.checkpoints.are_cleaned():
+            cure = "After `onward clean` it cannot be extended."
         return "leave", f"{run} has already finished, and stays as it is. {cure}" if alone else ""
+    run.require_trainable()
     return "resume", ""

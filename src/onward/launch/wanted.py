@@ -78,6 +78,7 @@ def _folder(settings: RunSettings) -> Path | None:
 
 def fork(source: Run, choice: str | None, folder: Path, overrides: Sequence[str]) -> Wanted:
     """A new run that goes on from a checkpoint of `source`, by default its latest."""
+    source.require_trainable()
     checkpoint = source.checkpoints.choose(choice or "latest")
     _enter(source)
     composed = apply_resume_overrides(source, overrides, checkpoint.config())

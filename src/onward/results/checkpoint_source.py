@@ -56,10 +56,10 @@ class CheckpointSource:
         return composer.change(Composed(self.checkpoint.config(), {}), composer.parse(overrides)).config
 
     def _with_newest_data(self) -> dict[str, Any]:
-        return {**self.checkpoint.config(), "data": self._data_checkpoint.config().get("data")}
+        return {**self.checkpoint.config(), "data": self.data_checkpoint.config().get("data")}
 
     @cached_property
-    def _data_checkpoint(self) -> Checkpoint:
+    def data_checkpoint(self) -> Checkpoint:
         """The one whose data is read, and compared with what that was then.
 
         A later resume may have named the data's new place, or a test set, and left the validation set as it was.
@@ -160,7 +160,7 @@ class CheckpointSource:
             if scored is not None:
                 _require_same_classes(data.info.get("class_names"), saved.get("class_names"))
             if scored is not None and not (named or self.current_code):
-                require_same_data(data, scored, self._data_checkpoint)
+                require_same_data(data, scored, self.data_checkpoint)
             if named or _names_data(differences):  # a flag that the model does not take describes the batches
                 takes = targets.parameters(from_config.target_of(resolved, "model"))
                 saved = {

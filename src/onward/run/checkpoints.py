@@ -26,6 +26,7 @@ _FROZEN = re.compile(r"frozen\.([\w.]+)\.([0-9a-f]{16})\.safetensors")
 # In a folder of weights alone: the parts of rank 0's tree that are about the model.
 WEIGHTS_TREE = "model.json"
 FROZEN_FOLDER = "frozen"  # beside the checkpoints, where a store has no links
+STRIPPED_STATE = "cleaned.rank{}.safetensors"  # a rank's tensors, less the optimizers'
 _warned: set[Path] = set()
 
 
@@ -91,8 +92,10 @@ def is_checkpoint(folder: Path) -> bool:
     return "config.yaml" in names and bool(held) and "run.json" not in names
 
 
-def _format_of(names: Iterable[str]) -> int:
-    """2 only where tensors are stored apart, which an older Onward must refuse rather than miss."""
+def _format_of(names: Collection[str]) -> int:
+    """2 only where tensors are stored apart, and 3 where some are gone. An older Onward must refuse those."""
+    if STRIPPED_STATE.format(0) in names:
+        return 3
     return 2 if any(name.endswith(".index.json") for name in names) else files.FORMAT_VERSION
 
 
@@ -160,6 +163,10 @@ class Checkpoint:
     def has_only_weights(self) -> bool:
         return "state.rank0.json" not in self.files
 
+    @property
+    def is_stripped(self) -> bool:
+        return STRIPPED_STATE.format(0) in self.files
+
     def file(self, name: str) -> Path:
         return _locate(self.path, name)
 
@@ -226,6 +233,13 @@ class Checkpoints:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.cleaned = path / ".cleaned"  # empty, so that a full disk takes it
+
+    def are_cleaned(self) -> bool:
+        """Whether `onward clean` has begun to delete. A copy may have come without the hidden file."""
+        return self.cleaned.name in disk.names(self.path) or any(
+            STRIPPED_STATE.format(0) in disk.names(folder) for folder in self.folders()[-1:]
+        )
 
     def folders(self) -> list[Path]:
         """Every checkpoint folder, sound or not, oldest first."""
@@ -338,6 +352,21 @@ class Checkpoints:
             self._remove(each.path for each in found if each not in needed and not each.keep)
             self.relink()
 
+    def leftovers(self) -> list[Path]:
+        return [
+            each for each in self._named(".replaced_", ".writing_", ".removing_") if not each.is_symlink()
+        ]
+
+    def discard(self, checkpoints: list[Checkpoint]) -> None:
+        """In their order, and with the leftovers. A link to one goes too, rather than lead to another step."""
+        for link in (self.path / "latest", self.path / "best"):
+            if link.is_symlink() and Path(os.readlink(link)).name in (each.path.name for each in checkpoints):
+                link.unlink()
+        for each in checkpoints:
+            disk.rename(each.path, self.path / f".removing_{uuid.uuid4().hex}")
+        for folder in self.leftovers():
+            disk.writing(folder, partial(shutil.rmtree, folder))
+
     def relink(self) -> None:
         for name, choices in (("latest", self.all()[::-1]), ("best", self.ranked())):
             link = self.path / name
@@ -396,7 +425,7 @@ def _ranked(found: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(scored, key=lambda each: (each.score or 0.0) * (1 if each.mode == "min" else -1))
 
 
-def _listed(content: Any) -> Iterable[str]:
+def _listed(content: Any) -> Collection[str]:
     """The files that a manifest names, whatever its format."""
     found = content.get("files") if isinstance(content, dict) else None
     return found if isinstance(found, dict) else ()

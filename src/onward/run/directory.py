@@ -168,6 +168,13 @@ class Run:
             )
         return changes
 
+    def require_trainable(self) -> None:
+        if self.checkpoints.are_cleaned():
+            raise InputError(
+                f"{self} cannot be extended or forked: `onward clean` has deleted its optimizer state and other "
+                f"checkpoints. Start a new run from its result, with init.path={self}."
+            )
+
     def launch_dir(self) -> Path:
         """Where relative paths start: the launch directory, or the current one if that is gone."""
         path = Path(self.read().launch_dir)

@@ -179,6 +179,7 @@ def is_alive(ticket: LaunchOwner) -> bool:
 def enqueue(run: Run, queue: Queue | None = None) -> None:
     """Queue an existing run for this process to launch, unless someone else is running it or about to."""
     with run.editing() as record:
+        run.require_trainable()
         now = read(run, record, queue)
         # A batch script that SLURM requeued may come back on another node before the heartbeat has aged.
         requeued = in_same_job(record) and "SLURM_RESTART_COUNT" in os.environ

@@ -94,7 +94,7 @@ class Artifacts:
                     failure = error
             if failure:
                 raise failure
-            if checkpoints:
+            if checkpoints and not self._run.checkpoints.are_cleaned():  # else the store has the only copies
                 self._prune(wanted)
         finally:
             if self._uploaded != before:
@@ -163,6 +163,9 @@ class Artifacts:
         if mode == "none":
             return sources, tags
         roles = {"last": self._run.checkpoints.all()[-1:], "best": self._run.checkpoints.ranked()[:1]}
+        cleaned = self._run.checkpoints.are_cleaned()
+        if cleaned and [each.step for each in roles["last"]] != [self._run.read().checkpoint_step]:
+            del roles["last"]
         for role, checkpoint in ((role, found[0]) for role, found in roles.items() if found):
             folder = f"checkpoints/{checkpoint.path.name}"
             stamps = {name: str(entry["sha256"]) for name, entry in checkpoint.files.items()}
@@ -179,7 +182,9 @@ class Artifacts:
             if mode != "full" and size > limit:
                 self._warn_of_size(size, limit)
                 return {}, {"onward.checkpoints": "too large to upload"}
-            if is_whole:
+            if cleaned and self._uploaded.get(f"{folder}/manifest.json"):
+                stamps = {}  # the store's copy may still have the optimizers' state
+            elif is_whole:
                 stamps["manifest.json"] = digest(repr((checkpoint.score, checkpoint.keep, stamps)))
             else:
                 texts = (layout.TOKENIZER, layout.HUGGINGFACE, layout.CONFIG)
@@ -189,7 +194,7 @@ class Artifacts:
                     home = f"checkpoints/{FROZEN_FOLDER}" if frozen_origin(name) else folder  # sent once
                     make = partial(_write_manifest, checkpoint) if name == "manifest.json" else None
                     sources[f"{home}/{name}"] = Source(checkpoint.file(name), stamp, make)
-                if tree and "manifest.json" not in stamps:
+                if tree and stamps and not is_whole:
                     write = partial(_write_weights_tree, checkpoint, tree)
                     stamp = checkpoint.files[_TREE]["sha256"]
                     sources[f"{folder}/{WEIGHTS_TREE}"] = Source(checkpoint.path / _TREE, stamp, write)
