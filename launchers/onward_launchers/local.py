@@ -95,8 +95,11 @@ class LocalQueue:
         _need(devices.ranks(settings.launcher, settings.device), settings.device)
 
     def submit(self, jobs: Sequence[Job]) -> list[_Entry]:
-        # Like `onward eval`, a program runs beside whatever trains.
-        self._waiting = [_Entry(job, _need(job.ranks, "cpu" if job.program else job.device)) for job in jobs]
+        # Like `onward eval`, a program that was typed runs beside whatever trains.
+        self._waiting = [
+            _Entry(job, _need(job.ranks, "cpu" if job.program and not job.in_pipeline else job.device))
+            for job in jobs
+        ]
         needs = [entry.need for entry in self._waiting]
         if jobs[0].in_pipeline and jobs[0].in_sweep:  # what is left of a stage gets the threads of the whole
             needs += needs[:1] * (len(find_runs(jobs[0].directory.parent)) - len(needs))

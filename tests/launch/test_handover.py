@@ -234,3 +234,48 @@ def test_a_stage_that_is_held_is_not_launched_until_a_resume():
     assert names(pipeline) == ["a", "c"]
     pipelines.start(pipeline, only="b")
     assert names(pipeline) == ["a", "c", "b/run_0", "b/run_1"]
+
+
+def test_a_stage_is_not_resumed_before_its_parents_nor_changed_once_another_has_used_it():
+    pipeline = make({"a": "", "b": "a"})
+    pipelines.start(pipeline)
+    with pytest.raises(InputError, match="b waits for a"):
+        pipelines.admit(pipeline, "b")
+    pipelines.admit(pipeline, "a", changing=True)
+    end(pipeline, "a")
+    with pytest.raises(InputError, match="a cannot change, since b started from it"):
+        pipelines.admit(pipeline, "a", changing=True)
+
+
+def test_a_resume_gives_other_resources_to_what_is_not_at_work_or_over():
+    pipeline = make({"a": "", "b": "", "c": "", "d": "c"}, sweeps="d")
+    pipelines.start(pipeline)
+    end(pipeline, "a")
+    end(pipeline, "b", code=1)
+    with pytest.raises(InputError, match="launcher keys alone, and not lr=1"):
+        pipelines.start(pipeline, overrides=["lr=1"])
+    pipelines.start(pipeline, overrides=["launcher.memory=8G"])
+    configs = [pipeline.first(stage).config() for stage in pipeline.read().stages.values()]
+    assert [config["launcher"].get("memory") for config in configs] == [None, "8G", None, "8G"]
+
+
+def test_an_attached_program_of_another_host_runs_only_while_its_lock_is_held():
+    pipeline = make({"a": ""})
+    with pipeline.editing() as contents:
+        stage = contents.stages["a"]
+        stage.launched, stage.ticket = True, replace(handover.status.this_owner(), host="another")
+    with pipeline.folder(stage).program_lock:
+        assert states(pipeline) == {"a": "running"}
+    assert states(pipeline) == {"a": "lost"}
+
+
+def test_only_four_attached_stages_run_at_once(monkeypatch):
+    monkeypatch.setattr(Listing, "detached", False, raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    pipeline = make(dict.fromkeys("abcdef", ""))
+    busy = []
+    handover.launch_ready(pipeline, lambda stage, jobs: busy.append(stage.name), busy)
+    assert busy == list("abcd")
+    busy.remove("b")
+    handover.launch_ready(pipeline, lambda stage, jobs: busy.append(stage.name), busy)
+    assert busy == list("acde")

@@ -62,8 +62,11 @@ def stop(arguments: Namespace) -> int:
         ):
             time.sleep(_POLL_SECONDS)
     for pipeline, stage in held:
-        if stage.is_program or not stage.launched:
-            log.info(f"{pipeline.folder(stage)}: {'stopped' if stage.launched else 'will not start'}.")
+        if not stage.launched:
+            log.info(f"{pipeline.folder(stage)}: will not start.")
+        elif stage.is_program:
+            now = "has been told to end" if (pipeline, stage) in programs else pipeline.state(stage, queue)
+            log.info(f"{pipeline.folder(stage)}: {now}.")
     for each in active:
         record = each.read()
         if each in left and record.status in ("queued", "running"):

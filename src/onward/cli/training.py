@@ -73,7 +73,8 @@ def resume(arguments: Namespace) -> int:
     else:
         request = wanted.resume(Run.open(arguments.path), arguments.overrides)
     if staged:
-        pipelines.admit(staged[0], staged[1].name)
+        changing = bool(arguments.overrides) or Run(sweep.path).read().status != "finished"
+        pipelines.admit(staged[0], staged[1].name, changing=changing)
     code, folder = launch(request)
     if staged and folder and staged[0].is_finished(staged[1]):
         handover.hand_over(folder)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,18 +16,20 @@ from onward import signals, terminal
 from onward.config import fields, secrets
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, NoRoomError
-from onward.launch import launcher, outcomes, supervisor
+from onward.launch import devices, launcher, outcomes, supervisor
 from onward.launch.ranks import ThisMachine
 from onward.launch.supervisor import Job
 from onward.run import disk, lifecycle, status
 from onward.run.directory import Run
-from onward.run.pipeline import AT_WORK, Contents, Pipeline, Stage
+from onward.run.pipeline import AT_WORK, Contents, Pipeline, Stage, StageFolder
 from onward.run.record import LaunchOwner
 from onward.search import rungs
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
 log = logging.getLogger(__name__)
+
+_SIDE_BY_SIDE = 4  # attached stages, each of which takes the threads and memory that it would alone
 
 
 def serve() -> NoReturn:
@@ -35,7 +38,10 @@ def serve() -> NoReturn:
     os.chdir(job.workdir)
 
     def work() -> int:
-        code = supervisor.supervise(job, ThisMachine(job))
+        with (
+            StageFolder(job.directory, {}).program_lock if job.program and job.in_pipeline else nullcontext()
+        ):
+            code = supervisor.supervise(job, ThisMachine(job))
         if not job.detached:
             return code
         sweep = Sweep(job.directory.parent)
@@ -102,7 +108,7 @@ def launch_ready(
             try:
                 if launcher.is_detached(launcher.settings_of(pipeline.first(stage))):
                     _submit(pipeline, stage, _queue(pipeline, contents, stage))
-                elif attach and not signals.pending():
+                elif attach and not signals.pending() and len(busy) < max(_SIDE_BY_SIDE, len(devices.gpus())):
                     attach(stage, _queue(pipeline, contents, stage))
                     stage.launched = True
             except InputError as error:
@@ -166,7 +172,8 @@ def _program(pipeline: Pipeline, stage: Stage) -> Job:
     ours += ["--out", str(folder.path / "scores.json")] if stage.kind == "eval" else []
     details = {"workdir": Path(stage.workdir), "owner": stage.ticket, "program": [*ours, *stage.arguments]}
     job = launcher.new_job(folder.path, launcher.settings_of(folder), stage.name, code, **details)
-    return launcher.with_command(replace(job, in_pipeline=True))
+    device = job.device if stage.kind in ("eval", "predict") else "cpu"  # the others lease no GPU
+    return launcher.with_command(replace(job, in_pipeline=True, device=device))
 
 
 def _submit(pipeline: Pipeline, stage: Stage, jobs: list[Job]) -> None:

@@ -6,6 +6,7 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,8 @@ def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] 
             where = shlex.quote(str(pipeline))
             log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
             return 128 + signals.pending() if signals.pending() else 2 if refusals else 0
-        with Board([], pipeline.path) as board:
-            _Driver(pipeline, board).see_through()
+        with Board([], pipeline.path) as board, ThreadPoolExecutor(1) as closing:
+            _Driver(pipeline, board).see_through(closing)
         if wanted and not signals.pending():
             mirror.close_sweep(pipeline.path)
         return _exit_code(pipeline, wanted)
@@ -118,7 +119,7 @@ def _with_resources(idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> 
         else:
             changed[run] = {**run.config(), "launcher": config["launcher"]}
         changes.check_secrets(changed[run], run.path)
-    settings = [checks.settings_of(config) for config in changed.values()]
+    settings = [checks.settings_of(trees.with_defaults(config)) for config in changed.values()]
     if any(each.launcher.dry_run for each in settings):
         raise InputError(
             "launcher.dry_run is for `onward pipeline`. `onward status` shows what is left to do."
@@ -127,14 +128,20 @@ def _with_resources(idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> 
     return changed
 
 
-def admit(pipeline: Pipeline, name: str) -> None:
-    """Before a stage, or a run of it, is resumed by itself."""
+def admit(pipeline: Pipeline, name: str, *, changing: bool = False) -> None:
+    """Before a stage, or a run of it, is resumed by itself. `changing`: it may then have another result."""
     with pipeline.editing() as contents:
         stage = contents.stages[name]
         if parents := pipeline.waits_for(stage, contents):
             raise InputError(
                 f"The stage {name} waits for {abridge(parents)}. "
                 f"`onward resume {shlex.quote(str(pipeline))}` carries on with all."
+            )
+        users = [each.name for each in contents.stages.values() if name in each.parents and each.ticket]
+        if changing and users:
+            raise InputError(
+                f"The stage {name} cannot change, since {abridge(users)} started from it. Add {name}:key=value to "
+                f"the `onward pipeline` command, with run.dir={shlex.quote(str(pipeline))}, or use --fork DIR."
             )
         stage.launched = True
         stage.error = None
@@ -144,19 +151,27 @@ def admit(pipeline: Pipeline, name: str) -> None:
 def hold(path: Path) -> list[tuple[Pipeline, Stage]]:
     """Keep the unfinished stages at or below `path` from being handed over, and have their programs end."""
     found = Pipeline.around(path)
+    below = [Pipeline(each) for each in walk(path) if isinstance(each, Path)]
     held = []
-    for pipeline in (
-        [found[0]] if found else [Pipeline(each) for each in walk(path) if isinstance(each, Path)]
-    ):
-        with pipeline.editing() as contents:  # so that no hand-over is half-way
-            for stage in contents.stages.values():
-                folder = pipeline.folder(stage)
-                if folder.path.is_relative_to(path) and not pipeline.is_finished(stage):
-                    folder.stop_request.touch()
-                    held.append((pipeline, stage))
-                elif path.parent == folder.path and not stage.launched and Run(path).exists():
-                    Run(path).stop_request.touch()
-                    held.append((pipeline, stage))
+    for pipeline in [found[0]] if found else below:
+        try:
+            if not all(map(pipeline.is_finished, pipeline.read().stages.values())):
+                held += [(pipeline, stage) for stage in _hold(pipeline, path)]
+        except InputError as error:  # one damaged record must not keep the rest going
+            log.warning(error)
+    return held
+
+
+def _hold(pipeline: Pipeline, path: Path) -> list[Stage]:
+    held = []
+    with pipeline.editing() as contents:  # so that no hand-over is half-way
+        for stage in contents.stages.values():
+            folder = pipeline.folder(stage)
+            is_whole = folder.path.is_relative_to(path)
+            is_one_run = path.parent == folder.path and not stage.launched and Run(path).exists()
+            if (is_whole or is_one_run) and not pipeline.is_finished(stage):
+                (folder if is_whole else Run(path)).stop_request.touch()
+                held.append(stage)
     return held
 
 
@@ -171,7 +186,9 @@ class _Driver:
         self._said: dict[str, str] = {}
         self._elsewhere: dict[Run, str] = {}
 
-    def see_through(self) -> None:
+    def see_through(self, closing: Executor) -> None:
+        """A sweep takes seconds to close, for which the queues must not stand still."""
+        closed = []
         looked = -_LOOK_SECONDS
         cancelled = False
         while True:
@@ -184,11 +201,13 @@ class _Driver:
                 at_work = self._look()
                 for sweep in (Sweep(self._pipeline.path / name) for name in ended):
                     if sweep.exists() and not signals.pending():
-                        mirror.close_sweep(sweep.path)
+                        closed.append(closing.submit(mirror.close_sweep, sweep.path))
                 if not self._jobs and (cancelled or not at_work):
-                    return
+                    break
             self._board.update(self._elsewhere | self._places())
             time.sleep(_POLL_SECONDS)
+        for each in closed:
+            each.result()
 
     def _attach(self, stage: Stage, jobs: list[Job]) -> None:
         self._jobs[stage.name] = self._submit(jobs)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -67,6 +68,7 @@ class StageFolder(Run):
         super().__init__(path)
         self._config = config
         self.exit_file = self.path / "exit_code"
+        self.program_lock = locks.Lock(self.path / ".program.lock")  # held by an attached program's job
 
     def config(self) -> dict[str, Any]:
         return self._config
@@ -173,7 +175,8 @@ class Pipeline:
             return "running" if code == "0" else "failed"  # it has finished this moment
         if job in ("queued", "running", "ending"):
             return "queued" if job == "queued" else "running"
-        if code is None and ticket.handle is None and stage.launched and status.is_alive(ticket):
+        is_here = ticket.host == socket.gethostname() and stage.launched and status.is_alive(ticket)
+        if code is None and ticket.handle is None and (is_here or folder.program_lock.is_held()):
             return "running"
         if code is None and ticket.handle and job is None:
             return "queued"
