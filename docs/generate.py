@@ -27,7 +27,7 @@ def commands() -> list[str]:
         "`key=value` sets a [key](keys.md), and `RUN` is a [run directory](run-directory.md).",
     ]
     for parser in arguments._parsers()[1].values():
-        actions = [each for each in parser._actions if each.dest != "help"]
+        actions = [each for each in parser._actions if each.dest != "help" and each.help != argparse.SUPPRESS]
         actions.sort(key=lambda each: bool(each.option_strings))
         usage = " ".join([parser.prog, *(_usage(each) for each in actions if not each.option_strings)])
         listed = [each for each in actions if each.metavar not in ("RUN", "key=value")]

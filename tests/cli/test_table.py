@@ -20,6 +20,7 @@ from onward.run import creation, journal
 from onward.run.pipeline import Pipeline, Stage
 from onward.search import rungs, varying
 from onward.search.sweep import Axes, Sweep
+from support import curves
 from support.searches import arrive, waiting_sweep
 
 # Training pulls the slope through validation's, so the best step comes before the last.
@@ -106,6 +107,16 @@ def test_each_score_is_what_eval_gives_of_the_result(project, table):
     assert check("last", "val", "test") == 20
     project.onward("train", *JOB, "+data.validated=false", "run.dir=unvalidated")
     assert check("unvalidated", "test") == 20
+
+
+@pytest.mark.slow
+def test_a_pipeline_ends_with_its_table_where_eval_agrees_with_the_run(project, table):
+    (project / "overshoots.py").write_text(OVERSHOOTS)
+    stages = {"pre": ["train", *JOB], "score": "eval ${stage:pre} --split test"}
+    (project / "study.yaml").write_text(json.dumps(stages))
+    assert "stage  test/loss" in project.onward("pipeline", "study.yaml", "run.dir=study").out
+    logged = curves("study/pre")["test/loss"][20]
+    assert means(table("study")) == [logged, logged]
 
 
 def test_only_the_runs_that_status_counts_are_averaged_and_the_rest_are_named(table, capfd):

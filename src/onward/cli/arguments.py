@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
 from contextlib import suppress
 from typing import NoReturn
 
@@ -115,7 +115,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     evaluate = command("eval", "evaluate a checkpoint", "trained", "overrides", "code")
     evaluate.add_argument("--split", default="val", metavar="S", help=f"{_SPLITS} (val)")
     evaluate.add_argument("--json", action="store_true", help="print JSON")
-    evaluate.add_argument("--out", metavar="FILE", help="also write the scores there, as JSON")
+    evaluate.add_argument("--out", help=SUPPRESS)  # where a pipeline keeps a stage's scores
     predict = command("predict", "write a row of predictions for each sample", "trained", "code")
     predict.add_argument("out", metavar="OUT", help="a file that ends in .jsonl or .parquet")
     predict.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")

@@ -49,6 +49,7 @@ def show(path: Path) -> None:
     """Print the results after a launch, if there are any."""
     settings = _settings(path, [])
     if any(scores for each in settings for scores in each.scores):
+        print()
         formats.write(_rows(settings, []), "text")
 
 
