@@ -1,6 +1,6 @@
 """Gives runs their SLURM jobs within the site's limits, and keeps those for which there is no room yet.
 
-No process waits for room: each job that ends submits more, or trains the next run itself.
+No process waits for room: each job that ends submits more, or gives its own place to the next.
 """
 
 import hashlib
@@ -17,18 +17,13 @@ from onward import signals
 from onward.errors import InputError
 from onward.launch import launcher, outcomes
 from onward.launch.supervisor import Job
-from onward.retrying import backoff, tries
 from onward.run import disk, files, lifecycle, locks
 from onward.run.directory import Run
 from onward.run.status import State, has_ended
 from onward_launchers import sbatch, scontrol
+from onward_launchers.ending_job import EndingJob
 
 log = logging.getLogger("onward.launchers")
-
-# These said when the launch may begin, and it has.
-_SPENT = dict.fromkeys(("hold", "begin", "dependency"))
-# The last job waits this long for those that ended with it to stop counting against the limit.
-_LAST_JOB_SECONDS = 120
 
 
 @dataclass
@@ -94,10 +89,13 @@ class Backlog:
 class Submitter:
     """Submits one batch: runs whose jobs are like `job` in all but their directory."""
 
-    def __init__(self, job: Job, variables: Mapping[str, str], *, in_job: bool) -> None:
+    def __init__(
+        self, job: Job, variables: Mapping[str, str], *, in_job: bool, ending: EndingJob | None = None
+    ) -> None:
         self._job = job
         self._variables = variables
         self._in_job = in_job
+        self._ending = ending
         self.backlog = Backlog(folder) if (folder := sbatch.backlog_folder(job)) else None
         self.batch = hashlib.sha256(ascii((job.settings, job.workdir)).encode()).hexdigest()[:12]
 
@@ -107,9 +105,11 @@ class Submitter:
         """One job, or one array. `replacing` is the job that has the run until now."""
         for run in runs:
             disk.make_folder(run.logs)
-        options = {**_SPENT, **options} if self._in_job else options
         jobs = [replace(self._job, directory=run.path) for run in runs]
-        numbers, cluster = sbatch.submit(jobs, options, self._variables, in_job=self._in_job)
+        if self._ending:
+            numbers, cluster = self._ending.submit(jobs, options)
+        else:
+            numbers, cluster = sbatch.submit(jobs, options, self._variables, in_job=self._in_job)
         for run, number in zip(runs, numbers, strict=True):
             contents.jobs[number] = Submission(self.batch, cluster, time.time())
             with run.editing() as record:
@@ -133,8 +133,8 @@ class Submitter:
         limit = self._job.settings.max_parallel
         at_work = sum(job.batch == self.batch for job in contents.jobs.values())
         room = limit - at_work if limit else len(waiting)
-        # An ending job usually finds the site's limit reached, so it starts small.
-        growing = self._in_job
+        # Where runs wait already, an ending job usually finds the site's limit reached, so it starts small.
+        growing = self._in_job and bool(contents.waiting)
         size = 1 if growing or len(waiting) == 1 else scontrol.largest_array()
         while room > 0 and (self._in_job or not signals.pending()):
             # Only an array that has the whole of `max_parallel` may hold more tasks than it lets run.
@@ -178,11 +178,11 @@ class Submitter:
 class SweepScheduler:
     """What one SLURM job does for the rest of its launch."""
 
-    def __init__(self, job: Job, number: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, job: Job, number: str, ending: EndingJob) -> None:
         self._job = job
         self._id = number
-        self._variables = variables
-        self._own = Submitter(job, variables, in_job=True)
+        self._ending = ending
+        self._own = Submitter(job, ending.variables, in_job=True, ending=ending)
         assert self._own.backlog
         self.backlog = self._own.backlog
 
@@ -192,62 +192,34 @@ class SweepScheduler:
         if settings.target != self._job.settings.target:
             return self._own
         job = replace(self._job, settings=settings, ranks=settings.tasks_per_node, retries=settings.retries)
-        return Submitter(job, self._variables, in_job=True)
+        return Submitter(job, self._ending.variables, in_job=True, ending=self._ending)
 
-    def take_on(self, survivors: list[Run], cluster: str | None) -> None:
+    def take_on(self, survivors: list[Run]) -> None:
         """Make the survivors of a rung wait in this backlog, as if they were part of its launch."""
         with self.backlog.editing() as contents:
             for run in filter(self._own.is_waiting, survivors):
                 batch = self._submitter_of(run).batch
                 if run.path.name not in (waiting := contents.waiting.setdefault(batch, [])):
                     waiting.append(run.path.name)
-                contents.jobs.setdefault(self._id, Submission(batch, cluster, time.time()))
+                contents.jobs.setdefault(self._id, Submission(batch, self._ending.cluster, time.time()))
 
-    def next_run(self, ended: Run) -> Run | None:
-        """Submit waiting runs. If none fits, as this job still counts, returns one for it to train itself."""
-        for _ in tries(backoff(_LAST_JOB_SECONDS)):
-            with self.backlog.editing() as contents:
-                if (own := contents.jobs.pop(self._id, None)) is None or not any(contents.waiting.values()):
-                    return None
-                contents.forget_ended()
-                stuck = [batch for batch in contents.waiting if not self._fill(contents, batch, own.batch)]
-                if signals.pending():
-                    return None
-                if own.batch in stuck:
-                    contents.jobs[self._id] = own
-                    return self._take(contents.waiting[own.batch].pop(0), ended, own.cluster)
-                if contents.jobs or not stuck:
-                    return None
-                contents.jobs[self._id] = own
-        log.warning("SLURM has no room for the rest of the sweep. `onward resume` submits it.")
-        return None
-
-    def _fill(self, contents: Contents, batch: str, own: str) -> bool:
-        """False if sbatch took none of the batch's waiting runs."""
-        waiting = contents.waiting[batch]
-        before = len(contents.jobs)
-        try:
-            for first in self._own.first_waiting(waiting, 1):
-                (self._own if batch == own else self._submitter_of(first)).fill(waiting, contents)
-        except InputError as error:
-            log.info(f"{len(waiting)} runs of the sweep go on waiting: {error}")
-            return len(contents.jobs) > before
-        return True
-
-    def _take(self, name: str, ended: Run, cluster: str | None) -> Run:
-        run = self.backlog.run(name)
-        log.info(f"Job {self._id} goes on with {run}.")
-        disk.make_folder(run.logs)
-        files.write_atomically(self.backlog.path / f"job_{self._id}", str(run.path))  # for a requeued script
-        with run.editing() as record:
-            if record.ticket and record.ticket.backlog == self.backlog.path.name:
-                record.ticket.slurm_job = self._id
-                record.ticket.cluster = cluster
-        with ended.editing() as record:  # or stopping that run would cancel this one's job
-            if record.ticket and outcomes.holds_ticket(record, self._id) and ended.path != run.path:
-                record.ticket.slurm_job = None
-                record.ticket.backlog = None
-        return run
+    def pass_on(self) -> None:
+        """Submit waiting runs, now that this job's own has ended."""
+        with self.backlog.editing() as contents:
+            if (own := contents.jobs.pop(self._id, None)) is None or not any(contents.waiting.values()):
+                return
+            contents.forget_ended()
+            # Its own batch first, which can have its place without a wait in the queue.
+            for batch in sorted(contents.waiting, key=lambda batch: batch != own.batch):
+                waiting = contents.waiting[batch]
+                try:
+                    for first in self._own.first_waiting(waiting, 1):
+                        submitter = self._own if batch == own.batch else self._submitter_of(first)
+                        submitter.fill(waiting, contents)
+                except InputError as error:
+                    log.info(f"{len(waiting)} runs of the sweep go on waiting: {error}")
+            if any(contents.waiting.values()) and not contents.jobs:
+                log.warning("SLURM has no room for the rest of the sweep. `onward resume` submits it.")
 
     def put_back(self, run: Run, *, if_array_waits: bool = False) -> bool:
         """Leave an unfinished run to the launch's other jobs, if there are any."""

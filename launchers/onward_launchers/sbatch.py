@@ -3,18 +3,20 @@
 import base64
 import json
 import logging
+import math
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from onward import signals
 from onward.config import fields
 from onward.config.launcher import LauncherSettings
-from onward.errors import InputError
+from onward.errors import InputError, NoRoomError
 from onward.launch.supervisor import Job
 from onward.retrying import backoff, tries
 from onward_launchers import scontrol, srun
@@ -43,10 +45,16 @@ _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", *_GPU_LISTS)
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey", "clusters")
 _LOGIN_PATIENCE = 120  # seconds, for a controller that is away
+# These said when the launch may begin, and it has.
+SPENT = dict.fromkeys(("hold", "begin", "dependency"))
 
 
 class RefusedError(InputError):
     """sbatch has answered, and will not take the job."""
+
+
+class FullError(RefusedError, NoRoomError):
+    """It would, if the user had fewer jobs in the queue."""
 
 
 def check(settings: LauncherSettings) -> None:
@@ -81,9 +89,29 @@ def _gpu_count(settings: LauncherSettings) -> int:
     return int((settings.gpus or "0").rpartition(":")[2])
 
 
+def job_name(name: str) -> str:
+    return re.sub(r"[^\w./-]", "_", name, flags=re.ASCII)
+
+
+def request(settings: LauncherSettings) -> dict[str, Any]:
+    """All that a job asks of SLURM, as sbatch's options."""
+    time = {"time": settings.time_minutes} if settings.time else {}
+    return {**_options(settings, "onward"), "nodes": settings.nodes, **time}
+
+
+def own_cluster(settings: LauncherSettings, variables: Mapping[str, str]) -> str | None:
+    """From inside a job: its cluster, if sbatch was told to choose one."""
+    chosen = "clusters" in request(settings) or variables.keys() & {"SBATCH_CLUSTERS", "SLURM_CLUSTERS"}
+    return variables.get("SLURM_CLUSTER_NAME") if chosen else None
+
+
+def handle(number: str, cluster: str | None) -> str:
+    return f"{number};{cluster}" if cluster else number
+
+
 def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
     options: dict[str, Any] = {
-        "job_name": re.sub(r"[^\w./-]", "_", name, flags=re.ASCII),
+        "job_name": job_name(name),
         "ntasks_per_node": settings.tasks_per_node,
         "cpus_per_task": settings.cpus,
         "gres": f"gpu:{settings.gpus}" if _gpu_count(settings) else None,
@@ -122,6 +150,18 @@ def _memory(size: str) -> str:
     return f"{max(1, round(float(number) * 1024 ** ('KMGT'.index(unit) - 1)))}M"
 
 
+def megabytes(size: str) -> int:
+    unit = size[-1].upper() if size[-1].isalpha() else "M"
+    return math.ceil(int(size.rstrip("KMGTkmgt")) * 1024 ** ("KMGT".index(unit) - 1))
+
+
+def moves_folder(job: Job) -> Path:
+    """Has a script for each job of the pipeline, or else of the sweep's launch, that has gone on as another."""
+    if job.in_pipeline:
+        return job.directory.parents[1 if job.in_sweep else 0] / ".backlog"
+    return backlog_folder(job) or job.directory
+
+
 def backlog_folder(job: Job) -> Path | None:
     name = f"{job.owner.pid}_{job.owner.pid_started:.0f}"
     return job.directory.parent / ".backlog" / name if job.in_sweep else None
@@ -131,6 +171,8 @@ def _parameters(jobs: Sequence[Job], changes: Mapping[str, Any]) -> dict[str, An
     """submitit's. `changes` are sbatch's options, of which None removes one, and an array's `throttle`."""
     settings = jobs[0].settings
     options = {**_options(settings, jobs[0].name), **changes}
+    if jobs[0].program:  # it cannot save, and would die of the warning
+        options["signal"] = f"B:USR2@{settings.warning_seconds}"
     return {
         "nodes": settings.nodes,
         "time": settings.time_minutes,
@@ -141,7 +183,7 @@ def _parameters(jobs: Sequence[Job], changes: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _body(jobs: Sequence[Job]) -> str:
+def body(jobs: Sequence[Job], *, moved: bool = False) -> str:
     """Of one job, or of an array of jobs that differ only in their directories."""
     job = jobs[0]
     defaults = fields.defaults(LauncherSettings)
@@ -150,24 +192,28 @@ def _body(jobs: Sequence[Job]) -> str:
         "onward_runs=(",
         *(f"  {shlex.quote(str(each.directory))}" for each in jobs),
         ")",
-        "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
+        "onward_run=${onward_runs[0]}" if moved else "onward_run=${onward_runs[${SLURM_ARRAY_TASK_ID:-0}]}",
         "onward_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
     ]
-    if backlog := backlog_folder(job):  # a requeued job may have moved on to another run
-        lines.append(f'onward_moved={shlex.quote(str(backlog))}"/job_$onward_job"')
-        lines.append('[[ -f $onward_moved ]] && onward_run=$(<"$onward_moved")')
+    if (job.in_sweep or job.in_pipeline) and not moved:  # a requeued job may have gone on as another
+        lines.append(f'onward_moved={shlex.quote(str(moves_folder(job)))}"/job_$onward_job"')
+        lines.append(
+            '[[ -n ${SLURM_RESTART_COUNT:-} && -f $onward_moved ]] && exec /bin/bash "$onward_moved"'
+        )
+    start = f'exec <<<"$onward_input $onward_environment" {shlex.join(job.command)} "$onward_run"'
     lines += [
         'exec >>"$onward_run/logs/slurm_$onward_job.out" 2>&1 || exit 1',
         f"cd {shlex.quote(str(job.workdir))} || exit 1",
         "onward_environment=$(env -0 | base64)",  # for the jobs that this one submits
-        *(
-            f'eval {shlex.quote(line)} || {{ echo "Error: line {n} of launcher.setup failed."; exit 1; }}'
-            for n, line in enumerate(job.settings.setup, 1)
-        ),
         # As arguments, the settings would show in `ps`, with any secret that they hold.
         f"onward_input={shlex.quote(json.dumps([chosen, job.describe()], ensure_ascii=False))}",
-        f'exec {shlex.join(job.command)} "$onward_run" <<<"$onward_input $onward_environment"',
     ]
+    for n, line in enumerate(job.settings.setup, 1):
+        error = f'"Error: line {n} of launcher.setup failed."'
+        # Other stages may wait for this job's place in the queue.
+        failure = f"{start} {error}" if job.in_pipeline else f"{{ echo {error}; exit 1; }}"
+        lines.append(f"eval {shlex.quote(line)} || {failure}")
+    lines.append(start)
     return "\n".join(lines)
 
 
@@ -184,7 +230,7 @@ def read_input(directory: str, given: bytes) -> tuple[Job, dict[str, str]]:
 def script(jobs: Sequence[Job]) -> str:
     from onward_launchers import submitit_adapter
 
-    return submitit_adapter.batch_script(_body(jobs), _parameters(jobs, {}))
+    return submitit_adapter.batch_script(body(jobs), _parameters(jobs, {}))
 
 
 def submit(
@@ -197,20 +243,24 @@ def submit(
     from onward_launchers import submitit_adapter
 
     exported = _variables(jobs[0].settings, variables)
+    changes = {**SPENT, **changes} if in_job else changes
     for _ in tries(backoff(scontrol.JOB_PATIENCE if in_job else _LOGIN_PATIENCE)):
         try:
             parameters = _parameters(jobs, changes)
-            number, cluster = submitit_adapter.sbatch(_body(jobs), parameters, exported, jobs[0].workdir)
+            with environment(exported):  # submitit takes none
+                number, cluster = submitit_adapter.sbatch(body(jobs), parameters, jobs[0].workdir)
             return [number] if len(jobs) == 1 else [f"{number}_{n}" for n in range(len(jobs))], cluster
         except submitit_adapter.RefusedError as error:
             lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
             reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
         if "requeu" in reason.lower() and "requeue" not in changes:
             changes = {**changes, "requeue": None}
+        elif is_full(reason) and not scontrol.is_away(reason):
+            raise FullError(
+                f"sbatch refused the job: {reason}. Launch again when one of your jobs has ended."
+            )
         elif not scontrol.is_away(reason):
             cure = "Correct the launcher's settings; launcher.dry_run=true shows the script."
-            if is_full(reason):
-                cure = "Launch again when one of your jobs has ended."
             raise RefusedError(f"sbatch refused the job: {reason}. {cure}")
         elif signals.pending() and not in_job:
             break
@@ -228,11 +278,23 @@ def is_full(reason: str) -> bool:
 
 def could_run(settings: LauncherSettings, variables: Mapping[str, str], excluded: list[str]) -> bool:
     """Whether the cluster has what the job asks for, outside the `excluded` nodes."""
-    options = {**_options(settings, "onward"), "nodes": settings.nodes, "exclude": ",".join(excluded)}
-    options |= {"time": settings.time_minutes, **dict.fromkeys(("requeue", "hold", "begin", "dependency"))}
+    options = {**request(settings), **SPENT, "requeue": None, "exclude": ",".join(excluded)}
     command = "sbatch", "--test-only", *srun.as_words(options), "--wrap=true"
     answer = scontrol.ask(*command, variables=_variables(settings, variables))
     return answer.returncode == 0 or is_full(answer.stderr)
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """This process has exactly these variables inside."""
+    before = dict(os.environ)
+    try:
+        os.environ.clear()
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _variables(settings: LauncherSettings, variables: Mapping[str, str]) -> dict[str, str]:

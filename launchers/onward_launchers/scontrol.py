@@ -124,7 +124,7 @@ def _list_jobs(cluster: str | None, owner: int) -> dict[str, str] | None:
 def show(job: str, *, patience: float = _BRIEF_PATIENCE, cluster: str | None = None) -> dict[str, str]:
     """The job's fields, such as JobState, Reason, Restarts and ExitCode. Empty if SLURM does not know it."""
     text = _call("scontrol", "show", "job", job, patience=patience, cluster=cluster)
-    pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", text or "")
+    pairs = re.findall(r"(?:^|\s)([\w:]+)=(\S*)", text or "")
     return dict(reversed(pairs))  # free text, such as a comment, comes after the fields that it could mimic
 
 
@@ -153,9 +153,10 @@ def requeue(job: str, *, even_if_ended: bool = False) -> bool:
     return _call("scontrol", "requeue", *words, patience=JOB_PATIENCE) is not None
 
 
-def exclude(job: str, nodes: list[str]) -> None:
+def update(job: str, fields: Mapping[str, object]) -> bool:
     """For a job that has been requeued. It cannot start again before this script ends, so it needs no hold."""
-    _call("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(nodes)}", patience=JOB_PATIENCE)
+    words = (f"{name}={value}" for name, value in fields.items())
+    return _call("scontrol", "update", f"JobId={job}", *words, patience=JOB_PATIENCE) is not None
 
 
 def cancel(jobs: list[str], *, only_pending: bool = False, cluster: str | None = None) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from onward import signals
 from onward.config.schema import Settings
-from onward.errors import InputError
+from onward.errors import InputError, NoRoomError
 from onward.launch import outcomes
 from onward.launch.supervisor import Job
 from onward.run import oom
@@ -20,6 +20,7 @@ from onward.run.directory import Run
 from onward.run.status import State, has_ended
 from onward_launchers import resources, sbatch, scontrol, slurm_job
 from onward_launchers.backlog import Backlog, Contents, Submitter
+from onward_launchers.ending_job import EndingJob
 
 log = logging.getLogger("onward.launchers")
 
@@ -46,11 +47,12 @@ class Slurm:
         """A run's ticket is kept here and by its jobs, since it may move from one to another."""
         jobs = [slurm_job.in_batch_script(job) for job in jobs]
         settings = jobs[0].settings
-        resources.advise(settings)
+        if not EndingJob.current:
+            resources.advise(settings)
         if jobs[0].program:
             return [_submit_program(job) for job in jobs]
         for _, batch in groupby(jobs, lambda job: (job.directory.parent, job.workdir)):
-            if not signals.pending():
+            if not _is_interrupted():
                 _submit_runs(list(batch))
         if settings.gpus is None and not any(key.startswith(("gpu", "gres")) for key in settings.sbatch):
             log.info(
@@ -98,15 +100,24 @@ def _parse(handle: str) -> tuple[str, str | None]:
     return job, cluster or None
 
 
+def _is_interrupted() -> bool:
+    """A job that is being ended still hands over, since nobody else would."""
+    return bool(signals.pending()) and not EndingJob.current
+
+
 def _submit_program(job: Job) -> str:
-    (number,), cluster = sbatch.submit([job], {}, os.environ, in_job=False)
+    ending = EndingJob.current
+    (number,), cluster = (
+        ending.submit([job], {}) if ending else sbatch.submit([job], {}, os.environ, in_job=False)
+    )
     log.info(f"Submitted SLURM job {number}. Its log is {outcomes.slurm_log(job.run, number)}")
-    return f"{number};{cluster}" if cluster else number
+    return sbatch.handle(number, cluster)
 
 
 def _submit_runs(jobs: list[Job]) -> None:
     """Give each run a job, or a place in the backlog."""
-    submitter = Submitter(jobs[0], dict(os.environ), in_job=False)
+    ending = EndingJob.current
+    submitter = Submitter(jobs[0], dict(os.environ), in_job=ending is not None, ending=ending)
     if (backlog := submitter.backlog) is None:
         for job in jobs:
             submitter.submit([job.run], Contents())
@@ -117,10 +128,9 @@ def _submit_runs(jobs: list[Job]) -> None:
         try:
             submitter.fill(waiting, contents)
         except InputError as error:
-            full = isinstance(error, sbatch.RefusedError) and sbatch.is_full(str(error))
-            if len(waiting) == len(jobs) and not (full and contents.jobs):
+            if len(waiting) == len(jobs) and not (isinstance(error, NoRoomError) and contents.jobs):
                 raise
-        if not waiting or signals.pending():
+        if not waiting or _is_interrupted():
             return
         for run in map(backlog.run, waiting):
             with run.editing() as record:

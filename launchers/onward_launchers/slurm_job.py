@@ -6,30 +6,32 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Literal, NoReturn
 
 from onward import signals, terminal
-from onward.errors import InputError
-from onward.launch import outcomes
+from onward.errors import InputError, NoRoomError
+from onward.launch import handover, outcomes
 from onward.launch.ranks import reserved_port
-from onward.launch.supervisor import STOPPED, Job, Supervisor, outlasting, python, supervise
+from onward.launch.supervisor import STOPPED, Job, Supervisor, claim_stage, outlasting, python, supervise
 from onward.retrying import backoff, tries
 from onward.run import disk, lifecycle, oom, status
-from onward.run.directory import Run
+from onward.run.pipeline import Pipeline
 from onward.run.record import Record
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
 from onward_launchers import resources, sbatch, scontrol, srun
 from onward_launchers.backlog import Contents, Submitter, SweepScheduler
+from onward_launchers.ending_job import EndingJob
 
 log = logging.getLogger("onward.launchers")
 
 _POLL_SECONDS = 0.5
 _RESUBMIT_SECONDS = 600
+_TRIES_BEFORE_VACATING = 3
 
 
 def in_batch_script(job: Job) -> Job:
@@ -40,75 +42,140 @@ def in_batch_script(job: Job) -> Job:
 def main() -> NoReturn:
     with signals.caught():
         job, variables = sbatch.read_input(sys.argv[1], sys.stdin.buffer.read())
-        code = terminal.exit_code(lambda: _serve(in_batch_script(job), variables))
+        if job.in_pipeline and os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+            _stand_guard(job)
+        code = terminal.exit_code(lambda: _serve(in_batch_script(job), variables, *sys.argv[2:]))
         sys.stdout.flush()
         os._exit(code)  # with the handlers in place, so that a late signal cannot replace the code
 
 
-def _serve(job: Job, variables: Mapping[str, str]) -> int:
-    """See the job through, and then any run of its sweep for which SLURM has no other room."""
+def _stand_guard(job: Job) -> None:
+    """Returns in a child. This process requeues the job if that is killed, since SLURM would let it fail."""
+
+    def pass_on(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(child, signal.SIGTERM if number == signal.SIGINT else number)
+
+    with signals.blocked():
+        if not (child := os.fork()):
+            return
+        for number in signals.PAUSING:
+            signal.signal(number, pass_on)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code < 0:
+        number = str(status.own_slurm_job())
+        with (job.run.logs / f".kills_{number}").open("a") as kills:
+            print(-code, file=kills, flush=True)
+        if len(Path(kills.name).read_text().split()) <= job.settings.retries:
+            scontrol.requeue(number)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _serve(job: Job, variables: Mapping[str, str], setup_error: str = "") -> int:
+    """See the job through, and then launch what has waited for it."""
     os.environ.pop("SLURM_CLUSTERS", None)  # the job is on one of them by now
     number = str(status.own_slurm_job())
-    scheduler = SweepScheduler(job, number, variables) if job.in_sweep else None
-    while True:
-        host = Allocation(job, number, variables, scheduler)
-        try:
-            code = supervise(job, host)
-        except OSError as error:
-            # The next start counts this one, or ends the job if it has no disk either.
-            if error.errno in disk.PASSING and host.has_trained and host.requeue():
-                return STOPPED
-            raise
-        if host.successor == number:
+    ending = EndingJob(job, number, variables)
+    scheduler = SweepScheduler(job, number, ending) if job.in_sweep else None
+    host = Allocation(job, number, ending, scheduler, setup_error)
+    try:
+        code = supervise(job, host)
+    except OSError as error:
+        # The next start counts this one, or ends the job if it has no disk either.
+        if error.errno in disk.PASSING and host.has_trained and host.requeue():
+            return STOPPED
+        raise
+    if host.successor == number:
+        return code
+    if host.successor or host.left_to_others:
+        ending.leave()
+        return 0
+    if scheduler or job.in_pipeline:
+        if signals.pending() and host.is_requeued():  # its next start hands over, with time to spare
             return code
-        if host.successor or host.left_to_others:
-            return 0
-        cancelled = signals.pending() and host.is_cancelled()
-        if not scheduler or cancelled or not (following := _hand_over(job, scheduler)):
-            if code == STOPPED and job.run.stop_request.exists():
-                scontrol.cancel([number])  # so that SLURM shows it as neither COMPLETED nor FAILED
-            return code
-        job = replace(job, directory=following.path)
-        sys.stdout.flush()
-        with disk.writing(
-            following.logs, partial(outcomes.slurm_log(following, number).open, "ab")
-        ) as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+        if not (signals.pending() and host.is_cancelled()):
+            _hand_over(job, scheduler, ending)
+        if ending.heir and ending.heir.directory != job.directory:
+            _disown(job, number)
+        ending.leave()
+    if code == STOPPED and job.run.stop_request.exists() and not ending.heir:
+        scontrol.cancel([number])  # so that SLURM shows it as neither COMPLETED nor FAILED
+    return code
 
 
-def _hand_over(job: Job, scheduler: SweepScheduler) -> Run | None:
-    """Decide the rung that waited only for this run, and launch what waits. Returns a run to train here."""
+def _disown(job: Job, number: str) -> None:
+    """The job goes on as another, which stopping the ended run or stage must not cancel."""
+    if job.program:
+        with Pipeline(job.directory.parent).editing() as contents:
+            stage = contents.stages.get(job.directory.name)
+            if stage and stage.ticket and (stage.ticket.job or "").partition(";")[0] == number:
+                stage.ticket.job = None
+        return
+    with job.run.editing() as record:
+        if record.ticket and outcomes.holds_ticket(record, number):
+            record.ticket.slurm_job = None
+            record.ticket.backlog = None
+
+
+def _hand_over(job: Job, scheduler: SweepScheduler | None, ending: EndingJob) -> None:
+    """Decide the rung that waited only for this run, and launch the runs and stages that wait."""
     sweep = Sweep(job.directory.parent)
     pruned = False
-    if not job.run.stop_request.exists():
-        ticket = outlasting(job, job.run.read).ticket
-        cluster = ticket.cluster if ticket else None
-        owner = replace(job.owner, backlog=scheduler.backlog.path.name, cluster=cluster)
-        survivors, pruned = outlasting(job, lambda: outcomes.pass_rung(sweep, owner))
-        if survivors:
-            scheduler.take_on(survivors, cluster)
-    following = scheduler.next_run(job.run)
-    if not signals.pending() and (pruned or not sweep.is_at_work()):
+    if scheduler:
+        if not job.run.stop_request.exists():
+            owner = replace(job.owner, backlog=scheduler.backlog.path.name, cluster=ending.cluster)
+            survivors, pruned = outlasting(job, lambda: outcomes.pass_rung(sweep, owner))
+            if survivors:
+                scheduler.take_on(survivors)
+        scheduler.pass_on()
+    # A job that has given up its place has only seconds left, so it closes its sweep before it offers that.
+    ending.is_offered = False
+    with _handing_over(ending):
+        refusals = outlasting(job, lambda: _launch_stages(job))
+    if scheduler and not signals.pending() and (pruned or not sweep.is_at_work()):
         mirror.close_sweep(sweep.path)
-    return following
+    if ending.was_wanted and not ending.heir:
+        ending.is_offered = True
+        with _handing_over(ending):
+            refusals = outlasting(job, lambda: _launch_stages(job))
+    for refusal in refusals:
+        log.error(refusal)
+
+
+def _launch_stages(job: Job) -> list[InputError]:
+    found = Pipeline.around(job.directory) if job.in_pipeline else None
+    return list(handover.launch_ready(found[0]).values()) if found else []
+
+
+@contextmanager
+def _handing_over(ending: EndingJob) -> Iterator[None]:
+    """The next stage's settings are read in the launch's environment, not in what `launcher.setup` made of it."""
+    EndingJob.current = ending
+    try:
+        with sbatch.environment({k: v for k, v in ending.variables.items() if k != "SLURM_CLUSTERS"}):
+            yield
+    finally:
+        EndingJob.current = None
 
 
 class Allocation:
     """The `Host` of one start of a SLURM job. Its run comes back by a requeue, or in a new job."""
 
     def __init__(
-        self, job: Job, number: str, variables: Mapping[str, str], scheduler: SweepScheduler | None
+        self, job: Job, number: str, ending: EndingJob, scheduler: SweepScheduler | None, setup_error: str
     ) -> None:
         self._job = job
         self._run = job.run
         self._id = number
-        self._variables = variables
+        self._ending = ending
+        self._variables = ending.variables
         self._scheduler = scheduler
+        self._setup_error = setup_error
         self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._may_requeue = True
+        self._is_queue_full = False
         self._excluded: list[str] | None = None  # None: as the job has it
-        self.slurm_job: str | None = number
+        self.slurm_job: str | None = sbatch.handle(number, ending.cluster) if job.program else number
         self.output = outcomes.slurm_log(self._run, number)
         self.has_trained = False
         self.successor: str | None = None  # the job in which the run goes on: this one again, or a new one
@@ -118,11 +185,14 @@ class Allocation:
         log.info(
             f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._restarts})."
         )
+        if self._setup_error:
+            print(self._setup_error, flush=True)
+            return self._fail_if_refused(2, supervisor) if supervisor else 2
         start = outlasting(self._job, self.output.stat).st_size  # it also holds the job's earlier starts
         with reserved_port() as port:
             step = srun.start(self._job, command, port)
             if supervisor is None:  # work that cannot be saved has no use for a warning of the time limit
-                return step.wait()
+                return self._watch_stage(step, start) if self._job.in_pipeline else step.wait()
             self.has_trained = True
             code = self._watch(step, supervisor)
         if code and not self.successor and outlasting(self._job, lambda: oom.is_reported(self.output, start)):
@@ -151,6 +221,42 @@ class Allocation:
                 if error.errno not in disk.PASSING:  # else the ranks may well outlast it
                     raise
 
+    def _watch_stage(self, step: "subprocess.Popen[bytes]", start: int) -> int:
+        """A pipeline's program starts afresh if it was killed. Its own failure is final."""
+        signalled = False
+        while step.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                step.wait(_POLL_SECONDS)
+            if outlasting(self._job, self._run.stop_request.exists):
+                step.terminate()
+                return step.wait()
+            if signals.pending() and not signalled:
+                signalled = True
+                if self._preempted(self._show()):
+                    self._return_if_evicted()
+        code = step.returncode
+        job = self._show() if code else {}
+        if not code or self.is_cancelled():
+            return code
+        displaced = self.successor or self._restarted(job) or self._preempted(job)
+        killed = self._evicted(job) or code - 128 in (signal.SIGKILL, *signals.PAUSING)
+        if displaced or (killed and not oom.is_reported(self.output, start) and self._count_retry()):
+            signals.request(signal.SIGTERM)  # so that it is recorded as interrupted, not as failed
+            self._come_back()
+        return code
+
+    def _count_retry(self) -> bool:
+        with Pipeline(self._run.path.parent).editing() as contents:
+            ticket = contents.stages[self._run.path.name].ticket
+            if ticket and ticket.retries < self._job.settings.retries:
+                ticket.retries += 1
+                return True
+        log.error(
+            f"The stage was killed at each of its starts (launcher.retries={self._job.settings.retries}). "
+            "If memory or time ran out, give it more launcher.memory or launcher.time."
+        )
+        return False
+
     def _fail_if_refused(self, code: int, supervisor: Supervisor) -> int:
         record = self._run.read()
         unstarted = record.status == "queued" and outcomes.holds_ticket(record, self._id)
@@ -163,23 +269,30 @@ class Allocation:
         return not self.is_cancelled()
 
     def restart(self, supervisor: Supervisor) -> Literal["elsewhere"] | None:
-        """Try every way, for a while."""
         record = self._run.read()
         if record.status == "failed" and (node := record.attempts[-1].bad_host):
             self._avoid(node)
-        for _ in tries(backoff(_RESUBMIT_SECONDS)):
+        if not self._come_back():
+            return None
+        self._note_successor()
+        return "elsewhere"
+
+    def _come_back(self) -> bool:
+        """Try every way, for a while."""
+        for tried, _ in enumerate(tries(backoff(_RESUBMIT_SECONDS))):
             if not self.requeue():
-                ours = outcomes.holds_ticket(self._run.read(), self._id)
+                ours = self._job.program or outcomes.holds_ticket(self._run.read(), self._id)
                 if self._run.stop_request.exists() or not ours or self.is_cancelled():
-                    return None
+                    return False
+                if tried == _TRIES_BEFORE_VACATING and self._job.in_pipeline and self._is_queue_full:
+                    self._ending.vacate()
                 # A new job would run beside the array's next task, and so past `max_parallel`.
                 throttled = self._job.settings.max_parallel and self._put_back(if_array_waits=True)
                 if not (throttled or self._resubmit() or self._put_back()):
                     continue
-            self._note_successor()
-            return "elsewhere"
+            return True
         log.warning(f"SLURM takes the run neither back nor anew. `onward resume {self._run}` carries on.")
-        return None
+        return False
 
     def _show(self) -> dict[str, str]:
         return scontrol.show(self._id, patience=scontrol.JOB_PATIENCE)
@@ -187,18 +300,24 @@ class Allocation:
     def _restarted(self, job: dict[str, str]) -> bool:
         return int(job.get("Restarts", 0)) > self._restarts
 
+    def _preempted(self, job: dict[str, str]) -> bool:
+        preempted_at = job.get("PreemptTime", "None")
+        return preempted_at[0].isdigit() and preempted_at >= job.get("StartTime", "")
+
     def _evicted(self, job: dict[str, str]) -> bool:
         """Whether SLURM is ending the job for good: at its time limit, or by a preemption that cancels."""
-        preempted_at = job.get("PreemptTime", "None")
-        preempted = preempted_at[0].isdigit() and preempted_at >= job.get("StartTime", "")
-        ending = job.get("Reason") == "TimeLimit" or (preempted and job.get("JobState") == "COMPLETING")
+        preempted = self._preempted(job) and job.get("JobState") == "COMPLETING"
+        ending = job.get("Reason") == "TimeLimit" or preempted
         return ending and not self._restarted(job)
 
     def _cancelled(self, job: dict[str, str]) -> bool:
         return job.get("JobState") == "COMPLETING" and not self._restarted(job) and not self._evicted(job)
 
     def is_cancelled(self) -> bool:
-        return self.successor is None and self._cancelled(self._show())
+        return self.successor is None and not self._ending.is_vacated and self._cancelled(self._show())
+
+    def is_requeued(self) -> bool:
+        return self._restarted(self._show())
 
     def _return_if_evicted(self) -> None:
         """SIGKILL may come before the save ends. The next start waits for either."""
@@ -215,7 +334,7 @@ class Allocation:
             if self._restarted(job):
                 self.successor = self._id
                 if self._excluded is not None:
-                    scontrol.exclude(self._id, self._excluded)
+                    scontrol.update(self._id, {"ExcNodeList": ",".join(self._excluded)})
         return self.successor is not None
 
     def _resubmit(self) -> bool:
@@ -224,11 +343,16 @@ class Allocation:
         options = {"exclude": ",".join(nodes) or None, "dependency": f"afterany:{self._id}" if job else None}
         submitter = Submitter(self._job, self._variables, in_job=True)
         try:
+            if self._job.program:
+                (self.successor,), cluster = sbatch.submit([self._job], options, self._variables, in_job=True)
+                claim_stage(self._job, sbatch.handle(self.successor, cluster))
+                return True
             with submitter.backlog.editing() if submitter.backlog else nullcontext(Contents()) as contents:
                 (self.successor,) = submitter.submit([self._run], contents, replacing=self._id, **options)
                 contents.jobs.pop(self._id, None)
         except InputError as error:
             log.warning(error)
+            self._is_queue_full = isinstance(error, NoRoomError)
         return self.successor is not None
 
     def _put_back(self, *, if_array_waits: bool = False) -> bool:

@@ -1,6 +1,7 @@
 """The first moments of one of srun's tasks, before its rank's command. Imports little, to be there quickly."""
 
 import errno
+import json
 import os
 import signal
 import sys
@@ -22,9 +23,11 @@ def enter_slurm_task() -> NoReturn:
     would cut off rank 0 while it puts the run in order.
     """
     watched = (*signals.PAUSING, signal.SIGCHLD)
-    run, program, *arguments = sys.argv[1:]
+    run = sys.argv[1]
+    program, *arguments = json.loads(sys.argv[2])
     signal.pthread_sigmask(signal.SIG_BLOCK if run else signal.SIG_UNBLOCK, watched)
-    os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
+    if run or "WORLD_SIZE" in os.environ:
+        os.environ.update(RANK=os.environ["SLURM_PROCID"], LOCAL_RANK=os.environ["SLURM_LOCALID"])
     own_python = [sys.executable, *sys.orig_argv[1 : sys.orig_argv.index("-c")]]
     command = [program, *arguments] if program else [*own_python, *arguments]
     if run and _is_missing(os.path.join(run, "run.json")):
@@ -35,7 +38,11 @@ def enter_slurm_task() -> NoReturn:
     # A signal that came before the fork is pending in this process only, and is passed on below.
     if not (run and (child := os.fork())):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        os.execvp(command[0], command)
+        try:
+            os.execvp(command[0], command)
+        except OSError as error:
+            print(f"Error: {command[0]} cannot be started: {error.strerror}.")
+            os._exit(127)
     # Not sigtimedwait, which returns garbage if its time has run out while the job was suspended.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
     signal.setitimer(signal.ITIMER_REAL, oom.POLL_SECONDS, oom.POLL_SECONDS)

@@ -1,5 +1,6 @@
 """The job step that holds a run's ranks: srun's options, and the command that starts Python on each node."""
 
+import json
 import os
 import re
 import shlex
@@ -96,7 +97,8 @@ def start(job: Job, command: list[str], port: int) -> "subprocess.Popen[bytes]":
     settings = job.settings
     program = "" if command[0] == sys.executable else command[0]  # a container has its own Python
     run = "" if job.program else str(job.directory)
-    task = supervisor.python(slurm_task.enter_slurm_task, job.code, run, program, *command[1:])
+    # As one word, since srun takes a lone colon for its own wherever it stands.
+    task = supervisor.python(slurm_task.enter_slurm_task, job.code, run, json.dumps([program, *command[1:]]))
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     threads = cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // settings.tasks_per_node)
@@ -104,6 +106,8 @@ def start(job: Job, command: list[str], port: int) -> "subprocess.Popen[bytes]":
     leader = os.environ.get("MASTER_ADDR") or leader  # from launcher.setup: sbatch is not given the shell's
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
     variables = ranks.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
+    if job.in_pipeline and job.program and nodes * settings.tasks_per_node == 1:
+        variables = inherited  # a user's program would take itself for a rank
     if variables.get("SLURM_GPU_BIND") == "none":
         # An unbound step is not told its GPUs at all. One that asks for none by the task gets the job's.
         for name in ("GPU_BIND", "GPUS_PER_TASK", "TRES_BIND", "TRES_PER_TASK"):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -41,14 +41,12 @@ def batch_script(command: str, parameters: dict[str, Any]) -> str:
     return _SlurmExecutor(os.devnull, parameters)._make_submission_file_text(command, "")
 
 
-def sbatch(
-    command: str, parameters: dict[str, Any], variables: Mapping[str, str], folder: Path
-) -> tuple[str, str | None]:
+def sbatch(command: str, parameters: dict[str, Any], folder: Path) -> tuple[str, str | None]:
     """Submit the batch script from `folder`. Returns its job's id, and its cluster if sbatch names one."""
     # submitit prints the error that it raises.
     with TemporaryDirectory(prefix="onward-") as scratch, redirect_stderr(StringIO()):
         try:
-            with _starting(variables, folder):
+            with _starting(folder):
                 executor = _SlurmExecutor(scratch, parameters)
                 return executor._submit_command(command).job_id, executor.cluster
         except (FailedJobError, FailedSubmissionError) as error:
@@ -56,17 +54,12 @@ def sbatch(
 
 
 @contextmanager
-def _starting(variables: Mapping[str, str], folder: Path) -> Iterator[None]:
-    """Processes started inside get exactly these variables and this folder. submitit takes neither."""
-    before = dict(os.environ)
+def _starting(folder: Path) -> Iterator[None]:
+    """Processes started inside get this folder, which submitit does not take."""
     here = os.getcwd()
     try:
-        os.environ.clear()
-        os.environ.update(variables)
         os.chdir(folder)
         with signals.blocked():  # a Ctrl-C that killed sbatch could leave a job whose id nobody knows
             yield
     finally:
-        os.environ.clear()
-        os.environ.update(before)
         os.chdir(here)

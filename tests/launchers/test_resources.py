@@ -172,7 +172,7 @@ def start_task(tmp_path, code, before=""):
     (tmp_path / "run.json").touch()
     entry = "from onward_launchers import slurm_task\nslurm_task.oom.POLL_SECONDS = 0.05\nslurm_task.enter_slurm_task()"
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", f"{before}\n{entry}", tmp_path, "", "-c", code],
+        [sys.executable, "-u", "-c", f"{before}\n{entry}", tmp_path, json.dumps(["", "-c", code])],
         env={**os.environ, "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "GATED_PROJECT": str(tmp_path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

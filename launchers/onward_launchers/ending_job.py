@@ -1,0 +1,148 @@
+"""Lets a job that has done its work give its place in a full queue to the next one."""
+
+import logging
+import os
+import shlex
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from onward import signals
+from onward.errors import NoRoomError
+from onward.launch.supervisor import Job
+from onward.run import disk, files
+from onward_launchers import sbatch, scontrol
+
+log = logging.getLogger("onward.launchers")
+
+# What `scontrol update` calls the options that it lets a user change.
+_FIELDS = {
+    "job_name": "JobName",
+    "time": "TimeLimit",
+    "partition": "Partition",
+    "account": "Account",
+    "qos": "QOS",
+    "constraint": "Features",
+    "gres": "Gres",
+}
+_SIZES = ("nodes", "ntasks_per_node", "cpus_per_task", "mem")
+# srun and the ranks' threads follow these, which SLURM leaves as they were when the job was submitted.
+_LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK")
+
+
+class EndingJob:
+    """This process's SLURM job, which counts against the site's limit for as long as it runs."""
+
+    current: ClassVar["EndingJob | None"] = (
+        None  # while it hands over, so that `Slurm.submit` goes through it
+    )
+
+    def __init__(self, job: Job, number: str, variables: Mapping[str, str]) -> None:
+        self._job = job
+        self._id = number
+        self.variables = variables  # from before `launcher.setup`
+        self.cluster = sbatch.own_cluster(job.settings, variables)
+        self.is_offered = True
+        self.is_vacated = False
+        self.was_wanted = False
+        self.heir: Job | None = None  # what this very job goes on as
+
+    def submit(self, jobs: Sequence[Job], options: Mapping[str, Any]) -> tuple[list[str], str | None]:
+        """As `sbatch.submit`. The id is this job's own if that has become the new one."""
+        ours = sbatch.request(self._job.settings)
+        theirs = sbatch.request(jobs[0].settings)
+        changed = {key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)}
+        options = {**{key: theirs.get(key) for key in changed & sbatch.SPENT.keys()}, **options}
+        try:
+            return sbatch.submit(jobs, options, self.variables, in_job=True)
+        except sbatch.RefusedError as error:
+            # A request that SLURM took before is refused for a limit, in whatever words.
+            if len(jobs) > 1 or self.heir or (changed and not isinstance(error, NoRoomError)):
+                raise
+            self.was_wanted = True
+            if not self.is_offered:
+                raise
+        (job,) = jobs
+        # A program cannot carry on where the time limit ends it, so it needs the whole of that.
+        if not (changed or self.is_vacated or signals.pending() or (job.program and job.settings.time)):
+            self._become(job, [self.variables.get(name) for name in _LAYOUT])
+            return [self._id], self.cluster
+        self.vacate()
+        try:
+            return sbatch.submit(jobs, options, self.variables, in_job=True)
+        except NoRoomError:
+            if not (changed <= {*_FIELDS, *_SIZES} and self._requeue_as(job)):
+                raise
+        return [self._id], self.cluster
+
+    def vacate(self) -> None:
+        """SLURM stops counting a job when it is cancelled, and lets it live for `KillWait` more."""
+        if not self.is_vacated:
+            log.info(f"Job {self._id} cancels itself, to make room in the queue for the next.")
+            self.is_vacated = True
+            scontrol.cancel([self._id])
+
+    def _requeue_as(self, job: Job) -> bool:
+        """Where the site counts a cancelled job too, or another of the user's has been quicker."""
+        if not scontrol.requeue(self._id, even_if_ended=True):
+            return False
+        settings = job.settings
+        asked = {"gres": "gpu:0"} if self._job.settings.gpus else {}
+        asked |= {
+            "constraint": "",
+            "partition": self.variables.get("SBATCH_PARTITION") or _default_partition(),
+        }
+        asked |= sbatch.request(settings) | {"job_name": sbatch.job_name(job.name)}
+        fields: dict[str, Any] = {name: asked[key] for key, name in _FIELDS.items() if key in asked}
+        if "mem" in asked:
+            fields["MinMemoryNode"] = sbatch.megabytes(asked["mem"])
+        # Only an operator may change the tasks of a node, so the job asks for their CPUs.
+        fixed = int(scontrol.show(self._id).get("NtasksPerN:B:S:C", "1").partition(":")[0])
+        ranks = settings.tasks_per_node
+        cpus = max(fixed, ranks * (settings.cpus or 1))
+        nodes = settings.nodes
+        fields |= {"NumNodes": f"{nodes}-{nodes}", "NumTasks": nodes * fixed, "CPUsPerTask": 1}
+        fields |= {"MinCPUsNode": cpus, "NumCPUs": nodes * cpus}
+        if not scontrol.update(self._id, fields):
+            scontrol.cancel([self._id])  # half changed, it might wait for ever
+            return False
+        self._become(
+            job, [nodes * ranks, nodes * ranks, ranks, settings.cpus or (1 if fixed > ranks else None)]
+        )
+        return True
+
+    def _become(self, job: Job, layout: Sequence[object]) -> None:
+        """From here on each start of this job runs the other's batch script."""
+        lines = [
+            f"unset {name}" if value is None else f"export {name}={shlex.quote(str(value))}"
+            for name, value in zip(_LAYOUT, layout, strict=True)
+        ]
+
+        def write(draft: Path) -> None:
+            draft.touch(0o600)  # `launcher.setup` may hold a secret
+            draft.write_bytes(os.fsencode("\n".join([*lines, sbatch.body([job], moved=True)])))
+
+        disk.make_folder(self._script.parent)
+        files.replace(self._script, write)
+        self.heir = job
+        log.info(f"Job {self._id} goes on with {job.run}.")
+
+    @property
+    def _script(self) -> Path:
+        return sbatch.moves_folder(self._job) / f"job_{self._id}"
+
+    def leave(self) -> None:
+        """Does not return if the job goes on at once."""
+        if not self.heir:
+            self._script.unlink(missing_ok=True)
+        elif not self.is_vacated:
+            with signals.blocked():  # until the next supervisor can take them
+                if signals.pending():
+                    signal.raise_signal(signals.pending())
+                os.execve("/bin/bash", ["bash", self._script], self.variables)
+
+
+def _default_partition() -> str:
+    names = scontrol.ask("sinfo", "--noheader", "--format=%P").stdout.split()
+    return next((name[:-1] for name in names if name.endswith("*")), "")
