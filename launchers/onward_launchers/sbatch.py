@@ -251,8 +251,7 @@ def submit(
                 number, cluster = submitit_adapter.sbatch(body(jobs), parameters, jobs[0].workdir)
             return [number] if len(jobs) == 1 else [f"{number}_{n}" for n in range(len(jobs))], cluster
         except submitit_adapter.RefusedError as error:
-            lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in str(error).splitlines()]
-            reason = "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
+            reason = _reason(str(error))
         if "requeu" in reason.lower() and "requeue" not in changes:
             changes = {**changes, "requeue": None}
         elif is_full(reason) and not scontrol.is_away(reason):
@@ -276,12 +275,19 @@ def is_full(reason: str) -> bool:
     return bool(re.search(r"(?i)submit ?(job|limit)|too many|temporarily|job ?count", reason))
 
 
-def could_run(settings: LauncherSettings, variables: Mapping[str, str], excluded: list[str]) -> bool:
-    """Whether the cluster has what the job asks for, outside the `excluded` nodes."""
-    options = {**request(settings), **SPENT, "requeue": None, "exclude": ",".join(excluded)}
+def objection(settings: LauncherSettings, variables: Mapping[str, str], excluded: Sequence[str] = ()) -> str:
+    """Why the cluster cannot give the job what it asks for, outside the `excluded` nodes. Empty if it can."""
+    options = {**request(settings), **SPENT, "requeue": None}
+    if excluded:
+        options["exclude"] = ",".join(excluded)
     command = "sbatch", "--test-only", *srun.as_words(options), "--wrap=true"
     answer = scontrol.ask(*command, variables=_variables(settings, variables))
-    return answer.returncode == 0 or is_full(answer.stderr)
+    return "" if answer.returncode == 0 or is_full(answer.stderr) else _reason(answer.stderr) or "no reason"
+
+
+def _reason(said: str) -> str:
+    lines = [re.sub(r"^(sbatch: )?(error: )?", "", line) for line in said.splitlines()]
+    return "; ".join(dict.fromkeys(filter(None, lines))).rstrip(".")
 
 
 @contextmanager

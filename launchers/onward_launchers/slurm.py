@@ -5,6 +5,7 @@ A handle is a job as `sbatch --parsable` gives it, or the backlog in which a run
 
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from itertools import groupby
@@ -38,6 +39,16 @@ class Slurm:
 
     def check(self, settings: Settings) -> None:
         sbatch.check(settings.launcher)
+
+    def try_out(self, settings: Settings) -> None:
+        if not shutil.which("sbatch") or not (reason := sbatch.objection(settings.launcher, os.environ)):
+            return
+        # sbatch says the same of nodes that are only down for now, for which a job may wait.
+        may_pass = "not available" in reason and scontrol.ask("sinfo", "--noheader", "--list-reasons").stdout
+        if may_pass or scontrol.is_away(reason):
+            log.warning(f"SLURM could not run one of the jobs just now: {reason}.")
+        else:
+            raise InputError(f"sbatch would refuse the job: {reason}. Correct the launcher's settings.")
 
     def script(self, jobs: Sequence[Job]) -> str:
         resources.advise(jobs[0].settings)

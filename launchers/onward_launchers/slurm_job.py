@@ -388,7 +388,7 @@ class Allocation:
         usable = scontrol.nodes_of(job.get("Partition", "")) - set(given)
         while wanted and (
             len(usable - set(wanted)) < settings.nodes
-            or not sbatch.could_run(settings, self._variables, [*given, *wanted])
+            or sbatch.objection(settings, self._variables, [*given, *wanted])
         ):
             del wanted[0]
         if not wanted:

@@ -1,0 +1,236 @@
+"""A pipeline that is submitted and left: no process of the test's waits for it, or resumes it."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import yaml
+
+from onward.run.pipeline import Pipeline
+
+pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(900)]
+
+# Notes each of its starts, and stays while a file says so.
+PROBE = """
+import json, os, sys, time
+
+name = sys.argv[1]
+with open(f"gates/{name}.starts", "a") as file:
+    print(json.dumps({"pid": os.getpid(), "words": sys.argv[2:], **os.environ}), file=file)
+while os.path.exists(f"gates/{name}.hold"):
+    time.sleep(0.02)
+sys.exit(3 if "fail" in sys.argv else 0)
+"""
+# A QOS does not count a job that is being ended. A site's own filter may.
+QOS, FILTER = "PENDING,RUNNING", "PENDING,RUNNING,COMPLETING"
+LIMIT = """
+[[ $1 == --test-only ]] && exec "$real" "$@"
+last=$(grep -oP '(?<=--array=0-)[0-9]+' "${@: -1}")
+if (( $(squeue --noheader --array --states=$COUNTED | wc -l) + last + 1 > MOST )); then
+  echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2
+  exit 1
+fi
+exec "$real" $OPTIONS "$@"
+"""
+
+
+def limit(gated, most, counted=FILTER, options=""):
+    gated.wrap("sbatch", f"MOST={most} COUNTED={counted} OPTIONS={options}{LIMIT}")
+
+
+def probe(name, *words, after=None, asks=()):
+    return ["run", *asks, "python", "probe.py", name, *words, *([f"${{stage:{after}}}"] if after else [])]
+
+
+def launch(gated, *words, held=(), code=0, **stages):
+    (gated.path / "probe.py").write_text(PROBE)
+    (gated.path / "conf/pipeline").mkdir(exist_ok=True)
+    (gated.path / "conf/pipeline/study.yaml").write_text(yaml.safe_dump(stages, sort_keys=False))
+    for name in held:
+        (gated.path / f"gates/{name}.hold").touch()
+    return gated.onward("pipeline", "study", "launcher=slurm", "run.dir=study", *words, code=code)
+
+
+def starts(gated, name):
+    path = gated.path / f"gates/{name}.starts"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def start(gated, name, number=1):
+    gated.until(lambda: len(starts(gated, name)) >= number)
+    return starts(gated, name)[number - 1]
+
+
+def release(gated, name):
+    (gated.path / f"gates/{name}.hold").unlink()
+
+
+def final_states(gated, slurm):
+    gated.until(lambda: not slurm.call("squeue", "--noheader"))
+    pipeline = Pipeline(gated.path / "study")
+    return {name: pipeline.state(stage) for name, stage in pipeline.read().stages.items()}
+
+
+def test_a_search_and_what_follows_it_end_with_the_typed_commands_bits_through_preemptions(
+    gated, slurm, unbroken
+):
+    words = [":", "it's $(here) 100%j", ""]
+    launch(
+        gated,
+        held=["score"],
+        pre="train -m experiment=gated lr=1e-5,0.01 search.rungs=[10] search.reduction=2 hooks.gate.steps=[14] "
+        "\"launcher.setup=['export SETUPS=pre$SETUPS']\"",
+        tune="train experiment=gated init.path=${stage:pre} seed=1",
+        score=probe(
+            "score",
+            *words,
+            after="tune",
+            asks=["launcher.partition=grace", "launcher.cpus=2", "launcher.setup=['export SETUPS=x$SETUPS']"],
+        ),
+    )
+    slurm.preempt(gated.at_gate(14)["env"]["SLURMD_NODENAME"])
+    slurm.preempt(start(gated, "score")["SLURMD_NODENAME"])
+    again = start(gated, "score", 2)
+    release(gated, "score")
+    gated.onward("train", "experiment=gated", "init.path=study/pre/run_1", "seed=1", "run.dir=typed")
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert gated.result("study/pre/run_1") == unbroken() and gated.result("study/tune") == gated.result(
+        "typed"
+    )
+    assert [each.start_step for each in gated.run("study/pre/run_1").read().attempts] == [0, 10, 14]
+    assert len(gated.run("study/tune").read().attempts) == 1 and len(starts(gated, "score")) == 2
+    assert (again["SETUPS"], again["SLURM_CPUS_PER_TASK"], again["words"][:-1]) == ("x", "2", words)
+    assert "RANK" not in again and "WORLD_SIZE" not in again
+
+
+@pytest.mark.parametrize("counted", [FILTER, pytest.param(QOS, marks=pytest.mark.exhaustive)])
+def test_with_room_for_one_job_each_stage_gets_its_own_resources(gated, slurm, unbroken, counted):
+    limit(gated, 1, counted)
+    launch(
+        gated,
+        first=probe("first", asks=["launcher.partition=grace"]),
+        wide="train experiment=gated launcher.ranks=2 launcher.cpus=2 launcher.gpus=2 launcher.memory=2G "
+        "launcher.time=20 hooks.gate.steps=[3] device=cpu",
+        last=probe("last", after="wide"),
+        beside=probe("beside", after="wide", asks=["launcher.setup=['export SETUPS=x$SETUPS']"]),
+    )
+    job = gated.at_gate(3)["env"]["SLURM_JOB_ID"]
+    names = ("Partition", "NumCPUs", "MinMemoryNode", "TimeLimit", "TresPerNode")
+    assert [slurm.field(job, name) for name in names] == ["low", "4", "2G", "00:20:00", "gres:gpu:2"]
+    assert gated.at_gate(3, rank=1)["env"]["SLURM_CPUS_PER_TASK"] == "2"
+    gated.open_gate(3)
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert gated.result("study/wide") == unbroken(2)
+    ((last,), (beside,)) = starts(gated, "last"), starts(gated, "beside")
+    assert (last["SLURM_JOB_CPUS_PER_NODE"], last.get("SLURM_JOB_GPUS")) == ("1", None)
+    assert (beside["SETUPS"], beside["SLURM_JOB_ID"]) == ("x", last["SLURM_JOB_ID"])
+    assert not list((gated.path / "study").glob(".backlog/job_*"))
+
+
+def test_kills_are_outlasted_and_a_failed_stage_holds_up_only_what_follows(gated, slurm):
+    limit(gated, 1)
+    launch(
+        gated,
+        held=["killed"],
+        unready=probe("unready", asks=["launcher.setup=['module load nothing']"]),
+        broken=probe("broken", "fail"),
+        never=probe("never", after="broken"),
+        killed=probe("killed"),
+        last=probe("last", after="killed"),
+    )
+    os.kill(start(gated, "killed")["pid"], signal.SIGKILL)
+    start(gated, "killed", 2)
+    (supervisor,) = (
+        process.parent()
+        for process in gated.processes()
+        if process.name() == "srun" and process.parent().name() != "srun"
+    )
+    supervisor.kill()
+    start(gated, "killed", 3)
+    release(gated, "killed")
+    states = {"unready": "failed", "broken": "failed", "never": "waiting", "killed": "finished"}
+    assert final_states(gated, slurm) == {**states, "last": "finished"}
+    assert [len(starts(gated, name)) for name in (*states, "last")] == [0, 1, 0, 3, 1]
+
+
+def test_stop_leaves_nothing_in_the_queue_and_resume_completes_the_study(gated, slurm):
+    limit(gated, 2)
+    launch(
+        gated,
+        held=["running"],
+        running=probe("running", asks=["launcher.cpus=4"]),
+        pending=probe("pending", asks=["+launcher.sbatch.hold=true"]),
+        crowded=probe("crowded"),
+        last=probe("last", after="running"),
+    )
+    pid = start(gated, "running")["pid"]
+    gated.onward("stop", "study")
+    assert "finished" not in final_states(gated, slurm).values() and not psutil.pid_exists(pid)
+    release(gated, "running")
+    gated.onward("resume", "study")
+    slurm.call("scontrol", "release", Pipeline(gated.path / "study").read().stages["pending"].ticket.job)
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert [len(starts(gated, name)) for name in ("running", "pending", "crowded", "last")] == [2, 1, 1, 1]
+
+
+def test_resources_that_the_cluster_lacks_are_refused_before_anything_is_queued(gated, slurm):
+    last = probe("last", after="first", asks=["launcher.partition=nowhere"])
+    output = launch(gated, code=2, first=probe("first"), last=last)
+    assert "last" in output and "nowhere" in output
+    assert not slurm.call("squeue", "--noheader") and not (gated.path / "study").exists()
+
+
+@pytest.mark.exhaustive
+def test_two_parents_that_end_at_once_in_a_full_queue_start_their_child_once(gated, slurm):
+    limit(gated, 2)
+    child = probe("child", "${stage:left}", after="right", asks=["launcher.cpus=3"])
+    launch(gated, held=["left", "right"], left=probe("left"), right=probe("right"), child=child)
+    for name in ("left", "right"):
+        start(gated, name)
+    for name in ("left", "right"):
+        release(gated, name)
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert [each["SLURM_JOB_CPUS_PER_NODE"] for each in starts(gated, "child")] == ["3"]
+
+
+@pytest.mark.exhaustive
+def test_with_room_for_one_job_and_no_requeueing_a_search_and_a_killed_program_finish(gated, slurm, unbroken):
+    limit(gated, 1, QOS, "--no-requeue")
+    launch(
+        gated,
+        held=["score"],
+        pre="train -m experiment=gated lr=1e-5,0.01 search.rungs=[10] search.reduction=2",
+        score=probe("score", after="pre", asks=["launcher.cpus=2"]),
+        model="export ${stage:pre} ${stage:model}/folder",
+        rows="predict ${stage:pre} ${stage:rows}/rows.jsonl launcher.nodes=2",
+    )
+    os.kill(start(gated, "score")["pid"], signal.SIGKILL)
+    slurm.preempt(start(gated, "score", 2)["SLURMD_NODENAME"])  # which cancels a job that it may not requeue
+    start(gated, "score", 3)
+    release(gated, "score")
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert gated.result("study/pre/run_1") == unbroken()
+    assert len((gated.path / "study/rows/rows.jsonl").read_text().splitlines()) == 8
+
+
+@pytest.mark.exhaustive
+def test_a_program_whose_node_is_lost_starts_again_on_another(gated, slurm):
+    launch(gated, held=["first"], first=probe("first"), last=probe("last", after="first"))
+    node = start(gated, "first")["SLURMD_NODENAME"]
+    slurm.call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+    try:
+        assert start(gated, "first", 2)["SLURMD_NODENAME"] != node
+    finally:
+        slurm.call("scontrol", "update", f"NodeName={node}", "State=RESUME")
+    release(gated, "first")
+    assert set(final_states(gated, slurm).values()) == {"finished"} and len(starts(gated, "last")) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_program_that_is_killed_at_every_start_fails(gated, slurm):
+    launch(gated, "launcher.retries=1", held=["first"], first=probe("first"))
+    for number in (1, 2):
+        os.kill(start(gated, "first", number)["pid"], signal.SIGKILL)
+    assert final_states(gated, slurm) == {"first": "failed"} and len(starts(gated, "first")) == 2
