@@ -1,6 +1,7 @@
 """Lets a job that has done its work give its place in a full queue to the next one."""
 
 import logging
+import math
 import os
 import shlex
 import signal
@@ -100,15 +101,15 @@ class EndingJob:
         # Only an operator may change the tasks of a node, so the job asks for their CPUs.
         fixed = int(scontrol.show(self._id).get("NtasksPerN:B:S:C", "1").partition(":")[0])
         ranks = settings.tasks_per_node
-        cpus = max(fixed, ranks * (settings.cpus or 1))
+        each = math.ceil(ranks * (settings.cpus or 1) / fixed)
         nodes = settings.nodes
-        fields |= {"NumNodes": f"{nodes}-{nodes}", "NumTasks": nodes * fixed, "CPUsPerTask": 1}
-        fields |= {"MinCPUsNode": cpus, "NumCPUs": nodes * cpus}
+        fields |= {"NumNodes": f"{nodes}-{nodes}", "NumTasks": nodes * fixed, "CPUsPerTask": each}
+        fields |= {"MinCPUsNode": fixed * each, "NumCPUs": nodes * fixed * each}
         if not scontrol.update(self._id, fields):
             scontrol.cancel([self._id])  # half changed, it might wait for ever
             return False
         self._become(
-            job, [nodes * ranks, nodes * ranks, ranks, settings.cpus or (1 if fixed > ranks else None)]
+            job, [nodes * ranks, nodes * ranks, ranks, settings.cpus or (None if fixed == ranks else 1)]
         )
         return True
 
