@@ -46,7 +46,6 @@ class EndingJob:
         self.cluster = sbatch.own_cluster(job.settings, variables)
         self.is_offered = True
         self.is_vacated = False
-        self.was_wanted = False
         self.heir: Job | None = None  # what this very job goes on as
 
     def submit(self, jobs: Sequence[Job], options: Mapping[str, Any]) -> tuple[list[str], str | None]:
@@ -55,14 +54,21 @@ class EndingJob:
         theirs = sbatch.request(jobs[0].settings)
         changed = {key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)}
         options = {**{key: theirs.get(key) for key in changed & sbatch.SPENT.keys()}, **options}
+
+        def submit() -> tuple[list[str], str | None]:
+            try:
+                return sbatch.submit(jobs, options, self.variables, in_job=True)
+            except sbatch.RefusedError as error:
+                # SLURM took this job's own request, so it refuses that for a limit, in whatever words.
+                is_full = isinstance(error, NoRoomError)
+                if is_full or (changed and not sbatch.objection(self._job.settings, self.variables)):
+                    raise
+                raise sbatch.FullError(str(error)) from None
+
         try:
-            return sbatch.submit(jobs, options, self.variables, in_job=True)
-        except sbatch.RefusedError as error:
-            # A request that SLURM took before is refused for a limit, in whatever words.
-            if len(jobs) > 1 or self.heir or (changed and not isinstance(error, NoRoomError)):
-                raise
-            self.was_wanted = True
-            if not self.is_offered:
+            return submit()
+        except NoRoomError:
+            if len(jobs) > 1 or self.heir or not self.is_offered:
                 raise
         (job,) = jobs
         # A program cannot carry on where the time limit ends it, so it needs the whole of that.
@@ -71,7 +77,7 @@ class EndingJob:
             return [self._id], self.cluster
         self.vacate()
         try:
-            return sbatch.submit(jobs, options, self.variables, in_job=True)
+            return submit()
         except NoRoomError:
             if not (changed <= {*_FIELDS, *_SIZES} and self._requeue_as(job)):
                 raise

@@ -119,38 +119,31 @@ def _disown(job: Job, number: str) -> None:
 
 def _hand_over(job: Job, scheduler: SweepScheduler | None, ending: EndingJob) -> None:
     """Decide the rung that waited only for this run, and launch the runs and stages that wait."""
-    sweep = Sweep(job.directory.parent)
-    pruned = False
     if scheduler:
+        sweep = Sweep(job.directory.parent)
+        pruned = False
         if not job.run.stop_request.exists():
             owner = replace(job.owner, backlog=scheduler.backlog.path.name, cluster=ending.cluster)
             survivors, pruned = outlasting(job, lambda: outcomes.pass_rung(sweep, owner))
             if survivors:
                 scheduler.take_on(survivors)
         scheduler.pass_on()
-    # A job that has given up its place has only seconds left, so it closes its sweep before it offers that.
-    ending.is_offered = False
-    with _handing_over(ending):
-        refusals = outlasting(job, lambda: _launch_stages(job))
-    if scheduler and not signals.pending() and (pruned or not sweep.is_at_work()):
-        mirror.close_sweep(sweep.path)
-    if ending.was_wanted and not ending.heir:
-        ending.is_offered = True
-        with _handing_over(ending):
-            refusals = outlasting(job, lambda: _launch_stages(job))
-    for refusal in refusals:
-        log.error(refusal)
-
-
-def _launch_stages(job: Job) -> list[InputError]:
-    found = Pipeline.around(job.directory) if job.in_pipeline else None
-    return list(handover.launch_ready(found[0]).values()) if found else []
+        if job.in_pipeline:
+            # Stages that fit need not wait for the figure. A job that cancelled itself would have no time for it.
+            with _handing_over(ending, offering=False):
+                outlasting(job, lambda: handover.launch_ready(Pipeline(sweep.path.parent)))
+        if not signals.pending() and (pruned or not sweep.is_at_work()):
+            mirror.close_sweep(sweep.path)
+    if job.in_pipeline:
+        with _handing_over(ending, offering=True):
+            outlasting(job, lambda: handover.hand_over(job.directory))
 
 
 @contextmanager
-def _handing_over(ending: EndingJob) -> Iterator[None]:
+def _handing_over(ending: EndingJob, *, offering: bool) -> Iterator[None]:
     """The next stage's settings are read in the launch's environment, not in what `launcher.setup` made of it."""
     EndingJob.current = ending
+    ending.is_offered = offering
     try:
         with sbatch.environment({k: v for k, v in ending.variables.items() if k != "SLURM_CLUSTERS"}):
             yield

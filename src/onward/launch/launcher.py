@@ -40,6 +40,7 @@ class Launcher(Protocol):
       Otherwise a handle is text, and any process may ask about it.
     - `spans_nodes = True`, if it starts ranks on several nodes.
     - `script(jobs)`, the text that a dry run prints.
+    - `try_out(settings)`, a costlier `check`, for a pipeline's stage that may be submitted with nobody there.
     - `explain(handle, directory)`, a sentence on a job that has ended without recording why.
     """
 
