@@ -43,6 +43,7 @@ def test_a_file_from_windows_reads_the_same(encoding):
         ("pipeline.json: train", "Stage pipeline.json: its name"),
         ("../a: train", "Stage ../a: its name"),
         ("a: trian lr=1", "Stage a: .* Did you mean train"),
+        ("a: run echo one\xa0two", "Stage a: .* no-break space"),
         ("a:", "Stage a: .* no kind of stage"),
         ("a: {train: x}", "Stage a: a stage is a line"),
         ("a: run echo 'one #2'", "Stage a: .* no closing quotation"),

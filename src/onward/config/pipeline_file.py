@@ -78,6 +78,8 @@ def _check_name(name: str, others: Iterable[str]) -> None:
 
 
 def _split(command: Any) -> list[str]:
+    if isinstance(command, str) and "\xa0" in command:
+        raise InputError("its line has a no-break space. Use a plain one, or keep it in a list of words.")
     try:
         words = shlex.split(command.replace("\\\n", "")) if isinstance(command, str) else command
     except ValueError as error:

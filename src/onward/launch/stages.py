@@ -118,6 +118,7 @@ class StageComposer:
         routed: dict[str, list[str]] = {name: [] for name in own}
         for word in self._plain:
             takers = [name for name in configs if _has(configs[name], _key(word))]
+            takers = takers or [name for name in configs if _has(configs[name], _key(word), or_room=True)]
             for name in takers if takers or _section(word) in chosen_for_scoring else configs:
                 routed[name].append(word)
         return routed
@@ -172,7 +173,8 @@ class StageComposer:
         if stage.kind in _SCORING:
             words = self._compose_scoring(each, words, typed, earlier)
         stage.words = [*resources, *words] if stage.kind == "run" else [*words, *resources]
-        section = self._changed(None, _filled(resources, pipeline))["launcher"]
+        whole = self._composer.unresolved(self._composer.parse(_filled(resources, pipeline)))
+        section = self._changed(whole | dict.fromkeys(("model", "data", "task", "hooks")), [])["launcher"]
         section |= {key.removeprefix("launcher."): 1 for key in lone}
         stage.config = {"launcher": section, "device": (each.config or {}).get("device", "auto")}
         stage.workdir = os.getcwd()
@@ -218,18 +220,20 @@ class StageComposer:
         return is_group and self._composer.is_for_hydra(self._composer.reader.parse(word))
 
 
-def _has(config: Mapping[str, Any], key: str) -> bool:
-    """Whether the key is set, or is an argument that its `_target_` takes."""
+def _has(config: Mapping[str, Any], key: str, *, or_room: bool = False) -> bool:
+    """Whether the key is set, or is an argument that its `_target_` takes.
+
+    With `or_room`, also if it would be a new entry in such an argument, as a source is in `data.sources`.
+    """
     node: Any = config
-    for name in key.split(".") if "." in key and trees.section(key) in _OPEN_SECTIONS else ():
-        if not isinstance(node, Mapping):
-            return node is not None
-        if name not in node:
-            target = node.get("_target_")
-            return target is not None and name in targets.inherited_parameters(
-                targets.locate(target, trees.section(key))
-            )
-        node = node[name]
+    section = trees.section(key)
+    for depth, name in enumerate(key.split(".") if "." in key and section in _OPEN_SECTIONS else ()):
+        if isinstance(node, Mapping) and name in node:
+            node = node[name]
+        elif isinstance(node, Mapping) and "_target_" in node:
+            return name in targets.inherited_parameters(targets.locate(node["_target_"], section))
+        else:
+            return isinstance(node, list) or (or_room and depth > 1)
     return True
 
 
