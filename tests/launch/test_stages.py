@@ -20,6 +20,7 @@ from onward.errors import InputError
 from onward.launch import pipeline_launch
 from onward.run import disk, files, status
 from onward.run.directory import Run
+from onward.run.record import Attempt
 
 PYTHON = shlex.quote(sys.executable)
 STUDY = """\
@@ -95,7 +96,7 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
     [
         ("train experiment=tiny init.path=${stage:pre} batch_sise=3", "Did you mean batch_size"),
         ("train experiment=tiny init.path=${stage:pre} model.widht=3", "Did you mean model.width"),
-        ("train experiment=tiny init.path=${stage:pre} data.path=gone.txt", "gone.txt matches no file"),
+        ("train experiment=tiny init.path=${stage:pre} data.path=gone.txt", "cannot read gone.txt"),
         ("train experiment=tiny init.path=${stage:pre} components.a.match=haed.*", "haed"),
         ("train init.path=${stage:pre} data.val_path=gone", "data.val_path=gone matches no file"),
         ("train init.path=${stage:pre} task=mine eval.metric=val_loss", "Try val/loss"),
@@ -155,9 +156,12 @@ def test_what_an_earlier_stage_makes_is_not_looked_for(make, caplog):
         "one: train experiment=tiny data.path=${stage:prep}/a.txt\n"
         "two: train experiment=tiny data.path=made/b.txt vars.after=${stage:prep}\n"
         "model: export ${stage:one} ${stage:model}/folder\n"
-        "chat: train experiment=finetune_chat model.name=${stage:model}/folder data.path=${stage:prep}/c.jsonl\n"
+        "mix: train experiment=pretrain data.tokenizer=${stage:model}/folder\n"
+        "chat: train experiment=finetune_chat model.name=${stage:model}/folder data.path=${stage:prep}/c.jsonl\n",
+        "data.sources.web.path=${stage:prep}/web",
     )
     assert pipeline.read().stages["chat"].parents == ["model", "prep"]
+    assert Run("out/mix").config()["data"]["sources"] == {"web": {"path": str(pipeline.path / "prep/web")}}
     assert not [each.message for each in caplog.records if each.levelno >= logging.WARNING]
 
 
@@ -229,6 +233,18 @@ def test_an_edited_preset_is_a_change_and_a_resumed_run_is_none(make):
     Path("conf/model/mine.yaml").write_text("_target_: mine.Net\nwidth: 4\n")
     make(STUDY)
     assert marked(pipeline) == ["other", "pre.old_1", "score.old_1", "tune.old_1"]
+
+
+def test_a_run_that_was_extended_does_not_pass_for_one_of_that_length(make):
+    pipeline = make(STUDY)
+    finish(pipeline)
+    with Run("out/pre").editing() as record:
+        record.attempts.append(Attempt("a", "node", 1, 0, 0, step=12, status="finished"))
+    Run("out/pre").change_config({**Run("out/pre").config(), "duration": 20})
+    shutil.rmtree("out/other")
+    make(STUDY, "pre:duration=20")
+    assert marked(pipeline) == ["pre.old_1", "score.old_1", "tune.old_1"]
+    assert Path("out/other").is_dir()
 
 
 def test_a_stage_that_waits_takes_new_resources_and_one_at_work_is_not_replaced(make):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from onward import signals
 from onward.config import pipeline_file, secrets, trees
@@ -45,16 +46,13 @@ def make(composer: StageComposer) -> Pipeline | None:
                 stage_checks.check(each, is_new=bool(verdicts[name].reason))
         if signals.pending():
             return None
-    if any(
-        each.planned.is_dry if each.planned else each.settings.launcher.dry_run for each in wanted.values()
-    ):
+    if any(each.is_dry for each in wanted.values()):
         _show_changes(contents, wanted, verdicts)
         _show_stages(wanted, verdicts)
         return None
 
-    if (
-        folder := creation.claim(composer.place, "pipeline")
-    ) != pipeline.path:  # another launch took the number
+    folder = creation.claim(composer.place, "pipeline")
+    if folder != pipeline.path and composer.place.dir is None:  # another launch took the number
         pipeline = Pipeline(folder)
         wanted = composer.compose(pipeline.path)
     is_new = False
@@ -76,8 +74,10 @@ def _judge(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedSt
     states = {name: pipeline.state(stage, queue) for name, stage in contents.stages.items()}
     verdicts: dict[str, Verdict] = {}
     for name, each in wanted.items():
-        if name not in contents.stages or not each.folder.is_dir():
+        if name not in contents.stages:
             verdicts[name] = Verdict("is new")
+        elif not each.folder.is_dir():
+            verdicts[name] = Verdict("has lost its folder")
         elif differences := _differences(pipeline, contents.stages[name], each):
             verdicts[name] = Verdict("has changed", differences)
         elif redone := [parent for parent in each.stage.parents if verdicts[parent].reason]:
@@ -107,14 +107,22 @@ def _differences(pipeline: Pipeline, before: Stage, each: WantedStage) -> trees.
     # Under the same words, further runs are those that `onward resume` has added.
     if not all(run.exists() for run in runs.values()) or (words and there != len(runs)):
         return {**words, "runs": (there, len(runs))}
-    for name, run in runs.items():
-        current = trees.flatten(run.config(), lists=True)
-        new = each.runs.configs[name].config
-        # What `onward resume` has changed in a run since is no change of the stage.
-        found = [_bearing(trees.diff(old, new)) for old in (current, growth.as_launched(current, run.read()))]
-        if all(found):
-            return words | found[0]
-    return {}
+    changed = (_run_differences(run, each.runs.configs[name].config) for name, run in runs.items())
+    return next((words | found for found in changed if found), {})
+
+
+def _run_differences(run: Run, config: Mapping[str, Any]) -> trees.Diff:
+    """From the config that it was made with, or began to train with. A later resume is no change of its stage."""
+    record = run.read()
+    current = trees.flatten(run.config(), lists=True)
+    later = [
+        each for each in record.config_history if any(one.step for one in record.attempts[: each["attempt"]])
+    ]
+    made, begun = (
+        _bearing(trees.diff(growth.as_launched(current, each), config))
+        for each in (record, replace(record, config_history=later))
+    )
+    return made and begun
 
 
 def _less_resources(stage: Stage) -> list[str]:
@@ -167,9 +175,11 @@ def _describe_resources(each: WantedStage) -> str:
 def _apply(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedStage]) -> None:
     """While folders move and are made, the record lists only what is reused, so a kill mixes nothing up."""
     verdicts = _judge(pipeline, contents, wanted)  # again, since only now is the lock held
-    due = [each for name, each in wanted.items() if not verdicts[name].is_left_alone]
-    configs = [composed.config for each in due if each.runs for composed in each.runs.configs.values()]
-    modules = trees.target_modules([*configs, *(each.config or each.stage.config for each in due)])
+    due = {name: each for name, each in wanted.items() if not verdicts[name].is_left_alone}
+    configs = [
+        composed.config for each in due.values() if each.runs for composed in each.runs.configs.values()
+    ]
+    modules = trees.target_modules([*configs, *(each.config or each.stage.config for each in due.values())])
     _show_changes(contents, wanted, verdicts)
     if not pipeline.exists():
         contents.unmade = list(wanted)
@@ -183,22 +193,17 @@ def _apply(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedSt
             _set_aside(pipeline.path / name)
 
     runs = []
-    for name, each in wanted.items():
-        stage = each.stage
-        if code and not verdicts[name].is_left_alone:
-            stage.code = [
-                os.path.relpath(path, pipeline.path) for path in code.python_path if stage.is_program
-            ]
-            runs += _create(each) if verdicts[name].reason else _amend(each)
-    if code:
-        code.assign(runs)
-    for run in runs[:1]:
-        destinations.announce(run)
-    for name, each in wanted.items():
+    for name, each in due.items():
+        runs += _create(each) if verdicts[name].reason else _amend(each)
+        if code and each.stage.is_program:
+            each.stage.code = [os.path.relpath(path, pipeline.path) for path in code.python_path]
         if before := contents.stages.get(name):
-            kept = replace(each.stage, launched=before.launched, ticket=before.ticket)
-            each.stage = before if verdicts[name].is_left_alone else kept
-    contents.stages = {name: each.stage for name, each in wanted.items()}
+            each.stage.launched = before.launched
+            each.stage.ticket = before.ticket
+    if code and runs:
+        code.assign(runs)
+        destinations.announce(runs[0])
+    contents.stages = {name: due[name].stage if name in due else contents.stages[name] for name in wanted}
     contents.unmade = []
 
 
@@ -222,12 +227,11 @@ def _create(each: WantedStage) -> list[Run]:
 
 def _amend(each: WantedStage) -> list[Run]:
     """Give the unfinished runs of a reused stage the settings that leave their bits alone. Returns those runs."""
-    runs = [
-        run for run in find_runs(each.folder) if each.runs and run.read().status not in ("finished", "pruned")
-    ]
-    for name, composed in each.runs.configs.items() if each.runs else ():
-        if (run := Run(each.folder / name)) in runs and not _bearing(
-            trees.diff(run.config(), composed.config)
-        ):
-            run.change_config(composed.config)
+    if each.runs is None:
+        return []
+    runs = [run for run in find_runs(each.folder) if run.read().status not in ("finished", "pruned")]
+    for name, (config, _) in each.runs.configs.items():
+        run = Run(each.folder / name)
+        if run in runs and not _bearing(trees.diff(run.config(), config)):
+            run.change_config(config)
     return runs

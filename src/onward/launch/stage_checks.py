@@ -115,21 +115,26 @@ def _check_sources(each: WantedStage, stored: Mapping[str, Any]) -> None:
     from onward.recipes import files
 
     config = resolvers.resolve(stored)
-    if (
-        isinstance(path := config["init"]["path"], str)
-        and each.runs
-        and (each.settings.launcher.check_data or _is_awaited(each, path))
-    ):
+    looks = each.settings.launcher.check_data  # else only the nodes may see the files
+    path = config["init"]["path"]
+    if each.runs and isinstance(path, str) and (looks or _is_awaited(each, path)):
         _require_trained(each, f"init.path={path}", path)
+    flat = trees.flatten({key: config.get(key) for key in ("data", "model")}, lists=True)
+    texts = {key: value for key, value in flat.items() if value and isinstance(value, str)}
+    awaited = {key for key, value in texts.items() if _is_awaited(each, value)}
     is_recipe = trees.target_modules([{"data": config.get("data")}]) == ["onward"]
-    for key, value in trees.flatten(config, lists=True).items():
-        if not isinstance(value, str) or not value or trees.section(key) not in ("data", "model"):
-            continue
+    # To the user's own code a `path` may be a name, or a file to fetch. So if that can be built, the build decides.
+    is_built = each.runs is not None and "data" not in map(trees.section, awaited)
+    for key, value in texts.items():
         _require_made(each, f"{key}={value}", value)
-        # To the user's own code, a `path` may also be a name.
-        is_local = "://" not in value and (is_recipe or _FILE_NAME.fullmatch(value))
-        is_due = _DATA_PATH.fullmatch(key) and is_local and each.settings.launcher.check_data
-        if is_due and not (_is_awaited(each, value) or os.path.exists(value)):
+        is_file = "://" not in value and (is_recipe or (_FILE_NAME.fullmatch(value) and not is_built))
+        if (
+            looks
+            and is_file
+            and _DATA_PATH.fullmatch(key)
+            and key not in awaited
+            and not os.path.exists(value)
+        ):
             files.matches(key, value)
 
 

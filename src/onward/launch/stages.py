@@ -44,10 +44,14 @@ class WantedStage:
         """As far as they bear on launching."""
         return self.runs.settings if self.runs else checks.settings_of(trees.with_defaults(self.stage.config))
 
+    @property
+    def is_dry(self) -> bool:
+        return self.planned.is_dry if self.planned else self.settings.launcher.dry_run
+
     @cached_property
     def earlier_outputs(self) -> list[Path]:
         """What its ancestors may write, going by their words. The launch directory itself tells nothing."""
-        words = []
+        words: list[str] = []
         for each in self.ancestors.values():
             words += (
                 each.stage.arguments[1:]
