@@ -91,6 +91,7 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
     assert (asked["memory"], asked["time"], asked["cpus"], asked["ranks"]) == ("1G", 7, None, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -148,6 +149,17 @@ def test_a_mistake_in_the_last_stage_is_refused_before_anything_is_made(make, li
 def test_a_wrong_override_is_refused(make, override, message):
     with pytest.raises(InputError, match=message):
         make(STUDY, override)
+
+
+def test_what_the_cluster_would_refuse_of_the_last_stage_is_refused_at_once(make, monkeypatch):
+    Path("bin").mkdir()
+    Path("bin/sbatch").write_text(
+        '#!/bin/sh\ncase "$*" in *nowhere*) echo "sbatch: error: invalid partition" >&2; exit 1;; esac\n'
+    )
+    Path("bin/sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
+    with pytest.raises(InputError, match=r"Stage b: .*invalid partition"):
+        make("a: run true\nb: run launcher.partition=nowhere true ${stage:a}\n", "launcher=slurm")
 
 
 def test_what_an_earlier_stage_makes_is_not_looked_for(make, caplog):
@@ -224,6 +236,7 @@ def test_changed_words_make_only_that_stage_and_those_after_it_again(make, caplo
     ]
 
 
+@pytest.mark.slow
 def test_an_edited_preset_is_a_change_and_a_resumed_run_is_none(make):
     pipeline = make(STUDY)
     finish(pipeline)
@@ -235,6 +248,7 @@ def test_an_edited_preset_is_a_change_and_a_resumed_run_is_none(make):
     assert marked(pipeline) == ["other", "pre.old_1", "score.old_1", "tune.old_1"]
 
 
+@pytest.mark.slow
 def test_a_run_that_was_extended_does_not_pass_for_one_of_that_length(make):
     pipeline = make(STUDY)
     finish(pipeline)

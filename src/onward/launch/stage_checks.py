@@ -30,7 +30,15 @@ def check(each: WantedStage, *, is_new: bool) -> None:
         for run in each.planned.runs:
             _check_sources(each, run.composed.config)
         launching.check(each.planned, is_awaited=lambda value: _is_awaited(each, value))
-        return
+    else:
+        _check_command(each, is_new)
+    asked = [run.settings for run in each.planned.runs] if each.planned else [each.settings]
+    for settings in {repr(one.launcher): one for one in asked}.values():
+        if try_out := getattr(launcher.choose(settings, sweep=True), "try_out", None):
+            try_out(settings)
+
+
+def _check_command(each: WantedStage, is_new: bool) -> None:
     stage = each.stage
     changes.check_secrets(stage.config, None)
     if secrets.find(" ".join(stage.arguments)):
