@@ -95,13 +95,11 @@ class EndingJob:
         if not scontrol.requeue(self._id, even_if_ended=True):
             return False
         settings = job.settings
-        asked = {"gres": "gpu:0"} if self._job.settings.gpus else {}
-        asked |= {
-            "constraint": "",
-            "partition": self.variables.get("SBATCH_PARTITION") or _default_partition(),
-        }
-        asked |= sbatch.request(settings) | {"job_name": sbatch.job_name(job.name)}
+        asked = sbatch.request(settings) | {"job_name": sbatch.job_name(job.name)}
+        asked = _defaults(asked.get("partition") or self.variables.get("SBATCH_PARTITION")) | asked
         fields: dict[str, Any] = {name: asked[key] for key, name in _FIELDS.items() if key in asked}
+        if "gres" not in asked:
+            fields["TresPerNode"] = ""  # with Gres=gpu:0 the job would keep its GPUs
         if "mem" in asked:
             fields["MinMemoryNode"] = sbatch.megabytes(asked["mem"])
         # Only an operator may change the tasks of a node, so the job asks for their CPUs.
@@ -147,9 +145,14 @@ class EndingJob:
             with signals.blocked():  # until the next supervisor can take them
                 if signals.pending():
                     signal.raise_signal(signals.pending())
-                os.execve("/bin/bash", ["bash", self._script], self.variables)
+                os.execve("/bin/bash", ["bash", str(self._script)], self.variables)
 
 
-def _default_partition() -> str:
-    names = scontrol.ask("sinfo", "--noheader", "--format=%P").stdout.split()
-    return next((name[:-1] for name in names if name.endswith("*")), "")
+def _defaults(partition: str | None) -> dict[str, str]:
+    """What a new job gets in the partition, or in the default one, where it asks for nothing."""
+    for line in scontrol.ask("sinfo", "--noheader", "--all", "--format=%P %L %l").stdout.splitlines():
+        name, usual, longest = line.split()
+        if name.rstrip("*") == partition or (not partition and name.endswith("*")):
+            time = longest if usual == "n/a" else usual
+            return {"constraint": "", "partition": name.rstrip("*"), "time": time}
+    return {"constraint": ""}

@@ -152,7 +152,7 @@ def _memory(size: str) -> str:
 
 def megabytes(size: str) -> int:
     unit = size[-1].upper() if size[-1].isalpha() else "M"
-    return math.ceil(int(size.rstrip("KMGTkmgt")) * 1024 ** ("KMGT".index(unit) - 1))
+    return math.ceil(int(size.rstrip("KMGTkmgt")) * 1024.0 ** ("KMGT".index(unit) - 1))
 
 
 def moves_folder(job: Job) -> Path:

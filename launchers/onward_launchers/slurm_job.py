@@ -59,8 +59,8 @@ def _stand_guard(job: Job) -> None:
     with signals.blocked():
         if not (child := os.fork()):
             return
-        for number in signals.PAUSING:
-            signal.signal(number, pass_on)
+        for each in signals.PAUSING:
+            signal.signal(each, pass_on)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code < 0:
         number = str(status.own_slurm_job())

@@ -126,6 +126,7 @@ def test_with_room_for_one_job_each_stage_gets_its_own_resources(gated, slurm, u
     ((last,), (beside,)) = starts(gated, "last"), starts(gated, "beside")
     assert (last["SLURM_JOB_CPUS_PER_NODE"], last.get("SLURM_JOB_GPUS")) == ("1", None)
     assert (beside["SETUPS"], beside["SLURM_JOB_ID"]) == ("x", last["SLURM_JOB_ID"])
+    assert slurm.field(last["SLURM_JOB_ID"], "TimeLimit") == "UNLIMITED"
     assert not list((gated.path / "study").glob(".backlog/job_*"))
 
 
