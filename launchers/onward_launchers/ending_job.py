@@ -46,6 +46,7 @@ class EndingJob:
         self.cluster = sbatch.own_cluster(job.settings, variables)
         self.is_offered = True
         self.is_vacated = False
+        self._is_given = False
         self.heir: Job | None = None  # what this very job goes on as
 
     def submit(self, jobs: Sequence[Job], options: Mapping[str, Any]) -> tuple[list[str], str | None]:
@@ -68,7 +69,7 @@ class EndingJob:
         try:
             return submit()
         except NoRoomError:
-            if len(jobs) > 1 or self.heir or not self.is_offered:
+            if len(jobs) > 1 or self._is_given or not self.is_offered:
                 raise
         (job,) = jobs
         # A program cannot carry on where the time limit ends it, so it needs the whole of that.
@@ -77,11 +78,13 @@ class EndingJob:
             return [self._id], self.cluster
         self.vacate()
         try:
-            return submit()
+            submitted = submit()
         except NoRoomError:
             if not (changed <= {*_FIELDS, *_SIZES} and self._requeue_as(job)):
                 raise
-        return [self._id], self.cluster
+            return [self._id], self.cluster
+        self._is_given = True  # a requeue on top of that would take the user past the limit
+        return submitted
 
     def vacate(self) -> None:
         """SLURM stops counting a job when it is cancelled, and lets it live for `KillWait` more."""
@@ -131,6 +134,7 @@ class EndingJob:
         disk.make_folder(self._script.parent)
         files.replace(self._script, write)
         self.heir = job
+        self._is_given = True
         log.info(f"Job {self._id} goes on with {job.run}.")
 
     @property

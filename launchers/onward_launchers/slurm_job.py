@@ -119,6 +119,11 @@ def _disown(job: Job, number: str) -> None:
 
 def _hand_over(job: Job, scheduler: SweepScheduler | None, ending: EndingJob) -> None:
     """Decide the rung that waited only for this run, and launch the runs and stages that wait."""
+    if job.program:  # what that printed last is shown as its result
+        sys.stdout.flush()
+        with outlasting(job, lambda: (job.run.logs / "handover.log").open("ab")) as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
     if scheduler:
         sweep = Sweep(job.directory.parent)
         pruned = False

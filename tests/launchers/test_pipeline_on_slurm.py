@@ -183,6 +183,17 @@ def test_resources_that_the_cluster_lacks_are_refused_before_anything_is_queued(
     assert not slurm.call("squeue", "--noheader") and not (gated.path / "study").exists()
 
 
+def test_a_job_that_cancels_itself_makes_room_for_one_stage_only(gated, slurm):
+    limit(gated, 1, QOS)
+    wide = probe("wide", after="first", asks=["launcher.cpus=3"])
+    launch(gated, held=["wide"], first=probe("first"), wide=wide, last=probe("last", after="first"))
+    job = start(gated, "wide")["SLURM_JOB_ID"]
+    assert slurm.ends(start(gated, "first")["SLURM_JOB_ID"]) == "CANCELLED" and not starts(gated, "last")
+    assert slurm.field(job, "NumCPUs") == "3"
+    release(gated, "wide")
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+
+
 @pytest.mark.exhaustive
 def test_two_parents_that_end_at_once_in_a_full_queue_start_their_child_once(gated, slurm):
     limit(gated, 2)
