@@ -23,12 +23,12 @@ while os.path.exists(f"gates/{name}.hold"):
     time.sleep(0.02)
 sys.exit(3 if "fail" in sys.argv else 0)
 """
-# A QOS does not count a job that is being ended. A site's own filter may.
+# A QOS does not count a job that is being ended. A site's own filter may. The preempting job is another user's.
 QOS, FILTER = "PENDING,RUNNING", "PENDING,RUNNING,COMPLETING"
 LIMIT = """
 [[ $1 == --test-only ]] && exec "$real" "$@"
 last=$(grep -oP '(?<=--array=0-)[0-9]+' "${@: -1}")
-if (( $(squeue --noheader --array --states=$COUNTED | wc -l) + last + 1 > MOST )); then
+if (( $(squeue --noheader --array --partition=low,grace --states=$COUNTED | wc -l) + last + 1 > MOST )); then
   echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2
   exit 1
 fi
