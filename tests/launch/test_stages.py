@@ -108,6 +108,7 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
         ("train run.dir=elsewhere", "its folder is in the pipeline's"),
         ("train --cfg job", "trains nothing"),
         ("eval ${stage:rows}", "folder of rows, which holds no run"),
+        ("eval ${stage:pre} --checkpoint bset", "no checkpoint bset"),
         ("eval gone", "gone does not exist"),
         ("eval ${stage:pre} --splitt test", "--splitt"),
         ("eval ${stage:pre} --split tset", "no split tset"),

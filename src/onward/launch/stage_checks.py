@@ -50,7 +50,7 @@ def _check_command(each: WantedStage, is_new: bool) -> None:
     if stage.kind == "run":
         _check_program(each)
         return
-    _require_trained(each, each.flags.run, each.flags.run)
+    _require_trained(each, each.flags.run, each.flags.run, each.flags.checkpoint)
     if stage.kind == "export" and not _is_awaited(each, each.flags.run):
         CheckpointSource.open(each.flags.run, each.flags.checkpoint)
     if is_new and each.flags.out:
@@ -99,7 +99,9 @@ def _require_made(each: WantedStage, label: str, value: str, *, may_write: bool 
             )
 
 
-def _require_trained(each: WantedStage, label: str, value: str) -> None:
+def _require_trained(each: WantedStage, label: str, value: str, checkpoint: object) -> None:
+    if checkpoint is not None and not re.fullmatch(r"best|latest|(step_)?\d+", str(checkpoint)):
+        raise InputError(f"there will be no checkpoint {checkpoint}. Choose latest, best or a step.")
     path = Run(value).path
     for name, other in {**each.ancestors, each.stage.name: each}.items():
         if path == other.folder and (other is each or other.stage.kind not in ("train", "run")):
@@ -126,7 +128,7 @@ def _check_sources(each: WantedStage, stored: Mapping[str, Any]) -> None:
     looks = each.settings.launcher.check_data  # else only the nodes may see the files
     path = config["init"]["path"]
     if each.runs and isinstance(path, str) and (looks or _is_awaited(each, path)):
-        _require_trained(each, f"init.path={path}", path)
+        _require_trained(each, f"init.path={path}", path, config["init"]["checkpoint"])
     flat = trees.flatten({key: config.get(key) for key in ("data", "model")}, lists=True)
     texts = {key: value for key, value in flat.items() if value and isinstance(value, str)}
     awaited = {key for key, value in texts.items() if _is_awaited(each, value)}

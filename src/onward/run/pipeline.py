@@ -50,9 +50,7 @@ class Contents:
 
     name: str = ""
     stages: dict[str, Stage] = field(default_factory=dict)  # each after its parents
-    unmade: list[str] = field(
-        default_factory=list
-    )  # stages that a launch is making, or was when it was killed
+    unmade: list[str] = field(default_factory=list)  # what a launch is making, or was as it was killed
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
     format_version: int = files.FORMAT_VERSION
