@@ -41,7 +41,7 @@ def needs_around(path: Path, runs: list[Run]) -> dict[Path, str]:
         except InputError as error:  # which also keeps it from being cleaned
             log.debug(error)
     roots = {root.resolve() for root in roots}
-    needs = {}
+    needs: dict[Path, str] = {}
     for root in (root for root in roots if roots.isdisjoint(root.parents)):
         for each in walk(root):
             try:
@@ -119,7 +119,8 @@ class Cleaning:
     def _kept(self, found: list[Checkpoint]) -> list[Checkpoint]:
         """The newest says which scores count, and a script that is run again loads it."""
         kept = [self.result, CheckpointSource(self.result, self._run).data_checkpoint]
-        kept += filter(has_foreign_files, found)
+        best = (self._record.best or {}).get("step")  # a rung's score is in no manifest
+        kept += [each for each in found if each.step == best or has_foreign_files(each)]
         if "model" not in self.result.config() or max(each.step for each in kept) > self.result.step:
             kept.append(found[-1])
         return [each for each in found if each in kept]
