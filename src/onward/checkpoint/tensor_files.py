@@ -115,4 +115,18 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str
         if found := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
         raise OSError(errno.EIO, str(error).rpartition("error: ")[2]) from None
+    if metadata:
+        _sort_metadata(path)
     path.chmod(mode)
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes it in another order each time, so that equal exports would be different files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))
