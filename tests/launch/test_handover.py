@@ -18,6 +18,8 @@ from onward.launch import handover, outcomes, pipelines, supervisor
 from onward.launch.supervisor import Job
 from onward.run import creation, files, lifecycle, writer
 from onward.run.pipeline import Pipeline, Stage
+from onward_launchers import local
+from support import wait_for
 
 FORK = multiprocessing.get_context("fork")
 CONFIG = {"launcher": {"_target_": f"{__name__}.Listing"}, "run": {"name": "study"}}
@@ -279,3 +281,18 @@ def test_only_four_attached_stages_run_at_once(monkeypatch):
     busy.remove("b")
     handover.launch_ready(pipeline, lambda stage, jobs: busy.append(stage.name), busy)
     assert busy == list("acde")
+
+
+def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_would_have_had_among_the_others(
+    monkeypatch,
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(local.resolvers, "cpu_count", lambda: 8)
+    pipeline = make({"a": ""}, sweeps="a")
+    (job,) = handover.jobs_of(pipeline.runs(pipeline.read().stages["a"])[1:])
+    job = replace(job, command=["sh", "-c", "echo $OMP_NUM_THREADS"], detached=False)
+    queue = local.LocalQueue()
+    (handle,) = queue.submit([job])
+    wait_for(lambda: queue.state(handle, job.directory) == 0)
+    assert (job.run.logs / "rank_0.out").read_text() == "4\n"

@@ -32,6 +32,7 @@ def stages(project):
     }
 
 
+@pytest.mark.exhaustive
 def test_a_study_that_is_killed_and_resumed_has_the_bits_of_the_typed_commands(gated):
     write(gated, **STUDY)
     driver = gated.start("pipeline", "study", "run.dir=out")

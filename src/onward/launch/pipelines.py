@@ -183,7 +183,10 @@ class _Driver:
         self._board = board
         self._jobs: dict[str, list[tuple[Launcher, Job, Any]]] = {}
         self._queue = status.Queue()
-        self._said: dict[str, str] = {}
+        stages = pipeline.read().stages
+        self._said: dict[str, str] = {
+            name: "finished" for name in stages if pipeline.is_finished(stages[name])
+        }
         self._elsewhere: dict[Run, str] = {}
 
     def see_through(self, closing: Executor) -> None:
