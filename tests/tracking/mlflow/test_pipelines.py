@@ -2,6 +2,7 @@
 
 import html
 import json
+import shutil
 
 from onward.run.directory import Run, find_runs
 from onward.tracking import syncing
@@ -50,12 +51,13 @@ def test_a_replaced_stage_leaves_the_pipeline_and_is_marked(project, store, sync
     before = store.of(Run(pipeline.path / "warm")).info.run_id
     replace_stage(pipeline, "tune")
     replace_stage(pipeline, "warm")
+    shutil.copytree(pipeline.path / "score", pipeline.path / "score.old_1")
     for runs in (find_runs(pipeline.path), find_runs(pipeline.path, replaced=True)):
         assert sync(*runs)
         listed = first_page(store, runs[0])
         assert [each.info.run_name for each in listed] == ["pipeline_0", "warm", "tune", "prepare", "score"]
         old = store.runs("tags.`onward.replaced` = 'true'")
-        assert len(old) == 4 and all(each.info.run_name.startswith("[replaced] ") for each in old)
+        assert len(old) == 5 and all(each.info.run_name.startswith("[replaced] ") for each in old)
     assert "mlflow.parentRunId" not in store.client.get_run(before).data.tags
     assert store.of(Run(pipeline.path / "tune.old_0/run_0")).data.tags["onward.started_from"] == before
     (pipeline.path / "prepare/exit_code").write_text("0")

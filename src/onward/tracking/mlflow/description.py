@@ -106,7 +106,7 @@ def note(run: TrackedRun, source: "MlflowRun | None" = None) -> str:
         lines.append(f"Best {as_text(best['metric'])}: {float(best['value']):.5g}, at step {best['step']}.")
     if source and (origin := record.started_from or record.forked_from):
         name = re.sub(r"^\[\w+\] ", "", source.info.run_name)  # less its status, which may change
-        lines.append(f"Started from step {origin['step']} of {link(name, source)}.")
+        lines.insert(1, f"Started from step {origin['step']} of {link(name, source)}.")
     return "\n\n".join(
         [*lines, *(f"**Warning:** {as_text(run.conceal(each))}" for each in record.all_warnings())]
     )

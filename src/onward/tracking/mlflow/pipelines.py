@@ -52,7 +52,7 @@ def update(pipeline: Pipeline, store: Store, experiment: str, config: dict[str, 
         for name, stage in contents.stages.items():
             command = conceal(" ".join([stage.kind, *stage.words]), {**config, "stage": stage.config})
             if stage.is_program and stage.ticket and name not in pages:
-                own = {**_member_tags(contents, name, _LAST), **_program_tags(stage, parent)}
+                own = {**_member_tags(contents, name, _LAST), **_program_tags(pipeline, stage, parent)}
                 pages[name] = store.create(experiment, name, stage.ticket.time, own)
             if stage.is_program and name in pages:
                 exit_file = pipeline.folder(stage).exit_file
@@ -67,22 +67,24 @@ def update(pipeline: Pipeline, store: Store, experiment: str, config: dict[str, 
         _describe(store, parent, overall, note, time.time())
 
 
-def _program_tags(stage: Stage, parent: MlflowRun) -> dict[str, str]:
+def _program_tags(pipeline: Pipeline, stage: Stage, parent: MlflowRun) -> dict[str, str]:
     return {
-        _PROGRAM: _identity(stage),
+        _PROGRAM: _identity(pipeline, stage),
         sweeps.PARENT: parent.info.run_id,
         **{key: parent.data.tags[key] for key in ("mlflow.source.name", "mlflow.user")},
     }
 
 
-def _identity(stage: Stage) -> str:
-    """A program has no id, and nothing in MLflow that another go at the same words would spoil."""
-    return bookkeeping.digest(repr([stage.name, stage.kind, stage.words]))
+def _identity(pipeline: Pipeline, stage: Stage) -> str:
+    """A program has no id. It stays the same one through retries, and until a change replaces it."""
+    return bookkeeping.digest(f"{stage.name} {len(list(pipeline.path.glob(f'{stage.name}.old_*')))}")
 
 
 def _arrange(pipeline: Pipeline, contents: Contents, store: Store, parent: MlflowRun) -> dict[str, MlflowRun]:
     """Number the runs of its stages, and take out those that a change has replaced. Returns each stage's own."""
-    current = {_identity(stage): name for name, stage in contents.stages.items() if stage.is_program}
+    current = {
+        _identity(pipeline, stage): name for name, stage in contents.stages.items() if stage.is_program
+    }
     for run in find_runs(pipeline.path):
         record = run.read()
         ids = [record.id, record.sweep["id"]] if record.sweep else [record.id]
