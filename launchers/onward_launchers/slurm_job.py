@@ -190,7 +190,9 @@ class Allocation:
         with reserved_port() as port:
             step = srun.start(self._job, command, port)
             if supervisor is None:  # work that cannot be saved has no use for a warning of the time limit
-                return self._watch_stage(step, start) if self._job.in_pipeline else step.wait()
+                return (
+                    self._watch_stage(step, start) if self._job.in_pipeline else self._verified(step.wait())
+                )
             self.has_trained = True
             code = self._watch(step, supervisor)
         if code and not self.successor and outlasting(self._job, lambda: oom.is_reported(self.output, start)):
@@ -227,21 +229,29 @@ class Allocation:
                 step.wait(_POLL_SECONDS)
             if outlasting(self._job, self._run.stop_request.exists):
                 step.terminate()
-                return step.wait()
+                return step.wait() or STOPPED
             if signals.pending() and not signalled:
                 signalled = True
                 if self._preempted(self._show()):
                     self._return_if_evicted()
-        code = step.returncode
-        job = self._show() if code else {}
-        if not code or self.is_cancelled():
+        if not (code := self._verified(step.returncode)):
+            return 0
+        if self.is_cancelled():
+            signals.request(signal.SIGTERM)
             return code
+        job = self._show()
         displaced = self.successor or self._restarted(job) or self._preempted(job)
         killed = self._evicted(job) or code - 128 in (signal.SIGKILL, *signals.PAUSING)
         if displaced or (killed and not oom.is_reported(self.output, start) and self._count_retry()):
             signals.request(signal.SIGTERM)  # so that it is recorded as interrupted, not as failed
             self._come_back()
         return code
+
+    def _verified(self, code: int) -> int:
+        """srun also exits with 0 when the job is taken from under it, as when a node fails."""
+        job = {} if code else self._show()
+        taken = self._restarted(job) or job.get("JobState", "RUNNING") not in ("RUNNING", "SUSPENDED")
+        return STOPPED if taken else code
 
     def _count_retry(self) -> bool:
         with Pipeline(self._run.path.parent).editing() as contents:
