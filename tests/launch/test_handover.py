@@ -126,9 +126,11 @@ def test_a_sweep_with_a_failed_run_holds_up_what_follows_until_that_run_is_resum
     assert names(pipeline) == ["a/run_0", "a/run_1", "a/run_1", "b"]
 
 
-def test_parents_that_end_at_once_launch_their_child_once():
+def test_parents_that_end_at_once_launch_their_children_once():
     for attempt in range(5):
-        pipeline = make({"a": "", "b": "", "c": "", "d": "abc"}, sweeps="d", path=f"study_{attempt}")
+        pipeline = make(
+            {"a": "", "b": "", "c": "", "d": "abc", "e": "abc"}, sweeps="e", path=f"study_{attempt}"
+        )
         pipelines.start(pipeline)
         together = FORK.Barrier(3)
 
@@ -143,7 +145,7 @@ def test_parents_that_end_at_once_launch_their_child_once():
         for process in processes:
             process.join()
         assert [process.exitcode for process in processes] == [0, 0, 0]
-        assert names(pipeline) == ["a", "b", "c", "d/run_0", "d/run_1"]
+        assert names(pipeline) == ["a", "b", "c", "d", "e/run_0", "e/run_1"]
 
 
 class Counting:
