@@ -123,9 +123,8 @@ def _describe(
 
 def _tag_ranks(groups: list[Group], store: Store, parent: MlflowRun) -> None:
     """What the list of runs is sorted by. Unlike a metric a tag can change, but it sorts as text."""
-    mean = {
-        each.record.id: group.mean for group in groups for each in group.counted if len(group.entries) > 1
-    }
+    repeated = [group for group in groups if len(group.entries) > 1 and group.scores]
+    mean = {each.record.id: group.mean for group in repeated for each in group.counted}
     wanted = {}
     for place, entry in enumerate((each for group in groups for each in group.entries), 1):
         identity = entry.record.id
