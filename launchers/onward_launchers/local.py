@@ -101,7 +101,7 @@ class LocalQueue:
             for job in jobs
         ]
         needs = [entry.need for entry in self._waiting]
-        if jobs[0].in_pipeline and jobs[0].in_sweep:  # what is left of a stage gets the threads of the whole
+        if jobs[0].in_sweep:  # what is left of a sweep gets the threads, and so the bits, of the whole
             needs += needs[:1] * (len(find_runs(jobs[0].directory.parent)) - len(needs))
         limits = jobs[0].settings.runs_per_gpu, jobs[0].settings.max_parallel
         self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)

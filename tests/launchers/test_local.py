@@ -112,3 +112,19 @@ def test_separate_launches_take_turns_on_a_gpu(gated):
     assert gated.at_gate(3, seed=1)["env"]["CUDA_VISIBLE_DEVICES"] == "66"
     gated.open_gate(3, seed=1)
     gated.finish(later[0])
+
+
+@pytest.mark.slow
+def test_a_run_that_first_starts_in_a_resume_has_the_threads_of_its_sweep(gated):
+    words = ("-m", "seed=0,1,2", "launcher.max_parallel=2", "run.dir=sweep", "hooks.gate.steps=[3]")
+    sweep = gated.start(*TRAIN, *words, OMP_NUM_THREADS=None)
+    threads = {gated.at_gate(3, seed=seed)["env"]["OMP_NUM_THREADS"] for seed in (0, 1)}
+    gated.onward("stop", "sweep/run_2")
+    for seed in (0, 1):
+        gated.open_gate(3, seed=seed)
+    gated.finish(sweep, 143)
+
+    rest = gated.start("resume", "sweep", OMP_NUM_THREADS=None)
+    assert {gated.at_gate(3, seed=2)["env"]["OMP_NUM_THREADS"]} == threads
+    gated.open_gate(3, seed=2)
+    gated.finish(rest, 0)
