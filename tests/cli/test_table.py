@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from markdown_it import MarkdownIt
 
-from onward.cli import scores, status
+import onward
+from onward.cli import cleaning, scores, status
 from onward.cli.arguments import parse
 from onward.errors import InputError
 from onward.run import creation, journal
@@ -22,6 +24,7 @@ from onward.search import rungs, varying
 from onward.search.sweep import Axes, Sweep
 from support import curves
 from support.searches import arrive, waiting_sweep
+from support.training import Calls, fit
 
 # Training pulls the slope through validation's, so the best step comes before the last.
 OVERSHOOTS = """
@@ -117,6 +120,58 @@ def test_a_pipeline_ends_with_its_table_where_eval_agrees_with_the_run(project, 
     assert "stage  test/loss" in project.onward("pipeline", "study.yaml", "run.dir=study").out
     logged = curves("study/pre")["test/loss"][20]
     assert means(table("study")) == [logged, logged]
+
+
+def climb(*hooks, test=True, train=(9.0,), **settings):
+    """A weight that grows by 1 in each update. Validation is best at 3, and the test's loss is the weight."""
+
+    def task(model, batch):
+        error = model(batch[0]) - batch[1]
+        return onward.Loss((error.abs() + 0 * error.square()).sum(), 1)  # a NaN reaches the gradient
+
+    def of(*targets):
+        return torch.utils.data.TensorDataset(torch.ones(len(targets), 1), torch.tensor(targets)[:, None])
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    tests = of(0.0) if test else None
+    data = onward.Data(of(*train), of(3.0), test=tests, order=lambda epoch, generator: range(len(train)))
+    plain = {
+        "optimizer": {"_target_": "torch.optim.SGD", "momentum": 0, "weight_decay": 0},
+        "scheduler": None,
+        "clip_norm": None,
+        "eval": {"every": 1},
+    }
+    fit("run", model, data, task, hooks, **{"lr": 1.0, "duration": 6, "batch_size": 1, **plain, **settings})
+
+
+@pytest.mark.parametrize(("event", "test"), [("after_fit", False), ("after_step", True)])
+def test_what_a_hook_logs_of_the_last_weights_is_not_taken_for_the_results(table, event, test):
+    def log(trainer):
+        if trainer.state.step == 6:
+            trainer.log({"test/loss": 6.0})
+
+    climb(Calls(**{event: log}), test=test)
+    found = {name: each["mean"] for name, each in table("run")[0]["metrics"].items()}
+    assert found == {"val/loss": 0, **({"test/loss": 3} if test else {})}
+
+
+@pytest.mark.parametrize("keep_last", [1, 2])
+def test_a_best_step_that_was_rolled_back_does_not_lend_its_score_to_the_result(table, keep_last):
+    given = {
+        "spikes": {"action": "rollback"},
+        "non_finite_retries": 0,
+        "checkpoint": {"keep_last": keep_last},
+    }
+    climb(train=(9.0, 9.0, 9.0, math.nan), duration="1epoch", **given)
+    weight = onward.Run("run").weights()["weight"].item()
+    assert weight < 3
+    for cleaned in (False, True):
+        if cleaned:
+            assert cleaning.clean(parse(["clean", "run", "--yes"])) == 0
+        rows = table("run")
+        assert means(rows) == [weight]
+        assert means(rows, "val/loss") == [3 - weight if keep_last == 2 else None]
 
 
 def test_only_the_runs_that_status_counts_are_averaged_and_the_rest_are_named(table, capfd):

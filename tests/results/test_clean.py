@@ -219,12 +219,13 @@ def test_a_users_files_stay(stored):
     assert result.find("finished").checkpoint.step == 6
 
 
-def test_a_pruned_run_keeps_the_checkpoint_that_scored_best_at_its_rung(stored):
+def test_a_pruned_runs_result_is_the_checkpoint_that_scored_best_at_its_rung(stored):
     with Run("finished").editing() as edited:
         edited.status = "pruned"
         edited.best["step"] = 12
+    assert [result.find("finished", which).checkpoint.step for which in (None, "best")] == [12, 12]
     assert "optimizer state in checkpoints/step_00000012" in stored.onward("clean", "finished", "--yes").out
-    assert saved_steps("finished") == [6, 12]
+    assert saved_steps("finished") == [12]
 
 
 def test_a_file_with_another_hard_link_frees_nothing_and_stays_whole_there(stored):

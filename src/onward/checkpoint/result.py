@@ -1,13 +1,12 @@
 """The result of a run or a sweep. Everything that uses trained weights finds them here."""
 
-import json
 import math
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from onward.errors import InputError, abridge
-from onward.run import disk, journal, status
+from onward.run import disk, journal, status, upgrade
 from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
 from onward.run.directory import Run
 from onward.run.record import Record
@@ -59,11 +58,17 @@ def run_of(given: str | Path) -> Run:
 
 def checkpoint_of(run: Run, which: str | int | None = None) -> Checkpoint:
     """The one named, or else the best, or the last if none has a score."""
-    if which is not None:
+    if which in (None, "best"):
+        record = run.read()
+        at_rung = record.status == "pruned" or record.waits_at_rung()
+        if at_rung and record.best and record.best["step"] == record.step:
+            which = record.step  # a rung's score is in no manifest
+        elif which is None:
+            _require_best_kept(run, record)
+            which = "best" if run.checkpoints.ranked() else "latest"
+    else:
         _require_not_cleaned_away(run, str(which))
-        return run.checkpoints.choose(str(which))
-    _require_best_kept(run)
-    return run.checkpoints.choose("best" if run.checkpoints.ranked() else "latest")
+    return run.checkpoints.choose(str(which))
 
 
 def _require_not_cleaned_away(run: Run, which: str) -> None:
@@ -78,9 +83,8 @@ def _require_not_cleaned_away(run: Run, which: str) -> None:
             )
 
 
-def _require_best_kept(run: Run) -> None:
+def _require_best_kept(run: Run, record: Record) -> None:
     """The next best must not take the place of a checkpoint that is damaged or was deleted."""
-    record = run.read()
     if record.best is None or record.best["step"] in (each.step for each in run.checkpoints.all()):
         return
     folder = run.checkpoints.path / f"step_{record.best['step']:08d}"
@@ -99,11 +103,9 @@ def scores_of(run: Run, record: Record) -> dict[str, float]:
     if record.best and not own:  # a rollback has replaced the weights that were validated at this step
         void = ("val/", record.best["metric"])
         scores = {name: v for name, v in scores.items() if not (name.startswith(void) and math.isfinite(v))}
-    # The result is tested once, in a line at the last step. A name that was logged earlier is a hook's curve.
-    for line, start in journal.at(content, record.step) if record.status == "finished" else ():
-        new = {name: v for name, v in line.items() if content.find(json.dumps(name).encode(), 0, start) < 0}
-        if new and all(name.startswith("test/") for name in line):
-            return {**scores, **new, **own}
+    if record.status == "finished":
+        tested = upgrade.tested(content, record.step) if record.tested is None else record.tested
+        scores.update({name: float(value) for name, value in tested.items()})
     return {**scores, **own}
 
 
@@ -112,15 +114,11 @@ def _result_step(run: Run, record: Record) -> tuple[int, dict[str, float]]:
     best = record.best
     if best is None:
         return record.step, {}
-    if record.status == "finished":
-        ranked = run.checkpoints.ranked()
-        if ranked and ranked[0].step == best["step"]:
-            return best["step"], {best["metric"]: float(best["value"])}
-        kept = [each.step for each in run.checkpoints.all()]
-        if best["step"] in kept or (kept and not run.config()["checkpoint"]["keep_best"]):
-            if not ranked:
-                return kept[-1], {}
-            return ranked[0].step, {ranked[0].metric: ranked[0].score or 0.0}
+    kept = [each.step for each in run.checkpoints.all()] if record.status == "finished" else []
+    if best["step"] in kept or (kept and not run.config()["checkpoint"]["keep_best"]):
+        for first in run.checkpoints.ranked()[:1]:
+            return first.step, {first.metric: first.score or 0.0}
+        return kept[-1], {}
     return best["step"], {best["metric"]: float(best["value"])}
 
 

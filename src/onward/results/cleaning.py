@@ -119,7 +119,7 @@ class Cleaning:
     def _kept(self, found: list[Checkpoint]) -> list[Checkpoint]:
         """The newest says which scores count, and a script that is run again loads it."""
         kept = [self.result, CheckpointSource(self.result, self._run).data_checkpoint]
-        best = (self._record.best or {}).get("step")  # a rung's score is in no manifest
+        best = (self._record.best or {}).get("step")  # not the result if it was rolled back
         kept += [each for each in found if each.step == best or has_foreign_files(each)]
         if "model" not in self.result.config() or max(each.step for each in kept) > self.result.step:
             kept.append(found[-1])

@@ -122,6 +122,7 @@ class Record:
     checkpoint_step: int | None = None  # of the newest checkpoint that was completed
     best: dict[str, Any] | None = None  # metric, mode, value, step
     last: float | str | None = None  # the newest value of that metric; text if it is not finite
+    tested: dict[str, float | str] | None = None  # the test scores of a finished run's result
     stop_reason: str | None = None
     warning: str | None = None  # of a finished run whose loss has ended far too high
     warnings: list[str] = field(default_factory=list)  # those that were logged as `kept`, oldest first

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from onward.config import fields, resolvers, targets, trees
-from onward.run import disk
+from onward.run import disk, journal
 from onward.run.record import Record, Spare, read_if_sound
 
 Config = dict[str, Any]
@@ -188,6 +188,15 @@ def _as_of(stored: Config, config: Config) -> Config:
 def launch_overrides(record: Record) -> list[str]:
     """Those of a sweep that did not store them, from the command that each of its runs has."""
     return [word for word in shlex.split(record.command) if re.match(r"[+~]*\w[\w.@/$-]*=|~\w", word)]
+
+
+def tested(content: bytes, step: int) -> dict[str, float]:
+    """What `Record.tested` would be, from a journal. A name that was logged before the last step is a hook's curve."""
+    for line, start in journal.at(content, step):
+        new = {name: v for name, v in line.items() if content.find(json.dumps(name).encode(), 0, start) < 0}
+        if new and all(name.startswith("test/") for name in line):
+            return new
+    return {}
 
 
 def data_seed(checkpoint: Checkpoint) -> int | None:

@@ -69,6 +69,7 @@ class Attempt:
         self._warned_short_grace_period = False
         self._collect_save: Callable[[], None] | None = None
         self.warning: str | None = None  # of the finished run
+        self.tested: dict[str, float] = {}
         self.stopwatch = Stopwatch()
         self.watchdog = cleanup.enter_context(watching(run, settings.watchdog))
         self.checkpoint, self.config_text = verifying.together(ranks, self._take_over, model, settings.init)
@@ -193,6 +194,7 @@ class Attempt:
     def _note(self, record: records.Record, attempt: records.Attempt) -> None:
         self._note_progress(record)
         record.warning = self.warning
+        record.tested = dict(self.tested)
         record.step = attempt.step = self._counters.step
         attempt.seconds.update(self.stopwatch.aside, training=self._counters.time - self._time_before)
 

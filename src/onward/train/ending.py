@@ -89,6 +89,7 @@ def _test(engine: Engine, loop: Loop) -> None:
             extra={"kept": True},
         )
     engine.console.tested(best.step, metrics)
+    loop.attempt.tested = metrics
     engine.recorder.add(metrics)
     engine.recorder.flush()
 
