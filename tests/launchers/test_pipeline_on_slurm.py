@@ -215,7 +215,7 @@ def test_with_room_for_one_job_and_no_requeueing_a_search_and_a_killed_program_f
         held=["score"],
         pre="train -m experiment=gated lr=1e-5,0.01 search.rungs=[10] search.reduction=2",
         score=probe("score", after="pre", asks=["launcher.cpus=2"]),
-        model="export ${stage:pre} ${stage:model}/folder",
+        model="export ${stage:pre} ${stage:model}/model.safetensors",
         rows="predict ${stage:pre} ${stage:rows}/rows.jsonl launcher.nodes=2",
     )
     os.kill(start(gated, "score")["pid"], signal.SIGKILL)
