@@ -11,6 +11,7 @@ import pytest  # noqa: E402
 from packaging.version import Version  # noqa: E402
 
 import support  # noqa: E402
+from onward.run.directory import Run  # noqa: E402
 from support.commands import Project  # noqa: E402
 
 # As after any command. `caplog` misses a logger that stops propagating in the middle of a test.
@@ -31,6 +32,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Run, "typed_in", None)  # which a resume in this process sets
 
 
 @pytest.fixture

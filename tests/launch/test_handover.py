@@ -258,9 +258,9 @@ def test_a_resume_gives_other_resources_to_what_is_not_at_work_or_over():
     end(pipeline, "b", code=1)
     with pytest.raises(InputError, match="launcher keys alone, and not lr=1"):
         pipelines.start(pipeline, overrides=["lr=1"])
-    pipelines.start(pipeline, overrides=["launcher.memory=8G"])
+    pipelines.start(pipeline, overrides=["d:launcher.memory=9G", "launcher.memory=8G"])
     configs = [pipeline.first(stage).config() for stage in pipeline.read().stages.values()]
-    assert [config["launcher"].get("memory") for config in configs] == [None, "8G", None, "8G"]
+    assert [config["launcher"].get("memory") for config in configs] == [None, "8G", None, "9G"]
 
 
 def test_an_attached_program_of_another_host_runs_only_while_its_lock_is_held():

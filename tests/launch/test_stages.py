@@ -17,9 +17,10 @@ from onward.cli.pipeline import composer_of
 from onward.config import resolvers, trees
 from onward.config.composing import Composed, Composer
 from onward.errors import InputError
-from onward.launch import pipeline_launch
+from onward.launch import pipeline_launch, pipelines
 from onward.run import disk, files, status
 from onward.run.directory import Run
+from onward.run.pipeline import Pipeline
 from onward.run.record import Attempt
 
 PYTHON = shlex.quote(sys.executable)
@@ -104,6 +105,11 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
         ("train data.path=${stage:prep}/a.txt init.path=gone", "init.path=gone does not exist"),
         ("train data.path=${stage:rows}/row.jsonl", "not made by rows, which writes rows.jsonl"),
         ("train init.path=${stage:last}", "folder of last, which holds no run"),
+        ("train data.path=${stage:last}/a.txt", "a.txt does not exist"),
+        ("train init.path=${stage:pre}/best", "best is no run or checkpoint of pre"),
+        ("train init.path=${stage:pre}/run_0", "run_0 is no run or checkpoint of pre"),
+        ("train experiment=finetune_chat data.path=${stage:prep} model.name=./gone", "gone does not exist"),
+        ("predict ${stage:pre} a.jsonl data=chat data.path=mine.py data.template=a.jinja", "does not exist"),
         ("train seed=0,1", "Add -m"),
         ("train run.dir=elsewhere", "its folder is in the pipeline's"),
         ("train --cfg job", "trains nothing"),
@@ -123,6 +129,8 @@ def test_an_override_goes_to_the_stages_that_have_its_key(make):
         ("run cat ${stage:rows}/rows.json", "not made by rows"),
         ("run no-such-program", "there is no program no-such-program"),
         (f"run {PYTHON} gone.py", "gone.py does not exist"),
+        (f"run {PYTHON} -u gone.py", "gone.py does not exist"),
+        ("run env A=1 bash -e gone.sh", "gone.sh does not exist"),
         ("run launcher.tmie=5 true", "Did you mean launcher.time"),
         ("run launcher.ranks=2 true", "is one process"),
         ("run true --api-key=sk-proj-0123456789abcdefghijklmn", "password or token"),
@@ -272,6 +280,53 @@ def test_a_stage_that_waits_takes_new_resources_and_one_at_work_is_not_replaced(
     make(STUDY, "tune:lr=0.5")
     assert [run.config()["lr"] for run in pipeline.runs(pipeline.read().stages["tune"])] == [0.5, 0.5]
     assert status.read(Run("out/pre")) == "queued"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_pipeline_that_is_moved_or_copied_uses_its_own_folders(make, monkeypatch, move):
+    monkeypatch.setattr(pipelines.mirror, "close_sweep", lambda path: None)
+    study = "a: run test -e mended\nb: run cp -r ${stage:a} ${stage:b}/c\n"
+    assert pipelines.start(make(study)) == 1
+    move("out", "out 2")
+    Path("mended").touch()
+    assert pipelines.start(Pipeline("out 2"), None, []) == 0
+    assert Path("out 2/b/c/exit_code").read_text() == "0"
+    assert not Path("out/b/c").exists()
+
+
+def test_a_move_repeats_no_stage_and_those_that_wait_start_from_the_new_place(make):
+    finish(make(STUDY))
+    with Run("out/tune/run_0").editing() as record:
+        record.checkpoint_step = 12
+    with Run("out/tune/run_1").editing() as record:
+        record.status = "paused"
+    shutil.move("out", "out,2")
+    pipeline = make(STUDY, folder="'out,2'")
+    assert marked(pipeline) == ["other", "pre", "score", "tune"]
+    paths = [Run(f"out,2/tune/run_{n}").config()["init"]["path"] for n in (0, 1)]
+    assert paths == [str(Path(each).absolute()) for each in ("out/pre", "out,2/pre")]
+    assert pipeline.read().stages["score"].arguments == [str(pipeline.path / "tune")]
+
+
+def test_a_resume_does_not_make_a_lost_stage_again_behind_the_back_of_those_that_used_it(make):
+    pipeline = make("a: run true\nb: run true ${stage:a}\n")
+    finish(pipeline)
+    shutil.move("out/a", "out/a.mine")
+    with pytest.raises(InputError, match=r"lacks the folder of a.*run.dir=out"):
+        pipelines.start(pipeline, None, [])
+
+
+def test_a_resume_with_other_words_gives_the_command_that_keeps_the_launchs_overrides(make):
+    with pytest.raises(InputError) as refusal:
+        pipelines.start(make("a: run true\n", "a:launcher.time=5", folder="'o,t'"), None, ["a:lr=1"])
+    typed = shlex.split(str(refusal.value).partition("with it: ")[2])
+    assert typed == ["onward", "pipeline", "study", "a:launcher.time=5", "run.dir='o,t'", "a:lr=1"]
+
+
+def test_a_finished_stage_forgets_a_parent_that_has_left(make):
+    finish(make("a: run true\nb: run launcher.setup='ls ${stage:a}' true\n"))
+    assert make("b: run true\n").read().stages["b"].parents == []
 
 
 class Killed(BaseException):

@@ -80,7 +80,6 @@ FAMILIES = {
 @pytest.fixture(autouse=True)
 def _commands_leave_no_trace(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(Run, "typed_in", Run.typed_in)
 
 
 def template_of(name):

@@ -32,7 +32,6 @@ TEMPLATE = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
 @pytest.fixture(autouse=True)
 def base(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(Run, "typed_in", Run.typed_in)
     monkeypatch.setattr("onward.checkpoint.frozen._WORTH_A_FILE", 1)
     return save_tiny_gpt2("base")
 

@@ -33,7 +33,6 @@ ADDED = ["<a>", "<b>", "<c>"]  # ids 262 to 264
 @pytest.fixture(autouse=True)
 def restored(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(Run, "typed_in", Run.typed_in)
 
 
 def train(model, ids=IDS, run="run", tokenizer=None, **settings):

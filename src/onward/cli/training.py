@@ -54,6 +54,9 @@ def _sweep(composer: Composer, hydra: Any, typed: list[str]) -> Launched:
 def resume(arguments: Namespace) -> int:
     sweep = Sweep(Run(arguments.path).path)
     staged = Pipeline.around(sweep.path) if arguments.fork is None else None
+    if staged:
+        with staged[0].editing() as contents:
+            pipelines.follow_move(staged[0], contents)
     if arguments.fork is not None:
         source = Run.open(arguments.path)
         request = wanted.fork(source, arguments.checkpoint, Run(arguments.fork).path, arguments.overrides)

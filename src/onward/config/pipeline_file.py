@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -137,6 +137,19 @@ def order(stages: Mapping[str, list[str]]) -> list[str]:
     while left := [name for name in stages if name not in ordered]:
         ordered.append(next(name for name in left if set(parents[name]) <= set(ordered)))
     return ordered
+
+
+def with_references(node: Any, places: Iterable[str], fill: Callable[[str], str] = str) -> Any:
+    """Each text in `node` that names a stage's folder in one of `places` gets `${stage:NAME}` back, for `fill`."""
+    if isinstance(node, Mapping):
+        return {key: with_references(value, places, fill) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [with_references(item, places, fill) for item in node]
+    if not isinstance(node, str):
+        return node
+    either = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+    text, count = re.subn(rf"(?<![\w.-])(?:{either})/({_NAME})", r"${stage:\1}", node)
+    return fill(text) if count else node
 
 
 def with_folders(word: str, pipeline: Path) -> str:

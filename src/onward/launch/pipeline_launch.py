@@ -3,8 +3,9 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from onward import signals
 from onward.config import pipeline_file, secrets, trees
 from onward.errors import InputError, abridge
-from onward.launch import frozen_code, launcher, launching, outcomes, preview, stage_checks
+from onward.launch import frozen_code, launcher, launching, outcomes, pipelines, preview, stage_checks
 from onward.launch.plan import plan
 from onward.launch.stages import StageComposer, WantedStage
 from onward.run import changes, creation, disk, status
@@ -60,6 +61,7 @@ def make(composer: StageComposer) -> Pipeline | None:
         with creation.writing(pipeline.path), pipeline.editing() as contents:
             is_new = not pipeline.exists()
             contents.name = contents.name or str(composer.place.name)
+            contents.command = composer.command
             _apply(pipeline, contents, wanted)
     except InputError:
         if is_new:
@@ -78,7 +80,7 @@ def _judge(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedSt
             verdicts[name] = Verdict("is new")
         elif not each.folder.is_dir():
             verdicts[name] = Verdict("has lost its folder")
-        elif differences := _differences(pipeline, contents.stages[name], each):
+        elif differences := _differences(pipeline, contents, each):
             verdicts[name] = Verdict("has changed", differences)
         elif redone := [parent for parent in each.stage.parents if verdicts[parent].reason]:
             verdicts[name] = Verdict(f"follows {abridge(redone)}")
@@ -94,24 +96,26 @@ def _judge(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedSt
     return verdicts
 
 
-def _differences(pipeline: Pipeline, before: Stage, each: WantedStage) -> trees.Diff:
-    """Only what bears on its result, so that other resources repeat nothing."""
+def _differences(pipeline: Pipeline, contents: Contents, each: WantedStage) -> trees.Diff:
+    """Only what bears on its result, so that other resources, or a move of the whole, repeat nothing."""
     stage = each.stage
+    before = contents.stages[stage.name]
+    anywhere = partial(pipeline_file.with_references, places=[*contents.places, str(pipeline.path)])
     words = {"words": (shlex.join([before.kind, *before.words]), shlex.join([stage.kind, *stage.words]))}
     words = words if _less_resources(before) != _less_resources(stage) else {}
     if before.kind != stage.kind or each.runs is None:
-        old, new = (shlex.join([one.kind, *one.arguments]) for one in (before, stage))
+        old, new = (shlex.join([one.kind, *anywhere(one.arguments)]) for one in (before, stage))
         return {} if old == new else words or {"words": (old, new)}
     runs = {name: Run(each.folder / name) for name in each.runs.configs}
     there = len(pipeline.runs(before))
     # Under the same words, further runs are those that `onward resume` has added.
     if not all(run.exists() for run in runs.values()) or (words and there != len(runs)):
         return {**words, "runs": (there, len(runs))}
-    changed = (_run_differences(run, each.runs.configs[name].config) for name, run in runs.items())
+    changed = (_run_differences(run, each.runs.configs[name].config, anywhere) for name, run in runs.items())
     return next((words | found for found in changed if found), {})
 
 
-def _run_differences(run: Run, config: Mapping[str, Any]) -> trees.Diff:
+def _run_differences(run: Run, config: Mapping[str, Any], anywhere: Callable[[Any], Any]) -> trees.Diff:
     """From the config that it was made with, or began to train with. A later resume is no change of its stage."""
     record = run.read()
     current = trees.flatten(run.config(), lists=True)
@@ -119,7 +123,7 @@ def _run_differences(run: Run, config: Mapping[str, Any]) -> trees.Diff:
         each for each in record.config_history if any(one.step for one in record.attempts[: each["attempt"]])
     ]
     made, begun = (
-        _bearing(trees.diff(growth.as_launched(current, each), config))
+        _bearing(trees.diff(anywhere(growth.as_launched(current, each)), anywhere(config)))
         for each in (record, replace(record, config_history=later))
     )
     return made and begun
@@ -174,6 +178,7 @@ def _describe_resources(each: WantedStage) -> str:
 
 def _apply(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedStage]) -> None:
     """While folders move and are made, the record lists only what is reused, so a kill mixes nothing up."""
+    pipelines.follow_move(pipeline, contents)
     verdicts = _judge(pipeline, contents, wanted)  # again, since only now is the lock held
     due = {name: each for name, each in wanted.items() if not verdicts[name].is_left_alone}
     configs = [
@@ -204,6 +209,8 @@ def _apply(pipeline: Pipeline, contents: Contents, wanted: Mapping[str, WantedSt
         code.assign(runs)
         destinations.announce(runs[0])
     contents.stages = {name: due[name].stage if name in due else contents.stages[name] for name in wanted}
+    for name, stage in contents.stages.items():  # one that is reused may name others in its resources
+        stage.parents = wanted[name].stage.parents
     contents.unmade = []
 
 

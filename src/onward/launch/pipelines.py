@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onward import signals
-from onward.config import trees
+from onward.config import pipeline_file, resolvers, trees
 from onward.errors import InputError, abridge
 from onward.launch import checks, frozen_code, handover, launcher, outcomes, waiting
 from onward.launch.launcher import Launcher
@@ -19,7 +20,7 @@ from onward.launch.progress import Board
 from onward.launch.supervisor import STOPPED, Job
 from onward.run import changes, status
 from onward.run.directory import Run, make_importable, walk
-from onward.run.pipeline import AT_WORK, Pipeline, Stage
+from onward.run.pipeline import AT_WORK, Contents, Pipeline, Stage
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
@@ -37,15 +38,19 @@ def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] 
     """
     queue = status.Queue()
     with pipeline.editing() as contents:
-        if contents.unmade:
+        lost = [name for name in contents.stages if not (pipeline.path / name).is_dir()]
+        if contents.unmade or lost:  # only a launch also makes anew what follows them
+            cause = "had its launch cut short before it made" if contents.unmade else "lacks the folder of"
             raise InputError(
-                f"The launch of {pipeline} was cut short before it had made {abridge(contents.unmade)}. "
-                f"Give its `onward pipeline` command again, with run.dir={shlex.quote(str(pipeline))}."
+                f"{pipeline} {cause} {abridge(contents.unmade or lost)}. "
+                f"Launch it again: {_command(pipeline, contents)}"
             )
+        follow_move(pipeline, contents)
         left = [stage for stage in contents.stages.values() if not pipeline.is_finished(stage)]
         idle = {stage.name: _idle(pipeline, stage, queue) for stage in left if only in (None, stage.name)}
         if overrides is not None:
-            _renew(pipeline, [(contents.stages[name], run) for name in idle for run in idle[name]], overrides)
+            again = [(contents.stages[name], run) for name in idle for run in idle[name]]
+            _renew(pipeline, again, _resources(pipeline, contents, only, overrides))
         for stage in (each for each in left if idle.get(each.name)):
             for run in (pipeline.folder(stage), *idle[stage.name]):
                 run.stop_request.unlink(missing_ok=True)
@@ -71,6 +76,34 @@ def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] 
         return _exit_code(pipeline, wanted)
 
 
+def _command(pipeline: Pipeline, contents: Contents, *more: str) -> str:
+    """With the overrides of the last launch, since a stage that lost one would run again."""
+    folder = str(pipeline)
+    folder = folder if re.fullmatch(r"[\w/.-]+", folder, re.ASCII) else resolvers.quoted(trees.escape(folder))
+    return shlex.join(["onward", "pipeline", *contents.command, f"run.dir={folder}", *more])
+
+
+def follow_move(pipeline: Pipeline, contents: Contents) -> None:
+    """After the folder was moved or copied, have its stages name the new one. Only while `editing`.
+
+    A run that has a checkpoint keeps its config, since another path would count as other data.
+    """
+    if contents.places[-1:] == [str(pipeline.path)]:
+        return
+    contents.places.append(str(pipeline.path))
+    for stage in contents.stages.values():
+        fill = pipeline_file.with_folders if stage.kind == "run" else pipeline_file.with_quoted_folders
+        in_words = partial(fill, pipeline=pipeline.path)
+        in_config = partial(pipeline_file.with_folders, pipeline=Path(trees.escape(str(pipeline.path))))
+        stage.arguments = pipeline_file.with_references(stage.arguments, contents.places, in_words)
+        stage.config = pipeline_file.with_references(stage.config, contents.places, in_config)
+        if stage.is_program and not os.path.isdir(stage.workdir):
+            stage.workdir = os.getcwd()
+        for run in pipeline.runs(stage):
+            if run.read().checkpoint_step is None and status.read(run) not in AT_WORK:
+                run.change_config(pipeline_file.with_references(run.config(), contents.places, in_config))
+
+
 def _idle(pipeline: Pipeline, stage: Stage, queue: status.Queue) -> list[Run]:
     """Its runs that are not at work, or a program's folder."""
     if stage.is_program:
@@ -79,13 +112,22 @@ def _idle(pipeline: Pipeline, stage: Stage, queue: status.Queue) -> list[Run]:
     return [run for run in runs if status.read(run, queue=queue) not in AT_WORK]
 
 
-def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> None:
-    """Give what is to be launched again other resources, and the current code."""
-    if others := [word for word in overrides if not re.match(r"[+~]*launcher([.=]|$)", word)]:
+def _resources(
+    pipeline: Pipeline, contents: Contents, only: str | None, overrides: Sequence[str]
+) -> dict[str, list[str]]:
+    """Each stage's share of a resume's overrides."""
+    plain, own = pipeline_file.route(overrides, contents.stages)
+    if others := [word for word in overrides if not re.match(r"([\w-]+:)?[+~]*launcher([.=]|$)", word)]:
+        typed = [f"{only}:{word}" if only and word in plain else word for word in overrides]
         raise InputError(
-            f"A pipeline is resumed with launcher keys alone, and not {others[0]}. To run stages again with it, "
-            f"add it to the `onward pipeline` command, with run.dir={shlex.quote(str(pipeline))}."
+            f"A pipeline is resumed with launcher keys alone, and not {others[0]}. "
+            f"To run stages again with it: {_command(pipeline, contents, *typed)}"
         )
+    return {name: [*plain, *words] for name, words in own.items()}
+
+
+def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Mapping[str, list[str]]) -> None:
+    """Give what is to be launched again other resources, and the current code."""
     idle = [(stage, run) for stage, run in idle if stage.is_program or run.read().status not in _OVER]
     if not idle:
         return
@@ -93,7 +135,7 @@ def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Sequenc
     Run.typed_in = Path.cwd()
     os.chdir(runs[0].launch_dir() if runs else idle[0][0].workdir)
     make_importable()
-    changed = _with_resources(idle, overrides) if overrides else {}
+    changed = _with_resources(idle, overrides) if any(overrides.values()) else {}
     code = frozen_code.take(Path.cwd(), pipeline.path, trees.target_modules(run.config() for _, run in idle))
     code.assign(runs)
     for stage, run in idle:
@@ -104,14 +146,16 @@ def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Sequenc
             run.change_config(changed[run])
 
 
-def _with_resources(idle: list[tuple[Stage, Run]], overrides: Sequence[str]) -> dict[Run, dict[str, Any]]:
+def _with_resources(
+    idle: list[tuple[Stage, Run]], overrides: Mapping[str, list[str]]
+) -> dict[Run, dict[str, Any]]:
     from onward.config.composing import Composed, Composer
 
     composer = Composer()
     changed = {}
     for stage, run in idle:
         config = composer.change(
-            Composed(trees.with_defaults(run.config()), {}), composer.parse(overrides)
+            Composed(trees.with_defaults(run.config()), {}), composer.parse(overrides[stage.name])
         ).config
         if stage.is_program:
             lone = {} if stage.kind == "predict" else {"ranks": 1, "nodes": 1}
@@ -140,8 +184,8 @@ def admit(pipeline: Pipeline, name: str, *, changing: bool = False) -> None:
         users = [each.name for each in contents.stages.values() if name in each.parents and each.ticket]
         if changing and users:
             raise InputError(
-                f"The stage {name} cannot change, since {abridge(users)} started from it. Add {name}:key=value to "
-                f"the `onward pipeline` command, with run.dir={shlex.quote(str(pipeline))}, or use --fork DIR."
+                f"The stage {name} cannot change, since {abridge(users)} started from it. Use --fork DIR, "
+                f"or run them all again: {_command(pipeline, contents, f'{name}:key=value')}"
             )
         stage.launched = True
         stage.error = None

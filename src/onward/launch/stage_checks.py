@@ -21,6 +21,11 @@ from onward.run.directory import Run
 
 _DATA_PATH = re.compile(r"data\.(.+\.)?((train|val|test)_)?path(\[\d+\])?")
 _FILE_NAME = re.compile(r".*\.[A-Za-z]\w*")
+# Where a recipe takes a name on the Hub too, which never starts or ends like this.
+_NAMED = ("model.name", "data.tokenizer", "data.template")
+_LOCAL = re.compile(r"[./~].*|.*\.(json|jinja)|.*/.*/.*")
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|z)?sh|Rscript|julia|perl")
+_BEFORE_SCRIPT = re.compile(r"env|\w+=.*|-[BOeux]+")
 _SCRIPT = re.compile(r"[^-].*\.(py|sh|R|jl|pl)")
 
 
@@ -108,6 +113,13 @@ def _require_trained(each: WantedStage, label: str, value: str, checkpoint: obje
             raise InputError(
                 f"{label} is the folder of {name}, which holds no run by then. Name a train stage."
             )
+        # A hook may write a file of weights there, and so may another stage.
+        if other.runs and other.folder in path.parents and not (path.suffix or path in each.earlier_outputs):
+            known = r"run_\d+|run_\d+/checkpoints/.+" if other.runs.sweep else "checkpoints/.+"
+            if not re.fullmatch(known, str(path.relative_to(other.folder))):
+                raise InputError(
+                    f"{label} is no run or checkpoint of {name}. ${{stage:{name}}} alone stands for its result."
+                )
     _require_made(each, label, value)
     if not (_is_awaited(each, value) or path.exists()):
         raise _missing(label)
@@ -132,11 +144,18 @@ def _check_sources(each: WantedStage, stored: Mapping[str, Any]) -> None:
     flat = trees.flatten({key: config.get(key) for key in ("data", "model")}, lists=True)
     texts = {key: value for key, value in flat.items() if value and isinstance(value, str)}
     awaited = {key for key, value in texts.items() if _is_awaited(each, value)}
-    is_recipe = trees.target_modules([{"data": config.get("data")}]) == ["onward"]
+    recipes = {
+        key for key in ("data", "model") if trees.target_modules([{key: config.get(key)}]) == ["onward"]
+    }
     # To the user's own code a `path` may be a name, or a file to fetch. So if that can be built, the build decides.
     is_built = each.runs is not None and "data" not in map(trees.section, awaited)
     for key, value in texts.items():
         _require_made(each, f"{key}={value}", value)
+        is_recipe = trees.section(key) in recipes
+        is_local = looks and is_recipe and key in _NAMED and _LOCAL.fullmatch(value) and "://" not in value
+        is_own = is_recipe and _DATA_PATH.fullmatch(key) and Run(value).path.is_relative_to(each.folder)
+        if is_own or (is_local and key not in awaited and not os.path.exists(Run(value).path)):
+            raise _missing(f"{key}={value}")
         is_file = "://" not in value and (is_recipe or (_FILE_NAME.fullmatch(value) and not is_built))
         if (
             looks
@@ -177,7 +196,7 @@ def _check_output(each: WantedStage, out: Path) -> None:
 
 
 def _check_program(each: WantedStage) -> None:
-    program, *arguments = each.stage.arguments
+    program = each.stage.arguments[0]
     for word in each.stage.arguments:
         _require_made(each, word, word.partition("=")[2] if word.startswith("-") else word, may_write=True)
     asked = each.settings.launcher
@@ -191,7 +210,8 @@ def _check_program(each: WantedStage) -> None:
             else "Check its name."
         )
         raise InputError(f"there is no program {program}. {cure}")
-    is_interpreter = re.fullmatch(r"python[\d.]*|(ba|z)?sh|Rscript|julia|perl", Path(program).name)
-    for word in arguments[:1] if is_interpreter else ():
-        if _SCRIPT.fullmatch(word) and not (os.path.exists(word) or _is_awaited(each, word)):
-            raise _missing(word)
+    words = [word for word in each.stage.arguments if not _BEFORE_SCRIPT.fullmatch(word)]
+    first, script, *_ = [*words, "", ""]
+    is_script = _INTERPRETER.fullmatch(Path(first).name) and _SCRIPT.fullmatch(script)
+    if is_script and not (os.path.exists(script) or _is_awaited(each, script)):
+        raise _missing(script)

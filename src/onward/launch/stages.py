@@ -74,6 +74,7 @@ class StageComposer:
         self._composer.parse(plain, sweeping=True)
         placing = [word for word in plain if _section(word) == "run"]
         self._plain = [word for word in plain if word not in placing]
+        self.command = [name, *(word for word in typed if word not in placing)]
         self.place = checks.settings_of(self._changed(None, [f"run.name={_text(path.stem)}", *placing])).run
 
     def _changed(self, config: dict[str, Any] | None, overrides: Sequence[str]) -> dict[str, Any]:

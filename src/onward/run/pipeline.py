@@ -51,6 +51,8 @@ class Contents:
     name: str = ""
     stages: dict[str, Stage] = field(default_factory=dict)  # each after its parents
     unmade: list[str] = field(default_factory=list)  # what a launch is making, or was as it was killed
+    command: list[str] = field(default_factory=list)  # what followed `onward pipeline`, less `run` keys
+    places: list[str] = field(default_factory=list)  # where its folder has been, the newest last
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
     format_version: int = files.FORMAT_VERSION
