@@ -207,6 +207,11 @@ def test_a_run_is_left_alone_until_the_stage_that_reads_it_has_finished(stored, 
     assert saved_steps(place) == [6]
 
 
+@pytest.mark.parametrize("age", ["30", "1w", ""])
+def test_an_age_that_is_no_time_is_refused_with_one_that_is(project, age):
+    assert "such as 30d or 12h" in project.onward("clean", "runs", f"--older-than={age}", code=2).err
+
+
 def test_a_users_files_stay(stored):
     folders = ["", "checkpoints", "checkpoints/step_00000006", "checkpoints/step_00000012", "compile_cache"]
     own = [Path("finished", folder, "mine.zip") for folder in folders]

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from argparse import Namespace
+from contextlib import suppress
 
 from rich.filesize import decimal
 
@@ -16,9 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def clean(arguments: Namespace) -> int:
-    age = parse_span("0s" if arguments.older_than is None else arguments.older_than, "--older-than")
-    if age.unit != "seconds":
-        raise InputError(f"--older-than {arguments.older_than} is no time. Write one such as 30d or 12h.")
+    age = 0 if arguments.older_than is None else _seconds(arguments.older_than)
     runs = find_runs(arguments.path, replaced=True) if arguments.path else []
     if not runs:
         raise InputError(f"There is no run at or below {arguments.path}. `onward status` lists the runs.")
@@ -29,7 +28,7 @@ def clean(arguments: Namespace) -> int:
     code = 0
     for run in runs:
         try:
-            if reason := cleaning.reason_to_leave(run, needs, age.amount, queue):
+            if reason := cleaning.reason_to_leave(run, needs, age, queue):
                 log.info(f"{run} is left alone: {reason}.")
             else:
                 total += _clean(run, cleaning.Tally() if arguments.yes else tally, arguments.yes)
@@ -46,6 +45,13 @@ def clean(arguments: Namespace) -> int:
     else:
         log.info("There is nothing to free.")
     return code
+
+
+def _seconds(given: str) -> float:
+    with suppress(InputError):  # its cure would offer updates and epochs
+        if (span := parse_span(given, "--older-than")).unit == "seconds":
+            return span.amount
+    raise InputError(f"--older-than {given} is no time. Write one such as 30d or 12h.")
 
 
 def _clean(run: Run, tally: cleaning.Tally, delete: bool) -> int:
