@@ -171,6 +171,11 @@ def test_what_the_cluster_would_refuse_of_the_last_stage_is_refused_at_once(make
         make("a: run true\nb: run launcher.partition=nowhere true ${stage:a}\n", "launcher=slurm")
 
 
+def test_a_model_of_plain_torch_is_not_exported_to_a_folder(make):
+    with pytest.raises(InputError, match=r"Stage b: a folder is for a Hugging Face model, and .*GPT is none"):
+        make("a: train data.path=mine.py\nb: export ${stage:a} ${stage:b}/folder\n")
+
+
 def test_what_an_earlier_stage_makes_is_not_looked_for(make, caplog):
     pipeline = make(
         "prep: run cp a made/b.txt ${stage:prep}\n"
@@ -322,6 +327,14 @@ def test_a_resume_with_other_words_gives_the_command_that_keeps_the_launchs_over
         pipelines.start(make("a: run true\n", "a:launcher.time=5", folder="'o,t'"), None, ["a:lr=1"])
     typed = shlex.split(str(refusal.value).partition("with it: ")[2])
     assert typed == ["onward", "pipeline", "study", "a:launcher.time=5", "run.dir='o,t'", "a:lr=1"]
+
+
+@pytest.mark.slow
+def test_a_stage_takes_no_runs_from_a_train_command(make, project):
+    finish(make(STUDY))
+    refused = project.onward("train", "-m", "experiment=tiny", "seed=2", "run.dir=out/tune", code=2)
+    assert "belongs to the stage tune" in refused.text
+    assert not Path("out/tune/run_2").exists()
 
 
 def test_a_finished_stage_forgets_a_parent_that_has_left(make):

@@ -1,6 +1,7 @@
 """One launch from top to bottom: plan it, check it, apply it to the run directories, and submit the runs."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +19,7 @@ from onward.launch import checks, frozen_code, launcher, preview
 from onward.launch.plan import Plan, PlannedRun, Wanted, plan
 from onward.run import changes, creation, disk, files, lifecycle, placement, status
 from onward.run.directory import Run, find_runs
+from onward.run.pipeline import Pipeline
 from onward.run.record import Record
 from onward.search import rungs, varying
 from onward.search.sweep import Sweep
@@ -35,6 +37,12 @@ class Launched(NamedTuple):
 
 def launch(wanted: Wanted, *, for_sweeper: bool = False) -> Launched:
     """A sweeper of Hydra's waits for the runs' scores, and may then ask for more."""
+    staged = Pipeline.around(wanted.folder) if wanted.folder and not wanted.resuming else None
+    if staged and not staged[1].is_program:  # it would start before its parents, or change under its children
+        raise InputError(
+            f"run.dir belongs to the stage {staged[1].name} of a pipeline. "
+            f"Name another, or use `onward resume {shlex.quote(str(staged[0]))}`."
+        )
     if wanted.sweep and wanted.folder and not wanted.settings.launcher.dry_run:
         rungs.advance(Sweep(wanted.folder))  # a kill may have come between the last arrival and the verdict
     planned = plan(wanted, wanted.existing())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.backend import load_torch
-from onward.config import resolvers, secrets, trees
+from onward.config import resolvers, secrets, targets, trees
 from onward.errors import InputError, abridge
 from onward.launch import launcher, launching
 from onward.launch.stages import WantedStage
@@ -56,10 +56,10 @@ def _check_command(each: WantedStage, is_new: bool) -> None:
         _check_program(each)
         return
     _require_trained(each, each.flags.run, each.flags.run, each.flags.checkpoint)
-    if stage.kind == "export" and not _is_awaited(each, each.flags.run):
-        CheckpointSource.open(each.flags.run, each.flags.checkpoint)
     if is_new and each.flags.out:
         _check_output(each, Run(each.flags.out).path)
+    if stage.kind == "export":
+        _check_export(each)
     if each.config:
         _check_scoring(each, each.config)
 
@@ -182,6 +182,24 @@ def _check_scoring(each: WantedStage, config: dict[str, Any]) -> None:
         raise InputError(secrets.redact(str(error), config)) from None
     if each.flags.split and each.flags.split.partition("/")[0] not in ("train", "val", "test"):
         raise InputError(f"there is no split {each.flags.split}. Choose from train, val and test.")
+
+
+def _check_export(each: WantedStage) -> None:
+    """Of Onward's own models, the classes are plain torch. What the user's code builds cannot be told."""
+    path = Run(each.flags.run).path
+    made = [one.runs for one in each.ancestors.values() if one.runs and path.is_relative_to(one.folder)]
+    configs = [composed.config for runs in made for composed in runs.configs.values()]
+    if not _is_awaited(each, each.flags.run):
+        configs = [CheckpointSource.open(each.flags.run, each.flags.checkpoint).checkpoint.config()]
+    models = [{"model": config.get("model")} for config in configs]
+    if each.flags.out.lower().endswith(".safetensors") or trees.target_modules(models) != ["onward"]:
+        return
+    load_torch(optimizers=False)
+    names = [trees.targets(model).get("model._target_") for model in models]
+    if all(name and isinstance(targets.locate(name, "model"), type) for name in names):
+        raise InputError(
+            f"a folder is for a Hugging Face model, and {names[0]} is none. Name a file like model.safetensors."
+        )
 
 
 def _check_output(each: WantedStage, out: Path) -> None:
