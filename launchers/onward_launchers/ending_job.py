@@ -7,7 +7,7 @@ import shlex
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from onward import signals
 from onward.errors import NoRoomError
@@ -35,9 +35,8 @@ _LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_
 class EndingJob:
     """This process's SLURM job, which counts against the site's limit for as long as it runs."""
 
-    current: ClassVar["EndingJob | None"] = (
-        None  # while it hands over, so that `Slurm.submit` goes through it
-    )
+    # While it hands over, so that `Slurm.submit` goes through it.
+    current: ClassVar["EndingJob | None"] = None
 
     def __init__(self, job: Job, number: str, variables: Mapping[str, str]) -> None:
         self._job = job
@@ -142,14 +141,15 @@ class EndingJob:
         return sbatch.moves_folder(self._job) / f"job_{self._id}"
 
     def leave(self) -> None:
-        """Does not return if the job goes on at once."""
         if not self.heir:
             self._script.unlink(missing_ok=True)
-        elif not self.is_vacated:
-            with signals.blocked():  # until the next supervisor can take them
-                if signals.pending():
-                    signal.raise_signal(signals.pending())
-                os.execve("/bin/bash", ["bash", str(self._script)], self.variables)
+
+    def start_over(self) -> NoReturn:
+        """Run the heir's batch script in place of this process."""
+        with signals.blocked():  # until the next supervisor can take them
+            if signals.pending():
+                signal.raise_signal(signals.pending())
+            os.execve("/bin/bash", ["bash", str(self._script)], self.variables)
 
 
 def _defaults(partition: str | None) -> dict[str, str]:

@@ -44,6 +44,8 @@ _GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVIC
 _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", *_GPU_LISTS)
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey", "clusters")
+# Before the name of a site's default that a job overrules, and that those which it submits may not.
+_OVERRULED = "ONWARD_OVERRULED_"
 _LOGIN_PATIENCE = 120  # seconds, for a controller that is away
 # These said when the launch may begin, and it has.
 SPENT = dict.fromkeys(("hold", "begin", "dependency"))
@@ -223,7 +225,8 @@ def read_input(directory: str, given: bytes) -> tuple[Job, dict[str, str]]:
     (chosen, description), end = json.JSONDecoder().raw_decode(text)
     settings = LauncherSettings(**{**fields.defaults(LauncherSettings), **chosen})
     entries = os.fsdecode(base64.b64decode(text[end:])).split("\0")
-    variables = {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    pairs = (entry.removeprefix(_OVERRULED).partition("=") for entry in entries)
+    variables = {name: value for name, _, value in pairs if name}
     return Job.from_description(directory, settings, description), variables
 
 
@@ -306,10 +309,13 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 def _variables(settings: LauncherSettings, variables: Mapping[str, str]) -> dict[str, str]:
     """The launching environment, less what describes a job that we are in or would overrule the script."""
     options = _options(settings, "onward")
-    kept = {*_SITE_VARIABLES, *(f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options)}
+    kept = {name: name for name in _SITE_VARIABLES}
+    for key in _SITE_DEFAULTS:
+        name = f"SBATCH_{key.upper()}"
+        kept[name] = _OVERRULED + name if key in options else name
     dropped = ("SBATCH_", "SUBMITIT_", "TORCHELASTIC_", *(_OF_A_JOB if "SLURM_JOB_ID" in variables else ()))
     return {
-        name: value
+        kept.get(name, name): value
         for name, value in variables.items()
         if name in kept or not (name.startswith(dropped) or name in _OF_A_RANK)
     }

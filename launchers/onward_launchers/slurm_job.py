@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -32,6 +33,7 @@ log = logging.getLogger("onward.launchers")
 _POLL_SECONDS = 0.5
 _RESUBMIT_SECONDS = 600
 _TRIES_BEFORE_VACATING = 3
+_preparation = attrgetter("settings.setup", "workdir", "code")
 
 
 def in_batch_script(job: Job) -> Job:
@@ -72,10 +74,30 @@ def _stand_guard(job: Job) -> None:
 
 
 def _serve(job: Job, variables: Mapping[str, str], setup_error: str = "") -> int:
-    """See the job through, and then launch what has waited for it."""
+    """See the job through, and then each to which it gives its place."""
     os.environ.pop("SLURM_CLUSTERS", None)  # the job is on one of them by now
     number = str(status.own_slurm_job())
-    ending = EndingJob(job, number, variables)
+    while True:
+        ending = EndingJob(job, number, variables)
+        code = _see_through(job, number, ending, setup_error)
+        if not (heir := ending.heir) or ending.is_vacated:
+            return code
+        # A setup may take long, or not bear being run twice in one job.
+        if setup_error or _preparation(heir) != _preparation(job):
+            ending.start_over()
+        job = heir
+        _print_to(job, outcomes.slurm_log(job.run, number))
+
+
+def _print_to(job: Job, path: Path) -> None:
+    sys.stdout.flush()
+    with outlasting(job, lambda: path.open("ab")) as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+
+
+def _see_through(job: Job, number: str, ending: EndingJob, setup_error: str) -> int:
+    """Then launch what has waited for the job."""
     scheduler = SweepScheduler(job, number, ending) if job.in_sweep else None
     host = Allocation(job, number, ending, scheduler, setup_error)
     try:
@@ -85,6 +107,8 @@ def _serve(job: Job, variables: Mapping[str, str], setup_error: str = "") -> int
         if error.errno in disk.PASSING and host.has_trained and host.requeue():
             return STOPPED
         raise
+    if host.has_failed:  # though a signal may have come, such as the time limit's
+        job.record_exit(code, interrupted=False)
     if host.successor == number:
         return code
     if host.successor or host.left_to_others:
@@ -120,10 +144,7 @@ def _disown(job: Job, number: str) -> None:
 def _hand_over(job: Job, scheduler: SweepScheduler | None, ending: EndingJob) -> None:
     """Decide the rung that waited only for this run, and launch the runs and stages that wait."""
     if job.program:  # what that printed last is shown as its result
-        sys.stdout.flush()
-        with outlasting(job, lambda: (job.run.logs / "handover.log").open("ab")) as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+        _print_to(job, job.run.logs / "handover.log")
     if scheduler:
         sweep = Sweep(job.directory.parent)
         pruned = False
@@ -176,6 +197,7 @@ class Allocation:
         self.slurm_job: str | None = sbatch.handle(number, ending.cluster) if job.program else number
         self.output = outcomes.slurm_log(self._run, number)
         self.has_trained = False
+        self.has_failed = False  # a pipeline's program, for good
         self.successor: str | None = None  # the job in which the run goes on: this one again, or a new one
         self.left_to_others = False
 
@@ -245,13 +267,18 @@ class Allocation:
         if displaced or (killed and not oom.is_reported(self.output, start) and self._count_retry()):
             signals.request(signal.SIGTERM)  # so that it is recorded as interrupted, not as failed
             self._come_back()
+        else:
+            self.has_failed = True
         return code
 
     def _verified(self, code: int) -> int:
-        """srun also exits with 0 when the job is taken from under it, as when a node fails."""
+        """srun also exits with 0 when the job is taken from under it, as when a node fails.
+
+        So may a user's program that a preemption's grace time has told to end.
+        """
         job = {} if code else self._show()
         taken = self._restarted(job) or job.get("JobState", "RUNNING") not in ("RUNNING", "SUSPENDED")
-        return STOPPED if taken else code
+        return STOPPED if taken or (self._job.in_pipeline and self._preempted(job)) else code
 
     def _count_retry(self) -> bool:
         with Pipeline(self._run.path.parent).editing() as contents:

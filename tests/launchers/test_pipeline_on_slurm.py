@@ -14,9 +14,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slur
 
 # Notes each of its starts, and stays while a file says so.
 PROBE = """
-import json, os, sys, time
+import json, os, signal, sys, time
 
 name = sys.argv[1]
+if "graceful" in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 with open(f"gates/{name}.starts", "a") as file:
     print(json.dumps({"pid": os.getpid(), "words": sys.argv[2:], **os.environ}), file=file)
 while os.path.exists(f"gates/{name}.hold"):
@@ -192,6 +194,48 @@ def test_a_job_that_cancels_itself_makes_room_for_one_stage_only(gated, slurm):
     assert slurm.field(job, "NumCPUs") == "3"
     release(gated, "wide")
     assert set(final_states(gated, slurm).values()) == {"finished"}
+
+
+def test_a_stage_gets_the_shells_partition_after_one_that_named_its_own(gated, slurm):
+    gated.env["SBATCH_PARTITION"] = "grace"
+    launch(gated, first=probe("first", asks=["launcher.partition=low"]), last=probe("last", after="first"))
+    assert [start(gated, name)["SLURM_JOB_PARTITION"] for name in ("first", "last")] == ["low", "grace"]
+
+
+def test_a_job_that_goes_on_with_the_same_setup_does_not_repeat_it(gated, slurm):
+    limit(gated, 1)
+    setup = "launcher.setup=['mkdir gates/scratch_$SLURM_JOB_ID','export SETUPS=x$SETUPS']"
+    launch(gated, setup, first=probe("first"), last=probe("last", after="first"))
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    last = start(gated, "last")
+    assert (last["SETUPS"], last["SLURM_JOB_ID"]) == ("x", start(gated, "first")["SLURM_JOB_ID"])
+    assert "starts on" in (gated.path / f"study/last/logs/slurm_{last['SLURM_JOB_ID']}.out").read_text()
+
+
+def test_a_program_that_fails_after_the_time_warning_has_failed(gated, slurm):
+    launch(gated, held=["first"], first=probe("first", "fail"))
+    job = start(gated, "first")["SLURM_JOB_ID"]
+    (srun,) = (each for each in gated.processes() if each.name() == "srun" != each.parent().name())
+    srun.parent().send_signal(signal.SIGUSR2)
+    release(gated, "first")
+    assert final_states(gated, slurm) == {"first": "failed"} and slurm.field(job, "Restarts") == "0"
+
+
+@pytest.mark.exhaustive
+def test_a_program_that_exits_with_0_when_it_is_preempted_has_not_finished(gated, slurm):
+    launch(gated, held=["first"], first=probe("first", "graceful", asks=["launcher.partition=grace"]))
+    first = start(gated, "first")
+    slurm.preempt(first["SLURMD_NODENAME"])
+    gated.until(lambda: not psutil.pid_exists(first["pid"]))
+    release(gated, "first")
+    assert final_states(gated, slurm) == {"first": "finished"} and len(starts(gated, "first")) == 2
+
+
+@pytest.mark.exhaustive
+def test_a_program_that_outlasts_its_time_limit_fails(gated, slurm):
+    launch(gated, "launcher.retries=0", "launcher.time=1", held=["first"], first=probe("first"))
+    assert final_states(gated, slurm) == {"first": "failed"} and len(starts(gated, "first")) == 1
+    assert "launcher.time" in gated.onward("status", "study")
 
 
 @pytest.mark.exhaustive
