@@ -24,6 +24,7 @@ from support.training import Calls, fit, pause_at, paused
 REWIND = '''
 import mine, onward, torch
 from onward.checkpoint.reader import CheckpointReader
+from onward.train.coordinator import Coordinator
 from onward.train.loop import Loop
 
 
@@ -55,6 +56,7 @@ def rewind(at=None, to=4, names=None):
             run_pending(loop)
 
     Loop.run_pending = then_restore
+    Coordinator.must_meet = lambda *_: True  # or several ranks would pass it by when nothing is pending
     return onward.Hook()
 '''
 
