@@ -1,11 +1,14 @@
 """How long a pipeline takes from one stage's end to the next one's submission."""
 
+import json
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 from players import ONWARD
 
 LAUNCHER = '''
@@ -45,6 +48,9 @@ def hand_over(scratch, options):
         while not (folders[-1] / "exit_code").exists():
             assert time.monotonic() < deadline, f"The pipeline in {project} is stuck."
             time.sleep(0.2)
+        last = json.loads((project / "out/pipeline.json").read_text())["stages"][folders[-1].name]
+        with suppress(psutil.NoSuchProcess):  # it may still be writing in the folder
+            psutil.Process(int(last["ticket"]["job"])).wait(60)
         gaps = [
             float((following / "submitted").read_text()) - (folder / "ended").stat().st_mtime
             for folder, following in pairwise(folders)
