@@ -6,6 +6,7 @@ import statistics
 import time
 
 import torch
+from gpu_inputs import SMOLLM2_135M
 from players import table
 
 from onward.backend.device import Device
@@ -14,15 +15,6 @@ from onward.config.schema import Settings
 from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
 
-SMOLLM2 = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 END = 2
 
 
@@ -31,7 +23,8 @@ def pairs(layers):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**{**SMOLLM2, "num_hidden_layers": layers or 30})
+    shape = {**SMOLLM2_135M, "num_hidden_layers": layers or 30}
+    config = transformers.LlamaConfig(**shape, tie_word_embeddings=True)
     smol = transformers.LlamaForCausalLM(config)
     yield "SmolLM2-135M", smol, smol
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers or 12))
