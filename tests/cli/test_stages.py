@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from onward.run.directory import find_runs
+from onward.run import status
+from onward.run.directory import Run, find_runs
 from support.pipelines import replace_stage, study
 
 
@@ -95,3 +96,21 @@ def test_logs_gives_each_stages_in_order(project, pipeline):
     assert lines[1:6:2] == ["I am warm", "I am run_0", "I am run_1"]
     assert project.onward("logs", f"{pipeline}/score").out == "val/loss  0.25\n"
     assert "It is waiting" in project.onward("logs", f"{pipeline}/final").out
+
+
+@pytest.mark.parametrize("damaged", ["pipeline.json", "warm/run.json"])
+@pytest.mark.parametrize("path", ["runs", "runs/study/pipeline_0"])
+def test_stop_ends_all_that_it_can_read_and_then_fails_for_the_rest(project, pipeline, damaged, path):
+    final = Run(pipeline.path / "final")
+    status.enqueue(final)
+    (pipeline.path / damaged).write_text("{")
+    assert f"{damaged} is damaged" in project.onward("stop", path, code=2).err
+    assert final.read().status == "paused" and final.stop_request.exists()
+
+
+def test_stop_ends_a_run_of_a_damaged_pipeline(project, pipeline):
+    final = Run(pipeline.path / "final")
+    status.enqueue(final)
+    pipeline.file.write_text("{")
+    assert "pipeline.json is damaged" in project.onward("stop", final.path, code=2).err
+    assert final.read().status == "paused"

@@ -233,7 +233,7 @@ def test_a_full_queue_is_waited_out_while_a_job_is_at_work_and_a_refusal_fails_o
 def test_a_stage_that_is_held_is_not_launched_until_a_resume():
     pipeline = make({"a": "", "b": "a", "c": "a"}, sweeps="b")
     pipelines.start(pipeline)
-    pipelines.hold(pipeline.path / "b")
+    pipelines.hold(pipeline.path / "b", [])
     end(pipeline, "a")
     assert names(pipeline) == ["a", "c"]
     pipelines.start(pipeline, only="b")

@@ -316,3 +316,15 @@ def test_a_sync_leaves_the_stores_checkpoints_and_gives_a_new_store_the_model(pr
     assert scores(project, folder) == scores(project, "run")
     (model,) = client.search_logged_models(experiments)
     pyfunc.load_model(model.artifact_location)
+
+
+@pytest.mark.parametrize("damaged", ["paused/config.yaml", "study/pipeline.json"])
+def test_nothing_is_cleaned_beside_what_cannot_say_which_runs_it_needs(stored, damaged):
+    Path("study").mkdir()
+    with Pipeline("study").editing() as study:
+        study.name = "study"
+    Path(damaged).write_text("{")
+    before = contents("finished")
+    error = stored.onward("clean", "finished", "--yes", code=2).err
+    assert f"{Path(damaged).parent} needs is not known" in error and "Nothing is cleaned" in error
+    assert contents("finished") == before

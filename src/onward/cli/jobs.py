@@ -26,24 +26,32 @@ _STAMP = re.compile(r"^(\d{4}-\d\d-\d\d[ T][\d:.,+-]+Z? )+")
 
 def stop(arguments: Namespace) -> int:
     """Runs save and pause, and nothing but a person starts them again."""
-    path = Run(arguments.path).path
-    held = pipelines.hold(path)
+    faults: list[str] = []
+    _stop(arguments.path, faults)
+    if faults:
+        raise InputError("\n".join(["All else was told to stop, but:", *dict.fromkeys(faults)]))
+    return 0
+
+
+def _stop(typed: str, faults: list[str]) -> None:
+    path = Run(typed).path
+    held = pipelines.hold(path, faults)
     runs = find_runs(path)
-    if not (runs or held or Pipeline(path).exists() or Pipeline.around(path)):
-        raise InputError(f"There is no run at or below {arguments.path}. `onward status` lists the runs.")
+    if not (runs or held or faults or Pipeline(path).exists() or Pipeline.around(path)):
+        raise InputError(f"There is no run at or below {typed}. `onward status` lists the runs.")
     queue = status.Queue()
-    active = [each for each in runs if _is_active(each, queue)]
-    if not (active or held):
-        log.info(f"Nothing is running or queued at {arguments.path}.")
-        return 0
+    active = [each for each in runs if _is_active(each, queue, faults)]
     # All at once, or a queue would refill the slot of one with the next.
-    for each in active:
+    for each in list(active):
         try:
             each.stop_request.touch()
         except OSError as error:
-            raise InputError(
-                f"{each} cannot be written: {error.strerror}. Only its owner can stop it."
-            ) from None
+            faults.append(f"{each} cannot be written: {error.strerror}. Only its owner can stop it.")
+            active.remove(each)
+    if not (active or held):
+        if not faults:
+            log.info(f"Nothing is running or queued at {typed}.")
+        return
     left = active
     programs = [(pipeline, stage) for pipeline, stage in held if stage.is_program]
     deadline = time.monotonic() + _WAIT_SECONDS
@@ -73,8 +81,7 @@ def stop(arguments: Namespace) -> int:
             log.info(f"{each}: will save and stop when its current update ends.")
         else:
             log.info(f"{each}: {record.status} at step {record.step}.")
-    log.info(f"`onward resume {shlex.quote(arguments.path)}` carries on.")
-    return 0
+    log.info(f"`onward resume {shlex.quote(typed)}` carries on.")
 
 
 def _job(run: Run, queue: status.Queue) -> LaunchOwner | None:
@@ -92,13 +99,13 @@ def _is_in_queue(run: Run, ticket: LaunchOwner | None, queue: status.Queue) -> b
     return state is not None and not status.has_ended(state)
 
 
-def _is_active(run: Run, queue: status.Queue) -> bool:
+def _is_active(run: Run, queue: status.Queue, faults: list[str]) -> bool:
     try:
         now = status.read(run, queue=queue)
         # A paused or failed run whose job is still in the queue may be about to be requeued.
-        may_return = now not in ("finished", "pruned") and _is_in_queue(run, _job(run, queue), queue)
+        may_return = now not in lifecycle.OVER and _is_in_queue(run, _job(run, queue), queue)
     except InputError as error:
-        log.warning(error)
+        faults.append(str(error))
         return False
     return now in ("running", "queued") or may_return
 
@@ -192,7 +199,7 @@ def _follow(run: Run, reader: "_Reader") -> None:
             queue.expect_change()
         before = record.status
         queue.refresh()
-        ticket = record.ticket if record.status not in ("finished", "pruned") else None
+        ticket = record.ticket if record.status not in lifecycle.OVER else None
         in_queue = _is_in_queue(run, ticket, queue)
         active = status.read(run, record, queue) in ("queued", "running") or run.writer_lock.is_held()
         if not active and not in_queue:

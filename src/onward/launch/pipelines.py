@@ -18,7 +18,7 @@ from onward.launch import checks, frozen_code, handover, launcher, outcomes, wai
 from onward.launch.launcher import Launcher
 from onward.launch.progress import Board
 from onward.launch.supervisor import STOPPED, Job
-from onward.run import changes, status
+from onward.run import changes, lifecycle, status
 from onward.run.directory import Run, make_importable, walk
 from onward.run.pipeline import AT_WORK, Contents, Pipeline, Stage
 from onward.search.sweep import Sweep
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _LOOK_SECONDS = 0.5
-_OVER = ("finished", "pruned")
 
 
 def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] | None = None) -> int:
@@ -128,7 +127,9 @@ def _resources(
 
 def _renew(pipeline: Pipeline, idle: list[tuple[Stage, Run]], overrides: Mapping[str, list[str]]) -> None:
     """Give what is to be launched again other resources, and the current code."""
-    idle = [(stage, run) for stage, run in idle if stage.is_program or run.read().status not in _OVER]
+    idle = [
+        (stage, run) for stage, run in idle if stage.is_program or run.read().status not in lifecycle.OVER
+    ]
     if not idle:
         return
     runs = [run for stage, run in idle if not stage.is_program]
@@ -192,30 +193,36 @@ def admit(pipeline: Pipeline, name: str, *, changing: bool = False) -> None:
         pipeline.folder(stage).stop_request.unlink(missing_ok=True)
 
 
-def hold(path: Path) -> list[tuple[Pipeline, Stage]]:
-    """Keep the unfinished stages at or below `path` from being handed over, and have their programs end."""
-    found = Pipeline.around(path)
+def hold(path: Path, faults: list[str]) -> list[tuple[Pipeline, Stage]]:
+    """Keep the unfinished stages at or below `path` from being handed over, and have their programs end.
+
+    A damaged record is added to `faults`, since it must not keep the rest going.
+    """
+
+    def is_open(pipeline: Pipeline, stage: Stage) -> bool:
+        try:
+            return not pipeline.is_finished(stage)
+        except InputError as error:
+            faults.append(str(error))
+            return True
+
+    above = [each for each in map(Pipeline, path.parents[:2]) if each.exists()]
     below = [Pipeline(each) for each in walk(path) if isinstance(each, Path)]
     held = []
-    for pipeline in [found[0]] if found else below:
+    for pipeline in (*above, *below):
         try:
-            if not all(map(pipeline.is_finished, pipeline.read().stages.values())):
-                held += [(pipeline, stage) for stage in _hold(pipeline, path)]
-        except InputError as error:  # one damaged record must not keep the rest going
-            log.warning(error)
-    return held
-
-
-def _hold(pipeline: Pipeline, path: Path) -> list[Stage]:
-    held = []
-    with pipeline.editing() as contents:  # so that no hand-over is half-way
-        for stage in contents.stages.values():
-            folder = pipeline.folder(stage)
-            is_whole = folder.path.is_relative_to(path)
-            is_one_run = path.parent == folder.path and not stage.launched and Run(path).exists()
-            if (is_whole or is_one_run) and not pipeline.is_finished(stage):
-                (folder if is_whole else Run(path)).stop_request.touch()
-                held.append(stage)
+            if not any(is_open(pipeline, stage) for stage in pipeline.read().stages.values()):
+                continue
+            with pipeline.editing() as contents:  # so that no hand-over is half-way
+                for stage in contents.stages.values():
+                    folder = pipeline.folder(stage)
+                    is_whole = folder.path.is_relative_to(path) and folder.path.is_dir()
+                    is_one_run = path.parent == folder.path and not stage.launched and Run(path).exists()
+                    if (is_whole or is_one_run) and is_open(pipeline, stage):
+                        (folder if is_whole else Run(path)).stop_request.touch()
+                        held.append((pipeline, stage))
+        except (InputError, OSError) as error:
+            faults.append(str(error))
     return held
 
 

@@ -14,7 +14,7 @@ from onward.checkpoint.stripping import Stripping, has_foreign_files
 from onward.config import resolvers, trees
 from onward.errors import InputError
 from onward.results.checkpoint_source import CheckpointSource
-from onward.run import disk, files, locks, status
+from onward.run import disk, files, lifecycle, locks, status
 from onward.run.checkpoints import Checkpoint, DamagedError
 from onward.run.directory import Run, default_root, walk
 from onward.run.pipeline import Pipeline
@@ -22,7 +22,6 @@ from onward.search.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
-_ENDED = ("finished", "pruned")
 _READERS = ("model", "data", "task", "hooks")
 _ARCHIVE = re.compile(r"[0-9a-f]{16}_\d+\.zip")
 
@@ -47,13 +46,16 @@ def needs_around(path: Path, runs: list[Run]) -> dict[Path, str]:
             try:
                 needs.update(_read_by_run(each) if isinstance(each, Run) else _read_by_stages(Pipeline(each)))
             except (InputError, OSError) as error:
-                log.warning(f"What {each} needs is not known: {error}")
+                raise InputError(
+                    f"What {each} needs is not known: {error}\n"
+                    "Nothing is cleaned until that is mended, moved away or deleted."
+                ) from None
     return needs
 
 
 def _read_by_run(run: Run) -> Iterator[tuple[Path, str]]:
     """Any argument may be a path, as a teacher's is."""
-    if run.read().status not in _ENDED:
+    if run.read().status not in lifecycle.OVER:
         config = run.config()
         start = run.launch_dir()
         for value in trees.flatten([config.get(key) for key in _READERS], lists=True).values():
@@ -78,7 +80,7 @@ def _real(start: Path | str, path: str) -> Path:
 def reason_to_leave(run: Run, needs: Mapping[Path, str], age: float, queue: status.Queue) -> str | None:
     """`age` is the seconds that must have passed since its end."""
     record = run.read()
-    if record.status not in _ENDED:
+    if record.status not in lifecycle.OVER:
         return (
             f"it {'waits at a rung' if record.waits_at_rung() else f'is {status.read(run, record, queue)}'}"
         )

@@ -22,6 +22,7 @@ class Transition(NamedTuple):
 
 # `lost` is never stored: `status.read` works it out for a run that is stored as queued or running.
 _ANY: tuple[Status, ...] = tuple(status for status in get_args(Status) if status != "lost")
+OVER: tuple[Status, ...] = ("finished", "pruned")
 # A trainer can find any of these. Meanwhile `onward stop` may have withdrawn the run, another rank may
 # have failed it, or a host that missed its heartbeat may have queued it.
 _UNFINISHED: tuple[Status, ...] = ("queued", "running", "paused", "failed")
