@@ -62,6 +62,7 @@ def test_time_is_summed_over_attempts_and_a_silent_run_is_lost(tmp_path, onward)
         "evaluating": "-",
         "saving": "2.0s",
         "redone": "30.0s",
+        "cpu_hours": "2.50",
     }
 
 

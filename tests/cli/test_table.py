@@ -187,10 +187,10 @@ def test_only_the_runs_that_status_counts_are_averaged_and_the_rest_are_named(ta
         {"mean": np.mean(tests), "std": np.std(tests, ddof=1)}
     )
     assert second["metrics"]["test/loss"] == {"mean": None, "std": None}
+    shared = ("settings", "runs", "unfinished", "gpu_hours", "cpu_hours", "bill")
     status.status(parse(["status", "grid", "--groups", "--json"]))
     assert json.loads(capfd.readouterr().out) == [
-        {**{key: row[key] for key in ("settings", "runs", "unfinished")}, **row["metrics"]["val/loss"]}
-        for row in rows
+        {**{key: row[key] for key in shared}, **row["metrics"]["val/loss"]} for row in rows
     ]
     assert table("grid", form="text").splitlines() == [
         "lr   test/loss          val/loss         runs    note",

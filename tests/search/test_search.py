@@ -6,6 +6,7 @@ import json
 import shutil
 import statistics
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from mlflow import MlflowClient
@@ -210,6 +211,7 @@ def test_repeats_are_ranked_and_pruned_together_by_their_mean(project, search):
     statuses = ["pruned"] * 2 + ["finished"] * 2 + ["pruned"] * 2
     assert [each["status"] for each in records(project / "sweep")] == statuses
     scores = [each["best"]["value"] for each in records(project / "sweep")]
+    spent = [each["cpu_hours"] for each in sorted(rows(project, "sweep"), key=lambda each: each["dir"])]
     assert rows(project, "sweep", "--groups") == [
         {
             "settings": {"lr": rate},
@@ -217,6 +219,9 @@ def test_repeats_are_ranked_and_pruned_together_by_their_mean(project, search):
             "mean": pytest.approx(statistics.mean(scores[first : first + 2])),
             "std": pytest.approx(statistics.stdev(scores[first : first + 2])),
             "unfinished": 0,
+            "gpu_hours": 0,
+            "cpu_hours": pytest.approx(sum(spent[first : first + 2])),
+            "bill": ANY,
         }
         for rate, first in [(3e-2, 2), (1e-3, 4), (1e-4, 0)]
     ]

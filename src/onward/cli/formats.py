@@ -10,8 +10,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onward.cli import costs
 from onward.cli.tables import aligned
 from onward.run import files
+from onward.run.bill import UNITS
 from onward.terminal import printable
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
@@ -49,9 +51,11 @@ def write(rows: Sequence[Row], form: str) -> None:
                 for name, own in scores.items()
                 for part in own[0]
             ),
-            *((key, [row[key] for row in rows]) for key in ("runs", "unfinished", "note")),
+            *((key, [row[key] for row in rows]) for key in ("runs", "unfinished", "note", *UNITS, "bill")),
         ]
-        write_csv([{title: cells[index] for title, cells in columns} for index in range(len(rows))])
+        write_csv(
+            [costs.cells({title: cells[index] for title, cells in columns}) for index in range(len(rows))]
+        )
         return
     escape = {"text": _spelt, "markdown": _markdown, "latex": _latex}[form]
     counts = [
@@ -65,6 +69,7 @@ def write(rows: Sequence[Row], form: str) -> None:
             for name, own in scores.items()
         ),
         ("runs", counts),
+        *((escape(unit), hours) for unit, hours in costs.columns(rows)),
     ]
     if any(row["note"] for row in rows):
         columns.append(("note", [escape(row["note"] or "") for row in rows]))

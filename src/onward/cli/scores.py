@@ -6,16 +6,17 @@ import statistics
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from onward.checkpoint import result
-from onward.cli import formats, listing, stages
+from onward.cli import costs, formats, listing, stages, tables
 from onward.config import secrets, trees
 from onward.errors import InputError, suggest
 from onward.run import disk
+from onward.run.bill import Bill, Ledger
 from onward.run.directory import Run, walk
 from onward.run.status import Queue
 from onward.search import ranking, varying
@@ -34,20 +35,23 @@ class Setting:
     chief: list[str]  # the metrics that it is judged by
     left_out: list[str] = field(default_factory=list)  # why, for each other run
     notes: list[str] = field(default_factory=list)
+    bill: Bill = field(default_factory=Bill)  # of all its runs, whether or not they count
 
 
 def table(arguments: Namespace) -> int:
     path = Run(arguments.path).path
-    settings = _settings(path, _names(arguments.by, "--by"))
+    settings, total = _settings(path, _names(arguments.by, "--by"))
     if not settings:
         raise InputError(f"There is no run at or below {arguments.path}. `onward status` lists the runs.")
     formats.write(_rows(settings, _names(arguments.metrics, "--metrics")), arguments.format)
+    for line in costs.describe(total) if arguments.format == "text" else []:
+        print(line)
     return 0
 
 
 def show(path: Path) -> None:
     """Print the results after a launch, if there are any."""
-    settings = _settings(path, [])
+    settings, _ = _settings(path, [])
     if any(scores for each in settings for scores in each.scores):
         print()
         formats.write(_rows(settings, []), "text")
@@ -60,18 +64,25 @@ def _names(given: str | None, flag: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _settings(path: Path, by: Sequence[str]) -> list[Setting]:
+def _settings(path: Path, by: Sequence[str]) -> tuple[list[Setting], Bill]:
+    """The rows, and the bill of all that is there, with the programs that have no row."""
     found = walk(path)
     queue = Queue()
     folders = listing.folders([each for each in found if isinstance(each, Run)], queue)
     groups = _regroup(folders, by) if by else [group for each in folders for group in each.groups]
     homes = {row.run: (folder, row) for folder in folders for row in folder.rows}
-    settings = [_of_runs(group, homes) for group in groups]
-    for rows in stages.at(path, [each for each in found if isinstance(each, Path)], queue):
-        settings += [_of_eval(row) for row in rows if row.stage.kind == "eval"]
+    pipelines = stages.at(path, [each for each in found if isinstance(each, Path)], queue)
+    ledger = Ledger([*(run.path for run in homes), *(rows[0].pipeline.path for rows in pipelines)])
+    settings = [replace(_of_runs(each, homes), bill=tables.bill_of(each.entries, ledger)) for each in groups]
+    total = sum((each.bill for each in settings), Bill())
+    for rows in pipelines:
+        settings += [
+            replace(_of_eval(row), bill=row.bill(ledger)) for row in rows if row.stage.kind == "eval"
+        ]
+        total = sum((row.bill(ledger) for row in rows if row.stage.is_program), total)
         order: dict[Path | None, int] = {row.folder.path: number for number, row in enumerate(rows, 1)}
         settings.sort(key=lambda each: order.get(each.folder, 0))
-    return settings
+    return settings, total
 
 
 def _of_eval(row: stages.Row) -> Setting:
@@ -161,6 +172,7 @@ def _rows(settings: list[Setting], metrics: list[str]) -> list[dict[str, Any]]:
             "metrics": {name: _summary(each.scores, name) for name in names},
             "unfinished": len(each.left_out),
             "note": _note(each, names),
+            **each.bill.as_json(),
         }
         for each in settings
     ]

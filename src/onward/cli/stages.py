@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from onward import capture
-from onward.cli import tables
+from onward.cli import costs, tables
 from onward.errors import InputError, abridge
+from onward.run.bill import Bill, Ledger
 from onward.run.directory import Run
 from onward.run.pipeline import AT_WORK, Pipeline, Stage, StageFolder, State
 from onward.run.status import Queue
@@ -76,7 +77,12 @@ class Row:
         # Onward's own commands end with one line, and indent what belongs to it.
         return lines[max((n for n, line in enumerate(lines) if not line.startswith(" ")), default=0) :]
 
-    def as_json(self) -> dict[str, Any]:
+    def bill(self, ledger: Ledger) -> Bill:
+        if self.stage.is_program:
+            return ledger.of_program(self.folder.path)
+        return sum(map(ledger.of_run, self.pipeline.runs(self.stage)), Bill())
+
+    def as_json(self, ledger: Ledger) -> dict[str, Any]:
         return {
             "stage": self.stage.name,
             "kind": self.stage.kind,
@@ -85,6 +91,7 @@ class Row:
             "job": self.job,
             "error": self.note(),
             "dir": str(self.folder.path),
+            **self.bill(ledger).as_json(),
         }
 
 
@@ -125,19 +132,22 @@ def at(path: Path, pipelines: list[Path], queue: Queue) -> list[list[Row]]:
     return list(filter(None, found))
 
 
-def render(rows: list[Row]) -> str:
+def render(rows: list[Row], ledger: Ledger) -> str:
     pipeline = rows[0].pipeline
     states = Counter(row.state for row in rows)
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
     at_work = bool(states.keys() & AT_WORK)
+    bills = [row.bill(ledger) for row in rows]
     columns: list[tables.Column] = [
         ("stage", [row.stage.name for row in rows]),
         ("kind", [row.stage.kind for row in rows]),
         ("status", [row.state for row in rows]),
         ("job", [row.job or "" for row in rows]),
+        *costs.columns([each.as_json() for each in bills]),
         ("waits for", [row.waits(others_at_work=at_work) for row in rows]),
     ]
     lines = [f"Stages of {pipeline}: {counts}", *tables.aligned([each for each in columns if any(each[1])])]
+    lines += costs.describe(sum(bills, Bill()))
     for row in rows:
         lines += [printable(f"{row.stage.name}: {line}") for line in (*row.printed(), row.note()) if line]
     is_held = any(

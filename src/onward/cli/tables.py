@@ -3,14 +3,17 @@
 import shutil
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
+from onward.cli import costs
 from onward.cli.listing import PHASES, Folder, Row
 from onward.errors import abridge
 from onward.run import events
+from onward.run.bill import Bill, Ledger
 from onward.run.directory import Run
 from onward.run.record import Record
 from onward.search import ranking, varying
-from onward.search.ranking import Group
+from onward.search.ranking import Entry, Group
 from onward.terminal import printable
 
 _MOST_KEYS = 6
@@ -21,18 +24,23 @@ _MUCH = 0.05  # of the best score
 Column = tuple[str, list[str]]
 
 
-def render(folder: Folder, *, only_groups: bool = False) -> str:
+def bill_of(entries: Iterable[Entry], ledger: Ledger) -> Bill:
+    return sum((ledger.of_run(each.run, each.record) for each in entries), Bill())
+
+
+def render(folder: Folder, ledger: Ledger, *, only_groups: bool = False) -> str:
     rows = folder.rows
     counts = ", ".join(f"{count} {word}" for word, count in Counter(row.word for row in rows).items())
     lines = [f"{Run(folder.path)}: {counts}"]
     groups = folder.groups
     has_repeats = any(map(folder.spec.is_repeated, rows[0].varying)) and len(groups) < len(rows)
     if only_groups:
-        lines += _group_table(groups)
+        lines += _group_table(groups, ledger)
     elif has_repeats and any(group.scores for group in groups):
-        lines += [*_group_table(groups), "", *_run_table(rows)]
+        lines += [*_group_table(groups, ledger), "", *_run_table(rows, ledger)]
     else:
-        lines += _run_table(rows)
+        lines += _run_table(rows, ledger)
+    lines += costs.describe(bill_of(rows, ledger))
     if len(rows) > 1 and folder.sweep.exists() and rows[0].score is not None:
         lines.append(printable(ranking.announce(groups)))
     notes = [f"{row.run.path.name}: {note}" for row in rows if (note := row.note())]
@@ -60,7 +68,7 @@ def _warnings(rows: list[Row]) -> list[str]:
     return lines
 
 
-def _group_table(groups: list[Group]) -> list[str]:
+def _group_table(groups: list[Group], ledger: Ledger) -> list[str]:
     metrics = (each.record.best["metric"] for each in ranking.entries_of(groups) if each.record.best)
     keys = list(groups[0].settings)[:_MOST_KEYS]
     return aligned(
@@ -69,11 +77,12 @@ def _group_table(groups: list[Group]) -> list[str]:
             (f"mean best {next(metrics, 'score')}", [_score(group.mean) for group in groups]),
             ("deviation", ["" if group.deviation is None else f"{group.deviation:.2g}" for group in groups]),
             ("runs", [group.count() for group in groups]),
+            *costs.columns([bill_of(group.entries, ledger).as_json() for group in groups]),
         ]
     )
 
 
-def _run_table(rows: list[Row]) -> list[str]:
+def _run_table(rows: list[Row], ledger: Ledger) -> list[str]:
     columns: list[Column] = [
         ("run", [row.run.path.name for row in rows]),
         ("status", [row.word for row in rows]),
@@ -91,6 +100,7 @@ def _run_table(rows: list[Row]) -> list[str]:
         columns.append(("job", [row.job or "" for row in rows]))
     spent = [row.seconds() for row in rows]
     times = [(phase, [_duration(seconds[phase]) for seconds in spent]) for phase in PHASES]
+    times += costs.columns([bill_of([row], ledger).as_json() for row in rows])
     lines = aligned(columns + times)
     if sys.stdout.isatty() and max(map(len, lines)) > shutil.get_terminal_size().columns:
         lines = [*aligned(columns), "", *aligned(columns[:1] + times)]

@@ -1,0 +1,42 @@
+"""Meters the SLURM job that this process is in, by SLURM's own clock, which counts whole seconds."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from onward import signals
+from onward.run import meter, status
+from onward_launchers import scontrol
+
+# Set in a job that goes on as another. Its prefix keeps it from the jobs that this one submits.
+SINCE = "SLURM_BILLED_SINCE"
+_ANSWER_SECONDS = 3
+
+
+@contextmanager
+def allocation(directory: Path) -> Iterator[None]:
+    """Bill the job to a run, a stage or a packed sweep, from its start and so with `launcher.setup`."""
+    nodes = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
+    cpus = sum(int(each) * int(count or 1) for each, count in nodes)
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) * int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    start = int(os.environ.get(SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past("StartTime"))
+    holding = meter.Holding(meter.place(), list(map(str, range(gpus))), cpus, cpus, start)
+    with meter.Meter(directory, holding).running() as running:
+        try:
+            yield
+        finally:
+            # SLURM's clock stops at a requeue, a preemption or a cancel, though the job goes on to save.
+            running.ended_at = _past("EndTime") if signals.pending() else int(time.time())
+            os.environ[SINCE] = str(running.ended_at)
+
+
+def _past(field: str) -> int:
+    """One of the job's times. The present, if that is still to come or the controller does not say."""
+    job = str(status.own_slurm_job())
+    answer = scontrol.ask("scontrol", "show", "job", job, patience=0, timeout=_ANSWER_SECONDS)
+    found = re.search(rf"\b{field}=(\d[\d:T-]+)", answer.stdout)
+    return int(min(time.time(), datetime.fromisoformat(found[1]).timestamp()) if found else time.time())
