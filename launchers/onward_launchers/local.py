@@ -13,13 +13,11 @@ from pathlib import Path
 from onward import signals
 from onward.config import resolvers
 from onward.config.schema import Settings
-from onward.errors import InputError
 from onward.job import execution
 from onward.launch import devices, outcomes
 from onward.launch.ranks import output_file
-from onward.launch.supervisor import Job
+from onward.launch.supervisor import CROWDED, Job
 from onward.run import disk, placement
-from onward.run.directory import find_runs
 from onward.run.status import State
 
 log = logging.getLogger("onward.launchers")
@@ -92,17 +90,11 @@ class LocalQueue:
         self._said_waiting = False
 
     def check(self, settings: Settings) -> None:
-        _need(devices.ranks(settings.launcher, settings.device), settings.device)
+        devices.need(devices.ranks(settings.launcher, settings.device), settings.device)
 
     def submit(self, jobs: Sequence[Job]) -> list[_Entry]:
-        # Like `onward eval`, a program that was typed runs beside whatever trains.
-        self._waiting = [
-            _Entry(job, _need(job.ranks, "cpu" if job.program and not job.in_pipeline else job.device))
-            for job in jobs
-        ]
+        self._waiting = [_Entry(job, _need(job)) for job in jobs]
         needs = [entry.need for entry in self._waiting]
-        if jobs[0].in_sweep:  # what is left of a sweep gets the threads, and so the bits, of the whole
-            needs += needs[:1] * (len(find_runs(jobs[0].directory.parent)) - len(needs))
         limits = jobs[0].settings.runs_per_gpu, jobs[0].settings.max_parallel
         self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)
         return list(self._waiting)
@@ -136,7 +128,7 @@ class LocalQueue:
                 entry.state = "cancelled"
             else:
                 entry.gpus = gpus
-                self._started[entry] = self._start(entry.job, gpus)
+                self._started[entry] = self._start(entry.job, entry.need, gpus)
                 entry.state = "running"
         self._waiting = [entry for entry in self._waiting if entry.state == "queued"]
         if self._waiting and not self._started:
@@ -145,10 +137,13 @@ class LocalQueue:
                 self._said_waiting = True
                 log.info(_ALL_TAKEN)
 
-    def _start(self, job: Job, gpus: list[str]) -> "subprocess.Popen[bytes]":
+    def _start(self, job: Job, need: devices.Need, gpus: list[str]) -> "subprocess.Popen[bytes]":
         variables = {**os.environ, **devices.showing(gpus)}
+        if not job.program:
+            variables |= self._pool.variables(need, gpus)
         if not job.is_as_typed:
-            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(self._pool.threads)
+            threads = need.threads or os.environ.get("OMP_NUM_THREADS") or self._pool.threads
+            variables["OMP_NUM_THREADS"] = str(threads)
         if job.in_pipeline:  # stages share the CPUs, and a thread that spins would hold up the others'
             variables.setdefault("GOMP_SPINCOUNT", "10000")
         with ExitStack() as stack, signals.blocked():  # until the job can pass them on
@@ -175,21 +170,17 @@ class LocalQueue:
         if job.program or not outcomes.holds_ticket(record := job.run.read(), owner=job.owner):
             return
         abandoned = record.status in ("queued", "running") and (code < 0 or not job.run.writer_lock.is_held())
-        if abandoned:
+        if abandoned and code != CROWDED:
             error = "The process that watched over the ranks died, and they with it."
             outcomes.record_crash(job.run, error, ranks=job.ranks, transient=True)
-            if (
-                job.retries is not None and not signals.pending() and code < 0
-            ):  # the next one counts the starts
-                entry.state = "queued"
-                self._waiting.insert(0, entry)
+        retried = abandoned and job.retries is not None and code < 0  # the next one counts the starts
+        if (retried or code == CROWDED) and not signals.pending():
+            entry.need = _need(job)
+            entry.state = "queued"
+            self._waiting.insert(0, entry)
 
 
-def _need(ranks: int, device: str) -> devices.Need:
-    available = len(devices.gpus()) if devices.wants_gpus(device) else 0
-    if 0 < available < ranks:
-        raise InputError(
-            f"launcher.ranks={ranks} needs a GPU each, and {available} can be seen. "
-            "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
-        )
-    return devices.Need(ranks, ranks if available else 0)
+def _need(job: Job) -> devices.Need:
+    if job.program:  # like `onward eval`, one that was typed runs beside whatever trains
+        return devices.need(job.ranks, job.device if job.in_pipeline else "cpu")
+    return devices.need(job.ranks, job.device, job.run.read())

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from onward.launch import devices
 from onward.launch.devices import Need, Pool
+from onward.run import neighbours
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +22,8 @@ def gpus_are_ours_alone(monkeypatch, tmp_path):
     for kind in ("CUDA", "HIP", "ROCR"):
         monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", "")  # so that it is put back, whoever sets it
         monkeypatch.delenv(f"{kind}_VISIBLE_DEVICES")
+    for name in (neighbours.SHARED, neighbours.LEASED):
+        monkeypatch.setenv(name, "")
     monkeypatch.setattr(devices, "_foreground", [])
     devices._installed.cache_clear()
     yield
@@ -134,3 +137,40 @@ def test_a_run_in_the_foreground_takes_a_gpu_that_is_free(monkeypatch):
     assert devices.lease_for_this_process("auto", 1)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,4"
     assert other.lease(Need(1, 1)) is None
+
+
+def test_runs_that_have_their_threads_never_take_more_cpus_than_there_are():
+    needs = [Need(1, 0, threads=4)] * 5
+    pool = Pool(needs, [], 8, 1, None)
+    assert sum(pool.lease(need) is not None for need in needs) == 2
+
+
+def test_a_run_that_needs_its_gpu_alone_waits_for_an_empty_one_and_lets_no_launch_join():
+    usual, alone = Need(1, 1), Need(1, 1, alone="gpu")
+    ours, theirs = Pool([usual] * 4, ["4"], 8, 2, None), Pool([usual] * 4, ["4"], 8, 3, None)
+    assert ours.lease(usual) == theirs.lease(usual) == ["4"]
+    assert ours.lease(alone) is None
+    ours.release(usual, ["4"])
+    assert ours.lease(alone) is None
+    theirs.release(usual, ["4"])
+    assert ours.lease(alone) == ["4"]
+    assert ours.lease(usual) is None and theirs.lease(usual) is None
+    ours.release(alone, ["4"])
+    assert theirs.lease(usual) == ours.lease(usual) == ["4"]
+
+
+def test_a_run_that_needs_the_host_alone_has_no_neighbour_on_another_gpu():
+    usual, alone = Need(1, 1), Need(1, 1, alone="host")
+    pool = Pool([usual] * 4, ["4", "5"], 8, 1, None)
+    assert pool.lease(usual) == ["4"] and pool.lease(alone) is None
+    pool.release(usual, ["4"])
+    assert pool.lease(alone) == ["4"] and pool.lease(usual) is None
+
+
+def test_a_run_in_the_foreground_knows_when_another_launch_has_joined_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4")
+    assert devices.lease_for_this_process("auto", 1) and not neighbours.shares("gpu")
+    other = Pool([Need(1, 1)], ["4"], 8, 2, None)
+    assert other.lease(Need(1, 1)) == ["4"] and neighbours.shares("gpu")
+    other.release(Need(1, 1), ["4"])
+    assert not neighbours.shares("gpu")

@@ -285,7 +285,7 @@ def test_only_four_attached_stages_run_at_once(monkeypatch):
     assert busy == list("acde")
 
 
-def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_would_have_had_among_the_others(
+def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_was_made_with(
     monkeypatch,
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -293,6 +293,8 @@ def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_would_have_had
     monkeypatch.setattr(local.resolvers, "cpu_count", lambda: 8)
     pipeline = make({"a": ""}, sweeps="a")
     (job,) = handover.jobs_of(pipeline.runs(pipeline.read().stages["a"])[1:])
+    with job.run.editing() as record:
+        record.threads = 4
     job = replace(job, command=["sh", "-c", "echo $OMP_NUM_THREADS"], detached=False)
     queue = local.LocalQueue()
     (handle,) = queue.submit([job])

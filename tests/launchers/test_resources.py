@@ -156,6 +156,25 @@ def test_a_trial_on_this_machine_is_retried_since_it_shares_the_memory(gated, un
     assert gated.result("out/run_0") == unbroken()
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_run_that_is_killed_for_memory_beside_others_starts_again_alone_and_no_other_is_blamed(
+    gated, unbroken, kill_for_memory
+):
+    words = ("-m", "seed=0,1,2", "launcher.max_parallel=3", "hooks.gate.steps=[3]")
+    sweep = gated.start(*TRAIN, *words)
+    pids = [gated.at_gate(3, seed=seed)["pid"] for seed in range(3)]
+    kill_for_memory(pids[0])
+    os.kill(pids[1], signal.SIGSEGV)
+    assert oom.CAUSE not in gated.reaches("out/run_1", "failed").attempts[0].error
+    gated.open_gate(3, seed=2)
+    gated.finish(sweep, 1)
+    killed, again = gated.run("out/run_0").read().attempts
+    assert oom.CAUSE in killed.error
+    assert again.started > gated.run("out/run_2").read().attempts[0].heartbeat
+    assert gated.result("out/run_0") == unbroken()
+
+
 @on_slurm
 def test_a_kill_for_memory_after_saved_progress_is_retried(gated, slurm, unbroken, kill_for_memory):
     gated.onward(*SUBMIT, "hooks.gate.steps=[6]", "checkpoint.every=1")

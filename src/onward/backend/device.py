@@ -15,6 +15,7 @@ from onward.backend.tensors import is_flat, map_tensors, with_precision
 from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.host_copies import remember
+from onward.run import neighbours
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # NCCL's algorithms add in different orders, and it chooses by the nodes. Ring alone serves every collective.
@@ -187,3 +188,8 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     from_torch = type(error) in (RuntimeError, torch.AcceleratorError, torch.distributed.DistBackendError)
     return from_torch and bool(re.search(_OUT_OF_MEMORY, str(error)))
+
+
+def is_too_large(error: BaseException) -> bool:
+    """Whether the work is out of memory by itself, and not perhaps for a neighbour on its GPU."""
+    return is_out_of_memory(error) and not neighbours.shares("gpu")

@@ -1,19 +1,20 @@
 """This machine's GPUs and CPUs, and their division among the runs of a queue."""
 
-import errno
-import hashlib
 import os
 import re
 import shutil
 import socket
 import subprocess
-import sys
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
+from onward.run import neighbours
+from onward.run.record import Memory, Record
+
+_WHOLE = "whole"  # a further slot, held by a run that lets no other onto its GPU
 
 
 def wants_gpus(device: str) -> bool:
@@ -70,26 +71,10 @@ def _installed() -> list[str]:
     return []
 
 
-def _claim(gpu: str, slot: int) -> socket.socket | None:
-    """Hold one of a GPU's slots against every launch on this machine. None if another has it.
-
-    The claim is an abstract socket's name, on which nothing listens. Unlike a lock file, it needs no
-    folder that all users can write, and it too ends with its process.
-    """
-    holder = socket.socket(socket.AF_UNIX)
-    # A SLURM job and ROCm's filter each number the GPUs anew.
+def _physical(gpu: str) -> str:
+    """ROCm's filter numbers the GPUs anew."""
     filtered = [] if shutil.which("nvidia-smi") else _names(os.environ.get("ROCR_VISIBLE_DEVICES", ""))
-    device = filtered[int(gpu)] if gpu.isdigit() and int(gpu) < len(filtered) else gpu
-    name = hashlib.sha256(f"{os.environ.get('SLURM_JOB_ID')} {device} {slot}".encode()).hexdigest()[:32]
-    try:
-        if sys.platform == "linux":
-            holder.bind(f"\0onward-gpu-{name}")
-    except OSError as error:
-        holder.close()
-        if error.errno != errno.EADDRINUSE:
-            raise
-        return None
-    return holder
+    return filtered[int(gpu)] if gpu.isdigit() and int(gpu) < len(filtered) else gpu
 
 
 @dataclass(frozen=True)
@@ -98,6 +83,12 @@ class Need:
 
     ranks: int
     gpus: int
+    threads: int | None = None  # of each rank, if the run has its count
+    alone: Memory | None = None  # what it shares with no other run
+
+    @property
+    def is_solitary(self) -> bool:
+        return self.alone == "host" or bool(self.alone and not self.gpus)
 
 
 class Pool:
@@ -107,32 +98,34 @@ class Pool:
         self, needs: list[Need], gpus: list[str], cpus: int, runs_per_gpu: int, max_parallel: int | None
     ) -> None:
         self._claims: dict[str, dict[int, socket.socket]] = {gpu: {} for gpu in gpus}  # by slot
+        self._whole: dict[str, socket.socket] = {}
         self._runs_per_gpu = runs_per_gpu
         self._max_runs = max_parallel or len(needs)
         self._leased: list[Need] = []
         chosen = os.environ.get("OMP_NUM_THREADS", "")
+        self._usual_threads = max(1, int(chosen) if chosen.isdigit() else 1)
         # Whoever sets max_parallel has decided how many CPUs a run deserves.
-        self._cpu_slots = None if max_parallel else cpus // max(1, int(chosen) if chosen.isdigit() else 1)
+        self._cpus = None if max_parallel else cpus
         on_gpus = min(sum(need.gpus for need in needs), len(gpus) * runs_per_gpu)
         on_cpus = sum(need.ranks for need in needs if not need.gpus)
         largest = sorted((need.ranks for need in needs), reverse=True)[: self._max_runs]
-        busiest = min(sum(largest), on_gpus + min(on_cpus, self._cpu_slots or on_cpus))
+        busiest = min(sum(largest), on_gpus + min(on_cpus, self._cpus or on_cpus))
         # One count for all, since a result must not depend on a run's place in the queue.
         self.threads = max(1, cpus // max(busiest, largest[0]))
+        self._side_by_side = busiest > largest[-1]
 
     def lease(self, need: Need) -> list[str] | None:
         """The GPUs for a run that can start now, or None if it must wait."""
-        if len(self._leased) >= self._max_runs:
+        together = [*self._leased, need]
+        if self._leased and (len(together) > self._max_runs or any(each.is_solitary for each in together)):
             return None
-        busy = sum(other.ranks for other in self._leased if not other.gpus)
-        if not need.gpus and busy and self._cpu_slots is not None and busy + need.ranks > self._cpu_slots:
+        busy = [each.ranks * (each.threads or self._usual_threads) for each in together if not each.gpus]
+        if not need.gpus and len(busy) > 1 and self._cpus and sum(busy) > self._cpus:
             return None
         taken: list[str] = []
         for slot in range(self._runs_per_gpu):  # every GPU's first, so that they fill evenly
-            for gpu, claims in self._claims.items():
-                wanted = len(taken) < need.gpus and gpu not in taken and slot not in claims
-                if wanted and (holder := _claim(gpu, slot)):
-                    claims[slot] = holder
+            for gpu in self._claims:
+                if len(taken) < need.gpus and gpu not in taken and self._take(gpu, slot, bool(need.alone)):
                     taken.append(gpu)
         self._leased.append(need)
         if len(taken) < need.gpus:
@@ -140,10 +133,49 @@ class Pool:
             return None
         return taken
 
+    def _take(self, gpu: str, slot: int, whole: bool) -> bool:
+        """Each claims before it looks, so that of two launches at least one sees the other."""
+        claims = self._claims[gpu]
+        name = _physical(gpu)
+        if slot in claims or (whole and claims) or not (holder := neighbours.claim(name, slot)):
+            return False
+        claims[slot] = holder
+        if whole and (mark := neighbours.claim(name, _WHOLE)):
+            self._whole[gpu] = mark
+            if neighbours.runs_on(name) == 1:
+                return True
+            self._whole.pop(gpu).close()
+        elif not (whole or neighbours.is_held(name, _WHOLE)):
+            return True
+        claims.pop(slot).close()
+        return False
+
+    def variables(self, need: Need, gpus: list[str]) -> dict[str, str]:
+        """Those that tell a run whose memory it may find itself short of."""
+        others = self._side_by_side and not need.is_solitary
+        shared = {"host": others, "gpu": others and self._runs_per_gpu > 1 and not need.alone}
+        return {
+            neighbours.SHARED: " ".join(memory for memory in shared if shared[memory]),
+            neighbours.LEASED: "" if need.alone else " ".join(map(_physical, gpus)),
+        }
+
     def release(self, need: Need, gpus: list[str]) -> None:
         self._leased.remove(need)
         for gpu in gpus:
             self._claims[gpu].pop(max(self._claims[gpu])).close()
+            if gpu in self._whole:
+                self._whole.pop(gpu).close()
+
+
+def need(ranks: int, device: str, record: Record | None = None) -> Need:
+    available = len(gpus()) if wants_gpus(device) else 0
+    if 0 < available < ranks:
+        raise InputError(
+            f"launcher.ranks={ranks} needs a GPU each, and {available} can be seen. "
+            "Lower it, widen CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
+    own = (record.threads_for(ranks), record.needs_alone()) if record else (None, None)
+    return Need(ranks, ranks if available else 0, *own)
 
 
 _foreground: list[Pool] = []
@@ -157,6 +189,7 @@ def lease_for_this_process(device: str, runs_per_gpu: int) -> bool:
     if (taken := pool.lease(Need(1, 1))) is None:
         return False
     _foreground.append(pool)
+    os.environ.update(pool.variables(Need(1, 1), taken))
     if taken != visible[:1]:  # the others stay in sight, for a user's code that places a model on one
         os.environ.update(showing([*taken, *(gpu for gpu in visible if gpu not in taken)]))
     return True

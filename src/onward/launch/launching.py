@@ -1,7 +1,9 @@
 """One launch from top to bottom: plan it, check it, apply it to the run directories, and submit the runs."""
 
 import logging
+import os
 import shlex
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -9,13 +11,13 @@ from typing import NamedTuple
 
 from onward import signals
 from onward.backend import load_torch
-from onward.config import trees
+from onward.config import resolvers, trees
 from onward.config.composing import Composed
 from onward.config.direction import describe_doubtful_mode
 from onward.config.schema import NO_VALIDATION
 from onward.config.spans import Span
 from onward.errors import InputError, abridge
-from onward.launch import checks, frozen_code, launcher, preview
+from onward.launch import checks, devices, frozen_code, launcher, preview
 from onward.launch.plan import Plan, PlannedRun, Wanted, plan
 from onward.run import changes, creation, disk, files, lifecycle, placement, status
 from onward.run.directory import Run, find_runs
@@ -180,11 +182,12 @@ def apply(planned: Plan, transaction: "LaunchTransaction") -> Path:
         sweep = transaction.open_sweep(folder, str(wanted.settings.run.name))
     if layout and layout.spec:
         Sweep(folder).store(layout.spec)
+    threads = _choose_threads(planned, folder)
     for each in planned.touched:
         run = Run(folder / each.name)
         if each.action == "create":
             trial = layout.trials.get(each.name) if layout else None
-            transaction.create(run, each.composed, sweep=sweep, trial=trial)
+            transaction.create(run, each.composed, sweep=sweep, trial=trial, threads=threads.get(each.name))
             continue
         if wanted.fork:
             source, checkpoint = wanted.fork
@@ -194,6 +197,9 @@ def apply(planned: Plan, transaction: "LaunchTransaction") -> Path:
         elif each.record and _has_ended(run.read()) and not _has_ended(each.record):
             raise InputError(f"{run} was at work as this command began, and has ended since. Run it again.")
         transaction.change(run, each.composed, queue=each.action != "amend")
+        if each.name in threads:
+            with run.editing() as record:
+                record.threads = threads[each.name]
         if wanted.resuming and not layout:
             with run.editing() as record:
                 if record.trial:
@@ -201,6 +207,34 @@ def apply(planned: Plan, transaction: "LaunchTransaction") -> Path:
     if layout and layout.axes and any(each.action == "create" or each.changes for each in planned.touched):
         varying.note(Sweep(folder), layout.axes)
     return folder
+
+
+def _choose_threads(planned: Plan, folder: Path) -> dict[str, int]:
+    """For the runs of a local sweep that have no count yet. They keep it, whoever starts them and beside whom."""
+
+    def lacks_count(run: PlannedRun) -> bool:
+        if run.record is None:
+            return planned.is_sweep
+        outdated = "launcher.ranks" in run.changes and run.record.checkpoint_step is None
+        return run.record.sweep is not None and (run.record.threads is None or outdated)
+
+    runs = [run for run in planned.touched if run.settings.launcher.is_default and lacks_count(run)]
+    if not runs:
+        return {}
+    import torch
+
+    alone = torch.get_num_threads()  # it heeds the variables, and may leave out hyperthreads
+    needs = [devices.need(launcher.world_size(run.settings), run.settings.device) for run in runs]
+    names = [run.name or folder.name for run in runs]
+    if os.environ.get("OMP_NUM_THREADS"):
+        return {run.name: alone for run in runs}
+    records = Sweep(folder if planned.is_sweep else folder.parent).records()
+    others = [record.threads_for(needs[0].ranks) for name, record in records.items() if name not in names]
+    if counts := Counter(filter(None, others)):
+        return {run.name: counts.most_common(1)[0][0] for run in runs}
+    limits = runs[0].settings.launcher.runs_per_gpu, runs[0].settings.launcher.max_parallel
+    pool = devices.Pool(needs + needs[:1] * len(others), devices.gpus(), resolvers.cpu_count(), *limits)
+    return {run.name: min(alone, pool.threads) for run in runs}
 
 
 def _has_ended(record: Record) -> bool:

@@ -175,7 +175,7 @@ class ThisMachine:
         self._end_all(signal.SIGKILL if code < 0 else 0, deadline)  # the others cannot save without it
         run = self._job.run
         if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
-            if out_of_memory:
+            if out_of_memory and oom.explains(code, run.read()):
                 out_of_memory.fail_for_memory(oom.describe())
             outcomes.record_crash(run, error, ranks=self._job.ranks, transient=code < 0)
         # The mirror outlives a killed rank 0 for long enough to report its end.

@@ -16,7 +16,7 @@ from onward.config.launcher import LauncherSettings
 from onward.job import __main__ as rank
 from onward.launch import outcomes
 from onward.retrying import backoff, retry
-from onward.run import disk, files, lifecycle, status
+from onward.run import disk, files, lifecycle, neighbours, status
 from onward.run.directory import Run
 from onward.run.pipeline import INTERRUPTED, Pipeline
 from onward.run.record import LaunchOwner, Record
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STOPPED = 128 + signal.SIGTERM
+CROWDED = 75  # the run is queued, and is to start again with more to itself
 _OUTAGE_SECONDS = 600
 
 
@@ -232,6 +233,8 @@ class Supervisor:
             return self._note_refusal() if code == 2 else 1
         if self._run.stop_request.exists():
             return self._withdraw()
+        if record.ended_crowded():
+            return self._give_back()
         if not self._host.would_restart(record):
             self._withdraw()
             return code or STOPPED
@@ -280,6 +283,13 @@ class Supervisor:
         }
         files.write_atomically(self._starts, files.to_json(note))
 
+    def _give_back(self) -> int:
+        """To the queue. It uses no retry, since the memory may have been a neighbour's to take."""
+        with self._run.editing() as record:
+            outcomes.requeue(record)
+        self._starts.unlink(missing_ok=True)
+        return CROWDED
+
     def _withdraw(self) -> int:
         outcomes.withdraw([self._run], self._host.slurm_job, self._job.owner)
         return STOPPED
@@ -307,7 +317,8 @@ class Supervisor:
         """A failure that a rank took for a passing one has this cause.
 
         It is final in a SLURM job that saved nothing, which would be killed at the same place again. A leak is
-        got past by starting anew, and a machine's memory may have gone to another run.
+        got past by starting anew, and a machine's memory may have gone to another run. If that may have been
+        one of its own queue, the next start is alone.
         """
         with self._run.editing() as record:
             if record.status == "failed":
@@ -317,13 +328,15 @@ class Supervisor:
             elif record.status not in ("queued", "running") or not self._holds(record):
                 return
         slurm_job = self._host.slurm_job
-        if self._job.retries is None or (slurm_job and self._stalled_starts()):
+        crowded = neighbours.shares("host")
+        if not crowded and (self._job.retries is None or (slurm_job and self._stalled_starts())):
             self.fail(error)
-        else:
-            log.warning(error)
-            outcomes.record_crash(
-                self._run, error, slurm_job=slurm_job, ranks=self._job.ranks, transient=True
-            )
+            return
+        log.warning("Killed for memory beside other runs, so it starts again alone." if crowded else error)
+        outcomes.record_crash(self._run, error, slurm_job=slurm_job, ranks=self._job.ranks, transient=True)
+        if crowded:
+            with self._run.editing() as record:
+                record.attempts[-1].crowded = "host"
 
     def fail(self, error: str) -> None:
         """End the run for good."""

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from onward.backend.device import is_out_of_memory
+from onward.backend.device import is_out_of_memory, is_too_large
 from onward.errors import RunError
 from onward.recipes import gpt, probes
 
@@ -88,7 +88,7 @@ class Decoder:
             except Exception as error:
                 # The other ranks of a sharded model would be left inside the pass that failed.
                 sharded = any(hasattr(each, "unshard") for each in self.model.modules())
-                if sharded or len(group) == 1 or not is_out_of_memory(error):
+                if sharded or len(group) == 1 or not is_too_large(error):
                     raise
             gc.collect()  # out here, where no traceback holds the cache
             log.debug(f"Ran out of memory with {len(group)} prompts, so they go in halves.")

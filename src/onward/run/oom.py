@@ -2,9 +2,14 @@
 
 import math
 import re
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onward.run.record import Record
 
 CAUSE = "Killed for running out of memory on the host"
 SAVINGS = "lower workers or launcher.ranks, or hold less data in memory"
@@ -35,6 +40,13 @@ class Kills:
             self._count = count
             self._last = time.monotonic()
         return time.monotonic() - self._last < _RECENT_SECONDS
+
+
+def explains(code: int, record: "Record") -> bool:
+    """Whether a rank or its loader's worker has ended as one killed for memory does. A count includes neighbours."""
+    if record.status == "failed":  # the watchdog too kills, but it gives its reason first
+        return "is killed by signal: Killed" in (record.attempts[-1].error or "")
+    return code == -signal.SIGKILL
 
 
 def _counters() -> list[str]:

@@ -15,6 +15,7 @@ _ROOM = 16_384
 
 Status = Literal["queued", "running", "paused", "finished", "pruned", "failed", "lost"]
 Phase = Literal["training", "evaluation"]
+Memory = Literal["gpu", "host"]
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Attempt:
     error: str | None = None  # the first failure on any rank
     transient: bool = False  # the failure was a hang or the machine's, so another attempt may get past it
     bad_host: str | None = None  # the node whose fault the failure was
+    crowded: Memory | None = None  # what ran out while other runs were using it too
     note: str | None = None  # why its numbers differ from those that the earlier attempts would have led to
     # Seconds spent `queued`, `starting`, `training`, `evaluating` and `saving`, and the part of
     # `training` that a later attempt has `redone`.
@@ -129,7 +131,7 @@ class Record:
     events: dict[str, int] = field(default_factory=dict)  # how many of each kind `events.jsonl` has
     shrinks: list[Shrink] = field(default_factory=list)
     data_seed: Any = None  # the first `seed`, once that has been changed: the data is still built with it
-    threads: int | None = None
+    threads: int | None = None  # of each rank. A local sweep's runs are made with theirs
     ticket: LaunchOwner | None = None
     attempts: list[Attempt] = field(default_factory=list)
     git_commit: str | None = None
@@ -176,6 +178,18 @@ class Record:
         before = self.ticket.shrinks if self.ticket else None
         may_pass = self.status == "failed" and not self.failed_for_good() and not self.attempts[-1].bad_host
         return may_pass and before is not None and len(self.shrinks) > before
+
+    def ended_crowded(self) -> bool:
+        """Whether the attempt ran out of memory beside other runs, so that the next is to have it alone."""
+        return self.status == "failed" and not self.failed_for_good() and bool(self.attempts[-1].crowded)
+
+    def needs_alone(self) -> Memory | None:
+        return next((each.crowded for each in reversed(self.attempts) if each.crowded), None)
+
+    def threads_for(self, ranks: int) -> int | None:
+        """The thread count changes the rounding, so it is kept for as long as the rank count is."""
+        began = [attempt for attempt in self.attempts if "starting" in attempt.seconds]
+        return self.threads if not began or began[-1].ranks == ranks else None
 
     @classmethod
     def parse(cls, raw: bytes, path: Path) -> "Record":

@@ -140,7 +140,7 @@ def _will_be_retried(run: Run, record: Record, queue: Queue) -> bool:
     if ticket is None or record.failed_for_good() or run.stop_request.exists():
         return False
     if ticket.handle is None:  # a search starts a trial again, since its rung waits for it
-        return (record.ended_to_shrink() or record.trial is not None) and is_alive(ticket)
+        return bool(record.ended_to_shrink() or record.ended_crowded() or record.trial) and is_alive(ticket)
     if (job := queue.state_of(run, ticket)) is None:
         return time.time() - record.attempts[-1].heartbeat < SILENCE_SECONDS
     return not has_ended(job)

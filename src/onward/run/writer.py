@@ -134,6 +134,7 @@ def record_failure(
     *,
     transient: bool = False,
     bad_host: str | None = None,
+    crowded: bool = False,
     attempt_id: str | None = None,
 ) -> bool:
     """Mark the run failed, from any rank. False if another rank's failure came first, or `attempt_id` is outdated."""
@@ -146,7 +147,8 @@ def record_failure(
         attempt = record.attempts[-1]
         lifecycle.apply(record, "fail")
         attempt.error = secrets.redact(error, run.config())
-        attempt.transient = transient
+        attempt.transient = transient or crowded
+        attempt.crowded = "gpu" if crowded else None
         attempt.bad_host = bad_host
         attempt.heartbeat = time.time()
     return True

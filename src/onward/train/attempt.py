@@ -34,14 +34,9 @@ log = logging.getLogger(__name__)
 
 
 def reuse_threads(run: Run, ranks: int) -> None:
-    """The thread count changes the rounding, so it is kept for as long as the rank count is."""
-    record = run.read()
-    began = [attempt for attempt in record.attempts if "starting" in attempt.seconds]
-    if record.threads not in (None, torch.get_num_threads()) and (not began or began[-1].ranks == ranks):
-        log.info(
-            f"Using {record.threads} thread(s), as the first attempt did: the count changes the rounding."
-        )
-        torch.set_num_threads(record.threads or 1)
+    if (threads := run.read().threads_for(ranks)) and threads != torch.get_num_threads():
+        log.info(f"Using {threads} thread(s), as at the run's launch: the count changes the rounding.")
+        torch.set_num_threads(threads)
 
 
 class Attempt:

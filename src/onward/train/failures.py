@@ -13,7 +13,7 @@ from onward.errors import InputError, RunError
 from onward.parallel.allocation import NodeError
 from onward.parallel.ranks import lost_a_peer
 from onward.parallel.rendezvous import AbsentError
-from onward.run import disk, placement, writer
+from onward.run import disk, neighbours, placement, writer
 from onward.run.directory import Run
 from onward.train.steps.memory import OTHER_CURES, ShrunkError
 
@@ -47,6 +47,10 @@ _PASSING_FAULTS = (
 
 class PeerLostError(RunError):
     """The failure is another rank's."""
+
+
+class CrowdedError(RunError):
+    """The memory that the run lacks may be a neighbour's."""
 
 
 def describe(error: BaseException) -> str:
@@ -87,6 +91,8 @@ def _line_with(phrases: tuple[str, ...], error: BaseException) -> str | None:
 
 def _record(run: Run, rank: int, error: BaseException) -> bool:
     text = describe(error)
+    if isinstance(error, CrowdedError):
+        return writer.record_failure(run, text, crowded=True)
     host = placement.host()
     node_fault = text if isinstance(error, NodeError) else _line_with(_NODE_FAULTS, error)
     fault = node_fault or _line_with(_PASSING_FAULTS, error)
@@ -97,6 +103,11 @@ def _record(run: Run, rank: int, error: BaseException) -> bool:
 
 
 def _explain(error: BaseException) -> BaseException:
+    if any(map(is_out_of_memory, _causes(error))) and neighbours.shares("gpu"):
+        return CrowdedError(
+            "Out of memory on a GPU that other runs share. A queue starts the run again with the GPU to itself. "
+            "One in the foreground must be resumed once the GPU is free."
+        )
     if is_out_of_memory(error):
         return RunError(
             f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size "

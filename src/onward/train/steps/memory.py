@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from onward.backend.device import is_out_of_memory
+from onward.backend.device import is_too_large
 from onward.data.batch import Batching
 from onward.errors import RunError
 from onward.metrics.progress import Progress
@@ -91,7 +91,7 @@ class MicroBatchSizes:
     def shrink(self, phase: Phase, error: Exception, *, can_redo: bool = True) -> None:
         """Returns if the work is to be redone in this process. Ranks cannot agree on that inside a failed pass."""
         can_redo = can_redo and self._ranks.size == 1
-        if not (self.auto and is_out_of_memory(error) and (can_redo or self._run)):
+        if not (self.auto and is_too_large(error) and (can_redo or self._run)):
             raise error
         size = self._size(phase)
         if size == 1:

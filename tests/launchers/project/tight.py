@@ -1,0 +1,26 @@
+"""Pretend memory, which runs out by what a run and its neighbours hold."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from onward import Hook
+
+
+class SharedGpu(Hook):
+    """A GPU that has room for `room` samples over all the processes that use it. The run `hog` fits in none."""
+
+    def __init__(self, room, seed, hog=None):
+        self.room = 0 if seed == hog else room
+
+    def before_fit(self, trainer):
+        def take(module, inputs):
+            held = Path("gates", f"held_{os.getpid()}")
+            held.write_text("x" * len(inputs[0]))
+            files = [file for file in held.parent.glob("held_*") if psutil.pid_exists(int(file.name[5:]))]
+            if trainer.state.step >= 3 and sum(file.stat().st_size for file in files) > self.room:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+        trainer.model.register_forward_pre_hook(take)
