@@ -6,7 +6,7 @@ import time
 import pytest
 
 from onward.run import creation
-from onward.run.record import Attempt
+from onward.run.record import Arrival, Attempt, Trial
 
 
 @pytest.fixture
@@ -125,4 +125,22 @@ def test_following_a_log_ends_with_the_run(tmp_path):
         with run.editing() as record:
             record.status, record.attempts[-1].heartbeat = "finished", time.time()
         assert follower.communicate(timeout=30)[0] == "three\n"
+    assert follower.returncode == 0
+
+
+def test_following_a_sweep_gives_every_log_and_outlasts_a_rung(tmp_path):
+    creation.open_sweep(tmp_path / "sweep", "toy")
+    ended, waiting = make(tmp_path / "sweep/run_0"), make(tmp_path / "sweep/run_1", "paused")
+    with waiting.editing() as record:
+        record.trial = Trial("a", [[10, "updates"]], [Arrival(10, 1.0, 1, {})])
+    for run in (ended, waiting):
+        run.logs.mkdir()
+    ended.log_file().write_text("first\n")
+    command = [sys.executable, "-m", "onward", "logs", "-f", "sweep"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as follower:
+        assert [follower.stdout.readline() for _ in range(2)] == ["==> sweep/run_0 <==\n", "first\n"]
+        waiting.log_file().write_text("second\n")
+        assert [follower.stdout.readline() for _ in range(2)] == ["==> sweep/run_1 <==\n", "second\n"]
+        with waiting.editing() as record:
+            record.status = "pruned"
     assert follower.returncode == 0

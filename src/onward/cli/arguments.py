@@ -103,7 +103,7 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         help="text (the default), markdown, latex, csv or json",
     )
     command("stop", "save and stop; resume later", "path")
-    command("logs", "print the log of a run, a stage or a pipeline", "run").add_argument(
+    command("logs", "print the log of a run, a sweep, a stage or a pipeline", "run").add_argument(
         "-f", "--follow", action="store_true", help="keep printing until the run ends"
     )
     sync = command("sync", "bring MLflow, or another tracker, up to date from run directories", "path?")

@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import socket
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -15,7 +16,8 @@ from onward.launch.progress import Tail
 from onward.run import lifecycle, status
 from onward.run.directory import Run, find_runs
 from onward.run.pipeline import AT_WORK, Pipeline, Stage, StageFolder
-from onward.run.record import LaunchOwner
+from onward.run.record import LaunchOwner, Record
+from onward.search.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ def _stop(typed: str, faults: list[str]) -> None:
         if each in left and record.status in ("queued", "running"):
             log.info(f"{each}: will save and stop when its current update ends.")
         else:
-            log.info(f"{each}: {record.status} at step {record.step}.")
+            log.info(f"{each}: {status.read(each, record, queue)} at step {record.step}.")
     log.info(f"`onward resume {shlex.quote(typed)}` carries on.")
 
 
@@ -122,6 +124,8 @@ def _withdraw(runs: list[Run], queue: status.Queue) -> list[Run]:
             with each.editing() as record:
                 if lifecycle.allows(record, "withdraw"):
                     lifecycle.apply(record, "withdraw")
+                    if record.ticket:  # or it would seem to wait there again once its stop request is gone
+                        record.ticket.backlog = None
         # Until a run that has saved lets go of its lock, it cannot be resumed.
         if in_queue or each.writer_lock.is_held() or status.read(each, queue=queue) == "running":
             left.append(each)
@@ -145,14 +149,26 @@ def logs(arguments: Namespace) -> int:
     # A run that is under way is followed by itself.
     if Pipeline(path).exists() or (around and not (Run(path).exists() and around[1].launched)):
         return _logs_in(around[0] if around else Pipeline(path), path, follow=arguments.follow)
-    target = Run.open(arguments.run)
-    reader = _Reader(target)
+    runs = find_runs(path) if Sweep(path).exists() else [Run.open(arguments.run)]
+    readers = _readers([*runs, *_packed_jobs(path)])
     if arguments.follow:
-        _follow(target, reader)
-    reader.finish()
-    if not reader.seen:
-        log.info(f"{target} has no log yet. It is {status.read(target)}.")
+        _follow(runs, readers)
+    for reader in readers:
+        reader.finish()
+    if not any(reader.seen for reader in readers):
+        log.info(f"{Run(path)} has no log yet. It is {next(map(status.read, runs), 'empty')}.")
     return 0
+
+
+def _packed_jobs(sweep: Path) -> list[Run]:
+    """The folder with the output of a sweep's packed jobs, if it has any."""
+    folder = StageFolder(sweep / "jobs", {})
+    return [folder] if folder.logs.is_dir() else []
+
+
+def _readers(folders: list[Run]) -> list["_Reader"]:
+    speaker: list[Run] = []
+    return [_Reader(each, speaker if len(folders) > 1 else None) for each in folders]
 
 
 def _logs_in(pipeline: Pipeline, path: Path, *, follow: bool) -> int:
@@ -163,10 +179,12 @@ def _logs_in(pipeline: Pipeline, path: Path, *, follow: bool) -> int:
         for name, stage in pipeline.read().stages.items()
         if path == pipeline.path or path.is_relative_to(pipeline.path / name)
     }
-    folders = [each for stage in own.values() for each in pipeline.runs(stage) or [pipeline.folder(stage)]]
-    speaker: list[Run] = []
-    chosen = [each for each in folders if each.path.is_relative_to(path)]
-    readers = [_Reader(each, speaker if len(chosen) > 1 else None) for each in chosen]
+    folders = [
+        each
+        for name, stage in own.items()
+        for each in (*(pipeline.runs(stage) or [pipeline.folder(stage)]), *_packed_jobs(pipeline.path / name))
+    ]
+    readers = _readers([each for each in folders if each.path.is_relative_to(path)])
     deadline = 0.0
     while follow:
         queue.refresh()
@@ -190,22 +208,28 @@ def _logs_in(pipeline: Pipeline, path: Path, *, follow: bool) -> int:
     return 0
 
 
-def _follow(run: Run, reader: "_Reader") -> None:
+def _follow(runs: list[Run], readers: list["_Reader"]) -> None:
     queue = status.Queue()
-    before = run.read().status
+    before = None
     while True:
-        record = run.read()
-        if record.status != before:
+        records = {run: run.read() for run in runs}
+        if (now := {record.status for record in records.values()}) != before:
             queue.expect_change()
-        before = record.status
+        before = now
         queue.refresh()
-        ticket = record.ticket if record.status not in lifecycle.OVER else None
-        in_queue = _is_in_queue(run, ticket, queue)
-        active = status.read(run, record, queue) in ("queued", "running") or run.writer_lock.is_held()
-        if not active and not in_queue:
+        if not any(_may_print(run, record, queue) for run, record in records.items()):
             return
-        reader.show()
-        time.sleep(_POLL_SECONDS)
+        for reader in readers:
+            reader.show()
+        time.sleep(_POLL_SECONDS * (1 + len(readers) / 10))
+
+
+def _may_print(run: Run, record: Record, queue: status.Queue) -> bool:
+    ticket = record.ticket if record.status not in lifecycle.OVER else None
+    if ticket and not ticket.handle and record.waits_at_rung() and ticket.host == socket.gethostname():
+        return status.is_alive(ticket)  # which launches the rung's survivors
+    at_work = status.read(run, record, queue) in AT_WORK or run.writer_lock.is_held()
+    return at_work or _is_in_queue(run, ticket, queue)
 
 
 class _Reader:
