@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from onward import signals
@@ -15,6 +16,7 @@ from onward.config import resolvers
 from onward.config.schema import Settings
 from onward.job import execution
 from onward.launch import devices, outcomes
+from onward.launch.metering import metered
 from onward.launch.ranks import output_file
 from onward.launch.supervisor import CROWDED, Job
 from onward.run import disk, placement
@@ -43,7 +45,8 @@ class Foreground:
         (job,) = jobs
         if placement.own().size == 1 and not self._wait_for_gpu(job):
             return [128 + (signals.pending() or signal.SIGTERM)]
-        return [execution.execute(job.run)]
+        train = partial(execution.execute, job.run)
+        return [metered(job, train) if placement.own().size == 1 else train()]
 
     def _wait_for_gpu(self, job: Job) -> bool:
         """False if the run was stopped while other launches held every GPU."""

@@ -15,6 +15,7 @@ from typing import Literal
 from onward import signals
 from onward.config import resolvers
 from onward.launch import outcomes
+from onward.launch.metering import metered
 from onward.launch.supervisor import Job, Supervisor
 from onward.run import disk, oom, status
 from onward.run.record import Record
@@ -88,7 +89,7 @@ class ThisMachine:
                 for rank in range(self._job.ranks):
                     self._processes.append(self._start(command, rank, shared))
                     os.write(guard.stdin.fileno(), f"-{self._processes[-1].pid} ".encode())
-                return self._watch(supervisor)
+                return metered(self._job, lambda: self._watch(supervisor))
             except (FileNotFoundError, PermissionError) as error:
                 if error.filename != command[0]:
                     raise

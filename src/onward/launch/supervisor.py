@@ -16,7 +16,7 @@ from onward.config.launcher import LauncherSettings
 from onward.job import __main__ as rank
 from onward.launch import outcomes
 from onward.retrying import backoff, retry
-from onward.run import disk, files, lifecycle, neighbours, status
+from onward.run import disk, files, lifecycle, meter, neighbours, status
 from onward.run.directory import Run
 from onward.run.pipeline import INTERRUPTED, Pipeline
 from onward.run.record import LaunchOwner, Record
@@ -138,7 +138,7 @@ def claim_stage(job: Job, handle: str | None) -> bool:
         ticket.job = handle or ticket.job
         job.exit_file.unlink(missing_ok=True)
     if stage.kind == "export":  # which refuses the folder that a start before this one may have completed
-        for name in set(disk.names(job.directory)) - {job.run.logs.name}:
+        for name in set(disk.names(job.directory)) - {job.run.logs.name, meter.FOLDER}:
             if (job.directory / name).is_dir():
                 shutil.rmtree(job.directory / name)
     return True

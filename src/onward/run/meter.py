@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -63,7 +63,8 @@ class Meter:
             thread.join(status.HEARTBEAT_SECONDS)
 
     def discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+        with suppress(OSError):  # as when it could not be written, which has been said
+            self._path.unlink()
 
     def _keep_noting(self) -> None:
         self._note()
