@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+from functools import cache
 
 
+@cache
 def load_torch(*, optimizers: bool) -> None:
     """Import torch without collecting garbage, of which it makes none: that is a seventh of the time."""
     gc.disable()
