@@ -19,12 +19,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from onward.job import packaging
 from onward.launch.ranks import reserved_port
 from onward.run import creation, files, journal, status
 from onward.run.checkpoints import Checkpoint
 from onward.run.record import Attempt
-from onward.tracking import destinations
+from onward.tracking import PACKAGER, destinations
 from onward.tracking.copier import Activity
 from onward.tracking.mlflow import ui
 from onward.tracking.mlflow.destination import open_store
@@ -225,7 +224,7 @@ def toy(project, monkeypatch):
 @pytest.fixture
 def sync():
     def sync(*runs, uri=None, to="mlflow"):
-        syncing = Sync(destinations.named(to, uri=uri, packager=packaging.COMMAND, syncing=True))
+        syncing = Sync(destinations.named(to, uri=uri, packager=PACKAGER, syncing=True))
         syncing.update(runs)
         return not syncing.failed
 

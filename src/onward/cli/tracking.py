@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onward.errors import InputError, RunError
-from onward.job import packaging
 from onward.run import journal, status
 from onward.run.directory import Run, default_root, find_runs
 from onward.signals import PAUSING
-from onward.tracking import destinations
+from onward.tracking import PACKAGER, destinations
 from onward.tracking.mlflow import ui as mlflow_ui
 from onward.tracking.mlflow import uris
 from onward.tracking.syncing import Sync
@@ -30,7 +29,7 @@ def sync(arguments: Namespace) -> int:
         uris.check_uri(uri)
         uri = uris.absolute(uri, Path.cwd())
     name = arguments.to or destinations.DEFAULT
-    syncing = Sync(destinations.named(name, uri=uri, packager=packaging.COMMAND, syncing=True))
+    syncing = Sync(destinations.named(name, uri=uri, packager=PACKAGER, syncing=True))
     _summarise(syncing.update(_runs_below(arguments.path)))
     return int(syncing.failed)
 
@@ -57,7 +56,7 @@ def ui(arguments: Namespace) -> int:
     mlflow_ui.free_port(arguments.port)  # refused before the wait, if it is taken
     # Each model takes a while, so the first of these logs none.
     syncing = Sync(destinations.named(destinations.DEFAULT, syncing=True))
-    with_models = Sync(destinations.named(destinations.DEFAULT, packager=packaging.COMMAND, syncing=True))
+    with_models = Sync(destinations.named(destinations.DEFAULT, packager=PACKAGER, syncing=True))
     done = syncing.update(filter(_is_there_to_stay, runs))
     done = done or syncing.update(runs)  # it needs a store to serve
     _summarise(done)

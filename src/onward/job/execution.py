@@ -12,10 +12,9 @@ from onward.backend import load_torch
 from onward.config import fields, resolvers
 from onward.config.schema import Settings
 from onward.errors import InputError, RunError
-from onward.job import packaging
 from onward.run import leftovers, lifecycle, logs, placement
 from onward.run.directory import Run
-from onward.tracking import mirror
+from onward.tracking import PACKAGER, mirror
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def execute(run: Run) -> int:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
                     with _pausable(run, watch.progressed, queued=status == "queued"):
                         built = from_config.build_trainer(config, run)
-                    number = trainer.fit_run(built, run, packaging.COMMAND)
+                    number = trainer.fit_run(built, run, PACKAGER)
         except _Paused as pause:
             log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")
             return 128 + pause.number

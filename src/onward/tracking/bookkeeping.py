@@ -5,12 +5,14 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onward.errors import RunError
 from onward.run import files, locks
+from onward.run.directory import Run
 
 _UNWRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -52,10 +54,29 @@ class Lock:
         self._lock.release()
 
     def __enter__(self) -> None:
-        self.acquire(wait=True)
+        while not self.acquire(wait=True):  # another thread of this process has it
+            time.sleep(0.01)
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+
+def failure_file(run: Run, name: str) -> Path:
+    """Holds the cause, from when a mirror gives up until its tracker has caught up. See also `is_owed`."""
+    return run.path / f".{name}" / "behind"
+
+
+def is_owed(run: Run, name: str) -> bool:
+    """Whether the run has ended, and a queue's mirror has neither sent all of it nor given up: no cause is given."""
+    with suppress(OSError):
+        return failure_file(run, name).stat().st_size == 0
+    return False
+
+
+def behind(run: Run) -> list[str]:
+    """The trackers that have a `failure_file`."""
+    found = run.path.glob(str(failure_file(run, "*").relative_to(run.path)))
+    return sorted(file.parent.name.removeprefix(".") for file in found)
 
 
 def read_ledger(path: Path) -> dict[str, str]:

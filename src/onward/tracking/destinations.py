@@ -146,8 +146,3 @@ def warn_of_obstacle(destination: Destination, obstacle: str) -> None:
 def flag(destination: Destination) -> str:
     """What `onward sync` needs to fill it."""
     return "" if destination.name == DEFAULT else f" --to {destination.name}"
-
-
-def failure_file(run: Run, name: str) -> Path:
-    """Holds the cause, from when a mirror gives up until its tracker has caught up."""
-    return run.path / f".{name}" / "behind"

@@ -13,8 +13,9 @@ from onward.run.directory import Run, find_runs
 from onward.run.pipeline import Pipeline
 from onward.search.sweep import Sweep
 from onward.tracking import bookkeeping
+from onward.tracking.bookkeeping import behind, failure_file, is_owed
 from onward.tracking.copier import Activity, Copier, despite_disk, explain
-from onward.tracking.destinations import Destination, failure_file
+from onward.tracking.destinations import Destination
 from onward.tracking.tracker import Tracker, conceal
 
 log = logging.getLogger(__name__)
@@ -115,14 +116,14 @@ def _stamp(run: Run, queue: status.Queue) -> object:
 
 
 def left_behind(path: Path) -> list[Run]:
-    """The run at `path`, or those of a sweep that were pruned, which happens while no mirror follows them.
+    """The run at `path`, or else those that were pruned, which no mirror follows, or whose mirror was cut short.
 
     Any one run brings the page of its sweep or pipeline up to date.
     """
-    if Pipeline(path).exists():
-        return find_runs(path)[:1]
     if Run(path).exists():
         return [Run(path)]
-    records = Sweep(path).records()
-    pruned = [name for name, record in records.items() if record.status == "pruned"]
-    return [Run(path / name) for name in pruned or list(records)[-1:]]
+    runs = find_runs(path) if Pipeline(path).exists() else Sweep(path).runs()
+    owed = [run for run in runs if any(is_owed(run, name) for name in behind(run))]
+    if Pipeline(path).exists():
+        return owed or runs[:1]
+    return [run for run in runs if run in owed or run.read().status == "pruned"] or runs[-1:]

@@ -1,4 +1,4 @@
-"""The process that `tracking.packager` starts. It imports torch once, and forks for each line of its input."""
+"""The process that `tracking.PACKAGER` starts. It imports torch once, and forks for each line of its input."""
 
 import json
 import os
@@ -16,8 +16,9 @@ _MOST_SECONDS = 600
 
 def _answer(run: str, checkpoint: str, out: str) -> dict[str, Any]:
     """In a child, since the user's code is imported, and may hang or crash."""
-    from onward.job.packaging.folder import write
+    from onward.job.packaging.folder import own_source, write
 
+    own_source()  # once for all the children
     with tempfile.TemporaryFile("w+") as result:
         if not (child := os.fork()):
             signal.alarm(_MOST_SECONDS)

@@ -5,6 +5,7 @@ MLflow's `infer_code_paths` is no substitute for `copy_modules`. On a model of t
 """
 
 import ast
+import io
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import tokenize
 import zipfile
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -154,14 +156,19 @@ def _write_loader(folder: Path) -> None:
     """Onward is not on an index, so it cannot be a requirement."""
     folder.mkdir()
     (folder / f"{LOADER}.py").write_text(_LOADER_SOURCE)
+    (folder / "onward.zip").write_bytes(own_source())
+
+
+@cache
+def own_source() -> bytes:
     root = Path(onward.__path__[0])
-    with zipfile.ZipFile(
-        folder / "onward.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
-    ) as archive:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for path in root.rglob("*.py"):
             archive.write(path, "onward" / path.relative_to(root))
         for path in options.PACKAGED.rglob("*.yaml"):
             archive.write(path, "onward/conf" / path.relative_to(options.PACKAGED))
+    return packed.getvalue()
 
 
 def _requirements(libraries: set[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from mlflow.entities import Run as MlflowRun
@@ -74,7 +74,7 @@ def update(run: Run, store: Store, child: MlflowRun, *, ranked: bool = False) ->
         if has_changed:
             store.set_status(parent_id, STATUSES[overall], time.time())
             store.set_tags(parent_id, {"onward.status": overall})
-        is_due = ranked or overall not in ("running", "queued")
+        is_due = ranked or not (overall in ("running", "queued") or _is_followed_by_another(run))
         if sweep.exists() and (is_due or len(sweep.read().get("swept", ())) <= _MOST_ROWS):
             with suppress(InputError):  # a damaged record, as below
                 _describe(sweep, store, stored, run.config(), only_table=not is_due)
@@ -196,6 +196,12 @@ def _sibling_statuses(run: Run) -> Iterator[str]:
             yield ranking.word(record, found)
             if found == PRECEDENCE[0]:
                 return
+
+
+def _is_followed_by_another(run: Run) -> bool:
+    """Whether a mirror that has fallen behind is yet to send a later run, and can rank them all then."""
+    later = takewhile(lambda each: each != run, reversed(find_runs(run.path.parent)))
+    return any(bookkeeping.is_owed(each, "mlflow") for each in later)
 
 
 def _sweep_lock(run: Run) -> bookkeeping.Lock:

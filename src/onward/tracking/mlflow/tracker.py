@@ -172,6 +172,8 @@ class MlflowTracker:
         self._set_tags({**description.current_values(run), **cleared, **description.tags(run)})
         if run.status in ("finished", "pruned"):
             self._correct_best(run)
+            if None in self._sources.values():  # one mirror may have got to this run before its source
+                self._sources.clear()
         self._set_status(run)
         if self._deferred is not None and None in self._sources.values():  # this sync may yet bring it
             self._deferred[self._id] = run.directory, partial(self._link_again, run)
