@@ -1,13 +1,14 @@
 """Gives runs their SLURM jobs within the site's limits, and keeps those for which there is no room yet.
 
 No process waits for room: each job that ends submits more, or gives its own place to the next.
+The runs of a packed sweep all wait here, until a job claims them.
 """
 
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -20,7 +21,8 @@ from onward.launch.supervisor import Job
 from onward.run import disk, files, lifecycle, locks
 from onward.run.directory import Run
 from onward.run.status import State, has_ended
-from onward_launchers import sbatch, scontrol
+from onward.search.sweep import Sweep
+from onward_launchers import packing, sbatch, scontrol
 from onward_launchers.ending_job import EndingJob
 
 log = logging.getLogger("onward.launchers")
@@ -37,10 +39,11 @@ class Submission:
 
 @dataclass
 class Contents:
-    """The names of the waiting runs by batch, and the jobs by id."""
+    """The names of the waiting runs by batch, the jobs by id, and by batch the packed job that has each run."""
 
     waiting: dict[str, list[str]] = field(default_factory=dict)
     jobs: dict[str, Submission] = field(default_factory=dict)
+    claims: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def forget_ended(self) -> dict[str, State | None]:
         """Drop the jobs that have left SLURM's queue. Returns the states of the others."""
@@ -64,9 +67,11 @@ class Backlog:
         if not disk.reading(self._file, self._file.exists):
             return Contents()
         content = json.loads(disk.read_bytes(self._file))
-        return Contents(
-            content["waiting"], {name: Submission(**job) for name, job in content["jobs"].items()}
-        )
+        jobs = {name: Submission(**job) for name, job in content["jobs"].items()}
+        return Contents(**{**content, "jobs": jobs})
+
+    def write(self, contents: Contents) -> None:
+        files.write_atomically(self._file, files.to_json(asdict(contents)))
 
     @contextmanager
     def editing(self) -> Iterator[Contents]:
@@ -81,23 +86,70 @@ class Backlog:
             try:
                 yield contents
             finally:
-                files.write_atomically(self._file, files.to_json(asdict(contents)))
+                self.write(contents)
         finally:
             lock.release()
+
+    def job_lock(self, job: str) -> locks.Lock:
+        """A packed job's claims hold for as long as its queue has this."""
+        return locks.Lock(self.path / f"job_{job}.lock")
+
+    def release_all(self, contents: Contents, batch: str, jobs: Collection[str]) -> None:
+        """Of jobs whose queues have died. A rank that outlives its queue keeps its run until it has ended."""
+        for name, job in reversed(list(contents.claims.get(batch, {}).items())):
+            if job in jobs and not self.run(name).writer_lock.is_held():
+                self.release(contents, batch, name)
+
+    def release(self, contents: Contents, batch: str, name: str) -> None:
+        """End a claim. A run that is unfinished is the next to start."""
+        waiting = contents.waiting.setdefault(batch, [])
+        try:
+            if self._take_back(self.run(name), contents.claims[batch].get(name)) and name not in waiting:
+                waiting.insert(0, name)
+        except InputError as error:  # it has been deleted or damaged
+            log.warning(error)
+        contents.claims[batch].pop(name, None)
+
+    def _take_back(self, run: Run, job: str | None) -> bool:
+        """Returns whether the run waits here."""
+        with run.editing() as record:
+            ticket = record.ticket
+            if ticket is None or ticket.backlog != self.path.name:
+                return False
+            if (
+                job
+                and ticket.slurm_job == job
+                and lifecycle.allows(record, "requeue")
+                and not record.waits_at_rung()
+            ):
+                ticket.slurm_job = None
+                if not (record.failed_for_good() or run.stop_request.exists()):
+                    outcomes.requeue(record)
+                else:
+                    ticket.backlog = None
+                    if lifecycle.allows(record, "withdraw"):
+                        lifecycle.apply(record, "withdraw")
+            return record.status == "queued" and ticket.slurm_job is None
 
 
 class Submitter:
     """Submits one batch: runs whose jobs are like `job` in all but their directory."""
 
     def __init__(
-        self, job: Job, variables: Mapping[str, str], *, in_job: bool, ending: EndingJob | None = None
+        self,
+        job: Job,
+        variables: Mapping[str, str],
+        *,
+        in_job: bool,
+        ending: EndingJob | None = None,
+        batch: str = "",
     ) -> None:
         self._job = job
         self._variables = variables
         self._in_job = in_job
         self._ending = ending
         self.backlog = Backlog(folder) if (folder := sbatch.backlog_folder(job)) else None
-        self.batch = hashlib.sha256(ascii((job.settings, job.workdir)).encode()).hexdigest()[:12]
+        self.batch = batch or hashlib.sha256(ascii((job.settings, job.workdir)).encode()).hexdigest()[:12]
 
     def submit(
         self, runs: list[Run], contents: Contents, *, replacing: str | None = None, **options: Any
@@ -112,6 +164,8 @@ class Submitter:
             numbers, cluster = sbatch.submit(jobs, options, self._variables, in_job=self._in_job)
         for run, number in zip(runs, numbers, strict=True):
             contents.jobs[number] = Submission(self.batch, cluster, time.time())
+            if self._job.slots:
+                continue
             with run.editing() as record:
                 ticket = record.ticket
                 # The job may have started already, and have written its id down.
@@ -119,7 +173,12 @@ class Submitter:
                     ticket.slurm_job = number
                     ticket.cluster = cluster
                     ticket.time = time.time()
-        if len(runs) == 1:
+        if self._job.slots:
+            which = f"job {numbers[0]}" if len(runs) == 1 else f"jobs {numbers[0]} to {numbers[-1]}"
+            log.info(
+                f"Submitted SLURM {which}, with room for {self._job.slots * len(runs)} of the runs at a time."
+            )
+        elif len(runs) == 1:
             log.info(f"Submitted {runs[0]} as SLURM job {numbers[0]}.")
         else:
             log.info(f"Submitted {len(runs)} runs as SLURM jobs {numbers[0]} to {numbers[-1]}.")
@@ -132,6 +191,10 @@ class Submitter:
         """
         limit = self._job.settings.max_parallel
         at_work = sum(job.batch == self.batch for job in contents.jobs.values())
+        if self.packs:
+            if not at_work:
+                self._pack(len(waiting), contents)
+            return
         room = limit - at_work if limit else len(waiting)
         # Where runs wait already, an ending job usually finds the site's limit reached, so it starts small.
         growing = self._in_job and bool(contents.waiting)
@@ -152,6 +215,25 @@ class Submitter:
                 del waiting[: len(runs)]
                 room -= len(runs)
                 size *= 2 if growing else 1
+
+    @property
+    def packs(self) -> bool:
+        return bool(self._job.slots) or packing.is_packed(self._job.settings)
+
+    def _pack(self, runs: int, contents: Contents) -> None:
+        """Submit as many packed jobs as there is room for. Even one gets through all the runs."""
+        job, wanted = (self._job, 1) if self._job.slots else packing.plan(self._job, runs)
+        disk.make_folder(job.directory)
+        packer = Submitter(job, self._variables, in_job=self._in_job, ending=self._ending, batch=self.batch)
+        size = 1 if wanted == 1 else scontrol.largest_array()
+        submitted = 0
+        while size := min(size, wanted - submitted):
+            try:
+                submitted += len(packer.submit([job.run] * size, contents, throttle=size))
+            except sbatch.RefusedError:
+                if size == 1 and not submitted:
+                    raise
+                size //= 2
 
     def first_waiting(self, waiting: list[str], count: int) -> list[Run]:
         """The first `count` runs. Those that have been stopped, deleted or launched anew leave the list."""
@@ -186,22 +268,32 @@ class SweepScheduler:
         assert self._own.backlog
         self.backlog = self._own.backlog
 
-    def _submitter_of(self, run: Run) -> Submitter:
+    def is_waiting(self, run: Run) -> bool:
+        return self._own.is_waiting(run)
+
+    def _submitter_of(self, run: Run, batch: str = "") -> Submitter:
         """With the run's own settings, if those are for SLURM too."""
         settings = launcher.settings_of(run).launcher
-        if settings.target != self._job.settings.target:
-            return self._own
-        job = replace(self._job, settings=settings, ranks=settings.tasks_per_node, retries=settings.retries)
-        return Submitter(job, self._ending.variables, in_job=True, ending=self._ending)
+        job = self._job
+        if settings.target == job.settings.target:
+            job = replace(
+                job, settings=settings, ranks=settings.tasks_per_node, retries=settings.retries, slots=0
+            )
+        return Submitter(job, self._ending.variables, in_job=True, ending=self._ending, batch=batch)
 
-    def take_on(self, survivors: list[Run]) -> None:
-        """Make the survivors of a rung wait in this backlog, as if they were part of its launch."""
+    def pass_rung(self, sweep: Sweep) -> bool:
+        """Make a rung's survivors wait here, as if they were part of the launch. Returns whether any was pruned."""
+        owner = replace(self._job.owner, backlog=self.backlog.path.name, cluster=self._ending.cluster)
+        survivors, pruned = outcomes.pass_rung(sweep, owner)
+        if not survivors:
+            return pruned
         with self.backlog.editing() as contents:
             for run in filter(self._own.is_waiting, survivors):
                 batch = self._submitter_of(run).batch
                 if run.path.name not in (waiting := contents.waiting.setdefault(batch, [])):
                     waiting.append(run.path.name)
                 contents.jobs.setdefault(self._id, Submission(batch, self._ending.cluster, time.time()))
+        return pruned
 
     def pass_on(self) -> None:
         """Submit waiting runs, now that this job's own has ended."""
@@ -214,7 +306,8 @@ class SweepScheduler:
                 waiting = contents.waiting[batch]
                 try:
                     for first in self._own.first_waiting(waiting, 1):
-                        submitter = self._own if batch == own.batch else self._submitter_of(first)
+                        is_like = batch == own.batch and not self._job.slots
+                        submitter = self._own if is_like else self._submitter_of(first, batch)
                         submitter.fill(waiting, contents)
                 except InputError as error:
                     log.info(f"{len(waiting)} runs of the sweep go on waiting: {error}")

@@ -1,6 +1,7 @@
 """The launchers of this machine: the foreground, which is the launching process itself, and a queue."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 from onward import signals
 from onward.config import resolvers
 from onward.config.schema import Settings
+from onward.errors import InputError
 from onward.job import execution
 from onward.launch import devices, outcomes
 from onward.launch.metering import metered
@@ -89,18 +91,23 @@ class LocalQueue:
     def __init__(self) -> None:
         self._waiting: list[_Entry] = []
         self._started: dict[_Entry, subprocess.Popen[bytes]] = {}
-        self._advanced = self._tried = -_RETRY_SECONDS - 1.0
+        self._advanced = self._tried = -math.inf
         self._said_waiting = False
 
     def check(self, settings: Settings) -> None:
         devices.need(devices.ranks(settings.launcher, settings.device), settings.device)
 
     def submit(self, jobs: Sequence[Job]) -> list[_Entry]:
-        self._waiting = [_Entry(job, _need(job)) for job in jobs]
-        needs = [entry.need for entry in self._waiting]
-        limits = jobs[0].settings.runs_per_gpu, jobs[0].settings.max_parallel
-        self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)
-        return list(self._waiting)
+        """A packed job submits its runs one by one, as it claims them."""
+        entries = [_Entry(job, _need(job)) for job in jobs]
+        if not hasattr(self, "_pool"):
+            settings = jobs[0].settings
+            needs = [entry.need for entry in entries] * ((jobs[0].pack and settings.max_parallel) or 1)
+            limits = settings.runs_per_gpu, settings.max_parallel
+            self._pool = devices.Pool(needs, devices.gpus(), resolvers.cpu_count(), *limits)
+        self._waiting += entries
+        self._tried = -math.inf
+        return entries
 
     def state(self, handle: _Entry, directory: Path) -> State:
         if time.monotonic() - self._advanced > _ADVANCE_SECONDS:
@@ -170,12 +177,16 @@ class LocalQueue:
         self._pool.release(entry.need, entry.gpus)
         entry.state = code
         job = entry.job
-        if job.program or not outcomes.holds_ticket(record := job.run.read(), owner=job.owner):
+        try:
+            if job.program or not outcomes.holds_ticket(record := job.run.read(), job.slurm_job, job.owner):
+                return
+        except InputError as error:  # it has been deleted or damaged, which must not end the others
+            log.warning(error)
             return
         abandoned = record.status in ("queued", "running") and (code < 0 or not job.run.writer_lock.is_held())
         if abandoned and code != CROWDED:
-            error = "The process that watched over the ranks died, and they with it."
-            outcomes.record_crash(job.run, error, ranks=job.ranks, transient=True)
+            cause = "The process that watched over the ranks died, and they with it."
+            outcomes.record_crash(job.run, cause, slurm_job=job.slurm_job, ranks=job.ranks, transient=True)
         retried = abandoned and job.retries is not None and code < 0  # the next one counts the starts
         if (retried or code == CROWDED) and not signals.pending():
             entry.need = _need(job)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from typing import Any
 
 from onward.config.launcher import LauncherSettings
 from onward_launchers import scontrol, srun
@@ -19,7 +20,7 @@ _ENOUGH_MEGABYTES = 32 * 1024  # a GPU
 
 def advise(settings: LauncherSettings) -> None:
     """Warn if a GPU job would get little, and less than its GPUs' share of a node."""
-    options = dict(srun.long_option(key, value, "sbatch") for key, value in settings.sbatch.items())
+    options = _options(settings)
     asked = {name for name, value in options.items() if value is not None and value is not False}
     has_cpus = bool(settings.cpus or asked & {"cpus-per-gpu", "mincpus"})
     has_memory = bool(settings.memory or asked & {"mem", "mem-per-cpu", "mem-per-gpu"})
@@ -27,10 +28,8 @@ def advise(settings: LauncherSettings) -> None:
     ranks = settings.tasks_per_node
     if not gpus or (has_cpus and has_memory):
         return
-    partition = options.get("partition") or settings.partition or os.environ.get("SBATCH_PARTITION")
-    cluster = options.get("clusters") or os.environ.get("SBATCH_CLUSTERS")
-    site = Site(*(str(name or "").partition(",")[0] for name in (partition, cluster)))
-    if (node := site.node(gpus, (settings.gpus or "").rpartition(":")[0])) is None:
+    site = Site(settings)
+    if (node := site.node()) is None:
         if not settings.dry_run:
             log.warning("Without launcher.cpus and launcher.memory, a rank may get 1 CPU and little memory.")
         return
@@ -59,10 +58,19 @@ def advise(settings: LauncherSettings) -> None:
         )
 
 
-class Site:
-    """What SLURM says of a partition, or of the default one. A site that does not answer has no nodes."""
+def _options(settings: LauncherSettings) -> dict[str, Any]:
+    return dict(srun.long_option(key, value, "sbatch") for key, value in settings.sbatch.items())
 
-    def __init__(self, partition: str, cluster: str) -> None:
+
+class Site:
+    """What SLURM says of a job's partition, or of the default one. A site that does not answer has no nodes."""
+
+    def __init__(self, settings: LauncherSettings) -> None:
+        self._settings = settings
+        options = _options(settings)
+        partitions = options.get("partition") or settings.partition or os.environ.get("SBATCH_PARTITION")
+        clusters = options.get("clusters") or os.environ.get("SBATCH_CLUSTERS")
+        partition, cluster = (str(names or "").partition(",")[0] for names in (partitions, clusters))
         self._variables = {**os.environ, **({"SLURM_CLUSTERS": cluster} if cluster else {})}
         wanted = f"PartitionName={partition} " if partition else " Default=YES "
         lines = self._ask("scontrol", "--oneliner", "--all", "show", "partition").splitlines()
@@ -74,17 +82,18 @@ class Site:
             return ""
         return scontrol.ask(*command, patience=0, variables=self._variables, timeout=_ANSWER_SECONDS).stdout
 
-    def node(self, gpus: int, kind: str) -> tuple[int, int, int] | None:
+    def node(self) -> tuple[int, int, int] | None:
         """The CPUs, megabytes and GPUs of the node with the fewest CPUs a GPU, of those that have enough GPUs."""
         if not (name := re.match(r"PartitionName=(\S+)", self._partition)):
             return None
+        kind = (self._settings.gpus or "").rpartition(":")[0]
         listed = self._ask("sinfo", "--noheader", "--exact", f"--partition={name[1]}", "--format=%c %m %G")
         nodes = [
             (int(cpus), int(memory), sum(map(int, re.findall(r"gpu(?::[^,:(]+)?:(\d+)\b", gres))))
             for cpus, memory, gres in re.findall(r"(?m)^(\d+) (\d+) (\S+)", listed)
             if not kind or f":{kind}:" in gres
         ]
-        enough = [node for node in nodes if node[2] >= gpus]
+        enough = [node for node in nodes if node[2] >= self._settings.gpus_per_node]
         return min(enough, key=lambda node: (node[0] / node[2], node[1] / node[2]), default=None)
 
     def gives_whole_nodes(self) -> bool:

@@ -19,7 +19,7 @@ from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, NoRoomError
 from onward.launch.supervisor import Job
 from onward.retrying import backoff, tries
-from onward_launchers import scontrol, srun
+from onward_launchers import packing, scontrol, srun
 
 log = logging.getLogger("onward.launchers")
 
@@ -76,10 +76,10 @@ def check(settings: LauncherSettings) -> None:
             "Make the counts equal."
         )
     _options(settings, "onward")
-    if (gpus := settings.gpus_per_node) > ranks:
+    if (gpus := settings.gpus_per_node) > ranks and not packing.is_packed(settings):
         log.warning(
             f"Each node has {gpus} GPUs for launcher.ranks={ranks}, so {gpus - ranks} will "
-            f"stand idle. Set launcher.ranks={gpus}, or ask for fewer GPUs."
+            f"stand idle. Set launcher.ranks={gpus}, ask for fewer GPUs, or pack a sweep with launcher.jobs."
         )
     srun.options(settings)
     srun.python(settings)
@@ -212,8 +212,8 @@ def body(jobs: Sequence[Job], *, moved: bool = False) -> str:
     ]
     for n, line in enumerate(job.settings.setup, 1):
         error = f'"Error: line {n} of launcher.setup failed."'
-        # Other stages may wait for this job's place in the queue.
-        failure = f"{start} {error}" if job.in_pipeline else f"{{ echo {error}; exit 1; }}"
+        # Other stages may wait for this job's place in the queue, and a packed job's runs must hear of it.
+        failure = f"{start} {error}" if job.in_pipeline or job.slots else f"{{ echo {error}; exit 1; }}"
         lines.append(f"eval {shlex.quote(line)} || {failure}")
     lines.append(start)
     return "\n".join(lines)

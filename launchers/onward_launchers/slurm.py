@@ -19,7 +19,7 @@ from onward.launch.supervisor import Job
 from onward.run import oom
 from onward.run.directory import Run
 from onward.run.status import State, has_ended
-from onward_launchers import resources, sbatch, scontrol, slurm_job
+from onward_launchers import packing, resources, sbatch, scontrol, slurm_job
 from onward_launchers.backlog import Backlog, Contents, Submitter
 from onward_launchers.ending_job import EndingJob
 
@@ -38,6 +38,7 @@ class Slurm:
         self._backlogs: dict[Path, bool] = {}
 
     def check(self, settings: Settings) -> None:
+        packing.check(settings.launcher)
         sbatch.check(settings.launcher)
 
     def try_out(self, settings: Settings) -> None:
@@ -51,15 +52,16 @@ class Slurm:
             raise InputError(f"sbatch would refuse the job: {reason}. Correct the launcher's settings.")
 
     def script(self, jobs: Sequence[Job]) -> str:
-        resources.advise(jobs[0].settings)
-        return sbatch.script([slurm_job.in_batch_script(job) for job in jobs])
+        jobs = packing.preview([slurm_job.in_batch_script(job) for job in jobs])
+        _advise(jobs[0])
+        return sbatch.script(jobs)
 
     def submit(self, jobs: Sequence[Job]) -> list[str | None]:
         """A run's ticket is kept here and by its jobs, since it may move from one to another."""
         jobs = [slurm_job.in_batch_script(job) for job in jobs]
         settings = jobs[0].settings
         if not EndingJob.current:
-            resources.advise(settings)
+            _advise(packing.preview(jobs)[0])
         if jobs[0].program:
             return [_submit_program(job) for job in jobs]
         for _, batch in groupby(jobs, lambda job: (job.directory.parent, job.workdir)):
@@ -106,6 +108,16 @@ class Slurm:
         return f"SLURM job {job} ended early ({state}) after: {outcomes.last_line(output)}"
 
 
+def _advise(job: Job) -> None:
+    resources.advise(job.settings)
+    gpus = job.settings.gpus_per_node
+    busy = job.ranks * (job.slots or 1)
+    if packing.is_packed(job.settings) and gpus > busy:  # `check` has said it of any other
+        log.warning(
+            f"The job has {gpus} GPUs and work for {busy}. Lower launcher.gpus, or the rest stand idle."
+        )
+
+
 def _parse(handle: str) -> tuple[str, str | None]:
     job, _, cluster = handle.partition(";")
     return job, cluster or None
@@ -148,7 +160,10 @@ def _submit_runs(jobs: list[Job]) -> None:
                 if record.ticket and outcomes.holds_ticket(record, owner=jobs[0].owner):
                     record.ticket.backlog = backlog.path.name
         contents.waiting.setdefault(submitter.batch, []).extend(waiting)
-    log.info(f"{len(waiting)} more do not fit the site's limits yet. The jobs will launch them as they end.")
+    if not submitter.packs:
+        log.info(
+            f"{len(waiting)} more do not fit the site's limits yet. The jobs will launch them as they end."
+        )
 
 
 def _warn_if_not_shared(path: Path) -> None:

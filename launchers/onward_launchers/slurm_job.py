@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -18,7 +19,6 @@ from onward.errors import InputError, NoRoomError
 from onward.launch import handover, outcomes
 from onward.launch.ranks import reserved_port
 from onward.launch.supervisor import STOPPED, Job, Supervisor, claim_stage, outlasting, python, supervise
-from onward.retrying import backoff, tries
 from onward.run import disk, lifecycle, oom, status
 from onward.run.pipeline import Pipeline
 from onward.run.record import Record
@@ -27,11 +27,12 @@ from onward.tracking import mirror
 from onward_launchers import resources, sbatch, scontrol, srun
 from onward_launchers.backlog import Contents, Submitter, SweepScheduler
 from onward_launchers.ending_job import EndingJob
+from onward_launchers.packed_job import PackedJob
+from onward_launchers.requeuer import Requeuer, count_kill, patiently
 
 log = logging.getLogger("onward.launchers")
 
 _POLL_SECONDS = 0.5
-_RESUBMIT_SECONDS = 600
 _TRIES_BEFORE_VACATING = 3
 _preparation = attrgetter("settings.setup", "workdir", "code")
 
@@ -44,7 +45,7 @@ def in_batch_script(job: Job) -> Job:
 def main() -> NoReturn:
     with signals.caught():
         job, variables = sbatch.read_input(sys.argv[1], sys.stdin.buffer.read())
-        if job.in_pipeline and os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        if (job.in_pipeline or job.slots) and os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
             _stand_guard(job)
         code = terminal.exit_code(lambda: _serve(in_batch_script(job), variables, *sys.argv[2:]))
         sys.stdout.flush()
@@ -64,12 +65,8 @@ def _stand_guard(job: Job) -> None:
         for each in signals.PAUSING:
             signal.signal(each, pass_on)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if code < 0:
-        number = str(status.own_slurm_job())
-        with (job.run.logs / f".kills_{number}").open("a") as kills:
-            print(-code, file=kills, flush=True)
-        if len(Path(kills.name).read_text().split()) <= job.settings.retries:
-            scontrol.requeue(number)
+    if code < 0 and count_kill(job, number := str(status.own_slurm_job())):
+        scontrol.requeue(number)
     os._exit(code if code >= 0 else 128 - code)
 
 
@@ -99,27 +96,31 @@ def _print_to(job: Job, path: Path) -> None:
 def _see_through(job: Job, number: str, ending: EndingJob, setup_error: str) -> int:
     """Then launch what has waited for the job."""
     scheduler = SweepScheduler(job, number, ending) if job.in_sweep else None
-    host = Allocation(job, number, ending, scheduler, setup_error)
+    requeuer = Requeuer(number, ending)
+    host = Allocation(job, number, ending, scheduler, requeuer, setup_error)
     try:
-        code = supervise(job, host)
+        if job.slots and scheduler:
+            code = PackedJob(job, number, ending, scheduler, requeuer).work(setup_error)
+        else:
+            code = supervise(job, host)
     except OSError as error:
         # The next start counts this one, or ends the job if it has no disk either.
-        if error.errno in disk.PASSING and host.has_trained and host.requeue():
+        if error.errno in disk.PASSING and (host.has_trained or job.slots) and requeuer.requeue():
             return STOPPED
         raise
     if host.has_failed:  # though a signal may have come, such as the time limit's
         job.record_exit(code, interrupted=False)
-    if host.successor == number:
+    if requeuer.successor == number:
         return code
-    if host.successor or host.left_to_others:
+    if requeuer.successor or host.left_to_others:
         ending.leave()
         return 0
     if scheduler or job.in_pipeline:
-        if signals.pending() and host.is_requeued():  # its next start hands over, with time to spare
-            return code
-        if not (signals.pending() and host.is_cancelled()):
+        if signals.pending() and requeuer.restarted(requeuer.show()):
+            return code  # its next start hands over, with time to spare
+        if not (signals.pending() and requeuer.is_cancelled()):
             _hand_over(job, scheduler, ending)
-        if ending.heir and ending.heir.directory != job.directory:
+        if ending.heir and ending.heir.directory != job.directory and not job.slots:
             _disown(job, number)
         ending.leave()
     if code == STOPPED and job.run.stop_request.exists() and not ending.heir:
@@ -147,12 +148,7 @@ def _hand_over(job: Job, scheduler: SweepScheduler | None, ending: EndingJob) ->
         _print_to(job, job.run.logs / "handover.log")
     if scheduler:
         sweep = Sweep(job.directory.parent)
-        pruned = False
-        if not job.run.stop_request.exists():
-            owner = replace(job.owner, backlog=scheduler.backlog.path.name, cluster=ending.cluster)
-            survivors, pruned = outlasting(job, lambda: outcomes.pass_rung(sweep, owner))
-            if survivors:
-                scheduler.take_on(survivors)
+        pruned = not job.run.stop_request.exists() and outlasting(job, partial(scheduler.pass_rung, sweep))
         scheduler.pass_on()
         if job.in_pipeline:
             # Stages that fit need not wait for the figure. A job that cancelled itself would have no time for it.
@@ -181,7 +177,13 @@ class Allocation:
     """The `Host` of one start of a SLURM job. Its run comes back by a requeue, or in a new job."""
 
     def __init__(
-        self, job: Job, number: str, ending: EndingJob, scheduler: SweepScheduler | None, setup_error: str
+        self,
+        job: Job,
+        number: str,
+        ending: EndingJob,
+        scheduler: SweepScheduler | None,
+        requeuer: Requeuer,
+        setup_error: str,
     ) -> None:
         self._job = job
         self._run = job.run
@@ -190,20 +192,17 @@ class Allocation:
         self._variables = ending.variables
         self._scheduler = scheduler
         self._setup_error = setup_error
-        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self._may_requeue = True
+        self._slurm = requeuer
         self._is_queue_full = False
-        self._excluded: list[str] | None = None  # None: as the job has it
         self.slurm_job: str | None = sbatch.handle(number, ending.cluster) if job.program else number
         self.output = outcomes.slurm_log(self._run, number)
         self.has_trained = False
         self.has_failed = False  # a pipeline's program, for good
-        self.successor: str | None = None  # the job in which the run goes on: this one again, or a new one
         self.left_to_others = False
 
     def run_ranks(self, command: list[str], supervisor: Supervisor | None) -> int:
         log.info(
-            f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._restarts})."
+            f"SLURM job {self._id} starts on {os.environ['SLURM_JOB_NODELIST']} (restart {self._slurm.restarts})."
         )
         if self._setup_error:
             print(self._setup_error, flush=True)
@@ -217,7 +216,11 @@ class Allocation:
                 )
             self.has_trained = True
             code = self._watch(step, supervisor)
-        if code and not self.successor and outlasting(self._job, lambda: oom.is_reported(self.output, start)):
+        if (
+            code
+            and not self._slurm.successor
+            and outlasting(self._job, lambda: oom.is_reported(self.output, start))
+        ):
             more = resources.more_memory(self._job.settings, shlex.quote(str(self._run)))
             outlasting(self._job, lambda: supervisor.fail_for_memory(oom.describe(more)))
         return outlasting(self._job, lambda: self._fail_if_refused(code, supervisor))
@@ -237,7 +240,7 @@ class Allocation:
                 # Once the run is saved, waiting for the tracker must not cost it its requeue.
                 if not requeue_tried and self._run.read().status == "paused" and supervisor.may_retry():
                     requeue_tried = True
-                    if self.requeue():
+                    if self._slurm.requeue():
                         self._note_successor()
             except OSError as error:
                 if error.errno not in disk.PASSING:  # else the ranks may well outlast it
@@ -254,16 +257,16 @@ class Allocation:
                 return step.wait() or STOPPED
             if signals.pending() and not signalled:
                 signalled = True
-                if self._preempted(self._show()):
+                if self._slurm.preempted(self._slurm.show()):
                     self._return_if_evicted()
         if not (code := self._verified(step.returncode)):
             return 0
-        if self.is_cancelled():
+        if self._slurm.is_cancelled():
             signals.request(signal.SIGTERM)
             return code
-        job = self._show()
-        displaced = self.successor or self._restarted(job) or self._preempted(job)
-        killed = self._evicted(job) or code - 128 in (signal.SIGKILL, *signals.PAUSING)
+        job = self._slurm.show()
+        displaced = self._slurm.successor or self._slurm.restarted(job) or self._slurm.preempted(job)
+        killed = self._slurm.evicted(job) or code - 128 in (signal.SIGKILL, *signals.PAUSING)
         if displaced or (killed and not oom.is_reported(self.output, start) and self._count_retry()):
             signals.request(signal.SIGTERM)  # so that it is recorded as interrupted, not as failed
             self._come_back()
@@ -276,9 +279,9 @@ class Allocation:
 
         So may a user's program that a preemption's grace time has told to end.
         """
-        job = {} if code else self._show()
-        taken = self._restarted(job) or job.get("JobState", "RUNNING") not in ("RUNNING", "SUSPENDED")
-        return STOPPED if taken or (self._job.in_pipeline and self._preempted(job)) else code
+        job = {} if code else self._slurm.show()
+        taken = self._slurm.restarted(job) or job.get("JobState", "RUNNING") not in ("RUNNING", "SUSPENDED")
+        return STOPPED if taken or (self._job.in_pipeline and self._slurm.preempted(job)) else code
 
     def _count_retry(self) -> bool:
         with Pipeline(self._run.path.parent).editing() as contents:
@@ -301,7 +304,7 @@ class Allocation:
         return code
 
     def would_restart(self, record: Record) -> bool:
-        return not self.is_cancelled()
+        return not self._slurm.is_cancelled()
 
     def restart(self, supervisor: Supervisor) -> Literal["elsewhere"] | None:
         record = self._run.read()
@@ -314,10 +317,10 @@ class Allocation:
 
     def _come_back(self) -> bool:
         """Try every way, for a while."""
-        for tried, _ in enumerate(tries(backoff(_RESUBMIT_SECONDS))):
-            if not self.requeue():
+        for tried, _ in enumerate(patiently()):
+            if not self._slurm.requeue():
                 ours = self._job.program or outcomes.holds_ticket(self._run.read(), self._id)
-                if self._run.stop_request.exists() or not ours or self.is_cancelled():
+                if self._run.stop_request.exists() or not ours or self._slurm.is_cancelled():
                     return False
                 if tried == _TRIES_BEFORE_VACATING and self._job.in_pipeline and self._is_queue_full:
                     self._ending.vacate()
@@ -329,66 +332,30 @@ class Allocation:
         log.warning(f"SLURM takes the run neither back nor anew. `onward resume {self._run}` carries on.")
         return False
 
-    def _show(self) -> dict[str, str]:
-        return scontrol.show(self._id, patience=scontrol.JOB_PATIENCE)
-
-    def _restarted(self, job: dict[str, str]) -> bool:
-        return int(job.get("Restarts", 0)) > self._restarts
-
-    def _preempted(self, job: dict[str, str]) -> bool:
-        preempted_at = job.get("PreemptTime", "None")
-        return preempted_at[0].isdigit() and preempted_at >= job.get("StartTime", "")
-
-    def _evicted(self, job: dict[str, str]) -> bool:
-        """Whether SLURM is ending the job for good: at its time limit, or by a preemption that cancels."""
-        preempted = self._preempted(job) and job.get("JobState") == "COMPLETING"
-        ending = job.get("Reason") == "TimeLimit" or preempted
-        return ending and not self._restarted(job)
-
-    def _cancelled(self, job: dict[str, str]) -> bool:
-        return job.get("JobState") == "COMPLETING" and not self._restarted(job) and not self._evicted(job)
-
-    def is_cancelled(self) -> bool:
-        return self.successor is None and not self._ending.is_vacated and self._cancelled(self._show())
-
-    def is_requeued(self) -> bool:
-        return self._restarted(self._show())
-
     def _return_if_evicted(self) -> None:
-        """SIGKILL may come before the save ends. The next start waits for either."""
-        if self.successor is None and self._evicted(self._show()) and not self.requeue():
+        """The next start waits for the save, or for SIGKILL."""
+        if self._slurm.is_evicted() and not self._slurm.requeue():
             self._resubmit()
 
-    def requeue(self) -> bool:
-        """Requeue the job, unless SLURM has done so, a person has cancelled it, or the site forbids it."""
-        if self.successor is None:
-            job = self._show()
-            if self._may_requeue and not self._restarted(job) and not self._cancelled(job):
-                self._may_requeue = scontrol.requeue(self._id, even_if_ended=self._evicted(job))
-                job = self._show()
-            if self._restarted(job):
-                self.successor = self._id
-                if self._excluded is not None:
-                    scontrol.update(self._id, {"ExcNodeList": ",".join(self._excluded)})
-        return self.successor is not None
-
     def _resubmit(self) -> bool:
-        job = self._show()
-        nodes = self._excluded or scontrol.hostnames(job.get("ExcNodeList", ""))
-        options = {"exclude": ",".join(nodes) or None, "dependency": f"afterany:{self._id}" if job else None}
+        options = self._slurm.successor_options()
         submitter = Submitter(self._job, self._variables, in_job=True)
         try:
             if self._job.program:
-                (self.successor,), cluster = sbatch.submit([self._job], options, self._variables, in_job=True)
-                claim_stage(self._job, sbatch.handle(self.successor, cluster))
+                (self._slurm.successor,), cluster = sbatch.submit(
+                    [self._job], options, self._variables, in_job=True
+                )
+                claim_stage(self._job, sbatch.handle(self._slurm.successor, cluster))
                 return True
             with submitter.backlog.editing() if submitter.backlog else nullcontext(Contents()) as contents:
-                (self.successor,) = submitter.submit([self._run], contents, replacing=self._id, **options)
+                (self._slurm.successor,) = submitter.submit(
+                    [self._run], contents, replacing=self._id, **options
+                )
                 contents.jobs.pop(self._id, None)
         except InputError as error:
             log.warning(error)
             self._is_queue_full = isinstance(error, NoRoomError)
-        return self.successor is not None
+        return self._slurm.successor is not None
 
     def _put_back(self, *, if_array_waits: bool = False) -> bool:
         if self._scheduler:
@@ -399,38 +366,22 @@ class Allocation:
         with self._run.editing() as record:
             unfinished = lifecycle.allows(record, "requeue") and not record.waits_at_rung()
             if (
-                self.successor
+                self._slurm.successor
                 and unfinished
                 and record.ticket
-                and outcomes.holds_ticket(record, self.successor)
+                and outcomes.holds_ticket(record, self._slurm.successor)
             ):
                 if record.status != "queued":
-                    how = "requeued" if self.successor == self._id else "queued"
+                    how = "requeued" if self._slurm.successor == self._id else "queued"
                     log.info(
-                        f"Job {self.successor} is {how}, to carry on from step {record.checkpoint_step or 0}."
+                        f"Job {self._slurm.successor} is {how}, to carry on from step {record.checkpoint_step or 0}."
                     )
                 outcomes.requeue(record)
                 record.ticket.requeued = True
 
     def _avoid(self, node: str) -> None:
-        """Exclude `node`. The oldest exclusions give way to the cap, and to the job's need for nodes."""
-        job = self._show()
-        settings = self._job.settings
         ticket = self._run.read().ticket
-        ours = ticket.excluded if ticket else []
-        given = [name for name in scontrol.hostnames(job.get("ExcNodeList", "")) if name not in ours]
-        wanted = [*(name for name in ours if name != node), node][-outcomes.MOST_EXCLUDED :]
-        usable = scontrol.nodes_of(job.get("Partition", "")) - set(given)
-        while wanted and (
-            len(usable - set(wanted)) < settings.nodes
-            or sbatch.objection(settings, self._variables, [*given, *wanted])
-        ):
-            del wanted[0]
-        if not wanted:
-            log.warning(f"The job cannot do without node {node}, so it is not excluded.")
-            return
-        log.info(f"The failure is that of node {node}, which the job avoids from now on.")
-        self._excluded = [*given, *wanted]
-        with self._run.editing() as record:
-            if record.ticket and outcomes.holds_ticket(record, self._id):
-                record.ticket.excluded = wanted
+        if excluded := self._slurm.avoid(node, self._job.settings, ticket.excluded if ticket else []):
+            with self._run.editing() as record:
+                if record.ticket and outcomes.holds_ticket(record, self._id):
+                    record.ticket.excluded = excluded

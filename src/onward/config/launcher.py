@@ -25,7 +25,12 @@ class LauncherSettings:
         1, "Processes per node. `auto`: one for each GPU, or one without GPUs.", positive=True
     )
     max_parallel: int | None = setting(None, "Runs of a sweep at once.", positive=True)
-    runs_per_gpu: int = setting(1, "Local: runs of a sweep that may share a GPU.", positive=True)
+    runs_per_gpu: int = setting(1, "Runs of a sweep that may share a GPU.", positive=True)
+    jobs: int | None = setting(
+        None,
+        "SLURM: pack a sweep's runs into this many jobs. Null: one for each run, or as many as `runs_per_gpu` implies.",
+        positive=True,
+    )
     check_data: bool = setting(True, "Build the data and model before queueing. False: only the nodes can.")
     nodes: int = setting(1, "SLURM: nodes for each run.", positive=True)
     gpus: str | None = setting(None, "SLURM: GPUs per node, as 4 or a100:4. Null: none.")

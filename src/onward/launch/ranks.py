@@ -55,15 +55,16 @@ def output_file(job: Job, rank: int) -> Path:
 class ThisMachine:
     """The `Host` whose ranks are children of this process, each in a session of its own."""
 
-    slurm_job: str | None = None
-
     def __init__(self, job: Job) -> None:
         self._job = job
         self._processes: list[subprocess.Popen[bytes]] = []
         self.output = output_file(job, 0)
+        self.slurm_job = job.slurm_job
 
     def would_restart(self, record: Record) -> bool:
-        return self._job.retries is not None and record.status == "failed" and not signals.pending()
+        if self._job.retries is None or record.status != "failed" or signals.pending():
+            return False
+        return not (self._job.pack and record.attempts[-1].bad_host)  # a packed job moves to another node
 
     def restart(self, supervisor: Supervisor) -> Literal["here"]:
         log.info(f"{self._job.run} starts again, from its last checkpoint.")
@@ -125,7 +126,7 @@ class ThisMachine:
         run = self._job.run
         kills = oom.Kills()
         signalled = False
-        while self._job.detached or status.is_alive(self._job.owner):
+        while self._job.detached or status.is_alive(self._job.pack or self._job.owner):
             codes = [process.poll() for process in self._processes]
             for_memory = kills.any_recent()
             if self._job.program and (any(codes) or None not in codes):
@@ -178,7 +179,9 @@ class ThisMachine:
         if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
             if out_of_memory and oom.explains(code, run.read()):
                 out_of_memory.fail_for_memory(oom.describe())
-            outcomes.record_crash(run, error, ranks=self._job.ranks, transient=code < 0)
+            outcomes.record_crash(
+                run, error, slurm_job=self.slurm_job, ranks=self._job.ranks, transient=code < 0
+            )
         # The mirror outlives a killed rank 0 for long enough to report its end.
         while _signal_group(self._processes[0], 0) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

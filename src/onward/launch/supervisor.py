@@ -60,6 +60,12 @@ class Job:
     in_pipeline: bool = False
     program: list[str] = field(default_factory=list)  # what each rank runs, if it is not to train the run
     command: list[str] = field(default_factory=list)
+    slots: int = 0  # of a packed job: how many of the sweep's runs it trains at a time
+    pack: LaunchOwner | None = None  # of a run inside one: the process of that job's queue
+
+    @property
+    def slurm_job(self) -> str | None:
+        return self.pack.slurm_job if self.pack else None
 
     @property
     def run(self) -> Run:
@@ -86,11 +92,13 @@ class Job:
     def describe(self) -> dict[str, Any]:
         """As plain data, without the directory, and without the settings, which may hold a secret."""
         plain = {**asdict(self), "workdir": str(self.workdir), "owner": astuple(self.owner)[:4]}
+        plain["pack"] = self.pack and astuple(self.pack)[:5]
         return {key: value for key, value in plain.items() if key not in ("directory", "settings", "command")}
 
     @classmethod
     def from_description(cls, directory: str, settings: LauncherSettings, plain: dict[str, Any]) -> "Job":
         rich = {"workdir": Path(plain["workdir"]), "owner": LaunchOwner(*plain["owner"])}
+        rich["pack"] = plain["pack"] and LaunchOwner(*plain["pack"])
         return cls(Path(directory), settings, **{**plain, **rich})
 
 
@@ -329,7 +337,9 @@ class Supervisor:
                 return
         slurm_job = self._host.slurm_job
         crowded = neighbours.shares("host")
-        if not crowded and (self._job.retries is None or (slurm_job and self._stalled_starts())):
+        if not crowded and (
+            self._job.retries is None or (slurm_job and not self._job.pack and self._stalled_starts())
+        ):
             self.fail(error)
             return
         log.warning("Killed for memory beside other runs, so it starts again alone." if crowded else error)
