@@ -17,6 +17,7 @@ import generating
 import healing
 import searching
 import staging
+import sweeping
 import torch
 import updates
 import workloads
@@ -207,6 +208,10 @@ SECTIONS = [
     chatting.chat_against_trl,
     chatting.chunked_loss,
     generating.generation,
+    sweeping.short_runs,
+    sweeping.short_runs_hydra,
+    sweeping.packed,
+    sweeping.packed_hydra,
     searching.search,
     searching.rung,
     staging.hand_over,
@@ -223,6 +228,8 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--megabytes", type=int, default=100, help="of text, for the corpus sections")
     parser.add_argument("--search-updates", type=int, default=1000, help="in each run of the search section")
+    parser.add_argument("--search-seeds", type=int, default=3, help="how often that section is repeated")
+    parser.add_argument("--runs", type=int, default=24, help="in a sweep of short runs, more than two")
     chosen = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which leaves no contender behind
         signal.signal(number, signal.default_int_handler)

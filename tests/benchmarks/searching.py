@@ -14,8 +14,6 @@ from onward.run import journal
 from onward.search import rungs
 from onward.search.sweep import Sweep
 
-SEEDS = (0, 1, 2)
-
 
 def _swept(folder, name, *words):
     """The sweep, its wall-clock seconds and its CPU seconds."""
@@ -43,7 +41,7 @@ def _finished(sweep):
 
 def search(scratch, options):
     print(f"\nThe default job for {options.search_updates} updates, 27 rates")
-    for seed in SEEDS:
+    for seed in range(options.search_seeds):
         words = [f"search.seed={seed}", f"duration={options.search_updates}"]
         pruned, seconds, used = _swept(scratch, f"pruned_{seed}", *words, "search.rungs=[11%,33%]")
         whole, whole_seconds, whole_used = _swept(scratch, f"whole_{seed}", *words)
@@ -52,7 +50,8 @@ def search(scratch, options):
         place = truth.index((score, winner)) + 1  # fails unless the winner has the score of its unpruned twin
         print(
             f"  search.seed={seed}: {_updates(pruned):,} of {_updates(whole):,} updates, "
-            f"{seconds:.0f} of {whole_seconds:.0f} s, {used:.0f} of {whole_used:.0f} CPU s. "
+            f"{seconds:.0f} of {whole_seconds:.0f} s ({seconds / whole_seconds:.2f}, target: 0.45), "
+            f"{used:.0f} of {whole_used:.0f} CPU s. "
             f"The winner, lr={pruned.run(winner).config()['lr']}, scores {score:.4f} and is number {place}; "
             f"the best, lr={whole.run(truth[0][1]).config()['lr']}, scores {truth[0][0]:.4f}.",
             flush=True,

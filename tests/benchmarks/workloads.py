@@ -126,6 +126,7 @@ def dataset(name):
 
 
 def loss(model, batch):
-    TURNS.tick()
+    if TURNS:
+        TURNS.tick()
     inputs, targets = batch
     return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
