@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,7 +16,8 @@ from onward.config import resolvers
 from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.job import execution
-from onward.launch import devices, outcomes
+from onward.launch import devices, outcomes, warm
+from onward.launch.forking import Process
 from onward.launch.metering import metered
 from onward.launch.ranks import output_file
 from onward.launch.supervisor import CROWDED, Job
@@ -81,16 +81,13 @@ class _Entry:
 
 
 class LocalQueue:
-    """Starts each job as the GPUs and CPUs that it needs come free. It moves on when it is asked for a state.
-
-    A job is a plain child process: submitit's local executor takes two, and 0.58 CPU seconds against 0.23.
-    """
+    """Starts each job as the GPUs and CPUs that it needs come free. It moves on when it is asked for a state."""
 
     detached = False
 
     def __init__(self) -> None:
         self._waiting: list[_Entry] = []
-        self._started: dict[_Entry, subprocess.Popen[bytes]] = {}
+        self._started: dict[_Entry, Process] = {}
         self._advanced = self._tried = -math.inf
         self._said_waiting = False
 
@@ -147,7 +144,7 @@ class LocalQueue:
                 self._said_waiting = True
                 log.info(_ALL_TAKEN)
 
-    def _start(self, job: Job, need: devices.Need, gpus: list[str]) -> "subprocess.Popen[bytes]":
+    def _start(self, job: Job, need: devices.Need, gpus: list[str]) -> Process:
         variables = {**os.environ, **devices.showing(gpus)}
         if not job.program:
             variables |= self._pool.variables(need, gpus)
@@ -156,22 +153,14 @@ class LocalQueue:
             variables["OMP_NUM_THREADS"] = str(threads)
         if job.in_pipeline:  # stages share the CPUs, and a thread that spins would hold up the others'
             variables.setdefault("GOMP_SPINCOUNT", "10000")
-        with ExitStack() as stack, signals.blocked():  # until the job can pass them on
+        with ExitStack() as stack:
             output = None
             if job.has_log:
                 disk.make_folder(job.run.logs)
                 output = stack.enter_context(
                     disk.writing(job.run.logs, lambda: output_file(job, 0).open("ab"))
                 )
-            # In a session of its own, so that it hears of a Ctrl-C once, from `cancel`.
-            return subprocess.Popen(
-                job.command,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            return warm.start(job, variables, output)
 
     def _collect(self, entry: _Entry, code: int) -> None:
         self._pool.release(entry.need, entry.gpus)

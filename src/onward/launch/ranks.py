@@ -15,6 +15,7 @@ from typing import Literal
 from onward import signals
 from onward.config import resolvers
 from onward.launch import outcomes
+from onward.launch.forking import Process, start_rank
 from onward.launch.metering import metered
 from onward.launch.supervisor import Job, Supervisor
 from onward.run import disk, oom, status
@@ -57,7 +58,7 @@ class ThisMachine:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Process] = []
         self.output = output_file(job, 0)
         self.slurm_job = job.slurm_job
 
@@ -102,7 +103,7 @@ class ThisMachine:
                     process.wait()
                 _signal_group(guard, signal.SIGKILL)
 
-    def _start(self, command: list[str], rank: int, shared: dict[str, str]) -> "subprocess.Popen[bytes]":
+    def _start(self, command: list[str], rank: int, shared: dict[str, str]) -> Process:
         with ExitStack() as stack:
             output = None
             if self._job.has_log:
@@ -110,12 +111,11 @@ class ThisMachine:
                 output = stack.enter_context(disk.writing(path, lambda: path.open("ab")))
             if not self._job.program:
                 stack.enter_context(signals.blocked())  # until the rank can save
-            return subprocess.Popen(
+            place = {} if self._job.is_as_typed else {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            return start_rank(command, shared | place, output) or subprocess.Popen(
                 command,
                 cwd=self._job.workdir,
-                env=shared
-                if self._job.is_as_typed
-                else {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env=shared | place,
                 stdin=subprocess.DEVNULL,
                 stdout=output or (subprocess.DEVNULL if rank else None),
                 stderr=output,
@@ -188,7 +188,7 @@ class ThisMachine:
         return 2 if 2 in broken.values() else 1
 
 
-def _signal_group(process: "subprocess.Popen[bytes]", number: int) -> bool:
+def _signal_group(process: Process, number: int) -> bool:
     with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
         os.killpg(process.pid, number)
         return True

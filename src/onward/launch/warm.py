@@ -78,7 +78,7 @@ _processes: dict[str, _WarmProcess] = {}
 
 
 def start(job: Job, variables: Mapping[str, str], output: IO[bytes] | None) -> forking.Process:
-    """Start `job.command` in a session of its own, with the pausing signals blocked until it can pass them on."""
+    """In a session of its own, so that it hears of a Ctrl-C once. Its signals are blocked until it can pass them on."""
     if output and not job.program and sys.platform == "linux" and job.workdir.is_dir():
         for _ in range(2):  # the first may turn out to have been killed
             if fork := _process_for(job, variables).fork(job, variables, output):
