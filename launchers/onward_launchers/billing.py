@@ -13,7 +13,7 @@ from onward.run import meter, status
 from onward_launchers import scontrol
 
 # Set in a job that goes on as another. Its prefix keeps it from the jobs that this one submits.
-SINCE = "SLURM_BILLED_SINCE"
+_SINCE = "SLURM_BILLED_SINCE"
 _ANSWER_SECONDS = 3
 
 
@@ -23,7 +23,7 @@ def allocation(directory: Path) -> Iterator[None]:
     nodes = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
     cpus = sum(int(each) * int(count or 1) for each, count in nodes)
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) * int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-    start = int(os.environ.get(SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past("StartTime"))
+    start = int(os.environ.get(_SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past("StartTime"))
     holding = meter.Holding(meter.place(), list(map(str, range(gpus))), cpus, cpus, start)
     with meter.Meter(directory, holding).running() as running:
         try:
@@ -31,7 +31,12 @@ def allocation(directory: Path) -> Iterator[None]:
         finally:
             # SLURM's clock stops at a requeue, a preemption or a cancel, though the job goes on to save.
             running.ended_at = _past("EndTime") if signals.pending() else int(time.time())
-            os.environ[SINCE] = str(running.ended_at)
+            os.environ[_SINCE] = str(running.ended_at)
+
+
+def carried_on() -> dict[str, str]:
+    """For a batch script that takes this process's place, so that no time is billed twice."""
+    return {name: value for name, value in os.environ.items() if name == _SINCE}
 
 
 def _past(field: str) -> int:

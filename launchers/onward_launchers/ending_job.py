@@ -13,7 +13,7 @@ from onward import signals
 from onward.errors import NoRoomError
 from onward.launch.supervisor import Job
 from onward.run import disk, files
-from onward_launchers import sbatch, scontrol
+from onward_launchers import billing, sbatch, scontrol
 
 log = logging.getLogger("onward.launchers")
 
@@ -149,7 +149,7 @@ class EndingJob:
         with signals.blocked():  # until the next supervisor can take them
             if signals.pending():
                 signal.raise_signal(signals.pending())
-            os.execve("/bin/bash", ["bash", str(self._script)], self.variables)
+            os.execve("/bin/bash", ["bash", str(self._script)], {**self.variables, **billing.carried_on()})
 
 
 def _defaults(partition: str | None) -> dict[str, str]:

@@ -24,7 +24,7 @@ from onward.run.pipeline import Pipeline
 from onward.run.record import Record
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
-from onward_launchers import resources, sbatch, scontrol, srun
+from onward_launchers import billing, resources, sbatch, scontrol, srun
 from onward_launchers.backlog import Contents, Submitter, SweepScheduler
 from onward_launchers.ending_job import EndingJob
 from onward_launchers.packed_job import PackedJob
@@ -76,7 +76,9 @@ def _serve(job: Job, variables: Mapping[str, str], setup_error: str = "") -> int
     number = str(status.own_slurm_job())
     while True:
         ending = EndingJob(job, number, variables)
-        code = _see_through(job, number, ending, setup_error)
+        payer = job.directory.parent if job.slots else job.directory
+        with billing.allocation(payer) if job.has_log else nullcontext():
+            code = _see_through(job, number, ending, setup_error)
         if not (heir := ending.heir) or ending.is_vacated:
             return code
         # A setup may take long, or not bear being run twice in one job.
