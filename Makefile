@@ -85,7 +85,7 @@ inherit = $(1) -c 'import site; print(*(f"import site; site.addsitedir({each!r})
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hf,libraries]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hf,libraries,lightning,tensorboard,wandb]'
 	$(BIN)/python -m compileall -q src launchers
 	touch $@
 
