@@ -110,7 +110,7 @@ class LocalQueue:
         if time.monotonic() - self._advanced > _ADVANCE_SECONDS:
             ended = [entry for entry, process in self._started.items() if process.poll() is not None]
             for entry in ended:
-                self._collect(entry, self._started.pop(entry).returncode)
+                self._collect(entry, self._started.pop(entry).wait())
             if not signals.pending() and (ended or time.monotonic() - self._tried > _RETRY_SECONDS):
                 self._start_what_fits()
             self._advanced = time.monotonic()

@@ -140,7 +140,7 @@ class ThisMachine:
             }:
                 return self._fail(broken, supervisor if for_memory else None)
             if None not in codes:
-                code = self._processes[0].returncode
+                code = self._processes[0].wait()
                 unrecorded = run.read().status in ("queued", "running") and not run.writer_lock.is_held()
                 return self._fail({0: code}) if unrecorded else code
             if self._job.program and run.stop_request.exists():  # a run's ranks look for it themselves

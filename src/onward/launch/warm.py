@@ -30,7 +30,7 @@ class _WarmProcess:
                 python(forking.serve, job.code, json.dumps(job.code), forking.ROOM_FOR_COMMAND),
                 cwd=job.workdir,
                 env=variables,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
