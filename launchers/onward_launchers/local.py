@@ -23,6 +23,7 @@ from onward.launch.ranks import output_file
 from onward.launch.supervisor import CROWDED, Job
 from onward.run import disk, placement
 from onward.run.status import State
+from onward.tracking import mirror
 
 log = logging.getLogger("onward.launchers")
 
@@ -90,6 +91,7 @@ class LocalQueue:
         self._started: dict[_Entry, Process] = {}
         self._advanced = self._tried = -math.inf
         self._said_waiting = False
+        self._mirror = mirror.shared()
 
     def check(self, settings: Settings) -> None:
         devices.need(devices.ranks(settings.launcher, settings.device), settings.device)
@@ -111,6 +113,10 @@ class LocalQueue:
             ended = [entry for entry, process in self._started.items() if process.poll() is not None]
             for entry in ended:
                 self._collect(entry, self._started.pop(entry).wait())
+                if self._mirror:
+                    self._mirror.end(entry.job.run)
+            if self._mirror:
+                self._mirror.revive()
             if not signals.pending() and (ended or time.monotonic() - self._tried > _RETRY_SECONDS):
                 self._start_what_fits()
             self._advanced = time.monotonic()
@@ -148,6 +154,7 @@ class LocalQueue:
         variables = {**os.environ, **devices.showing(gpus)}
         if not job.program:
             variables |= self._pool.variables(need, gpus)
+            variables |= self._mirror.add(job.run, job.code) if self._mirror else {}
         if not job.is_as_typed:
             threads = need.threads or os.environ.get("OMP_NUM_THREADS") or self._pool.threads
             variables["OMP_NUM_THREADS"] = str(threads)

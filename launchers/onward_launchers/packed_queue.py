@@ -20,6 +20,7 @@ from onward.launch.supervisor import Job, outlasting, python
 from onward.run import disk, files, status
 from onward.run.directory import Run
 from onward.search.sweep import Sweep
+from onward.tracking import mirror
 from onward_launchers.backlog import Contents, SweepScheduler
 from onward_launchers.ending_job import EndingJob
 from onward_launchers.local import LocalQueue
@@ -40,7 +41,12 @@ def main() -> NoReturn:
     directory, description, target, batch = sys.argv[1:]
     settings = replace(fields.fill(LauncherSettings, {}), option={"_target_": target})
     job = Job.from_description(directory, settings, json.loads(description))
-    sys.exit(terminal.exit_code(PackedQueue(job, batch).work))
+
+    def work() -> int:
+        with mirror.sharing():
+            return PackedQueue(job, batch).work()
+
+    sys.exit(terminal.exit_code(work))
 
 
 class PackedQueue:

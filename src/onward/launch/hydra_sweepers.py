@@ -51,7 +51,8 @@ def launch(composer: Composer, given: list[Override], spec: SweepSpec) -> launch
     sweep.store(replace(spec, driver=asdict(status.this_owner()) if spec.sweeper else None))
     batches = _Batches(composer, own, sweep, wait=bool(spec.sweeper))
     try:
-        composer.hydra.multirun(batches.train, [*lines, f"hydra.sweep.dir={quoted(str(sweep.path))}"])
+        with mirror.sharing():
+            composer.hydra.multirun(batches.train, [*lines, f"hydra.sweep.dir={quoted(str(sweep.path))}"])
         sweep.store(spec)
         if spec.sweeper and not sweep.is_at_work():
             mirror.close_sweep(sweep.path)

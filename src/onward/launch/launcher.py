@@ -180,7 +180,8 @@ def submit(runs: Sequence[Run], *, sweep: bool, wait: bool = False) -> int:
     """
     if not runs:
         return 0
-    return see_through(list(runs), runs[0].frozen_path(), sweep, lambda asked: wait or asked.wait)
+    with mirror.sharing() if sweep else nullcontext():
+        return see_through(list(runs), runs[0].frozen_path(), sweep, lambda asked: wait or asked.wait)
 
 
 def see_through(

@@ -6,7 +6,6 @@ import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,8 +67,8 @@ def start(pipeline: Pipeline, only: str | None = None, overrides: Sequence[str] 
             where = shlex.quote(str(pipeline))
             log.info(f"Watch with `onward status {where}`, and end with `onward stop {where}`.")
             return 128 + signals.pending() if signals.pending() else 2 if refusals else 0
-        with Board([], pipeline.path) as board, ThreadPoolExecutor(1) as closing:
-            _Driver(pipeline, board).see_through(closing)
+        with Board([], pipeline.path) as board, mirror.sharing():
+            _Driver(pipeline, board).see_through()
         if wanted and not signals.pending():
             mirror.close_sweep(pipeline.path)
         return _exit_code(pipeline, wanted)
@@ -240,9 +239,7 @@ class _Driver:
         }
         self._elsewhere: dict[Run, str] = {}
 
-    def see_through(self, closing: Executor) -> None:
-        """A sweep takes seconds to close, for which the queues must not stand still."""
-        closed = []
+    def see_through(self) -> None:
         looked = -_LOOK_SECONDS
         cancelled = False
         while True:
@@ -255,13 +252,11 @@ class _Driver:
                 at_work = self._look()
                 for sweep in (Sweep(self._pipeline.path / name) for name in ended):
                     if sweep.exists() and not signals.pending():
-                        closed.append(closing.submit(mirror.close_sweep, sweep.path))
+                        mirror.close_sweep(sweep.path)
                 if not self._jobs and (cancelled or not at_work):
                     break
             self._board.update(self._elsewhere | self._places())
             time.sleep(_POLL_SECONDS)
-        for each in closed:
-            each.result()
 
     def _attach(self, stage: Stage, jobs: list[Job]) -> None:
         self._jobs[stage.name] = self._submit(jobs)

@@ -186,7 +186,8 @@ class Follower:
             return False
         if not self._all.turn_to(self.run):
             return bool(self.ended)
-        now = self._status()
+        if (now := self._status()) == "queued" and not (self.ended or self._copier):
+            return False  # until its attempt begins, a resume may be refused
         if not (copier := self._copier or self._connect()):
             return bool(self.ended) and now == "running"  # again, and that attempt has a mirror
         final = self.ended is not None and (now != "running" or time.monotonic() > self.ended + _LOCK_SECONDS)

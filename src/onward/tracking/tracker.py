@@ -110,7 +110,7 @@ class Tracker(Protocol):
         """Store the settings and the status. Only `running` ever comes ahead of the points."""
 
     def upload(self, run: TrackedRun) -> None:
-        """Send the files that are new. While the run trains, this has a thread of its own."""
+        """Send the files that are new. Except in a sync, this has a thread of its own."""
 
 
 def conceal(text: str, config: Mapping[str, Any]) -> str:

@@ -224,3 +224,27 @@ def test_a_downloaded_checkpoint_serves_every_command(home, store, sync, words, 
     assert home.onward("sample", folder).out == home.onward("sample", "run", "--checkpoint", "best").out
     home.onward("export", folder, "weights.safetensors")
     assert "Loaded" in home.onward("train", *job, f"init.path={folder}", "run.dir=next").out
+
+
+def test_a_sweep_has_one_mirror_which_brings_each_runs_curve_and_model(home, store):
+    sweep = home.start("train", "-m", "seed=0,1,2", "run.dir=sweep", "duration=4", "mlflow.live=true")
+    mirrors = set()
+
+    def has_ended():
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if words[2:4] == ["onward.tracking", "follow"] and str(home.path) in words[-1]:
+                with suppress(psutil.Error):
+                    if process.parent().cmdline() != words:  # else a fork that is about to be the packager
+                        mirrors.add(process.pid)
+        return sweep.process.exitcode is not None
+
+    wait_for(has_ended, 600)
+    assert "is behind" not in sweep.wait(0).text
+    assert len(mirrors) == 1
+    for run in map(Run, ("sweep/run_0", "sweep/run_1", "sweep/run_2")):
+        assert store.curve(run) == sorted(curves(run.path)["train/loss"].items())
+        assert store.of(run).info.status == "FINISHED"
+        assert store.of(run).data.tags["onward.model"].startswith("models:")
+        assert "onward.rank" in store.of(run).data.tags
+    assert len(models(store)) == 3
