@@ -35,6 +35,7 @@ class Submission:
     batch: str  # names the settings that it was submitted with
     cluster: str | None
     time: float
+    packed: bool = False
 
 
 @dataclass
@@ -122,13 +123,12 @@ class Backlog:
                 and lifecycle.allows(record, "requeue")
                 and not record.waits_at_rung()
             ):
-                ticket.slurm_job = None
                 if not (record.failed_for_good() or run.stop_request.exists()):
+                    ticket.slurm_job = None
                     outcomes.requeue(record)
-                else:
-                    ticket.backlog = None
-                    if lifecycle.allows(record, "withdraw"):
-                        lifecycle.apply(record, "withdraw")
+                elif record.status in ("queued", "running"):
+                    outcomes.requeue(record)
+                    lifecycle.apply(record, "withdraw")
             return record.status == "queued" and ticket.slurm_job is None
 
 
@@ -163,7 +163,7 @@ class Submitter:
         else:
             numbers, cluster = sbatch.submit(jobs, options, self._variables, in_job=self._in_job)
         for run, number in zip(runs, numbers, strict=True):
-            contents.jobs[number] = Submission(self.batch, cluster, time.time())
+            contents.jobs[number] = Submission(self.batch, cluster, time.time(), bool(self._job.slots))
             if self._job.slots:
                 continue
             with run.editing() as record:

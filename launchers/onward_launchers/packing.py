@@ -8,6 +8,7 @@ from dataclasses import replace
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError
 from onward.launch.supervisor import Job
+from onward.search.sweep import Sweep
 from onward_launchers import resources
 
 
@@ -47,7 +48,7 @@ def plan(job: Job, runs: int) -> tuple[Job, int]:
     if settings.gpus_per_node and not settings.cpus and (node := resources.Site(settings).node()):
         tasks = min(tasks, node[0])  # nobody has asked for a CPU each
     asked = replace(settings, ranks=tasks)
-    return replace(job, directory=job.directory.parent / "jobs", settings=asked, slots=slots), count
+    return replace(job, directory=Sweep(job.directory.parent).jobs, settings=asked, slots=slots), count
 
 
 def preview(jobs: Sequence[Job]) -> list[Job]:

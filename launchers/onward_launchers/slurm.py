@@ -18,10 +18,12 @@ from onward.launch import outcomes
 from onward.launch.supervisor import Job
 from onward.run import oom
 from onward.run.directory import Run
-from onward.run.status import State, has_ended
+from onward.run.status import State
+from onward.search.sweep import Sweep
 from onward_launchers import packing, resources, sbatch, scontrol, slurm_job
 from onward_launchers.backlog import Backlog, Contents, Submitter
 from onward_launchers.ending_job import EndingJob
+from onward_launchers.outlook import Outlook
 
 log = logging.getLogger("onward.launchers")
 
@@ -35,7 +37,8 @@ class Slurm:
 
     def __init__(self) -> None:
         self._listing = scontrol.Listing()
-        self._backlogs: dict[Path, bool] = {}
+        self._outlooks: dict[Path, Outlook] = {}
+        self._packed: set[str] = set()
 
     def check(self, settings: Settings) -> None:
         packing.check(settings.launcher)
@@ -77,28 +80,35 @@ class Slurm:
     def state(self, handle: str, directory: Path) -> State | None:
         run = Run(directory)
         if handle.startswith(_IN_BACKLOG):
-            waits = not run.stop_request.exists() and self._has_jobs(Backlog(directory.parent / handle), run)
-            return "queued" if waits else "cancelled"
+            return self._outlook(run, handle).of_waiting(run)
         job, cluster = _parse(handle)
         state = self._listing.state(job, cluster, directory)
+        if _packed_log(run, job).exists():
+            self._packed.add(handle)
+            if not (run.exists() and (ticket := run.read().ticket) and ticket.backlog):
+                return "cancelled"
+            return self._outlook(run, _IN_BACKLOG + ticket.backlog).of_packed(run, job, state)
         never_started = state == "ended" and not outcomes.slurm_log(run, job).exists()
         return "cancelled" if never_started else state
 
-    def _has_jobs(self, backlog: Backlog, run: Run) -> bool:
-        if backlog.path not in self._backlogs:
-            jobs = backlog.read().jobs.items()
-            states = (self._listing.state(name, job.cluster, run.path, job.time) for name, job in jobs)
-            self._backlogs[backlog.path] = not all(map(has_ended, states))
-        return self._backlogs[backlog.path]
+    def _outlook(self, run: Run, backlog: str) -> Outlook:
+        if (path := run.path.parent / backlog) not in self._outlooks:
+            self._outlooks[path] = Outlook(Backlog(path), self._listing, run)
+        return self._outlooks[path]
 
     def cancel(self, handles: Sequence[str]) -> None:
-        jobs = dict(_parse(handle) for handle in handles if not handle.startswith(_IN_BACKLOG))
+        """After `state`, which tells a run's own job from one that it shares."""
+        own = (each for each in handles if not each.startswith(_IN_BACKLOG) and each not in self._packed)
+        jobs = dict(map(_parse, own))
+        for outlook in self._outlooks.values():
+            jobs |= outlook.needless
         for cluster in set(jobs.values()):
             scontrol.cancel([job for job in jobs if jobs[job] == cluster], only_pending=True, cluster=cluster)
 
     def explain(self, handle: str, directory: Path) -> str:
         job, cluster = _parse(handle)
-        if not (output := outcomes.slurm_log(Run(directory), job)).exists():
+        logs = (_packed_log(Run(directory), job), outcomes.slurm_log(Run(directory), job))
+        if not (output := next(filter(Path.exists, logs), None)):
             return (
                 f"SLURM job {job} could not see {directory}. Set run.root to a folder that all nodes share."
             )
@@ -116,6 +126,11 @@ def _advise(job: Job) -> None:
         log.warning(
             f"The job has {gpus} GPUs and work for {busy}. Lower launcher.gpus, or the rest stand idle."
         )
+
+
+def _packed_log(run: Run, job: str) -> Path:
+    """It exists if `job` is a packed one of the run's sweep, and has started."""
+    return outcomes.slurm_log(Run(Sweep(run.path.parent).jobs), job)
 
 
 def _parse(handle: str) -> tuple[str, str | None]:

@@ -11,7 +11,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import support
 from onward.run import events, journal
+from onward.run.directory import find_runs
 from support import disk_faults
 from support.commands import Project
 
@@ -36,11 +39,12 @@ HEALING = [
 ]
 # Each part is one run: its ranks, its share of the signals, and its own settings.
 PARTS = {
-    "one": (1, 0.66, []),
+    "one": (1, 0.62, []),
     "healing": (1, 0.10, HEALING),
     "ddp": (2, 0.14, []),
     "fsdp": (3, 0.07, ["strategy=fsdp", "memory.blocks=blocks.*"]),
     "supervised": (1, 0.03, ["launcher.ranks=2"]),  # one command, which starts a supervisor and two ranks
+    "packed": (1, 0.04, []),  # a sweep, on a SLURM of its own
 }
 JOB = [
     *["train", "experiment=tiny", "duration=100k", "hooks=[ema]", "hooks.end._target_=ending.End"],
@@ -83,6 +87,8 @@ def family(pid):
 
 class Soak:
     """Interrupts one run again and again, and counts where the blows fell."""
+
+    mlflow_runs = 2
 
     def __init__(self, project, part, chance):
         self.project = project
@@ -195,14 +201,15 @@ class Soak:
         for name in ("broken", "unbroken"):
             for each in self.start(f"run.dir={name}", "mlflow.live=true"):
                 each.wait(seconds=3600)
-        support.assert_same(self.run, self.project / "unbroken")
-        assert events.read(self.run / "events.jsonl") == events.read(self.project / "unbroken/events.jsonl")
-        self.tally.update(
-            {f"{kind} events": count for kind, count in support.record(self.run)["events"].items()}
-        )
-        ours = self.history("broken")
-        assert ours == self.history("unbroken")
-        curves = {name: sorted(curve.items()) for name, curve in support.curves(self.run).items()}
+        self.assert_same(self.run, self.project / "unbroken")
+
+    def assert_same(self, run, unbroken):
+        support.assert_same(run, unbroken)
+        assert events.read(run / "events.jsonl") == events.read(unbroken / "events.jsonl")
+        self.tally.update({f"{kind} events": count for kind, count in support.record(run)["events"].items()})
+        ours = self.history(run)
+        assert ours == self.history(unbroken)
+        curves = {name: sorted(curve.items()) for name, curve in support.curves(run).items()}
         best = []
         for step, loss in curves["val/loss"]:
             if not best or loss < best[-1][1]:
@@ -211,14 +218,17 @@ class Soak:
         assert ours == {**curves, **derived}
         faults = self.project / "faults"
         self.tally["disk errors injected"] = len(faults.read_text().splitlines()) if faults.exists() else 0
-        self.tally.update({"updates": updates, "MLflow points": sum(map(len, ours.values()))})
+        self.tally.update(
+            {"updates": support.record(run)["step"], "MLflow points": sum(map(len, ours.values()))}
+        )
 
     def history(self, run):
         from mlflow import MlflowClient
 
         client = MlflowClient(f"sqlite:///{self.project / 'mlflow.db'}")
-        found = client.get_run(support.record(self.project / run)["mlflow_run_id"])
-        assert found.info.status == "FINISHED" and len(client.search_runs([found.info.experiment_id])) == 2
+        found = client.get_run(support.record(run)["mlflow_run_id"])
+        assert found.info.status == "FINISHED"
+        assert len(client.search_runs([found.info.experiment_id])) == self.mlflow_runs
         return {
             name: sorted(
                 (point.step, point.value) for point in client.get_metric_history(found.info.run_id, name)
@@ -228,6 +238,132 @@ class Soak:
         }
 
 
+class PackedSoak(Soak):
+    """Interrupts two packed jobs of two slots each, which five runs share."""
+
+    SEEDS = range(5)
+    mlflow_runs = 1 + 2 * len(SEEDS)
+
+    def slurm(self, *command):
+        """A job may have ended since it was chosen, so a command may fail."""
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    def is_over(self):
+        time.sleep(0.2)
+        return not self.slurm("squeue", "--noheader")
+
+    def rank_at_work(self):
+        """That of any run that trains, and its job."""
+        attempts = [each for run in find_runs(self.run) for each in run.read().attempts[-1:]]
+        begun = [each for each in attempts if each.status == "running" and "starting" in each.seconds]
+        with suppress(psutil.NoSuchProcess):
+            if begun:
+                attempt = self.chance.choice(begun)
+                return self.variables(rank := psutil.Process(attempt.pid)) and (rank, attempt.slurm_job)
+        return None
+
+    def interrupt(self, count):
+        packed = ["launcher=slurm", "launcher.jobs=2", "launcher.gpus=1", "launcher.runs_per_gpu=2"]
+        words = [*packed, "launcher.retries=1000", "device=cpu", "mlflow.live=true", "run.dir=broken"]
+        self.project.onward(*self.words, "-m", f"seed={','.join(map(str, self.SEEDS))}", *words)
+        blows = [self.signal_a_run, self.kill_an_ancestor, self.warn_a_job, self.preempt_a_job]
+        blows += [self.kill_a_job, self.lose_a_node, self.stop_a_run]
+        for index in range(count):
+            if index % len(blows) == 0:
+                self.chance.shuffle(blows)
+            blow = blows[index % len(blows)]
+            support.wait_for(partial(self.deal, blow), 600)
+            self.tally[blow.__name__.replace("_", " ")] += 1
+            print(f"{self.part} {index + 1}/{count}: {blow.__name__}", flush=True)
+
+    def deal(self, blow):
+        """False if no run was there to take it."""
+        if self.is_over():  # both jobs were killed
+            self.tally["resumes with no job left"] += 1
+            self.project.onward("resume", "broken")
+        if found := self.rank_at_work():
+            time.sleep(self.chance.uniform(0, 3))
+            with suppress(psutil.NoSuchProcess):
+                blow(*found)
+                return True
+        return False
+
+    def signal_a_run(self, rank, job):
+        rank.send_signal(self.chance.choice([*PAUSING, *[signal.SIGKILL] * len(PAUSING)]))
+
+    def kill_an_ancestor(self, rank, job):
+        """A run's supervisor, the queue, or a process that these were forked from."""
+        ours = takewhile(self.variables, rank.parents())
+        self.chance.choice(list(ours) or [rank]).kill()
+
+    def warn_a_job(self, rank, job):
+        self.slurm("scancel", "--signal=USR2", job)
+
+    def preempt_a_job(self, rank, job):
+        node = f"--nodelist={rank.environ()['SLURMD_NODENAME']}"
+        self.slurm("sbatch", "--partition=high", "--exclusive", node, "--output=/dev/null", "--wrap=true")
+
+    def variables(self, process):
+        """Empty unless the process is in a job of this cluster."""
+        with suppress(psutil.Error):
+            variables = process.environ()
+            if "SLURM_JOB_ID" in variables and variables.get("SLURM_CONF") == os.environ["SLURM_CONF"]:
+                return variables
+        return {}
+
+    def processes_of(self, name, value):
+        found = [each for each in psutil.process_iter() if self.variables(each).get(name) == value]
+        for process in found:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()  # so that none hears of another's end
+        return found
+
+    def kill_all(self, processes):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def kill_a_job(self, rank, job):
+        self.kill_all(self.processes_of("SLURM_JOB_ID", rank.environ()["SLURM_JOB_ID"]))
+
+    def lose_a_node(self, rank, job):
+        node = rank.environ()["SLURMD_NODENAME"]
+        processes = self.processes_of("SLURMD_NODENAME", node)
+        self.slurm("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=soak")
+        self.kill_all(processes)
+        self.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+    def stop_a_run(self, rank, job):
+        run = self.chance.choice(find_runs(self.run))
+        self.project.onward("stop", run.path)
+        self.project.onward("resume", self.run)
+
+    def compare(self):
+        self.project.onward("stop", "broken")
+        support.wait_for(self.is_over, 600)
+        runs = find_runs(self.run)
+        assert not [run for run in runs if run.read().failed_for_good()]
+        steps = [(journal.last(run.journal) or {"step": 0})["step"] for run in runs]
+        (self.project / "end").write_text(str(max(steps) + 20))
+        self.project.start("resume", "broken", "launcher.wait=true").wait(seconds=3600)
+        support.wait_for(self.is_over, 600)
+        for seed in self.SEEDS:
+            self.start(f"seed={seed}", f"run.dir=alone_{seed}", "mlflow.live=true")[0].wait(seconds=3600)
+        for seed, run in zip(self.SEEDS, runs, strict=True):
+            self.assert_same(run.path, self.project / f"alone_{seed}")
+
+
+@contextmanager
+def cluster(home):
+    script = support.ROOT / "slurm/cluster.sh"
+    subprocess.run([script, "up", home], check=True)
+    os.environ["SLURM_CONF"] = str(home / "slurm.conf")
+    try:
+        yield
+    finally:
+        subprocess.run([script, "down", home], check=True)
+
+
 def soak(part, count, seed):
     folder = Path(tempfile.mkdtemp(prefix="onward-soak-"))
     print(f"Working in {folder}, which is kept if the soak fails.")
@@ -235,9 +371,10 @@ def soak(part, count, seed):
     (folder / "project/ending.py").write_text(ENDING)
     project = Project(folder / "project", folder)
     try:
-        each = Soak(project, part, random.Random(f"{part} {seed}"))
-        each.interrupt(count)
-        each.compare()
+        each = (PackedSoak if part == "packed" else Soak)(project, part, random.Random(f"{part} {seed}"))
+        with cluster(folder / "slurm") if part == "packed" else nullcontext():
+            each.interrupt(count)
+            each.compare()
     finally:
         project.close()
     shutil.rmtree(folder)

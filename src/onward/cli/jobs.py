@@ -162,7 +162,7 @@ def logs(arguments: Namespace) -> int:
 
 def _packed_jobs(sweep: Path) -> list[Run]:
     """The folder with the output of a sweep's packed jobs, if it has any."""
-    folder = StageFolder(sweep / "jobs", {})
+    folder = StageFolder(Sweep(sweep).jobs, {})
     return [folder] if folder.logs.is_dir() else []
 
 

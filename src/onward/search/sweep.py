@@ -69,6 +69,7 @@ class Sweep:
         self.path = path
         self.file = path / "sweep.json"
         self.figure = path / "sweep.png"
+        self.jobs = self.path / "jobs"  # what its packed jobs write
 
     def __str__(self) -> str:
         return str(Run(self.path))
