@@ -177,5 +177,5 @@ class PackedQueue:
         settings = replace(job.settings, max_parallel=self._job.slots)
         # It has the GPUs that a job of its own would have had, whatever it trains on.
         device = "auto" if settings.gpus_per_node else "cpu"
-        details = {"settings": settings, "device": device, "owner": self._job.owner, "pack": self._process}
-        return launcher.with_command(replace(job, detached=False, **details))
+        job = replace(job, settings=settings, device=device, detached=False)
+        return launcher.with_command(replace(job, owner=self._job.owner, pack=self._process))
