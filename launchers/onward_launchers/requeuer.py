@@ -9,6 +9,8 @@ from onward.config.launcher import LauncherSettings
 from onward.launch import outcomes
 from onward.launch.supervisor import Job
 from onward.retrying import backoff, tries
+from onward.run.record import read_if_sound
+from onward.search.sweep import Sweep
 from onward_launchers import sbatch, scontrol
 from onward_launchers.ending_job import EndingJob
 
@@ -23,11 +25,18 @@ def patiently() -> Iterator[object]:
 
 
 def count_kill(job: Job, number: str) -> bool:
-    """Note that the job has ended by no fault of a run's. False once that has used up its retries."""
+    """Note that the job has ended by no fault of a run's. False once that has used up its retries.
+
+    As with a run, only the starts in a row that saved no progress count.
+    """
+    runs = Sweep(job.directory.parent).runs() if job.slots else []
+    records = filter(None, (read_if_sound(run.path / "run.json") for run in runs))
+    own = (each for each in records if any(attempt.slurm_job == number for attempt in each.attempts))
+    saved = str(sum(each.checkpoint_step or 0 for each in own))
     path = job.run.logs / f".kills_{number}"
     with path.open("a") as kills:
-        print(os.getpid(), file=kills)
-    return len(path.read_text().split()) <= job.settings.retries
+        print(saved, file=kills)
+    return path.read_text().split().count(saved) <= job.settings.retries
 
 
 class Requeuer:

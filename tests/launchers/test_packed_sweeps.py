@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -43,7 +44,7 @@ def queue(slurm):
 
 
 def states(gated):
-    return list(gated.statuses("out").values())
+    return [state for _, state in sorted(gated.statuses("out").items())]
 
 
 def starts(gated, number):
@@ -51,8 +52,11 @@ def starts(gated, number):
 
 
 def job_at_gate(gated, number):
+    """Once the run's checkpoint of step 4, which is written in the background, is complete."""
     gated.at_gate(7, seed=number)
-    return gated.run(f"out/run_{number}").read().ticket.slurm_job
+    run = gated.run(f"out/run_{number}")
+    gated.until((run.path / "checkpoints/latest").exists)
+    return run.read().ticket.slurm_job
 
 
 def let_through(gated, *numbers):
@@ -68,18 +72,21 @@ def assert_all_end_unbroken(gated, slurm, unbroken, runs):
     assert all(gated.result(f"out/run_{number}") == unbroken() for number in range(runs))
 
 
-def kill_all_of(gated, job):
-    """As a node's failure does: nothing hears of another's end."""
+def freeze(gated, job):
+    """So that none of its processes hears of another's end, as when a node fails."""
     found = []
     for process in gated.processes():
-        try:
+        with suppress(psutil.NoSuchProcess):
             if process.environ().get("SLURM_JOB_ID") == job:
                 process.suspend()
                 found.append(process)
-        except psutil.NoSuchProcess:
-            continue
-    for process in found:
-        process.kill()
+    return found
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_a_stop_and_a_kill_of_one_run_leave_its_job_and_its_neighbours_alone(gated, slurm, unbroken):
@@ -88,6 +95,7 @@ def test_a_stop_and_a_kill_of_one_run_leave_its_job_and_its_neighbours_alone(gat
     assert states(gated) == ["running", "running", "queued", "queued"]
     gated.onward("stop", "out/run_3")
     assert "out/run_0: paused at step 7." in gated.onward("stop", "out/run_0")
+    assert job_at_gate(gated, 2) == job
     os.kill(gated.at_gate(7, seed=2)["pid"], signal.SIGKILL)
     assert "step 24" in gated.onward("logs", "out/run_2", "--follow")  # which must not wait for the job
     gated.onward("logs", "out/run_0", "--follow")
@@ -111,6 +119,7 @@ def test_waiting_jobs_are_cancelled_with_the_last_of_their_runs(gated, slurm):
     assert states(gated) == ["paused"] * 3 and not queue(slurm)
 
 
+@pytest.mark.exhaustive
 def test_a_preemption_saves_every_run_and_requeues_their_job_once(gated, slurm, unbroken):
     submit(gated, 3, *TWO_SLOTS, "launcher.jobs=1", "launcher.partition=grace", "hooks.gate.linger=1")
     (job,) = {job_at_gate(gated, 0), job_at_gate(gated, 1)}
@@ -121,12 +130,13 @@ def test_a_preemption_saves_every_run_and_requeues_their_job_once(gated, slurm, 
     assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("COMPLETED", "1")
 
 
+@pytest.mark.exhaustive
 def test_the_runs_of_a_killed_job_are_queued_until_another_takes_them(gated, slurm, unbroken):
     waiting = gated.start(
         "train", "-m", *JOB, tags(2), "run.dir=out", "launcher.jobs=2", "launcher.wait=true"
     )
     killed, other = (job_at_gate(gated, number) for number in range(2))
-    kill_all_of(gated, gated.at_gate(7)["env"]["SLURM_JOB_ID"])
+    kill(freeze(gated, gated.at_gate(7)["env"]["SLURM_JOB_ID"]))
     assert slurm.ends(killed) == "FAILED"
     assert states(gated) == ["queued", "running"]
     gated.open_gate(7, seed=1)
@@ -136,28 +146,38 @@ def test_the_runs_of_a_killed_job_are_queued_until_another_takes_them(gated, slu
     assert [(each.slurm_job, each.start_step) for each in attempts] == [(killed, 0), (other, 4)]
 
 
+@pytest.mark.exhaustive
 def test_after_a_lost_node_one_run_is_stopped_and_the_job_comes_back_for_the_other(gated, slurm, unbroken):
     node = "127.0.0.2"
     submit(gated, 2, *TWO_SLOTS, f"+launcher.sbatch.nodelist={node}")
     (job,) = {job_at_gate(gated, 0), job_at_gate(gated, 1)}
-    ours = gated.processes()
-    for process in ours:
-        process.suspend()  # a node that is lost saves nothing
+    ours = freeze(gated, job)
     slurm.call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     try:
         gated.until(lambda: slurm.field(job, "Restarts") == "1")
-        for process in ours:
-            process.kill()
+        kill(ours)
         gated.until(lambda: slurm.field(job, "JobState") == "PENDING")
         assert states(gated) == ["queued", "queued"]
         gated.onward("stop", "out/run_1")
         assert states(gated) == ["queued", "lost"] and queue(slurm) == [job]
     finally:
         slurm.call("scontrol", "update", f"NodeName={node}", "State=RESUME")
-    assert slurm.ends(job) == "COMPLETED" and states(gated) == ["finished", "lost"]
+    assert slurm.ends(job) == "COMPLETED" and states(gated) == ["finished", "paused"]
     gated.onward("resume", "out/run_1")
     assert_all_end_unbroken(gated, slurm, unbroken, 2)
     assert starts(gated, 0) == starts(gated, 1) == [0, 4]
+
+
+@pytest.mark.exhaustive
+def test_kills_of_a_job_whose_runs_save_progress_use_up_no_retries(gated, slurm, unbroken):
+    submit(gated, 2, "launcher.jobs=1", "launcher.retries=1", "hooks.gate.steps=[7,11]")
+    for step in (7, 11):
+        queue_process = int(gated.at_gate(step)["env"]["SLURM_TASK_PID"])
+        gated.until(lambda step=step: gated.run("out/run_0").read().checkpoint_step == step - 3)
+        os.kill(queue_process, signal.SIGKILL)
+    for step in (7, 11):
+        (gated.path / f"gates/1_{step}_0.json").touch()
+    assert_all_end_unbroken(gated, slurm, unbroken, 2)
 
 
 @pytest.mark.exhaustive
@@ -173,6 +193,7 @@ def test_a_sweep_is_stopped_and_grown_where_there_is_room_for_one_job(gated, slu
     assert [starts(gated, number) for number in range(4)] == [[0, 7], [0, 7], [0], [0]]
 
 
+@pytest.mark.exhaustive
 def test_a_packed_search_hands_over_to_the_next_stage_where_there_is_room_for_one_job(gated, slurm, unbroken):
     gated.wrap("sbatch", ONE_JOB_AT_MOST)
     stages = {
