@@ -16,6 +16,7 @@ from onward.config.schema import Settings
 from onward.errors import InputError
 from onward.host_copies import remember
 from onward.run import neighbours
+from onward.run.record import Memory
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # NCCL's algorithms add in different orders, and it chooses by the nodes. Ring alone serves every collective.
@@ -190,6 +191,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return from_torch and bool(re.search(_OUT_OF_MEMORY, str(error)))
 
 
+def crowded(error: BaseException) -> Memory | None:
+    """The memory that has run out, if a neighbour may have taken it."""
+    on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+    memory: Memory = "host" if on_host else "gpu"
+    return memory if is_out_of_memory(error) and neighbours.shares(memory) else None
+
+
 def is_too_large(error: BaseException) -> bool:
-    """Whether the work is out of memory by itself, and not perhaps for a neighbour on its GPU."""
-    return is_out_of_memory(error) and not neighbours.shares("gpu")
+    """Whether the work is out of memory by itself."""
+    return is_out_of_memory(error) and not crowded(error)

@@ -153,7 +153,9 @@ class Pool:
     def variables(self, need: Need, gpus: list[str]) -> dict[str, str]:
         """Those that tell a run whose memory it may find itself short of."""
         others = self._side_by_side and not need.is_solitary
-        shared = {"host": others, "gpu": others and self._runs_per_gpu > 1 and not need.alone}
+        # Runs that lease no GPU may all be on the same one, as with device=cuda:0 or mps.
+        on_one_gpu = self._runs_per_gpu > 1 or not gpus
+        shared = {"host": others, "gpu": others and on_one_gpu and not need.alone}
         return {
             neighbours.SHARED: " ".join(memory for memory in shared if shared[memory]),
             neighbours.LEASED: "" if need.alone else " ".join(map(_physical, gpus)),

@@ -13,7 +13,7 @@ from onward.errors import InputError, RunError
 from onward.run import disk, journal, lifecycle, status
 from onward.run.checkpoints import Checkpoint, Verifier
 from onward.run.directory import Run
-from onward.run.record import Arrival, Attempt, Record, Status
+from onward.run.record import Arrival, Attempt, Memory, Record, Status
 
 _ENDINGS: dict[Status, lifecycle.Event] = {"paused": "pause", "finished": "finish"}
 
@@ -134,7 +134,7 @@ def record_failure(
     *,
     transient: bool = False,
     bad_host: str | None = None,
-    crowded: bool = False,
+    crowded: Memory | None = None,
     attempt_id: str | None = None,
 ) -> bool:
     """Mark the run failed, from any rank. False if another rank's failure came first, or `attempt_id` is outdated."""
@@ -147,8 +147,8 @@ def record_failure(
         attempt = record.attempts[-1]
         lifecycle.apply(record, "fail")
         attempt.error = secrets.redact(error, run.config())
-        attempt.transient = transient or crowded
-        attempt.crowded = "gpu" if crowded else None
+        attempt.transient = transient or bool(crowded)
+        attempt.crowded = crowded
         attempt.bad_host = bad_host
         attempt.heartbeat = time.time()
     return True

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from onward import signals
-from onward.backend.device import is_out_of_memory
+from onward.backend.device import crowded, is_out_of_memory
 from onward.errors import InputError, RunError
 from onward.parallel.allocation import NodeError
 from onward.parallel.ranks import lost_a_peer
 from onward.parallel.rendezvous import AbsentError
-from onward.run import disk, neighbours, placement, writer
+from onward.run import disk, placement, writer
 from onward.run.directory import Run
+from onward.run.record import Memory
 from onward.train.steps.memory import OTHER_CURES, ShrunkError
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class PeerLostError(RunError):
 
 class CrowdedError(RunError):
     """The memory that the run lacks may be a neighbour's."""
+
+    memory: Memory
 
 
 def describe(error: BaseException) -> str:
@@ -92,7 +95,7 @@ def _line_with(phrases: tuple[str, ...], error: BaseException) -> str | None:
 def _record(run: Run, rank: int, error: BaseException) -> bool:
     text = describe(error)
     if isinstance(error, CrowdedError):
-        return writer.record_failure(run, text, crowded=True)
+        return writer.record_failure(run, text, crowded=error.memory)
     host = placement.host()
     node_fault = text if isinstance(error, NodeError) else _line_with(_NODE_FAULTS, error)
     fault = node_fault or _line_with(_PASSING_FAULTS, error)
@@ -103,11 +106,13 @@ def _record(run: Run, rank: int, error: BaseException) -> bool:
 
 
 def _explain(error: BaseException) -> BaseException:
-    if any(map(is_out_of_memory, _causes(error))) and neighbours.shares("gpu"):
-        return CrowdedError(
-            "Out of memory on a GPU that other runs share. A queue starts the run again with the GPU to itself. "
-            "One in the foreground must be resumed once the GPU is free."
+    if memory := next(filter(None, map(crowded, _causes(error))), None):
+        explained = CrowdedError(
+            f"Out of memory on a {'GPU' if memory == 'gpu' else 'host'} that other runs share. A queue starts the "
+            "run again with that to itself. One in the foreground must be resumed once the GPU is free."
         )
+        explained.memory = memory
+        return explained
     if is_out_of_memory(error):
         return RunError(
             f"Out of memory ({str(error).splitlines()[0] if str(error) else 'on the host'}). Lower micro_batch_size "
