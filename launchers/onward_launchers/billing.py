@@ -23,15 +23,17 @@ def allocation(directory: Path) -> Iterator[None]:
     nodes = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", "1"))
     cpus = sum(int(each) * int(count or 1) for each, count in nodes)
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) * int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-    start = int(os.environ.get(_SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past("StartTime"))
+    job = str(status.own_slurm_job())
+    start = int(os.environ.get(_SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past(job, "StartTime"))
     holding = meter.Holding(meter.place(), list(map(str, range(gpus))), cpus, cpus, start)
-    with meter.Meter(directory, holding).running() as running:
-        try:
-            yield
-        finally:
-            # SLURM's clock stops at a requeue, a preemption or a cancel, though the job goes on to save.
-            running.ended_at = _past("EndTime") if signals.pending() else int(time.time())
-            os.environ[_SINCE] = str(running.ended_at)
+
+    def clock() -> int:
+        """SLURM's stops at a requeue, a preemption or a cancel, though the job goes on until it has saved."""
+        return _past(job, "EndTime") if signals.pending() else int(time.time())
+
+    with meter.Meter(directory, holding, clock).running():
+        yield
+    os.environ[_SINCE] = str(int(holding.end))
 
 
 def carried_on() -> dict[str, str]:
@@ -39,9 +41,8 @@ def carried_on() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name == _SINCE}
 
 
-def _past(field: str) -> int:
+def _past(job: str, field: str) -> int:
     """One of the job's times. The present, if that is still to come or the controller does not say."""
-    job = str(status.own_slurm_job())
     answer = scontrol.ask("scontrol", "show", "job", job, patience=0, timeout=_ANSWER_SECONDS)
     found = re.search(rf"\b{field}=(\d[\d:T-]+)", answer.stdout)
     return int(min(time.time(), datetime.fromisoformat(found[1]).timestamp()) if found else time.time())

@@ -101,7 +101,21 @@ def test_a_packed_sweeps_runs_add_up_to_its_job_through_a_requeue(gated, slurm, 
     assert set(gated.statuses("sweep").values()) == {"finished"}
     seconds, parts = billed(gated, "sweep")
     assert seconds == charged(gpus=1, starts=2)
-    assert parts["training"] > 0 and parts["idle"] > 1
+    assert parts["training"] > 0 and parts["starting"] > 2 * 2 * 2  # the setup, twice and on two CPUs
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.slurm
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.timeout(600)
+def test_a_cancelled_job_does_not_pay_for_the_wait_until_it_is_killed(gated, slurm, charged):
+    stuck = ("hooks.gate.steps=[3]", "hooks.gate.linger=200")
+    gated.onward(*TRAIN, "launcher=slurm", "launcher.gpus=1", "device=cpu", "run.dir=run", *stuck)
+    gated.at_gate(3)
+    slurm.call("scancel", gated.run("run").read().ticket.slurm_job)
+    drained(gated, slurm)
+    assert billed(gated, "run")[0] == charged(gpus=1, starts=1)
 
 
 @pytest.mark.slow

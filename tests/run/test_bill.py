@@ -33,8 +33,8 @@ def onward(capfd):
 
 def hold(path, start, end, gpus="", cpus=1, place="here", cpus_in_place=8):
     holding = Holding(place, list(gpus), cpus, cpus_in_place, start * HOUR)
-    with Meter(Path(path), holding).running() as running:
-        running.ended_at = end * HOUR
+    with Meter(Path(path), holding, lambda: end * HOUR).running():
+        pass
 
 
 def attempt(started, details=(), **hours):
@@ -100,21 +100,21 @@ def test_a_shared_gpu_and_crowded_cpus_are_counted_once(onward):
 
 def test_the_runs_of_packed_jobs_add_up_to_the_jobs(onward):
     runs = sweep(3, pruned=[1], run_0=[(2, 3), (21, 1)], run_1=[(2, 1)])
-    hold("sweep", 0, 6, "01", 8, place="7.0")
+    hold("sweep", 0, 6, "01", 8, place="7.0")  # its first hour, before any run, is its own start
     hold(runs[0], 1, 5, "0", place="7.0")
     hold(runs[1], 1, 3, "1", place="7.0")
     hold("sweep", 20, 21, "0", 1, place="7.1")
     hold(runs[0], 20, 22, "0", place="7.1")  # it saved after SLURM's clock had stopped
     hold("sweep", 0, 3, "01", 8, place="8.0")  # found nothing left
     first, second, third = rows = sorted(onward("status", "sweep", "--json"), key=lambda row: row["dir"])
-    assert spent(first) == {"starting": 1.5, "training": 3.5, "idle": 4 + 2}
-    assert spent(second) == {"starting": 1, "pruned": 1, "idle": 2 + 2}
+    assert spent(first) == {"starting": 1.5 + 4 / 3, "training": 3.5, "idle": 8 / 3 + 2}
+    assert spent(second) == {"starting": 1 + 2 / 3, "pruned": 1, "idle": 4 / 3 + 2}
     assert spent(third) == {"idle": 2}
     assert sum(row["cpu_hours"] for row in rows) == pytest.approx(48 + 1 + 24)
     assert onward("status", runs[1], "--json")[0]["bill"] == second["bill"]
     for words in (["status", "--groups", "--json"], ["table", "--format", "json"]):
         (group,) = onward(*words, "sweep")
-        assert spent(group) == {"starting": 2.5, "training": 3.5, "pruned": 1, "idle": 12}
+        assert spent(group) == {"starting": 4.5, "training": 3.5, "pruned": 1, "idle": 10}
     for words in (["status", "--csv"], ["status", "--groups", "--csv"], ["table", "--format", "csv"]):
         cells = list(csv.DictReader(io.StringIO(onward(*words, "sweep"))))
         sums = [sum(float(row[name]) for row in cells) for name in ("gpu_hours", "gpu_hours pruned")]

@@ -53,7 +53,7 @@ class Ledger:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stays: dict[Path, list[_Stay]] = {}
-        self._idle: dict[Path, dict[str, float]] = defaultdict(lambda: dict.fromkeys(UNITS, 0.0))
+        self._overheads: dict[Path, Bill] = defaultdict(Bill)  # each run's share of its packed jobs' own time
         self._bills: dict[Path, Bill] = {}
         self._packs: dict[Path, list[Path]] = {}  # each sweep's runs
         for path in paths:
@@ -86,23 +86,30 @@ class Ledger:
             self._read(each)
 
     def _spread(self, allocations: list[Holding], runs: list[Path]) -> None:
-        """Make each packed job's runs add up to the job. What none of them held is `idle`."""
+        """Make each packed job's runs add up to the job: its own start, and `idle` where none held a device."""
         inside = defaultdict(list)
         for run in runs:
             for stay in self._stays[run]:
                 inside[stay.holding.place].append((run, stay))
         for unit in UNITS:
             totals: dict[str, float] = defaultdict(float)
-            for each in allocations:
-                totals[each.place] += _size(each)[unit] * (each.end - each.start) / 3600
+            starts: dict[str, float] = defaultdict(float)
+            for job in allocations:
+                first = min([job.end, *(stay.holding.start for _, stay in inside[job.place])])
+                totals[job.place] += _size(job)[unit] * (job.end - job.start) / 3600
+                starts[job.place] += _size(job)[unit] * max(0.0, first - job.start) / 3600
             for place, total in totals.items():
                 if used := sum(stay.hours[unit] for _, stay in inside[place]):
+                    unheld = max(0.0, total - used)
+                    starting = min(starts[place], unheld)
                     for run, stay in inside[place]:
-                        self._idle[run][unit] += stay.hours[unit] * max(0.0, total / used - 1)
+                        own = self._overheads[run].hours[unit]
+                        own["starting"] += starting * stay.hours[unit] / used
+                        own["idle"] += (unheld - starting) * stay.hours[unit] / used
                         stay.hours[unit] *= min(1.0, total / used)
                 else:
                     for run in (payers := [run for run, _ in inside[place]] or runs):
-                        self._idle[run][unit] += total / len(payers)
+                        self._overheads[run].hours[unit]["idle"] += total / len(payers)
 
     def of_program(self, path: Path) -> Bill:
         bill = Bill()
@@ -112,14 +119,12 @@ class Ledger:
 
     def of_run(self, run: Run, record: Record | None = None) -> Bill:
         if run.path not in self._bills:
-            bill = self._bills[run.path] = Bill()
+            bill = self._bills[run.path] = self._overheads[run.path]
             for stay, seconds in _spending(run, record or run.read(), self._stays.get(run.path, [])):
                 whole = sum(seconds.values())
                 for unit in UNITS:
                     for part, spent in seconds.items():
                         bill.hours[unit][part] += spent and stay.hours[unit] * spent / whole
-            for unit in UNITS:
-                bill.hours[unit]["idle"] += self._idle[run.path][unit]
         return self._bills[run.path]
 
 
@@ -160,9 +165,8 @@ def _spending(run: Run, record: Record, stays: list[_Stay]) -> Iterator[tuple[_S
         redone = min(owed, attempt.seconds.get("training", 0.0))
         owed -= redone
         work = sum(attempt.seconds.get(phase, 0.0) for phase in _WORK)
-        if (
-            not (starting := attempt.seconds.get("starting", 0.0)) and not work
-        ):  # it stands for a failed start
+        starting = attempt.seconds.get("starting", 0.0)
+        if not (starting or work):  # it stands for a failed start
             continue
         own = {"pruned" if record.status == "pruned" else "training": work - redone, "redone": redone}
         born = attempt.started - starting

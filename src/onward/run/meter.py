@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -44,12 +44,12 @@ def place() -> str:
 class Meter:
     """Owns one holding's file. A disk that fails or hangs costs the bill its accuracy, and the run nothing."""
 
-    def __init__(self, directory: Path, holding: Holding) -> None:
+    def __init__(self, directory: Path, holding: Holding, clock: Callable[[], float] = time.time) -> None:
         self._path = directory / FOLDER / uuid.uuid4().hex[:12]  # no suffix, for a stage whose *.json is read
         self._holding = holding
+        self._clock = clock
         self._has_ended = threading.Event()
         self._has_warned = False
-        self.ended_at: float | None = None  # where that is not the moment at which it stops running
 
     @contextmanager
     def running(self) -> Iterator["Meter"]:
@@ -75,7 +75,7 @@ class Meter:
         self._note()
 
     def _note(self) -> None:
-        self._holding.end = max(self.ended_at or time.time(), self._holding.start)
+        self._holding.end = max(self._clock(), self._holding.start)
         try:
             disk.make_folder(self._path.parent)
             files.write_atomically(self._path, json.dumps(asdict(self._holding)), durable=False)
