@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from onward.checkpoint import layout, result
+from onward.checkpoint import layout, lightning, result
 from onward.checkpoint.model_state import load_weights
 from onward.checkpoint.reader import CheckpointReader, LazyWeights, data_seed_of, tokenizer_of
 from onward.checkpoint.tensor_files import Table
@@ -78,7 +78,11 @@ def _open_file(given: str, path: Path, files: ExitStack) -> Source:
             seed = int(about["data_seed"]) if "data_seed" in about else None
             source = Source(LazyWeights(keys, file.tensor), about.get("tokenizer"), seed)
             return _with_origin(source, path.resolve().parent)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            if (content := lightning.read_weights(path)) is None:
+                raise
     except DamagedError:
         raise
     except (SafetensorError, pickle.UnpicklingError, JSONDecodeError, RuntimeError, EOFError, LookupError):
