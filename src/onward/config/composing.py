@@ -15,6 +15,7 @@ from onward.config.overrides import OverrideParser, apply_overrides
 from onward.errors import InputError
 
 _PRIMARY = "onward"
+_OUTPUT_DIR = "${hydra:runtime.output_dir}"
 
 
 class Composed(NamedTuple):
@@ -87,6 +88,8 @@ class Composer:
 
     def compose(self, overrides: Sequence[Override], number: int = 0) -> Composed:
         config = self.unresolved(overrides)
+        if isinstance(paths := config.get("paths"), dict):  # Hydra makes no directory, so this has no value
+            config["paths"] = {name: each for name, each in paths.items() if _OUTPUT_DIR not in str(each)}
         if "${hydra:" in repr(config):
             whole = self.base(overrides).whole
             with read_write(whole.hydra), open_dict(whole.hydra):

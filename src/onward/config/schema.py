@@ -26,8 +26,8 @@ FREE_KEYS = (
     "search",
     "eval.check",
 )
-# The groups that build the objects that a `Trainer` is given. `vars` only feeds interpolations.
-OBJECT_KEYS = ("model", "data", "task", "hooks", "vars")
+# The groups that build the objects that a `Trainer` is given. `vars` and `paths` only feed interpolations.
+OBJECT_KEYS = ("model", "data", "task", "hooks", "vars", "paths")
 NO_VALIDATION = (
     "search.rungs compares runs by eval.metric, but the data has no validation set. "
     "Give Data a val, or leave out search.rungs."
