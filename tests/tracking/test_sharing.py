@@ -137,6 +137,40 @@ def test_a_run_moves_between_the_mirrors_of_two_jobs(runs, said):
 
 
 @pytest.mark.slow
+def test_a_mirror_that_is_killed_while_the_queue_waits_for_it_is_started_again(runs, monkeypatch, said):
+    jobs = [runs.make(0, fault="hang"), runs.make(1)]
+    wait = mirror._wait
+
+    def kill_first(sides, *arguments, **options):
+        monkeypatch.setattr(mirror, "_wait", wait)
+        jobs[0].run.change_config(jobs[1].run.stored_config())
+        sides[0].process.kill()
+        wait(sides, *arguments, **options)
+
+    monkeypatch.setattr(mirror, "_wait", kill_first)
+    with mirror.sharing():
+        for job in jobs:
+            mirror.shared().end(runs.start(job, mirror.shared()).train(1, 3).end().run)
+        wait_for(lambda: toy_tracker.count(runs.root, jobs[0].run))
+    assert [(runs.curve(job), runs.status(job)) for job in jobs] == [(line(3), "finished")] * 2
+    assert said == ["The toy.Folder mirror was killed by signal 9. Starting another."]
+
+
+@pytest.mark.slow
+def test_a_run_that_finishes_as_its_node_dies_is_sent_when_the_sweep_is_closed(runs, said):
+    shared = mirror.Mirror()
+    jobs = [runs.start(runs.make(number), shared) for number in range(2)]
+    for feed in shared._feeds.values():
+        with feed.side.process as process:
+            process.kill()
+    for job in jobs:
+        job.train(1, 3).end()
+    mirror.close_sweep(runs.path)
+    assert [(runs.curve(job), runs.status(job)) for job in jobs] == [(line(3), "finished")] * 2
+    assert said == [] and not any(bookkeeping.behind(job.run) for job in jobs)
+
+
+@pytest.mark.slow
 def test_a_hung_tracker_holds_up_no_slot_nor_a_requeue_and_the_sweeps_end_mends_it(runs, monkeypatch, said):
     jobs = [runs.make(0, fault="hang"), runs.make(1), runs.make(2)]
     with monkeypatch.context() as patch, mirror.sharing():

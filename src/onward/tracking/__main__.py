@@ -124,9 +124,7 @@ class Follower:
         self.due = math.inf if self.due == math.inf else 0.0
 
     def is_due(self) -> bool:
-        if self._upload and self.due == math.inf:
-            return self._upload.done()
-        return self.due <= time.monotonic()
+        return self._upload.done() if self._upload and self.due == math.inf else self.due <= time.monotonic()
 
     def advance(self, *, finishing: bool) -> bool | None:
         """Once there is no more to do, returns whether the tracker has everything.
@@ -136,8 +134,10 @@ class Follower:
         activity = self._all.activity
         activity.retrying = self._final_tries > 0
         try:
-            if self._upload_is_last:
-                return self._reporting(self._collect_last_upload)
+            if self._upload and self._upload_is_last:
+                upload, self._upload = self._upload, None
+                self._reporting(upload.result)
+                return True
             self._try_started = time.monotonic()
             return despite_disk(partial(self._reporting, self._pass)) or None
         except Exception:  # whatever the tracker does, it has been reported
@@ -156,7 +156,7 @@ class Follower:
             self.lock.release()
         self.lock = None
 
-    def _reporting(self, work: Callable[[], bool]) -> bool:
+    def _reporting(self, work: Callable[[], bool | None]) -> bool | None:
         try:
             return work()
         except Exception as error:
@@ -164,14 +164,6 @@ class Follower:
             self._copier = None  # the next pass starts afresh
             self._all.disconnect()
             raise
-
-    def _collect_last_upload(self) -> bool:
-        upload = self._upload
-        assert upload
-        self._upload = None
-        self._upload_is_last = False
-        upload.result()
-        return True
 
     def _pass(self) -> bool:
         """True if there is no more to do."""
@@ -205,12 +197,9 @@ class Follower:
         return False
 
     def _status(self) -> Status:
-        if self.ended:
-            return status.read(self.run)
-        stored = (
-            self.run.read().status
-        )  # there is little to work out, even where the file system has no locks
-        return status.read(self.run) if stored == "failed" else stored
+        """Until the job ends there is little to work out, even where the file system has no locks."""
+        stored = self.run.read().status
+        return status.read(self.run) if self.ended or stored == "failed" else stored
 
     def _connect(self) -> Copier | None:
         """None if another mirror has the run."""
@@ -222,7 +211,7 @@ class Follower:
             if not lock.acquire():
                 return None
             self.lock = lock
-        self._copier = Copier(self.run, self._all.connect(self._address)(self.run), self._all.activity)
+        self._copier = Copier(self.run, self._all.tracker_for(self.run, self._address), self._all.activity)
         return self._copier
 
     def _report(self, error: Exception) -> None:
@@ -324,13 +313,10 @@ class Followers:
     def has_room(self) -> bool:
         return sum(each.lock is not None for each in self._followers if each.ended) < _MOST_OPEN_RUNS
 
-    def connect(self, address: str) -> Callable[[Run], Tracker]:
+    def tracker_for(self, run: Run, address: str) -> Tracker:
         if address not in self._connections:
             self._connections[address] = self.destination.connect(address, self.activity)
-        return partial(self._build, self._connections[address])
-
-    def _build(self, build: Callable[[Run], Tracker], run: Run) -> Tracker:
-        tracker = build(run)
+        tracker = self._connections[address](run)
         os.nice(self._niceness)  # only now, or a busy trainer would stretch the tracker's import
         self._niceness = 0
         return tracker

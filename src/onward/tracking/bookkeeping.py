@@ -67,7 +67,7 @@ def failure_file(run: Run, name: str) -> Path:
 
 
 def is_owed(run: Run, name: str) -> bool:
-    """Whether the run has ended, and a queue's mirror has neither sent all of it nor given up: no cause is given."""
+    """Whether a queue's mirror has taken the run on, and has neither sent all of it nor given up with a cause."""
     with suppress(OSError):
         return failure_file(run, name).stat().st_size == 0
     return False

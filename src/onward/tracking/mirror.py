@@ -118,7 +118,7 @@ def _wait(sides: list[_SideProcess], patience: float, *, hurried: bool = False) 
                     side.has_ended = True
                     del deadlines[side]
                     with suppress(subprocess.TimeoutExpired):
-                        side.process.wait(0.5)
+                        side.process.wait(PATIENCE_SECONDS)  # a kill now would pass for a failure
 
 
 class _Feed:
@@ -140,18 +140,21 @@ class _Feed:
         name = self.destination.name
         return {run: ended for run, ended in self.runs.copy().items() if not ended or is_owed(run, name)}
 
-    def bury(self, *, for_new_run: bool = False) -> None:
-        """Make way for another process, if this one was killed. A new run gets one whatever ended the last."""
-        code = (self.side.process.poll() or 0) if self.side else 0
-        if self.side and (code if for_new_run else code < 0 and self.restarts < RESTARTS):
-            with self.side.process:
-                self.side = None
-            if code < 0:
-                title = self.destination.title
-                log.warning(f"The {title} mirror was killed by signal {-code}. Starting another.")
-            self.restarts += 1
-        if for_new_run:
-            self.restarts = 0
+    def bury(self, *, afresh: bool = False) -> bool:
+        """Make way for another process, if this one was killed. `afresh` is whatever ended it, and however often."""
+        self.restarts = 0 if afresh else self.restarts
+        if not self.side or not (code := self.side.process.poll()):
+            return False
+        if not (afresh or (code < 0 and self.restarts < RESTARTS)):
+            return False
+        with self.side.process:
+            self.side = None
+        if code < 0:
+            log.warning(
+                f"The {self.destination.title} mirror was killed by signal {-code}. Starting another."
+            )
+        self.restarts += 1
+        return True
 
 
 class Mirror:
@@ -159,26 +162,26 @@ class Mirror:
 
     def __init__(self, run: Run | None = None, packager: Sequence[str] = ()) -> None:
         """`run` is what this process trains. `packager` is the command that makes a checkpoint into a model."""
-        self._own = run
+        self._own = self._unread = run
         self._packager = packager
-        self._unread: dict[Run, Sequence[str]] = {run: ()} if run else {}  # with their frozen code
-        self._ended: set[Run] = set()
         self._feeds: dict[tuple[str, ...], _Feed] = {}
         self.revive()
 
     def add(self, run: Run, code: Sequence[str]) -> dict[str, str]:
         """Follow a job that is about to start. Returns the variables that tell it so."""
-        self._unread[run] = code
-        self._ended.discard(run)
+        try:
+            self._enlist(run, code)
+        except (InputError, OSError) as error:
+            log.debug(f"{run} is to start a mirror of its own: {error}")
+            return {}
         self.revive()
         return {_SHARED: str(run.path)}
 
     def end(self, run: Run) -> None:
         """The run's job is over. What the trackers lack of it is sent while others train."""
-        self._ended.add(run)
         for feed in self._feeds.values():
             if feed.runs.get(run) is False:
-                _record_failure(feed.destination, run, "")
+                _record_failure(feed.destination, run, "")  # again, since a sync may have cleared it
                 feed.tell(run, ended=True)
 
     def revive(self) -> None:
@@ -190,17 +193,11 @@ class Mirror:
 
     def _start_missing(self) -> None:
         """Raises only what `finish` is to report if it lasts."""
-        if self._own and os.environ.get(_SHARED) == str(self._own.path):
+        if self._unread and os.environ.get(_SHARED) == str(self._unread.path):
             self._open_log().close()  # which is the queue's cue: until now the run could be refused
-            return self._unread.clear()
-        for run, code in list(self._unread.items()):
-            with self._giving_up(destinations.named(destinations.DEFAULT), [run]):
-                for destination in map(destinations.named, destinations.names(run)):
-                    with self._giving_up(destination, [run]):
-                        self._enlist(destination, run, code)
-            del self._unread[run]
-            if run in self._ended:
-                self.end(run)
+        elif self._unread:
+            self._enlist(self._unread, ())
+        self._unread = None
         for key, feed in list(self._feeds.items()):
             feed.bury()
             if feed.side:
@@ -221,16 +218,23 @@ class Mirror:
                 raise
             self._give_up(destination, runs, str(error))
 
-    def _enlist(self, destination: Destination, run: Run, code: Sequence[str]) -> None:
+    def _enlist(self, run: Run, code: Sequence[str]) -> None:
+        with self._giving_up(destinations.named(destinations.DEFAULT), [run]):
+            for destination in map(destinations.named, destinations.names(run)):
+                with self._giving_up(destination, [run]):
+                    self._feed(destination, run, code)
+
+    def _feed(self, destination: Destination, run: Run, code: Sequence[str]) -> None:
         if not destination.is_live(run):
             return
         if obstacle := destination.describe_obstacle(run):
             destinations.warn_of_obstacle(destination, obstacle)
             return _record_failure(destination, run, obstacle)
         feed = self._feeds.setdefault((destination.name, *code), _Feed(destination, code))
-        if feed.runs.get(run) is not False:
-            feed.bury(for_new_run=True)
-            feed.tell(run, ended=False)
+        if self._own is None:  # now, since the queue may not live to see the run's end
+            _record_failure(destination, run, "")
+        feed.bury(afresh=True)
+        feed.tell(run, ended=False)
 
     def _start(self, feed: _Feed) -> None:
         with self._open_log() as errors:
@@ -255,22 +259,30 @@ class Mirror:
     def finish(self) -> None:
         """Wait while the mirrors make progress. Call it once the last status is written."""
         for feed in self._feeds.values() if self._own is None else ():
-            feed.bury(for_new_run=True)
-        try:
-            disk.reading(self._own.path if self._own else Path(), self._start_missing)
-        except (InputError, OSError) as error:
-            self._give_up(destinations.named(destinations.DEFAULT), list(self._unread), str(error))
-            for feed in self._feeds.values():
-                self._give_up(feed.destination, [] if feed.side else list(feed.runs), str(error))
-        sides = {feed.side: feed for feed in self._feeds.values() if feed.side}
-        self._unread = {}
+            feed.bury(afresh=True)
+        while self._feeds or self._unread:
+            try:
+                disk.reading(self._own.path if self._own else Path(), self._start_missing)
+            except (InputError, OSError) as error:
+                if self._unread:
+                    self._give_up(destinations.named(destinations.DEFAULT), [self._unread], str(error))
+                self._unread = None
+                for feed in self._feeds.values():
+                    self._give_up(feed.destination, [] if feed.side else list(feed.runs), str(error))
+            self._drain()
+
+    def _drain(self) -> None:
+        """Leaves the feeds whose process was killed meanwhile, and is to be started again."""
         # A job that has been warned must be requeued in time. Whoever closes the sweep sends what is still owed.
         hurried = bool(self._own is None and signals.pending() and status.own_slurm_job())
-        _wait(list(sides), PATIENCE_SECONDS, hurried=hurried)
-        self._feeds = {}
-        for side, feed in sides.items():
-            if (cause := side.cause_of_failure()) and not hurried:
-                self._give_up(feed.destination, list(feed.unfinished()), cause)
+        _wait([feed.side for feed in self._feeds.values() if feed.side], PATIENCE_SECONDS, hurried=hurried)
+        for key, feed in list(self._feeds.items()):
+            if feed.side and not hurried:
+                if feed.side.has_ended and feed.bury():
+                    continue
+                if cause := feed.side.cause_of_failure():
+                    self._give_up(feed.destination, list(feed.unfinished()), cause)
+            del self._feeds[key]
 
     def _give_up(self, destination: Destination, runs: list[Run], cause: str) -> None:
         for run in runs:
