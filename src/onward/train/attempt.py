@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -153,8 +154,11 @@ class Attempt:
         if change := rounded and upgrade.describe_rounded_weights(rounded, before):
             log.warning(change, extra={"kept": True})
         ticket = before.ticket
+        born = psutil.Process().create_time()
+        if sys.platform == "linux":  # whose boot time is cut to a second, which is longer than a warm start
+            born += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
         # A script may have been busy with other things since its process began.
-        born = max(psutil.Process().create_time(), ticket.time if ticket else self._entered)
+        born = max(born, ticket.time if ticket else self._entered)
         details = {"ranks": self.ranks.size, "device": self.device.name, "precision": self.device.precision}
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
