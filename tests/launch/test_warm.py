@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import os
 import signal
@@ -75,6 +76,8 @@ def test_runs_share_one_import_and_nothing_else_and_outlive_the_warm_process(pro
             assert len(seen[-1]["path"]) == len(set(seen[-1]["path"]))
             said = (run / f"logs/rank_{rank}.out").read_text()
             assert said.count("Last words") == 1 and said.endswith(f"{run.name}/witness_{rank}")
+    (earlier,), (later,) = (record(project / f"sweep/run_{index}")["attempts"] for index in range(2))
+    assert later["started"] - later["seconds"]["starting"] > earlier["heartbeat"]
     first, second = map(int, (site / "imports").read_text().split())
     assert [each["warm"] for each in seen[::2]] == [first, first, second]
     assert len({number for each in seen for number in each["drawn"]}) == 18
@@ -95,6 +98,14 @@ def main():
     if sys.argv[1] == "wait":
         signal.sigwait([signal.SIGTERM])
     sys.exit(7)
+
+def supervise():
+    from onward.job import __main__ as rank
+    from onward.launch import forking
+    print(len(os.sched_getaffinity(0)))
+    rank.main.__code__ = (lambda: exec(sys.argv[1], {})).__code__
+    command = forking.python(rank.main, sys.path[:1], sys.argv[1])
+    sys.exit(forking.start_rank(command, os.environ, sys.stdout.buffer).wait())
 """
 
 
@@ -105,12 +116,14 @@ def start(tmp_path):
     code = [str(tmp_path)]
     settings = fields.fill(LauncherSettings, {})
 
-    def started(word, **variables):
-        command = python("probe.main", code, word)
+    numbers = itertools.count()
+
+    def started(word, function="probe.main", **variables):
+        command = python(function, code, word)
         job = Job(
             tmp_path, settings, "", tmp_path, code, status.this_owner(), 1, "cpu", False, command=command
         )
-        path = tmp_path / f"{word}.out"
+        path = tmp_path / f"{next(numbers)}.out"
         with path.open("wb") as output:
             process = warm.start(job, {**os.environ, **variables}, output)
         return process, lambda: json.loads(wait_for(lambda: path.read_text().rpartition("\n")[0]))
@@ -143,6 +156,39 @@ def test_a_fork_has_the_variables_of_its_own_run_and_takes_signals(start, tmp_pa
     assert third_saw()[2][0] != seen[0]
     warm._close()
     assert not psutil.pid_exists(parent)
+
+
+ENDINGS = [
+    "raise SystemExit(259)",
+    "raise SystemExit('words')",
+    "import sys; sys.excepthook = lambda kind, *_: print(kind); 1 / 0",
+    "import atexit, threading as t; atexit.register(print, 'last'); t.Timer(0.1, print, ['late']).start()",
+    "import logging as l, logging.handlers as h; "
+    "l.root.addHandler(h.MemoryHandler(9, target=l.StreamHandler())); l.warning('held back')",
+    "import json; json.JSONEncoder.kept = open(1, 'w', closefd=False); json.JSONEncoder.kept.write('kept')",
+    "import ctypes as c; libc = c.CDLL(None); libc.fdopen.restype = c.c_void_p; "
+    "libc.fputs(b'held by C', c.c_void_p(libc.fdopen(libc.dup(1), b'w')))",
+    "import ctypes as c, _sqlite3; libc = c.CDLL(None); libc.strdup.restype = c.c_void_p; "
+    "libc.__cxa_atexit(libc.puts, c.c_void_p(libc.strdup(b'a library ends')), None)",
+]
+
+
+def test_a_forked_rank_ends_as_a_fresh_one_and_only_it_is_bound_to_a_cpu(start, tmp_path):
+    cpus = len(os.sched_getaffinity(0))
+    variables = {"OMP_NUM_THREADS": "1", "OMP_PROC_BIND": "true"}
+    bound = "import os, torch; print(os.sched_getaffinity(0))"
+    for number, text in enumerate([*ENDINGS, bound]):
+        process, _ = start(text, "probe.supervise", **variables)
+        fresh = subprocess.run(
+            [sys.executable, "-u", "-c", text],
+            env={**os.environ, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert fresh.stdout or fresh.returncode
+        assert process.wait(60) == fresh.returncode, text
+        assert (tmp_path / f"{number}.out").read_text() == f"{cpus}\n{fresh.stdout}", text
 
 
 @pytest.mark.exhaustive

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -35,6 +36,8 @@ _READ_LATER = {
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 }
+# Several ranks and loader workers leave these, whose finalizers write nothing.
+_FREED_BY_KERNEL = ("socket", "StorageWeakRef")
 _POLL_SECONDS = 0.01
 
 
@@ -76,6 +79,8 @@ class _Imports(NamedTuple):
 
     code: list[str]
     descriptors: set[int]
+    libraries: set[bytes]
+    cpus: set[int]  # OMP_PROC_BIND narrows them as torch loads
     output: bytes
 
 
@@ -96,7 +101,7 @@ def serve() -> NoReturn:
     """Fork a job for each request on the socket that is the input. Ends at once if a fork would be unsafe."""
     global _imports
     code = json.loads(sys.argv[1])
-    atexit.register(_prepare_exit)  # first, to run last
+    cpus = os.sched_getaffinity(0)
     load_torch(optimizers=True)
     atexit.unregister(gc.unfreeze)
     for name in _MODULES:
@@ -106,7 +111,10 @@ def serve() -> NoReturn:
     descriptors = _open_files()
     if _has_opened_device(descriptors) or _has_users_code(code) or threading.active_count() > 1:
         os._exit(0)
-    _imports = _Imports(code, set(descriptors), os.pread(1, 1 << 16, 0))
+    _imports = _Imports(
+        code, set(descriptors), _libraries(), os.sched_getaffinity(0), os.pread(1, 1 << 16, 0)
+    )
+    os.sched_setaffinity(0, cpus)
     signal.signal(signal.SIGCHLD, _reap)
     queue = socket.socket(fileno=0)
     with suppress(ConnectionError):  # the queue has gone
@@ -123,6 +131,10 @@ def _open_files() -> dict[int, str]:
     return {
         int(each.name): os.readlink(each) for each in Path("/proc/self/fd").iterdir() if each.is_symlink()
     }
+
+
+def _libraries() -> set[bytes]:
+    return set(re.findall(rb" r-xp [^/\n]*(/.*)", Path("/proc/self/maps").read_bytes()))
 
 
 def _has_opened_device(files: dict[int, str]) -> bool:
@@ -153,9 +165,7 @@ def _supervise(command: list[str], variables: dict[str, str], report: int, outpu
         _become(command, variables, output)
         os.close(output)
         os.write(report, str(os.getpid()).encode())
-        exec(command[3], {})
-    except SystemExit as end:
-        code = int(end.code or 0)
+        code = _run(command)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -178,12 +188,12 @@ def start_rank(command: list[str], variables: Mapping[str, str], output: IO[byte
             for descriptor in _open_files().keys() - _imports.descriptors:
                 os.close(descriptor)
             gc.freeze()
+            os.sched_setaffinity(0, _imports.cpus)
             os.write(2, _imports.output)
             from onward.backend import seeds
 
             seeds.apply(int.from_bytes(os.urandom(8), "little"))
-            # As `python -c` does it. The supervisor's stack must not unwind, and yet the user's files be closed.
-            ctypes.pythonapi.Py_Exit(-ctypes.pythonapi.PyRun_SimpleString(os.fsencode(command[3])))
+            _exit(_run(command))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -217,10 +227,37 @@ def _become(command: list[str], variables: dict[str, str], output: int) -> None:
     ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
 
 
-def _prepare_exit() -> None:
-    """Collecting what was imported takes longer than a short run. Only a file left open, or its like, needs it."""
+def _run(command: list[str]) -> int:
+    """The exit code that Python would give it."""
+    try:
+        exec(command[3], vars(sys.modules["__main__"]))
+    except SystemExit as end:
+        if isinstance(end.code, int | None):
+            return (end.code or 0) & 0xFF
+        print(end.code, file=sys.stderr)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        return 0
+    return 1
+
+
+def _exit(code: int) -> None:
+    """As Python does, but without unwinding the supervisor's stack.
+
+    Taking torch apart costs more than a short run, so it is done only if something may have work left for then.
+    """
+    assert _imports
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
     gc.collect()
-    if any(hasattr(kind, "__del__") for kind in set(map(type, gc.get_objects()))):
-        gc.unfreeze()
+    kinds = set(map(type, gc.get_objects()))
+    if any(hasattr(kind, "__del__") and kind.__name__ not in _FREED_BY_KERNEL for kind in kinds):
+        gc.unfreeze()  # one of torch's objects may hold it
+    elif _open_files().keys() <= _imports.descriptors and _libraries() <= _imports.libraries:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
     elif "triton" in sys.modules:  # whose C code would report all that is frozen as leaked
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    ctypes.pythonapi.Py_Exit(code)
