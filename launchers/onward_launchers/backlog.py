@@ -104,11 +104,9 @@ class Backlog:
     def release(self, contents: Contents, batch: str, name: str) -> None:
         """End a claim. A run that is unfinished is the next to start."""
         waiting = contents.waiting.setdefault(batch, [])
-        try:
+        with outcomes.unless_gone():
             if self._take_back(self.run(name), contents.claims[batch].get(name)) and name not in waiting:
                 waiting.insert(0, name)
-        except InputError as error:  # it has been deleted or damaged
-            log.warning(error)
         contents.claims[batch].pop(name, None)
 
     def _take_back(self, run: Run, job: str | None) -> bool:
@@ -249,12 +247,10 @@ class Submitter:
     def is_waiting(self, run: Run) -> bool:
         if not run.exists() or run.stop_request.exists():
             return False
-        try:
+        with outcomes.unless_gone():
             record = run.read()
-        except InputError as error:
-            log.warning(error)
-            return False
-        return record.status == "queued" and outcomes.holds_ticket(record, owner=self._job.owner)
+            return record.status == "queued" and outcomes.holds_ticket(record, owner=self._job.owner)
+        return False
 
 
 class SweepScheduler:

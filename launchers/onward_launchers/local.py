@@ -14,7 +14,6 @@ from pathlib import Path
 from onward import signals
 from onward.config import resolvers
 from onward.config.schema import Settings
-from onward.errors import InputError
 from onward.job import execution
 from onward.launch import devices, outcomes, warm
 from onward.launch.forking import Process
@@ -112,7 +111,8 @@ class LocalQueue:
         if time.monotonic() - self._advanced > _ADVANCE_SECONDS:
             ended = [entry for entry, process in self._started.items() if process.poll() is not None]
             for entry in ended:
-                self._collect(entry, self._started.pop(entry).wait())
+                with outcomes.unless_gone():
+                    self._collect(entry, self._started.pop(entry).wait())
                 if self._mirror:
                     self._mirror.end(entry.job.run)
             if self._mirror:
@@ -136,7 +136,7 @@ class LocalQueue:
         for entry in self._waiting:
             if entry.need in unmet or (gpus := self._pool.lease(entry.need)) is None:
                 unmet.add(entry.need)
-            elif entry.job.run.stop_request.exists():
+            elif entry.job.run.stop_request.exists() or not (entry.job.program or entry.job.run.exists()):
                 self._pool.release(entry.need, gpus)
                 entry.state = "cancelled"
             else:
@@ -173,11 +173,7 @@ class LocalQueue:
         self._pool.release(entry.need, entry.gpus)
         entry.state = code
         job = entry.job
-        try:
-            if job.program or not outcomes.holds_ticket(record := job.run.read(), job.slurm_job, job.owner):
-                return
-        except InputError as error:  # it has been deleted or damaged, which must not end the others
-            log.warning(error)
+        if job.program or not outcomes.holds_ticket(record := job.run.read(), job.slurm_job, job.owner):
             return
         abandoned = record.status in ("queued", "running") and (code < 0 or not job.run.writer_lock.is_held())
         if abandoned and code != CROWDED:

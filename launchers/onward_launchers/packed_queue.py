@@ -91,7 +91,8 @@ class PackedQueue:
         if self._handles and not ended and time.monotonic() < self._next_look:
             return
         for run, state in ended.items():
-            self._conclude(run, state)
+            with outcomes.unless_gone():
+                self._conclude(run, state)
         contents = self._backlog.read()
         # The more jobs look at each other's locks, the less often each does.
         self._next_look = time.monotonic() + max(1, len(contents.jobs) / 2)
@@ -110,11 +111,7 @@ class PackedQueue:
             self._fill(contents)
 
     def _conclude(self, run: Run, state: status.State | None) -> None:
-        try:
-            record = run.read()
-        except InputError as error:
-            log.warning(error)
-            return
+        record = run.read()
         log.info(f"{run}: {record.status} at step {record.step}.")
         if (
             record.status != "failed"
@@ -131,7 +128,8 @@ class PackedQueue:
     def _pass_rung(self, contents: Contents) -> None:
         """That reads every run, so it is left until no other could fill the slot."""
         if not contents.waiting.get(self._batch) and not signals.pending():
-            self._scheduler.pass_rung(Sweep(self._job.directory.parent))
+            with outcomes.unless_gone():
+                self._scheduler.pass_rung(Sweep(self._job.directory.parent))
 
     def _is_claimed(self, contents: Contents, name: str) -> bool:
         """A rung's survivor waits again before the process that took it there has ended."""

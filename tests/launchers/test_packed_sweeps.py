@@ -181,6 +181,20 @@ def test_kills_of_a_job_whose_runs_save_progress_use_up_no_retries(gated, slurm,
 
 
 @pytest.mark.exhaustive
+def test_runs_that_fail_hang_or_are_deleted_cost_their_neighbour_nothing(gated, slurm, unbroken):
+    mishaps = ("hooks.gate.failing=[0,0]", "watchdog=20s")
+    submit(gated, 5, "launcher.gpus=1", "launcher.runs_per_gpu=3", "device=cpu", "launcher.jobs=1", *mishaps)
+    job = job_at_gate(gated, 1)  # where it hangs
+    job_at_gate(gated, 2)
+    (gated.path / "out/run_2").rename(gated.path / "moved")
+    let_through(gated, 2, 3, 4)
+    assert slurm.ends(job) == "COMPLETED" and slurm.field(job, "Restarts") == "0"
+    assert states(gated) == ["failed", "finished", "finished", "finished"]
+    assert [starts(gated, number) for number in (1, 3, 4)] == [[0, 4], [0], [0]]
+    assert all(gated.result(f"out/run_{number}") == unbroken() for number in (1, 3, 4))
+
+
+@pytest.mark.exhaustive
 def test_a_sweep_is_stopped_and_grown_where_there_is_room_for_one_job(gated, slurm, unbroken):
     gated.wrap("sbatch", ONE_JOB_AT_MOST)
     submit(gated, 3, *TWO_SLOTS, "launcher.jobs=2")

@@ -1,12 +1,16 @@
 """What those who launch a run write in its record, and the exit code that runs add up to."""
 
+import errno
+import logging
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from onward.config import secrets
+from onward.errors import InputError
 from onward.run import disk, lifecycle, status, writer
 from onward.run.directory import Run
 from onward.run.record import LaunchOwner, Record
@@ -14,7 +18,20 @@ from onward.search import rungs
 from onward.search.sweep import Sweep
 from onward.tracking import mirror
 
+log = logging.getLogger(__name__)
+
 MOST_EXCLUDED = 8  # nodes that one run avoids at a time
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Around a queue's work on one run. That it has been deleted or damaged must not end the others."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOENT:
+            raise
+        log.warning(error)
 
 
 def holds_ticket(record: Record, slurm_job: str | None = None, owner: LaunchOwner | None = None) -> bool:

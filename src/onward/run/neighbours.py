@@ -21,8 +21,9 @@ def claim(gpu: str, slot: int | str) -> socket.socket | None:
     folder that all users can write, and it too ends with its process.
     """
     holder = socket.socket(socket.AF_UNIX)
-    # A SLURM job numbers the GPUs anew.
-    name = hashlib.sha256(f"{os.environ.get('SLURM_JOB_ID')} {gpu} {slot}".encode()).hexdigest()[:32]
+    # A SLURM job numbers the GPUs anew, and each cluster on this machine its jobs.
+    job = (number := os.environ.get("SLURM_JOB_ID")) and (number, os.environ.get("SLURM_CONF"))
+    name = hashlib.sha256(f"{job} {gpu} {slot}".encode()).hexdigest()[:32]
     try:
         if sys.platform == "linux":
             holder.bind(f"\0onward-gpu-{name}")
