@@ -101,7 +101,7 @@ class Entry:
             if (state := self.read())["done"]:
                 return state
             self.folder.mkdir(parents=True, exist_ok=True)
-            with closing(Bar(label)) as bar, self._turn(label, bar), ExitStack() as cleanup:
+            with closing(Bar(label)) as bar, self.turn(label, bar), ExitStack() as cleanup:
                 if not (state := self.read())["done"]:
                     writer = Writer(self.folder, state, bar, cleanup)
                     fill(writer)
@@ -115,7 +115,7 @@ class Entry:
             ) from error
 
     @contextmanager
-    def _turn(self, label: str, bar: Bar) -> Iterator[None]:
+    def turn(self, label: str, bar: Bar) -> Iterator[None]:
         """Wait for the lock, for as long as its holder shows signs of life."""
         lock = filelock.FileLock(self.folder / "lock")
         seen = None

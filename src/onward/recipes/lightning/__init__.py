@@ -1,0 +1,1 @@
+"""Trains Lightning modules and data modules as they are."""
