@@ -1,5 +1,6 @@
 """`Data`: the datasets that a user hands to the trainer."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -31,6 +32,8 @@ class Data:
     info: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.collate = _seeded_by_position(self.collate)
+        self.val_collate = _seeded_by_position(self.val_collate)
         for name, dataset in {"train": self.train, **validation_sets(self), **test_sets(self)}.items():
             if isinstance(dataset, DataLoader):
                 raise InputError(
@@ -65,6 +68,15 @@ class Data:
                 f"order is a {type(self.order).__name__}. Give a sampler, a list of indices, "
                 "or a function order(epoch, generator)."
             )
+
+
+def _seeded_by_position(collate: Any) -> Any:
+    """A masking collator of transformers that has a `seed` draws from its own generator, which a resume would reset."""
+    if hasattr(collate, "create_rng") and getattr(collate, "seed", None) is not None:
+        collate = copy.copy(collate)
+        collate.seed = None
+        collate.generator = None
+    return collate
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """`task=classify`: one label for each sample."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,18 +10,43 @@ from torch.nn import functional as F
 
 from onward import Hook, InputError, Loss, Trainer
 from onward.recipes.checks import Fraction, checked, pair
-from onward.recipes.probes import logits_of
+from onward.recipes.probes import is_transformers, logits_of
 from onward.recipes.windows import PADDING
 
 
+class MacroF1:
+    """The mean of the classes' F1, over those that are some sample's label or prediction."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._right: Counter[int] = Counter()
+        self._named: Counter[int] = Counter()
+
+    def update(self, predicted: Tensor, labels: Tensor) -> None:
+        for guess, label in zip(predicted.tolist(), labels.tolist(), strict=True):
+            if label != PADDING:
+                self._named.update((guess, label))
+                self._right[label] += guess == label
+
+    def compute(self) -> float:
+        scores = [2 * self._right[each] / count for each, count in self._named.items()]
+        return math.fsum(scores) / len(scores) if scores else math.nan
+
+
 class Classify(Hook):
-    """Cross-entropy and accuracy. Labels are smoothed in training only, so `val/loss` stays comparable."""
+    """Cross-entropy and accuracy. Labels are smoothed in training only, so `val/loss` stays comparable.
+
+    Inputs that are a dict are the arguments of a model of transformers. `f1` adds macro F1 to evaluation.
+    """
 
     self_contained = True
 
     @checked("task")
-    def __init__(self, label_smoothing: Fraction = 0.0) -> None:
+    def __init__(self, label_smoothing: Fraction = 0.0, f1: bool = False) -> None:
         self.label_smoothing = label_smoothing
+        self._f1 = MacroF1() if f1 else None
         self._classes: int | None = None
         self._names: Sequence[str] | None = None
 
@@ -30,7 +57,7 @@ class Classify(Hook):
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         inputs, labels = pair("classify", batch)
         try:
-            logits = logits_of(model(inputs))
+            logits = classified(model, inputs)
         except RuntimeError:
             refuse_first_layer(model, inputs)
             raise
@@ -52,12 +79,16 @@ class Classify(Hook):
                 f"The data has labels from {int(labels.min())} to {int(labels.max())}, but the model has "
                 f"{classes} classes. Count labels from 0, or raise model.num_classes."
             ) from None
-        return Loss(total, (labels != PADDING).sum(), {"accuracy": (logits.argmax(1) == labels).sum()})
+        predicted = logits.argmax(1)
+        metrics: dict[str, Any] = {"accuracy": (predicted == labels).sum()}
+        if self._f1 and not model.training:
+            metrics["f1"] = self._f1, predicted, labels
+        return Loss(total, (labels != PADDING).sum(), metrics)
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """The likeliest `class`, its `name` if the data has `class_names`, and all `probabilities`."""
         inputs = batch[0] if isinstance(batch, tuple | list) else batch
-        probabilities = logits_of(model(inputs)).float().softmax(-1)
+        probabilities = classified(model, inputs).float().softmax(-1)
         classes = probabilities.argmax(-1)
         columns: dict[str, Any] = {"class": classes}
         if self._names is not None:
@@ -68,6 +99,11 @@ class Classify(Hook):
                 )
             columns["name"] = [self._names[each] for each in classes.tolist()]
         return {**columns, "probabilities": probabilities}
+
+
+def classified(model: nn.Module, inputs: Any) -> Tensor:
+    spread = isinstance(inputs, Mapping) and is_transformers(model)
+    return logits_of(model(**inputs) if spread else model(inputs))
 
 
 def refuse_first_layer(model: nn.Module, inputs: Any) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import yaml
 
 from onward import InputError
@@ -40,6 +41,7 @@ PLAINLY_HELD_OUT = re.compile(r"(val|valid|validation|test(?!\.txt|/))(/|[-_.\d]
 NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|md|rst|json))?", re.IGNORECASE)
 HUB_NAME = re.compile(r"hf://(?:datasets/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
 
+T = TypeVar("T")
 Sets = dict[str, TextFiles]  # under those of path, val_path and test_path that have files
 
 
@@ -153,6 +155,18 @@ def open_sets(
         for key, given, files in named
         if files
     }
+
+
+def hold_out(classes: dict[str, list[T]], fraction: float) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
+    """The same share of each class, whatever the run's seed, so that runs can be compared."""
+    train = {}
+    val = {}
+    for name, members in classes.items():
+        shuffled = [members[index] for index in np.random.RandomState(0).permutation(len(members))]
+        count = min(max(1, round(len(members) * fraction)), len(members) - 1) if fraction else 0
+        train[name] = shuffled[count:]
+        val[name] = shuffled[:count]
+    return train, val
 
 
 def _without(files: list[Path], others: list[Path]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""`model=causal_lm`: a Hugging Face language model, pretrained or from its config, whole or with LoRA adapters."""
+"""`model=causal_lm` and `text_classifier`: Hugging Face's models, pretrained or from a config, the first with LoRA."""
 
 import logging
 import os
@@ -240,6 +240,59 @@ def causal_lm(
 
 
 causal_lm.takes_config_file = True  # type: ignore[attr-defined]  # `name` may be a config.json
+
+
+def text_classifier(
+    name: str, class_names: list[str], vocab_size: int, context: int, pad_token_id: int | None = None
+) -> nn.Module:
+    """A pretrained model under a head for the data's classes. Its config has their names, and so has an export."""
+    config = pretrained("AutoConfig", "model.name", name)
+    config.id2label = dict(enumerate(class_names))
+    config.label2id = {label: index for index, label in enumerate(class_names)}
+    config.problem_type = "single_label_classification"
+    text = config.get_text_config()
+    text.pad_token_id = pad_token_id  # by it, a decoder finds each row's last token
+    if hasattr(text, "use_cache"):
+        text.use_cache = False
+    if 0 < (limit := getattr(text, "max_position_embeddings", 0)) < context:
+        raise InputError(f"{name} takes {limit} tokens at most, and data.context is {context}. Lower it.")
+    if text.vocab_size < vocab_size:
+        raise InputError(
+            f"The data has {vocab_size} tokens and {name} has {text.vocab_size}. Use the model's own tokenizer."
+        )
+    kind = "AutoModelForSequenceClassification"
+    options = {"config": config, "dtype": torch.float32}
+    if not shapes_only.get() and not os.path.isfile(os.path.expanduser(name)):
+        return _under_new_head(kind, name, options)
+    try:
+        return cast(
+            nn.Module, getattr(hf_extra("transformers"), kind).from_config(**options, trust_remote_code=False)
+        )
+    except ValueError as error:
+        raise unloadable("model.name", name, error) from None
+
+
+text_classifier.takes_config_file = True  # type: ignore[attr-defined]
+
+
+def _under_new_head(kind: str, name: str, options: dict[str, Any]) -> nn.Module:
+    """The library would report the head as untrained, even where a checkpoint is about to fill it."""
+    library_log = hf_extra("transformers").logging.get_logger()
+    level = library_log.level
+    library_log.setLevel(logging.ERROR)
+    options = {**options, "ignore_mismatched_sizes": True, "use_kernels": False, "output_loading_info": True}
+    try:
+        model, report = pretrained(kind, "model.name", name, **options)
+    finally:
+        library_log.setLevel(level)
+    drawn = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+    if body := sorted(
+        key for key in drawn if key.startswith(model.base_model_prefix) and "pooler" not in key
+    ):
+        raise InputError(
+            f"model.name={name} has no fitting weights for {abridge(body, 3)}. Check the folder."
+        )
+    return cast(nn.Module, model.train())
 
 
 def unknown_ids(name: str, tokenizer: Any, *, grows: bool) -> list[int]:

@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from onward import Data, InputError
 from onward.errors import abridge
 from onward.recipes.checks import Count, Fraction, Whole, checked
-from onward.recipes.files import files_below, find_folder, visible
+from onward.recipes.files import files_below, find_folder, hold_out, visible
 from onward.recipes.orders import Weighted
 from onward.recipes.windows import PADDING, collate, digest
 
@@ -100,18 +100,6 @@ def list_classes(folder: Path) -> Classes:
         names = abridge((entry.relative_to(folder) for entry in skipped), 3)
         log.warning(f"Left out of {folder}, as no images of a class: {names}.", extra={"kept": True})
     return classes
-
-
-def hold_out(classes: Classes, fraction: float) -> tuple[Classes, Classes]:
-    """The same share of each class, whatever the run's seed, so that runs can be compared."""
-    train = {}
-    val = {}
-    for name, files in classes.items():
-        shuffled = [files[index] for index in np.random.RandomState(0).permutation(len(files))]
-        count = min(max(1, round(len(files) * fraction)), len(files) - 1) if fraction else 0
-        train[name] = shuffled[count:]
-        val[name] = shuffled[:count]
-    return train, val
 
 
 def depth_of(image: Image.Image, values: NDArray[Any]) -> tuple[str, int]:

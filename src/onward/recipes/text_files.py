@@ -184,12 +184,12 @@ class TextFiles:
         for record, place in self.records_in(file, self.field):
             text = record.get(self.field)
             if not isinstance(text, str):
-                raise InputError(f"{place} has {self._fault(record)}")
+                raise InputError(f"{place} has {self.fault(record)}")
             if not text.isascii() and re.search("[\ud800-\udfff]", text):
                 raise InputError(f"{place} has half of a \\u surrogate pair. Mend or remove the line.")
             yield text
 
-    def _fault(self, record: dict[str, Any]) -> str:
+    def fault(self, record: dict[str, Any]) -> str:
         """What a record has in place of its text, and the cure."""
         cure = f"{self.section}.field to the one that holds the text."
         if self.field not in record:

@@ -11,7 +11,7 @@ from torch import nn
 
 from onward.backend.device import HALVES, Device
 from onward.errors import InputError
-from onward.recipes import decoding, generation, prompts
+from onward.recipes import decoding, generation, labelled_text, prompts, tokenizers
 from onward.results import imports
 from onward.results.checkpoint_source import LOGGED_CODE
 from onward.results.loading import SavedJob
@@ -31,6 +31,12 @@ class Model:
             self._model = job.load_for(self._device)
         self._context = job.info.get("context")
         self.tokenizer = job.tokenizer
+        self._classes = job.info.get("class_names", [])
+        self._encoder = (
+            tokenizers.as_transformers(self.tokenizer)
+            if self._classes and "pad_token_id" in job.info
+            else None
+        )
         self._prompter = generation.Prompter(self.tokenizer)
         if decoding.can_generate(self._model) and job.generation:
             self._model.generation_config = job.generation  # it was built from the base's config.json alone
@@ -40,16 +46,28 @@ class Model:
 
     @torch.no_grad()
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
-        """An array, or a dict of the model's arguments, gives its output. Prompts give what follows each."""
+        """An array, or a dict of the model's arguments, gives its output. Texts give what follows, or a class."""
         with self._code.active(), self._device.autocast(), generation.as_served(self._model):
             if self.tokenizer is not None and (records := _records(data)) is not None:
-                return self._write(records, params or {})
+                return (
+                    self._write(records, params or {}) if self._encoder is None else self._classify(records)
+                )
             return self._compute(data.to_numpy() if hasattr(data, "to_numpy") else data)
 
     def _compute(self, data: Any) -> Any:
         if isinstance(data, Mapping):
             return _arrays(self._model(**{name: self._tensor(each) for name, each in data.items()}))
         return _arrays(self._model(self._tensor(data)))
+
+    def _classify(self, records: list[Any]) -> list[str]:
+        texts = [each if isinstance(each, str) else each.get("text") for each in records]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError('This model classifies texts. Give it a list of them, or records with a "text".')
+        names = []
+        for start in range(0, len(texts), PROMPTS):
+            inputs = labelled_text.encode(self._encoder, texts[start : start + PROMPTS])
+            names += [self._classes[each] for each in self._model(**inputs).logits.argmax(1).tolist()]
+        return names
 
     def _write(self, records: list[Any], params: Mapping[str, Any]) -> list[Any]:
         given = []
