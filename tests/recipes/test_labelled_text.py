@@ -138,6 +138,7 @@ def test_a_csv_gives_f1_predictions_and_a_folder_with_the_labels_names(project, 
     Path("a.csv").unlink()
     project.onward("predict", "out", "rows.jsonl", "data.test_path=new.csv")
     project.onward("export", "out", "tuned")
+    assert "is a classifier" in project.onward("sample", "out", code=2).err
 
     answers = transformers.pipeline("text-classification", "tuned", device="cpu")(texts, batch_size=3)
     names = [each["label"] for each in answers]

@@ -75,6 +75,8 @@ def _generate(trained: CheckpointSource, arguments: Namespace) -> str:
     from onward.results.loading import SavedJob
 
     job = SavedJob(trained.checkpoint)
+    if "class_names" in job.info:
+        raise InputError(f"{trained} is a classifier, so it cannot write text. Use onward predict.")
     tokenizer = job.tokenizer or tokenizers.from_json(job.tokenizer_json or "")  # which refuses it
     prompter = generation.Prompter(tokenizer, arguments.system is not None or arguments.chat)
     turns = {"system": arguments.system, "user": arguments.prompt or "Hello!"}
