@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward.backend import seeds
-from onward.errors import InputError, abridge
+from onward.errors import InputError, abridge, suggest
 
 
 @dataclass
@@ -20,6 +20,9 @@ class Data:
     is scored once, at the end. `collate` joins a list of samples, as in a `DataLoader`, and `val_collate` takes its
     place for `val` and `test`. `order` replaces the shuffle: a sampler, or `order(epoch, generator)`, which returns
     that epoch's indices. Entries of `info` go to the model's constructor where it asks for them.
+
+    `val_collate` may be a dict by the sets' names, such as `val` or `test/hard`. So is `val_batch_sizes`, which takes
+    the place of `micro_batch_size` for them. `predict()` builds other data, for a prediction that names no split.
     """
 
     train: Any
@@ -27,7 +30,9 @@ class Data:
     _: KW_ONLY
     test: Any = None
     collate: Callable[[Any], Any] | None = None
-    val_collate: Callable[[Any], Any] | None = None
+    val_collate: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any] | None] | None = None
+    val_batch_sizes: Mapping[str, int] = field(default_factory=dict)
+    predict: Callable[[], "Data"] | None = None
     order: Callable[[int, torch.Generator], Any] | Iterable[Any] | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
 
@@ -56,6 +61,13 @@ class Data:
             elif len(dataset) == 0:
                 cure = "Check its source." if name == "train" else "Give it samples, or leave it out."
                 raise InputError(f"The {name} dataset is empty. {cure}")
+        held_out = [*validation_sets(self), *test_sets(self)]
+        for name in [
+            *self.val_batch_sizes,
+            *(self.val_collate if isinstance(self.val_collate, Mapping) else ()),
+        ]:
+            if name not in held_out:
+                raise InputError(f"The data has no held-out set {name}. {suggest(name, held_out)}")
         if self.order is not None and is_stream(self.train):
             raise InputError(
                 "A stream has no indices for order= to arrange. Shuffle inside it, and leave order out."
@@ -72,6 +84,8 @@ class Data:
 
 def _seeded_by_position(collate: Any) -> Any:
     """A masking collator of transformers that has a `seed` draws from its own generator, which a resume would reset."""
+    if isinstance(collate, Mapping):
+        return {name: _seeded_by_position(each) for name, each in collate.items()}
     if hasattr(collate, "create_rng") and getattr(collate, "seed", None) is not None:
         collate = copy.copy(collate)
         collate.seed = None
@@ -91,6 +105,7 @@ class Split:
     shares_with: "Split | None" = None  # the training split, if `set_epoch` here would reach into it
     watch_for_repeats: bool = True
     epoch: int | None = None
+    micro_batch_size: int | None = None  # of a held-out set that has its own
 
     def set_epoch(self, epoch: int, seed: int) -> None:
         # Where Onward does not tell the training set of epochs, a hook may, and that could not be undone.

@@ -1,6 +1,7 @@
 """From the user's `Data` to what each loader reads."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from onward.backend.stateful import is_stateful
@@ -42,8 +43,10 @@ def _beside(train: Split, sets: dict[str, Any], data: Data, mesh: Mesh) -> list[
     trained = {id(part) for part in parts(data.train) if _has_position(part)}
     splits = []
     for name, dataset in sets.items():
-        as_trained = name == "train" or data.val_collate is None
-        split = Split(name, dataset, data.collate if as_trained else data.val_collate)
+        collate = data.collate if name == "train" or data.val_collate is None else data.val_collate
+        if isinstance(collate, Mapping):
+            collate = collate.get(name, data.collate)
+        split = Split(name, dataset, collate, micro_batch_size=data.val_batch_sizes.get(name))
         shared = any(id(part) in trained for part in parts(dataset))
         if shared and is_stream(dataset) and not hf_streams.is_hf_stream(dataset):
             split.dataset = _copy(dataset, name)

@@ -33,7 +33,7 @@ class Loaders(NamedTuple):
     workers: int
 
 
-def load(source: Any, *, test: bool = True) -> Loaders:
+def load(source: Any) -> Loaders:
     """Calls `prepare_data`, `setup` and the loaders of a data module, or of a module that has its own.
 
     Every rank must call. Several loaders' sets are named by their keys or places, in order: `val/0`, `val/1`.
@@ -49,11 +49,15 @@ def load(source: Any, *, test: bool = True) -> Loaders:
     _check(train, "train_dataloader")
     size = _batch_size(train, "train_dataloader")
     sets = _held_out(source, "val", "val")
-    if test and overrides(source, "test_dataloader"):
+    if overrides(source, "test_dataloader"):
         sets |= _held_out(_set_up_apart(source, "test", rewind), "test", "test")
     streams = isinstance(train.dataset, IterableDataset)
     order = None if streams else _order(train, size)
     data = _data(train.dataset, sets, collate=_collate(train), order=order)
+    if overrides(source, "predict_dataloader"):
+        data.predict = lambda: _data(
+            train.dataset, _held_out(_set_up_apart(source, "predict", rewind), "predict", "test")
+        )
     return Loaders(data, size, streams and train.drop_last, train.num_workers)
 
 
@@ -129,10 +133,12 @@ def _data(train: Any, sets: Mapping[str, _Set], **arguments: Any) -> Data:
             name.partition("/")[2]: each.dataset for name, each in sets.items() if name.startswith(split)
         }
         arguments[split] = named.get("", named or None)
-    collates = {each.collate or torch_data.default_collate for each in sets.values()}
-    if len(collates) > 1:
-        raise InputError("The held-out loaders differ in collate_fn. Give them one.")
-    return Data(train, val_collate=next(iter(collates), None), **arguments)
+    return Data(
+        train,
+        val_collate={name: each.collate for name, each in sets.items()},
+        val_batch_sizes={name: each.batch_size for name, each in sets.items()},
+        **arguments,
+    )
 
 
 def _held_out(source: Any, stage: str, split: str) -> dict[str, _Set]:
