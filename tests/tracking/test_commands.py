@@ -30,37 +30,37 @@ def test_sync_reports_a_bad_run_and_a_dead_server_and_syncs_the_rest(trainee, st
         trainee("run_1", settings)
         trainee("run_2", settings)
         good = trainee("run_3").start().train(1, 2).end("lost")
-        assert sync_command(Namespace(path=None, to=None, uri=None)) == 1
+        assert sync_command(Namespace(path=None, to=None, follow=False, uri=None)) == 1
     damaged, unreachable, summary = said
     assert "runs/run_0 is not synced" in damaged and "damaged" in damaged
     assert "cannot be reached" in unreachable
     assert summary == f"1 run is up to date in {store.uri}."
     assert store.of(good.run).info.status == "KILLED"
-    assert sync_command(Namespace(path="runs/run_1", to=None, uri="sqlite:///mlflow.db")) == 0
+    assert sync_command(Namespace(path="runs/run_1", to=None, follow=False, uri="sqlite:///mlflow.db")) == 0
     assert len(store.runs()) == 2
 
 
 def test_a_folder_without_runs_a_bad_uri_and_a_taken_port_are_refused(project):
     with pytest.raises(InputError, match="no runs in nowhere"):
-        sync_command(Namespace(path="nowhere", to=None, uri=None))
+        sync_command(Namespace(path="nowhere", to=None, follow=False, uri=None))
     with pytest.raises(InputError, match="names a folder"):
-        sync_command(Namespace(path=None, to=None, uri="mlruns"))
+        sync_command(Namespace(path=None, to=None, follow=False, uri="mlruns"))
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="leave out --port"):
         server.free_port(taken.getsockname()[1])
 
 
 def test_sync_fills_a_tracker_that_the_run_never_named(trainee, toy, project, said):
     job = trainee().start().train(1, 2).end()
-    assert sync_command(Namespace(path=None, to="toy.Folder", uri=None)) == 0
+    assert sync_command(Namespace(path=None, to="toy.Folder", follow=False, uri=None)) == 0
     assert said == ["1 run is up to date in toy.Folder."]
     assert toy_tracker.curve(project / "toy", job.run) == [(1, 1.0), (2, 2.0)]
     assert not (project / "mlflow.db").exists()
-    assert sync_command(Namespace(path=None, to="toy.Foldr", uri=None)) == 1
+    assert sync_command(Namespace(path=None, to="toy.Foldr", follow=False, uri=None)) == 1
     assert "Did you mean Folder?" in said[-1]
     with pytest.raises(InputError, match="toy is not a tracker"):
-        sync_command(Namespace(path=None, to="toy", uri=None))
+        sync_command(Namespace(path=None, to="toy", follow=False, uri=None))
     with pytest.raises(InputError, match="Leave one out"):
-        sync_command(Namespace(path=None, to="toy.Folder", uri="sqlite:///other.db"))
+        sync_command(Namespace(path=None, to="toy.Folder", follow=False, uri="sqlite:///other.db"))
 
 
 @pytest.mark.parametrize(

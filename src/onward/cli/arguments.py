@@ -107,7 +107,8 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         "-f", "--follow", action="store_true", help="keep printing until the run ends"
     )
     sync = command("sync", "bring MLflow, or another tracker, up to date from run directories", "path?")
-    sync.add_argument("--to", metavar="NAME", help="a tracker's _target_, to fill that and not MLflow")
+    sync.add_argument("--to", metavar="NAME", help="fill tensorboard, wandb or a _target_, and not MLflow")
+    sync.add_argument("-f", "--follow", action="store_true", help="keep syncing while the runs train")
     sync.add_argument("--uri", help="fill this store instead of each run's own")
     command("ui", "sync, then serve the MLflow UI on loopback", "path?").add_argument(
         "--port", type=int, help="default: 5000, or any free one if that is taken"

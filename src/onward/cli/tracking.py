@@ -6,11 +6,13 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from onward.errors import InputError, RunError
 from onward.run import journal, status
 from onward.run.directory import Run, default_root, find_runs
+from onward.search.sweep import Sweep
 from onward.signals import PAUSING
 from onward.tracking import PACKAGER, destinations
 from onward.tracking.mlflow import ui as mlflow_ui
@@ -29,9 +31,42 @@ def sync(arguments: Namespace) -> int:
         uris.check_uri(uri)
         uri = uris.absolute(uri, Path.cwd())
     name = arguments.to or destinations.DEFAULT
-    syncing = Sync(destinations.named(name, uri=uri, packager=PACKAGER, syncing=True))
-    _summarise(syncing.update(_runs_below(arguments.path)))
+    destination = destinations.named(name, uri=uri, packager=PACKAGER, syncing=True)
+    runs = _runs_below(arguments.path)
+    with closing(Sync(destination, following=arguments.follow)) as syncing:
+        _summarise(_follow(syncing, arguments.path) if arguments.follow else syncing.update(runs))
     return int(syncing.failed)
+
+
+def _follow(syncing: Sync, given: str | None) -> dict[str, list[Run]]:
+    """A run or a sweep to its end. Any other folder may get new runs, so that has none."""
+    _exit_on_signals()
+    path = Run(given or default_root()).path
+    has_end = Run(path).exists() or Sweep(path).exists()
+    log.info(f"Following {Run(path)} (Ctrl-C ends it).")
+    has_worked = False
+    while True:
+        runs = find_runs(path, replaced=True)
+        is_last = has_end and all(map(_has_ended, runs))
+        done = syncing.update(filter(_is_there_to_stay, runs))
+        has_worked |= bool(done)
+        if is_last or (syncing.failed and not has_worked):  # as for a missing key, which no wait will mend
+            return done
+        time.sleep(_SYNC_SECONDS)
+
+
+def _has_ended(run: Run) -> bool:
+    try:
+        record = run.read()
+    except (InputError, OSError):  # the sync names it
+        return False
+    return record.status in ("finished", "pruned") or record.failed_for_good()
+
+
+def _exit_on_signals() -> None:
+    for number in PAUSING:
+        if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def _runs_below(path: str | None) -> list[Run]:
@@ -49,9 +84,7 @@ def _summarise(done: dict[str, list[Run]]) -> None:
 
 def ui(arguments: Namespace) -> int:
     """Sync, then serve MLflow's UI on loopback, and keep syncing while it is open."""
-    for number in PAUSING:
-        if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    _exit_on_signals()
     runs = _runs_below(arguments.path)
     mlflow_ui.free_port(arguments.port)  # refused before the wait, if it is taken
     # Each model takes a while, so the first of these logs none.

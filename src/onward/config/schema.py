@@ -242,7 +242,7 @@ class Settings:
     search: SearchSettings = setting({}, "Random trials and pruning, in a sweep.")
     run: RunSettings = setting({}, "The run directory.")
     mlflow: MlflowSettings = setting({}, "Tracking.")
-    mirrors: list[Any] = setting([], "Further trackers beside MLflow, each a `_target_`.")
+    mirrors: list[Any] = setting([], "Trackers beside MLflow: `tensorboard`, `wandb` or a `_target_`.")
     launcher: LauncherSettings = setting({}, "Where the run executes.")
 
     def __post_init__(self) -> None:

@@ -137,12 +137,13 @@ class Follower:
             if self._upload and self._upload_is_last:
                 upload, self._upload = self._upload, None
                 self._reporting(upload.result)
+                self._reporting(self._close)
                 return True
             self._try_started = time.monotonic()
             return despite_disk(partial(self._reporting, self._pass)) or None
         except Exception:  # whatever the tracker does, it has been reported
             self.due = time.monotonic() + (_FINAL_RETRY_SECONDS if finishing else self._all.retry_seconds())
-        if self.ended and self._upload is None:
+        if self._upload is None:  # a sync on another host may be able to reach the tracker
             self.release()
         if finishing:
             self._final_tries += 1
@@ -161,9 +162,18 @@ class Follower:
             return work()
         except Exception as error:
             self._report(error)
-            self._copier = None  # the next pass starts afresh
+            try:
+                self._close()  # the next pass starts afresh
+            except Exception as later:
+                log.info(explain(later, self._config))
             self._all.disconnect()
             raise
+
+    def _close(self) -> None:
+        copier = self._copier
+        self._copier = None
+        if copier:
+            copier.close()
 
     def _pass(self) -> bool:
         """True if there is no more to do."""
@@ -185,6 +195,7 @@ class Follower:
         final = self.ended is not None and (now != "running" or time.monotonic() > self.ended + _LOCK_SECONDS)
         run = copier.update(now)
         if final and run is None and self._upload is None:
+            self._close()
             return True
         if run and not self._upload and (final or time.monotonic() > self._next_upload):
             self._next_upload = time.monotonic() + _UPLOAD_SECONDS

@@ -160,6 +160,10 @@ class Copier:
         self._activity.prepared()
         return run
 
+    def close(self) -> None:
+        if close := getattr(self.tracker, "close", None):
+            close()
+
     def _adopt(self, copy: Copy) -> None:
         self._newest = dict(copy.newest)
         self._translate = copy.translate

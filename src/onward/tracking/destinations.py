@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,26 +26,39 @@ DEFAULT = MlflowDestination.name
 # What this process has already said will keep runs out of a tracker.
 warned_obstacles: set[str] = set()
 
-_DOTTED_NAME = re.compile(r"\w+(\.\w+)+")
+# The title and the class of each built-in tracker. Its name is also its package's and its extra's.
+_BUILT_IN = {
+    "tensorboard": ("TensorBoard", "onward.tracking.tensorboard.TensorBoardTracker"),
+    "wandb": ("W&B", "onward.tracking.wandb.WandbTracker"),
+}
+_NAME = re.compile("|".join([r"\w+(\.\w+)+", *_BUILT_IN]))
 
 
 class TargetDestination:
-    """Builds a user's trackers from a `_target_`, with the arguments that each run's `mirrors` gives it."""
+    """Builds trackers from a `_target_`, with the arguments that each run's `mirrors` gives it."""
 
     cure = "Sync again once it works."
 
     def __init__(self, name: str) -> None:
-        self.name = self.title = name
+        self.name = name
+        self.title, self._target = _BUILT_IN.get(name, (name, name))
         self.deferred: dict[str, tuple[Run, Callable[[], None]]] = {}
 
     def is_live(self, run: Run) -> bool:
         return self.name in _mirrors(run.config())
 
     def describe_obstacle(self, run: Run) -> str | None:
+        if self.name in _BUILT_IN:
+            return self._describe_missing_package()
         module = self.name.partition(".")[0]
         if module in sys.modules or find_spec(module) or PathFinder.find_spec(module, _users_folders(run)):
             return None
         return f"mirrors names {self.name}, but there is no module {module}."
+
+    def _describe_missing_package(self) -> str | None:
+        if (spec := find_spec(self.name)) and spec.origin:  # a project's wandb/ folder has none
+            return None
+        return f"The {self.name} package is not installed. Run `pip install {self.name}`."
 
     def is_own(self, run: Run) -> bool:
         return True
@@ -56,13 +70,18 @@ class TargetDestination:
         return bookkeeping.Lock(run.path / f".{self.name}" / "lock")
 
     def connect(self, address: str, activity: Activity) -> Callable[[Run], Tracker]:
+        if self.name in _BUILT_IN:
+            if missing := self._describe_missing_package():
+                raise InputError(missing)
+            if check := getattr(import_module(f"{__package__}.{self.name}"), "check_access", None):
+                check()
         return self._build
 
     def _build(self, run: Run) -> Tracker:
         # Last, so that no file of the user's is imported in place of a library.
         sys.path += [each for each in _users_folders(run) if each not in sys.path]
         config = run.config()
-        node = _mirrors(config).get(self.name, {"_target_": self.name})
+        node = {**_mirrors(config).get(self.name, {}), "_target_": self._target}
         # Resolved alone: a variable that another tracker needs may not be set in this shell.
         node = resolvers.resolve({**config, "mirrors": node}, "mirrors")
         tracker: Tracker = targets.instantiate(node, "mirrors", {})
@@ -82,8 +101,9 @@ def named(
     """`name` as `onward sync --to` takes it. The other arguments are MLflow's."""
     if name == DEFAULT:
         return MlflowDestination(uri, packager, syncing=syncing)
-    if not _DOTTED_NAME.fullmatch(name):
-        raise InputError(f"{name} is not a tracker. Name {DEFAULT}, or a class of your own as module.Name.")
+    if not _NAME.fullmatch(name):
+        known = ", ".join([DEFAULT, *_BUILT_IN])
+        raise InputError(f"{name} is not a tracker. Name {known}, or a class of your own as module.Name.")
     if uri is not None:
         raise InputError(f"--uri names an MLflow store, so it cannot go with --to {name}. Leave one out.")
     return TargetDestination(name)
@@ -99,9 +119,9 @@ def _mirrors(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     for entry in fields.check("mirrors", config.get("mirrors"), list[Any]):
         node = entry if isinstance(entry, Mapping) else {"_target_": entry}
         name = str(node.get("_target_"))
-        if not _DOTTED_NAME.fullmatch(name):
+        if not _NAME.fullmatch(name):
             raise InputError(
-                f"mirrors cannot hold {entry}. Write module.Name, or {{_target_: module.Name, ...}}."
+                f"mirrors cannot hold {entry}. Write module.Name, {', '.join(_BUILT_IN)}, or {{_target_: NAME, ...}}."
             )
         if name.startswith("__main__."):
             raise InputError(

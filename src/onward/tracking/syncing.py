@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,11 @@ _LOCK_WAIT_SECONDS = 60
 class Sync:
     """Fills one destination. Owns the record of what is synced and reported."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, *, following: bool = False) -> None:
+        """If `following`, a run that trains keeps its tracker and its lock from one update to the next."""
         self._destination = destination
+        self._following = following
+        self._open: dict[Run, tuple[Copier, ExitStack]] = {}
         self._synced: dict[Path, object] = {}
         # What builds the trackers of each address. None if that cannot be opened.
         self._connections: dict[str, Callable[[Run], Tracker] | None] = {}
@@ -64,27 +68,42 @@ class Sync:
         stamp = _stamp(run, queue)
         if self._synced.get(run.path) == stamp:
             return True
-        if (build := self._connect(address, config)) is None:
-            return False
+        copier, closing = self._open.pop(run, (None, ExitStack()))
+        with closing:
+            if copier is None:
+                if (build := self._connect(address, config)) is None:
+                    return False
+                if not self._lock(run, address, queue, closing):
+                    return True
+                copier = Copier(run, build(run), Activity())
+                closing.callback(copier.close)
+            if tracked := copier.update(status.read(run, queue=queue)):
+                copier.tracker.upload(tracked)
+                if self._following and tracked.status == "running":
+                    self._open[run] = copier, closing.pop_all()
+        if tracked and self._destination.is_own(run):
+            with bookkeeping.if_writable():
+                failure_file(run, self._destination.name).unlink(missing_ok=True)
+        self._synced[run.path] = stamp
+        return tracked is not None
+
+    def _lock(self, run: Run, address: str, queue: status.Queue, closing: ExitStack) -> bool:
+        """False if the run's own mirror is at work."""
         lock = self._destination.lock(run, address)
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while not lock.acquire():
-            if status.read(run, queue=queue) == "running":  # its own mirror is at work
-                return True
+            if status.read(run, queue=queue) == "running":
+                return False
             if time.monotonic() > deadline:
                 raise RunError("Another process is still mirroring it. Try again later.")
             time.sleep(0.1)
-        try:
-            copier = Copier(run, build(run), Activity())
-            if tracked := copier.update(status.read(run, queue=queue)):
-                copier.tracker.upload(tracked)
-                if self._destination.is_own(run):
-                    with bookkeeping.if_writable():
-                        failure_file(run, self._destination.name).unlink(missing_ok=True)
-        finally:
-            lock.release()
-        self._synced[run.path] = stamp
-        return tracked is not None
+        closing.callback(lock.release)
+        return True
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            while self._open:
+                closing.enter_context(self._open.popitem()[1][1])
 
     def _connect(self, address: str, config: dict[str, Any]) -> Callable[[Run], Tracker] | None:
         """An address that cannot be opened is tried once, however many runs it has."""

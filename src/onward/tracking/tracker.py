@@ -1,11 +1,13 @@
 """What a tracker does, and what it is told of a run."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote
 
 from onward.config import secrets, trees
 from onward.run.directory import Run
@@ -20,6 +22,14 @@ class Point(NamedTuple):
     step: int
     time: float  # in seconds since 1970
     value: float
+
+
+class Media(NamedTuple):
+    """A text or an image that was logged."""
+
+    name: str
+    step: int
+    path: Path  # a .txt or a .png
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,19 @@ class TrackedRun:
                     flat[key] = old
         return dict(secrets.blank_tree(flat))
 
+    def media(self) -> list[Media]:
+        """In order of step, less those that a resume with other settings has undone."""
+        record = self.directory.read()
+        redoing = [each for each in record.attempts if each.start_step in record.rewrites]
+        found = []
+        for path in files_below(self.directory.media):
+            relative = path.relative_to(self.directory.media).as_posix()
+            if match := re.fullmatch(r"(.+)/step_(\d+)\.(png|txt)", relative):
+                step = int(match[2])
+                if all(step <= each.start_step or path.stat().st_mtime >= each.started for each in redoing):
+                    found.append(Media(unquote(match[1]), step, path))
+        return sorted(found, key=lambda each: each.step)
+
     def untried_changes(self) -> list[trees.Diff]:
         """Those that no attempt has used yet. They may turn out to belong to a copy that is yet to be made."""
         attempts = len(self.record.attempts)
@@ -95,7 +118,10 @@ class TrackedRun:
 
 
 class Tracker(Protocol):
-    """Keeps a copy of one run. After any error or kill, a new object carries on from what `open` finds."""
+    """Keeps a copy of one run. After any error or kill, a new object carries on from what `open` finds.
+
+    If it has a `close()`, that comes last, also after an error.
+    """
 
     def open(self, run: TrackedRun) -> Copy | None:
         """Find the run's copy, or make an empty one. None leaves the run out."""
@@ -116,3 +142,13 @@ class Tracker(Protocol):
 def conceal(text: str, config: Mapping[str, Any]) -> str:
     """`text` as it may leave the run. A URI's user goes too, since that may be a token."""
     return re.sub(r"(?<=://)[^/\s]+@", "***@", secrets.redact(text, config))
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    def on_error(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+            raise error  # `os.walk` would take a folder that failed to be read for an empty one
+
+    for parent, subfolders, leaves in os.walk(folder, onerror=on_error):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(leaves) if not name.startswith("."))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import re
 import tempfile
 import time
@@ -28,7 +27,7 @@ from onward.tracking import bookkeeping
 from onward.tracking.bookkeeping import digest
 from onward.tracking.mlflow import names, uris
 from onward.tracking.mlflow.store import Store
-from onward.tracking.tracker import TrackedRun
+from onward.tracking.tracker import TrackedRun, files_below
 
 log = logging.getLogger(__name__)
 
@@ -140,11 +139,11 @@ class Artifacts:
         return True
 
     def _config_media_and_logs(self, run: TrackedRun) -> Iterator[tuple[str, Source]]:
-        paths = [self._run.events, *_walk(self._run.media)]
+        paths = [self._run.events, *files_below(self._run.media)]
         if "config.yaml" not in self._uploaded or not replace(run, record=self._run.read()).untried_changes():
             paths.insert(0, self._run.path / "config.yaml")
         if run.status != "running" or self._log_is_due():
-            paths += [path for path in _walk(self._run.logs) if path.match("logs/rank_*.log")]
+            paths += [path for path in files_below(self._run.logs) if path.match("logs/rank_*.log")]
         for path in paths:
             with suppress(FileNotFoundError):  # media of steps that a resume has just cut off
                 stat = path.stat()
@@ -309,13 +308,3 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, PermissionError | NotImplementedError) or any(
         words in str(error).lower() for words in ("not implemented", "denied", "forbidden")
     )
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    def on_error(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-            raise error  # `os.walk` would take a folder that failed to be read for an empty one
-
-    for parent, subfolders, leaves in os.walk(folder, onerror=on_error):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(leaves) if not name.startswith("."))
