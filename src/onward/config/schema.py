@@ -196,13 +196,20 @@ class MlflowSettings:
 class Settings:
     """Everything in a config but the objects that it builds."""
 
-    lr: float = setting(1e-3, "Peak learning rate.", least=0)
+    lr: float = setting(
+        1e-3, "Peak learning rate. Null: a Lightning module's own.", least=0, if_null=lambda given: 1e-3
+    )
     seed: int = setting(0, "Seeds the starting weights, the order of the samples and training.", least=0)
     data_seed: int | None = setting(
         None, "Seeds the building of the data, and so a split. Null: that of `init.path`, or else 0.", least=0
     )
     duration: Span = setting(1000, "The run ends here, or when every component has stopped.", positive=True)
-    batch_size: int = setting(32, "Samples per update, over all ranks.", positive=True)
+    batch_size: int = setting(
+        32,
+        "Samples per update, over all ranks. Null: a Lightning loader's on each.",
+        positive=True,
+        if_null=lambda given: 32,
+    )
     micro_batch_size: int | Literal["auto"] | None = setting(
         None,
         "Samples per forward pass. Null: the batch split evenly over the ranks. `auto`: halved until it fits.",

@@ -106,9 +106,17 @@ def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """`config` with the default of each setting that it lacks, and of each section that it leaves empty."""
     defaults = fields.defaults(Settings)
     sections = [key for key, value in defaults.items() if isinstance(value, dict) or key == "optimizer"]
-    return merge(
+    full = merge(
         defaults, {key: value for key, value in config.items() if value is not None or key not in sections}
     )
+    scoring, saving = full["eval"], full["checkpoint"]
+    if isinstance(scoring, dict) and isinstance(saving, dict):
+        # With no metric named, a preset may leave the result to be the last weights.
+        if saving["keep_best"] is None:
+            full["checkpoint"] = {**saving, "keep_best": int(scoring["metric"] is not None)}
+        if scoring["metric"] is None:
+            full["eval"] = {**scoring, "metric": defaults["eval"]["metric"]}
+    return full
 
 
 def escape(node: Any) -> Any:

@@ -45,6 +45,17 @@ class Batch(NamedTuple):
         return self.origin if isinstance(self.origin, str) else f"samples {abridge(self.origin, 64)}"
 
 
+class Place(NamedTuple):
+    """`trainer.place`: where the micro-batch lies that the task has, or had last."""
+
+    split: str  # `train`, or a held-out set, such as `val` or `test/hard`
+    number: int  # among this rank's micro-batches of the epoch or the set, from 0
+    size: int  # 0 if it counts for nothing, and only keeps this rank in step
+    start: int  # of its samples among the batch's
+    samples: int  # of the batch, over all ranks
+    last: bool  # the batch is, of its epoch or set
+
+
 class StepResult(NamedTuple):
     """The forward and backward passes over a batch, as all ranks see them."""
 
@@ -99,6 +110,13 @@ class Batching:
         if self.batch_size % (self.micro_batch_size * self.data_size):
             cure = f"Make batch_size a multiple of micro_batch_size times the {self.data_size} ranks"
         return f"they have {abridge(sizes)} samples here. {cure}, or pad the tensors to one size."
+
+    def place(self, split: str, done: int, batch: Batch, index: int) -> Place:
+        """Of the micro-batch at `index`, after `done` batches."""
+        micro = batch.micros[index]
+        number = done * math.ceil(self.batch_size / (self.micro_batch_size * self.data_size)) + index
+        start = (index * self.data_size + self.data_rank) * self.micro_batch_size
+        return Place(split, number, micro.size * micro.real, start, batch.samples, batch.last)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -51,7 +51,9 @@ def build_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -
         check_only.reset(token)
     if data.train is NOT_PREPARED:
         return DataFacts(data.info, None, True)
-    counted = data.order is None and not dataset.is_stream(data.train)
+    counted = (
+        data.order is None and not dataset.is_stream(data.train) and config.get("batch_size") is not None
+    )
     return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))
 
 

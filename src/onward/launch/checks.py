@@ -61,7 +61,8 @@ class Checker:
         from onward.optim import optimizers, schedule
         from onward.train import from_config
 
-        for key in ("model", "data", "task"):
+        from_model = not config.get("data") and from_config.data_adapter(config)
+        for key in ("model", "task") if from_model else ("model", "data", "task"):
             if self._is_new(key, config.get(key)):
                 from_config.target_of(config, key)
                 from_config.check_node(config[key], key, complete=False)
@@ -120,4 +121,4 @@ class Checker:
 
 
 def _data_key(config: Mapping[str, Any]) -> str:
-    return repr([config["data"], config["init"], config.get("data_seed")])
+    return repr([config.get("data") or config.get("model"), config["init"], config.get("data_seed")])

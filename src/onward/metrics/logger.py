@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from onward.backend.device import Device
@@ -38,7 +38,10 @@ class MetricLogger:
         recoveries: Callable[[], dict[str, float]],
         *,
         every: Span | None,
+        taken: Callable[[], Collection[str]],
     ) -> None:
+        """`taken` gives the names of the curves that the task keeps itself."""
+        self._taken = taken
         self._every = every
         self._recoveries = recoveries
         self._progress = progress
@@ -112,6 +115,8 @@ class MetricLogger:
         if self._has_tokens or "speed/mfu" in metrics:
             for name in self._recorder.current().keys() & _GIVING_WAY:
                 metrics.pop(name, None)
+        for name in self._taken():
+            metrics.pop(name, None)
         self._recorder.add(metrics)
 
     def _may_detail(self) -> bool:

@@ -165,7 +165,7 @@ class IntervalObjects:
                 part: {
                     key: value
                     for key, value in each.items()
-                    if not _same(value, fresh.get(part, {}).get(key))
+                    if not is_same(value, fresh.get(part, {}).get(key))
                 }
                 for part, each in now.items()
             }
@@ -185,7 +185,7 @@ def _attributes(metric: Any) -> Attributes:
         name: {
             key: copy.deepcopy(value)
             for key, value in getattr(part, "__dict__", {}).items()
-            if key not in _OF_EVERY_MODULE and _is_plain(value)
+            if key not in _OF_EVERY_MODULE and is_plain(value)
         }
         for name, part in _parts(metric).items()
     }
@@ -197,22 +197,22 @@ def _set_attributes(metric: Any, attributes: Attributes) -> None:
             vars(part)[key] = copy.deepcopy(value)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, dict):
-        return _is_plain(list(value.items()))
+        return is_plain(list(value.items()))
     if type(value) in _SEQUENCES:
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
     return is_array or value is None or type(value) in (bool, int, float, str)
 
 
-def _same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if isinstance(one, dict):
-        return _same(list(one.items()), list(other.items()))
+        return is_same(list(one.items()), list(other.items()))
     if type(one) in _SEQUENCES:
-        return len(one) == len(other) and all(map(_same, one, other))
+        return len(one) == len(other) and all(map(is_same, one, other))
     if isinstance(one, torch.Tensor | np.ndarray):
         return one.shape == other.shape and one.dtype == other.dtype and bool((one == other).all())
     return bool(one == other)

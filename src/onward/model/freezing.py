@@ -19,12 +19,16 @@ _IN_TRAINING = ("untried", "trained")
 class Freezing:
     """Owns `requires_grad` and the modules' modes, wherever they differ from how the model was built."""
 
-    def __init__(self, model: nn.Module, components: Mapping[str, Mapping[str, nn.Parameter]]) -> None:
+    def __init__(
+        self, model: nn.Module, components: Mapping[str, Mapping[str, nn.Parameter]], *, keeps_modes: bool
+    ) -> None:
+        """`keeps_modes`: the user's code alone sets them."""
+        self._keeps_modes = keeps_modes
         self._model = model
         self._components = components
         self._named = {name: each for named in components.values() for name, each in named.items()}
         self._modules = structure.modules(model)
-        self.modes = PartModes(model)
+        self.modes = PartModes(nn.Module() if keeps_modes else model)
         # For each component that is outside its window, the parameters to unfreeze when it opens.
         self.held: dict[str, list[nn.Parameter]] = {}
         self.trainable_components = self._find_trainable()
@@ -66,7 +70,7 @@ class Freezing:
             self.trainable_components = self._find_trainable()
             self._release_norms()
             self.modes.follow_freezing()
-            self._norms = _frozen_norms(self._model, False)
+            self._norms = [] if self._keeps_modes else _frozen_norms(self._model, False)
             if names := [name for name, module in self._modules.items() if module in self._norms]:
                 log.info(f"These norms are frozen, and use their stored statistics: {abridge(names, 3)}.")
         for norm in self._norms:

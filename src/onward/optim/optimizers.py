@@ -191,6 +191,8 @@ def _call(choice: Choice, first: object, arguments: Mapping[str, Any]) -> Optimi
                 f"{key} cannot train a sparse parameter. Give its component optimizer=sgd."
             ) from None
         raise
+    except InputError:
+        raise
     except (ValueError, TypeError) as error:
         cure = "Let it take lr" if "argument 'lr'" in str(error) else f"Correct the values under {key}"
         raise InputError(f"{key} refuses its settings: {error}. {cure}.") from None

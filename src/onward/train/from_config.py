@@ -92,11 +92,23 @@ def _refuse_text_for_numbers(node: Mapping[str, Any], key: str) -> None:
             )
 
 
+def data_adapter(config: Mapping[str, Any]) -> Callable[[Any], Data] | None:
+    """A task's `data_of`, which takes what `data` builds, or else the model."""
+    return getattr(target_of(config, "task"), "data_of", None) if "task" in config else None
+
+
 def build_data(config: Mapping[str, Any], origin: Origin) -> Data:
+    adapter = data_adapter(config)
+    if adapter and not config.get("data"):
+        model = build_model(config, config["seed"], {})
+        seeds.apply(seeds.derive(origin.seed, "build", "data"))
+        return adapter(model)
     takes = targets.parameters(target_of(config, "data"))
     offered = {"tokenizer_json": origin.tokenizer, "class_names": origin.class_names}
     supplied = {name: value for name, value in offered.items() if value is not None and name in takes}
     data = _make(config["data"], "data", origin.seed, **supplied)
+    if adapter and not isinstance(data, Data):
+        return adapter(data)
     if not isinstance(data, Data):
         Data(data)  # has better advice for a DataLoader
         raise InputError(
@@ -245,9 +257,10 @@ def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
 def trainer_for(data: Data, config: Mapping[str, Any], new_token_ids: list[int] | None) -> Trainer:
     given = settings_in(config)
     settings = fields.fill(Settings, given)
-    model = build_model(
-        config, settings.seed, {"new_token_ids": new_token_ids, **data.info}, meta=settings.memory.meta_init
-    )
+    model = getattr(data, "source", None)  # one that has its own loaders is built already
+    if not isinstance(model, torch.nn.Module):
+        info = {"new_token_ids": new_token_ids, **data.info}
+        model = build_model(config, settings.seed, info, meta=settings.memory.meta_init)
     task = build_task(config, settings.seed)
     hooks = build_hooks(config, settings.seed)
     check_metric(settings.eval.metric, task, hooks)

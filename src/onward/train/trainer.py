@@ -14,14 +14,15 @@ from onward import signals, terminal
 from onward.backend import seeds
 from onward.backend.device import Device
 from onward.checkpoint import init_weights, result
-from onward.checkpoint.reader import tokenizer_of
-from onward.config import fields
+from onward.checkpoint.reader import CheckpointReader, tokenizer_of
+from onward.config import fields, options, targets, trees, yaml_files
 from onward.config.schema import Settings
-from onward.config.spans import parse_span
+from onward.config.spans import Span, parse_span
+from onward.data.batch import Place
 from onward.data.dataset import Data
 from onward.errors import InputError
 from onward.metrics import console
-from onward.metrics.progress import State
+from onward.metrics.progress import Progress, State
 from onward.parallel import ranks
 from onward.parallel.strategy import Task
 from onward.run import logs, placement, predictions, upgrade
@@ -35,20 +36,36 @@ from onward.train.wiring import Engine
 
 log = logging.getLogger(__name__)
 
+# The experiment for a model that brings its own training code, by the name of its base class.
+_PRESETS = {"LightningModule": "lightning"}
+
 
 class Trainer:
-    """Trains `model` on `data` with `task(model, batch)`. `settings` are the config's, nested ones as dicts."""
+    """Trains `model` on `data` with `task(model, batch)`. `settings` are the config's, nested ones as dicts.
+
+    A `LightningModule` needs no task, and its `data` is a `LightningDataModule`, or None if it has the loaders.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        data: Data,
-        task: Task,
+        data: Any = None,
+        task: Task | None = None,
         hooks: Iterable[Any] | Mapping[str, Any] = (),
         **settings: Any,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+        if task is None:
+            task, settings = _preset_for(model, settings)
+        if hasattr(task, "data_of") and not isinstance(data, Data):
+            checked = fields.fill(Settings, settings)
+            ranks.join(ranks.patience(checked.watchdog, script=True))
+            with seeds.preserved(torch.device("cpu")):
+                seeds.apply(seeds.derive(0, "build", "data"))  # or a resume would split the data anew
+                data = task.data_of(model if data is None else data)
+        if data is None:
+            raise InputError("The trainer has no data. Give it onward.Data(train, val).")
         if not isinstance(data, Data):
             Data(data)  # has better advice for a DataLoader
             raise InputError(f"The data is a {type(data).__name__}. Wrap it: onward.Data(train, val).")
@@ -57,7 +74,7 @@ class Trainer:
                 f"The task {task!r} cannot be called as task(model, batch). Give a function or an instance."
             )
         self.model = model
-        self.data = data
+        self.data: Data = data
         self.task = task
         self.hooks = name_hooks(hooks or ())
         if isinstance(given := settings.get("eval") or {}, Mapping) and "mode" not in given:  # a script's
@@ -70,6 +87,12 @@ class Trainer:
         self._engine: Engine | None = None
         self._run: Run | None = None
         self._fitting = False
+        self._progress: Progress | None = None
+        if hasattr(task, "adapt"):
+            with seeds.preserved(torch.device("cpu")):
+                seeds.apply(seeds.derive(self.settings.seed, "build", "adapt"))
+                task.adapt(self)
+            _let_task_decide(self, settings)
 
     def fit(self) -> State:
         """Train to the end, resuming `run.dir` if it holds a run. Signal N saves and raises SystemExit(128 + N)."""
@@ -176,6 +199,17 @@ class Trainer:
         return engine.device.put((real or batch.micros)[-1].data)
 
     @property
+    def place(self) -> Place:
+        """Where the task's micro-batch lies: its `split`, its `number` on this rank, its `size`."""
+        if (locate := engine_of(self).runner.locate) is None:
+            raise InputError("The task has had no batch yet. Ask for trainer.place in it, or after it.")
+        return locate()
+
+    def count_updates(self, span: Span | str | float) -> int | None:
+        """The updates from the run's start to `span`, or None if they cannot be counted in advance."""
+        return (self._progress or engine_of(self).progress).exact_updates(parse_span(span))
+
+    @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """Every component's, in the order of the components."""
         return list(engine_of(self).components.optimizers)
@@ -249,6 +283,26 @@ class Hook:
         """When the run has finished and its last checkpoint is complete."""
 
 
+def _preset_for(model: nn.Module, settings: Mapping[str, Any]) -> tuple[Task, dict[str, Any]]:
+    """The task that the model needs, and a script's `settings` over those of its experiment."""
+    names = [_PRESETS[kind.__name__] for kind in type(model).__mro__ if kind.__name__ in _PRESETS]
+    if not names:
+        raise InputError(
+            "The trainer has no task. Give it a function task(model, batch) that returns the loss."
+        )
+    preset = yaml_files.load(options.PACKAGED / "experiment" / f"{names[0]}.yaml")
+    groups = {key.rpartition("/")[2]: name for each in preset.pop("defaults") for key, name in each.items()}
+    task = targets.locate(options.expand("task", groups["task"], None, "task")["_target_"], "task")()
+    preset |= {group: groups[group] for group in ("optimizer", "scheduler")}
+    return task, trees.with_defaults(trees.merge(preset, settings))
+
+
+def _let_task_decide(trainer: Trainer, given: Mapping[str, Any]) -> None:
+    task: Any = trainer.task
+    trainer.settings = fields.fill(Settings, given)
+    trainer.settings = fields.fill(Settings, {**given, **task.decide(trainer, given)})
+
+
 def engine_of(trainer: Trainer) -> Engine:
     if trainer._engine is None:
         raise InputError("The trainer is not running. Call this from a hook, once fit() has begun.")
@@ -268,6 +322,11 @@ def _build(
     trainer.world_size = ranks.join().size
     trainer._run = run
     _keep_split(trainer, checkpoint)
+    if checkpoint and hasattr(trainer.task, "decide") and trainer._given.get("batch_size") is None:
+        with CheckpointReader(checkpoint) as reader:  # other ranks must not make it another run
+            saved = reader.get("batching", "batch_size")
+        resized = any(key.endswith("batch_size") or key == "data._target_" for key in changes)
+        _let_task_decide(trainer, {**trainer._given, "batch_size": None if resized else saved})
     trainer._engine = Engine(trainer, Hook, checkpoint, changes, cleanup, device)
     return trainer._engine
 

@@ -60,6 +60,7 @@ class Job(Protocol):
     task: Any
     settings: Settings
     state: State
+    _progress: Progress | None
 
 
 class Engine:
@@ -93,6 +94,7 @@ class Engine:
         self.loader = open_loader(train, batching, mesh.ranks, arrange=job.data.order)
         cleanup.callback(self.loader.close)
         self.progress = Progress(job.state, settings.duration, settings.batch_size, self.loader.epoch_length)
+        job._progress = self.progress  # an optimizer's factory may ask for it
         self.objections = batching.objections
         self.objections.strict = checkpoint is None or checkpoint.has_only_weights  # until it is restored
         self.objections.changed = self.changed
@@ -102,7 +104,7 @@ class Engine:
 
         self.runner = TaskRunner(job.model, job.task, self.strategy, settings, device, mesh, batching)
         parts = partition(job.model, settings)
-        self.freezing = Freezing(job.model, parts)
+        self.freezing = Freezing(job.model, parts, keeps_modes=getattr(job.task, "keeps_modes", False))
         cleanup.callback(self.freezing.close)
         self.components = Components(job.model, parts, self.freezing, settings, self.progress)
         self.scale = LossScale(device.precision == "fp16")
@@ -143,6 +145,7 @@ class Engine:
             self.flops,
             self.spikes.counts,
             every=settings.log.every,
+            taken=lambda: getattr(job.task, "logged_names", ()),
         )
         self.best = BestScores(settings.eval, settings.checkpoint.keep_best)
         self.loop_state = LoopState(["eval"] if settings.eval.at_start and validation else [])

@@ -205,7 +205,7 @@ class Backward:
         self._feeds = []
         skipped = False
         self.freezing.before_task()
-        for index, micro in enumerate(batch.micros):
+        for index, micro in enumerate(runner.micros("train", counters.epoch_step, batch)):
             before = [] if micro.real else runner.snapshot()
             last = index == len(batch.micros) - 1
             if runner.takes_turns:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from onward import signals
+from onward.backend import seeds
 from onward.backend.stateful import is_stateful
 from onward.data.batch import Batch, Batching, MicroBatch
 from onward.data.dataset import Split, is_stream
@@ -87,14 +88,29 @@ class EvalStep:
         metrics = None
         try:
             metrics = self._over_all_splits(on_batch)
+            metrics = metrics and self._tell_task("after_scoring", metrics)
         finally:
             if metrics is None and is_stateful(task):
                 task.load_state_dict(task_state)
         return metrics
 
+    def _tell_task(self, event: str, argument: Any) -> Any:
+        """In eval mode, but with the weights as they train, and what it changes in the model stays."""
+        if (method := getattr(self.runner.task, event, None)) is None:
+            return argument
+        modes = self.runner.modes()
+        self.runner.device.seed(seeds.derive(self.batching.seed, event))
+        try:
+            self.runner.model.eval()
+            with torch.no_grad():
+                return method(argument)
+        finally:
+            structure.set_modes(modes)
+
     def _over_all_splits(self, on_batch: OnBatch) -> dict[str, float] | None:
         metrics: dict[str, float] = {}
         loss: Sums = {}
+        self._tell_task("before_scoring", [split.name for split in self.splits])
         with self.eval_mode():
             for split in self.splits:
                 with closing(MetricObjects(self.runner.device.torch, self.runner.ranks)) as objects:
@@ -107,10 +123,13 @@ class EvalStep:
     def _sum_over(self, split: Split, objects: MetricObjects, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}
         components: dict[str, None] = {}  # that the task has yielded, in order
+        batching = batching_of(split, self.batching)
         total = min(filter(None, (count_batches(split, self.batching), self.max_batches)), default=None)
         with closing(batches_of(split, self.batching, self.runner.ranks)) as batches:
             for done, batch in enumerate(islice(batches, self.max_batches), 1):
-                for micro, component, output in self._outputs(batch):
+                for micro, component, output in self._outputs(
+                    self.runner.micros(split.name, done - 1, batch, batching)
+                ):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
                     if component is not None:
                         components[component] = None
@@ -133,9 +152,9 @@ class EvalStep:
             sums["loss"] = total_loss(sums, list(components))
         return sums
 
-    def _outputs(self, batch: Batch) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
+    def _outputs(self, micros: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
         """For each micro-batch what the task returns, or each component and loss that it yields."""
-        for micro in batch.micros:
+        for micro in micros:
             if not self.runner.takes_turns:
                 yield micro, None, self.runner.call(micro)[0]
                 continue
@@ -161,12 +180,21 @@ def look_for_repeats(splits: list[Split], batching: Batching, ranks: Ranks) -> N
                 deque(islice(batches, enough), maxlen=0)
 
 
+def batching_of(split: Split, batching: Batching) -> Batching:
+    if split.micro_batch_size is not None:
+        batching = copy.copy(batching)
+        batching.micro_batch_size = split.micro_batch_size
+        batching.batch_size = split.micro_batch_size * batching.data_size
+    return batching
+
+
 def count_batches(split: Split, batching: Batching) -> int | None:
-    return None if is_stream(split.dataset) else math.ceil(len(split.dataset) / batching.batch_size)
+    size = batching_of(split, batching).batch_size
+    return None if is_stream(split.dataset) else math.ceil(len(split.dataset) / size)
 
 
 def batches_of(split: Split, batching: Batching, ranks: Ranks) -> Generator[Batch, None, None]:
-    loader = open_loader(split, batching, ranks, shuffle=False)
+    loader = open_loader(split, batching_of(split, batching), ranks, shuffle=False)
     offset = 0
     try:
         while True:

@@ -2,7 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from onward.backend import seeds
 from onward.backend.device import Device
 from onward.config.schema import Settings
-from onward.data.batch import Batching, MicroBatch
+from onward.data.batch import Batch, Batching, MicroBatch, Place
 from onward.data.collectives import checked_exchanges
 from onward.errors import InputError
 from onward.loss import Sums, TaskOutput
@@ -53,6 +54,7 @@ class TaskRunner:
         self.model_buffers = Buffers(model)
         self.task_buffers = Buffers(task)
         self.transfer_seconds = 0.0
+        self.locate: Callable[[], Place] | None = None  # worked out only for a task that asks
         self._batching = batching
         self._in_fixed_shape = getattr(task, "in_fixed_shape", None) if settings.compile else None
 
@@ -61,6 +63,14 @@ class TaskRunner:
         data = self.device.put(micro.data)
         self.transfer_seconds += time.perf_counter() - start
         return data
+
+    def micros(
+        self, split: str, done: int, batch: Batch, batching: Batching | None = None
+    ) -> Iterator[MicroBatch]:
+        """The batch's, each with its place noted. `done` batches came before."""
+        for index, micro in enumerate(batch.micros):
+            self.locate = partial((batching or self._batching).place, split, done, batch, index)
+            yield micro
 
     def call(
         self, micro: MicroBatch, turns: "Turns | None" = None, *, last: bool = True
