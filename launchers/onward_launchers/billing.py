@@ -24,12 +24,17 @@ def allocation(directory: Path) -> Iterator[None]:
     cpus = sum(int(each) * int(count or 1) for each, count in nodes)
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) * int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     job = str(status.own_slurm_job())
-    start = int(os.environ.get(_SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _past(job, "StartTime"))
-    holding = meter.Holding(meter.place(), list(map(str, range(gpus))), cpus, cpus, start)
+    start = os.environ.get(_SINCE) or os.environ.get("SLURM_JOB_START_TIME") or _ask(job, "StartTime")[1]
+    holding = meter.Holding(meter.place(), list(map(str, range(gpus))), cpus, cpus, int(start))
+    stopped_at = None
 
     def clock() -> int:
         """SLURM's stops at a requeue, a preemption or a cancel, though the job goes on until it has saved."""
-        return _past(job, "EndTime") if signals.pending() else int(time.time())
+        nonlocal stopped_at
+        if signals.pending() and stopped_at is None:
+            has_stopped, end = _ask(job, "EndTime")  # a requeued job has none, so the first answer is kept
+            stopped_at = end if has_stopped else None
+        return stopped_at or int(time.time())
 
     with meter.Meter(directory, holding, clock).running():
         yield
@@ -41,8 +46,10 @@ def carried_on() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name == _SINCE}
 
 
-def _past(job: str, field: str) -> int:
-    """One of the job's times. The present, if that is still to come or the controller does not say."""
-    answer = scontrol.ask("scontrol", "show", "job", job, patience=0, timeout=_ANSWER_SECONDS)
-    found = re.search(rf"\b{field}=(\d[\d:T-]+)", answer.stdout)
-    return int(min(time.time(), datetime.fromisoformat(found[1]).timestamp()) if found else time.time())
+def _ask(job: str, field: str) -> tuple[bool, int]:
+    """Whether SLURM is ending the job, and one of its times: the present, if that is to come or unknown."""
+    now = time.time()
+    answer = scontrol.ask("scontrol", "show", "job", job, patience=0, timeout=_ANSWER_SECONDS).stdout
+    found = re.search(rf"\b{field}=(\d[\d:T-]+)", answer)
+    moment = min(now, datetime.fromisoformat(found[1]).timestamp()) if found else now
+    return "JobState=COMPLETING" in answer, int(moment)

@@ -109,13 +109,14 @@ def test_a_packed_sweeps_runs_add_up_to_its_job_through_a_requeue(gated, slurm, 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.timeout(600)
-def test_a_cancelled_job_does_not_pay_for_the_wait_until_it_is_killed(gated, slurm, charged):
+@pytest.mark.parametrize(("order", "starts"), [("scancel", 1), ("scontrol requeue", 2)])
+def test_an_ended_job_does_not_pay_for_the_wait_until_it_is_killed(gated, slurm, charged, order, starts):
     stuck = ("hooks.gate.steps=[3]", "hooks.gate.linger=200")
     gated.onward(*TRAIN, "launcher=slurm", "launcher.gpus=1", "device=cpu", "run.dir=run", *stuck)
     gated.at_gate(3)
-    slurm.call("scancel", gated.run("run").read().ticket.slurm_job)
+    slurm.call(*order.split(), gated.run("run").read().ticket.slurm_job)
     drained(gated, slurm)
-    assert billed(gated, "run")[0] == charged(gpus=1, starts=1)
+    assert billed(gated, "run")[0] == charged(gpus=1, starts=starts)
 
 
 @pytest.mark.slow
