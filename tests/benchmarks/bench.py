@@ -213,6 +213,7 @@ SECTIONS = [
     sweeping.packed,
     sweeping.packed_hydra,
     searching.search,
+    sweeping.search_hydra,
     searching.rung,
     staging.hand_over,
     healing.false_alarms,
@@ -228,6 +229,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--megabytes", type=int, default=100, help="of text, for the corpus sections")
     parser.add_argument("--search-updates", type=int, default=1000, help="in each run of the search section")
+    parser.add_argument("--search-trials", type=int, default=27, help="in that section")
     parser.add_argument("--search-seeds", type=int, default=3, help="how often that section is repeated")
     parser.add_argument("--runs", type=int, default=24, help="in a sweep of short runs, more than two")
     chosen = parser.parse_args()

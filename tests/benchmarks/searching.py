@@ -17,7 +17,7 @@ from onward.search.sweep import Sweep
 
 def _swept(folder, name, *words):
     """The sweep, its wall-clock seconds and its CPU seconds."""
-    drawn = ["lr=tag(log,interval(1e-4,1e-1))", "search.trials=27"]
+    drawn = ["lr=tag(log,interval(1e-4,1e-1))"]
     command = [*ONWARD, "train", "-m", *drawn, *words, f"run.name={name}"]
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     start = time.perf_counter()
@@ -40,9 +40,10 @@ def _finished(sweep):
 
 
 def search(scratch, options):
-    print(f"\nThe default job for {options.search_updates} updates, 27 rates")
+    print(f"\nThe default job for {options.search_updates} updates, {options.search_trials} rates")
     for seed in range(options.search_seeds):
         words = [f"search.seed={seed}", f"duration={options.search_updates}"]
+        words.append(f"search.trials={options.search_trials}")
         pruned, seconds, used = _swept(scratch, f"pruned_{seed}", *words, "search.rungs=[11%,33%]")
         whole, whole_seconds, whole_used = _swept(scratch, f"whole_{seed}", *words)
         score, winner = _finished(pruned)[0]

@@ -15,7 +15,9 @@ from players import HERE, project, training
 from workloads import BATCH
 
 UPDATES = 20
-PLAIN = [sys.executable, "hydra_loop.py", f"updates={UPDATES}"]
+LOOP = [sys.executable, "hydra_loop.py"]
+PLAIN = [*LOOP, f"updates={UPDATES}"]
+PLUGIN = ["hydra/launcher=submitit_slurm", "hydra.launcher.gres=gpu:1", "hydra.launcher.array_parallelism=2"]
 
 
 def _onward(*words):
@@ -55,6 +57,8 @@ def short_runs_hydra(scratch, options):
         "its submitit plugin, all at once": "submitit_local",
     }.items():
         _one_more(scratch, runs, name, PLAIN, [*PLAIN, f"hydra/launcher={launcher}"])
+    logging = [*PLAIN, "mlflow=true"]  # under the plugin, they would race to create the store
+    _one_more(scratch, runs, "Hydra's launcher, with MLflow", logging, logging)
 
 
 @contextmanager
@@ -68,14 +72,14 @@ def _cluster():
             subprocess.run([script, "down", home], check=True)
 
 
-def _allocated(scratch, options, name, command):
+def _allocated(scratch, runs, name, command):
     """Seconds by SLURM's own account, of jobs that have one GPU each."""
     with _cluster() as variables:
 
         def ask(*words):
             return subprocess.check_output(words, env={**os.environ, **variables}, text=True)
 
-        waited = _seconds(scratch, [*command, f"seed=range({options.runs})", "-m"], **variables)
+        waited = _seconds(scratch, [*command, f"seed=range({runs})", "-m"], **variables)
         while ask("squeue", "--noheader"):
             time.sleep(0.5)
         spans = re.findall(r"StartTime=(\S+) EndTime=(\S+)", ask("scontrol", "--oneliner", "show", "job"))
@@ -89,16 +93,22 @@ def _allocated(scratch, options, name, command):
 def packed(scratch, options):
     print(f"\n{options.runs} runs of {UPDATES} updates on SLURM, two at a time")
     words = _onward("launcher=slurm", "launcher.gpus=1", "launcher.wait=true", "mlflow.live=false")
-    each = _allocated(scratch, options, "Onward, a job each", [*words, "launcher.max_parallel=2"])
-    one = _allocated(scratch, options, "packed", [*words, "launcher.jobs=1", "launcher.runs_per_gpu=2"])
+    words.append("device=cpu")  # the cluster's GPUs are pretend ones
+    each = _allocated(scratch, options.runs, "Onward, a job each", [*words, "launcher.max_parallel=2"])
+    one = _allocated(scratch, options.runs, "packed", [*words, "launcher.jobs=1", "launcher.runs_per_gpu=2"])
     print(f"  Packed against a job each: {one / each:.2f} (target: 0.25)")
 
 
 def packed_hydra(scratch, options):
     print(f"\n{options.runs} plain loops of {UPDATES} updates on SLURM, two at a time")
-    words = [
-        "hydra/launcher=submitit_slurm",
-        "hydra.launcher.gres=gpu:1",
-        "hydra.launcher.array_parallelism=2",
-    ]
-    _allocated(scratch, options, "Hydra's submitit plugin", [*PLAIN, *words])
+    _allocated(scratch, options.runs, "Hydra's submitit plugin", [*PLAIN, *PLUGIN])
+
+
+def search_hydra(scratch, options):
+    """Neither launcher prunes, so a search costs them every trial in full."""
+    trials = options.search_trials
+    print(f"\n{trials} plain loops of the GPT for {options.search_updates} updates")
+    loop = [*LOOP, "name=gpt", f"updates={options.search_updates}"]
+    seconds = _seconds(scratch, [*loop, f"seed=range({trials})", "-m"], OMP_NUM_THREADS="2")
+    print(f"  Hydra's launcher, on two threads: done after {seconds:.0f} s", flush=True)
+    _allocated(scratch, trials, "its submitit plugin, two at a time", [*loop, *PLUGIN])
