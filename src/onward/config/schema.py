@@ -92,7 +92,9 @@ class CheckpointSettings:
     every: list[Span] = setting("10min", "How often to save: a span or a list of them.", positive=True)
     keep_last: int | None = setting(2, "How many of the newest to keep. Null: all.", positive=True)
     keep_best: int = setting(
-        1, "How many of the best to keep. An evaluation that is among them saves.", least=0
+        1,
+        "How many of the best to keep. An evaluation among them saves. Null: 1, or 0 if eval.metric is null.",
+        least=0,
     )
     keep_every: Span | None = setting(
         None, "Save at this interval too, and keep those until `onward clean`.", positive=True

@@ -18,7 +18,7 @@ from onward.run import journal
 from support.project import mine
 from support.training import Calls, interrupt, pause_at, paused
 
-# Importing Lightning takes seconds, so it waits for a test that needs it.
+# Importing Lightning takes seconds, so a fixture does it.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SOURCE = Path(support.__file__).with_name("lit.py")
 
@@ -75,7 +75,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ["Template", "Gatherer"])
+@pytest.mark.parametrize("name", [pytest.param("Template", marks=pytest.mark.exhaustive), "Gatherer"])
 def test_weights_and_scores_are_lightnings(lit, name, case):
     settings, arguments = CASES[case]
     own = {"schedule": "two", "frequency": 2} if name == "Template" else {}
@@ -100,7 +100,7 @@ def test_a_run_that_ends_in_mid_epoch_logs_that_epoch_and_can_go_on(lit):
     assert_like_lightning("run", weights, {name: curves[name] for name in ("train_loss_epoch", "total")})
 
 
-@pytest.mark.parametrize("name", ["Template", "Gatherer"])
+@pytest.mark.parametrize("name", [pytest.param("Template", marks=pytest.mark.exhaustive), "Gatherer"])
 def test_pauses_anywhere_change_no_bit_and_no_curve(lit, name):
     own = {"schedule": "plateau", "dropout": 0.2} if name == "Template" else {}
     fit("whole", getattr(lit, name)(**own), lit.Samples(shuffle=True))
@@ -166,7 +166,7 @@ def test_the_older_package_name_works_and_so_does_onwards_data():
     import pytorch_lightning
 
     def task(net, batch):
-        return mine.task(net, batch).total
+        return net(batch["x"]).square().mean()
 
     class Small(pytorch_lightning.LightningModule):
         def __init__(self):
@@ -258,7 +258,8 @@ def command(project):
 RUN = "run.dir=run", "duration=3ep", "log.every=1", "mlflow.live=false"
 
 
-@pytest.mark.parametrize("name", ["Template", pytest.param("Tutorial", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["Template", "Tutorial"])
 def test_the_command_trains_as_lightning_does(lit, project, command, name):
     project.onward(*command("train", name), *RUN)
     data = lit.Samples() if name == "Template" else None
