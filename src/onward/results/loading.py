@@ -30,6 +30,13 @@ BASE_CONFIG = "config.json"  # of `model=causal_lm`, in a folder that must do wi
 _CPU = torch.device("cpu")
 
 
+def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: None if nn.parameter.is_lazy(each) else getattr(each, "shape", None)
+        for key, each in weights.items()
+    }
+
+
 class SavedJob:
     """Owns what has been read of one checkpoint. Whatever builds needs the job's modules to be importable."""
 
@@ -60,12 +67,21 @@ class SavedJob:
         with self.reader, seeds.preserved(_CPU):
             state = self.reader.model_state(self.weights(ema))
             model = self.build_model()
+            self._complete(model, state["weights"])
             for name, (saved, built) in structure.changed_dtypes(model, state["dtypes"]).items():
                 weight = structure.weights(model)[name]
                 if saved.itemsize > built.itemsize and weight.is_floating_point():  # widened for training
                     weight.data = weight.data.to(saved)
             ModelState(model, Buffers(model), _CPU, rebuilt=False).load_state_dict(state)
         return model.eval()
+
+    def _complete(self, model: nn.Module, weights: Mapping[str, Any]) -> None:
+        """Some layers are made only as a task sets the model up. A logged model has no code but Onward's and its own."""
+        target = str((self._config.get("task") or {}).get("_target_"))
+        set_up = target.startswith("onward.") and getattr(targets.locate(target, "task"), "set_up", None)
+        if set_up and _shapes(structure.weights(model)) != _shapes(weights):
+            has_data = self._config.get("data") and not upgrade.is_logged_model(self.checkpoint)
+            set_up(model, self.build_data(resolvers.resolve(self._config)) if has_data else None)
 
     def load_for(self, device: Device, ema: bool | None = None) -> nn.Module:
         """On `device`, and ready for its autocast."""

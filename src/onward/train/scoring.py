@@ -20,7 +20,7 @@ from onward.model import structure
 from onward.parallel import ranks
 from onward.run import predictions, upgrade
 from onward.run.checkpoints import Checkpoint
-from onward.train.steps.evaluate import EvalStep, OnBatch
+from onward.train.steps.evaluate import EvalStep, OnBatch, batching_of
 from onward.train.steps.predict import PredictStep
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Results:
 
     def _warn_if_limited(self, split: Split) -> None:
         limit = self.eval_step.max_batches
-        samples = (limit or math.inf) * self.eval_step.batching.batch_size
+        samples = (limit or math.inf) * batching_of(split, self.eval_step.batching).batch_size
         if is_stream(split.dataset) or samples < len(split.dataset):
             whole = "" if is_stream(split.dataset) else f" of {len(split.dataset):,}"
             log.warning(
@@ -88,8 +88,9 @@ class Results:
         self, split: str | None, out: Path | None, source: Path | None = None, *, widen: bool = False
     ) -> list[dict[str, Any]]:
         """The rows, or none if they go to the file `out`. After a signal they are not whole."""
-        name = split or ("val" if self.data.test is None and self.data.val is not None else "test")
-        splits = choose_splits(self.data, name, self._mesh)
+        data = self.data.predict() if self.data.predict and not split else self.data
+        name = split or ("val" if data.test is None and data.val is not None else "test")
+        splits = choose_splits(data, name, self._mesh)
         step = PredictStep(self.eval_step, Split("train", self.data.train, self.data.collate), widen=widen)
         with closing(step.columns(splits, self.console.predicting)) as batches, closing(self.console):
             if out is None:
@@ -100,7 +101,7 @@ class Results:
                 return []
             count = predictions.write(out, batches, source)
         if not signals.pending():
-            log.info(f"Wrote {count:,} rows of {name} to {out}.")
+            log.info(f"Wrote {count:,} rows of {name if data is self.data else 'predict'} to {out}.")
         return []
 
 

@@ -18,6 +18,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from onward import Data, InputError
+from onward.recipes.lightning.refusals import overrides
 from onward.recipes.lm import cache
 
 # All that the usual `worker_init_fn` mentions. Onward does what it does, for each micro-batch.
@@ -31,6 +32,7 @@ class Loaders(NamedTuple):
     batch_size: int  # on one rank, before any accumulation
     drop_last: bool  # only ever for a stream: other data's order leaves the short batch out
     workers: int
+    places: dict[str, int]  # each set's `dataloader_idx`, where there are several
 
 
 def load(source: Any) -> Loaders:
@@ -48,21 +50,18 @@ def load(source: Any) -> Loaders:
         )
     _check(train, "train_dataloader")
     size = _batch_size(train, "train_dataloader")
-    sets = _held_out(source, "val", "val")
+    places: dict[str, int] = {}
+    sets = _held_out(source, "val", "val", places)
     if overrides(source, "test_dataloader"):
-        sets |= _held_out(_set_up_apart(source, "test", rewind), "test", "test")
+        sets |= _held_out(_set_up_apart(source, "test", rewind), "test", "test", places)
     streams = isinstance(train.dataset, IterableDataset)
     order = None if streams else _order(train, size)
     data = _data(train.dataset, sets, collate=_collate(train), order=order)
     if overrides(source, "predict_dataloader"):
         data.predict = lambda: _data(
-            train.dataset, _held_out(_set_up_apart(source, "predict", rewind), "predict", "test")
+            train.dataset, _held_out(_set_up_apart(source, "predict", rewind), "predict", "test", places)
         )
-    return Loaders(data, size, streams and train.drop_last, train.num_workers)
-
-
-def overrides(source: Any, hook: str) -> bool:
-    return getattr(source, hook).__qualname__ not in (f"DataHooks.{hook}", f"LightningDataModule.{hook}")
+    return Loaders(data, size, streams and train.drop_last, train.num_workers, places)
 
 
 def prepare_data(source: Any) -> None:
@@ -141,7 +140,7 @@ def _data(train: Any, sets: Mapping[str, _Set], **arguments: Any) -> Data:
     )
 
 
-def _held_out(source: Any, stage: str, split: str) -> dict[str, _Set]:
+def _held_out(source: Any, stage: str, split: str, places: dict[str, int]) -> dict[str, _Set]:
     hook = f"{stage}_dataloader"
     given = getattr(source, hook)() if overrides(source, hook) else None
     if given is not None and getattr(given, "_mode", None) == "sequential":  # a CombinedLoader
@@ -149,6 +148,7 @@ def _held_out(source: Any, stage: str, split: str) -> dict[str, _Set]:
     if isinstance(given, list | tuple):
         given = given[0] if len(given) == 1 else dict(enumerate(given))
     if isinstance(given, Mapping):
+        places.update({f"{split}/{key}": index for index, key in enumerate(given) if len(given) > 1})
         return {f"{split}/{key}": _set(each, f"{hook}()[{key!r}]") for key, each in given.items()}
     return {} if given is None else {split: _set(given, hook)}
 

@@ -25,6 +25,7 @@ _WAYS = {
     "configure_sharded_model": "Use configure_model, and strategy=fsdp.",
     "transfer_batch_to_device": "Onward moves tensors, containers and whatever has a to(device). Give the batch one.",
     "on_before_batch_transfer": "Do that in the loader's collate_fn, or in on_after_batch_transfer.",
+    "on_exception": "Onward records a failure, and retries what may pass. Clean up with atexit.",
     "on_save_checkpoint": _SAVED,
     "on_load_checkpoint": _SAVED,
     **{
@@ -46,7 +47,9 @@ _IN_PREDICTION = {
 def overrides(owner: Any, hook: str) -> bool:
     method = getattr(owner, hook, None)
     home = getattr(method, "__module__", None) or ""
-    return method is not None and not home.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
+    inherited = home.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
+    # `from_datasets` gives a data module Lightning's own functions as its loaders.
+    return method is not None and (not inherited or hook in vars(owner))
 
 
 def refuse_hooks(owner: Any, *, predicting: bool = False) -> None:

@@ -53,18 +53,26 @@ class LightningTask(Hook):
         vars(loaded.data).update(source=source, loaded=loaded._replace(data=None))  # type: ignore[arg-type]
         return loaded.data
 
+    @staticmethod
+    def set_up(module: Any, data: Data | None) -> None:
+        """A module may make layers only now."""
+        source = getattr(data, "source", None)
+        module.trainer = StandIn(None) if source is None else source.trainer
+        if source is not module:
+            if data is not None:
+                loaders.prepare_data(module)
+            module.setup("fit")
+        module.configure_model()
+
     def adapt(self, trainer: Trainer) -> None:
         """Set the module up, before it is put on its device."""
         self._module: Any = trainer.model
         module = self._module
         check_module(module)
         data = trainer.data
-        self._source = source = getattr(data, "source", None)
-        self._stand_in = module.trainer = StandIn(None) if source is None else source.trainer
-        if source is not module:
-            loaders.prepare_data(module)
-            module.setup("fit")
-        module.configure_model()
+        self._source = getattr(data, "source", None)
+        self.set_up(module, data)
+        self._stand_in: StandIn = module.trainer
         self._scores = Scores(module)
         self._attributes: Any = None
         self._stand_in.configured = Schedulers(module, [], [])
@@ -122,7 +130,6 @@ class LightningTask(Hook):
         self._owed: int | None = None  # the batch whose plateau schedulers wait for an evaluation of its step
         self._epochs = trainer.state.epoch  # that the other schedulers have been stepped for
         self.logged_names: set[str] = set()
-        self._predicted = 0
         self._stand_in.stage = "train"
         self._call("on_fit_start")
         self._call("on_train_start")
@@ -144,6 +151,11 @@ class LightningTask(Hook):
         if before is not None:
             self._attributes.take_back(before)
 
+    def _loader(self, name: str, default: int | None = None) -> int | None:
+        """A set's `dataloader_idx`, also when it is read alone."""
+        loaded = getattr(self._stand_in.onward.data, "loaded", None)
+        return loaded.places.get(name) if loaded else default
+
     def _transferred(self, batch: Any, loader: int) -> Any:
         hook = "on_after_batch_transfer"
         owner = self._source if overrides(self._source, hook) else self._module
@@ -157,7 +169,7 @@ class LightningTask(Hook):
         place = trainer.place
         stage = self._stand_in.stage or "train"
         self._end_batch()
-        loader = self._sets.index(place.split) if stage != "train" and len(self._sets) > 1 else None
+        loader = None if stage == "train" else self._loader(place.split, self._places.get(place.split))
         self._scores.loader = loader
         where = [place.number] if loader is None else [place.number, loader]
         with self._in_batch(place.size):
@@ -270,7 +282,7 @@ class LightningTask(Hook):
             owner.teardown("fit")
 
     def before_scoring(self, names: list[str]) -> None:
-        self._sets = names
+        self._places = {name: index for index, name in enumerate(names) if len(names) > 1}
         self._stand_in.stage = stage = _STAGES[names[0].partition("/")[0]].replace("train", "validation")
         self._scores.evaluating = True
         self._scores.spans["evaluation"] = {}
@@ -330,19 +342,28 @@ class LightningTask(Hook):
     def predict(self, model: Any, batch: Any) -> Any:
         refuse_hooks(model, predicting=True)
         self._stand_in.stage = "predict"
-        output = self._step("predict", self._transferred(batch, 0), self._predicted)
-        self._predicted += 1
+        place = self._stand_in.onward.place
+        loader = self._loader(place.split)
+        batch = self._transferred(batch, loader or 0)
+        try:
+            output = self._step("predict", batch, place.number, *([] if loader is None else [loader]))
+        except (TypeError, AttributeError):
+            if overrides(model, "predict_step") or not isinstance(batch, list | tuple):
+                raise
+            output = model(batch[0])  # Lightning's own step gives `forward` the labels too
         self._stand_in.stage = "train"
         if isinstance(output, tuple):
             return {f"output_{index}": each for index, each in enumerate(output)}
         return {"output": output} if isinstance(output, list) else output
 
     def state_dict(self) -> dict[str, Any]:
+        source = self._stand_in.datamodule
         return {
             "attributes": self._attributes.changed(),
             "epoch": self._scores.spans["epoch"],
             "known": self._stand_in.callback_metrics,
             "names": sorted(self.logged_names),
+            "data": {type(source).__name__: source.state_dict()} if source else {},
             "schedule": {
                 "schedulers": self._schedulers.state_dict(),
                 "owed": self._owed,
@@ -356,6 +377,9 @@ class LightningTask(Hook):
         self._scores.spans["epoch"] = dict(state["epoch"])
         self._stand_in.callback_metrics = dict(state["known"])
         self.logged_names.update(state["names"])
+        source = self._stand_in.datamodule
+        if saved := state["data"].get(type(source).__name__):  # `onward eval` may name other data
+            source.load_state_dict(saved)
         if self._resuming:  # else it is a rollback or a look at the best weights, and the schedule goes on
             self._resuming = False
             self._schedulers.load_state_dict(state["schedule"]["schedulers"])

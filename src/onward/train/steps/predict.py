@@ -18,7 +18,7 @@ from onward.data.batch import MicroBatch, add_note, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
 from onward.run.predictions import Columns
-from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, count_batches
+from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, batching_of, count_batches
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class PredictStep:
         start = 0
         with closing(batches_of(split, batching, self._runner.ranks)) as batches:
             for done, batch in enumerate(batches, 1):
-                for micro in batch.micros:
+                for micro in self._runner.micros(split.name, done - 1, batch, batching_of(split, batching)):
                     if (parts := self._of_all_ranks(micro)) is None:
                         return
                     for size, columns in parts:
