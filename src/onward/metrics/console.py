@@ -83,13 +83,8 @@ class Console:
 
     def evaluated(self, step: int, metrics: Mapping[str, float], took: float) -> None:
         others = [f"{name} {number(value)}" for name, value in metrics.items() if name != "val/loss"]
-        parts = [
-            f"evaluation at step {step}",
-            self._loss("val/loss", metrics["val/loss"]),
-            *others,
-            seconds(took),
-        ]
-        log.info(" | ".join(parts))
+        loss = [self._loss("val/loss", metrics["val/loss"])] if "val/loss" in metrics else []
+        log.info(" | ".join([f"evaluation at step {step}", *loss, *others, seconds(took)]))
 
     def epoch(self, epoch: int, loss: float, took: float) -> None:
         log.info(f"epoch {epoch} | {self._loss('mean loss', loss)} | {seconds(took)}")
