@@ -76,7 +76,7 @@ class SavedJob:
         return model.eval()
 
     def _complete(self, model: nn.Module, weights: Mapping[str, Any]) -> None:
-        """Some layers are made only as a task sets the model up. A logged model has no code but Onward's and its own."""
+        """A task may make layers as it sets the model up. A logged model lacks the code of a user's task."""
         target = str((self._config.get("task") or {}).get("_target_"))
         set_up = target.startswith("onward.") and getattr(targets.locate(target, "task"), "set_up", None)
         if set_up and _shapes(structure.weights(model)) != _shapes(weights):

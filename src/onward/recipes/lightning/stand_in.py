@@ -134,6 +134,7 @@ class StandIn(_Narrow):
     num_devices = property(lambda self: self.world_size // self.num_nodes)
     log_dir = default_root_dir = property(lambda self: str(self.onward.run_dir))
     logged_metrics = property(lambda self: self.callback_metrics)
+    model = lightning_module = property(lambda self: self.onward.model)
     training = property(lambda self: self.stage == "train")
     validating = property(lambda self: self.stage == "validation")
     testing = property(lambda self: self.stage == "test")
