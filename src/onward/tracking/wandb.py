@@ -74,7 +74,9 @@ class WandbTracker:
 
     def _begin(self) -> Copy:
         run = self._run
-        sweep = run.record.sweep
+        group = run.pipeline.path.name if run.pipeline else None
+        if sweep := run.record.sweep:
+            group = f"{sweep['name']} ({sweep['id'][:6]})"
         self._scratch = self._home / ".wandb" / run.id
         shutil.rmtree(self._scratch, ignore_errors=True)  # a killed session's
         self._broken = threading.Event()
@@ -87,7 +89,7 @@ class WandbTracker:
             entity=self._entity,
             tags=self._tags,
             name=title(run),
-            group=f"{sweep['name']} ({sweep['id'][:6]})" if sweep else None,
+            group=group,
             config=self._settings,
             dir=self._scratch / uuid.uuid4().hex[:8],  # a killed session's service may still be writing
             settings=wandb.Settings(**_SETTINGS, stop_fn=self._broken.set),
@@ -111,9 +113,9 @@ class WandbTracker:
 
     def log(self, points: list[Point], cursor: str) -> None:
         self._live().summary[_CURSOR] = self._cursor = cursor
-        for point in points:
-            if point.step >= self._next:
-                self._rows[point.step] |= {point.name: point.value, "_timestamp": point.time}
+        for name, step, moment, value in points:
+            if step >= self._next:
+                self._rows[step] |= {name: value, "_timestamp": moment}
         if points:
             self._send(before=points[-1].step)
 
