@@ -55,7 +55,7 @@ class PackedJob:
         elif not (signals.pending() or code - 128 in signals.PAUSING):
             refusal = srun.refusal(code, self._output)
             if refusal or not count_kill(self._job, self._id):
-                cause = refusal or outcomes.last_line(self._output)
+                cause = refusal or f"it exited with code {code} after: {outcomes.last_line(self._output)}"
                 if oom.is_reported(self._output, start):
                     cause = oom.describe("Ask for more launcher.memory, or fewer runs in a job")
                 outlasting(self._job, lambda: self._give_up(f"SLURM job {self._id} could not go on: {cause}"))

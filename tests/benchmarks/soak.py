@@ -347,8 +347,9 @@ class PackedSoak(Soak):
         (self.project / "end").write_text(str(max(steps) + 20))
         self.project.start("resume", "broken", "launcher.wait=true").wait(seconds=3600)
         support.wait_for(self.is_over, 600)
-        for seed in self.SEEDS:
-            self.start(f"seed={seed}", f"run.dir=alone_{seed}", "mlflow.live=true")[0].wait(seconds=3600)
+        alone = [self.start(f"seed={n}", f"run.dir=alone_{n}", "mlflow.live=true")[0] for n in self.SEEDS]
+        for process in alone:
+            process.wait(seconds=3600)
         for seed, run in zip(self.SEEDS, runs, strict=True):
             self.assert_same(run.path, self.project / f"alone_{seed}")
 

@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import Counter
 
 import pytest
@@ -174,3 +175,13 @@ def test_a_run_in_the_foreground_knows_when_another_launch_has_joined_it(monkeyp
     assert other.lease(Need(1, 1)) == ["4"] and neighbours.shares("gpu")
     other.release(Need(1, 1), ["4"])
     assert not neighbours.shares("gpu")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has abstract sockets")
+def test_jobs_of_one_number_in_two_clusters_have_their_own_gpus(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "a.conf"))
+    with neighbours.claim("0", 0):
+        assert neighbours.is_held("0", 0)
+        monkeypatch.setenv("SLURM_CONF", str(tmp_path / "b.conf"))
+        assert not neighbours.is_held("0", 0)
