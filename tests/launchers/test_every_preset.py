@@ -13,6 +13,7 @@ from support.chats import save_chat_model, turns, write_chats
 from support.pretrained import TEXTS, save_tiny_gpt2
 
 PRESETS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
+PRESETS.remove("lightning")  # it has no model or data, and is in recipes/lightning/
 SHORT = ["duration=2", "batch_size=4", "eval.batches=1", "device=cpu", "mlflow.live=false"]
 slow = pytest.mark.slow
 

@@ -67,7 +67,8 @@ def assert_resumes_exactly(project, start, device, ranks, job):
 
 
 def test_no_preset_is_left_out():
-    assert {each.stem for each in (ROOT / "conf/experiment").iterdir()} <= presets.JOBS.keys()
+    covered = {*presets.JOBS, "lightning"}  # which has no model or data, and is in lightning/test_task.py
+    assert {each.stem for each in (ROOT / "conf/experiment").iterdir()} <= covered
 
 
 @pytest.mark.parametrize(

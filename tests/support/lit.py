@@ -8,7 +8,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 
 
@@ -35,6 +35,9 @@ class Samples(pl.LightningDataModule):
         self.train = samples(self.hparams.train, 0)
 
     def train_dataloader(self):
+        if self.trainer.world_size > 1 and not self.hparams.shuffle:  # or Lightning would shuffle after all
+            in_order = DistributedSampler(self.train, shuffle=False)
+            return DataLoader(self.train, self.hparams.batch_size, sampler=in_order)
         return DataLoader(self.train, self.hparams.batch_size, shuffle=self.hparams.shuffle)
 
     def val_dataloader(self):

@@ -15,6 +15,7 @@ import support
 from onward import InputError, Run, Trainer
 from onward.launch.ranks import reserved_port
 from onward.run import journal
+from support import simulated
 from support.project import mine
 from support.training import Calls, interrupt, pause_at, paused
 
@@ -148,6 +149,20 @@ def test_a_dropped_batch_is_in_no_epochs_score(lit):
 
     fit("run", Unlucky(), duration="1ep")
     assert curves_of("run")["calls"] == [1 + 2 + 3 + 4 + 5]
+
+
+def test_a_closure_ends_each_batch_once(lit):
+    class Searching(lit.Tutorial):
+        ended = 0
+        on_before_optimizer_step = lit.Template.on_before_optimizer_step
+
+        def on_train_batch_end(self, *arguments):
+            self.ended += 1
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.net.parameters(), 0.1, max_iter=3)
+
+    assert fit("run", Searching(), duration=3).model.ended == 3
 
 
 def test_the_logger_and_should_stop_reach_the_run(lit):
@@ -297,6 +312,15 @@ def test_two_ranks_train_as_lightnings_do(project, command, name, own, data, acc
 )
 def test_each_passes_the_drill(project, command, name, own, more):
     assert "bit for bit" in project.onward(*command("drill", name, own, {"shuffle": True}), *more).text
+
+
+@pytest.mark.exhaustive
+def test_on_an_accelerator_a_resume_finds_all_state_on_the_device(project, command):
+    words = *command("train", "Gatherer"), *RUN, "duration=8"
+    project.onward(*words, env=simulated.ENVIRONMENT)
+    project.onward("resume", "run", "duration=12", env=simulated.ENVIRONMENT)
+    project.onward(*words, "duration=12", "run.dir=whole", env=simulated.ENVIRONMENT)
+    torch.testing.assert_close(Run("run").weights(), Run("whole").weights(), rtol=0, atol=0)
 
 
 @pytest.mark.exhaustive

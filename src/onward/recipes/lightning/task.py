@@ -116,8 +116,9 @@ class LightningTask(Hook):
         self._stand_in.optimizers[:] = trainer.optimizers
         self._stand_in.lr_scheduler_configs = self._schedulers.configs
         lr, scheduled = self._asked
-        rates = [group["lr"] for group in self._schedulers.built["groups"]]
-        if rates and lr is not None and lr not in [*rates, *getattr(module, "hparams", {}).values()]:
+        groups = self._schedulers.built["groups"]
+        rates = [group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")]
+        if rates and lr is not None and lr not in rates:
             raise InputError(
                 f"configure_optimizers sets the rate, so lr={lr} cannot. Set the module's: model.lr={lr}."
             )
@@ -127,6 +128,7 @@ class LightningTask(Hook):
         self._attributes = self._attributes or Attributes(module)
         self._resuming = trainer.state.step > 0
         self._ending: Any = None  # the last batch's `on_train_batch_end`
+        self._number = -1  # of the last training batch
         self._owed: int | None = None  # the batch whose plateau schedulers wait for an evaluation of its step
         self._epochs = trainer.state.epoch  # that the other schedulers have been stepped for
         self.logged_names: set[str] = set()
@@ -168,6 +170,11 @@ class LightningTask(Hook):
         trainer = self._stand_in.onward
         place = trainer.place
         stage = self._stand_in.stage or "train"
+        if (
+            stage == "train" and place.number <= self._number
+        ):  # an optimizer's closure goes through them again
+            self._forget_batches()
+        self._number = place.number if stage == "train" else -1
         self._end_batch()
         loader = None if stage == "train" else self._loader(place.split, self._places.get(place.split))
         self._scores.loader = loader
@@ -218,9 +225,13 @@ class LightningTask(Hook):
         self._scores.commit()
 
     def before_step(self, trainer: Trainer) -> None:
-        self._ending = None  # of a batch that was dropped, as are its scores
-        self._scores.pending = []
+        self._forget_batches()  # if the last were dropped
         self._step_owed()
+
+    def _forget_batches(self) -> None:
+        self._ending = None
+        self._scores.pending = []
+        self._number = -1
 
     def _step_owed(self) -> None:
         if self._owed is not None:
@@ -266,7 +277,7 @@ class LightningTask(Hook):
             self._epochs += 1
 
     def after_epoch(self, trainer: Trainer) -> None:
-        self._scores.pending = []
+        self._forget_batches()
         self._step_owed()
         self._step_for_epoch(trainer)  # if its last batch was dropped
         self._record(self._close("epoch", "on_train_epoch_end"))
@@ -286,7 +297,7 @@ class LightningTask(Hook):
         self._stand_in.stage = stage = _STAGES[names[0].partition("/")[0]].replace("train", "validation")
         self._scores.evaluating = True
         self._scores.spans["evaluation"] = {}
-        self._scores.pending = []
+        self._forget_batches()
         self._call(f"on_{stage}_start")
         self._call(f"on_{stage}_epoch_start")
 
@@ -375,7 +386,9 @@ class LightningTask(Hook):
         self._back_to_training()  # after an evaluation that was cut short
         self._attributes.load(state["attributes"])
         self._scores.spans["epoch"] = dict(state["epoch"])
-        self._stand_in.callback_metrics = dict(state["known"])
+        self._stand_in.callback_metrics.update(
+            state["known"]
+        )  # a scheduler needs its score after a rollback too
         self.logged_names.update(state["names"])
         source = self._stand_in.datamodule
         if saved := state["data"].get(type(source).__name__):  # `onward eval` may name other data
