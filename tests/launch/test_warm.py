@@ -161,6 +161,7 @@ def test_a_fork_has_the_variables_of_its_own_run_and_takes_signals(start, tmp_pa
 ENDINGS = [
     "raise SystemExit(259)",
     "raise SystemExit('words')",
+    "import sys; print('closed'); sys.stdout.close(); sys.stderr = None",
     "import sys; sys.excepthook = lambda kind, *_: print(kind); 1 / 0",
     "import atexit, threading as t; atexit.register(print, 'last'); t.Timer(0.1, print, ['late']).start()",
     "import logging as l, logging.handlers as h; "

@@ -255,8 +255,9 @@ def _exit(code: int) -> None:
     if any(hasattr(kind, "__del__") and kind.__name__ not in _FREED_BY_KERNEL for kind in kinds):
         gc.unfreeze()  # one of torch's objects may hold it
     elif _open_files().keys() <= _imports.descriptors and _libraries() <= _imports.libraries:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            if stream and not getattr(stream, "closed", False):
+                stream.flush()
         os._exit(code)
     elif "triton" in sys.modules:  # whose C code would report all that is frozen as leaked
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
