@@ -223,6 +223,30 @@ def test_a_set_keeps_its_loaders_index_when_it_is_read_alone(pl):
     assert [row["output"] for row in trainer.predict()] == [[0, 0]] * 20 + [[0, 1]] * 2 + [[1, 0]]
 
 
+def test_a_module_without_predict_step_predicts_on_labelled_batches(pl):
+    class Doubling(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.tensor(2.0))
+
+        def forward(self, x):
+            return x.float() * self.weight
+
+        def training_step(self, batch):
+            return self(batch[0]).sum()
+
+        test_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    labelled = td.TensorDataset(torch.arange(3), torch.ones(3))
+    source = pl.LightningDataModule.from_datasets(labelled, test_dataset=labelled)
+    trainer = onward.Trainer(Doubling(), source, duration=1, run={"dir": "run"}, mlflow={"live": False})
+    trainer.fit()
+    assert [row["output"] for row in trainer.predict()] == [0, 2, 4]
+
+
 class Prefetching(DataLoader):
     def __iter__(self):
         yield from super().__iter__()

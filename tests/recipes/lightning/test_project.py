@@ -99,20 +99,21 @@ def test_the_pages_commands_and_mlflows_model_agree(project, signs):
     import mlflow
 
     train, evaluate, *others = commands(0)
-    project.onward(*train, *QUICK)
-    accuracy = curves("first")["val_acc"][26]
+    project.onward(*train, *QUICK, "eval.metric=val_acc", "eval.mode=max")
+    accuracy = max(curves("first")["val_acc"].values())
     assert json.loads(project.onward(*evaluate, "--json").out)["val_acc"] == accuracy
     for words in others:
         project.onward(*words)
     module = signs["Classifier"]()
     module.load_state_dict(load_file("model.safetensors"))
-    assert_equal(dict(module.state_dict()), weights("first"))
+    assert_equal(dict(module.state_dict()), weights("first", "best"))
     rows = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
     assert len(rows) == 100
     assert {row["output"] for row in rows} == {0, 1}
 
     project.onward("sync", "first")
     client = mlflow.MlflowClient(f"sqlite:///{project / 'mlflow.db'}")
+    assert client.get_run(record("first")["mlflow_run_id"]).data.metrics["best/val_acc"] == accuracy
     (logged,) = client.search_logged_models([each.experiment_id for each in client.search_experiments()])
     points = torch.load("data/points.pt")
     served = mlflow.pyfunc.load_model(logged.artifact_location).predict(points.numpy())

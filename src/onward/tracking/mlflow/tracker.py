@@ -47,7 +47,10 @@ class Curves:
         found = {
             f"loss/{split}": metrics[key] for split in ("train", "val") if (key := f"{split}/loss") in metrics
         }
-        score = metrics.get(self._metric, math.nan) if "val/loss" in metrics else math.nan
+        evaluated = "val/loss" in metrics or self._metric.startswith(
+            "val"
+        )  # a Lightning module may log no loss
+        score = metrics.get(self._metric, math.nan) if evaluated else math.nan
         if math.isfinite(score) and (self.best is None or self._sign * score < self._sign * self.best):
             self.best = found[self.best_key] = score
         return {names.key(name): value for name, value in {**found, **metrics}.items()}

@@ -138,7 +138,7 @@ def first_page(run: Run, uri: str) -> str:
 def _view(run: TrackedRun, newest: "MlflowRun") -> dict[str, Any]:
     """The runs ranked, with their losses on top. In any order but by date, the UI lists a sweep's runs unfolded."""
     metric, mode = description.rule(run.config)
-    validated = "val/loss" in newest.data.metrics or not newest.data.metrics
+    validated = any(name.startswith("val") for name in newest.data.metrics) or not newest.data.metrics
     shown = dict.fromkeys([names.key(metric), "val/loss", "train/loss"] if validated else ["train/loss"])
     order = names.best_key(metric) if validated else "train/loss"
     chart = {"type": "LINE", "metricSectionId": _VIEW, "isGenerated": False, "deleted": False}
