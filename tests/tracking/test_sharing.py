@@ -191,6 +191,21 @@ def test_a_hung_tracker_holds_up_no_slot_nor_a_requeue_and_the_sweeps_end_mends_
 
 
 @pytest.mark.slow
+def test_in_a_slurm_job_the_mirror_ends_with_a_killed_queue_and_leaves_its_runs_owed(runs, monkeypatch):
+    job = runs.make(0).start().train(1, 3)  # it goes on, so an orphan would wait for it
+    job.run.logs.mkdir(exist_ok=True)
+    mirror.log_file(job.run).touch()
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with subprocess.Popen([sys.executable, "-c", QUEUE], stdin=subprocess.PIPE, text=True) as queue:
+        print(job.run.path, file=queue.stdin, flush=True)
+        wait_for(lambda: runs.curve(job) == line(3))
+        (side,) = sides(queue.pid)
+        queue.kill()
+    wait_until_gone(side)
+    assert bookkeeping.is_owed(job.end().run, "toy.Folder")
+
+
+@pytest.mark.slow
 def test_the_mirror_outlives_a_killed_queue_to_tell_of_its_runs(runs):
     jobs = [runs.make(number).start().train(1, 3) for number in range(2)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

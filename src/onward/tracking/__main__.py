@@ -361,6 +361,8 @@ class Followers:
             self._parent.report(progress=idle < 1.5 * _HEARTBEAT_SECONDS)
             if self._parent.is_alive():
                 parent_seen = time.monotonic()
+            elif self._parent.is_queue and status.own_slurm_job():
+                os._exit(1)  # the job's next start takes over these locks, and sends what is owed
             elif min(idle, time.monotonic() - parent_seen) > mirror.PATIENCE_SECONDS:
                 log.error("The trainer is gone, and the tracker does not answer.")
                 os._exit(1)
