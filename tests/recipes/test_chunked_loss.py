@@ -295,3 +295,22 @@ def test_a_device_skips_unlabelled_tokens_and_is_not_asked_which(project, packed
     assert sum(json.loads((project / "out/waits_0.json").read_text()).values()) == 1
     logged = curves(project / "out")
     assert set(logged["train/rows"].values()) == set(logged["train/labelled"].values()) == {rows}
+
+
+@pytest.mark.parametrize("kind", ["tied", "capped", "lora on the head", "a weight after the head"])
+def test_log_probabilities_in_chunks_are_the_plain_ones(kind):
+    model = {**CHUNKED, **WHOLE}[kind]()
+    inputs, targets, factors = torch.randint(264, (3, 3, 12), generator=torch.Generator().manual_seed(0))
+    targets[:, :4] = targets[1, 9:] = -100
+    weights = [each for each in model.parameters() if each.requires_grad]
+    logits = getattr(output := model(inputs), "logits", output)
+    expected = -F.cross_entropy(logits.transpose(1, 2) / 0.7, targets, reduction="none")
+    task = NextToken(chunk=5)
+    task.log_probs(model, inputs, targets)
+    with Largest() as largest:
+        ours = task.log_probs(model, inputs, targets, 0.7)
+        gradients = torch.autograd.grad((ours * factors).mean(), weights)
+    torch.testing.assert_close(ours, expected)
+    plain = torch.autograd.grad((expected * factors).mean(), weights)
+    torch.testing.assert_close(gradients, plain, rtol=1e-3, atol=1e-3)
+    assert largest.rows == (5 if kind in CHUNKED else 36)

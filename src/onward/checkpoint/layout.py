@@ -82,6 +82,8 @@ def scope(name: str, key: str | None, owner: object) -> Scope:
     if name not in _PATHS:
         # A hook's averaged weights are as large as the model and the same on every rank, so they are saved once.
         return Scope.SHARDED if hasattr(owner, "eval_weights") else Scope.PER_RANK
+    if name == "task" and getattr(owner, "replicated", False):
+        return Scope.SHARDED
     if name in ("task", "loader", "rewind") or (name == "model" and key in ("buffers", "attributes")):
         return Scope.PER_RANK
     return Scope.SHARDED if name in ("model", "components", "eval_weights") else Scope.REPLICATED

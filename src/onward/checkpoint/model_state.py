@@ -72,6 +72,7 @@ class TaskState:
         self._buffers = buffers
         self._model = model
         self._rebuilt = rebuilt
+        self.replicated = getattr(task, "replicated", False) is True  # all ranks have the same state
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -115,11 +115,10 @@ class ChunkedHead:
         return self._untraced(hidden, targets, torch.compiler.is_compiling())
 
     def _loss(self, hidden: Tensor, targets: Tensor, compiled: bool) -> Tensor:
-        # A power of two fills a GPU's tiles, and divides most batches.
-        on_gpu = 1 << round(math.log2((COMPILED_GPU_LOGITS if compiled else GPU_LOGITS) / self.size))
-        usual = CPU_LOGITS // self.size if hidden.is_cpu else on_gpu
-        rows = min(self.rows or max(FEWEST_ROWS, usual), targets.numel())
-        hidden, targets = self._labelled(hidden, targets)
+        rows = min(self.rows or usual_rows(self.size, hidden, compiled), targets.numel())
+        chosen = _labelled(targets, self.size)
+        hidden = _rows(hidden.flatten(0, -2), chosen)
+        targets = _rows(targets.flatten(), chosen)
         kind = hidden.device.type
         autocast = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if autocast else hidden.dtype
@@ -141,20 +140,71 @@ class ChunkedHead:
         loss = partial(checkpoint, chunk_loss, use_reentrant=False) if torch.is_grad_enabled() else chunk_loss
         return torch.stack(list(map(loss, hidden.split(rows), targets.split(rows)))).sum()
 
-    def _labelled(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """As rows. To learn from the device which have a target would be to wait for it, so then all are kept."""
-        known = on_host(targets)
-        hidden = hidden.flatten(0, -2)
-        targets = targets.flatten()
-        if known is None:
-            return hidden, targets
-        labelled = known != PADDING
-        if (labelled & ((known < 0) | (known >= self.size))).any():
-            raise IndexError("A target is outside the vocabulary.")
-        if labelled.all():
-            return hidden, targets
-        chosen = (targets == PADDING).byte().argsort(stable=True)[: int(labelled.sum())]
-        return hidden.index_select(0, chosen), targets.index_select(0, chosen)
+
+def usual_rows(size: int, values: Tensor, compiled: bool = False) -> int:
+    # A power of two fills a GPU's tiles, and divides most batches.
+    on_gpu = 1 << round(math.log2((COMPILED_GPU_LOGITS if compiled else GPU_LOGITS) / size))
+    return max(FEWEST_ROWS, CPU_LOGITS // size if values.is_cpu else on_gpu)
+
+
+def _labelled(targets: Tensor, size: int) -> Tensor | None:
+    """The places that have a target, or None for all. To learn them from the device would be to wait for it."""
+    if (known := on_host(targets)) is None:
+        return None
+    labelled = known != PADDING
+    if (labelled & ((known < 0) | (known >= size))).any():
+        raise IndexError("A target is outside the vocabulary.")
+    if labelled.all():
+        return None
+    return (targets.flatten() == PADDING).byte().argsort(stable=True)[: int(labelled.sum())]
+
+
+def _rows(values: Tensor, chosen: Tensor | None) -> Tensor:
+    return values if chosen is None else values.index_select(0, chosen)
+
+
+class Logits(NamedTuple):
+    """A batch's logits, yet to be made by `head` from `values`. With no head, `values` are the logits."""
+
+    values: Tensor
+    head: ChunkedHead | None
+
+    @property
+    def size(self) -> int:
+        return self.head.size if self.head else self.values.size(-1)
+
+    def of(self, rows: Tensor) -> Tensor:
+        logits = self.head.tail(self.head.head(rows[None])[0]) if self.head else rows
+        return logits.to(at_least_float32(logits.dtype))
+
+
+def per_target(score: Callable[..., Tensor], targets: Tensor, *models: Logits) -> Tensor:
+    """`score(targets, *logits)` in chunks of rows, laid out as `targets`, with 0 for padding.
+
+    Its last dimension is the rows. No chunk's logits are kept: the backward pass makes them again.
+    """
+    first = models[0]
+    chosen = _labelled(targets, first.size)
+    rows = (first.head and first.head.rows) or usual_rows(first.size, first.values)
+    columns = [targets.flatten().clamp(min=0), *(each.values.flatten(0, -2) for each in models)]
+
+    def chunk(ids: Tensor, *values: Tensor) -> Tensor:
+        return score(ids, *map(Logits.of, models, values))
+
+    run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
+    scores = torch.cat(list(map(run, *(_rows(each, chosen).split(rows) for each in columns))), -1)
+    if chosen is not None:
+        scores = scores.new_zeros(*scores.shape[:-1], targets.numel()).index_copy(-1, chosen, scores)
+    return scores.unflatten(-1, targets.shape).masked_fill(targets == PADDING, 0)
+
+
+def log_probs(logits: Logits, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """Of each target, with 0 for padding."""
+
+    def score(ids: Tensor, values: Tensor) -> Tensor:
+        return -F.cross_entropy(values if temperature == 1 else values / temperature, ids, reduction="none")
+
+    return per_target(score, targets, logits)
 
 
 def _filled_up(score: Callable[..., Any], rows: int, logits: Tensor, targets: Tensor) -> Any:

@@ -15,7 +15,7 @@ from onward.errors import RunError
 from onward.host_copies import on_host, remember
 from onward.recipes import attention, probes, prompts, transformers_patches
 from onward.recipes.checks import Count, Whole, checked, pair
-from onward.recipes.chunked_loss import ChunkedHead, find_head, standing_hook
+from onward.recipes.chunked_loss import ChunkedHead, Logits, find_head, log_probs, standing_hook
 from onward.recipes.generation import show
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
@@ -167,6 +167,17 @@ class NextToken(Hook):
         # The term depends on which rows share a micro-batch, so a score leaves it out.
         trained = model.training or torch.is_grad_enabled()
         return Loss(total + term * count if trained else total, count, {"aux_loss": term * count})
+
+    def logits(self, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Any = None) -> Logits:
+        """For a task with another loss. Rows are padded on the right."""
+        if self._model is not model:  # outside a trainer
+            self._examine(model, positions is not None, self.chunk != 0, partial(in_eval_mode, model))
+        return Logits(self._forward(model, inputs, targets, self._head, positions)[0], self._head)
+
+    def log_probs(self, model: nn.Module, inputs: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+        """Of each target, with 0 for padding."""
+        chunks = torch.compiler.disable(log_probs) if torch.compiler.is_compiling() else log_probs
+        return chunks(self.logits(model, inputs, targets), targets, temperature)
 
     def _forward(
         self,
