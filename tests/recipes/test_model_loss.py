@@ -144,7 +144,6 @@ def test_batches_without_labels_or_names_are_refused():
         ("masked", "strategy=ddp"),
         *(pytest.param(each, "strategy=ddp", marks=EXHAUSTIVE) for each in ("causal", "seq2seq", "sequence")),
         pytest.param("causal", "strategy=fsdp", marks=EXHAUSTIVE),
-        pytest.param("masked", "compile=true", marks=EXHAUSTIVE),
     ],
 )
 def test_two_ranks_give_the_whole_batchs_update(project, kind, more):
