@@ -36,6 +36,7 @@ REASONS = {
     "set for each batch before it is read": """
         TrainStep.cursor TrainStep.data_seconds Backward.changed_by_hook TaskRunner.transfer_seconds
         Backward._buffers_before Backward.component Backward.turn Update.lost_turn Gradients.none_is_zero
+        TaskRunner.place
     """,
     "worked out again from the position or the model": """
         MapLoader._workers Order._epoch Freezing.flags Freezing.held TrainStep._first

@@ -200,10 +200,10 @@ class Trainer:
 
     @property
     def place(self) -> Place:
-        """Where the task's micro-batch lies: its `split`, its `number` on this rank, its `size`."""
-        if (locate := engine_of(self).runner.locate) is None:
+        """Where the task's micro-batch lies: its `split`, its `number` on this rank, its `size`. Valid until `after_step`."""
+        if (place := engine_of(self).runner.place) is None:
             raise InputError("The task has had no batch yet. Ask for trainer.place in it, or after it.")
-        return locate()
+        return place
 
     def count_updates(self, span: Span | str | float) -> int | None:
         """The updates from the run's start to `span`, or None if they cannot be counted in advance."""
@@ -222,7 +222,7 @@ class Trainer:
         """Finish the run once the current update is complete. One rank's call is enough."""
         engine_of(self).loop_state.stop_reason = str(reason)
 
-    def due(self, span: str | float | None) -> bool:
+    def due(self, span: Span | str | float | None) -> bool:
         """Whether the current update crosses a multiple of `span`. Valid from `before_update` on."""
         parsed = None if span is None else parse_span(span, "every")
         if parsed is not None and not parsed.amount:

@@ -72,7 +72,7 @@ class LightningTask(Hook):
         data = trainer.data
         self._source = getattr(data, "source", None)
         self.set_up(module, data)
-        self._stand_in: StandIn = module.trainer
+        self._stand_in: StandIn = self._module.trainer
         self._scores = Scores(module)
         self._attributes: Any = None
         self._stand_in.configured = Schedulers(module, [], [])
@@ -186,7 +186,7 @@ class LightningTask(Hook):
                     "on_train_batch_start cannot end the epoch early. Shorten the sampler instead."
                 )
             output = self._step(stage, batch, *where)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss: Any = output.get("loss") if isinstance(output, Mapping) else output
         is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
         if stage != "train":
             self._ending = place.size, f"on_{stage}_batch_end", output, batch, *where
@@ -203,14 +203,14 @@ class LightningTask(Hook):
         self._ending = place.size, "on_train_batch_end", outputs, batch, *where
         return self._weighted(loss, place)
 
-    def _weighted(self, loss: Any, place: Any) -> Any:
+    def _weighted(self, loss: torch.Tensor, place: Any) -> torch.Tensor:
         """Lightning gives each batch of an accumulation one share, also a short one, or when the epoch has too few."""
         size = self._stand_in.onward.settings.batch_size
         whole = self._stand_in.round_size
         if place.samples == size or size % whole or not (place.size and loss.requires_grad):
             return loss
         own = min(whole, place.samples - place.start // whole * whole)
-        share = place.samples * whole / (max(own, place.size) * size)
+        share: float = place.samples * whole / (max(own, place.size) * size)
         return loss.detach() + (loss - loss.detach()) * share
 
     def _end_batch(self) -> None:
@@ -239,7 +239,7 @@ class LightningTask(Hook):
         self._owed = None
 
     @property
-    def before_update(self) -> Any:  # type: ignore[override]
+    def before_update(self) -> Any:
         """None where there is nothing to do, since the gradients' norm is taken again after it."""
         held = {id(each) for group in self._stand_in.configured.groups() for each in group["params"]}
         # Lightning clips by the norm of what the optimizer holds.

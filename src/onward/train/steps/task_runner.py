@@ -2,8 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ class TaskRunner:
         self.model_buffers = Buffers(model)
         self.task_buffers = Buffers(task)
         self.transfer_seconds = 0.0
-        self.locate: Callable[[], Place] | None = None  # worked out only for a task that asks
+        self.place: Place | None = None  # of the micro-batch that the task has, or had last
         self._batching = batching
         self._in_fixed_shape = getattr(task, "in_fixed_shape", None) if settings.compile else None
 
@@ -69,7 +68,7 @@ class TaskRunner:
     ) -> Iterator[MicroBatch]:
         """The batch's, each with its place noted. `done` batches came before."""
         for index, micro in enumerate(batch.micros):
-            self.locate = partial((batching or self._batching).place, split, done, batch, index)
+            self.place = (batching or self._batching).place(split, done, batch, index)
             yield micro
 
     def call(
