@@ -200,7 +200,7 @@ class Trainer:
 
     @property
     def place(self) -> Place:
-        """Where the task's micro-batch lies: its `split`, its `number` on this rank, its `size`. Valid until `after_step`."""
+        """The `split`, `number` on this rank and `size` of the task's micro-batch. Valid until `after_step`."""
         if (place := engine_of(self).runner.place) is None:
             raise InputError("The task has had no batch yet. Ask for trainer.place in it, or after it.")
         return place

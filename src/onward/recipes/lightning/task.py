@@ -66,13 +66,13 @@ class LightningTask(Hook):
 
     def adapt(self, trainer: Trainer) -> None:
         """Set the module up, before it is put on its device."""
-        self._module: Any = trainer.model
-        module = self._module
+        module: Any = trainer.model
+        self._module: Any = module
         check_module(module)
         data = trainer.data
         self._source = getattr(data, "source", None)
         self.set_up(module, data)
-        self._stand_in: StandIn = self._module.trainer
+        self._stand_in: StandIn = module.trainer
         self._scores = Scores(module)
         self._attributes: Any = None
         self._stand_in.configured = Schedulers(module, [], [])
