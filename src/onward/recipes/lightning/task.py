@@ -72,7 +72,7 @@ class LightningTask(Hook):
         data = trainer.data
         self._source = getattr(data, "source", None)
         self.set_up(module, data)
-        self._stand_in: StandIn = module.trainer
+        self._stand_in: StandIn = self._module.trainer
         self._scores = Scores(module)
         self._attributes: Any = None
         self._stand_in.configured = Schedulers(module, [], [])
