@@ -21,11 +21,23 @@ Amount = Annotated[float, 0, math.inf]
 Fraction = Annotated[float, 0, 1]
 
 
-def checked(section: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Converts and checks each argument that is annotated with `bool` or a type above, as a key of `section`."""
+def checked(section: str, base: type | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Converts and checks each argument that is annotated with `bool` or a type above, as a key of `section`.
+
+    With `base`, the function's `**options` are that class's arguments, so that a misspelt one is refused.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         signature = inspect.signature(function)
+        if base:
+            *own, _ = signature.parameters.values()
+            theirs = inspect.signature(base).parameters.values()
+            more = [
+                each.replace(kind=each.KEYWORD_ONLY)
+                for each in theirs
+                if each.name not in signature.parameters
+            ]
+            signature = signature.replace(parameters=[*own, *more])
 
         @wraps(function)
         def call(*arguments: P.args, **named: P.kwargs) -> T:
@@ -35,6 +47,7 @@ def checked(section: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
                 bound.arguments[name] = _converted(f"{section}.{name}", value, hint)
             return function(*bound.args, **bound.kwargs)
 
+        vars(call)["__signature__"] = signature
         return call
 
     return decorate

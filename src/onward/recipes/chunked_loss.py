@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -168,6 +168,7 @@ class Logits(NamedTuple):
 
     values: Tensor
     head: ChunkedHead | None
+    auxiliary: Tensor | None = None  # the model's own further loss
 
     @property
     def size(self) -> int:
@@ -183,6 +184,8 @@ def per_target(score: Callable[..., Tensor], targets: Tensor, *models: Logits) -
 
     Its last dimension is the rows. No chunk's logits are kept: the backward pass makes them again.
     """
+    if torch.compiler.is_compiling():
+        return cast(Tensor, torch.compiler.disable(per_target)(score, targets, *models))
     first = models[0]
     chosen = _labelled(targets, first.size)
     rows = (first.head and first.head.rows) or usual_rows(first.size, first.values)

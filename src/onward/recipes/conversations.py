@@ -86,6 +86,17 @@ def _sides(prompt: Any, completion: Any) -> list[Any]:
     ]
 
 
+def turns_of(value: Any, role: str, field: str, place: str) -> list[Message]:
+    """A text is one turn of `role`, unless it holds turns as CSV does."""
+    with suppress(TypeError, ValueError):
+        match json.loads(value):
+            case [{"role": _} | {"from": _}, *_] as turns:
+                value = turns
+    if not isinstance(value, list):
+        value = [value if isinstance(value, dict) else {"role": role, "content": value}]
+    return _messages(value, field, place)
+
+
 def _alpaca(record: dict[str, Any], place: str) -> list[Message]:
     texts = {name: record[name] for name in ("instruction", "input", "output") if name in record}
     for name, text in texts.items():

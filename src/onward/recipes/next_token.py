@@ -162,22 +162,26 @@ class NextToken(Hook):
             if targets.max() >= size:
                 raise small_vocabulary(size, int(targets.max()) + 1) from None
             raise InputError(f"The data has a negative target. Mark padding with {PADDING}.") from None
+        return self._with_auxiliary(model, Loss(total, count), term)
+
+    def _with_auxiliary(self, model: nn.Module, loss: Loss, term: Tensor | None) -> Loss:
         if term is None:
-            return Loss(total, count)
+            return loss
         # The term depends on which rows share a micro-batch, so a score leaves it out.
         trained = model.training or torch.is_grad_enabled()
-        return Loss(total + term * count if trained else total, count, {"aux_loss": term * count})
+        total = loss.total + term * loss.count if trained else loss.total
+        return Loss(total, loss.count, {**loss.metrics, "aux_loss": term * loss.count})
 
     def logits(self, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Any = None) -> Logits:
         """For a task with another loss. Rows are padded on the right."""
         if self._model is not model:  # outside a trainer
             self._examine(model, positions is not None, self.chunk != 0, partial(in_eval_mode, model))
-        return Logits(self._forward(model, inputs, targets, self._head, positions)[0], self._head)
+        values, term = self._forward(model, inputs, targets, self._head, positions)
+        return Logits(values, self._head, term)
 
     def log_probs(self, model: nn.Module, inputs: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
         """Of each target, with 0 for padding."""
-        chunks = torch.compiler.disable(log_probs) if torch.compiler.is_compiling() else log_probs
-        return chunks(self.logits(model, inputs, targets), targets, temperature)
+        return log_probs(self.logits(model, inputs, targets), targets, temperature)
 
     def _forward(
         self,

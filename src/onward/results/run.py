@@ -92,6 +92,12 @@ class Run:
 
         return self._reading(checkpoint, build)
 
+    def tokenizer(self, checkpoint: str | int = "best") -> Any:
+        """The one that a recipe's data saved, with `encode` and `decode`, or else None."""
+        from onward.results.loading import SavedJob
+
+        return self._reading(checkpoint, lambda trained: SavedJob(trained.checkpoint).tokenizer)
+
     def _one_run(self) -> directory.Run:
         if is_checkpoint(self.path):
             raise InputError(

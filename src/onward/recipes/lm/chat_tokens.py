@@ -68,7 +68,7 @@ class Reader:
             rows, whole = self._rows(chat)
         except TemplateError as error:
             raise InputError(f"{place}: {error}") from None
-        return Tokenized(place, _key(chat), [], 0 if whole else None), rows
+        return Tokenized(place, key_of(chat.messages), [], 0 if whole else None), rows
 
     def _rows(self, chat: Conversation) -> tuple[list[Row], bool]:
         """Of a very long conversation, only a beginning that more than fills the context. Says if they are whole."""
@@ -143,8 +143,8 @@ def _beginning(messages: list[Message], reach: int) -> list[Message]:
     return messages[: next(asked, last + 1) + 1]
 
 
-def _key(chat: Conversation) -> int:
-    said = [with_calls(message, "arguments", decoded) for message in chat.messages]
+def key_of(messages: list[Message]) -> int:
+    said = [with_calls(message, "arguments", decoded) for message in messages]
     parts = [[each["role"], each["content"].strip(), *map(each.get, EXTRAS)] for each in said]
     return zlib.crc32(json.dumps(parts, sort_keys=True, default=str).encode())
 
