@@ -15,6 +15,7 @@ import compiling
 import corpora
 import generating
 import healing
+import post_training
 import searching
 import staging
 import sweeping
@@ -207,6 +208,7 @@ SECTIONS = [
     chatting.chat,
     chatting.chat_against_trl,
     chatting.chunked_loss,
+    post_training.dpo_against_trl,
     generating.generation,
     sweeping.short_runs,
     sweeping.short_runs_hydra,

@@ -17,6 +17,7 @@ from onward.recipes.gpt import GPT
 from onward.recipes.next_token import NextToken
 from support import curves, simulated
 from support.chats import tiny_model
+from support.layers import Largest
 
 peft = pytest.importorskip("peft", reason="needs the hf extra")
 
@@ -53,18 +54,6 @@ WHOLE = {
     "changed in place": lambda: Own(lambda model, logits: logits.mul_(2)),
     "only in training": lambda: Own(lambda model, logits: logits * 2 if model.training else logits),
 }
-
-
-class Largest(TorchDispatchMode):
-    """The most rows of logits that any operation returns."""
-
-    rows = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result = operator(*arguments, **(options or {}))
-        if torch.is_tensor(result) and result.shape[-1:] == (264,) and result.shape[-2:] != (16, 264):
-            self.rows = max(self.rows, result.numel() // 264)
-        return result
 
 
 def compare(model, autocast=None, tolerance=1e-5, device="cpu"):

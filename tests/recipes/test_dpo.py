@@ -65,7 +65,7 @@ def test_losses_rewards_and_updates_are_trl_s(tiny, rank):
 
     ours = model(tiny, lora_rank=rank)
     start = {name: each.detach().clone() for name, each in ours.named_parameters() if each.requires_grad}
-    settings = {"optimizer": {"_target_": "torch.optim.SGD"}, "scheduler": "constant", "clip": None}
+    settings = {"optimizer": {"_target_": "torch.optim.SGD"}, "scheduler": "constant", "clip_norm": None}
     task = DPO(0.3, chunk=7, sample_tokens=0)
     fit(
         "run",
@@ -209,7 +209,7 @@ def test_a_killed_run_learns_the_same_and_serves_every_command(project, tiny):
         pytest.param("strategy=ddp", 1e-3, marks=pytest.mark.exhaustive),
         pytest.param("strategy=ddp model.lora_rank=2", 1e-3, marks=pytest.mark.exhaustive),
         pytest.param(
-            "strategy=fsdp memory.blocks=[model.layers.?] model.lora_rank=2",
+            "strategy=fsdp memory.blocks=[*.layers.?] model.lora_rank=2",
             1e-3,
             marks=pytest.mark.exhaustive,
         ),

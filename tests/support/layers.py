@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils._python_dispatch import TorchDispatchMode
 
 WIDTH = 4
 IDS = 5
@@ -112,3 +113,15 @@ def samples(count, dtype=torch.float32, seed=0):
 def mean_error(model, batch):
     x, ids, y = batch
     return (model(x, ids) - y).square().mean()
+
+
+class Largest(TorchDispatchMode):
+    """The most rows of logits that any operation returns."""
+
+    rows = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **(options or {}))
+        if torch.is_tensor(result) and result.shape[-1:] == (264,) and result.shape[-2:] != (16, 264):
+            self.rows = max(self.rows, result.numel() // 264)
+        return result

@@ -40,52 +40,65 @@ class Distill(NextToken):
         super().__init__(**options)
         self.teacher = os.fspath(teacher)
         self.softening = softening
-        self._teacher: nn.Module
+        self._teacher: nn.Module | None = None
         self._teaching = NextToken(chunk=self.chunk)
-        self._checksum = 0
+        self._checksum: int | None = None  # of the teacher that the run has learnt from
 
     def before_fit(self, trainer: Trainer) -> None:
+        super().before_fit(trainer)
+        self._teacher = self._checksum = None
+        if trainer.fitting:  # a prediction needs no teacher
+            self._load(trainer.model)
+
+    def _examine(self, model: nn.Module, packed: bool, chunked: bool, evaluating: Callable[[], Any]) -> None:
+        super()._examine(model, packed, self.chunk != 0, evaluating)
+
+    def _load(self, model: nn.Module) -> nn.Module:
         teacher, tokenizer = load_teacher(self.teacher)
-        require_same_vocabulary(self.teacher, teacher, tokenizer, trainer)
-        context = trainer.data.info.get("context") or 0
+        ours = from_info(self._info.get("tokenizer"))
+        require_same_vocabulary(self.teacher, [model, teacher], [ours, tokenizer])
+        context = self._info.get("context") or 0
         if (limit := probes.context_of(teacher)) and limit < context:
             raise InputError(
                 f"task.teacher={self.teacher} takes {limit} tokens at most, and data.context is {context}. Lower it."
             )
         deferred.fill(teacher.parameters())
-        self._checksum = 0
+        checksum = 0
         for each in teacher.parameters():
-            self._checksum = zlib.crc32(
-                each.detach().flatten().view(torch.uint8).numpy().data, self._checksum
-            )
-        self._teacher = teacher.requires_grad_(False).eval().to(trainer.device)
-        if trainer.settings.precision == "fp64":
-            teacher.double()
-        super().before_fit(trainer)
+            checksum = zlib.crc32(each.detach().flatten().view(torch.uint8).numpy().data, checksum)
+        self._note(checksum)
+        weight = next(model.parameters())
+        teacher.requires_grad_(False).eval()
+        teacher.to(weight.device, weight.dtype if weight.dtype == torch.float64 else None)
+        packed = bool(self._info.get("packed"))
+        self._teaching._examine(teacher, packed, self.chunk != 0, partial(in_eval_mode, teacher))
+        self._teacher = teacher
+        return teacher
 
-    def _examine(self, model: nn.Module, packed: bool, chunked: bool, evaluating: Callable[[], Any]) -> None:
-        chunked = self.chunk != 0
-        super()._examine(model, packed, chunked, evaluating)
-        self._teaching._examine(self._teacher, packed, chunked, partial(in_eval_mode, self._teacher))
+    def _note(self, checksum: int) -> None:
+        if self._checksum not in (None, checksum):
+            raise InputError(
+                f"task.teacher={self.teacher} has other weights than this run has learnt from so far. "
+                "Put those back, or set task.teacher to the checkpoint or copy that has them."
+            )
+        self._checksum = checksum
 
     def state_dict(self) -> dict[str, Any]:
         return {"teacher": self.teacher, "checksum": self._checksum}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("teacher") == self.teacher and state["checksum"] != self._checksum:
-            raise InputError(
-                f"task.teacher={self.teacher} has other weights than this run has learnt from so far. "
-                "Put those back, or set task.teacher to the checkpoint or copy that has them."
-            )
+        if state.get("teacher") == self.teacher:
+            self._note(state["checksum"])
 
     def _loss_of_rows(
         self, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None
     ) -> Loss:
+        teacher = torch.compiler.disable(self._load)(model) if self._teacher is None else self._teacher
         if positions is not None and not self._teaching._takes_packs:
             inputs, targets = torch.compiler.disable(unpack)(inputs, targets, positions)
             positions = None
         with torch.no_grad():
-            taught = self._teaching.logits(self._teacher, inputs, targets, positions)
+            taught = self._teaching.logits(teacher, inputs, targets, positions)
         logits = self.logits(model, inputs, targets, positions)
         divergence, entropy = per_target(self._scores, targets, logits, taught).flatten(1).sum(-1)
         loss = Loss(divergence, (targets != PADDING).sum(), {"cross_entropy": entropy})
@@ -117,11 +130,11 @@ def load_teacher(name: str) -> tuple[nn.Module, Any]:
     return model, None if bare else pretrained_tokenizer("task.teacher", name)
 
 
-def require_same_vocabulary(name: str, teacher: nn.Module, tokenizer: Any, trainer: Trainer) -> None:
-    """By the tokenizers if both are known, and else by the models' sizes."""
-    ours, theirs = map(_vocabulary, (from_info(trainer.data.info.get("tokenizer")), tokenizer))
+def require_same_vocabulary(name: str, models: list[nn.Module], tokenizers: list[Any]) -> None:
+    """By the tokenizers if both are known, and else by the models' sizes. The teacher's are second."""
+    ours, theirs = map(_vocabulary, tokenizers)
     if not (ours and theirs):
-        ours, theirs = (range(probes.vocabulary_of(each) or 0) for each in (trainer.model, teacher))
+        ours, theirs = (range(probes.vocabulary_of(each) or 0) for each in models)
     if ours and theirs and ours != theirs:
         sizes = f"{len(theirs):,} tokens against {len(ours):,}"
         raise InputError(

@@ -86,7 +86,7 @@ class Trainer:
         self._identity: dict[str, str] | None = None
         self._engine: Engine | None = None
         self._run: Run | None = None
-        self._fitting = False
+        self.fitting = False  # and not only evaluating or predicting
         self._progress: Progress | None = None
         if hasattr(task, "adapt"):
             with seeds.preserved(torch.device("cpu")):
@@ -155,7 +155,7 @@ class Trainer:
 
     @contextmanager
     def _holding(self, which: str | int | None) -> Iterator[Results]:
-        if self._fitting:
+        if self.fitting:
             raise InputError("A hook cannot load a checkpoint. Use trainer.evaluating(), or wait for fit().")
         if self._run is None and self.settings.run.dir is None:
             raise InputError('There is no run yet. Call fit() first, or name one with run={"dir": ...}.')
@@ -346,8 +346,8 @@ def fit_run(trainer: Trainer, run: Run, packager: Sequence[str] = ()) -> int:
     """One attempt at `run`. Returns the signal that paused it, or 0. `packager` is for its mirror."""
     peers = ranks.join()
     with logs.logging_to(run, peers.rank), ExitStack() as cleanup:
-        trainer._fitting = True
-        cleanup.callback(setattr, trainer, "_fitting", False)
+        trainer.fitting = True
+        cleanup.callback(setattr, trainer, "fitting", False)
         if peers.on_first(lambda: run.read().status == "finished"):
             last = peers.on_first(lambda: run.checkpoints.choose("latest"))
             engine = _build(trainer, run, last, (), cleanup)
