@@ -70,7 +70,7 @@ def check(model, prompts, tokens, **options):
     free = [alone(model, ids, tokens, **options) for ids in prompts]
     stops = [ids[number // 2 :][:1] * (number % 2) for number, (ids, _) in enumerate(free)]
     expected = [
-        (ids[: ids.index(ends[0])], "stop") if ends else (ids, reason)
+        (ids[: ids.index(ends[0])], "stop", ends[0]) if ends else (ids, reason, None)
         for (ids, reason), ends in zip(free, stops, strict=True)
     ]
     requests = [Request(ids, tokens, ends) for ids, ends in zip(prompts, stops, strict=True)]
@@ -130,6 +130,23 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
     assert all(map(list.__ne__, together, sampled(model, prompts, seed=1)))
     again = sampled(model, prompts[:1] * 2)
     assert again[0] == together[0] != again[1]
+
+
+@pytest.mark.parametrize(
+    "family", ["own", "llama", *(pytest.param(each, marks=pytest.mark.slow) for each in list(FAMILIES)[1:])]
+)
+def test_seeded_samples_of_one_prompt_are_those_that_it_gets_alone(family):
+    model = own() if family == "own" else of_family(family)
+    decoder = Decoder(model, 264, temperature=3.0)
+    requests = [Request(ids, 4, seed=f"{ids} {number}") for ids in texts(3, 7) for number in range(3)]
+    expected = [decoder([each])[0] for each in requests]
+    assert len({tuple(each.ids) for each in expected}) == 6
+    assert decoder(requests) == expected
+    rows = []
+    model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    assert decoder(requests[::-1], 4) == expected[::-1]
+    if family in ("own", "llama"):
+        assert rows[:2] == [1, 2]  # a prompt is read once
 
 
 @pytest.mark.parametrize("room", [2, 0])

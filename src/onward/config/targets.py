@@ -11,11 +11,11 @@ from onward.config import trees
 from onward.errors import InputError, suggest
 
 
-def locate(target: Any, key: str) -> Callable[..., Any]:
-    """What a `_target_` names. An error raised by the code of its module passes through."""
+def locate(target: Any, key: str, field: str = "_target_") -> Callable[..., Any]:
+    """What the `field` of `key` names. An error raised by the code of its module passes through."""
     if callable(target):
         return target  # type: ignore[no-any-return]
-    shown = f"{key}._target_={target}"
+    shown = f"{key}.{field}={target}"
     try:
         found = pkgutil.resolve_name(str(target))
     except ModuleNotFoundError as error:

@@ -34,18 +34,20 @@ def can_generate(model: nn.Module) -> bool:
 
 
 class Drawn(NamedTuple):
-    """What follows a prompt, without the id that ends it. `finish_reason` is stop, length or context."""
+    """What follows a prompt, without `end`, the id that ends it. `finish_reason` is stop, length or context."""
 
     ids: list[int]
     finish_reason: str
+    end: int | None = None
 
 
 class Request(NamedTuple):
-    """A prompt, the most that may follow it, and the ids that stop it sooner."""
+    """A prompt, the most that may follow it, and the ids that stop it sooner. A `seed` alone decides its draws."""
 
     ids: list[int]
     tokens: int
     ends: Collection[int] = ()
+    seed: str | None = None
 
 
 class _Row(NamedTuple):
@@ -69,14 +71,14 @@ class Decoder:
 
     @torch.no_grad()
     def __call__(self, requests: Sequence[Request], batch_size: int | None = None) -> list[Drawn]:
-        """A prompt's draws follow from one of torch's global generator, its ids, and how many like it came before."""
+        """Unseeded draws follow from one of torch's global generator, the ids, and how many like them came before."""
         seed = int(torch.randint(2**62, ())) if self.temperature else 0
         seen: Counter[tuple[int, ...]] = Counter()
         rows = []
-        for number, (ids, tokens, ends) in enumerate(requests):
+        for number, (ids, tokens, ends, own) in enumerate(requests):
             seen[tuple(ids)] += 1
             kept = ids[-self.limit :] if self.limit and self.slide else ids
-            rows.append(_Row(number, kept, tokens, ends, f"{seed} {seen[tuple(ids)]} {ids}"))
+            rows.append(_Row(number, kept, tokens, ends, own or f"{seed} {seen[tuple(ids)]} {ids}"))
         rows.sort(key=lambda row: -len(row.ids))
         waiting = list(self._groups(rows, batch_size or len(rows)))
         found: dict[int, Drawn] = {}
@@ -135,6 +137,7 @@ class Decoder:
         ids = given[:, :column]
         reader = Reader(self.model, torch.tensor(pads, device=device) if any(pads) else None, self.limit)
         held = list(range(len(rows)))  # the rows of the tensors
+        ended: dict[int, int] = {}
         while live := [row for row in held if max(column, starts[row]) < stops[row]]:
             if len(live) < len(held) and reader.can_drop():
                 places = torch.tensor([held.index(row) for row in live], device=device)
@@ -152,7 +155,8 @@ class Decoder:
                 draws = torch.tensor(numbers, dtype=torch.float32, device=device)
             drawn = []
             for step, each in enumerate(columns):
-                token = self._choose(reader(ids), None if draws is None else draws[step])
+                logits = reader(ids) if each > first else reader.begin(ids, [rows[row].ids for row in held])
+                token = self._choose(logits, None if draws is None else draws[step])
                 drawn.append(token)
                 token = token.clamp(min=0)
                 if each < width:
@@ -165,11 +169,14 @@ class Decoder:
                     if chosen in rows[row].ends:
                         stops[row] = 0
                         reasons[row] = "stop"
+                        ended[row] = chosen
                         break
                     lines[row].append(chosen)
             column += steps
-        results = zip(rows, lines, starts, reasons, strict=True)
-        return {row.number: Drawn(line[start:], reason) for row, line, start, reason in results}
+        return {
+            each.number: Drawn(lines[row][starts[row] :], reasons[row], ended.get(row))
+            for row, each in enumerate(rows)
+        }
 
     def _choose(self, logits: Tensor, draws: Tensor | None) -> Tensor:
         """A token for each row, or -1 where there is none. `draws` are uniform, and the same on every device."""
@@ -200,6 +207,23 @@ class Reader:
         # Bamba does not count on from its cache. Learned positions, as RoBERTa's, need not start at 0.
         self._counts = self._transformers and hasattr(probes.unwrapped(model).config, "rope_parameters")
         self._past: dict[str, Any] = {}
+
+    def begin(self, ids: Tensor, prompts: list[list[int]]) -> Tensor:
+        """The first call. Neighbours with the same prompt have it read once, and then copy its cache."""
+        new = [not row or prompt != prompts[row - 1] for row, prompt in enumerate(prompts)]
+        if all(new):
+            return self(ids)
+        pads = self._pads
+        firsts = torch.tensor([row for row, first in enumerate(new) if first], device=ids.device)
+        self.keep(firsts)
+        logits = self(ids[firsts])
+        if not self.can_drop():
+            self._pads = pads
+            self._past = {}
+            return self(ids)
+        copies = torch.tensor(new, device=ids.device).cumsum(0) - 1
+        self.keep(copies)
+        return logits[copies]
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._limit and ids.size(1) > self._limit:

@@ -27,14 +27,20 @@ class Prompt(NamedTuple):
 
     ids: list[int]
     stops: Sequence[int] | None = None
+    seed: str | None = None  # of its draws; None: they follow from torch's global generator
+
+    def repeated(self, times: int, seed: object) -> list["Prompt"]:
+        """For that many samples, each with draws of its own, which `seed` alone decides."""
+        return [self._replace(seed=f"{seed} {number}") for number in range(times)]
 
 
 class Completion(NamedTuple):
-    """What follows a prompt, without the id that ends it. `finish_reason` is stop, length or context."""
+    """What follows a prompt, without `end`, the id that ends it. `finish_reason` is stop, length or context."""
 
     ids: list[int]
     text: str
     finish_reason: str
+    end: int | None = None
 
 
 class Prompter:
@@ -81,7 +87,7 @@ def complete_all(
     slide: bool = False,
     batch_size: int | None = None,
 ) -> list[Completion]:
-    """Up to `tokens` more for each, seeded by torch's global generator. `tokenizer` may be the vocabulary's `range`.
+    """Up to `tokens` more for each. `tokenizer` may be the vocabulary's `range`.
 
     A model of transformers sees all that it has written, as in its own `generate`, and ends where its positions do.
     Any other, or any with `slide`, goes on from the last `context` tokens.
@@ -97,12 +103,14 @@ def complete_all(
     )
     ends = ends_of(tokenizer, getattr(model, "generation_config", None))
     requests = [
-        Request(ids, usual_length(stops is not None) if tokens is None else tokens, {*ends, *(stops or ())})
-        for ids, stops in prompts
+        Request(
+            ids, usual_length(stops is not None) if tokens is None else tokens, {*ends, *(stops or ())}, seed
+        )
+        for ids, stops, seed in prompts
     ]
     return [
-        Completion(ids, "" if isinstance(tokenizer, range) else said(tokenizer, prompt, ids), reason)
-        for prompt, (ids, reason) in zip(prompts, decoder(requests, batch_size), strict=True)
+        Completion(ids, "" if isinstance(tokenizer, range) else said(tokenizer, prompt, ids), reason, end)
+        for prompt, (ids, reason, end) in zip(prompts, decoder(requests, batch_size), strict=True)
     ]
 
 

@@ -37,6 +37,7 @@ class Query(NamedTuple):
     place: str
     number: int = 0
     reference: str | None = None
+    record: Mapping[str, Any] | None = None  # as its file has it; None for plain text
 
     def encoded(self, prompter: Prompter) -> Prompt:
         try:
@@ -76,9 +77,11 @@ class Prompts:
 
     def __getitems__(self, indices: list[int]) -> dict[str, Any]:
         """Each batch names the longest prompt of all, so that the first can be refused for it."""
-        prompts = [self._query(index, "ids").encoded(self._prompter) for index in indices]
+        queries = [self._query(index, "ids") for index in indices]
+        prompts = [each.encoded(self._prompter) for each in queries]
         ids = [torch.tensor(each.ids) for each in prompts]
-        return {"prompts": ids, "stops": [each.stops for each in prompts], "longest": self._longest}
+        stops = [each.stops for each in prompts]
+        return {"prompts": ids, "stops": stops, "queries": queries, "longest": self._longest}
 
     @staticmethod
     def collate(fetched: Any) -> Any:
@@ -147,7 +150,10 @@ def _entries(files: TextFiles, *, whole: bool) -> Iterator[tuple[Any, str]]:
 
 def _questions(files: TextFiles, ask: Callable[..., str | Conversation]) -> Iterator[Query]:
     for number, (record, place) in enumerate(_entries(files, whole=True)):
-        yield Query(record if isinstance(record, str) else ask(record, place), place, number)
+        if isinstance(record, str):
+            yield Query(record, place, number)
+        else:
+            yield Query(ask(record, place), place, number, record=record)
 
 
 @checked("data")
@@ -177,7 +183,7 @@ def _documents(files: TextFiles, chosen: Container[int] | None) -> Iterator[Quer
     for number, (record, place) in enumerate(_entries(files, whole=False)):
         text = record if isinstance(record, str) else record[files.field]
         if chosen is None or before in chosen:
-            yield Query(text, place, number)
+            yield Query(text, place, number, record=None if isinstance(record, str) else record)
         before += bool(text.strip())
 
 
@@ -197,13 +203,13 @@ def _chats(files: TextFiles, prompter: Prompter, numbers: Container[int]) -> Ite
         messages, first, options = chat = conversation(record, place)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         if not turns:
-            yield Query(chat, place, number, "")
+            yield Query(chat, place, number, "", record)
             continue
         reference = messages[turns[-1]]["content"]
         if any(messages[turns[-1]].get(name) for name in EXTRAS):
             text, (reply,) = prompter.template.rows(messages[: turns[-1] + 1], options, turns[-1:])[0]
             reference = text[reply.start : reply.closing]
-        yield Query(Conversation(messages[: turns[-1]], first, options), place, number, reference)
+        yield Query(Conversation(messages[: turns[-1]], first, options), place, number, reference, record)
 
 
 def of_chats(files: TextFiles, tokenizer: Tokenizer, numbers: Container[int]) -> Prompts:

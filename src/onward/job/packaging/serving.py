@@ -76,7 +76,7 @@ class Model:
             question = (
                 record if isinstance(record, str) else prompts.question(record, place, self._prompter.chat)
             )
-            ids, stops = prompt = prompts.Query(question, place).encoded(self._prompter)
+            ids, stops, _ = prompt = prompts.Query(question, place).encoded(self._prompter)
             generation.require_fit(self._model, self._context, len(ids), place, chat=stops is not None)
             given.append(prompt)
         options = {name: params[name] for name in ("tokens", "temperature") if name in params}
