@@ -45,6 +45,22 @@ def chat():
     return ["data.path=chats.jsonl", "data.context=32", f"model.name={name}", "task.sample_tokens=2"]
 
 
+def preferences():
+    words = chat()
+    write_chats(
+        Path("chats.jsonl"), [{"prompt": f"q{n}", "chosen": "yes", "rejected": "no"} for n in range(40)]
+    )
+    return words
+
+
+def labelled_text():
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    Path("a.csv").write_text(
+        "text,label\n" + "".join(f"{text} {n},{n % 2}\n" for n, text in enumerate(TEXTS))
+    )
+    return ["data.path=a.csv", f"model.name={save_tiny_gpt2('tiny')}"]
+
+
 def idx():
     Path("digits").mkdir()
     pixels = np.random.default_rng(0).bytes(12 * 8 * 8)
@@ -59,8 +75,7 @@ def train(preset):
     """The command for the preset, on small files of the kind of data that it chooses."""
     defaults = yaml.safe_load((ROOT / f"conf/experiment/{preset}.yaml").read_text())["defaults"]
     kind = next(entry["override /data"] for entry in defaults if "override /data" in entry)
-    shrink = {"text": text, "documents": documents, "idx": idx, "corpus": corpus, "chat": chat}[kind]
-    return ["train", f"experiment={preset}", *SHORT, *shrink()]
+    return ["train", f"experiment={preset}", *SHORT, *globals()[kind]()]
 
 
 def assert_trained_alike(run, foreground):

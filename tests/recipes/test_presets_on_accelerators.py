@@ -13,12 +13,14 @@ from support import ROOT, assert_same, curves, presets, record, simulated, weigh
 pytestmark = [pytest.mark.needs_torch("2.10"), pytest.mark.xdist_group("accelerators")]
 
 QUICK = {("default", 1), ("fashion_mnist", 1), ("lora", 2)}
+EXHAUSTIVE = [("dpo", 1), ("dpo", 2), ("classify_text", 2)]
 QUICK_WAITS = {("pretrain", 1, 2), ("finetune_chat", 1, 2)}
 
 
 def cases(*values, quick):
     """On each device."""
-    speed = () if quick else pytest.mark.slow
+    speed = [] if quick else [pytest.mark.slow]
+    speed += [pytest.mark.exhaustive] * (values in EXHAUSTIVE)
     return [pytest.param("sim", *values, marks=speed), pytest.param("cuda", *values, marks=pytest.mark.gpu)]
 
 
@@ -81,7 +83,7 @@ def test_a_preset_resumes_exactly_and_its_result_can_be_used(project, start, dev
     evaluating = start(ranks, "eval", *last, "--json")
     predicting = start(ranks, "predict", *last, "rows.jsonl")
     exporting = start(1, "export", *last, "model.safetensors")
-    if name != "fashion_mnist":
+    if name not in ("fashion_mnist", "classify_text"):
         assert finish(start(1, "sample", *last, "--prompt", "the", "--tokens", "8")).endswith("\n")
     assert json.loads(finish(evaluating))["val/loss"] == pytest.approx(curves(project / "run")["val/loss"][5])
     finish(predicting)
@@ -129,3 +131,10 @@ def test_the_host_waits_for_the_device_once_in_an_update(project, env, name, ran
 def test_so_it_does_with_experts_and_their_auxiliary_loss(project, env):
     waits = presets.waits(project, [*presets.JOBS["finetune_chat"], "model.name=experts"], 1, 2, env)
     assert sum(waits.values()) == 1, waits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["sim"])
+def test_a_text_classifier_waits_besides_only_where_transformers_looks_for_padding(project, env):
+    waits = presets.waits(project, presets.JOBS["classify_text"], 1, 2, env)
+    assert sum(count for line, count in waits.items() if "masking_utils" not in line) == 1, waits

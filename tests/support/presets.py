@@ -23,21 +23,31 @@ _JOBS = {
     "finetune_lm": f"experiment=finetune_lm model.name=base data.path=texts.jsonl data.context=32 {_SHORT}",
     "finetune_chat": _CHAT,
     "lora": f"{_CHAT} model.lora_rank=2 model.lora_dropout=0.1",
+    "dpo": f"experiment=dpo model.name=base data.path=pairs.jsonl data.context=48 {_SHORT}",
+    "classify_text": "experiment=classify_text model.name=encoder data.path=labelled.csv",
 }
 JOBS = {name: f"{line} duration=5 batch_size=4 mlflow.live=false".split() for name, line in _JOBS.items()}
 # A job, its ranks, and the micro-batches of each.
 WAITS_COUNTED = [
-    *((name, 1, 2) for name in JOBS),
+    *((name, 1, 2) for name in JOBS if name != "classify_text"),  # it has a test of its own
     *((name, *sizes) for name in ("pretrain", "finetune_chat") for sizes in ((1, 1), (1, 4), (2, 2))),
 ]
 
 
 def write_files(folder):
+    from support import hf_jobs  # it imports transformers
+
     words = ["the", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog"]
     texts = [" ".join(words[n % 7 : n % 7 + 1 + n % 3]) + str(n) for n in range(80)]
     (folder / "fox.txt").write_text(" ".join(words * 8))
     (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     chats.write_chats(folder / "chats.jsonl", [chats.turns(str(n), text) for n, text in enumerate(texts)])
+    pairs = [{"prompt": str(n), "chosen": text, "rejected": "no"} for n, text in enumerate(texts)]
+    chats.write_chats(folder / "pairs.jsonl", pairs)
+    rows = [f"{text},{words[n % 3]}\n" for n, text in enumerate(texts)]
+    (folder / "labelled.csv").write_text("".join(["text,label\n", *rows]))
+    hf_jobs.model("random_masks").save_pretrained(folder / "encoder")
+    hf_jobs.tokenizer().save_pretrained(folder / "encoder")
     chats.save_chat_model(folder / "base")
     chats.save_chat_model(
         folder / "experts", family="mixtral", num_local_experts=4, output_router_logits=True
