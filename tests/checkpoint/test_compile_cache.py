@@ -17,6 +17,14 @@ def model():
     return torch.nn.Linear(6, 3)
 """
 WORDS = ["compile=true", "data.size=24", "data.val=0", "model._target_=small.model"]
+# While the file `kill` exists, the rank dies as the linker has only begun on a kernel's library.
+COMPILER = """#!/bin/sh
+echo "$@" >> "{project}/built"
+for word; do
+    case $word in *.main.so) [ -e "{project}/kill" ] && : > "$word" && exec kill -9 $PPID; esac
+done
+exec {real} "$@"
+"""
 PAUSES = "hooks.trouble.at={step2:KILL,step5:TERM,step7:TERM}"
 
 
@@ -26,7 +34,7 @@ def node(project):
     (project / "small.py").write_text(MODEL)
     compiler = project / "bin/g++"
     compiler.parent.mkdir()
-    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{project / "built"}"\nexec {shutil.which("g++")} "$@"\n')
+    compiler.write_text(COMPILER.format(project=compiler.parents[1], real=shutil.which("g++")))
     compiler.chmod(0o755)
 
     def new(name):
@@ -44,6 +52,11 @@ def built():
 
 
 def test_a_restart_on_an_empty_node_builds_nothing_and_a_damaged_archive_costs_only_time(project, node):
+    Path("kill").touch()
+    project.train("linking", *WORDS, code=-9, env=node("first"))
+    Path("kill").unlink()
+    assert any(not each.stat().st_size for each in Path("first/users_own").glob("*/*.main.so"))
+
     project.train("run", *WORDS, PAUSES, code=-9, env=node("first"))  # before any checkpoint
     assert built()
     (archive,) = Path("run/compile_cache").iterdir()

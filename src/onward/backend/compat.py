@@ -7,10 +7,11 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -244,6 +245,24 @@ def compiler_cache() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return Path(cache_dir()).resolve()
+
+
+def delete_half_linked_libraries() -> None:
+    """Inductor links in place, and would load for ever what a kill left there. A linker writes the header last."""
+    root = compiler_cache()
+
+    def has_header(library: Path) -> bool:
+        with library.open("rb") as file:
+            return any(file.read(4))
+
+    for library in root.glob("??/*.so"):
+        lock = root / "locks" / f"{library.name.partition('.')[0]}.lock"
+        # Whoever holds the lock is linking it now, and another rank may have deleted it.
+        with suppress(filelock.Timeout, FileNotFoundError):
+            if not has_header(library):
+                with filelock.FileLock(lock, timeout=0):
+                    if not has_header(library):
+                        library.unlink()
 
 
 def compilations() -> tuple[int, int]:

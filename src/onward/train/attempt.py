@@ -12,6 +12,7 @@ import psutil
 import torch
 from torch import nn
 
+from onward.backend import compat
 from onward.checkpoint import verifying
 from onward.checkpoint.compile_cache import CompileCache
 from onward.config import trees, yaml_files
@@ -87,6 +88,9 @@ class Attempt:
         self.watchdog.progressed()
         earlier = ranks.on_first(lambda: run.read().attempts if self.checkpoint else [])
         self.device = allocation.claim_device(settings, ranks, earlier)
+        # The user's code may compile a network itself. A GPU's kernels are renamed into place.
+        if self.device.kind == "cpu" and (settings.compile or "torch._inductor.compile_fx" in sys.modules):
+            compat.delete_half_linked_libraries()
         self.compile_cache = CompileCache(run.compile_cache, self.device.name, ranks, cleanup)
         self.compile_cache.restore()
 
