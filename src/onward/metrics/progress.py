@@ -87,6 +87,10 @@ class Progress:
         self.epoch_over = batch.last
         self._now = self._marks()
 
+    def batches_before(self, batch: Batch) -> int:
+        """In its epoch, with those that were dropped. A stream's offset counts batches."""
+        return self.offset if isinstance(batch.origin, str) else math.ceil(self.offset / self._batch_size)
+
     def close_epoch(self) -> None:
         if not self._countable:
             self._length = self.offset

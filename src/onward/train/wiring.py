@@ -246,6 +246,7 @@ def _train_step(engine: Engine, attempt: Attempt, coordinator: Coordinator) -> T
         freezing=engine.freezing,
         scale=engine.scale,
         counters=engine.progress.state,
+        batches_before=engine.progress.batches_before,
         clock=attempt.stopwatch.elapsed,
         counting_flops=engine.flops.watching,
         needs_sync=coordinator.needs_sync,

@@ -151,6 +151,68 @@ def test_a_dropped_batch_is_in_no_epochs_score(lit):
     assert curves_of("run")["calls"] == [1 + 2 + 3 + 4 + 5]
 
 
+def test_a_dropped_batch_is_in_no_metric_object_and_the_next_has_its_own_index(lit):
+    class Picky(lit.Gatherer):
+        def training_step(self, batch, batch_idx):
+            output = super().training_step(batch, batch_idx)
+            return None if batch_idx in (2, 5) else output
+
+        def on_train_epoch_end(self):
+            self.log("outputs", float(len(self.outputs)))
+            self.log("counted", (self.train_metrics["acc"].tp + self.train_metrics["acc"].fn).sum().float())
+            self.log("ranked", float(len(torch.cat(self.train_metrics["auc"].target))))
+
+    fit("run", Picky(), lit.Samples(), duration="1ep")
+    found = curves_of("run")
+    assert found["index"] == [0, 1, 3, 4]
+    assert (found["outputs"], found["counted"], found["ranked"]) == ([4], [16], [16])
+
+
+def test_a_resume_keeps_what_hooks_set_in_layers_hparams_and_helpers(lit):
+    class Meter:
+        total = 0.0
+
+    class Annealed(lit.Template):
+        def __init__(self):
+            super().__init__(dropout=0.5)
+            self.meter = Meter()
+            self.decayed = [self.net[0].weight]
+
+        def on_train_epoch_start(self):
+            self.dropout.p /= 2
+            self.hparams.frequency += 1
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx) + self.decayed[0].square().sum()
+            self.meter.total += loss.item()
+            self.log("total", self.meter.total)
+            return loss / self.hparams.frequency
+
+    fit("whole", Annealed(), lit.Samples(), duration=10)
+    with paused():
+        fit("broken", Annealed(), lit.Samples(), [pause_at(8)], duration=10)
+    fit("broken", Annealed(), lit.Samples(), [pause_at()], duration=10)
+    torch.testing.assert_close(Run("broken").weights(), Run("whole").weights(), rtol=0, atol=0)
+    assert curves_of("broken") == curves_of("whole")
+
+
+def test_a_seed_is_refused_for_layers_that_are_made_with_the_data(lit):
+    class Late(lit.Tutorial):
+        def setup(self, stage):
+            self.net = torch.nn.Sequential(torch.nn.Linear(5, 3))
+
+    class Mended(lit.Tutorial):
+        setup = lit.Template.setup
+
+        def configure_model(self):
+            Late.setup(self, "fit")
+
+    with pytest.raises(InputError, match=r"Late.setup makes net.0.bias.*configure_model"):
+        Trainer(Late(), seed=1)
+    one, other = (Trainer(Mended(), seed=seed).model.net[0].weight for seed in (1, 2))
+    assert not torch.equal(one, other)
+
+
 def test_a_closure_ends_each_batch_once(lit):
     class Searching(lit.Tutorial):
         ended = 0
@@ -206,6 +268,10 @@ def two_optimizers(self):
     return [torch.optim.SGD(each.parameters(), 0.1) for each in (self.net[0], self.net[2])]
 
 
+def adds_a_group(self):
+    self.optimizers().add_param_group({"params": torch.ones(1, requires_grad=True)})
+
+
 @pytest.mark.parametrize(
     ("members", "settings", "message"),
     [
@@ -222,6 +288,17 @@ def two_optimizers(self):
         ({"configure_optimizers": lambda self: None}, {}, "gives 0 optimizers"),
         ({"on_fit_start": lambda self: self.trainer.checkpoint_callback}, {}, "trainer.checkpoint_callback"),
         ({"on_fit_start": lambda self: self.logger.experiment.add_graph}, {}, "self.logger.add_graph"),
+        (
+            {"on_fit_start": lambda self: setattr(self.trainer, "limit_val_batches", 0)},
+            {},
+            "set trainer.limit",
+        ),
+        (
+            {"on_fit_start": lambda self: setattr(self.trainer, "optimizers", [])},
+            {},
+            "set trainer.optimizers",
+        ),
+        ({"on_train_epoch_start": adds_a_group}, {}, "add_param_group.*requires_grad"),
         ({"on_train_batch_start": lambda self, batch, index: -1}, {}, "cannot end the epoch"),
         ({"validation_step": lambda self, batch: None}, {}, "monitors val/loss"),
         ({}, {"lr": 0.3}, "model.lr=0.3"),

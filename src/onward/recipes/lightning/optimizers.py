@@ -67,9 +67,8 @@ class Schedulers:
         """After the batch or epoch of that `index`."""
         known = self._module.trainer.callback_metrics
         for number, each in enumerate(self.configs):
-            if (each.interval, each.reduce_on_plateau) != (interval, plateaus) or (
-                index + 1
-            ) % each.frequency:
+            is_due = (index + 1) % each.frequency == 0
+            if not is_due or (each.interval, each.reduce_on_plateau) != (interval, plateaus):
                 continue
             if not plateaus:
                 self._module.lr_scheduler_step(each.scheduler, None)

@@ -80,6 +80,7 @@ class StandIn(_Narrow):
     _way = "Settings are in the config, and a hook (onward.Hook) has the state, the data and the optimizers."
     barebones = sanity_checking = fast_dev_run = False
     progress_bar_callback = None
+    is_distributed = True
 
     def __init__(self, datamodule: Any) -> None:
         self.datamodule = datamodule
@@ -101,7 +102,11 @@ class StandIn(_Narrow):
         self._results: Any = None
         self._logger_connector = self._accelerator_connector = self
 
-    is_distributed = True
+    def __setattr__(self, name: str, value: Any) -> None:
+        settable = name.startswith("_") or name in ("should_stop", "stage", "configured", "round_size")
+        if not settable and "_onward" in vars(self):
+            raise InputError(f"A module cannot set trainer.{name} under Onward. {self._way}")
+        vars(self)[name] = value
 
     def should_reset_tensors(self, hook: str) -> bool:
         return False

@@ -1,8 +1,8 @@
 """`experiment=lightning`: a task that calls a `LightningModule`'s steps and hooks where Lightning's Trainer would."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -16,22 +16,13 @@ from onward.recipes.lightning.scores import Scores
 from onward.recipes.lightning.stand_in import StandIn
 
 _STAGES = {"train": "train", "val": "validation", "test": "test"}
-_STEPS = {
-    "train": "training_step",
-    "validation": "validation_step",
-    "test": "test_step",
-    "predict": "predict_step",
-}
+_STEPS = {"train": "training_step"} | {stage: f"{stage}_step" for stage in ("validation", "test", "predict")}
 
 
 def _count_arguments(step: Any) -> int:
     """A step need not take `batch_idx` and `dataloader_idx`."""
-    kinds = [each.kind for each in inspect.signature(step).parameters.values()]
-    return (
-        3
-        if inspect.Parameter.VAR_POSITIONAL in kinds
-        else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    )
+    kinds = [each.kind for each in signature(step).parameters.values()]
+    return 3 if Parameter.VAR_POSITIONAL in kinds else kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class LightningTask(Hook):
@@ -49,8 +40,10 @@ class LightningTask(Hook):
         is_module = isinstance(source, torch.nn.Module)
         (check_module if is_module else refuse_hooks)(source)
         source.trainer = StandIn(None if is_module else source)
+        before = dict(source.named_parameters()) if is_module else {}
         loaded = loaders.load(source)
-        vars(loaded.data).update(source=source, loaded=loaded._replace(data=None))  # type: ignore[arg-type]
+        made = dict(source.named_parameters()).keys() - before.keys() if is_module else set()
+        vars(loaded.data).update(source=source, made=made, loaded=loaded._replace(data=None))  # type: ignore[arg-type]
         return loaded.data
 
     @staticmethod
@@ -71,6 +64,11 @@ class LightningTask(Hook):
         check_module(module)
         data = trainer.data
         self._source = getattr(data, "source", None)
+        if trainer.settings.seed and getattr(data, "made", None):
+            raise InputError(
+                f"{type(module).__name__}.setup makes {min(vars(data)['made'])} along with the data, which data_seed "
+                "draws, so seed cannot change it. Make the layers in configure_model, which is called next."
+            )
         self.set_up(module, data)
         self._stand_in: StandIn = self._module.trainer
         self._scores = Scores(module)
@@ -114,7 +112,7 @@ class LightningTask(Hook):
         module = self._module
         self._schedulers: Schedulers = self._stand_in.configured
         self._stand_in.optimizers[:] = trainer.optimizers
-        self._stand_in.lr_scheduler_configs = self._schedulers.configs
+        self._stand_in.lr_scheduler_configs[:] = self._schedulers.configs
         lr, scheduled = self._asked
         groups = self._schedulers.built["groups"]
         rates = [group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")]
@@ -170,10 +168,10 @@ class LightningTask(Hook):
         trainer = self._stand_in.onward
         place = trainer.place
         stage = self._stand_in.stage or "train"
-        if (
-            stage == "train" and place.number <= self._number
-        ):  # an optimizer's closure goes through them again
+        # An optimizer's closure goes through the batches again.
+        if stage == "train" and not 0 <= self._number < place.number:
             self._forget_batches()
+            self._attributes.mark()
         self._number = place.number if stage == "train" else -1
         self._end_batch()
         loader = None if stage == "train" else self._loader(place.split, self._places.get(place.split))
@@ -227,8 +225,14 @@ class LightningTask(Hook):
     def before_step(self, trainer: Trainer) -> None:
         self._forget_batches()  # if the last were dropped
         self._step_owed()
+        if len(self._schedulers.groups()) > len(self._schedulers.built["groups"]):
+            raise InputError(
+                "A resume cannot follow the optimizer's add_param_group. "
+                "Give it all groups in configure_optimizers, and freeze or unfreeze with requires_grad_."
+            )
 
     def _forget_batches(self) -> None:
+        self._attributes.settle(counted=False)
         self._ending = None
         self._scores.pending = []
         self._number = -1
@@ -261,6 +265,7 @@ class LightningTask(Hook):
         if place.last:
             self._step_for_epoch(trainer)
         self._end_batch()
+        self._attributes.settle(counted=True)
         self._scores.commit()
         self._owed = place.number
         # A plateau scheduler must see the same on every rank, and the same whatever `log.every` is.
@@ -368,6 +373,7 @@ class LightningTask(Hook):
         return {"output": output} if isinstance(output, list) else output
 
     def state_dict(self) -> dict[str, Any]:
+        self._attributes.settle(counted=False)
         source = self._stand_in.datamodule
         return {
             "attributes": self._attributes.changed(),
@@ -386,9 +392,8 @@ class LightningTask(Hook):
         self._back_to_training()  # after an evaluation that was cut short
         self._attributes.load(state["attributes"])
         self._scores.spans["epoch"] = dict(state["epoch"])
-        self._stand_in.callback_metrics.update(
-            state["known"]
-        )  # a scheduler needs its score after a rollback too
+        # A scheduler needs its score after a rollback too.
+        self._stand_in.callback_metrics.update(state["known"])
         self.logged_names.update(state["names"])
         source = self._stand_in.datamodule
         if saved := state["data"].get(type(source).__name__):  # `onward eval` may name other data

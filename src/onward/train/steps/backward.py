@@ -69,6 +69,7 @@ class Backward:
     freezing: Freezing
     scale: LossScale
     counters: State
+    batches_before: Callable[[Batch], int]
     clock: Callable[[], float]  # seconds of training since the last update
     counting_flops: Callable[[Batch], AbstractContextManager[None]]
     needs_sync: Callable[[], bool]  # whether this rank has news for all to agree on
@@ -205,7 +206,7 @@ class Backward:
         self._feeds = []
         skipped = False
         self.freezing.before_task()
-        for index, micro in enumerate(runner.micros("train", counters.epoch_step, batch)):
+        for index, micro in enumerate(runner.micros("train", self.batches_before(batch), batch)):
             before = [] if micro.real else runner.snapshot()
             last = index == len(batch.micros) - 1
             if runner.takes_turns:
