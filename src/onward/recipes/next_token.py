@@ -14,9 +14,10 @@ from onward import Hook, InputError, Loss, Trainer
 from onward.errors import RunError
 from onward.host_copies import on_host, remember
 from onward.recipes import attention, probes, prompts, transformers_patches
-from onward.recipes.checks import Count, Whole, checked, pair
+from onward.recipes.checks import Amount, Count, Whole, checked, pair
 from onward.recipes.chunked_loss import ChunkedHead, Logits, find_head, log_probs, standing_hook
 from onward.recipes.generation import show
+from onward.recipes.rewards import Rewards
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
 
@@ -38,8 +39,24 @@ class NextToken(Hook):
 
     @checked("task")
     def __init__(
-        self, sample_tokens: Whole = 300, chunk: Whole | None = None, predict_tokens: Count | None = None
+        self,
+        sample_tokens: Whole = 300,
+        chunk: Whole | None = None,
+        predict_tokens: Count | None = None,
+        scores: Any = (),
+        samples: Count = 1,
+        temperature: Amount | None = None,
     ) -> None:
+        if samples > 1 and temperature == 0:
+            raise InputError(
+                f"With task.temperature=0 all {samples} samples are the same. Give more, such as 1."
+            )
+        self._scorers = Rewards("scores", scores)
+        self.has_scores = bool(self._scorers.functions)
+        self.rows_per_sample = samples
+        self.temperature = temperature or 1.0
+        self._greedy = samples == 1 and not temperature
+        self._seed = 0
         self.sample_tokens = sample_tokens
         self.chunk = chunk
         self.predict_tokens = predict_tokens
@@ -59,6 +76,7 @@ class NextToken(Hook):
         model = trainer.model
         info = trainer.data.info
         self._info = info
+        self._seed = trainer.settings.seed
         self._vocab_size = info.get("vocab_size") or 0
         if (size := probes.vocabulary_of(model)) and size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
@@ -223,8 +241,21 @@ class NextToken(Hook):
         return from_info(given) if hasattr(given, "decode") else None
 
     def predict(self, model: nn.Module, batch: Any) -> dict[str, list[Any]]:
-        """The likeliest continuation of each sample, as `text`, or without a tokenizer as `tokens`."""
-        return prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens)
+        """The likeliest continuation of each sample, or drawn ones, as `text`, or without a tokenizer as `tokens`."""
+        draws = None if self._greedy else prompts.Draws(self.rows_per_sample, self.temperature, self._seed)
+        return prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens, draws)
+
+    def score_samples(self, model: nn.Module, batch: Any) -> dict[str, list[float]]:
+        """What each of `scores` makes of each prompt's likeliest continuation."""
+        queries = batch.get("queries") if isinstance(batch, Mapping) else None
+        if not queries:
+            raise InputError("task.scores needs records to answer. Use data=chat, or leave it out.")
+        texts = prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens)["text"]
+        rows = [
+            self._scorers(text, each.answered(), each.place)
+            for text, each in zip(texts, queries, strict=True)
+        ]
+        return {name: [row[name] for row in rows] for name in rows[0]}
 
     def after_fit(self, trainer: Trainer) -> None:
         info = trainer.data.info

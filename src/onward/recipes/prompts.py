@@ -1,8 +1,9 @@
 """`data=prompts`, and any language data as `onward predict` sees it: a prompt for each record, and a row of text."""
 
+import json
 import os
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import Data, InputError
+from onward.errors import suggest
 from onward.recipes import generation
 from onward.recipes.chat_template import EXTRAS
 from onward.recipes.checks import checked, pair
@@ -18,12 +20,14 @@ from onward.recipes.conversations import TURNS, Conversation, conversation
 from onward.recipes.decoding import can_generate
 from onward.recipes.files import Found
 from onward.recipes.generation import Prompt, Prompter, verbatim
+from onward.recipes.rewards import Answered, listed
 from onward.recipes.text_files import RECORDS, TextFiles, changed
 from onward.recipes.tokenizers import Tokenizer, from_json
 from onward.recipes.windows import PADDING
 
 FIELDS = (*TURNS, "prompt", "instruction", "text")
 SETTING = ("system", "tools", "chat_template_kwargs")
+WRITTEN = ("index", "sample", "text", "finish_reason")  # columns that no record's can replace
 PACKED = (
     "This set has several documents in a row, so they cannot each have a prediction. "
     "Name their file instead, with data=prompts data.path=FILE."
@@ -46,12 +50,40 @@ class Query(NamedTuple):
         except InputError as error:
             raise InputError(f"{self.place}: {error}") from None
 
+    def answered(self) -> Answered:
+        record = Answered({"text": self.given} if self.record is None else self.record)
+        record.reference = self.reference
+        return record
+
+    def with_reply(self, text: str) -> list[dict[str, Any]]:
+        """As `data=chat` reads it, to train on that reply alone."""
+        given = self.given
+        asked = [{"role": "user", "content": given}] if isinstance(given, str) else given.messages
+        turns = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in asked]
+        return [*turns, {"role": "assistant", "content": text}]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {} if isinstance(self.given, str) else self.given.options
+
+
+class Draws(NamedTuple):
+    """How many continuations of each prompt are drawn, and how."""
+
+    samples: int
+    temperature: float
+    seed: int
+
 
 class Prompts:
     """Each sample is the ids of one prompt. None is held: each process reads on from where it was."""
 
     def __init__(
-        self, files: TextFiles, read: Callable[[TextFiles], Iterator[Query]], prompter: Prompter
+        self,
+        files: TextFiles,
+        read: Callable[[TextFiles], Iterator[Query]],
+        prompter: Prompter,
+        keep: Any = (),
     ) -> None:
         self._name = files.name
         self._read = partial(read, files)
@@ -59,11 +91,25 @@ class Prompts:
         self._cursors: dict[tuple[int, str], tuple[int, Iterator[Query]]] = {}
         self._length = 0
         self._longest = 0, ""
+        self._keep = list(map(str, listed(keep)))
+        self._has_options = False
+        fields: set[str] = set()
         for query in self._read():  # a fault in the last must not wait for hours of generation
             self._longest = max(self._longest, (len(query.encoded(prompter).ids), query.place))
             self._length += 1
+            self._has_options |= bool(query.options)
+            fields.update(query.record or () if self._keep else ())
         if not self._length:
             raise files.empty("prompts")
+        for name in self._keep:
+            if name in WRITTEN:
+                raise InputError(
+                    f"predict writes the column {name} itself. Leave it out of data.keep, or rename it."
+                )
+            if name not in fields:
+                raise InputError(
+                    f"data.keep has {name}, a column that {files.name} lacks. {suggest(name, fields)}"
+                )
         self.fingerprint = self._length  # or samples would be read for one, out of order
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,14 +127,16 @@ class Prompts:
         prompts = [each.encoded(self._prompter) for each in queries]
         ids = [torch.tensor(each.ids) for each in prompts]
         stops = [each.stops for each in prompts]
-        return {"prompts": ids, "stops": stops, "queries": queries, "longest": self._longest}
+        about = {"longest": self._longest, "keep": self._keep, "has_options": self._has_options}
+        return {"prompts": ids, "stops": stops, "queries": queries, **about}
 
     @staticmethod
     def collate(fetched: Any) -> Any:
         return fetched if isinstance(fetched, dict) else {"prompts": fetched}
 
     def prediction_columns(self, indices: list[int]) -> dict[str, list[Any]]:
-        queries = [self._query(index, "columns") for index in indices]
+        read = {index: self._query(index, "columns") for index in dict.fromkeys(indices)}
+        queries = [read[index] for index in indices]
         columns: dict[str, list[Any]] = {"index": [each.number for each in queries]}
         if queries[0].reference is None:
             given = [each.given for each in queries]
@@ -165,6 +213,7 @@ def prompts(
     tokenizer_json: str | None = None,
     split: str | None = None,
     chat: bool | None = None,
+    keep: Sequence[str] | str = (),
 ) -> Data:
     if tokenizer_json is None:
         raise InputError(
@@ -174,7 +223,7 @@ def prompts(
     files = TextFiles("data.path", path, found, encoding, field or "prompt", document)
     prompter = Prompter(from_json(tokenizer_json), chat)
     ask = partial(question, chat=prompter.chat, field=field, plain=chat is False)
-    dataset = Prompts(files, partial(_questions, ask=ask), prompter)
+    dataset = Prompts(files, partial(_questions, ask=ask), prompter, keep)
     return Data(dataset, test=dataset, collate=dataset.collate, info={"tokenizer": prompter.tokenizer})
 
 
@@ -212,14 +261,21 @@ def _chats(files: TextFiles, prompter: Prompter, numbers: Container[int]) -> Ite
         yield Query(Conversation(messages[: turns[-1]], first, options), place, number, reference, record)
 
 
-def of_chats(files: TextFiles, tokenizer: Tokenizer, numbers: Container[int]) -> Prompts:
-    """Each conversation up to its last reply, of the records that have these `numbers`."""
+def of_chats(
+    files: TextFiles, tokenizer: Tokenizer, numbers: Container[int], keep: Any = (), only: Container[int] = ()
+) -> Prompts:
+    """Each conversation up to its last reply, of the records that have these `numbers`, or `only` some."""
     prompter = Prompter(tokenizer, chat=True)
-    return Prompts(files, partial(_chats, prompter=prompter, numbers=numbers), prompter)
+    return Prompts(files, partial(_chats, prompter=prompter, numbers=only or numbers), prompter, keep)
 
 
 def predict(
-    model: nn.Module, batch: Any, tokenizer: Any, info: Mapping[str, Any], tokens: int | None
+    model: nn.Module,
+    batch: Any,
+    tokenizer: Any,
+    info: Mapping[str, Any],
+    tokens: int | None,
+    draws: Draws | None = None,
 ) -> dict[str, list[Any]]:
     """The columns for a batch of `Prompts`, or of rows of tokens."""
     context = info.get("context")
@@ -236,14 +292,36 @@ def predict(
         model, context, length, place, chat=any(each.stops is not None for each in prompts)
     )
     vocabulary = tokenizer or range(info.get("vocab_size") or sys.maxsize)
+    queries = [] if found else batch.get("queries", [])
+    options: dict[str, Any] = {"tokens": tokens, "context": context}
+    if draws:
+        count = len(prompts)
+        options |= {"temperature": draws.temperature, "batch_size": max(count, draws.samples)}
+        keys = [each.number for each in queries] or [each.ids for each in prompts]
+        seeded = zip(prompts, keys, strict=True)
+        prompts = [
+            each for prompt, key in seeded for each in prompt.repeated(draws.samples, (draws.seed, key))
+        ]
+        queries = [each for each in queries for _ in range(draws.samples)]
+        found = {
+            name: [each for each in column for _ in range(draws.samples)] for name, column in found.items()
+        }
+        found["sample"] = list(range(draws.samples)) * count
     with generation.as_served(model):
-        drawn = generation.complete_all(model, vocabulary, prompts, tokens=tokens, context=context)
+        drawn = generation.complete_all(model, vocabulary, prompts, **options)
     if tokenizer is None:
         found["tokens"] = [each.ids for each in drawn]
     else:
         found["text"] = [each.text for each in drawn]
     if can_generate(model) or generation.ends_of(tokenizer, None):  # or only the length ends one
         found["finish_reason"] = [each.finish_reason for each in drawn]
+    if queries and draws:
+        found["messages"] = list(map(Query.with_reply, queries, found["text"]))
+        if batch["has_options"]:
+            found["chat_template_kwargs"] = [json.dumps(each.options, default=str) for each in queries]
+    for name in batch["keep"] if queries else ():
+        values = [(each.record or {}).get(name) for each in queries]
+        found[name] = json.loads(json.dumps(values, default=str))  # a table may have dates
     return found
 
 

@@ -2,15 +2,48 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onward import InputError
 from onward.config.targets import locate
+from onward.recipes.conversations import TURNS, conversation, turns_of
 
 Function = Callable[[str, Mapping[str, Any]], Any]
 
-BUILT_IN: dict[str, Function] = {}
+REASONING_END = re.compile(r"</think>|<\|channel\|>final<\|message\|>")
+
+
+class Answered(dict[str, Any]):
+    """A record, with the reply that its reader took from it, in which calls are as the template writes them."""
+
+    reference: str | None = None
+
+
+def exact_match(completion: str, record: Mapping[str, Any]) -> float:
+    """Whether it is the record's last reply, or else its `answer`, but for reasoning and the space around it."""
+    wanted = getattr(record, "reference", None) or _last_reply(record) or record.get("answer")
+    answers = listed(wanted) if wanted != "" else []
+    if not answers or not all(isinstance(each, str | int | float) for each in answers):
+        raise InputError('exact_match has no text to compare with. Give the record a reply, or an "answer".')
+    # A table's column of integers holds floats if one is missing.
+    texts = [str(each).removesuffix(".0" if isinstance(each, float) else "") for each in answers]
+    given, *expected = (REASONING_END.split(each)[-1].strip() for each in (completion, *texts))
+    return float(given in expected)
+
+
+def _last_reply(record: Mapping[str, Any]) -> str | None:
+    if any(record.get(name) for name in (*TURNS, "instruction")):
+        last = conversation(dict(record), "The record").messages[-1]
+    elif record.get("completion"):
+        last = turns_of(record["completion"], "assistant", "completion", "The record")[-1]
+    else:
+        return None
+    return last["content"] if last["role"] == "assistant" else None
+
+
+BUILT_IN: dict[str, Function] = {"exact_match": exact_match}
 
 
 def listed(value: Any) -> list[Any]:

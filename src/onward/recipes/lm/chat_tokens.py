@@ -152,7 +152,7 @@ def key_of(messages: list[Message]) -> int:
 class Chats:
     """Each sample is `(inputs, targets, positions)`, for one conversation or for a pack of them."""
 
-    prompts: Callable[[], Any]  # its conversations, for `onward predict`
+    prompts: Callable[..., Any]  # its conversations, for `onward predict`
     numbers: list[int]  # of each chat's record, in its files
 
     def __init__(self, chats: Sequence[Chat], context: int, pack: bool) -> None:
@@ -175,6 +175,10 @@ class Chats:
         alone = copy.copy(self)
         alone.packs = [[index] for index in range(len(self._bounds) - 1)]
         return alone
+
+    def scored_prompts(self) -> Any:
+        """For `task.scores`: without the records that the loss leaves out."""
+        return self.prompts(only=set(self.numbers))
 
     def prediction_columns(self, indices: list[int]) -> dict[str, list[int]]:
         return {"index": [self.numbers[self.packs[index][0]] for index in indices]}

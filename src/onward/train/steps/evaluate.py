@@ -109,7 +109,7 @@ class EvalStep:
 
     def _over_all_splits(self, on_batch: OnBatch) -> dict[str, float] | None:
         metrics: dict[str, float] = {}
-        loss: Sums = {}
+        overall: Sums = {}
         self._tell_task("before_scoring", [split.name for split in self.splits])
         with self.eval_mode():
             for split in self.splits:
@@ -117,8 +117,23 @@ class EvalStep:
                     if (sums := self._sum_over(split, objects, on_batch)) is None:
                         return None
                     metrics.update({**means(sums, split.name), **objects.compute(split.name)})
-                add_sums(loss, [{"loss": sums["loss"]}])
-        return {**means(loss, self.splits[0].name.partition("/")[0]), **metrics}
+                if (scores := self._scores(split, on_batch)) is None:
+                    return None
+                if taken := scores.keys() & sums.keys():
+                    raise InputError(
+                        f"The task logs {min(taken)} itself. Rename that function of task.scores."
+                    )
+                metrics.update(means(scores, split.name))
+                add_sums(overall, [{"loss": sums["loss"]}, scores])
+        return {**means(overall, self.splits[0].name.partition("/")[0]), **metrics}
+
+    def _scores(self, split: Split, on_batch: OnBatch) -> Sums | None:
+        """A second pass, since a task scores the samples as it predicts them: each once, and none packed."""
+        if not getattr(self.runner.task, "has_scores", False):
+            return {}
+        from onward.train.steps.predict import PredictStep  # which builds on this module
+
+        return PredictStep(self, split, widen=True, scoring=True).sums(split, on_batch)
 
     def _sum_over(self, split: Split, objects: MetricObjects, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}

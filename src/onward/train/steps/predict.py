@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping
+import sys
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from onward.backend.tensors import map_tensors
 from onward.data.batch import MicroBatch, add_note, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
+from onward.loss import Sums, add_term
 from onward.run.predictions import Columns
 from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, batching_of, count_batches
 
@@ -33,17 +35,23 @@ If the task is a function, write `task.predict = predict`, without the `self`.""
 
 
 class PredictStep:
-    """Owns the call of the task's `predict`, or of the model in its place."""
+    """Owns the call of the task's `predict` or `score_samples`, or of the model in its place."""
 
-    def __init__(self, eval_step: EvalStep, train: Split, *, widen: bool = False) -> None:
+    def __init__(
+        self, eval_step: EvalStep, train: Split, *, widen: bool = False, scoring: bool = False
+    ) -> None:
         """With `widen`, text is generated in larger batches than training had memory for."""
+        self._scoring = scoring
         self._widen = widen
         self._eval = eval_step
         self._train = train
         self._runner = eval_step.runner
         task = self._runner.task
         own = getattr(task, "predict", None) or getattr(getattr(task, "func", None), "predict", None)
-        self._predict: Callable[[nn.Module, Any], Any] = own or self._output
+        self._predict: Callable[[nn.Module, Any], Any] = (
+            task.score_samples if scoring else own or self._output
+        )
+        self._repeats = 1 if scoring else getattr(task, "rows_per_sample", 1)
         self._warned = False
         self._interrupted = False  # as all ranks have agreed
 
@@ -57,14 +65,30 @@ class PredictStep:
                 if self._interrupted:
                     return
 
-    def _of_split(self, split: Split, on_batch: OnBatch) -> Iterator[Columns]:
+    def sums(self, split: Split, on_batch: OnBatch) -> Sums | None:
+        """Of the samples' scores, in order, so that the ranks do not change them. None if a signal came."""
+        sums: Sums = {}
+        limit = self._eval.max_batches
+        left = limit * batching_of(split, self._eval.batching).batch_size if limit else sys.maxsize
+        with self._runner.placed.strategy.gathered(), closing(self._of_split(split, on_batch)) as parts:
+            for columns in parts:
+                for name, values in columns.items():
+                    for value in values[:left]:
+                        add_term(sums, name, value, 1)
+                left -= len(values)
+                if left <= 0:
+                    break
+        return None if self._interrupted else sums
+
+    def _of_split(self, split: Split, on_batch: OnBatch) -> Generator[Columns, None, None]:
         batching = copy.copy(self._eval.batching)
         generates = getattr(self._runner.task, "generates", False)
         if generates and self._widen and not self._runner.mesh.sharded:  # which could not halve them
             batching.micro_batch_size = max(batching.micro_batch_size, PROMPTS)
             batching.batch_size = batching.micro_batch_size * batching.data_size
         if generates and hasattr(split.dataset, "prompts"):
-            prompts = split.dataset.prompts()
+            scored = self._scoring and getattr(split.dataset, "scored_prompts", None)
+            prompts = (scored or split.dataset.prompts)()
             split = replace(split, dataset=prompts, collate=prompts.collate)
         elif hasattr(split.dataset, "unpacked"):
             split = replace(split, dataset=split.dataset.unpacked())
@@ -83,7 +107,8 @@ class PredictStep:
                     if (parts := self._of_all_ranks(micro)) is None:
                         return
                     for size, columns in parts:
-                        yield _indexed(columns, np.arange(start, start + size), dataset)
+                        indices = np.arange(start, start + size).repeat(self._repeats)
+                        yield columns if self._scoring else _indexed(columns, indices, dataset)
                         start += size
                 on_batch(split.name, done, total)
 
@@ -121,7 +146,8 @@ class PredictStep:
         result = {"output": result} if isinstance(result, torch.Tensor | np.ndarray) else result
         if not isinstance(result, Mapping) or not result:
             raise InputError(f"predict returned {_describe(result)}, and no dict of columns. {_ADD_PREDICT}")
-        return {str(name): _column(str(name), values, micro.size) for name, values in result.items()}
+        size = micro.size * self._repeats
+        return {str(name): _column(str(name), values, size) for name, values in result.items()}
 
     def _output(self, model: nn.Module, batch: Any) -> Any:
         """What the model returns to the task, which alone knows how to feed it."""
