@@ -1,7 +1,6 @@
 """TensorBoard's files, as its own readers see them."""
 
 import math
-import os
 import shutil
 import sys
 from contextlib import closing
@@ -13,9 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import support
+from onward.run.directory import Run
 from onward.tracking import destinations
 from onward.tracking.syncing import Sync
 from support.commands import Project
+from support.training import Calls, fit
 
 
 def line(first, last, scale=1.0):
@@ -79,17 +80,37 @@ def test_a_file_that_a_kill_has_cut_anywhere_is_completed(trainee, sync):
 
 def test_other_settings_take_back_the_undone_points_and_texts(trainee):
     job = trainee().start().train(1, 8)
-    for step in (4, 7):
-        os.utime(write_media(job.run, "sample", step, "old"), (1, 1))
+    write_media(job.run, "sample", 4, "kept")
+    undone = write_media(job.run, "sample", 7, "undone")
     with closing(Sync(destinations.named("tensorboard"), following=True)) as following:
         following.update([job.run])
         served = plugin_event_accumulator.EventAccumulator(str(job.run.path / "tensorboard")).Reload()
+        undone.unlink()
         job.end("lost").start(5, rewrite=True).train(6, 7, 2.0).end()
         following.update([job.run])
     assert curve(reader(job.run.path)) == line(1, 5) + line(6, 7, 2.0)
     assert [each.step for each in served.Reload().Tensors("train/loss")] == list(range(1, 8))
     for board in (reader(job.run.path), served):
         assert [step for step, _ in texts(board, "sample")] == [4]
+
+
+def test_a_resume_takes_back_the_media_of_the_steps_that_it_undoes(project, sync):
+    def note(trainer):
+        trainer.log({"notes/step": "text"})
+        if trainer.state.step == 7:
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        fit("out", hooks=[Calls(after_step=note)], duration=9, checkpoint={"every": 4})
+    run = Run("out")
+    (run.media / "step_9.txt").write_text("the user's own")
+    for later in run.checkpoints.all():  # a failure may save too
+        if later.step > 4:
+            shutil.rmtree(later.path)
+    fit("out", hooks=[Calls(after_step=note)], duration=5, checkpoint={"every": 4})
+    assert sorted(int(path.stem[5:]) for path in run.media.rglob("*.txt")) == [1, 2, 3, 4, 5, 9]
+    assert sync(run, to="tensorboard")
+    assert [step for step, _ in texts(reader(run.path), "notes/step")] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])

@@ -1,6 +1,7 @@
 """The one writer of a run: takes it over, keeps its record current, and lets it go."""
 
 import os
+import re
 import socket
 import time
 import uuid
@@ -72,6 +73,7 @@ class Writer:
         disk.make_folder(self._run.checkpoints.path)
         self._run.checkpoints.relink()
         journal.cut(self._run.journal, size, step)
+        disk.writing(self._run.media, lambda: self._cut_media(step))
         with self._run.editing() as record:
             if record.attempts:
                 kept = sum(a.seconds.get("training", 0) - a.seconds.get("redone", 0) for a in record.attempts)
@@ -83,6 +85,12 @@ class Writer:
             record.step = step
             self._attempt = record.attempts[-1].id
         return self._attempt
+
+    def _cut_media(self, step: int) -> None:
+        """The texts and images that were logged after `step` go with their lines of the journal."""
+        for path in list(self._run.media.glob("*/**/step_*")):
+            if (match := re.fullmatch(r"step_(\d{8,})\.(png|txt)", path.name)) and int(match[1]) > step:
+                path.unlink(missing_ok=True)
 
     @staticmethod
     def _curves_change(record: Record) -> bool:

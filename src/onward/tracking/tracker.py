@@ -93,16 +93,12 @@ class TrackedRun:
         return dict(secrets.blank_tree(flat))
 
     def media(self) -> list[Media]:
-        """In order of step, less those that a resume with other settings has undone."""
-        record = self.directory.read()
-        redoing = [each for each in record.attempts if each.start_step in record.rewrites]
+        """In order of step."""
         found = []
         for path in files_below(self.directory.media):
             relative = path.relative_to(self.directory.media).as_posix()
             if match := re.fullmatch(r"(.+)/step_(\d+)\.(png|txt)", relative):
-                step = int(match[2])
-                if all(step <= each.start_step or path.stat().st_mtime >= each.started for each in redoing):
-                    found.append(Media(unquote(match[1]), step, path))
+                found.append(Media(unquote(match[1]), int(match[2]), path))
         return sorted(found, key=lambda each: each.step)
 
     def untried_changes(self) -> list[trees.Diff]:

@@ -125,7 +125,7 @@ class WandbTracker:
             self._media_before = journal.last(self._run.directory.journal)["step"]
             self._media = self._run.media()
         for name, step, path in self._media:
-            if self._next <= step < before:
+            if self._next <= step < before and path.exists():  # else a resume has cut it off
                 self._rows[step][name] = self._load(path)
         for step in sorted(step for step in self._rows if step < before):
             self._live().log(self._rows.pop(step), step=step, commit=True)
