@@ -48,7 +48,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.received += body
         code, answer = 200, {}
         if self.path == "/graphql":
-            answer = {"data": self.query(**json.loads(body))}
+            code = self.server.query_code
+            if code == 200:
+                answer = {"data": self.query(**json.loads(body))}
         elif self.path.endswith("/file_stream"):
             code = self.server.stream_code
             if code == 200:
@@ -100,10 +102,18 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    """Its `runs` are by id. `stream_code` is the answer to points."""
+    """Its `runs` are by id. `stream_code` is the answer to points, and `query_code` to the rest."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.runs, server.received, server.stream_code = {}, bytearray(), 200
+        server.runs, server.received, server.stream_code, server.query_code = {}, bytearray(), 200, 200
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def variables(server, folder):
+    """The client is told of no other host, and keeps its files in `folder`."""
+    found = {"BASE_URL": server.url, "API_KEY": "k" * 40, "ERROR_REPORTING": "false"}
+    found |= {f"{kind}_DIR": str(folder / "client") for kind in ("CONFIG", "CACHE", "DATA")}
+    found["X_FILE_STREAM_TRANSMIT_INTERVAL"] = "0.1"
+    return {"NETRC": str(folder / "netrc"), **{f"WANDB_{name}": value for name, value in found.items()}}

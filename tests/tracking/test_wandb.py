@@ -6,6 +6,7 @@ import shutil
 import signal
 import struct
 from contextlib import closing
+from importlib import import_module
 
 import pytest
 from PIL import Image
@@ -26,16 +27,11 @@ def line(first, last, scale=1.0):
 
 @pytest.fixture
 def server(project, monkeypatch):
-    """The client is told of no other host, and keeps its files in the test's folder."""
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     with wandb_server.serving() as running:
-        variables = {"BASE_URL": running.url, "API_KEY": "k" * 40, "ERROR_REPORTING": "false"}
-        variables |= {f"{kind}_DIR": project / "client" for kind in ("CONFIG", "CACHE", "DATA")}
-        variables["X_FILE_STREAM_TRANSMIT_INTERVAL"] = "0.1"
-        for name, value in variables.items():
-            monkeypatch.setenv(f"WANDB_{name}", str(value))
-        monkeypatch.setenv("NETRC", str(project / "netrc"))
+        for name, value in wandb_server.variables(running, project).items():
+            monkeypatch.setenv(name, value)
         import wandb
 
         yield running
@@ -143,6 +139,18 @@ def test_points_that_the_server_refuses_are_reported_and_sent_by_the_next_sync(t
     server.stream_code = 200
     assert sync(job.run, to="wandb")
     assert [each.curve() for each in server.runs.values()] == [line(1, 4)]
+
+
+@pytest.mark.exhaustive
+def test_a_server_that_was_down_at_first_is_filled_by_the_same_process(trainee, server, sync, monkeypatch):
+    job = trainee().start().train(1, 4).end()
+    server.query_code = 503
+    with monkeypatch.context() as patch:
+        patch.setitem(import_module("onward.tracking.wandb")._SETTINGS, "init_timeout", 1)
+        assert not sync(job.run, to="wandb") and not sync(job.run, to="wandb")
+    server.query_code = 200
+    assert sync(job.run, to="wandb")
+    assert [(each.curve(), each.exit_codes) for each in server.runs.values()] == [(line(1, 4), [0])]
 
 
 def test_a_missing_key_is_one_line_for_all_runs(trainee, server, sync, said, monkeypatch):

@@ -44,6 +44,15 @@ def check_access() -> None:
         raise InputError("W&B has no API key. Run `wandb login`, or set WANDB_API_KEY.")
 
 
+def _init(identity: str, **options: Any) -> wandb.Run:
+    try:
+        return wandb.init(id=identity, **options)
+    except wandb.Error:
+        # The client's service keeps the id of a session that failed to start, and would refuse each retry.
+        wandb.setup().ensure_service().inform_finish(identity)
+        raise
+
+
 class WandbTracker:
     """Owns the client's session for one run, and the rows that it may not send yet.
 
@@ -81,8 +90,8 @@ class WandbTracker:
         shutil.rmtree(self._scratch, ignore_errors=True)  # a killed session's
         self._broken = threading.Event()
         self._settings = {} if run.record.rewrites else run.settings  # one that is superseded keeps its own
-        self._session = wandb.init(
-            id=bookkeeping.read_ledger(self._ledger).get(run.id, run.id),
+        self._session = _init(
+            bookkeeping.read_ledger(self._ledger).get(run.id, run.id),
             resume=None if self._is_offline else "allow",
             reinit="create_new",
             project=self._project,
