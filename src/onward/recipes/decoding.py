@@ -6,6 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -89,8 +90,7 @@ class Decoder:
                 continue
             except Exception as error:
                 # The other ranks of a sharded model would be left inside the pass that failed.
-                sharded = any(hasattr(each, "unshard") for each in self.model.modules())
-                if sharded or len(group) == 1 or not is_too_large(error):
+                if _is_sharded(self.model) or len(group) == 1 or not is_too_large(error):
                     raise
             gc.collect()  # out here, where no traceback holds the cache
             log.debug(f"Ran out of memory with {len(group)} prompts, so they go in halves.")
@@ -271,6 +271,32 @@ class Reader:
         self._pads = None if self._pads is None else self._pads[rows]
         for cache in self._past.values():
             cache.reorder_cache(rows)
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(each, "unshard") for each in model.modules())
+
+
+@contextmanager
+def in_step(model: nn.Module) -> Iterator[None]:
+    """Lets each rank decode prompts of its own. One that is done serves its shards until the others are too."""
+    if not _is_sharded(model):
+        yield
+        return
+    device = next(model.parameters()).device
+
+    def any_is_busy(own: bool) -> bool:
+        busy = torch.tensor([int(own)], device=device)
+        torch.distributed.all_reduce(busy)
+        return bool(busy)
+
+    def announce(*_: object) -> None:
+        any_is_busy(True)
+
+    with model.register_forward_pre_hook(announce):
+        yield
+    while any_is_busy(False):
+        probes.call(model, torch.zeros(1, 1, dtype=torch.long, device=device))
 
 
 def _has_cache(model: nn.Module) -> bool:

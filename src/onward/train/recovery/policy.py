@@ -81,6 +81,7 @@ class SpikePolicy:
     components: Components
     events: EventLog
     loss_should_fall: bool  # false for parts that train against each other
+    noisy_loss: bool = False  # as a policy gradient's is, whose rare large values are what it learns from
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -107,6 +108,8 @@ class SpikePolicy:
         total, count = result.sums["loss"]
         loss = total / count
         if not math.isfinite(loss):  # though its gradient is
+            return result
+        if self.noisy_loss and self.settings.action == "warn":
             return result
         account = self._account
         reason = self.detector.judge(loss, result.grad_norm)
