@@ -209,6 +209,7 @@ SECTIONS = [
     chatting.chat_against_trl,
     chatting.chunked_loss,
     post_training.dpo_against_trl,
+    post_training.grpo_against_trl,
     generating.generation,
     sweeping.short_runs,
     sweeping.short_runs_hydra,

@@ -14,6 +14,9 @@ from chatting import CLOSING, FACTS, MODEL, ONWARD, OPENING, measured
 UPDATES = int(os.environ.get("BENCH_POST_UPDATES", "6"))
 RANKS = os.environ.get("BENCH_POST_LORA_RANKS", "8,0").split(",")  # 0: all weights train
 BATCH = 4
+PROMPTS, GROUP, TOKENS = 2, 4, 16  # of an update of GRPO
+# It differs within nearly every group, so that Onward gains nothing by leaving out those of equal rewards.
+JUDGE = "def terse(completion, record):\n    return -len(completion)\n"
 RATES = {"0": 2e-6}  # and 1e-4 with adapters
 
 
@@ -93,6 +96,28 @@ def dpo_with_trl(rank):
 
     config = DPOConfig(per_device_train_batch_size=BATCH, **trl_settings(rank))
     train_with_trl(DPOTrainer, config, rank, "pairs.jsonl")
+
+
+def grpo_against_trl(scratch, options):
+    Path(scratch, "judge.py").write_text(JUDGE)
+    with Path(scratch, "questions.jsonl").open("w") as file:
+        for question in random.Random(0).choices(list(FACTS), k=PROMPTS * UPDATES):
+            print(json.dumps({"prompt": [{"role": "user", "content": question}]}), file=file)
+    words = ["data.path=questions.jsonl", "task.reward=judge.terse", f"batch_size={PROMPTS}"]
+    words += [f"task.group={GROUP}", f"task.tokens={TOKENS}"]
+    for rank in RANKS:
+        compare(scratch, "grpo", rank, words, ["train/reward", "reward"])
+
+
+def grpo_with_trl(rank):
+    from trl import GRPOConfig, GRPOTrainer
+
+    def terse(completions, **_):
+        return [-len(each[0]["content"]) for each in completions]
+
+    sizes = {"per_device_train_batch_size": PROMPTS * GROUP, "num_generations": GROUP}
+    config = GRPOConfig(**sizes, max_completion_length=TOKENS, **trl_settings(rank))
+    train_with_trl(GRPOTrainer, config, rank, "questions.jsonl", reward_funcs=terse)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,10 @@ def preferences():
     return words
 
 
+def questions():
+    return [*chat(), "task.reward=exact_match", "task.group=2", "task.tokens=2"]
+
+
 def labelled_text():
     pytest.importorskip("transformers", reason="needs the hf extra")
     Path("a.csv").write_text(

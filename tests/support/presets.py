@@ -12,6 +12,7 @@ _GPT = "model.layers=1 model.heads=2 model.width=16 model.dropout=0.1"
 _TEXT = f"{_GPT} data.path=fox.txt data.context=8 task.sample_tokens=3 task.predict_tokens=3"
 _SHORT = "task.sample_tokens=3 task.predict_tokens=3"
 _CHAT = f"experiment=finetune_chat model.name=base data.path=chats.jsonl data.context=48 {_SHORT}"
+_GROUPS = "task.group=2 task.tokens=3 task.beta=0.1"
 _CORPUS = "data.sources.a.path=texts.jsonl data.context=32 data.val_fraction=0.1 data.cache=cache"
 _JOBS = {
     "default": _TEXT,
@@ -24,12 +25,13 @@ _JOBS = {
     "finetune_chat": _CHAT,
     "lora": f"{_CHAT} model.lora_rank=2 model.lora_dropout=0.1",
     "dpo": f"experiment=dpo model.name=base data.path=pairs.jsonl data.context=48 {_SHORT}",
+    "grpo": f"experiment=grpo model.name=base data.path=pairs.jsonl task.reward=judge.length {_GROUPS} {_SHORT}",
     "classify_text": "experiment=classify_text model.name=encoder data.path=labelled.csv",
 }
 JOBS = {name: f"{line} duration=5 batch_size=4 mlflow.live=false".split() for name, line in _JOBS.items()}
 # A job, its ranks, and the micro-batches of each.
 WAITS_COUNTED = [
-    *((name, 1, 2) for name in JOBS if name != "classify_text"),  # it has a test of its own
+    *((name, 1, 2) for name in JOBS if name not in ("classify_text", "grpo")),  # they wait more
     *((name, *sizes) for name in ("pretrain", "finetune_chat") for sizes in ((1, 1), (1, 4), (2, 2))),
 ]
 
@@ -44,6 +46,7 @@ def write_files(folder):
     chats.write_chats(folder / "chats.jsonl", [chats.turns(str(n), text) for n, text in enumerate(texts)])
     pairs = [{"prompt": str(n), "chosen": text, "rejected": "no"} for n, text in enumerate(texts)]
     chats.write_chats(folder / "pairs.jsonl", pairs)
+    (folder / "judge.py").write_text("def length(completion, record):\n    return len(completion)\n")
     rows = [f"{text},{words[n % 3]}\n" for n, text in enumerate(texts)]
     (folder / "labelled.csv").write_text("".join(["text,label\n", *rows]))
     hf_jobs.model("random_masks").save_pretrained(folder / "encoder")

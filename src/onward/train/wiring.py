@@ -114,9 +114,10 @@ class Engine:
         cleanup.callback(self.strays.close)
 
         self.events = EventLog()
-        should_fall = not self.runner.takes_turns
+        noisy = getattr(job.task, "noisy_loss", False)
+        should_fall = not (self.runner.takes_turns or noisy)
         self.spikes = SpikePolicy(
-            settings.spikes, job.state, self.components, self.events, loss_should_fall=should_fall
+            settings.spikes, job.state, self.components, self.events, should_fall, noisy
         )
         self.rewind = Rewind(self.hooks, enabled=settings.non_finite_retries is not None)
         auto = settings.micro_batch_size == "auto"
