@@ -16,7 +16,7 @@ from onward.recipes.prompts import prompts
 from onward.recipes.rewards import exact_match
 from support import assert_same, curves, saved_steps, wait_for, weights
 from support.chats import byte_tokenizer, save_chat_model, scored_texts, turns, write_chats
-from support.training import fit, interrupt, paused
+from support.training import Calls, fit, interrupt, paused
 
 pytest.importorskip("peft", reason="needs the hf extra")
 
@@ -86,6 +86,15 @@ def test_a_pause_in_the_middle_of_scoring_changes_nothing(tiny):
     train("paused", tiny, length)
     train("unbroken", tiny, length)
     assert_same("paused", "unbroken")
+
+
+def test_a_file_that_changes_during_the_run_does_not_change_the_scores(tiny):
+    def spoil(trainer):
+        for name in ("val_path", "test_path"):
+            write_chats(Path(f"{name}.jsonl"), [{**each, "id": 0} for each in RECORDS])
+
+    train("run", tiny, number, hooks=[Calls(before_step=spoil)])
+    assert {*curves("run")["val/number"].values(), *curves("run")["test/number"].values()} == {5}
 
 
 def test_what_cannot_be_scored_is_refused(tiny):

@@ -57,6 +57,9 @@ class NextToken(Hook):
         self.temperature = temperature or 1.0
         self._greedy = samples == 1 and not temperature
         self._seed = 0
+        self._to_score: dict[
+            int, tuple[Any, prompts.Prompts]
+        ] = {}  # a set is kept, so that its id is not reused
         self.sample_tokens = sample_tokens
         self.chunk = chunk
         self.predict_tokens = predict_tokens
@@ -77,6 +80,10 @@ class NextToken(Hook):
         info = trainer.data.info
         self._info = info
         self._seed = trainer.settings.seed
+        for sets in (trainer.data.val, trainer.data.test) if self.has_scores else ():
+            for each in sets.values() if isinstance(sets, Mapping) else [sets]:
+                if hasattr(each, "prompts"):
+                    self.to_score(each)
         self._vocab_size = info.get("vocab_size") or 0
         if (size := probes.vocabulary_of(model)) and size < self._vocab_size:
             raise small_vocabulary(size, self._vocab_size)
@@ -245,11 +252,18 @@ class NextToken(Hook):
         draws = None if self._greedy else prompts.Draws(self.rows_per_sample, self.temperature, self._seed)
         return prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens, draws)
 
+    def to_score(self, dataset: Any) -> prompts.Prompts:
+        """A set's records. They are read once, so that all evaluations have the same."""
+        if id(dataset) not in self._to_score:
+            read = getattr(dataset, "scored_prompts", None) or getattr(dataset, "prompts", None)
+            if read is None:
+                raise InputError("task.scores needs records to answer. Use data=chat, or leave it out.")
+            self._to_score[id(dataset)] = dataset, read().hold()
+        return self._to_score[id(dataset)][1]
+
     def score_samples(self, model: nn.Module, batch: Any) -> dict[str, list[float]]:
         """What each of `scores` makes of each prompt's likeliest continuation."""
-        queries = batch.get("queries") if isinstance(batch, Mapping) else None
-        if not queries:
-            raise InputError("task.scores needs records to answer. Use data=chat, or leave it out.")
+        queries = batch["queries"]
         texts = prompts.predict(model, batch, self._tokenizer, self._info, self.predict_tokens)["text"]
         rows = [
             self._scorers(text, each.answered(), each.place)

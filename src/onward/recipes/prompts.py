@@ -115,6 +115,11 @@ class Prompts:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cursors": {}}
 
+    def hold(self) -> "Prompts":
+        """In memory from now on, so that a change to the files does not reach them."""
+        self._read = partial(iter, list(self._read()))
+        return self
+
     def __len__(self) -> int:
         return self._length
 

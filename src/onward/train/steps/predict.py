@@ -86,9 +86,8 @@ class PredictStep:
         if generates and self._widen and not self._runner.mesh.sharded:  # which could not halve them
             batching.micro_batch_size = max(batching.micro_batch_size, PROMPTS)
             batching.batch_size = batching.micro_batch_size * batching.data_size
-        if generates and hasattr(split.dataset, "prompts"):
-            scored = self._scoring and getattr(split.dataset, "scored_prompts", None)
-            prompts = (scored or split.dataset.prompts)()
+        if self._scoring or (generates and hasattr(split.dataset, "prompts")):
+            prompts = self._runner.task.to_score(split.dataset) if self._scoring else split.dataset.prompts()
             split = replace(split, dataset=prompts, collate=prompts.collate)
         elif hasattr(split.dataset, "unpacked"):
             split = replace(split, dataset=split.dataset.unpacked())
