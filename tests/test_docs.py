@@ -112,13 +112,15 @@ def lay_out_what_the_pages_name(page):
         Path(name).write_text(rows)
     if page.stem in ("recipes", "export"):  # a folder of its name stands in for a model on the Hub
         save_tiny_gpt2("distilbert/distilgpt2")
-    if page.stem in ("chat", "pretraining"):
+    if page.stem in ("chat", "pretraining", "post-training"):
         import pyarrow
 
         for folder in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
             chats.tiny_model().save_pretrained(folder)
             chats.byte_tokenizer().save_pretrained(folder)
         Path("chats.jsonl").write_text(blocks("docs/chat.md", "text")[0])
+        pairs = [{"prompt": str(n), "chosen": "yes", "rejected": "no"} for n in range(8)]
+        chats.write_chats(Path("preferences.jsonl"), pairs)
         with pyarrow.CompressedOutputStream("web/a.jsonl.zst", "zstd") as packed:
             packed.write(rows.encode())
 

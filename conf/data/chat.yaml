@@ -2,7 +2,8 @@
 _target_: onward.recipes.lm.chat.chat
 path: ???                                   # records with messages, with prompt and completion, or as ShareGPT's or Alpaca's
 split: null                                 # the split of path to train on; null: train, with the others held out
-tokenizer: ${oc.select:model.name,null}     # a name on the Hub, a folder or a tokenizer.json
+tokenizer: ${oc.select:model.name,null}     # a name on the Hub, a run, a folder or a tokenizer.json
+special_tokens: []                          # added to the tokenizer; their new embeddings train, also under LoRA
 template: null                              # a .jinja file, or a model that has one; null: the tokenizer's own
 date: null                                  # for a template that prints today's; null: that of the weights, or else 2024-07-26
 context: 1024                               # a longer conversation is truncated, and reported

@@ -1,6 +1,6 @@
 # A pretrained Hugging Face language model. Needs the hf extra.
 _target_: onward.recipes.huggingface.causal_lm
-name: distilbert/distilgpt2   # a name on the Hub, or a folder; or a config.json, for random weights
+name: distilbert/distilgpt2   # a name on the Hub, a folder or a run; or a config.json, for random weights
 pretrained: true              # false: random weights, from the config alone
 dtype: float32                # of the weights that LoRA freezes: also bfloat16, float16, or auto for the saved type
 attention: null               # sdpa, eager, flex_attention or flash_attention_2; null: the library's choice

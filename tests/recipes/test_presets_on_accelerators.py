@@ -1,14 +1,13 @@
 """Every preset through the commands, on the simulated accelerator and on CUDA."""
 
 import json
-import os
-from multiprocessing import forkserver
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from support import ROOT, assert_same, curves, presets, record, simulated, weights
+from support.commands import fork_with_transformers
 
 pytestmark = [pytest.mark.needs_torch("2.10"), pytest.mark.xdist_group("accelerators")]
 
@@ -24,23 +23,12 @@ def cases(*values, quick):
     return [pytest.param("sim", *values, marks=speed), pytest.param("cuda", *values, marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(scope="module")
-def server():
-    started = forkserver.ForkServer()
-    started.set_forkserver_preload(["support.preloaded"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
-        started.ensure_running()
-    return started
-
-
 @pytest.fixture
-def env(project, device, request, monkeypatch):
+def env(project, device, monkeypatch):
     presets.write_files(project.path)
     if device == "cuda":  # the server's imports may start it, and no fork could then use it
         return {}
-    server = request.getfixturevalue("server")
-    monkeypatch.setattr(forkserver, "connect_to_new_process", server.connect_to_new_process)
+    fork_with_transformers(monkeypatch)
     return simulated.ENVIRONMENT
 
 

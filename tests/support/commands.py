@@ -1,19 +1,37 @@
 """Runs `onward` in real processes, forked from a server that has already spent the seconds to import torch."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
 import signal
 import sys
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 
 from onward.launch.ranks import reserved_port
-from support import disk_faults, forking
+from support import ROOT, disk_faults, forking
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "hydra", "psutil"])
+
+
+def fork_with_transformers(monkeypatch):
+    """This test's commands come from a second server, which has imported Hugging Face's libraries too."""
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        server = _second_server()
+    monkeypatch.setattr(forkserver, "connect_to_new_process", server.connect_to_new_process)
+
+
+@functools.cache
+def _second_server():
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["support.preloaded"])
+    server.ensure_running()
+    return server
 
 
 def _main(folder, words, environment, logs):

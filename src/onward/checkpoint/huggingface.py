@@ -40,6 +40,7 @@ def describe(model: nn.Module) -> str | None:
         "generation": generation.to_diff_dict() if generation else None,
         "name": os.path.abspath(name) if os.path.exists(name) else name,
         "given_name": name,
+        "started_from": getattr(base, "started_from", None),
         "published": _published(base),
         "wrapped": wrapped,
         "adapters": {key: config.to_dict() for key, config in adapters.items()},
@@ -60,6 +61,13 @@ def new_token_ids(checkpoint: Checkpoint) -> list[int] | None:
     adapter: Any = about and about["adapters"].get("default")
     ids = adapter and (adapter.get("trainable_token_indices") or [])
     return next(iter(ids.values())) if isinstance(ids, dict) else ids
+
+
+def model_info(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What builds the checkpoint's model again. One that began as another run's result does without that run."""
+    about = description(checkpoint) or {}
+    saved = {"saved_base": about} if about.get("started_from") is not None else {}
+    return {"new_token_ids": new_token_ids(checkpoint), **saved}
 
 
 def _is(module: nn.Module, library: str, name: str) -> bool:

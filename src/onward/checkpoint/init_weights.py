@@ -21,7 +21,6 @@ from onward.config.schema import InitSettings
 from onward.errors import InputError
 from onward.model import structure
 from onward.run.checkpoints import Checkpoint, DamagedError, frozen_file, is_checkpoint
-from onward.run.record import read_if_sound
 from onward.tokenizer_json import same_vocabulary
 
 log = logging.getLogger(__name__)
@@ -164,8 +163,4 @@ def initialise(model: nn.Module, init: InitSettings, tokenizer: str | None) -> d
             f"init.path={path} {cause}, so some weights were not loaded ({problems}).", extra={"kept": True}
         )
     log.info(f"Loaded {len(report.loaded)} tensors from {source.found or path}.")
-    if source.found is None or source.found.run is None:
-        return None
-    folder = source.found.run.path
-    origin = read_if_sound(folder / "run.json")
-    return {"id": origin.id, "step": source.found.checkpoint.step, "dir": str(folder)} if origin else None
+    return source.found.origin() if source.found else None

@@ -3,13 +3,13 @@
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onward.errors import InputError, abridge
 from onward.run import disk, journal, status, upgrade
 from onward.run.checkpoints import Checkpoint, DamagedError, is_checkpoint
 from onward.run.directory import Run
-from onward.run.record import Record
+from onward.run.record import Record, read_if_sound
 from onward.search import ranking
 from onward.search.sweep import Sweep
 
@@ -22,6 +22,12 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         return f"step {self.checkpoint.step} of {self.run or Run(self.checkpoint.path)}"
+
+    def origin(self) -> dict[str, Any] | None:
+        """The `started_from` of a run that starts from this."""
+        if self.run is None or (record := read_if_sound(self.run.path / "run.json")) is None:
+            return None
+        return {"id": record.id, "step": self.checkpoint.step, "dir": str(self.run.path)}
 
 
 def find(given: str | Path, which: str | int | None = None) -> Result:
@@ -36,6 +42,16 @@ def find(given: str | Path, which: str | int | None = None) -> Result:
     around = Run(checkpoint.path.parent.parent)
     in_a_run = checkpoint.path.parent == around.checkpoints.path and around.exists()
     return Result(checkpoint, around if in_a_run else None)
+
+
+def finished(given: str | Path) -> Result:
+    """A result that is no longer changing, to build on."""
+    if unfinished := describe_unfinished(given):
+        raise InputError(f"{unfinished}. Let it finish, or name a folder in its checkpoints")
+    try:
+        return find(given)
+    except DamagedError as error:
+        raise InputError(str(error)) from None
 
 
 def unwrapped(given: str | os.PathLike[str]) -> Path:

@@ -49,12 +49,13 @@ def build_data(config: Mapping[str, Any], settings: Settings, run: Run | None) -
         data = from_config.build_data(config, origin)
     finally:
         check_only.reset(token)
+    info = {**origin.model_info, **data.info}
     if data.train is NOT_PREPARED:
-        return DataFacts(data.info, None, True)
+        return DataFacts(info, None, True)
     counted = (
         data.order is None and not dataset.is_stream(data.train) and config.get("batch_size") is not None
     )
-    return DataFacts(data.info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))
+    return DataFacts(info, len(data.train) if counted else None, bool(dataset.validation_sets(data)))
 
 
 class _Outcome(NamedTuple):

@@ -1,7 +1,7 @@
 """`data=documents`: records or paragraphs under a pretrained tokenizer, in padded batches."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -94,11 +94,12 @@ def documents(
     split: str | None = None,
     document: str | None = None,
     as_before: bool = False,
+    special_tokens: Sequence[str] = (),
 ) -> Data:
     sets = open_sets(path, val_path, test_path, split, encoding, field, document)
     if as_before:
         upgrade.read_as_before(sets)
-    loaded = data_tokenizer(tokenizer, tokenizer_json)
+    loaded = data_tokenizer(tokenizer, tokenizer_json, special_tokens)
     tokenized = {key: _read(texts, loaded, context) for key, texts in sets.items()}
     train = tokenized["path"]
     val = tokenized.get("val_path")

@@ -1,10 +1,12 @@
 """`model=causal_lm` and `text_classifier`: Hugging Face's models, pretrained or from a config, the first with LoRA."""
 
+import copy
 import logging
 import os
 import re
 import textwrap
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
@@ -12,11 +14,13 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+import onward
 from onward import InputError, deferred, tokenizer_json
 from onward.errors import abridge
 from onward.recipes import transformers_patches
 from onward.recipes.checks import Count, Whole, checked, first_line, hf_extra, number
-from onward.recipes.tokenizers import Pretrained, from_info, from_json
+from onward.recipes.tokenizers import Pretrained, as_transformers, from_info, from_json
+from onward.run.files import holds_result
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,8 @@ def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
     """`transformers.<kind>.from_pretrained`, for the name or folder that the setting `key` gives."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"{key} is not set. Give a Hugging Face model's name or folder.")
+    if kind == "AutoTokenizer" and holds_result(name):
+        return as_transformers(pretrained_tokenizer(key, name))
     loader = getattr(hf_extra("transformers"), kind)
     try:
         return loader.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
@@ -49,7 +55,72 @@ def unloadable(key: str, name: object, cause: object) -> InputError:
     return InputError(f"{key}={name} cannot be loaded: {first_line(cause)}. Check the name or folder.")
 
 
-def data_tokenizer(name: object, saved: str | None) -> Pretrained:
+@contextmanager
+def _naming(key: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}={name} cannot be loaded: {str(error).rstrip('.')}.") from None
+
+
+class Weights:
+    """What `model.name` stands for: a name on the Hub, a folder, or the result of a run or a sweep.
+
+    `saved` describes the model of a checkpoint that began from such a result. That checkpoint has all the
+    weights, so the run that they came from may be gone, or have trained further.
+    """
+
+    def __init__(self, name: str, saved: dict[str, Any] | None = None) -> None:
+        self.name = name
+        self.saved = saved if saved and saved["given_name"] == str(name) else None
+        with _naming("model.name", name):
+            self.run = onward.Run(name).as_base() if not self.saved and holds_result(name) else None
+            self._about = self.run.describe() if self.run else self.saved
+
+    def config(self) -> Any:
+        if self._about is None:
+            return pretrained("AutoConfig", "model.name", self.name)
+        described = copy.deepcopy(self._about["config"])
+        return hf_extra("transformers").CONFIG_MAPPING[described["model_type"]].from_dict(described)
+
+    def load(self, kind: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+        """The model of that class, or Auto class's name, and the library's report of its keys."""
+        options |= {"use_kernels": False, "output_loading_info": True}
+        if self.run is None:
+            model, report = pretrained(kind, "model.name", self.name, **options)
+            return model, report
+        with _naming("model.name", self.name):
+            self._about, weights = self.run.load()
+        config = options.pop("config", None) or self.config()
+        if isinstance(kind, str):
+            with torch.device("meta"):
+                kind = type(self.untrained(kind, copy.deepcopy(config)))
+        options |= {"dtype": config.dtype} if options.get("dtype") == "auto" else {}
+        model, report = kind.from_pretrained(None, config=config, state_dict=weights, **options)
+        return self._marked(model), report
+
+    def untrained(self, kind: str, config: Any, **options: Any) -> Any:
+        loader = getattr(hf_extra("transformers"), kind)
+        try:
+            with hf_extra("transformers.initialization").no_init_weights() if self.saved else nullcontext():
+                model = loader.from_config(config, trust_remote_code=False, **options)
+        except ValueError as error:
+            raise unloadable("model.name", self.name, error) from None
+        if self.saved:
+            model.tie_weights()
+            self._marked(model).awaits_checkpoint = True
+        return model
+
+    def _marked(self, model: Any) -> Any:
+        about = self._about or {}
+        model.name_or_path = model.config.name_or_path = str(self.name)
+        model.started_from = about["started_from"]
+        if about["generation"] and model.can_generate():
+            model.generation_config = hf_extra("transformers").GenerationConfig(**about["generation"])
+        return model
+
+
+def data_tokenizer(name: object, saved: str | None, special_tokens: object = None) -> Pretrained:
     """The tokenizer that the weights were trained with, or else the one that `data.tokenizer` names."""
     tokenizer = pretrained_tokenizer("data.tokenizer", name) if saved is None else from_json(saved)
     if not isinstance(tokenizer, Pretrained):
@@ -57,7 +128,31 @@ def data_tokenizer(name: object, saved: str | None) -> Pretrained:
             "These weights were not trained with a tokenizer.json, which this data needs. "
             "Use the data that they were trained on: for characters, data=text."
         )
+    add_special_tokens(tokenizer, special_tokens)
     return tokenizer
+
+
+def add_special_tokens(tokenizer: Pretrained, given: object) -> None:
+    """Those that it has keep their ids, so that a later stage may name them again."""
+    tokens: Any = [given] if isinstance(given, str) else [] if given is None else given
+    if not isinstance(tokens, Sequence) or not all(isinstance(each, str) and each.strip() for each in tokens):
+        raise InputError(
+            f'data.special_tokens={given} is no list of texts. Write it as \'data.special_tokens=["<a>","<b>"]\'.'
+        )
+    added = {each.content for each in tokenizer.backend.get_added_tokens_decoder().values()}
+    new = [each for each in dict.fromkeys(tokens) if each not in added]
+    if ordinary := [
+        each for each in new if each.isalnum() and tokenizer.backend.token_to_id(each) is not None
+    ]:
+        raise InputError(
+            f"data.special_tokens has {abridge(ordinary)}, which is ordinary text to this tokenizer, and would be "
+            f"cut out of every word and reply. Choose a form such as <|{ordinary[0]}|>."
+        )
+    if new and tokenizer.files:  # its settings list them too, and some classes go by that list
+        theirs = as_transformers(tokenizer)
+        theirs.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
+        tokenizer.files |= tokenizer_json.settings_files(theirs)
+    tokenizer.backend.add_special_tokens(new)
 
 
 def pretrained_tokenizer(key: str, name: object) -> Pretrained:
@@ -66,6 +161,12 @@ def pretrained_tokenizer(key: str, name: object) -> Pretrained:
         raise InputError(
             f"{key} is not set. Give a Hugging Face model's name or folder, or a tokenizer.json."
         )
+    if holds_result(name):
+        with _naming(key, name):
+            kept = onward.Run(name).as_base().tokenizer
+            if not isinstance(kept, Pretrained):
+                raise InputError("it kept no tokenizer.json. Name one as data.tokenizer")
+        return Pretrained(kept.backend, kept.end, kept.files, split=kept.split)
     path = Path(name).expanduser()
     described = path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()
     if path.is_file() and (described or path.name in ("config.json", "tokenizer_config.json")):
@@ -111,16 +212,22 @@ def bare_tokenizer(key: str, path: Path) -> Pretrained:
 
 
 def load(
-    name: str, weights: bool, dtype: Any, attention: str | None, decoder_only: bool
+    source: Weights, weights: bool, dtype: Any, attention: str | None, decoder_only: bool
 ) -> tuple[Any, list[str]]:
     """The model, and the parameters that its files lack."""
+    name = source.name
     folder = Path(str(name)).expanduser()
-    if weights and folder.is_dir() and not any(file.suffix in WEIGHTS for file in folder.iterdir()):
+    if (
+        weights
+        and folder.is_dir()
+        and not source.run
+        and not any(file.suffix in WEIGHTS for file in folder.iterdir())
+    ):
         raise InputError(
             f"model.name={name} cannot be loaded: it has no file of weights, such as model.safetensors. "
             "Check the folder, or set model.pretrained=false to train from its config."
         )
-    config = pretrained("AutoConfig", "model.name", name)
+    config = source.config()
     library = hf_extra("transformers")
     # Of these the library would load the decoder alone, or an encoder that sees what it is to predict.
     masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING
@@ -136,17 +243,14 @@ def load(
     options: dict[str, Any] = {"attn_implementation": attention} if tried else {}
     try:
         if weights and not shapes_only.get():
-            options |= {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
             quantised = getattr(config, "quantization_config", None)  # its loader works on the values
-            with nullcontext() if quantised else deferred.deferring(hf_extra("transformers.modeling_utils")):
-                model, report = pretrained("AutoModelForCausalLM", "model.name", name, **options)
+            in_files = not (quantised or source.run)
+            with deferred.deferring(hf_extra("transformers.modeling_utils")) if in_files else nullcontext():
+                model, report = source.load("AutoModelForCausalLM", dtype=dtype, **options)
             deferred.fill(model.buffers())
             return model, sorted(dict(model.named_parameters()).keys() & report["missing_keys"])
         options |= {} if dtype == "auto" else {"dtype": dtype}
-        try:
-            return library.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options), []
-        except ValueError as error:
-            raise unloadable("model.name", name, error) from None
+        return source.untrained("AutoModelForCausalLM", config, **options), []
     except (ImportError, InputError) as error:
         if not tried or not re.search("att(entio)?n", str(error).replace(str(name), ""), re.I):
             raise
@@ -171,11 +275,12 @@ def causal_lm(
     new_token_ids: list[int] | None = None,
     decoder_only: bool = True,
     use_kernels: bool = False,
+    saved_base: dict[str, Any] | None = None,
 ) -> nn.Module:
     """The Hugging Face model itself, so that an export has the keys that `from_pretrained` expects.
 
     The data gives `vocab_size` and `tokenizer`, and the embeddings grow to fit. LoRA also trains the rows of
-    `new_token_ids`, by default those of the tokens that the base does not have.
+    `new_token_ids`, by default those of the tokens that the base does not have. A checkpoint gives `saved_base`.
     """
     arguments = dict(locals())
     weights = pretrained and not os.path.isfile(os.path.expanduser(str(name)))
@@ -186,6 +291,7 @@ def causal_lm(
             )
         with torch.device("cpu"):  # a rank reads only its shard in any case
             return causal_lm(**arguments)
+    source = Weights(name, saved_base)
     frozen = DTYPES.get(str(dtype or "float32").removeprefix("torch."))
     if frozen is None:
         raise InputError(f"model.dtype={dtype} is unknown. Write float32, bfloat16, float16 or auto.")
@@ -200,7 +306,8 @@ def causal_lm(
     if not weights and not shapes_only.get():
         log.info(f"The model is built from the config of {name}, with random weights.")
     # Small updates vanish in half-precision weights, so peft too keeps its adapters in float32.
-    model, missing = load(name, weights, frozen if lora_rank else torch.float32, attention, decoder_only)
+    weights = weights and not source.saved
+    model, missing = load(source, weights, frozen if lora_rank else torch.float32, attention, decoder_only)
     if missing:
         lack = f"model.name={name} has no weights for {abridge(missing, 3)}"
         if lora_rank:
@@ -243,10 +350,16 @@ causal_lm.takes_config_file = True  # type: ignore[attr-defined]  # `name` may b
 
 
 def text_classifier(
-    name: str, class_names: list[str], vocab_size: int, context: int, pad_token_id: int | None = None
+    name: str,
+    class_names: list[str],
+    vocab_size: int,
+    context: int,
+    pad_token_id: int | None = None,
+    saved_base: dict[str, Any] | None = None,
 ) -> nn.Module:
     """A pretrained model under a head for the data's classes. Its config has their names, and so has an export."""
-    config = pretrained("AutoConfig", "model.name", name)
+    source = Weights(name, saved_base)
+    config = source.config()
     config.id2label = dict(enumerate(class_names))
     config.label2id = {label: index for index, label in enumerate(class_names)}
     config.problem_type = "single_label_classification"
@@ -262,27 +375,21 @@ def text_classifier(
         )
     kind = "AutoModelForSequenceClassification"
     options = {"config": config, "dtype": torch.float32}
-    if not shapes_only.get() and not os.path.isfile(os.path.expanduser(name)):
-        return _under_new_head(kind, name, options)
-    try:
-        return cast(
-            nn.Module, getattr(hf_extra("transformers"), kind).from_config(**options, trust_remote_code=False)
-        )
-    except ValueError as error:
-        raise unloadable("model.name", name, error) from None
+    if not (shapes_only.get() or source.saved or os.path.isfile(os.path.expanduser(name))):
+        return _under_new_head(kind, source, options)
+    return cast(nn.Module, source.untrained(kind, **options))
 
 
 text_classifier.takes_config_file = True  # type: ignore[attr-defined]
 
 
-def _under_new_head(kind: str, name: str, options: dict[str, Any]) -> nn.Module:
+def _under_new_head(kind: str, source: Weights, options: dict[str, Any]) -> nn.Module:
     """The library would report the head as untrained, even where a checkpoint is about to fill it."""
     library_log = hf_extra("transformers").logging.get_logger()
     level = library_log.level
     library_log.setLevel(logging.ERROR)
-    options = {**options, "ignore_mismatched_sizes": True, "use_kernels": False, "output_loading_info": True}
     try:
-        model, report = pretrained(kind, "model.name", name, **options)
+        model, report = source.load(kind, ignore_mismatched_sizes=True, **options)
     finally:
         library_log.setLevel(level)
     drawn = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
@@ -290,7 +397,7 @@ def _under_new_head(kind: str, name: str, options: dict[str, Any]) -> nn.Module:
         key for key in drawn if key.startswith(model.base_model_prefix) and "pooler" not in key
     ):
         raise InputError(
-            f"model.name={name} has no fitting weights for {abridge(body, 3)}. Check the folder."
+            f"model.name={source.name} has no fitting weights for {abridge(body, 3)}. Check the folder."
         )
     return cast(nn.Module, model.train())
 

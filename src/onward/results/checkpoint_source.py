@@ -167,7 +167,7 @@ class CheckpointSource:
                     name: each for name, each in saved.items() if name in takes or type(each) is not bool
                 }
             data.info = {**data.info, **saved}
-            trainer = from_config.trainer_for(data, resolved, huggingface.new_token_ids(self.checkpoint))
+            trainer = from_config.trainer_for(data, resolved, huggingface.model_info(self.checkpoint))
             with results_of(trainer, self.run, self.checkpoint, differences) as results:
                 yield results
 

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -96,7 +96,7 @@ def write_folder(
         base = _base_of(about)
         with _appearing(target, job.checkpoint.path) as folder:
             stops = _write_tokenizer(folder, job, base)
-            _replace_foreign_ids(saved, job.tokenizer)
+            replace_foreign_ids(saved, job.tokenizer)
             if adapter:
                 saved.write_adapter(folder, base)
                 _write_generation(folder, saved, stops, job.tokenizer)
@@ -165,7 +165,7 @@ def _published_tokenizer(name: object) -> Any:
     return found if len(found) > len(found.all_special_ids) else None
 
 
-def _replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
+def replace_foreign_ids(saved: SavedModel, tokenizer: Any) -> None:
     """A config that was written for another vocabulary would begin and end generation at ordinary words."""
     generation = saved.about["generation"] or {}
     ends = generation.get("eos_token_id")
@@ -188,11 +188,14 @@ def _write_generation(folder: Path, saved: SavedModel, stops: list[int], tokeniz
     size = getattr(saved.base.config.get_text_config(), "vocab_size", 0)
     if hasattr(tokenizer, "save_pretrained") and size > len(tokenizer):  # a padded vocabulary
         generation["suppress_tokens"] = list(range(len(tokenizer), size))
+    (folder / "generation_config.json").write_text(json.dumps(with_stops(generation, stops), indent=2) + "\n")
+
+
+def with_stops(generation: dict[str, Any], stops: Sequence[int | None]) -> dict[str, Any]:
     ends = generation.get("eos_token_id")
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
-    if set(stops) - set(ends):
-        generation["eos_token_id"] = list(dict.fromkeys([*stops, *ends]))
-    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+    wanted = [each for each in dict.fromkeys([*stops, *ends]) if each is not None]
+    return {**generation, "eos_token_id": wanted} if set(wanted) - set(ends) else generation
 
 
 def _require_same_without_code(folder: Path, about: Mapping[str, Any]) -> None:

@@ -15,6 +15,8 @@ from torch import nn
 
 from onward.errors import InputError, abridge
 from onward.recipes.checks import hf_extra
+from onward.recipes.huggingface import Weights
+from onward.run import files
 
 log = logging.getLogger(__name__)
 
@@ -179,6 +181,8 @@ class SavedModel:
             raise InputError(
                 "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
             )
+        if files.holds_result(name):
+            return Weights(name).load(type(self.base), dtype=self._held_dtype)[0]
         try:
             return type(self.base).from_pretrained(name, dtype=self._held_dtype, use_kernels=False)
         except (OSError, ValueError) as error:
@@ -193,6 +197,14 @@ class SavedModel:
             ) from None
 
     def write_merged(self, folder: Path, dtype: str) -> None:
+        model = self.merged(dtype)
+        for config in (model.config, model.config.get_text_config()):
+            config.update({key: value for key, value in _AFTER_TRAINING.items() if hasattr(config, key)})
+        model.save_pretrained(folder)
+        model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
+        model.config.save_pretrained(folder)
+
+    def merged(self, dtype: str) -> Any:
         """The plain model. It uses up this object."""
         model = self.base
         tied = getattr(model.config, "tie_word_embeddings", False)
@@ -216,11 +228,8 @@ class SavedModel:
                 raise InputError(
                     f"{name} is not finite in {dtype}. Name an earlier --checkpoint, or a wider --dtype."
                 )
-        for config in (model.config, model.config.get_text_config()):
-            config.update({key: value for key, value in _AFTER_TRAINING.items() if hasattr(config, key)})
-        model.save_pretrained(folder)
-        model.config.dtype = getattr(torch, dtype)  # the library takes that of the first weight
-        model.config.save_pretrained(folder)
+        model.config.dtype = getattr(torch, dtype)
+        return model
 
     def _compare_with_base(self, dtype: torch.dtype) -> None:
         if not (name := self.about["name"]) or os.path.isfile(name):  # it began at random

@@ -100,7 +100,7 @@ class SavedJob:
     def build_model(self) -> nn.Module:
         """As it was before training."""
         settings = self.settings
-        info = {"new_token_ids": huggingface.new_token_ids(self.checkpoint), **self.model_info}
+        info = {**huggingface.model_info(self.checkpoint), **self.model_info}
         model: nn.Module = from_config.build_model({"model": self._model_node}, settings.seed, info)
         if settings.precision == "fp64":
             precision.to_float64(model)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd  # type: ignore[import-untyped]
     from torch import nn
 
+    from onward.results.base import Base
+
 T = TypeVar("T")
 
 _TRIES = 5
@@ -97,6 +99,12 @@ class Run:
         from onward.results.loading import SavedJob
 
         return self._reading(checkpoint, lambda trained: SavedJob(trained.checkpoint).tokenizer)
+
+    def as_base(self) -> "Base":
+        """What `model.name=RUN` reads: the result of a finished run of a Hugging Face model."""
+        from onward.results.base import Base
+
+        return Base(self.path)
 
     def _one_run(self) -> directory.Run:
         if is_checkpoint(self.path):

@@ -58,6 +58,14 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
     replace(path, lambda draft: draft.write_text(text, encoding="utf-8"), durable=durable)
 
 
+def holds_result(name: object) -> bool:
+    """Whether a model's name is the folder of a run, a sweep, a checkpoint or a logged model."""
+    folder = os.path.expanduser(str(name))
+    names = set(disk.names(Path(folder))) if os.path.isdir(folder) else set()
+    is_ours = names & {"run.json", "sweep.json", "MLmodel"} or {"config.yaml", "manifest.json"} <= names
+    return bool(is_ours) and "config.json" not in names
+
+
 @contextmanager
 def appearing(target: Path, source: Path | None = None) -> Iterator[Path]:
     """A hidden path for a file or folder, which becomes `target` once it is whole, and else leaves no trace.

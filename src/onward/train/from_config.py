@@ -10,12 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from onward.backend import seeds
-from onward.checkpoint import huggingface, init_weights, layout
+from onward.checkpoint import huggingface, init_weights, layout, result
 from onward.checkpoint.reader import CheckpointReader, data_seed_of, tokenizer_of
 from onward.config import fields, targets
 from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
 from onward.errors import InputError
+from onward.run import files
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
 from onward.tracking.mlflow import calls
@@ -34,7 +35,7 @@ class Origin(NamedTuple):
     seed: int
     tokenizer: str | None = None
     class_names: Any = None
-    new_token_ids: list[int] | None = None  # for the model
+    model_info: Mapping[str, Any] = {}  # what the run's checkpoint tells its model
     source: init_weights.Source | None = None  # of `init.path`, closed, if the run has no checkpoint yet
 
 
@@ -205,7 +206,7 @@ def names_tokenizer(config: Mapping[str, Any]) -> bool:
 
 
 def training_origin(run: Run | None, settings: Settings, config: Mapping[str, Any]) -> Origin:
-    """The run's own, or else that of `init.path`. A `data_seed` that is set has the last word."""
+    """The run's own, or else that of `init.path` or `model.name`. A `data_seed` that is set has the last word."""
     origin = _inherited_origin(run, settings, config)
     return origin if settings.data_seed is None else origin._replace(seed=settings.data_seed)
 
@@ -214,8 +215,8 @@ def _inherited_origin(run: Run | None, settings: Settings, config: Mapping[str, 
     checkpoints = run.checkpoints.all() if run else []
     for checkpoint in reversed(checkpoints):
         try:
-            ids = huggingface.new_token_ids(checkpoint)
-            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, ids)
+            info = huggingface.model_info(checkpoint)
+            return Origin(data_seed_of(checkpoint) or 0, tokenizer_of(checkpoint), None, info)
         except DamagedError:  # the attempt names it when it passes it over
             continue
     origin = Origin(0)
@@ -223,7 +224,22 @@ def _inherited_origin(run: Run | None, settings: Settings, config: Mapping[str, 
         with init_weights.open_source(settings.init.path, settings.init.checkpoint) as source:
             tokenizer = None if names_tokenizer(config) else source.tokenizer
             origin = Origin(source.data_seed or 0, tokenizer, source=source._replace(weights={}))
+    elif not checkpoints and (base := _base_run(config)):
+        origin = Origin(data_seed_of(base.checkpoint) or 0)
     return origin
+
+
+def _base_run(config: Mapping[str, Any]) -> result.Result | None:
+    """The result that `model.name` stands for, if the model takes one."""
+    name = (config.get("model") or {}).get("name")
+    if not (
+        name and files.holds_result(name) and "saved_base" in targets.parameters(target_of(config, "model"))
+    ):
+        return None
+    try:
+        return result.finished(name)
+    except InputError as error:
+        raise InputError(f"model.name={name} cannot be loaded: {str(error).rstrip('.')}.") from None
 
 
 def _check_split(data: Data, seed: int, run: Run, source: init_weights.Source) -> None:
@@ -251,15 +267,15 @@ def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
         if rebuild := vars(data).pop("rebuild", None):  # or the trainer would open `init.path` for it
             data = rebuild(origin.source.tokenizer) or data
         _check_split(data, origin.seed, run, origin.source)
-    return trainer_for(data, {**config, "data_seed": origin.seed}, origin.new_token_ids)
+    return trainer_for(data, {**config, "data_seed": origin.seed}, origin.model_info)
 
 
-def trainer_for(data: Data, config: Mapping[str, Any], new_token_ids: list[int] | None) -> Trainer:
+def trainer_for(data: Data, config: Mapping[str, Any], model_info: Mapping[str, Any]) -> Trainer:
     given = settings_in(config)
     settings = fields.fill(Settings, given)
     model = getattr(data, "source", None)  # one that has its own loaders is built already
     if not isinstance(model, torch.nn.Module):
-        info = {"new_token_ids": new_token_ids, **data.info}
+        info = {"new_token_ids": None, **model_info, **data.info}
         model = build_model(config, settings.seed, info, meta=settings.memory.meta_init)
     task = build_task(config, settings.seed)
     hooks = build_hooks(config, settings.seed)

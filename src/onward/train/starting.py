@@ -17,6 +17,7 @@ from onward.data.splits import choose_splits
 from onward.errors import InputError
 from onward.metrics import console
 from onward.run import upgrade
+from onward.run.directory import Run
 from onward.run.record import Record
 from onward.train import summary
 from onward.train.attempt import Attempt
@@ -42,7 +43,7 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     summary.describe_repeats(engine.data.train, progress, engine.loader.epoch_length, settings)
     origin = None
     if engine.checkpoint is None:
-        origin = _initialise(engine, tokenizer)
+        origin = _initialise(engine, tokenizer, run)
     else:
         _resume(engine)
         if (scores := attempt.inherited_scores()) is not None:
@@ -95,14 +96,30 @@ def _note_progress(engine: Engine, origin: dict[str, Any] | None, record: Record
     record.events = dict(engine.events.counts)
 
 
-def _initialise(engine: Engine, tokenizer: str | None) -> dict[str, Any] | None:
-    origin = None
+def _initialise(engine: Engine, tokenizer: str | None, run: Run) -> dict[str, Any] | None:
+    origin = _base_run(engine.runner.model, run) if engine.settings.init.path is None else None
+    if getattr(engine.runner.model, "awaits_checkpoint", False):
+        raise InputError(
+            f"{run} has no sound checkpoint to take its weights from. Start it in a new run.dir."
+        )
     if engine.settings.init.path is not None:
         origin = init_weights.initialise(engine.runner.model, engine.settings.init, tokenizer)
     if engine.runner.placed.was_meta:
         check_filled(engine.runner.model)
     _before_fit(engine, skip=())
     return origin
+
+
+def _base_run(model: Any, run: Run) -> dict[str, Any] | None:
+    """The result that `model.name` led to. A run that died before its first save must find the same again."""
+    now = getattr(model, "started_from", None) or None
+    before = now and run.read().started_from
+    if now and before and (now["id"], now["step"]) != (before["id"], before["step"]):
+        raise InputError(
+            f"{run} began from step {before['step']} of {before['dir']}, and model.name now gives another result. "
+            "Name that checkpoint's folder as model.name, or start in a new run.dir."
+        )
+    return now
 
 
 def _resume(engine: Engine) -> None:

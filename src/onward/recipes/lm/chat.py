@@ -3,7 +3,7 @@
 import datetime
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from onward.errors import abridge
 from onward.recipes.chat_template import DAY, Template, set_date
 from onward.recipes.checks import Count, Fraction, checked
 from onward.recipes.files import open_sets
-from onward.recipes.huggingface import data_tokenizer, pretrained_tokenizer
+from onward.recipes.huggingface import add_special_tokens, data_tokenizer, pretrained_tokenizer
 from onward.recipes.lm import upgrade
 from onward.recipes.lm.chat_tokens import Chats, Reader, Tokenized, hold_out
 from onward.recipes.prompts import of_chats
@@ -94,11 +94,14 @@ def read_template(name: object) -> str:
     return str(other.get_chat_template())
 
 
-def chat_tokenizer(name: object, template: object, saved: str | None) -> Pretrained:
+def chat_tokenizer(
+    name: object, template: object, saved: str | None, special_tokens: object = None
+) -> Pretrained:
     tokenizer = data_tokenizer(name, saved)
     if not tokenizer.files and saved is not None and name is not None:  # from a run that kept no template
         named = pretrained_tokenizer("data.tokenizer", name)
         tokenizer = named if named.backend.get_vocab() == tokenizer.backend.get_vocab() else tokenizer
+    add_special_tokens(tokenizer, special_tokens)
     if template is not None:
         tokenizer.files["chat_template.jinja"] = read_template(template)
     tokenizer.chat = True
@@ -135,13 +138,14 @@ def chat(
     date: str | None = None,
     truncate: bool = False,
     as_before: bool = False,
+    special_tokens: Sequence[str] = (),
 ) -> Data:
     arguments = dict(locals())
     try:
         day = None if date is None else datetime.date.fromisoformat(str(date))
     except ValueError:
         raise InputError(f"data.date={date} is no date. Write it as {DAY}.") from None
-    loaded = chat_tokenizer(tokenizer, template, tokenizer_json)
+    loaded = chat_tokenizer(tokenizer, template, tokenizer_json, special_tokens)
     sets = open_sets(path, val_path, test_path, split, encoding, field="", suffixes=RECORDS)
     if as_before:
         upgrade.read_as_before(sets)

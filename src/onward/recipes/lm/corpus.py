@@ -1,7 +1,7 @@
 """`data=corpus`: a weighted mixture of sources of any size, tokenized once and packed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,7 @@ def corpus(
     cache: str | None = None,
     tokenizer_json: str | None = None,
     as_before: bool = False,
+    special_tokens: Sequence[str] = (),
 ) -> Data:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward", "corpus")
     folder = usual if cache is None else expand("data.cache", cache).absolute()
@@ -75,7 +76,7 @@ def corpus(
         weights[name], sets[name] = _read_source(name, given[name], val_fraction != 0, as_before)
     if not any(weights.values()):
         raise InputError("Every weight in data.sources is 0. Raise one, to have something to train on.")
-    loaded = data_tokenizer(tokenizer, tokenizer_json)
+    loaded = data_tokenizer(tokenizer, tokenizer_json, special_tokens)
     if loaded.end is None:
         raise InputError(
             "These weights' tokenizer has no end-of-text token. Use the data they were trained on."

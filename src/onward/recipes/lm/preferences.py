@@ -1,6 +1,6 @@
 """`data=preferences`: for each prompt, a chosen reply and a rejected one, under the model's own template."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -119,8 +119,9 @@ def preferences(
     encoding: str | None = None,
     truncate: bool = False,
     tokenizer_json: str | None = None,
+    special_tokens: Sequence[str] = (),
 ) -> Data:
-    loaded = chat_tokenizer(tokenizer, template, tokenizer_json)
+    loaded = chat_tokenizer(tokenizer, template, tokenizer_json, special_tokens)
     loaded.split = loaded.split or "messages"
     set_date(loaded, DAY, replace=False)
     sets = open_sets(path, val_path, test_path, split, encoding, field="", suffixes=RECORDS)
