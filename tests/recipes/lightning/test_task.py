@@ -213,6 +213,20 @@ def test_a_seed_is_refused_for_layers_that_are_made_with_the_data(lit):
     assert not torch.equal(one, other)
 
 
+def test_the_modules_attributes_are_not_compared_at_every_batch(lit):
+    class Table(dict):
+        def items(self):
+            looks.append(module.global_step)
+            return super().items()
+
+    looks = []
+    module = lit.Tutorial()
+    module.table = Table(a=1)
+    fit("run", module, duration=6)
+    assert 6 in looks
+    assert not {3, 4, 5} & set(looks)
+
+
 def test_a_closure_ends_each_batch_once(lit):
     class Searching(lit.Tutorial):
         ended = 0

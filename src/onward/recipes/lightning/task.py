@@ -29,6 +29,7 @@ class LightningTask(Hook):
     """Owns the order of the module's hooks, and all that it needs to go on exactly."""
 
     keeps_modes = True  # as Lightning does: a part that came in eval mode stays so, and a frozen norm moves
+    forgets_drops = True  # a copy of its state before each batch would cost more than a small model's step
 
     @staticmethod
     def data_of(source: Any) -> Data:

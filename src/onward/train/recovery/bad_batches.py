@@ -222,6 +222,8 @@ class Rewind:
         early = hooks.listeners("before_step", "before_update")
         if "task" in stateful and not _has_only_tensors(stateful["task"]):
             early.add("task")
+        if getattr(stateful.get("task"), "forgets_drops", False):
+            early.discard("task")
         late = hooks.listeners("before_epoch", "after_epoch", "on_log") - early
         self._early = [name for name in stateful if name in early and enabled]
         self._late = [name for name in stateful if name in late]
