@@ -111,3 +111,20 @@ def test_on_a_gpu_the_buffers_are_pinned_early_and_survive_forked_workers(monkey
     torch.testing.assert_close(weights("run"), last, rtol=0, atol=0)
     train("again", device="cuda")  # the memory was given back, and can be pinned anew
     assert_same("again", "run")
+
+
+def test_only_a_save_that_training_runs_beside_copies_the_state(monkeypatch):
+    copy, lent = writer.Staging.copy, []
+
+    def noting(self, tables, **options):
+        staged = copy(self, tables, **options)
+        live = tables["model.safetensors"]
+        lent.append(
+            {each.data_ptr() == live[key].data_ptr() for key, each in staged["model.safetensors"].items()}
+        )
+        return staged
+
+    monkeypatch.setattr(writer.Staging, "copy", noting)
+    fit("run", duration=2, checkpoint={"every": 1}, eval={"every": None})
+    assert lent[0] == {False}
+    assert lent[-1] == {True}

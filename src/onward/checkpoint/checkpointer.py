@@ -206,10 +206,20 @@ class Checkpointer:
             self._writer.reserve(writer.encode(self.states, self._mesh))
             self._attempt.compile_cache.keep()
 
-    def save(self, step: int, *, score: float | None, era: int, keep: bool, spared: Collection[int]) -> None:
+    def save(
+        self,
+        step: int,
+        *,
+        score: float | None,
+        era: int,
+        keep: bool,
+        spared: Collection[int],
+        awaited: bool = False,
+    ) -> None:
         """Returns once the state may change again. The last save must have been collected.
 
         `score`, `era` and `keep` are the manifest's. `spared` are steps that are not to be pruned this time.
+        With `awaited` the state must not change before `collect`, and is spared a copy.
         """
         assert self._writer is not None
         attempt = self._attempt
@@ -231,7 +241,7 @@ class Checkpointer:
                 era=era,
             )
             self.saved_step = step
-            self._writer.start(contents, checkpoint, partial(self._commit, spared), since)
+            self._writer.start(contents, checkpoint, partial(self._commit, spared), since, awaited)
             attempt.compile_cache.keep()
 
     def _commit(self, spared: Collection[int], checkpoint: Checkpoint) -> Path:

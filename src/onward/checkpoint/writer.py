@@ -144,12 +144,20 @@ class CheckpointWriter:
         self.staging.reserve(moving(contents.tensors, contents.frozen))
 
     def start(
-        self, contents: Contents, checkpoint: Checkpoint, commit: Callable[[Checkpoint], Path], since: float
+        self,
+        contents: Contents,
+        checkpoint: Checkpoint,
+        commit: Callable[[Checkpoint], Path],
+        since: float,
+        awaited: bool = False,
     ) -> None:
-        """Returns as soon as the state may change again. Rank 0 calls `commit` once all ranks have written."""
+        """Returns as soon as the state may change again. Rank 0 calls `commit` once all ranks have written.
+
+        `awaited`: the state stays as it is until `collect`, so what is on the host needs no copy.
+        """
         self._commit = commit
         frozen = FrozenFiles(contents.tensors, contents.frozen, self._previous, self._stamps)
-        staged = self.staging.copy(frozen.rest)
+        staged = self.staging.copy(frozen.rest, lend=awaited)
         # A copy of a large base would outgrow the rest of the state, so the loop waits until it is written.
         lent = frozen.unwritten_bytes() >= max(_TOO_LARGE_TO_COPY, _bytes(staged) // 2)
         if not lent:
@@ -268,11 +276,14 @@ class Staging:
             if place not in self._buffers and _on_gpu(tensor):
                 self._buffers[place] = self._pinner.submit(self._pinned, tensor.shape, tensor.dtype)
 
-    def copy(self, tables: Tables) -> Tables:
-        """Returns once the tensors may change again."""
+    def copy(self, tables: Tables, *, lend: bool = False) -> Tables:
+        """Returns once the tensors may change again. With `lend`, those that can be written as they are must not."""
         self.reserve(tables)
         staged: Tables = {name: {} for name in tables}
         for name, key, place, tensor in _places(tables):
+            if lend and tensor.is_cpu and tensor.is_contiguous() and self._device.torch.type == "cpu":
+                staged[name][key] = tensor.detach().resolve_neg()
+                continue
             if place not in self._buffers:
                 self._buffers[place] = Future()
                 self._buffers[place].set_result(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))

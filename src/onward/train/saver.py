@@ -57,6 +57,7 @@ class Saver:
             era=self.best.era,
             keep=self.progress.due(self.settings.keep_every),
             spared=[*self.anchors(), *self.advised],
+            awaited=wait,
         )
         if unregistered and self.components.lacks_a_trainable_parameter():
             self.checkpointer.collect()
