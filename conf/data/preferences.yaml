@@ -11,3 +11,4 @@ val_fraction: 0.1                           # of the records, with all of one pr
 val_path: null                              # validate on these files instead
 test_path: null                             # score these files at the end
 encoding: null                              # of files without a byte-order mark; null: UTF-8
+keep: []                                    # the records' columns that `onward predict` copies into each row

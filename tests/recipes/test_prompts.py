@@ -412,13 +412,13 @@ def test_every_way_computes_in_the_runs_precision_and_predict_takes_many_prompts
     (project / "half_only.py").write_text(HALF_ONLY.replace("rows.txt", str(project / "rows.txt")))
     hook = ("hooks=[samples]", "hooks.samples.tokens=2")
     train_on_letters(project, "model._target_=half_only.Model", "precision=bf16", *hook)
-    Path("a.txt").write_text("abc\n" * 40)
+    Path("a.txt").write_text("abc\nbcd\n" * 20)  # neighbours that are alike would be read once
     words = ("data=prompts", "data.path=a.txt", "task.predict_tokens=1")
     for more, sizes in (((), "32 8"), (("batch_size=15",), "15 15 10")):
         Path("rows.txt").unlink()
         project.onward("predict", "run", "out.jsonl", *words, *more)
         assert Path("rows.txt").read_text().split() == sizes.split()
-    (text,) = {json.loads(line)["text"] for line in Path("out.jsonl").read_text().splitlines()}
+    (text,) = {json.loads(line)["text"] for line in Path("out.jsonl").read_text().splitlines()[::2]}
     assert (
         project.onward("sample", "run", "--temperature=0", "--tokens=1", "--prompt=abc").out == f"abc{text}\n"
     )

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from onward import Data, InputError
+from onward.recipes.dpo import DPO
 from onward.recipes.huggingface import causal_lm, pretrained_tokenizer
 from onward.recipes.lm.chat import chat
+from onward.recipes.lm.preferences import preferences
 from onward.recipes.next_token import NextToken
 from onward.recipes.prompts import prompts
 from onward.recipes.rewards import exact_match
@@ -95,6 +97,16 @@ def test_a_file_that_changes_during_the_run_does_not_change_the_scores(tiny):
 
     train("run", tiny, number, hooks=[Calls(before_step=spoil)])
     assert {*curves("run")["val/number"].values(), *curves("run")["test/number"].values()} == {5}
+
+
+def test_preferences_are_scored_by_their_chosen_reply(tiny):
+    pairs = [{"prompt": each["prompt"], "chosen": "y", "rejected": "n", "id": each["id"]} for each in RECORDS]
+    path = write_chats(Path("a.jsonl"), [*pairs, {**pairs[0], "prompt": "a" * 99, "id": 1000}])
+    data = preferences(path, tiny, context=32, val_path=path, keep="id")
+    task = DPO(sample_tokens=0, predict_tokens=2, scores=["exact_match", number])
+    rows = fit("run", causal_lm(tiny), data, task, duration=1).predict("val")
+    assert [(row["reference"], row["id"]) for row in rows[:11]] == [("y", n) for n in range(11)]
+    assert curves("run")["val/number"] == {1: 5}
 
 
 def test_what_cannot_be_scored_is_refused(tiny):
@@ -190,6 +202,7 @@ def test_sampled_rows_depend_on_the_seed_alone_and_are_chat_data(project, tiny):
     assert scored_texts(again) == [row["text"] + "<|over|>" for row in rows]
     assert predicted(project, *SAMPLED, "batch_size=1") == rows
     assert predicted(project, *SAMPLED, "seed=5") != rows
+    assert [row["id"] for row in predicted(project, "data.keep=[id]")] == list(range(11))
 
 
 @pytest.mark.slow

@@ -139,6 +139,7 @@ def chat(
     truncate: bool = False,
     as_before: bool = False,
     special_tokens: Sequence[str] = (),
+    keep: Sequence[str] | str = (),
 ) -> Data:
     arguments = dict(locals())
     try:
@@ -168,7 +169,7 @@ def chat(
     def dataset(found: dict[int, Tokenized], texts: TextFiles) -> Chats:
         chats = Chats([chat for each in found.values() for chat in each.chats], context, pack)
         chats.numbers = [index for index, each in found.items() for _ in each.chats]
-        chats.prompts = partial(of_chats, texts, loaded, set(found))
+        chats.prompts = partial(of_chats, texts, loaded, set(found), keep)
         return chats
 
     val = read("val_path")

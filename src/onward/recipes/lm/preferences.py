@@ -89,9 +89,10 @@ class PairReader(Reader):
 class Pairs:
     """Each sample is two of `Chats`: the chosen one and the rejected one."""
 
-    def __init__(self, chats: Chats, prompts: Any) -> None:
+    def __init__(self, chats: Chats, prompts: Any, usable: set[int]) -> None:
         self._chats = chats
         self.prompts = prompts
+        self.scored_prompts = partial(prompts, only=usable)
         self.fingerprint = chats.fingerprint
 
     def __len__(self) -> int:
@@ -120,6 +121,7 @@ def preferences(
     truncate: bool = False,
     tokenizer_json: str | None = None,
     special_tokens: Sequence[str] = (),
+    keep: Sequence[str] | str = (),
 ) -> Data:
     loaded = chat_tokenizer(tokenizer, template, tokenizer_json, special_tokens)
     loaded.split = loaded.split or "messages"
@@ -142,7 +144,8 @@ def preferences(
             return None
         chats = Chats([chat for each in read[key].values() for chat in each.chats], context, pack=False)
         files = ChosenSides(sets.get(key, sets["path"]))
-        return Pairs(chats, partial(of_chats, files, loaded, set(read[key])))
+        usable = {index for index, each in read[key].items() if each.chats}
+        return Pairs(chats, partial(of_chats, files, loaded, set(read[key]), keep), usable)
 
     info = {"vocab_size": len(loaded), "context": context, "tokenizer": loaded, "chat": True, "packed": False}
     info |= {"example": reader.example} if reader.example else {}

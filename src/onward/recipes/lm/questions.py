@@ -65,6 +65,7 @@ def questions(
     encoding: str | None = None,
     tokenizer_json: str | None = None,
     special_tokens: Sequence[str] = (),
+    keep: Sequence[str] | str = (),
 ) -> Data:
     loaded = data_tokenizer(tokenizer, tokenizer_json)
     if template is not None:
@@ -94,7 +95,7 @@ def questions(
         read["path"] = Questions(each for each in every if each[1].number not in held)
     for key, found in read.items():
         chosen = partial(_queries, ask=ask, numbers={query.number for _, query in found})
-        found.prompts = partial(Prompts, sets.get(key, sets["path"]), chosen, prompter)
+        found.prompts = partial(Prompts, sets.get(key, sets["path"]), chosen, prompter, keep)
     first, query = read["path"][0]
     loaded.stops = list(first.stops or loaded.stops)
     info = {"vocab_size": len(loaded), "tokenizer": loaded, "packed": False, "longest": (length, place)}
