@@ -11,5 +11,6 @@ context: 1024                               # a prompt with more tokens is refus
 val_fraction: 0.1                           # of the records, with all of one prompt on one side; 0: no validation
 val_path: null                              # validate on these files instead
 test_path: null                             # score these files at the end
+keep: []                                    # the records' columns that `onward predict` copies into each row
 encoding: null                              # of files without a byte-order mark; null: UTF-8
 keep: []                                    # the records' columns that `onward predict` copies into each row
