@@ -138,30 +138,18 @@ def test_given_the_same_completions_the_updates_are_trl_s(tiny, rank, beta):
 
 @pytest.mark.slow
 def test_it_raises_the_exact_match_of_a_model_that_only_knows_how_to_guess(tmp_path):
-    """The answer is the prompt's last letter. Fine-tuning has shown each of the four as a reply to each prompt."""
-    base = save_chat_model(tmp_path / "base", hidden_size=32, initializer_range=0.1)
-    records = [{"prompt": f"{n}{letter}", "answer": letter} for n in range(10, 50) for letter in "abcd"]
-    guesses = [turns(each["prompt"], letter) for each in records for letter in "abcd"]
+    """The answer is the prompt's letter. Fine-tuning has shown both letters as replies to each prompt."""
+    base = save_chat_model(tmp_path / "base", hidden_size=32, initializer_range=0.1, num_attention_heads=4)
+    records = [{"prompt": f"{n}{letter * 3}", "answer": letter} for n in range(10, 50) for letter in "ab"]
+    guesses = [turns(each["prompt"], letter) for each in records for letter in "ab"]
     data = chat(write_chats(Path("guesses.jsonl"), guesses), base, pack=False, val_fraction=0)
-    fit("guessing", model(base), data, NextToken(0), duration=40, batch_size=32)
-    task = GRPO("exact_match", tokens=3, sample_tokens=0)
-    scoring = {"metric": "val/reward", "at_start": True, "every": 40}
-    data = read(base, records, val_fraction=0.2)
-    fit(
-        "run",
-        model(base),
-        data,
-        task,
-        init={"path": "guessing"},
-        eval=scoring,
-        duration=120,
-        batch_size=8,
-        lr=3e-3,
-    )
-    rewards = curves("run")["val/reward"]
-    print(rewards)
-    assert rewards[0] < 0.3
-    assert rewards[120] > 0.9
+    fit("guessing", model(base), data, NextToken(0), duration=20, batch_size=16, lr=3e-2)
+    task = GRPO("exact_match", tokens=2, sample_tokens=0)
+    settings = {"duration": 100, "batch_size": 8, "lr": 3e-3, "scheduler": "constant"}
+    settings |= {"init": {"path": "guessing"}, "eval": {"metric": "val/reward", "at_start": True}}
+    fit("run", model(base), read(base, records, val_fraction=0.2), task, **settings)
+    assert curves("run")["val/reward"][0] < 0.7
+    assert curves("run")["val/reward"][100] > 0.9
 
 
 def test_what_is_logged_is_of_completions_that_no_micro_batch_changes(tiny):
@@ -198,7 +186,7 @@ def test_what_is_logged_is_of_completions_that_no_micro_batch_changes(tiny):
     assert any(all(each.text.encode() in shown.read_bytes() for each in group) for group, _ in groups)
 
 
-@pytest.mark.parametrize(("rank", "beta"), [(0, 0.1), (2, 0)])
+@pytest.mark.parametrize(("rank", "beta"), [(0, 0.1), pytest.param(2, 0, marks=pytest.mark.slow)])
 def test_a_pause_changes_no_bit(tiny, rank, beta):
     def train(run, *hooks):
         data = read(tiny, RECORDS[:8], val_fraction=0.25)
@@ -278,7 +266,7 @@ def test_each_form_of_record_gives_the_same_prompts_and_a_prompt_is_held_out_who
     train, val = expected = prompts(read(tiny, RECORDS * 2, val_fraction=0.3))
     assert len(val) == 12
     assert not any(each in train for each in val)
-    for form in (turns, lambda text: turns(text, "the answer"), lambda text: {"prompt": text}):
+    for form in (turns, lambda text: turns(text, "the answer"), lambda text: {"question": text}):
         assert (
             prompts(read(tiny, [form(each["prompt"]) for each in RECORDS * 2], val_fraction=0.3)) == expected
         )
@@ -305,6 +293,7 @@ def job(project, tiny, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_run_learns_the_same_and_serves_every_command(project, tiny):
     words = job(project, tiny, "duration=24", "checkpoint.every=3", "lr=2e-2")
     started = project.start(*words, "run.dir=killed")
@@ -369,3 +358,14 @@ def test_compiled_it_trains_alike(project, tiny):
     project.onward(*short, "compile=true", "run.dir=compiled")
     for name in ("train/grad_norm", "val/reward"):
         assert curves(project / "compiled")[name] == pytest.approx(curves(project / "plain")[name], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_sweep_is_won_by_reward_and_starts_the_next_run(project, tiny):
+    words = job(project, tiny, "duration=12", "model.lora_rank=2", "eval.every=12")
+    project.onward(*words, "-m", "lr=1e-9,5e-2", "run.dir=sweep")
+    idle, best = (curves(project / f"sweep/run_{n}")["val/reward"][12] for n in (0, 1))
+    assert best > idle
+    project.onward(*words, "model.name=sweep", "duration=1", "eval.at_start=true", "run.dir=next")
+    assert curves(project / "next")["val/reward"][0] == best

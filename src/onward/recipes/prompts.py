@@ -25,7 +25,7 @@ from onward.recipes.text_files import RECORDS, TextFiles, changed
 from onward.recipes.tokenizers import Tokenizer, from_json
 from onward.recipes.windows import PADDING
 
-FIELDS = (*TURNS, "prompt", "instruction", "text")
+FIELDS = (*TURNS, "prompt", "instruction", "text", "question", "problem")
 SETTING = ("system", "tools", "chat_template_kwargs")
 WRITTEN = ("index", "sample", "text", "finish_reason")  # columns that no record's can replace
 PACKED = (
