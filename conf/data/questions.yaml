@@ -13,4 +13,3 @@ val_path: null                              # validate on these files instead
 test_path: null                             # score these files at the end
 keep: []                                    # the records' columns that `onward predict` copies into each row
 encoding: null                              # of files without a byte-order mark; null: UTF-8
-keep: []                                    # the records' columns that `onward predict` copies into each row

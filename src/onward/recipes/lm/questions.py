@@ -67,7 +67,7 @@ def questions(
     special_tokens: Sequence[str] = (),
     keep: Sequence[str] | str = (),
 ) -> Data:
-    loaded = data_tokenizer(tokenizer, tokenizer_json)
+    loaded = data_tokenizer(tokenizer, tokenizer_json, special_tokens)
     if template is not None:
         loaded.files["chat_template.jinja"] = read_template(template)
         loaded.stops = []
