@@ -249,3 +249,18 @@ def test_compiled_it_trains_alike(project, tiny):
     project.onward(*short, "compile=true", "run.dir=compiled")
     for name in ("train/loss", "val/loss"):
         assert curves(project / "compiled")[name] == pytest.approx(curves(project / "plain")[name], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_sweep_with_lora_and_scores_whose_checkpoint_then_teaches(project, tiny):
+    words = job(tiny, "duration=4", "model.lora_rank=2", "task.sample_tokens=0", "task.predict_tokens=2")
+    project.onward(*words, "-m", "task.beta=0.1,0.5", "task.scores=[exact_match]", "run.name=pairs")
+    low, high = sorted(project.path.glob("runs/pairs/sweep_0/run_*"))
+    assert 0 < curves(low)["val/margin"][4] < curves(high)["val/margin"][4]
+    assert curves(high)["val/exact_match"][4] == 0  # no reply is that short
+    chats = write_chats(project / "chats.jsonl", [turns(f"q{n}", "yes") for n in range(8)])
+    taught = ["experiment=finetune_chat", f"data.path={chats}", "task=distill", "task.sample_tokens=0"]
+    taught += [f"task.teacher={high}/checkpoints/best", f"model.name={high}", "duration=1", "log.every=1"]
+    project.onward("train", *taught, "mlflow.live=false", "run.dir=taught")
+    assert curves(project / "taught")["train/loss"][1] == pytest.approx(0, abs=1e-5)

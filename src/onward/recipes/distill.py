@@ -19,6 +19,7 @@ from onward.recipes.huggingface import causal_lm, pretrained_tokenizer
 from onward.recipes.next_token import NextToken, in_eval_mode, unpack
 from onward.recipes.tokenizers import from_info
 from onward.recipes.windows import PADDING
+from onward.run.files import holds_result
 
 
 class Distill(NextToken):
@@ -116,7 +117,7 @@ class Distill(NextToken):
 def load_teacher(name: str) -> tuple[nn.Module, Any]:
     """With its tokenizer, or None if it was saved without."""
     folder = os.path.expanduser(name)
-    if os.path.isdir(folder) and not os.path.isfile(os.path.join(folder, "config.json")):
+    if holds_result(folder):
         run = onward.Run(folder)
         step = run.step  # it may still be training
         return run.model(step), run.tokenizer(step)
