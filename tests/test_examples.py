@@ -36,7 +36,7 @@ def test_an_example_finishes_and_learns(script):
 @pytest.mark.exhaustive
 def test_ppo_ends_the_same_after_a_pause_within_a_rollout_and_a_kill_between_two():
     source = (ROOT / "examples/ppo.py").read_text().replace("25 * PASSES", "4 * PASSES")
-    source = source.replace("**settings", "**settings, checkpoint={'every': 16}")
+    source = source.replace("**settings", "**settings, checkpoint={'every': 16}, mlflow={'live': False}")
     trouble = "import mine\nhooks = [mine.Trouble({'step5': 'TERM', 'step46': 'KILL'})]\n"
     Path("mine.py").write_text((ROOT / "tests/support/project/mine.py").read_text())
     Path("whole.py").write_text(

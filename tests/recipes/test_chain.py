@@ -10,7 +10,11 @@ import torch
 from onward import InputError, Run
 from onward.checkpoint import result
 from onward.checkpoint.reader import data_seed_of
+from onward.recipes.documents import documents
 from onward.recipes.huggingface import causal_lm, data_tokenizer
+from onward.recipes.lm.chat import chat
+from onward.recipes.lm.preferences import preferences
+from onward.recipes.lm.questions import questions
 from support import assert_same, chats, curves, record, weights
 from support.commands import fork_with_transformers
 
@@ -48,6 +52,14 @@ def test_special_tokens_are_single_ids_and_may_be_named_again(tmp_path):
 def test_what_cannot_be_a_special_token_is_refused(tmp_path, tokens):
     with pytest.raises(InputError, match=r"data\.special_tokens"):
         data_tokenizer(chats.save_chat_model(tmp_path / "base"), None, tokens)
+
+
+@pytest.mark.parametrize("build", [chat, documents, preferences, questions])
+def test_each_kind_of_data_adds_the_special_tokens(tmp_path, build):
+    record = {"text": "a", "prompt": "b", "completion": "c", "chosen": "d", "rejected": "e"}
+    path = chats.write_chats(tmp_path / "records.jsonl", [record])
+    data = build(path, chats.save_chat_model(tmp_path / "base"), val_fraction=0, special_tokens=NEW)
+    assert data.info["vocab_size"] == 265
 
 
 def same_weights(one, other):
@@ -94,6 +106,7 @@ def test_a_run_is_the_base_that_its_export_is_and_its_child_outlives_it(project,
 
 
 @pytest.mark.slow
+@ALSO
 def test_added_tokens_train_under_lora_also_in_a_bases_spare_rows(project, train):
     before = causal_lm(str(project / "base")).get_input_embeddings().weight
     train("sft", f"{CHAT} model.name=base {ADDING} {LORA}")
