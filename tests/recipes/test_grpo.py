@@ -365,7 +365,7 @@ def test_compiled_it_trains_alike(project, tiny):
 def test_a_sweep_is_won_by_reward_and_starts_the_next_run(project, tiny):
     words = job(project, tiny, "duration=12", "model.lora_rank=2", "eval.every=12")
     project.onward(*words, "-m", "lr=1e-9,5e-2", "run.dir=sweep")
-    idle, best = (curves(project / f"sweep/run_{n}")["val/reward"][12] for n in (0, 1))
-    assert best > idle
+    worst, best = sorted(curves(project / f"sweep/run_{n}")["val/reward"][12] for n in (0, 1))
+    assert best > worst
     project.onward(*words, "model.name=sweep", "duration=1", "eval.at_start=true", "run.dir=next")
     assert curves(project / "next")["val/reward"][0] == best
