@@ -135,8 +135,8 @@ def _first_difference(unbroken: Run, broken: Run) -> tuple[int, str] | None:
         for step, pieces in _notes(broken.path / path.name):
             wanted = expected.get(step, {})
             found += [(step, piece) for piece in pieces if pieces[piece] != wanted.get(piece)][:1]
-    ours = _curves(unbroken)
-    theirs = _curves(broken)
+    ours = journal.exact_curves(unbroken.journal)
+    theirs = journal.exact_curves(broken.journal)
     points = sorted(point for point in ours.keys() | theirs.keys() if ours.get(point) != theirs.get(point))
     found += [(step, f"the metric {name}") for step, name in points]
     return min(found, key=lambda difference: difference[0], default=None)
@@ -144,15 +144,6 @@ def _first_difference(unbroken: Run, broken: Run) -> tuple[int, str] | None:
 
 def _notes(path: Path) -> list[tuple[int, dict[str, str]]]:
     return [(note["step"], note["pieces"]) for note in map(json.loads, path.read_text().splitlines())]
-
-
-def _curves(run: Run) -> dict[tuple[int, str], str]:
-    return {
-        (entry["step"], name): repr(value)
-        for entry, _ in journal.read(run.journal)
-        for name, value in entry["metrics"].items()
-        if not name.startswith(("speed/", "system/"))
-    }
 
 
 def _explain(step: int, piece: str, first_interruption: int) -> str:

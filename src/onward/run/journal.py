@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, pairwise, takewhile
 from pathlib import Path
@@ -159,3 +159,21 @@ def _ends_step(path: Path, size: int, step: int) -> bool:
                 (before and before["step"] > step) or (after and after["step"] < step)
             )
     return False
+
+
+def exact(metrics: Mapping[str, float]) -> dict[str, str]:
+    """Those that every training of a job must log alike, as texts that are equal if the bits are, or both are NaN."""
+    return {
+        name: repr(float(value))
+        for name, value in metrics.items()
+        if not name.startswith(("speed/", "system/"))
+    }
+
+
+def exact_curves(path: Path) -> dict[tuple[int, str], str]:
+    """A whole journal's `exact` values, by step and name."""
+    return {
+        (record["step"], name): value
+        for record, _ in read(path)
+        for name, value in exact(record["metrics"]).items()
+    }

@@ -24,7 +24,7 @@ from onward.metrics.progress import State
 from onward.metrics.timing import Stopwatch
 from onward.parallel import allocation
 from onward.parallel.ranks import Ranks
-from onward.run import disk, files, upgrade, writer
+from onward.run import disk, environment, files, upgrade, writer
 from onward.run import record as records
 from onward.run.checkpoints import Checkpoint, Verifier
 from onward.run.directory import Run
@@ -146,12 +146,22 @@ class Attempt:
         self._counters = counters
         self._note_progress = note_progress
         self._time_before = counters.time
-        self.id = self.ranks.on_first(lambda: self._begin_writing(rounds_weights))
+        hardware = self._hardware()
+        self.id = self.ranks.on_first(lambda: self._begin_writing(rounds_weights, hardware))
         self.watchdog.began(self.id)
         self._collect_save = collect_save
         self.stopwatch.restart()
 
-    def _begin_writing(self, rounds_weights: bool) -> str:
+    def _hardware(self) -> dict[str, Any]:
+        """Where the ranks differ, it names what each kind of them has."""
+        own = {"device": self.device.name, "instructions": torch.backends.cpu.get_cpu_capability()}
+        machines = self.ranks.gather({**own, **environment.machine()})
+        kinds = {
+            key: " and ".join(sorted({each.get(key, "none") for each in machines})) for key in machines[0]
+        }
+        return {**kinds, "ranks": self.ranks.size, "threads": torch.get_num_threads()}
+
+    def _begin_writing(self, rounds_weights: bool, hardware: dict[str, Any]) -> str:
         assert self._writer is not None
         before = self.run.read()
         rounded = self.checkpoint if rounds_weights and "precision" not in self.changes else None
@@ -174,6 +184,9 @@ class Attempt:
                 own.note = change
                 record.rewrites.append(own.start_step)
             self._note(record, own)
+        loaded = {"torch": str(torch.__version__)}
+        if changed := environment.add(self.run, len(record.attempts) - 1, hardware, loaded):
+            log.info("\n  ".join(["The environment has changed since the last attempt:", *changed]))
         self.watchdog.heartbeat = self._keep_alive
         if len(record.attempts) > 1:
             self.start_mirror()
