@@ -43,6 +43,8 @@ def execute(run: Run) -> int:
                     attempt.reuse_threads(run, peers.size)  # building the data may round differently too
                     with _pausable(run, watch.progressed, queued=status == "queued"):
                         built = from_config.build_trainer(config, run)
+                    if (ticket := run.read().ticket) and ticket.probe:
+                        built.hooks |= from_config.build_hooks({"hooks": {"_probe": ticket.probe}}, 0)
                     number = trainer.fit_run(built, run, PACKAGER)
         except _Paused as pause:
             log.info(f"Paused while preparing the data. Carry on with: onward resume {run}")

@@ -196,7 +196,7 @@ def see_through(
         codes = []
         for group in _by_launcher([each.launcher for each in asked]):
             jobs = [job_of(runs[index], asked[index], code, sweep) for index in group]
-            codes.append(_launch(choose(asked[group[0]], sweep=sweep), jobs, waits(jobs[0].settings)))
+            codes.append(launch(choose(asked[group[0]], sweep=sweep), jobs, waits(jobs[0].settings)))
         if not sweep or any(map(is_detached, asked)) or not search.spec().rungs:
             return max(codes)
         if signals.pending() or any(run.stop_request.exists() for run in runs):
@@ -236,10 +236,11 @@ def _withdraw(jobs: Iterable[Job]) -> None:
         outcomes.withdraw([job.run], owner=job.owner)
 
 
-def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
+def launch(launcher: Launcher, jobs: list[Job], wait: bool, view: Any = None) -> int:
+    """`view` shows attached jobs in place of an `Echo` or a `Board`."""
     if not getattr(launcher, "detached", True):
         try:
-            return _stay_with(launcher, jobs)
+            return _stay_with(launcher, jobs, view)
         finally:
             _withdraw(jobs)
     if not place(launcher, jobs) and signals.pending():
@@ -253,11 +254,12 @@ def _launch(launcher: Launcher, jobs: list[Job], wait: bool) -> int:
     return 128 + signals.pending() if code is None else code
 
 
-def _stay_with(launcher: Launcher, jobs: list[Job]) -> int:
+def _stay_with(launcher: Launcher, jobs: list[Job], view: Any = None) -> int:
     """Submit jobs that end with this process, and stay with them. A signal pauses them all."""
     alone = len(jobs) == 1 and not jobs[0].in_sweep
     runs = [job.run for job in jobs if not job.program]
-    view = None if not runs else Echo(runs[0]) if alone else Board(runs)  # before they print anything
+    if runs and view is None:
+        view = Echo(runs[0]) if alone else Board(runs)  # before they print anything
     left = dict(zip((job.directory for job in jobs), launcher.submit(jobs), strict=True))
     states = {directory: launcher.state(handle, directory) for directory, handle in left.items()}
     if len(jobs) == 1 and isinstance(code := states[jobs[0].directory], int):

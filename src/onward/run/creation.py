@@ -18,7 +18,7 @@ from typing import Any
 from onward.config import secrets, yaml_files
 from onward.config.schema import RunSettings
 from onward.errors import InputError, abridge
-from onward.run import disk, files, journal, lifecycle, locks, status
+from onward.run import disk, files, history, journal, lifecycle, locks, status
 from onward.run.checkpoints import Checkpoint, frozen_origin
 from onward.run.directory import Run, default_root
 from onward.run.record import Record
@@ -142,8 +142,9 @@ def fork(source: Run, checkpoint: Checkpoint, path: Path) -> Run:
             disk.read_yaml(checkpoint.path / "config.yaml"),
             step=checkpoint.step,
             checkpoint_step=checkpoint.step,
-            code=original.code and _copy_code(original.code, source, target),
+            code=original.code and copy_code(original.code, source, target),
             forked_from={"id": original.id, "step": checkpoint.step},
+            shrinks=[each for each in original.shrinks if each.step < checkpoint.step],
             **{name: getattr(original, name) for name in kept},
         )
         with target.editing() as record:
@@ -167,18 +168,20 @@ def _copy_history(source: Run, checkpoint: Checkpoint, target: Run) -> None:
     target.checkpoints.relink()
     if source.journal.exists():
         _copy(source.journal, target.journal, shutil.copyfile)
-    if source.events.exists():  # its first attempt cuts it back
-        _copy(source.events, target.events, shutil.copyfile)
+    for path in filter(Path.exists, (source.events, source.path / history.FILE)):
+        _copy(path, target.path / path.name, shutil.copyfile)  # its first attempt cuts it back
     journal.cut(target.journal, checkpoint.journal_bytes, checkpoint.step)
 
 
-def _copy_code(code: dict[str, Any], source: Run, target: Run) -> dict[str, Any]:
-    """The code that trained the checkpoints which a fork inherits."""
+def copy_code(code: dict[str, Any], source: Run, target: Run) -> dict[str, Any]:
+    """The code that trained the checkpoints which a fork inherits. `code` is changed to point at the copies."""
     for each in (code, *code.get("earlier", [])):
         folder = source.path / each["path"]
         each["path"] = f"code/{folder.name}"
         if folder.is_dir() and not (target.path / each["path"]).exists():
             shutil.copytree(folder, target.path / each["path"], symlinks=True)
+            for inner, _, _ in os.walk(target.path / each["path"]):  # the source may be read-only
+                os.chmod(inner, os.stat(inner).st_mode | 0o200)
     return code
 
 

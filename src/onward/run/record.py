@@ -35,6 +35,9 @@ class LaunchOwner:
     job: str | None = None  # the handle that a launcher of the user's gave
     requeued: bool = False  # its job is back in the queue, and has not started since
     refused: bool = False  # its job found the input wrong
+    # Of a launch that repeats another run: the `history` position at which it pauses, and a hook beside the config's.
+    until: list[int] | None = None
+    probe: dict[str, Any] | None = None
 
     @property
     def handle(self) -> str | None:
@@ -139,6 +142,7 @@ class Record:
     sweep: dict[str, str] | None = None  # id, name
     trial: Trial | None = None
     forked_from: dict[str, Any] | None = None  # id, step
+    repeats: str | None = None  # the id of the run that this one trains again
     started_from: dict[str, Any] | None = None  # id, step and dir of the run that `init.path` led to
     mlflow_uri: str | None = None  # the default at launch, used while `mlflow.uri` is null
     mlflow_run_id: str | None = None
@@ -189,7 +193,8 @@ class Record:
     def threads_for(self, ranks: int) -> int | None:
         """The thread count changes the rounding, so it is kept for as long as the rank count is."""
         began = [attempt for attempt in self.attempts if "starting" in attempt.seconds]
-        return self.threads if not began or began[-1].ranks == ranks else None
+        is_given = self.ticket is not None and self.ticket.until is not None
+        return self.threads if is_given or not began or began[-1].ranks == ranks else None
 
     @classmethod
     def parse(cls, raw: bytes, path: Path) -> "Record":

@@ -1,6 +1,7 @@
 """Where the loop stands between two updates, and what all ranks must do at the same one."""
 
 import gc
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class Coordinator:
         self._ranks = self.attempt.ranks
         self._watchdog = self.attempt.watchdog
         self._rung = self.attempt.next_rung()
+        ticket = self._ranks.on_first(lambda: self.attempt.run.read().ticket)
+        self._until = ticket.until if ticket else None
         self.signal = 0  # the one that pauses the run, once all ranks know of it
         self._stop_agreed = False
 
@@ -82,6 +85,19 @@ class Coordinator:
         stopped = self.state.stop_reason is not None and (self._stop_agreed or self._ranks.size == 1)
         return ended or stopped
 
+    def position(self) -> list[int]:
+        """As the run's history has it. A step alone will not do: batches may have been dropped since."""
+        counters = self.progress.state
+        owed = sum(action != "save" for action in self.state.pending_actions)
+        return [counters.step, counters.epoch, self.progress.offset, owed]
+
+    def _is_far_enough(self) -> bool:
+        """For a launch that repeats a stretch of another run. Where that one finished, so does this."""
+        if self._until is None:
+            return False
+        here = self.position()
+        return here[:3] >= self._until[:3] and here[3] <= self._until[3] and not self.finished()
+
     def needs_sync(self) -> bool:
         """Whether this rank has news for all to agree on."""
         return bool(signals.pending()) or self.state.stop_reason is not None or self.checkpointer.ready()
@@ -93,7 +109,7 @@ class Coordinator:
         if self.progress.due(_COLLECT_GARBAGE_EVERY):
             gc.collect()
         self._watchdog.check_in()
-        if news or self.state.pending_actions:
+        if news or self.state.pending_actions or self._is_far_enough():
             return True
         return (self.hooked or seconds > _LONG_UPDATE_SECONDS) and self._ranks.any(self.needs_sync())
 
@@ -110,6 +126,9 @@ class Coordinator:
         for reason in self._ranks.gather(self.state.stop_reason) if self._stop_agreed else ():
             if reason is not None:
                 self.state.stop_reason = reason
+        if not self.signal and self._is_far_enough():
+            self.attempt.run.stop_request.touch()  # or its launcher may start it again
+            self.signal = signal.SIGTERM.value
         if saved:
             self.checkpointer.collect()
             self.agree()  # `after_save` may have asked to stop

@@ -16,7 +16,7 @@ from onward.data.dataset import is_stream, test_sets
 from onward.data.splits import choose_splits
 from onward.errors import InputError
 from onward.metrics import console
-from onward.run import upgrade
+from onward.run import history, upgrade
 from onward.run.directory import Run
 from onward.run.record import Record
 from onward.train import summary
@@ -61,6 +61,7 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     engine.sizes.attach(run)
     if attempt.journal:
         engine.events.open(run.events)
+        history.note(run, loop.coordinator.position(), attempt.config_text)
     if logged := attempt.logged_at_rung():
         engine.recorder.restate(logged)
     engine.checkpointer.prepare()
