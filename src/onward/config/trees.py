@@ -66,6 +66,16 @@ def spans(config: Mapping[str, Any]) -> dict[str, Span]:
     return found
 
 
+def timed(config: Mapping[str, Any]) -> list[str]:
+    """The keys that hold a span of time. Any argument of a scheduler may."""
+    found = []
+    for key, value in flatten(config, lists=True).items():
+        with suppress(InputError):
+            if isinstance(value, str) and parse_span(value).unit == "seconds":
+                found.append(key)
+    return found
+
+
 def section(key: str) -> str:
     """The top-level name of a dotted key."""
     return re.split(r"[.\[]", key, maxsplit=1)[0]

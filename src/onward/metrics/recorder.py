@@ -67,7 +67,8 @@ class Recorder:
         """All that has been logged at this step."""
         return {**self._pending, **self._written} if self._step == self._state.step else {}
 
-    def flush(self) -> None:
+    def flush(self, *, promised: bool = True) -> None:
+        """What is `promised` must be the same whenever this step is done."""
         while self._pending:  # `on_log` may log more
             metrics = self._pending
             self._pending = {}
@@ -82,7 +83,7 @@ class Recorder:
                 self._written.update(metrics)
                 record = {"step": self._step, "time": time.time(), "metrics": metrics}
                 if self.journal is not None:
-                    self.journal.append(record)
+                    self.journal.append(record, checked=promised)
                 if self.on_record is not None:
                     self._flushing = True  # what the hook logs belongs to this record's step
                     self.on_record(record)

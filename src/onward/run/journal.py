@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, pairwise, takewhile
 from pathlib import Path
@@ -29,13 +29,14 @@ class Journal:
     It keeps what it has not synced. On a network disk, the error of one write may mean that earlier ones are lost.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, check: Callable[[int, dict[str, float]], None] | None = None) -> None:
         self._path = path
+        self._check = check
         self._file = disk.writing(path, lambda: path.open("ab", buffering=0))
         self._unsynced = bytearray()
         self.size = disk.reading(path, path.stat).st_size
 
-    def append(self, record: dict[str, Any]) -> None:
+    def append(self, record: dict[str, Any], *, checked: bool = True) -> None:
         try:
             line = _encode(record)
         except ValueError:
@@ -50,6 +51,8 @@ class Journal:
                 self._unsynced.clear()
         except OSError:
             disk.writing(self._path, self._write_again)
+        if self._check and checked:
+            self._check(record["step"], record["metrics"])
 
     def cut(self, size: int) -> None:
         disk.writing(self._path, lambda: os.truncate(self._path, size))

@@ -24,7 +24,7 @@ from onward.metrics.progress import State
 from onward.metrics.timing import Stopwatch
 from onward.parallel import allocation
 from onward.parallel.ranks import Ranks
-from onward.run import disk, environment, files, upgrade, writer
+from onward.run import disk, environment, files, redone, upgrade, writer
 from onward.run import record as records
 from onward.run.checkpoints import Checkpoint, Verifier
 from onward.run.directory import Run
@@ -63,6 +63,7 @@ class Attempt:
         self._packager = packager
         self._mirror: Mirror | None = None
         self.journal: Journal | None = None
+        self._redone: redone.Redone | None = None
         self._warned_short_grace_period = False
         self._collect_save: Callable[[], None] | None = None
         self.warning: str | None = None  # of the finished run
@@ -161,6 +162,13 @@ class Attempt:
         }
         return {**kinds, "ranks": self.ranks.size, "threads": torch.get_num_threads()}
 
+    def _basis(self, record: records.Record) -> str | None:
+        if self.device.is_async and not self.settings.deterministic:
+            return None
+        return redone.basis(
+            self.run.config(), record, self.ranks.size, self.device.kind, self.device.precision
+        )
+
     def _begin_writing(self, rounds_weights: bool, hardware: dict[str, Any]) -> str:
         assert self._writer is not None
         before = self.run.read()
@@ -174,10 +182,11 @@ class Attempt:
         # A script may have been busy with other things since its process began.
         born = max(born, ticket.time if ticket else self._entered)
         details = {"ranks": self.ranks.size, "device": self.device.name, "precision": self.device.precision}
+        self._redone = redone.Redone(self.run, self.checkpoint, self._basis(before))
         attempt = self._writer.begin(
             self.checkpoint, trained=self._time_before, starting=time.time() - born, **details
         )
-        self.journal = Journal(self.run.journal)
+        self.journal = Journal(self.run.journal, self._redone.compare)
         with self._writer.editing() as (record, own):
             record.threads = torch.get_num_threads()
             if change:
@@ -187,6 +196,7 @@ class Attempt:
         loaded = {"torch": str(torch.__version__)}
         if changed := environment.add(self.run, len(record.attempts) - 1, hardware, loaded):
             log.info("\n  ".join(["The environment has changed since the last attempt:", *changed]))
+        self._redone.begin(environment_changed=bool(changed))
         self.watchdog.heartbeat = self._keep_alive
         if len(record.attempts) > 1:
             self.start_mirror()
@@ -254,6 +264,8 @@ class Attempt:
             )
 
     def end(self, outcome: records.Status, signal: int | None = None) -> None:
+        if self._redone and outcome == "finished":
+            self._redone.close()
         self._end(lambda held: held.end(outcome, signal))
 
     def end_at_rung(

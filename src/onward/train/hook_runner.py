@@ -89,7 +89,7 @@ class HookRunner:
     def call_and_record(self, event: str, *arguments: Any) -> None:
         """As `call`, and all that has been logged goes into the journal."""
         self.call(event, *arguments)
-        self.recorder.flush()
+        self.recorder.flush(promised=event not in ("after_save", "on_pause"))
 
     def stateful(self) -> dict[str, Stateful]:
         return {name: hook for name, hook in self.hooks_and_task.items() if is_stateful(hook)}
