@@ -56,6 +56,7 @@ class Device:
                 self.precision = "bf16" if is_native else "fp16"
         self._deterministic = settings.deterministic
         self._compiled = settings.compile
+        self.threads: int | None = None  # on the host, where the strategy fixes them
 
     @property
     def is_async(self) -> bool:
@@ -73,6 +74,9 @@ class Device:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
 
+            if self.threads:
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
             undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("warn" if wanted else "default")
             undo.enter_context(default_variables(DETERMINISTIC_VARIABLES if wanted else {}))

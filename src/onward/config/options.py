@@ -20,6 +20,7 @@ _DEFAULTS = {"optimizer": "adamw", "scheduler": "cosine"}
 _STRATEGIES = {
     "single": "onward.parallel.strategy.Single",
     "ddp": "onward.parallel.ddp.DDP",
+    "elastic": "onward.parallel.elastic.Elastic",
     "fsdp": "onward.parallel.fsdp.FSDP",
     "hsdp": "onward.parallel.fsdp.HSDP",
 }

@@ -230,7 +230,9 @@ class Settings:
     compile: bool = setting(False, "Run the task and model through `torch.compile`.")
     deterministic: bool = setting(True, "Use deterministic kernels. An operation without one warns.")
     workers: int = setting(0, "Loader processes for each rank.", least=0)
-    strategy: Any = setting("ddp", "`ddp`, `fsdp`, `hsdp`, `single`, or any `onward.Strategy` by `_target_`.")
+    strategy: Any = setting(
+        "ddp", "`ddp`, `elastic`, `fsdp`, `hsdp`, `single`, or any `onward.Strategy` by `_target_`."
+    )
     non_finite_retries: int | None = setting(
         10, "Batches in a row that may be dropped before the run fails. Null: no cap.", least=0
     )

@@ -40,6 +40,7 @@ class Batch(NamedTuple):
     stride: int  # how far it moves the offset within the epoch
     last: bool  # of its epoch
     origin: Any  # the samples' indices, or a stream's position
+    in_shares: bool = False  # as its split is
 
     def describe(self) -> str:
         return self.origin if isinstance(self.origin, str) else f"samples {abridge(self.origin, 64)}"
@@ -111,11 +112,16 @@ class Batching:
             cure = f"Make batch_size a multiple of micro_batch_size times the {self.data_size} ranks"
         return f"they have {abridge(sizes)} samples here. {cure}, or pad the tensors to one size."
 
+    def start(self, index: int, rank: int, samples: int, in_shares: bool) -> int:
+        """Where a rank's micro-batch at `index` begins, in a batch of `samples`. Past its end for a stand-in."""
+        each = math.ceil(samples / (self.micro_batch_size * self.data_size))
+        return (rank * each + index if in_shares else index * self.data_size + rank) * self.micro_batch_size
+
     def place(self, split: str, done: int, batch: Batch, index: int) -> Place:
         """Of the micro-batch at `index`, after `done` batches."""
         micro = batch.micros[index]
         number = done * math.ceil(self.batch_size / (self.micro_batch_size * self.data_size)) + index
-        start = (index * self.data_size + self.data_rank) * self.micro_batch_size
+        start = self.start(index, self.data_rank, batch.samples, batch.in_shares)
         return Place(split, number, micro.size * micro.real, start, batch.samples, batch.last)
 
     def state_dict(self) -> dict[str, Any]:

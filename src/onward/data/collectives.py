@@ -19,13 +19,18 @@ _METHODS = {"allgather": 1, "all_gather_single": 1, "allreduce": 0, "reduce_scat
 _UNCHECKED = nullcontext()
 
 
-def checked_exchanges(micro: MicroBatch, ranks: Ranks) -> AbstractContextManager[None]:
+def checked_exchanges(
+    micro: MicroBatch, ranks: Ranks, *, elastic: bool = False
+) -> AbstractContextManager[None]:
     """Around a call of the task."""
+    if elastic and ranks.size > 1:
+        return _checked(None, ranks)
     return _UNCHECKED if micro.uneven is None else _checked(micro.uneven, ranks)
 
 
 @contextmanager
-def _checked(advice: str, ranks: Ranks) -> Iterator[None]:
+def _checked(advice: str | None, ranks: Ranks) -> Iterator[None]:
+    """Without `advice`, any exchange is refused."""
     busy = False
     task_thread = threading.get_ident()  # a save in the background has exchanges of its own
 
@@ -33,6 +38,11 @@ def _checked(advice: str, ranks: Ranks) -> Iterator[None]:
         def call(group: Any, *arguments: Any, **named: Any) -> Any:
             nonlocal busy
             checked = not busy and threading.get_ident() == task_thread
+            if checked and advice is None:
+                raise InputError(
+                    "The task exchanges tensors between the ranks, so under strategy=elastic its result would "
+                    "follow their number. Let it use its own micro-batch alone, or use strategy=ddp."
+                )
             if checked and group.size() == ranks.size and len(arguments) > place:
                 given = arguments[place]
                 busy = True  # the comparison is an exchange too

@@ -106,6 +106,7 @@ class Split:
     watch_for_repeats: bool = True
     epoch: int | None = None
     micro_batch_size: int | None = None  # of a held-out set that has its own
+    in_shares: bool = False  # a rank's micro-batches are neighbours, and not dealt in turn
 
     def set_epoch(self, epoch: int, seed: int) -> None:
         # Where Onward does not tell the training set of epochs, a hook may, and that could not be undone.

@@ -1,5 +1,6 @@
 """Batches of a map-style dataset, cut into micro-batches and dealt out to the ranks."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,8 +41,10 @@ class _Fetcher:
         size = batching.micro_batch_size
         stream = batching.seed, self._split.name
         micros = []
-        for first in range(0, len(indices), size * batching.data_size):
-            start = first + size * batching.data_rank
+        in_shares = self._split.in_shares
+        for index in range(math.ceil(len(indices) / (size * batching.data_size))):
+            first = batching.start(index, 0, len(indices), in_shares)
+            start = batching.start(index, batching.data_rank, len(indices), in_shares)
             real = start < len(indices)
             # A stand-in repeats rank 0's micro-batch, so it uses no parameter that a real one does not.
             start = start if real else first
@@ -51,7 +54,7 @@ class _Fetcher:
             left = len(indices) - first
             uneven = self._uneven(left) if size < left < size * batching.data_size else None
             micros.append(MicroBatch(self._fetch(chosen), len(chosen), seed, real, uneven))
-        return Batch(micros, len(indices), len(indices), last, indices)
+        return Batch(micros, len(indices), len(indices), last, indices, in_shares)
 
     def _fetch(self, indices: Indices) -> Any:
         """The collated samples, read in one call where that gives the same."""

@@ -13,7 +13,7 @@ from onward.parallel.mesh import Mesh
 
 def make_splits(data: Data, drop_last: bool, mesh: Mesh) -> tuple[Split, list[Split]]:
     """The training split and the validation splits. Reading the latter never moves the former."""
-    train = Split("train", data.train, data.collate, drop_last)
+    train = Split("train", data.train, data.collate, drop_last, in_shares=mesh.elastic)
     others = _beside(train, validation_sets(data), data, mesh)
     return _divided(train, mesh), others
 

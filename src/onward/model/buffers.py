@@ -72,6 +72,11 @@ class Buffers:
         found = (_value(place) for place in self._places.values() if place.persistent)
         return [each for each in found if each is not None]
 
+    def shapes(self) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        """Of the persistent ones."""
+        found = {key: _value(place) for key, place in self._places.items() if place.persistent}
+        return {key: (each.shape, each.dtype) for key, each in found.items() if each is not None}
+
     def snapshot(self) -> Snapshot:
         tensors = []
         for place in self._places.values():

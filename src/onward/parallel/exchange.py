@@ -70,7 +70,11 @@ class Exchange:
     unused parameters, of which there are none if no gradient is zero.
     """
 
-    def __init__(self, device: Device, ranks: Ranks, parameters: int, carrier: Carrier | None) -> None:
+    def __init__(
+        self, device: Device, ranks: Ranks, parameters: int, carrier: Carrier | None, *, elastic: bool = False
+    ) -> None:
+        """`elastic`: the terms are added one by one, as on one rank, and not first within each rank."""
+        self._elastic = elastic
         self._device = device
         self._ranks = ranks
         self._carrier = carrier
@@ -137,7 +141,7 @@ class Exchange:
             own: Sums = {}
             for start in range(first_term, first_term + _TERM * int(row[0]), _TERM):
                 name, total, count, factor = row[start : start + _TERM]
-                add_term(own, names[int(name)], total * factor, count)
+                add_term(sums if self._elastic else own, names[int(name)], total * factor, count)
             add_sums(sums, [own])
         return reports, sums, [index for index in range(common.bit_length()) if common >> index & 1]
 

@@ -14,9 +14,10 @@ from onward.parallel.ranks import Ranks
 class Mesh:
     """Owns the ranks' roles: they form `replicas` copies of the model, each split over `shards` ranks in a row."""
 
-    def __init__(self, ranks: Ranks, shards: int = 1) -> None:
+    def __init__(self, ranks: Ranks, shards: int = 1, *, elastic: bool = False) -> None:
         self.ranks = ranks
         self.shards = shards
+        self.elastic = elastic
         self.replicas = ranks.size // self.shards
         self.sharded = self.shards > 1
         # Every rank trains on samples of its own, whether it holds a replica or a shard.

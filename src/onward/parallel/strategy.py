@@ -69,6 +69,8 @@ class Strategy(Protocol):
     rounds_weights: bool = False  # some are gathered in half precision
     gradients_may_overlap: bool = True  # in memory, after the last backward pass
     carrier: Carrier | None = None  # it takes the update's sums along with the gradients
+    elastic: bool = False  # a rank's micro-batches are neighbours, and what follows the rank count is refused
+    threads: int | None = None  # of each rank, whatever the machine has
 
     def check(self, settings: Settings, ranks: int) -> None:
         """Raise `InputError` for a job that it cannot train. Also called at launch, before any rank exists."""
@@ -94,6 +96,10 @@ class Strategy(Protocol):
 
         `gradients_kept`: a hook or an optimizer may hold a gradient past the next backward pass.
         """
+        return
+
+    def begin(self, micro_batches: int) -> None:
+        """Before the passes over a batch, which has that many micro-batches over all ranks."""
         return
 
     def forward(self, fetch: Fetch, *, last: bool) -> torch.Tensor | None:
@@ -133,9 +139,9 @@ class Single(Strategy):
         return ()
 
 
-def build(settings: Settings, ranks: int) -> Strategy:
-    """The strategy that the settings name or hold, checked for that many ranks."""
-    choice = Choice(of_strategy(settings.strategy), "strategy")
+def make(setting: Any) -> Strategy:
+    """The strategy that the setting names or holds."""
+    choice = Choice(of_strategy(setting), "strategy")
     targets.check_arguments(choice.target, choice.given, "strategy")
     try:
         strategy: Strategy = choice.target(**choice.arguments())
@@ -143,6 +149,12 @@ def build(settings: Settings, ranks: int) -> Strategy:
         raise InputError(f"strategy cannot be built: {error}. Correct its class or its arguments.") from None
     if missing := [name for name in vars(Strategy) if not (name.startswith("_") or hasattr(strategy, name))]:
         raise InputError(f"The strategy lacks {abridge(missing, 3)}. Subclass onward.Strategy.")
+    return strategy
+
+
+def build(settings: Settings, ranks: int) -> Strategy:
+    """The settings' strategy, checked for that many ranks."""
+    strategy = make(settings.strategy)
     strategy.check(settings, ranks)
     return strategy
 

@@ -16,6 +16,7 @@ from onward.config import fields, targets
 from onward.config.schema import Settings, settings_in
 from onward.data.dataset import Data
 from onward.errors import InputError
+from onward.parallel import strategy
 from onward.run import files
 from onward.run.checkpoints import DamagedError
 from onward.run.directory import Run
@@ -261,6 +262,8 @@ def _check_split(data: Data, seed: int, run: Run, source: init_weights.Source) -
 
 def build_trainer(config: Mapping[str, Any], run: Run) -> Trainer:
     settings = fields.fill(Settings, settings_in(config))
+    if threads := strategy.make(settings.strategy).threads:  # building may round differently too
+        torch.set_num_threads(threads)
     origin = training_origin(run, settings, config)
     data = build_data(config, origin)
     if origin.source is not None:

@@ -196,7 +196,8 @@ class Trainer:
         if batch is None:
             return None
         real = [micro for micro in batch.micros if micro.real]
-        return engine.device.put((real or batch.micros)[-1].data)
+        # Rank 0's first is the only one that is the same on any number of ranks.
+        return engine.device.put((real or batch.micros)[0 if batch.in_shares else -1].data)
 
     @property
     def place(self) -> Place:

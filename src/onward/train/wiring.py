@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from torch import nn
@@ -41,6 +42,7 @@ from onward.train.recovery.bad_batches import BadBatchHandler, Rewind
 from onward.train.recovery.policy import SpikePolicy
 from onward.train.saver import Saver
 from onward.train.scoring import Results
+from onward.train.steps import elastic
 from onward.train.steps.backward import Backward, LossScale
 from onward.train.steps.evaluate import EvalStep
 from onward.train.steps.memory import MicroBatchSizes
@@ -82,8 +84,9 @@ class Engine:
         self.changes = list(changes)
         self.hook_called_model = False
         self.strategy = strategy.choose(settings, ranks.join())
-        self.mesh = mesh = Mesh(ranks.join(), self.strategy.shards)
+        self.mesh = mesh = Mesh(ranks.join(), self.strategy.shards, elastic=self.strategy.elastic)
         self.device = device = device or Device(settings, mesh.ranks.local)
+        device.threads = self.strategy.threads
         cleanup.enter_context(device.kernels())
         cleanup.enter_context(seeds.preserved(device.torch))
         if mesh.ranks.size > 1:
@@ -201,6 +204,8 @@ class Engine:
 
 def build_loop(engine: Engine, attempt: Attempt) -> Loop:
     """The objects that only training needs, once the engine is where the run stands."""
+    if engine.mesh.elastic:
+        elastic.check_job(engine.runner, engine.data, engine.settings)
     state = engine.loop_state
     progress = engine.progress
     hooks = engine.hooks
@@ -216,6 +221,7 @@ def build_loop(engine: Engine, attempt: Attempt) -> Loop:
         hooks=hooks,
         logger=engine.logger,
         anchors=engine.spikes.anchors.steps,
+        check_replicas=partial(elastic.check_replicas, engine.runner, hooks.stateful()),
     )
     recovery = BadBatchHandler(
         state=state,

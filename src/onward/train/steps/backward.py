@@ -23,6 +23,7 @@ from onward.optim import optimizers
 from onward.optim.components import Components
 from onward.parallel.exchange import Exchange, Report
 from onward.parallel.mesh import local
+from onward.train.steps.elastic import FreshBuffers
 from onward.train.steps.task_runner import TaskRunner, Turns
 
 
@@ -79,8 +80,13 @@ class Backward:
         self._placed = placed = runner.placed
         self.gradients = Gradients(placed.parameters, runner)
         self._exchange = Exchange(
-            runner.device, runner.ranks, len(placed.parameters), placed.strategy.carrier
+            runner.device,
+            runner.ranks,
+            len(placed.parameters),
+            placed.strategy.carrier,
+            elastic=runner.mesh.elastic,
         )
+        self._fresh = FreshBuffers(runner) if runner.mesh.elastic else None
         self.news = False  # whether any rank had some, when they last spoke in this update
         self.changed_by_hook = False  # the gradients
         self.turn = 0
@@ -206,6 +212,9 @@ class Backward:
         self._feeds = []
         skipped = False
         self.freezing.before_task()
+        self._placed.strategy.begin(runner.count_micro_batches(batch))
+        if self._fresh:
+            self._fresh.begin()
         for index, micro in enumerate(runner.micros("train", self.batches_before(batch), batch)):
             before = [] if micro.real else runner.snapshot()
             last = index == len(batch.micros) - 1
@@ -224,7 +233,11 @@ class Backward:
             weight = micro.real * size * self._placed.divisor * self.scale.value / guess
             self._placed.backward(loss, weight, last=last)
             roll_back(*before)
-        if (unfrozen := self.freezing.after_task()) and runner.mesh.data_size > 1:
+            if self._fresh:
+                self._fresh.after_micro_batch()
+        if self._fresh:
+            self._fresh.end()
+        if (unfrozen := self.freezing.after_task()) and (runner.mesh.data_size > 1 or runner.mesh.elastic):
             raise RunError(
                 f"The task unfroze {unfrozen[0]}, too late for the ranks to exchange its gradient. "
                 "Build it trainable, or unfreeze it in a hook's before_step."

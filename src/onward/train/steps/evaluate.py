@@ -171,7 +171,9 @@ class EvalStep:
         """For each micro-batch what the task returns, or each component and loss that it yields."""
         for micro in micros:
             if not self.runner.takes_turns:
+                before = self.runner.snapshot() if self.runner.mesh.elastic else []
                 yield micro, None, self.runner.call(micro)[0]
+                roll_back(*before)
                 continue
             turns = Turns(self.runner.put(micro), micro.seed)
             while True:

@@ -1,6 +1,7 @@
 """The call of the task on one micro-batch. A task may yield `(component, loss)` several times, in turns."""
 
 import inspect
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -63,6 +64,10 @@ class TaskRunner:
         self.transfer_seconds += time.perf_counter() - start
         return data
 
+    def count_micro_batches(self, batch: Batch) -> int:
+        """Over all ranks, and without stand-ins."""
+        return math.ceil(batch.samples / self._batching.micro_batch_size)
+
     def micros(
         self, split: str, done: int, batch: Batch, batching: Batching | None = None
     ) -> Iterator[MicroBatch]:
@@ -79,7 +84,7 @@ class TaskRunner:
         if self._in_fixed_shape:
             data = self._in_fixed_shape(data, self._batching.micro_batch_size)
         self.device.seed(micro.seed if turns is None else turns.next_seed())
-        with checked_exchanges(micro, self.ranks):
+        with checked_exchanges(micro, self.ranks, elastic=self.mesh.elastic):
             return self.placed(data, last=last)
 
     def snapshot(self) -> list[Snapshot]:
