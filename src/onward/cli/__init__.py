@@ -20,6 +20,7 @@ _MODULES = {
     "tracking": ("sync", "ui"),
     "status": ("status",),
     "scores": ("table",),
+    "replaying": ("replay",),
     "arguments": ("complete",),
 }
 

@@ -20,21 +20,24 @@ class GradNorms(Hook):
         self._norms: dict[str, float] = {}
 
     def before_update(self, trainer: Trainer) -> None:
-        if not trainer.due(self.every):
-            return
-        layers: dict[str, list[Tensor]] = defaultdict(list)
-        for name, weight in trainer.model.named_parameters():
-            if weight.grad is not None:
-                module = name.replace("_orig_mod.", "").split(".")[:-1]
-                layers[".".join(module[: self.depth]) or name].append(values(weight.grad))
-        norms = [full_norm(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
-        self._norms = dict(zip(layers, torch.stack(norms).tolist(), strict=True)) if norms else {}
+        if trainer.due(self.every):
+            self._norms = layer_norms(trainer.model, self.depth)
 
     def after_step(self, trainer: Trainer) -> None:
         # Only now does the step count this update, as it does for train/grad_norm.
         if self._norms:
             trainer.log({"grad_norm": self._norms})
             self._norms = {}
+
+
+def layer_norms(model: torch.nn.Module, depth: int | None = None) -> dict[str, float]:
+    layers: dict[str, list[Tensor]] = defaultdict(list)
+    for name, weight in model.named_parameters():
+        if weight.grad is not None:
+            module = name.replace("_orig_mod.", "").split(".")[:-1]
+            layers[".".join(module[:depth]) or name].append(values(weight.grad))
+    norms = [full_norm(torch.nn.utils.get_total_norm(grads)) for grads in layers.values()]
+    return dict(zip(layers, torch.stack(norms).tolist(), strict=True)) if norms else {}
 
 
 def values(gradient: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Brings a newly built engine to where its run stands, and refuses what can be refused before the run is touched."""
 
 import logging
+import shlex
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -52,6 +53,7 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     summary.describe_rates(engine.components, engine.changes, progress.state.step)
     _check(engine, attempt)
     loop = build_loop(engine, attempt)
+    engine.backward = loop.step.backward
 
     note_progress = partial(_note_progress, engine, origin)
     collect_save = engine.checkpointer.collect_after_failure
@@ -59,6 +61,8 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     engine.recorder.journal = attempt.journal
     engine.recorder.skip_repeated_opening()
     engine.sizes.attach(run)
+    if "model" in run.config():  # a script's run cannot be replayed
+        engine.spikes.replay = shlex.join(["onward", "replay", str(run), "--step"])
     if attempt.journal:
         engine.events.open(run.events)
         history.note(run, loop.coordinator.position(), attempt.config_text)

@@ -91,6 +91,7 @@ class SpikePolicy:
         self.anchors = Anchors(settings.window)
         self._account = _Account()
         self._reason = ""  # of the batch in hand
+        self.replay: str | None = None  # the command that does an update again, less its step
 
     def begin(self, saved_steps: list[int]) -> bool:
         """At the start of an attempt. True if this step is to be saved, as the anchor."""
@@ -169,6 +170,7 @@ class SpikePolicy:
         if account.streak == 1 and account.warnings < _MOST_WARNINGS:
             account.warnings += 1
             last = account.warnings == _MOST_WARNINGS
+            text += f" To see why: `{self.replay} {self.counters.step + 1}`." if self.replay else ""
             log.warning(text + " Further spikes are only listed by `onward status RUN`." * last)
 
     def lasting_trouble(self, drops_past_cap: int) -> str | None:
