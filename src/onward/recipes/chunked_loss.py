@@ -198,7 +198,7 @@ def per_target(score: Callable[..., Tensor], targets: Tensor, *models: Logits) -
     scores = torch.cat(list(map(run, *(_rows(each, chosen).split(rows) for each in columns))), -1)
     if chosen is not None:
         scores = scores.new_zeros(*scores.shape[:-1], targets.numel()).index_copy(-1, chosen, scores)
-    return scores.unflatten(-1, targets.shape).masked_fill(targets == PADDING, 0)
+    return scores.reshape(*scores.shape[:-1], *targets.shape).masked_fill(targets == PADDING, 0)
 
 
 def log_probs(logits: Logits, targets: Tensor, temperature: float = 1.0) -> Tensor:

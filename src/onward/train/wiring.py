@@ -46,6 +46,7 @@ from onward.train.steps import elastic
 from onward.train.steps.backward import Backward, LossScale
 from onward.train.steps.evaluate import EvalStep
 from onward.train.steps.memory import MicroBatchSizes
+from onward.train.steps.predict import sample_scores
 from onward.train.steps.task_runner import TaskRunner
 from onward.train.steps.train import TrainStep, Update
 from onward.train.validation import Validator
@@ -133,6 +134,7 @@ class Engine:
             sizes=self.sizes,
             eval_weights=self.hooks.eval_weights,
             averaging=self.components.averaging,
+            sample_scores=sample_scores,
         )
 
         cleanup.enter_context(calls.routed_to(self.recorder))

@@ -43,6 +43,7 @@ class EvalStep:
     sizes: MicroBatchSizes
     eval_weights: Callable[[], dict[str, Any]]
     averaging: Averaging
+    sample_scores: Callable[["EvalStep", Split, OnBatch], Sums | None]  # a second pass, if the task has one
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
@@ -117,7 +118,7 @@ class EvalStep:
                     if (sums := self._sum_over(split, objects, on_batch)) is None:
                         return None
                     metrics.update({**means(sums, split.name), **objects.compute(split.name)})
-                if (scores := self._scores(split, on_batch)) is None:
+                if (scores := self.sample_scores(self, split, on_batch)) is None:
                     return None
                 if taken := scores.keys() & sums.keys():
                     raise InputError(
@@ -126,14 +127,6 @@ class EvalStep:
                 metrics.update(means(scores, split.name))
                 add_sums(overall, [{"loss": sums["loss"]}, scores])
         return {**means(overall, self.splits[0].name.partition("/")[0]), **metrics}
-
-    def _scores(self, split: Split, on_batch: OnBatch) -> Sums | None:
-        """A second pass, since a task scores the samples as it predicts them: each once, and none packed."""
-        if not getattr(self.runner.task, "has_scores", False):
-            return {}
-        from onward.train.steps.predict import PredictStep  # which builds on this module
-
-        return PredictStep(self, split, widen=True, scoring=True).sums(split, on_batch)
 
     def _sum_over(self, split: Split, objects: MetricObjects, on_batch: OnBatch) -> Sums | None:
         sums: Sums = {"loss": [0.0, 0.0]}

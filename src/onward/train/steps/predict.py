@@ -204,6 +204,13 @@ class PredictStep:
         return any(not any(torch.equal(each, tensor) for tensor in tensors) for each in given)
 
 
+def sample_scores(eval_step: EvalStep, split: Split, on_batch: OnBatch) -> Sums | None:
+    """A task scores the samples as it predicts them: each once, and none packed."""
+    if not getattr(eval_step.runner.task, "has_scores", False):
+        return {}
+    return PredictStep(eval_step, split, widen=True, scoring=True).sums(split, on_batch)
+
+
 def _describe(value: Any) -> str:
     return f"the shape {list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
 
