@@ -107,8 +107,8 @@ def packed_hydra(scratch, options):
 def search_hydra(scratch, options):
     """Neither launcher prunes, so a search costs them every trial in full."""
     trials = options.search_trials
-    print(f"\n{trials} plain loops of the GPT for {options.search_updates} updates")
-    loop = [*LOOP, "name=gpt", f"updates={options.search_updates}"]
+    print(f"\n{trials} plain loops of the default model for {options.search_updates} updates")
+    loop = [*LOOP, "name=default", f"updates={options.search_updates}"]
     seconds = _seconds(scratch, [*loop, f"seed=range({trials})", "-m"], OMP_NUM_THREADS="2")
     print(f"  Hydra's launcher, on two threads: done after {seconds:.0f} s", flush=True)
     _allocated(scratch, trials, "its submitit plugin, two at a time", [*loop, *PLUGIN])

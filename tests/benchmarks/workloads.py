@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-BATCH = {"mlp": 32, "gpt": 12, "gpt_alone": 12, "gpt_slow": 12, "large": 1}  # over all ranks
+# Over all ranks. `default` is the default job's model, on random tokens.
+BATCH = {"mlp": 32, "gpt": 12, "gpt_alone": 12, "gpt_slow": 12, "large": 1, "default": 32}
 SHORT_EPOCH = 30  # updates, of gpt_alone and gpt_slow, unless BENCH_EPOCH gives another number
 DELAY_FILE = "delay.txt"  # the seconds that a batch of gpt_slow takes to load
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -86,6 +87,10 @@ class GPT(nn.Module):
 
 
 def model(name):
+    if name == "default":
+        from onward.recipes import gpt
+
+        return gpt.GPT(65, 64, layers=2, width=64, rotary=True)
     if name.startswith("gpt"):
         return GPT()
     mlp = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
@@ -120,7 +125,7 @@ def dataset(name):
         kind = Slow if name == "gpt_slow" else TensorDataset
         updates = int(os.environ.get("BENCH_EPOCH", SHORT_EPOCH))
         return kind(*torch.randint(65, (2, updates * BATCH[name], 64)))
-    if name == "gpt":
+    if name in ("gpt", "default"):
         return TensorDataset(*torch.randint(65, (2, 4800, 64)))
     return TensorDataset(torch.randn(32_000, 64), torch.randint(10, (32_000,)))
 
