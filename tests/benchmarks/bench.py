@@ -191,6 +191,7 @@ SECTIONS = [
     updates.gpt,
     updates.ddp_mlp,
     updates.ddp_gpt,
+    updates.elastic_gpt,
     updates.fsdp_gpt,
     updates.loader,
     updates.counts,

@@ -63,6 +63,17 @@ def ddp_gpt(scratch, options):
     race("Time per update, GPT on two ranks under DDP", commands, scratch, options, 10, ranks=2)
 
 
+def elastic_gpt(scratch, options):
+    for each in (1, 3):
+        size = f"micro_batch_size={BATCH['gpt'] // (2 * each)}"
+        commands = {
+            f"Onward, {name}": training("gpt", BATCH["gpt"], f"strategy={name}", size)
+            for name in ("ddp", "elastic")
+        }
+        title = f"Time per update, GPT on two ranks with {each} micro-batch(es) each"
+        race(title, commands, scratch, options, 10 * each, ranks=2)
+
+
 def fsdp_gpt(scratch, options):
     commands = contenders(options, "gpt", (None,), "fsdp")
     left_out = commands.pop("Accelerate, log every 50", None)
