@@ -31,7 +31,7 @@ def on_ranks(project, count, run, *words, code=0, env=None):
     started = project.start_ranks(count, "train", f"run.dir={run}", *words, env=env)
     results = [each.wait(None) for each in started]
     assert {each.code for each in results} == {code}, "\n".join(each.text for each in results)
-    return results[0].text
+    return "".join(each.text for each in results)
 
 
 def draw(seed):
@@ -67,7 +67,7 @@ def through_changes(project, counts, run, *words, env=None):
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(seed, marks=SLOW if seed < 2 else EXHAUSTIVE) for seed in range(12)],
+    [pytest.param(seed, marks=SLOW if seed == 1 else EXHAUSTIVE) for seed in range(12)],
 )
 def test_a_drawn_job_has_the_same_bits_through_any_change_of_ranks(project, seed):
     job = [*JOB, *draw(seed)]

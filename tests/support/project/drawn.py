@@ -22,7 +22,8 @@ class Net(nn.Module):
     def forward(self, x, rare):
         self.calls += 1
         y = self.body(self.norm(x.view(-1, 2, 3)).flatten(1)) @ self.turned * (1 + self.calls / 64)
-        return self.rare(y) if rare else y
+        with torch.autocast(y.device.type, enabled=False):
+            return self.rare(y.float()) if rare else y
 
 
 class Trace:
