@@ -14,7 +14,7 @@ from onward.recipes.huggingface import causal_lm
 from onward.recipes.lm.preferences import preferences
 from onward.recipes.next_token import NextToken
 from support import assert_same, curves, reading, saved_steps, wait_for, weights
-from support.chats import save_chat_model, turns, write_chats
+from support.chats import TEMPLATE, save_chat_model, turns, write_chats
 from support.training import fit, pause_at, paused
 
 pytest.importorskip("peft", reason="needs the hf extra")
@@ -118,16 +118,46 @@ def test_each_form_of_record_gives_the_same_samples(tiny):
     listed = list(map(as_messages, RECORDS))
     whole = [{side: each["prompt"] + each[side] for side in ("chosen", "rejected")} for each in listed]
     beside = [{**each, "prompt": "shown twice", "messages": each["chosen"]} for each in whole]
-    found = {read(tiny, each).train.fingerprint for each in (RECORDS, listed, whole, beside)}
+    twice = [{**each, "prompt": each["chosen"][:1]} for each in whole]
+    found = {read(tiny, each).train.fingerprint for each in (RECORDS, listed, whole, beside, twice)}
     for records in (RECORDS, [{name: json.dumps(value) for name, value in each.items()} for each in listed]):
         with Path("pairs.csv").open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file).writerows([records[0], *map(dict.values, records)])
+            csv.writer(file).writerows([map(str.title, records[0]), *map(dict.values, records)])
         found.add(preferences("pairs.csv", tiny, val_fraction=0).train.fingerprint)
     assert len(found) == 1
     data = read(tiny)
     _, targets = data.collate([data.train[1]])["pairs"]
     texts = [data.info["tokenizer"].backend.decode(row[row >= 0].tolist(), False) for row in targets]
     assert texts == ["yes!<|over|>\n", "nono<|over|>\n"]
+
+
+def test_turns_in_the_prompt_come_before_sides_that_begin_with_a_question(tiny):
+    earlier = turns("a", "b", system="S")
+    sides = {"chosen": turns("q", "yes"), "rejected": turns("q", "no")}
+    whole = {name: earlier + each for name, each in sides.items()}
+    assert (
+        read(tiny, [{"prompt": earlier, **sides}]).train.fingerprint == read(tiny, [whole]).train.fingerprint
+    )
+
+
+def test_both_sides_are_scored_after_the_same_tokens_if_only_one_reasons(tiny):
+    thought = "<think>{{ turn.reasoning_content }}</think>"  # empty for a plain reply, as Qwen3's
+    template = TEMPLATE.replace("{{ turn.c", "{% if loop.index == 2 %}" + thought + "{% endif %}{{ turn.c")
+    chosen = [{"role": "assistant", "content": "yes", "reasoning_content": "hm"}]
+    data = read(tiny, [{"prompt": "q", "chosen": chosen, "rejected": "no"}], template=template)
+    decode = data.info["tokenizer"].decode
+    (one, other), ends = zip(
+        *(
+            (decode(ids[: (targets < 0).sum() + 1].tolist()), targets[targets >= 0])
+            for ids, targets, _ in data.train[0]
+        ),
+        strict=True,
+    )
+    assert one == other
+    assert [one + decode(each.tolist()) for each in ends] == [
+        "q\n<think>hm</think>yes\n",
+        "q\n<think></think>no\n",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """`data=preferences`: for each prompt, a chosen reply and a rejected one, under the model's own template."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -24,24 +26,31 @@ FORMS = 'Give "prompt", "chosen" and "rejected", each a text or a list of {"role
 
 def sides(record: dict[str, Any], place: str) -> list[dict[str, Any]]:
     """The record as two of `data=chat`. Sides that are whole conversations have their prompt in common."""
+    given = record
+    record = {name.lower(): each for name, each in given.items()} | given
     if missing := [name for name in SIDES if record.get(name) is None]:
-        found = abridge(repr(name) for name, each in record.items() if each is not None) or "no fields"
+        found = abridge(repr(name) for name, each in given.items() if each is not None) or "no fields"
         raise InputError(f'{place} has no "{missing[0]}", only {found}. {FORMS}')
     chosen, rejected = (turns_of(record[name], "assistant", name, place) for name in SIDES)
-    if chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        if not record.get("prompt"):
-            raise InputError(f'{place} has no "prompt". {FORMS}')
-        prompt = turns_of(record["prompt"], "user", "prompt", place)
-    else:
-        shared = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
-        prompt = chosen[: [*shared, False].index(False)]
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        if not (prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant"):
+    prompt = turns_of(record["prompt"], "user", "prompt", place) if record.get("prompt") else []
+    if not chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        shared = chosen[: shared_length(chosen[:-1], rejected[:-1])]
+        chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
+        if not (shared and chosen[0]["role"] == rejected[0]["role"] == "assistant"):
             raise InputError(
                 f'{place}: "chosen" and "rejected" differ before the reply. Give them the same prompt.'
             )
+        # Beside whole conversations, "prompt" mostly repeats their question.
+        repeated = prompt == shared[: len(prompt)] or prompt[-1]["role"] == "user"
+        prompt = shared if repeated else prompt + shared
+    if not prompt:
+        raise InputError(f'{place} has no "prompt". {FORMS}')
     rest = {**record, **dict.fromkeys(TURNS), "prompt": prompt}
     return [{**rest, "completion": each} for each in (chosen, rejected)]
+
+
+def shared_length(one: Iterable[Any], other: Iterable[Any]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 class ChosenSides(TextFiles):
@@ -76,6 +85,11 @@ class PairReader(Reader):
             lengths = one.length, other.length
             length = 0 if 0 in lengths else None if None in lengths else max(filter(None, lengths))
             chats = one.chats + other.chats if one.chats and other.chats else []
+            if chats:  # from the same place, though a template gives one an empty block of reasoning
+                firsts = [int(each.scored.argmax()) for each in chats]
+                start = min(*firsts, shared_length(*(each.ids.tolist() for each in chats)))
+                for each, first in zip(chats, firsts, strict=True):
+                    each.scored[max(start, 1) : first] = True
             yield Tokenized(one.place, keys[number], chats, length)
 
     def _scored(self, row: Row, encoding: Any) -> Chat:
