@@ -62,6 +62,14 @@ def test_each_kind_of_data_adds_the_special_tokens(tmp_path, build):
     assert data.info["vocab_size"] == 265
 
 
+@pytest.mark.parametrize("name", ["", "stf"])
+def test_a_pipeline_s_folder_or_a_misspelt_stage_is_refused_with_the_runs_there(tmp_path, name):
+    (tmp_path / "sft").mkdir()
+    (tmp_path / "sft/run.json").touch()
+    with pytest.raises(InputError, match=f"The runs there are {tmp_path}/sft"):
+        data_tokenizer(tmp_path / name, None)
+
+
 def same_weights(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0)
 

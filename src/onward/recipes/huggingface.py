@@ -52,7 +52,11 @@ def pretrained(kind: str, key: str, name: object, **options: Any) -> Any:
 
 
 def unloadable(key: str, name: object, cause: object) -> InputError:
-    return InputError(f"{key}={name} cannot be loaded: {first_line(cause)}. Check the name or folder.")
+    folder = Path(str(name)).expanduser()
+    folder = folder if folder.exists() or len(folder.parts) == 1 else folder.parent
+    runs = sorted(str(file.parent) for kind in ("run", "sweep") for file in folder.glob(f"*/{kind}.json"))
+    hint = f" The runs there are {abridge(runs)}." if runs else ""
+    return InputError(f"{key}={name} cannot be loaded: {first_line(cause)}. Check the name or folder.{hint}")
 
 
 @contextmanager
