@@ -181,12 +181,16 @@ def test_a_tokenizer_beside_init_path_is_used_or_refused_and_later_stages_keep_i
     )
 
 
+@pytest.mark.parametrize("base", ["base", "first"])
 @pytest.mark.parametrize(("lr", "warned"), [(1e-5, True), (0.1, False)])
-def test_a_full_fine_tune_says_when_rounding_undoes_it(lr, warned, caplog):
+def test_a_full_fine_tune_says_when_rounding_undoes_it(base, lr, warned, caplog):
     Auto.from_pretrained(save_tiny("base", "llama"), dtype=torch.bfloat16).save_pretrained("base")
-    train(causal_lm("base"), lr=lr)
+    if base == "first":
+        train(causal_lm("base"), run=base, lr=1e-12)
+    train(causal_lm(base), lr=lr)
     exported("run", "out", "--dtype", "bfloat16")
     assert ("Leaving out --dtype loses nothing" in caplog.text) == warned
+    assert "not at hand" not in caplog.text
 
 
 def test_an_adapter_whose_base_is_out_of_reach_is_refused():

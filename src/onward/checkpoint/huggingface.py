@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -41,7 +40,6 @@ def describe(model: nn.Module) -> str | None:
         "name": os.path.abspath(name) if os.path.exists(name) else name,
         "given_name": name,
         "started_from": getattr(base, "started_from", None),
-        "published": _published(base),
         "wrapped": wrapped,
         "adapters": {key: config.to_dict() for key, config in adapters.items()},
         "active": list(tuned[0].active_adapters) if tuned else list(adapters)[:1],
@@ -81,15 +79,6 @@ def _outermost(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
         return
     for name, child in module.named_children():
         yield from _outermost(child, f"{prefix}{name}.")
-
-
-def _published(base: Any) -> dict[str, Any]:
-    """The base's own type, which loading it in another overwrites in its config."""
-    config = {}
-    if base.name_or_path:
-        with suppress(OSError, ValueError):  # it was made in memory, and the name is only a name
-            config, _ = type(base.config).get_config_dict(base.name_or_path, local_files_only=True)
-    return {"dtype": config.get("dtype") or config.get("torch_dtype")}
 
 
 def _plain(value: Any) -> Any:

@@ -150,7 +150,7 @@ class SavedModel:
         """For the base of that name. The two must make the run's model, though a hook may change any weight."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # peft's, of what is checked here
-            base = self._load_base(name)
+            base = self._load_base(name, dtype=self._held_dtype)
             size = getattr(self.base.config.get_text_config(), "vocab_size", None)
             resized = getattr(base.config.get_text_config(), "vocab_size", None) != size
             if resized:
@@ -176,15 +176,15 @@ class SavedModel:
                 "model. Leave out --adapter."
             )
 
-    def _load_base(self, name: str) -> Any:
+    def _load_base(self, name: str, **options: Any) -> Any:
         if not name or os.path.isfile(name):  # a config.json
             raise InputError(
                 "The base was not loaded from a name or a folder, so nobody has it. Leave out --adapter."
             )
         if files.holds_result(name):
-            return Weights(name).load(type(self.base), dtype=self._held_dtype)[0]
+            return Weights(name).load(type(self.base), **options)[0]
         try:
-            return type(self.base).from_pretrained(name, dtype=self._held_dtype, use_kernels=False)
+            return type(self.base).from_pretrained(name, use_kernels=False, **options)
         except (OSError, ValueError) as error:
             if os.path.exists(name):
                 raise InputError(
@@ -236,9 +236,7 @@ class SavedModel:
             return
         cure = "Leaving out --dtype loses nothing."
         try:
-            start = (
-                type(self.base).from_pretrained(name, local_files_only=True, use_kernels=False).state_dict()
-            )
+            start = self._load_base(name, dtype="auto", local_files_only=True).state_dict()
         except (OSError, ValueError, RuntimeError):
             log.warning(f"Rounding can undo a short fine-tune, and {name} is not at hand to tell. {cure}")
             return
