@@ -151,7 +151,7 @@ def shortened(words):
         small += ["data.context=8"]
     if "search.trials" in keys:
         small[0] = "duration=9"
-    if "task=classify" not in words:
+    if not {"task=classify", "task=prices"} & set(words):
         small += ["task.sample_tokens=0"]
     words = [each for each in words if each not in ("batch_size=512", "model.width=768", "model.heads=12")]
     words = ["duration=1" if each in ("duration=3ep", "duration=10ep") else each for each in words]

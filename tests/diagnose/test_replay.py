@@ -156,6 +156,13 @@ def test_a_replay_that_is_not_what_the_run_did_says_so(project, tmp_path_factory
     result = project.onward("replay", "run", "--step", "3", "--json")
     assert json.loads(result.out)["matches_log"] is False and "not what the run did: at step 2" in result.err
     assert "has changed" in project.onward("replay", "run", "--step", "6", code=2).err
+    project.train("other", "duration=4", "+hooks.trouble.at.step9=raise")
+    history = project / "other/history.json"
+    history.write_text(history.read_text().replace("step9", "step2"))
+    assert (
+        "where the run did not: ZeroDivisionError"
+        in project.onward("replay", "other", "--step", "3", code=1).err
+    )
 
 
 @pytest.mark.slow

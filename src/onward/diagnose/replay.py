@@ -38,15 +38,17 @@ def replay(run: Run, step: int, terminal: tuple[int, int] | None = None) -> dict
             probe |= {"terminal": address} if terminal else {}
             copy = retraining.retrain(run, Path(scratch, "run"), first=step, last=last, probe=probe)
         record = copy.read()
-        error = record.attempts[-1].error if record.status == "failed" and record.step < step else None
+        error = record.cause() if record.status == "failed" and record.step < step else None
+        if error and step <= made:
+            raise RunError(f"The replay has failed after step {record.step}, where the run did not: {error}")
         if not (notes := copy.path / "batches.json").exists():
             raise RunError(
-                f"The replay ended at step {record.step}, with no batch for update {step}. {error or ''}"
+                f"The replay ended at step {record.step}, before update {step} had a batch. {record.cause()}"
             )
         batches = json.loads(notes.read_text())
         began = record.attempts[0].start_step
         matches = _compare(logged, {at: loss for at, loss in _losses(copy).items() if at > began}, step)
-        error = error and record.cause().replace(str(copy), str(run))
+        error = error and error.replace(str(copy), str(run))
     shown = batches[-1] if batches[-1].get("trained") or "dropped_for" not in batches[-1] else batches[0]
     faulty = next((each for each in batches if each.get("non_finite")), {})
     return {

@@ -45,7 +45,8 @@ class Inspector(Hook):
         engine = engine_of(trainer)
         if trainer.state.step + 1 != self._step or "begin" in vars(engine.backward):
             return
-        if (path := trainer.run_dir / "batches.json").exists():  # a stretch has ended between two drops
+        path = trainer.run_dir / "batches.json"
+        if trainer.rank == 0 and path.exists():  # a stretch has ended between two drops
             self._batches = json.loads(path.read_text())
         begin = engine.backward.begin
         note_drop = engine.spikes.note_drop
