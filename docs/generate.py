@@ -23,7 +23,8 @@ GROUPS = ("model", "data", "task", "optimizer", "scheduler", "hooks")
 def commands() -> list[str]:
     parts = [
         "# Commands",
-        "Exit codes: 0 finished or submitted, 1 failed, 2 input refused, 128 + N paused by signal N.",
+        "Exit codes: 0 finished or submitted, 1 failed, 2 input refused, 128 + N paused by signal N. "
+        "`diff` and `reproduce` exit with 1 if the runs differ, and `diff` with 125 for any error.",
         "`key=value` sets a [key](keys.md), and `RUN` is a [run directory](run-directory.md).",
     ]
     for parser in arguments._parsers()[1].values():

@@ -12,7 +12,7 @@ from collections import Counter
 from onward.train import identity
 from onward.parallel.ranks import Ranks
 from onward.data.fingerprint import Fingerprint
-from onward.diagnose.drill_hooks import _hash
+from onward.diagnose.drill_hooks import hash_of
 
 WORDS = {"north", "south", "east", "west", "up", "down"}
 
@@ -44,7 +44,7 @@ state = {
 }
 torch.manual_seed(0)
 print(list(WORDS))
-print(_hash(state), identity.of_job(Model(1, 1), onward.Data(rows), print, {}, {}))
+print(hash_of(state), identity.of_job(Model(1, 1), onward.Data(rows), print, {}, {}))
 """
 
 

@@ -37,6 +37,7 @@ def install():
             sys.stdout.flush()
             if not (child := os.fork()):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                sys.path += run.frozen_path()
                 os._exit(terminal.exit_code(lambda: execution.execute(run)))
             if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
                 outcomes.record_crash(run, "It was killed.", transient=True)

@@ -16,6 +16,7 @@ _MODULES = {
     "pipeline": ("pipeline",),
     "results": ("eval", "predict", "sample", "export"),
     "jobs": ("stop", "logs"),
+    "comparing": ("diff", "reproduce"),
     "cleaning": ("clean",),
     "tracking": ("sync", "ui"),
     "status": ("status",),

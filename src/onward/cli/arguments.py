@@ -24,6 +24,7 @@ examples:
   onward pipeline study launcher=slurm              returns at once
   onward pipeline study run.dir=out tune:lr=1e-5    in a folder that has it, only what changes runs again"""
 
+CANNOT_COMPARE = 125  # the exit code of any error of `onward diff`, on which `git bisect run` skips a commit
 _COMPOSING = ("train", "drill", "doctor")  # the commands that take Hydra's flags
 _SPLITS = "train, val, test, or one named set such as test/hard"
 
@@ -32,7 +33,8 @@ class _Parser(ArgumentParser):
     """Owns one command's flags, and refuses a wrong one in a single line."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
+        code = CANNOT_COMPARE if self.prog == "onward diff" else 2
+        self.exit(code, f"Error: {message}. See `{self.prog} --help`.\n")
 
 
 def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
@@ -154,6 +156,13 @@ def _parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     replay.add_argument("--step", type=int, required=True, metavar="N", help="the update, counted from 1")
     replay.add_argument("--json", action="store_true", help="print JSON")
     replay.add_argument("--pdb", action="store_true", help="open a debugger before the weights change")
+    diff = command("diff", "say what differs between two runs, and from which update")
+    diff.add_argument("a", metavar="A", help="a run directory")
+    diff.add_argument("b", metavar="B", help="another")
+    diff.add_argument("--json", action="store_true", help="print JSON")
+    reproduce = command("reproduce", "train a run again from its frozen code, and compare the bits", "run")
+    reproduce.add_argument("dir", metavar="DIR", help="a new folder, for the second run")
+    reproduce.add_argument("overrides", nargs="*", metavar="launcher=...", help="where to train (here)")
     command("drill", "interrupt your job and check that it resumes exactly", "overrides")
     command("doctor", "check what a long run will depend on at this site", "overrides")
     return top, dict(commands.choices)

@@ -16,7 +16,7 @@ from onward.run.directory import Run
 from onward.train.trainer import Hook, Trainer, engine_of
 
 
-def _hash(value: Any) -> str:
+def hash_of(value: Any) -> str:
     encoder = Encoder(share=False, sort_keys=True)  # a dict that is filled from a set has that set's order
     digest = hashlib.sha256(json.dumps(encoder.encode(value, "state")).encode())
     for tensor in encoder.tensors.values():
@@ -43,25 +43,25 @@ class Probe(Hook):
             batch = fetch(*position)
             tensors = list[torch.Tensor]()
             map_tensors([micro.data for micro in batch.micros], tensors.append)
-            self._batch = _hash(tensors)
+            self._batch = hash_of(tensors)
             return batch
 
         source.next = noting  # type: ignore[assignment, method-assign]
         if trainer.state.step == 0:
-            self._note(trainer, {"the starting weights": _hash(structure.weights(trainer.model))})
+            self._note(trainer, {"the starting weights": hash_of(structure.weights(trainer.model))})
 
     def after_step(self, trainer: Trainer) -> None:
         """Causes come before their effects, so that the first difference points to the first cause."""
         engine = engine_of(trainer)
         step = trainer.state.step
-        pieces = {"the batch": self._batch, "the learning rate": _hash(engine.components.rates())}
-        states = {name: _hash(hook.state_dict()) for name, hook in engine.hooks.stateful().items()}
+        pieces = {"the batch": self._batch, "the learning rate": hash_of(engine.components.rates())}
+        states = {name: hash_of(hook.state_dict()) for name, hook in engine.hooks.stateful().items()}
         if "task" in states:
             pieces["the state of the task"] = states.pop("task")
-        pieces["the gradients"] = _hash([each.grad for each in engine.runner.placed.parameters])
-        pieces["the optimizer's state"] = _hash(engine.components.state_dict())
+        pieces["the gradients"] = hash_of([each.grad for each in engine.runner.placed.parameters])
+        pieces["the optimizer's state"] = hash_of(engine.components.state_dict())
         for key, value in structure.weights(trainer.model).items():
-            pieces[f"the weight {key}"] = _hash(value)
+            pieces[f"the weight {key}"] = hash_of(value)
         pieces.update({f"the state of {name}": digest for name, digest in states.items()})
         self._note(trainer, pieces)
         cued = Path(trainer.run_dir, f".cued_{step}")
