@@ -3,6 +3,7 @@ import json
 import math
 import signal
 import statistics
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from onward import InputError
+from onward.config.trees import target_modules
 from onward.recipes.grpo import GRPO
 from onward.recipes.huggingface import causal_lm
 from onward.recipes.lm.chat import chat
@@ -18,6 +20,7 @@ from onward.recipes.lm.questions import questions
 from onward.recipes.next_token import NextToken
 from support import assert_same, curves, saved_steps, wait_for, weights
 from support.chats import byte_tokenizer, save_chat_model, turns, write_chats
+from support.commands import fork_with_transformers
 from support.training import fit, pause_at, paused
 
 pytest.importorskip("peft", reason="needs the hf extra")
@@ -33,6 +36,12 @@ def letters(completion, record):
 
 def has_answer(completion, record):
     return record["answer"] in completion
+
+
+@pytest.fixture
+def project(project, monkeypatch):
+    fork_with_transformers(monkeypatch)
+    return project
 
 
 @pytest.fixture(scope="module")
@@ -226,6 +235,8 @@ def test_a_reward_that_raises_names_the_record_and_keeps_its_traceback(tiny):
     ) as raised:
         fit("run", model(tiny), read(tiny, [RECORDS[0], {"prompt": "q"}]), Watched(has_answer))
     assert isinstance(raised.value.__cause__, KeyError)
+    with pytest.raises(RuntimeError, match=r"Line 1 of .*lambda of task.reward raised SystemExit"):
+        fit("other", model(tiny), read(tiny, RECORDS[:1]), Watched(lambda *_: sys.exit()))
 
 
 @pytest.mark.parametrize(
@@ -266,7 +277,9 @@ def test_each_form_of_record_gives_the_same_prompts_and_a_prompt_is_held_out_who
     train, val = expected = prompts(read(tiny, RECORDS * 2, val_fraction=0.3))
     assert len(val) == 12
     assert not any(each in train for each in val)
-    for form in (turns, lambda text: turns(text, "the answer"), lambda text: {"question": text}):
+    answered = prompts(read(tiny, [turns(each["prompt"], "a") for each in RECORDS * 2], val_fraction=0.3))
+    assert sorted(answered[0] + answered[1]) == sorted(train + val)
+    for form in (turns, lambda text: {"question": text}):
         assert (
             prompts(read(tiny, [form(each["prompt"]) for each in RECORDS * 2], val_fraction=0.3)) == expected
         )
@@ -369,3 +382,46 @@ def test_a_sweep_is_won_by_reward_and_starts_the_next_run(project, tiny):
     assert best > worst
     project.onward(*words, "model.name=sweep", "duration=1", "eval.at_start=true", "run.dir=next")
     assert curves(project / "next")["val/reward"][0] == best
+
+
+@pytest.mark.slow
+def test_a_reward_is_frozen_with_the_code_unless_an_override_names_it(project, tiny):
+    def scored(*words):
+        return json.loads(project.onward("eval", "run", "--split=val", "--json", *words).out)
+
+    project.onward(*job(project, tiny, "duration=1", "run.dir=run"))
+    (project / "judges.py").write_text("letters = lambda *_: -1\nnew = lambda *_: -2\n")
+    found = scored("task.scores=[exact_match,judges.letters,judges.new]")
+    assert found["val/reward"] == curves(project / "run")["val/reward"][1]
+    assert (found["val/letters"], found["val/new"]) == (-1, -2)
+    assert scored("task.reward=judges.letters")["val/reward"] == -1
+
+
+def test_the_modules_of_rewards_and_scores_are_among_those_to_freeze():
+    task = {"_target_": "onward.GRPO", "reward": "judges.a", "scores": ["exact_match", "marks.more.b"]}
+    assert target_modules([{"task": task}, {"task": {"reward": 0.5}}]) == ["judges", "marks", "onward"]
+
+
+def test_what_fine_tuning_held_out_of_the_same_file_is_held_out(tiny):
+    records = [{"prompt": each["prompt"], "completion": each["answer"]} for each in RECORDS]
+    held = [query.number for _, query in read(tiny, records, val_fraction=0.3).val]
+    assert held == chat("questions.jsonl", tiny, val_fraction=0.3).val.numbers
+    data = read(tiny, [*records, *({**each, "completion": "c"} for each in records)], val_fraction=0.3)
+    assert {query.number % 20 for _, query in data.val}.isdisjoint(each.number % 20 for _, each in data.train)
+
+
+@pytest.mark.parametrize("key", ["reward", "scores"])
+def test_a_record_without_an_answer_is_refused_before_the_first_update(tiny, key):
+    data = read(tiny, [*RECORDS, {"prompt": "q", "answer": ""}], test_path="questions.jsonl")
+    data.train[:] = data.train[: None if key == "reward" else -1]
+    task = Watched(**{key: "exact_match"})
+    with pytest.raises(InputError, match=r"Line 21 of .*questions.jsonl: exact_match has no text"):
+        fit("run", model(tiny), data, task, batch_size=1, duration=2)
+    assert not task.groups
+
+
+def test_a_text_beside_a_question_is_not_taken_for_the_prompt(tiny):
+    records = [{"question": "q0", "text": "the solution"}]
+    with pytest.raises(InputError, match=r'Line 1 of .* has both "text" and "question". Set data.field'):
+        read(tiny, records)
+    assert read(tiny, records, field="question").train[0][0] == read(tiny).train[0][0]

@@ -18,6 +18,7 @@ from onward.recipes.prompts import prompts
 from onward.recipes.rewards import exact_match
 from support import assert_same, curves, saved_steps, wait_for, weights
 from support.chats import byte_tokenizer, save_chat_model, scored_texts, turns, write_chats
+from support.commands import fork_with_transformers
 from support.training import Calls, fit, interrupt, paused
 
 pytest.importorskip("peft", reason="needs the hf extra")
@@ -30,6 +31,12 @@ def number(completion, record):
 def code(completion, record):
     return sum(map(ord, completion)) * record["id"]
 """
+
+
+@pytest.fixture
+def project(project, monkeypatch):
+    fork_with_transformers(monkeypatch)
+    return project
 
 
 @pytest.fixture(scope="module")

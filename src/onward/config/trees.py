@@ -14,6 +14,7 @@ from onward.errors import InputError
 
 ABSENT = "<absent>"
 _SPAN_KEYS = ("duration", "every", "keep_every", "warmup", "start_after", "stop_after")
+_NAMES_CODE = r"[^=]*\._target_=.*|task\.(reward|scores)(\[\d+\])?=[^\W\d]\w*(\.\w+)+"
 
 Diff = dict[str, tuple[Any, Any]]
 
@@ -30,9 +31,9 @@ def flatten(tree: Any, prefix: str = "", *, lists: bool = False) -> dict[str, An
 
 
 def targets(config: Mapping[str, Any]) -> dict[str, str]:
-    """Each `_target_` at any depth, by its dotted key."""
-    flat = flatten(config, lists=True)
-    return {key: str(value) for key, value in flat.items() if key.endswith("._target_")}
+    """Each `_target_` at any depth, and each function that a task's key names, by its dotted key."""
+    flat = {key: str(value) for key, value in flatten(config, lists=True).items()}
+    return {key: name for key, name in flat.items() if re.fullmatch(_NAMES_CODE, f"{key}={name}")}
 
 
 def target_modules(configs: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from onward import InputError, Loss, Trainer
+from onward import Data, InputError, Loss, Trainer
 from onward.host_copies import remember
 from onward.recipes import generation
 from onward.recipes.checks import Amount, Count, checked
@@ -19,10 +19,12 @@ from onward.recipes.generation import Completion, Prompt
 from onward.recipes.next_token import NextToken, in_eval_mode, padded
 from onward.recipes.prompts import Query
 from onward.recipes.reference import Reference
-from onward.recipes.rewards import Rewards, listed
+from onward.recipes.rewards import Rewards, exact_match, listed
 from onward.recipes.windows import PADDING
 
 LEAST_SPREAD = 1e-4  # added to a group's, as in TRL
+NO_QUESTIONS = "task=grpo needs prompts with their records. Use data=questions."
+ANSWERED = Rewards("reward", exact_match)  # refuses a record that has no answer
 
 
 class Rollout(NamedTuple):
@@ -84,31 +86,38 @@ class GRPO(NextToken):
 
     def before_fit(self, trainer: Trainer) -> None:
         model = trainer.model
-        if "longest" not in trainer.data.info:
-            if trainer.fitting:
-                raise InputError("task=grpo needs prompts with their records. Use data=questions.")
-        else:
+        if "longest" in trainer.data.info:
             length, place = trainer.data.info["longest"]
-            if not can_generate(
-                model
-            ):  # it would write on from its last tokens, which training cannot follow
+            if not can_generate(model):  # it would write on from its last tokens, which no loss can follow
                 length += self.tokens - 1
                 place += ", with task.tokens,"
             generation.require_fit(model, None, length, place, chat=True)
-        if trainer.fitting and not (self.group > 1 and self.temperature):
-            raise InputError(
-                "GRPO learns from how a prompt's completions differ. "
-                "Give task.group 2 or more, and task.temperature more than 0."
-            )
+        if trainer.fitting:
+            self._require_something_to_learn(trainer.data)
         model.eval()  # with dropout, the model that is trained would not be the one that sampled
         super().before_fit(trainer)
         self._trainer = trainer
         if self.beta:
             self._reference.before_fit(trainer)
 
+    def _require_something_to_learn(self, data: Data) -> None:
+        if "longest" not in data.info:
+            raise InputError(NO_QUESTIONS)
+        if not (self.group > 1 and self.temperature):
+            raise InputError(
+                "GRPO learns from how a prompt's completions differ. "
+                "Give task.group 2 or more, and task.temperature more than 0."
+            )
+        # Hours later, a record could not be mended without changing the run's data.
+        for each in (data.train, data.val, data.test):
+            judges = [self._rewards] if each is data.train else [self._rewards, self._scorers]
+            if isinstance(each, list) and any(exact_match in one.functions.values() for one in judges):
+                for _, query in each:
+                    ANSWERED("", query.record, query.place)
+
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         if not (isinstance(batch, Mapping) and "questions" in batch):
-            raise InputError("task=grpo needs prompts with their records. Use data=questions.")
+            raise InputError(NO_QUESTIONS)
         compiled = torch.compiler.is_compiling()
         roll_out = torch.compiler.disable(self._roll_out) if compiled else self._roll_out
         inputs, targets, advantages, metrics = roll_out(model, batch, compiled)
@@ -191,9 +200,8 @@ class GRPO(NextToken):
             for name, part in parts.items() if len(parts) > 1 else ():
                 values.setdefault(f"rewards/{name}", []).append(part)
         if torch.is_grad_enabled():
-            given = query.given if isinstance(query.given, str) else query.given.messages[-1]["content"]
             shown = (f"reward {reward:g}: {each.text}" for reward, each in zip(rewards, group, strict=True))
-            self._shown = "\n\n".join([given, *shown])
+            self._shown = "\n\n".join([query.messages[-1]["content"], *shown])
         return rewards
 
     def after_step(self, trainer: Trainer) -> None:

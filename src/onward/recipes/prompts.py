@@ -57,10 +57,13 @@ class Query(NamedTuple):
 
     def with_reply(self, text: str) -> list[dict[str, Any]]:
         """As `data=chat` reads it, to train on that reply alone."""
-        given = self.given
-        asked = [{"role": "user", "content": given}] if isinstance(given, str) else given.messages
-        turns = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in asked]
+        turns = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in self.messages]
         return [*turns, {"role": "assistant", "content": text}]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        given = self.given
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given.messages
 
     @property
     def options(self) -> dict[str, Any]:
@@ -144,9 +147,7 @@ class Prompts:
         queries = [read[index] for index in indices]
         columns: dict[str, list[Any]] = {"index": [each.number for each in queries]}
         if queries[0].reference is None:
-            given = [each.given for each in queries]
-            texts = [each if isinstance(each, str) else each.messages[-1]["content"] for each in given]
-            return {**columns, "prompt": texts}
+            return {**columns, "prompt": [each.messages[-1]["content"] for each in queries]}
         prompter = self._prompter
         texts = [verbatim(prompter.tokenizer, each.encoded(prompter).ids) for each in queries]
         return {**columns, "prompt": texts, "reference": [each.reference for each in queries]}
@@ -175,6 +176,10 @@ def question(
     if (name := next((each for each in names if record.get(each)), None)) is None:
         raise InputError(
             f'{place} has no "{field or "prompt"}". Set data.field to the one that holds the prompt.'
+        )
+    if name == "text" and not field and (other := next(filter(record.get, FIELDS[-2:]), None)):
+        raise InputError(
+            f'{place} has both "text" and "{other}". Set data.field to the one that is the prompt.'
         )
     value = record[name]
     setting = {each: record[each] for each in SETTING if record.get(each)}

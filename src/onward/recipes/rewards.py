@@ -9,6 +9,7 @@ from typing import Any
 from onward import InputError
 from onward.config.targets import locate
 from onward.recipes.conversations import TURNS, conversation, turns_of
+from onward.signals import Interrupted
 
 Function = Callable[[str, Mapping[str, Any]], Any]
 
@@ -79,7 +80,9 @@ class Rewards:
             value = self.functions[name](completion, copy.deepcopy(record))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        except Exception as error:
+        except Interrupted:
+            raise
+        except (Exception, SystemExit) as error:  # code that the model wrote may call exit()
             raise RuntimeError(
                 f"{place}: {name} of {self._key} raised {error!r} for the completion {completion!r:.200}."
             ) from error

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,9 +128,9 @@ class CheckpointSource:
         resolved = resolvers.resolve(config)
         stored = trees.targets(self.checkpoint.config())
         named = {
-            key: targets.locate(target, key.removesuffix("._target_"))
+            key: _located(key, target)
             for key, target in trees.targets(resolved).items()
-            if any(f"{key}.".startswith(f"{each}.") for each in typed) or key not in stored
+            if any(f"{key}.".startswith((f"{each}.", f"{each}[")) for each in typed) or key not in stored
         }
         with self.code().active():
             yield _with_targets(resolved, named)
@@ -186,6 +186,15 @@ def _require_same_classes(now: Any, trained: Any) -> None:
 
 def keys_of(overrides: list[str]) -> list[str]:
     return [each.lstrip("+~").partition("=")[0] for each in overrides]
+
+
+def _located(key: str, target: str) -> Any:
+    owner, _, field = key.rpartition(".")
+    found: Any = targets.locate(target, owner, field)
+    if field != "_target_":  # a reward or score is logged by the name that was typed
+        found = partial(found)
+        found.__name__ = target
+    return found
 
 
 def _with_targets(node: Any, targets: Mapping[str, Any], key: str = "") -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from onward import Data, InputError
 from onward.recipes.chat_template import DAY, set_date
 from onward.recipes.checks import Count, Fraction, checked
+from onward.recipes.conversations import conversation
 from onward.recipes.files import open_sets
 from onward.recipes.generation import Prompt, Prompter
 from onward.recipes.huggingface import data_tokenizer
@@ -45,9 +46,20 @@ def _queries(files: TextFiles, ask: Any, numbers: Container[int] | None = None) 
             yield Query(ask(record, place), place, number, record=record)
 
 
-def _key(query: Query) -> int:
-    given = query.given
-    return key_of([{"role": "user", "content": given}] if isinstance(given, str) else given.messages)
+def _keys(queries: list[Query]) -> dict[int, int]:
+    """A chat has the hash that `data=chat` gives it, so that what was fine-tuned on is not validated on here.
+
+    Those of one prompt share the largest of theirs, which is the last to be held out.
+    """
+    asked = [key_of(query.messages) for query in queries]
+    largest: dict[int, int] = {}
+    for prompt, query in zip(asked, queries, strict=True):
+        try:
+            key = key_of(conversation(dict(query.record or {}), query.place).messages)
+        except InputError:  # it is a question alone
+            key = prompt
+        largest[prompt] = max(key, largest.get(prompt, 0))
+    return {query.number: largest[prompt] for prompt, query in zip(asked, queries, strict=True)}
 
 
 @checked("data")
@@ -89,7 +101,7 @@ def questions(
         )
     if "val_path" not in read and val_fraction:
         every = read["path"]
-        if not (held := hold_out({query.number: _key(query) for _, query in every}, val_fraction)):
+        if not (held := hold_out(_keys([query for _, query in every]), val_fraction)):
             raise InputError("data.path has too few questions to split. Set data.val_fraction=0.")
         read["val_path"] = Questions(each for each in every if each[1].number in held)
         read["path"] = Questions(each for each in every if each[1].number not in held)
@@ -99,5 +111,5 @@ def questions(
     first, query = read["path"][0]
     loaded.stops = list(first.stops or loaded.stops)
     info = {"vocab_size": len(loaded), "tokenizer": loaded, "packed": False, "longest": (length, place)}
-    info |= {} if isinstance(query.given, str) else {"example": query.given.messages}
+    info |= {} if isinstance(query.given, str) else {"example": query.messages}
     return Data(read["path"], read.get("val_path"), test=read.get("test_path"), collate=collate, info=info)
