@@ -284,7 +284,7 @@ def test_each_form_of_record_gives_the_same_prompts_and_a_prompt_is_held_out_who
             prompts(read(tiny, [form(each["prompt"]) for each in RECORDS * 2], val_fraction=0.3)) == expected
         )
     with Path("questions.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([RECORDS[0], *map(dict.values, RECORDS * 2)])
+        csv.writer(file).writerows([["Prompt", "Answer"], *map(dict.values, RECORDS * 2)])
     assert prompts(questions("questions.csv", tiny, val_fraction=0.3)) == expected
     other = [{**each, "answer": "c"} for each in RECORDS]
     assert read(tiny).train.fingerprint != read(tiny, other).train.fingerprint
@@ -337,7 +337,7 @@ def test_a_killed_run_learns_the_same_and_serves_every_command(project, tiny):
     [
         "strategy=fsdp memory.blocks=[model.layers.?] task.beta=0.1",
         pytest.param(
-            "strategy=fsdp memory.blocks=[model.layers.?] model.lora_rank=2", marks=pytest.mark.exhaustive
+            "strategy=fsdp memory.blocks=[*.layers.?] model.lora_rank=2", marks=pytest.mark.exhaustive
         ),
         pytest.param("strategy=ddp model.lora_rank=2 task.beta=0.1", marks=pytest.mark.exhaustive),
         pytest.param("strategy=ddp", marks=pytest.mark.exhaustive),

@@ -139,6 +139,7 @@ def test_what_cannot_be_scored_is_refused(tiny):
         {"messages": turns("a", "4", "q", "<think>4</think>42")},
         {"messages": turns("a", "4", "q"), "answer": 42},
         {"instruction": "q", "output": "42"},
+        {"Question": "q", "Answer": "42"},
         {"prompt": "q", "completion": "", "answer": 42.0},
         {"prompt": "q", "answer": ["forty-two", "42"]},
     ],

@@ -20,7 +20,7 @@ from onward.recipes.conversations import TURNS, Conversation, conversation
 from onward.recipes.decoding import can_generate
 from onward.recipes.files import Found
 from onward.recipes.generation import Prompt, Prompter, verbatim
-from onward.recipes.rewards import Answered, listed
+from onward.recipes.rewards import Answered, any_case, listed
 from onward.recipes.text_files import RECORDS, TextFiles, changed
 from onward.recipes.tokenizers import Tokenizer, from_json
 from onward.recipes.windows import PADDING
@@ -172,6 +172,7 @@ def question(
 
     With `plain`, a text stays one whatever else the record has.
     """
+    record = any_case(record)
     names = [field] if field else FIELDS if chat else ("prompt", "text", *FIELDS)
     if (name := next((each for each in names if record.get(each)), None)) is None:
         raise InputError(

@@ -22,9 +22,15 @@ class Answered(dict[str, Any]):
     reference: str | None = None
 
 
+def any_case(record: Mapping[str, Any]) -> dict[str, Any]:
+    """With each column under its name in small letters too, since a spreadsheet's are often capitalised."""
+    return {**{name.lower(): each for name, each in record.items()}, **record}
+
+
 def exact_match(completion: str, record: Mapping[str, Any]) -> float:
     """Whether it is the record's last reply, or else its `answer`, but for reasoning and the space around it."""
-    wanted = getattr(record, "reference", None) or _last_reply(record) or record.get("answer")
+    columns = any_case(record)
+    wanted = getattr(record, "reference", None) or _last_reply(columns) or columns.get("answer")
     answers = listed(wanted) if wanted != "" else []
     if not answers or not all(isinstance(each, str | int | float) for each in answers):
         raise InputError('exact_match has no text to compare with. Give the record a reply, or an "answer".')
