@@ -90,8 +90,9 @@ def test_a_step_that_the_run_has_not_made_is_refused(project):
         [],
         pytest.param(["launcher.ranks=2"], marks=pytest.mark.exhaustive),
         pytest.param(["launcher.ranks=2", "strategy=fsdp"], marks=pytest.mark.exhaustive),
+        pytest.param(["launcher.ranks=2", "strategy=elastic"], marks=pytest.mark.exhaustive),
     ],
-    ids=["one rank", "ddp", "fsdp"],
+    ids=["one rank", "ddp", "fsdp", "elastic, replayed on one rank"],
 )
 def test_a_spikes_warning_gives_the_command_that_finds_its_sample(faults, words):
     settings = ["data=poisoned", "+data.poisoned=[[145,146]]", "batch_size=7", "micro_batch_size=2"]

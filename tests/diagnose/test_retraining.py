@@ -28,6 +28,7 @@ def again(run, folder="again", **options):
     return retraining.retrain(Run(run), Run(folder).path, **options).path
 
 
+@pytest.mark.slow
 def test_the_history_has_each_change_from_where_it_held_and_a_fork_inherits_it(project):
     project.train("run", at(3, "TERM"), at(7, "KILL"), "checkpoint.keep_last=null", code=143)
     project.onward("resume", "run", "lr=0.02", code=-9)
@@ -118,7 +119,7 @@ def test_a_fork_from_init_path_with_halved_micro_batches_needs_neither_parent_as
     project.train("base", "duration=4")
     cramped = ["micro_batch_size=auto", "+hooks.cramped={_target_: mishaps.Cramped, room: 3, since: 2}"]
     project.train("run", "init.path=base", *cramped)
-    project.onward("resume", "run", "--fork", "fork", "--checkpoint", "10", "seed=1", "duration=20")
+    project.onward("resume", "run", "--fork", "fork", "--checkpoint", "8", "seed=1", "duration=20")
     project.onward("resume", "base", "duration=30")
     shutil.rmtree("run")
     assert_same(again("fork"), "fork")

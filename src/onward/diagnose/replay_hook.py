@@ -157,7 +157,7 @@ def _back_at(engine: Engine, before: _State) -> Iterator[None]:
 def _loss(engine: Engine, micro: MicroBatch) -> float | str | None:
     """Over all the task's turns, or else the error. A rank that has one must stay in step with the others."""
     try:
-        outputs = [output for _, _, output in engine.eval_step._outputs(iter([micro])) if output is not None]
+        outputs = [output for _, _, output in engine.eval_step.outputs(iter([micro])) if output is not None]
         pairs = [sum_terms(engine.device, terms_of(each, micro.size))[0]["loss"] for each in outputs]
     except Exception as error:
         return traceback.format_exception_only(error)[0].strip()

@@ -53,7 +53,6 @@ def start(engine: Engine, attempt: Attempt, given: Mapping[str, Any]) -> Loop:
     summary.describe_rates(engine.components, engine.changes, progress.state.step)
     _check(engine, attempt)
     loop = build_loop(engine, attempt)
-    engine.backward = loop.step.backward
 
     note_progress = partial(_note_progress, engine, origin)
     collect_save = engine.checkpointer.collect_after_failure

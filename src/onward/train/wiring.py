@@ -69,6 +69,8 @@ class Job(Protocol):
 class Engine:
     """Owns the objects that training and evaluation share. None of them sees this."""
 
+    backward: Backward  # once the loop is built
+
     def __init__(
         self,
         job: Job,
@@ -249,7 +251,7 @@ def build_loop(engine: Engine, attempt: Attempt) -> Loop:
 
 
 def _train_step(engine: Engine, attempt: Attempt, coordinator: Coordinator) -> TrainStep:
-    backward = Backward(
+    engine.backward = backward = Backward(
         runner=engine.runner,
         components=engine.components,
         freezing=engine.freezing,

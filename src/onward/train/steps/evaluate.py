@@ -135,7 +135,7 @@ class EvalStep:
         total = min(filter(None, (count_batches(split, self.batching), self.max_batches)), default=None)
         with closing(batches_of(split, self.batching, self.runner.ranks)) as batches:
             for done, batch in enumerate(islice(batches, self.max_batches), 1):
-                for micro, component, output in self._outputs(
+                for micro, component, output in self.outputs(
                     self.runner.micros(split.name, done - 1, batch, batching)
                 ):
                     terms = terms_of(output, micro.size) if micro.real and output is not None else []
@@ -160,7 +160,7 @@ class EvalStep:
             sums["loss"] = total_loss(sums, list(components))
         return sums
 
-    def _outputs(self, micros: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
+    def outputs(self, micros: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, str | None, TaskOutput]]:
         """For each micro-batch what the task returns, or each component and loss that it yields."""
         for micro in micros:
             if not self.runner.takes_turns:
