@@ -70,7 +70,7 @@ def elastic_gpt(scratch, options):
             f"Onward, {name}": training("gpt", BATCH["gpt"], f"strategy={name}", size)
             for name in ("ddp", "elastic")
         }
-        title = f"Time per update, GPT on two ranks with {each} micro-batch(es) each"
+        title = f"Time per micro-batch, GPT on two ranks with {each} for each in an update"
         race(title, commands, scratch, options, 10 * each, ranks=2)
 
 

@@ -182,6 +182,11 @@ def test_a_rank_holds_and_sends_few_nodes_and_one_where_the_ranks_halve_the_batc
                 *range(count)
             ]
             assert len(rounds) <= max(1, 2 * math.ceil(math.log2(count)))
+            for rank in range(ranks):
+                tree = elastic.Tree(count)
+                for index in elastic._share(count, rank, ranks):
+                    assert len(tree.sums) <= 2 * math.ceil(math.log2(count))
+                    tree.add(range(index, index + 1), [])
             if ranks == 2 or (ranks in (4, 8) and count % ranks == 0):
                 assert len(rounds) == 1
 
@@ -271,3 +276,17 @@ def test_a_task_may_say_that_its_state_is_the_same_on_all_ranks():
 def test_what_shows_only_on_several_ranks_is_refused_in_the_first_update(project, word, message):
     assert message in on_ranks(project, 2, "run", *JOB, "micro_batch_size=2", word, code=2)
     assert not saved_steps("run")
+
+
+def test_a_task_that_adapts_other_code_is_refused():
+    class Adapter(Counting):
+        replicated = True
+
+        def adapt(self, trainer):
+            pass
+
+        def decide(self, trainer, given):
+            return {}
+
+    with pytest.raises(InputError, match="the task Adapter adapts code that sees the ranks"):
+        fit("run", task=Adapter(), **ELASTIC)
