@@ -119,6 +119,11 @@ def test_every_preset_has_the_same_bits_through_a_change_of_ranks(project, monke
     on_ranks(project, 1, "one", *job)
     through_changes(project, (3, 2), "changing", *job)
     assert_same("changing", "one")
+    texts = [
+        {each.relative_to(run): each.read_text() for each in Path(run).glob("media/**/*.txt")}
+        for run in ("one", "changing")
+    ]
+    assert texts[0] == texts[1]
 
 
 def test_the_gradient_is_the_halved_sum_over_the_micro_batches():

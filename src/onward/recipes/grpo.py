@@ -199,7 +199,9 @@ class GRPO(NextToken):
             values.setdefault("reward", []).append(rewards[-1])
             for name, part in parts.items() if len(parts) > 1 else ():
                 values.setdefault(f"rewards/{name}", []).append(part)
-        if torch.is_grad_enabled():
+        # The batch's first group, which rank 0 has on any number of ranks.
+        is_first = len(values["reward"]) == self.group
+        if torch.is_grad_enabled() and is_first and self._trainer and not self._trainer.place.start:
             shown = (f"reward {reward:g}: {each.text}" for reward, each in zip(rewards, group, strict=True))
             self._shown = "\n\n".join([query.messages[-1]["content"], *shown])
         return rewards
