@@ -46,7 +46,7 @@ def _diff(arguments: Namespace) -> int:
     if doubt:
         log.warning(f"It may be another update, since no replay confirms it. {doubt}")
     if arguments.json:
-        print(files.to_json({**report, "first_step": step, "cause": cause, "exact": not doubt}))
+        print(files.to_json({**report, "first_step": step, "cause": cause, "exact": not doubt}), end="")
     elif parting:
         log.info(f"The runs first differ {'by' if doubt else 'at'} update {step}, in {what}.")
     else:

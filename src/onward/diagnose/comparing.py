@@ -59,10 +59,8 @@ def in_data(ours: Run, theirs: Run) -> list[str]:
         return []
     one, other = (CheckpointReader(each).fingerprints() for each in newest)
     found = []
-    for key in _unequal(one, other):
-        if key not in one or key not in other:
-            differs = key.startswith("length of ")
-        elif key.startswith("samples of "):
+    for key in (key for key in one if one[key] != other.get(key, one[key])):
+        if key.startswith("samples of "):
             first, second = (trees.flatten(dict(json.loads(each[key]))) for each in (one, other))
             differs = not all(same(first[name], second[name]) for name in first.keys() & second.keys())
         else:  # a dict that is filled from a set has another order in each process
@@ -155,7 +153,9 @@ def explain(run: Run, copy: Run, step: int, what: str) -> str:
     if changes := in_environment(run, copy):
         lines += ["The environment differs:", *(f"  {each}" for each in changes)]
     elif not environment.read(run):
-        lines.append("It has no record of its environment.")
+        lines.append(
+            "It has no record of its environment. If an earlier Onward trained it, today's stood in."
+        )
     elif not data:
         lines.append(
             "The environment is the same. `onward drill` looks for randomness that the seed does not reach."
