@@ -27,7 +27,7 @@ _FIELDS = {
     "constraint": "Features",
     "gres": "Gres",
 }
-_SIZES = ("nodes", "ntasks_per_node", "cpus_per_task", "mem")
+_SIZES = ("nodes", "ntasks_per_node", "cpus_per_task", "mincpus", "mem")
 # srun and the ranks' threads follow these, which SLURM leaves as they were when the job was submitted.
 _LAYOUT = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK")
 
@@ -105,11 +105,15 @@ class EndingJob:
         if "mem" in asked:
             fields["MinMemoryNode"] = sbatch.megabytes(asked["mem"])
         # Only an operator may change the tasks of a node, so the job asks for their CPUs.
-        fixed = int(scontrol.show(self._id).get("NtasksPerN:B:S:C", "1").partition(":")[0])
+        fixed = int(scontrol.show(self._id).get("NtasksPerN:B:S:C", "1").partition(":")[0]) or 1
         ranks = settings.tasks_per_node
         each = math.ceil(ranks * (settings.cpus or 1) / fixed)
-        nodes = settings.nodes
-        fields |= {"NumNodes": f"{nodes}-{nodes}", "NumTasks": nodes * fixed, "CPUsPerTask": each}
+        nodes = settings.fewest_nodes  # its count of tasks cannot be left open
+        fields |= {
+            "NumNodes": f"{nodes}-{nodes}",
+            "NumTasks": nodes * fixed,
+            "CPUsPerTask": each,
+        }
         fields |= {"MinCPUsNode": fixed * each, "NumCPUs": nodes * fixed * each}
         if not scontrol.update(self._id, fields):
             scontrol.cancel([self._id])  # half changed, it might wait for ever

@@ -20,7 +20,7 @@ def is_packed(settings: LauncherSettings) -> bool:
 def check(settings: LauncherSettings) -> None:
     if not is_packed(settings):
         return
-    if settings.nodes > 1:
+    if settings.most_nodes > 1:
         key, usual = ("jobs", "null") if settings.jobs else ("runs_per_gpu", 1)
         raise InputError(
             f"launcher.{key}={getattr(settings, key)} packs runs into jobs of one node, but each needs "

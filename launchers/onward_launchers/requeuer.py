@@ -105,7 +105,7 @@ class Requeuer:
         wanted = [*(name for name in ours if name != node), node][-outcomes.MOST_EXCLUDED :]
         usable = scontrol.nodes_of(job.get("Partition", "")) - set(given)
         while wanted and (
-            len(usable - set(wanted)) < settings.nodes
+            len(usable - set(wanted)) < settings.fewest_nodes
             or sbatch.objection(settings, self._ending.variables, [*given, *wanted])
         ):
             del wanted[0]

@@ -128,10 +128,17 @@ def _options(settings: LauncherSettings, name: str) -> dict[str, Any]:
         # The script opens its own log, so that no path has to survive sbatch's quoting and % patterns.
         "output": os.devnull,
     }
+    is_range = settings.fewest_nodes < settings.most_nodes
+    if is_range:  # sbatch would count the tasks of the fewest nodes, and never give more nodes than that
+        options |= {"ntasks_per_node": None, "mincpus": settings.tasks_per_node * (settings.cpus or 1)}
     for key, given in settings.sbatch.items():
         option, value = srun.long_option(key, given, "sbatch")
         if option in _RESERVED:
             raise InputError(f"launcher.sbatch.{key} is Onward's to set. Use {_RESERVED[option]}.")
+        if is_range and option in ("gpus", "gpus-per-task") and value:
+            raise InputError(
+                f"launcher.sbatch.{key} cannot follow launcher.nodes={settings.nodes}. Use launcher.gpus."
+            )
         options[option.replace("-", "_")] = value
     if options.get("gpus_per_task"):  # NCCL fails where cgroups hide the other ranks' GPUs
         options.setdefault("gpu_bind", "none")
@@ -172,11 +179,10 @@ def backlog_folder(job: Job) -> Path | None:
 def _parameters(jobs: Sequence[Job], changes: Mapping[str, Any]) -> dict[str, Any]:
     """submitit's. `changes` are sbatch's options, of which None removes one, and an array's `throttle`."""
     settings = jobs[0].settings
-    options = {**_options(settings, jobs[0].name), **changes}
+    options = {**_options(settings, jobs[0].name), "nodes": settings.nodes, **changes}
     if jobs[0].program:  # it cannot save, and would die of the warning
         options["signal"] = f"B:USR2@{settings.warning_seconds}"
     return {
-        "nodes": settings.nodes,
         "time": settings.time_minutes,
         "signal_delay_s": settings.warning_seconds,
         "map_count": len(jobs) if len(jobs) > 1 else None,

@@ -105,6 +105,9 @@ def start(job: Job, command: list[str], port: int) -> "subprocess.Popen[bytes]":
     leader = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])[0] if nodes > 1 else "127.0.0.1"
     leader = os.environ.get("MASTER_ADDR") or leader  # from launcher.setup: sbatch is not given the shell's
     inherited = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads)}
+    if settings.fewest_nodes < settings.most_nodes:  # sbatch was told of no tasks
+        inherited["SLURM_NTASKS_PER_NODE"] = str(settings.tasks_per_node)
+        inherited |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(nodes * settings.tasks_per_node))
     variables = ranks.for_ranks(inherited, nodes, settings.tasks_per_node, leader, port)
     if job.in_pipeline and job.program and nodes * settings.tasks_per_node == 1:
         variables = inherited  # a user's program would take itself for a rank

@@ -91,11 +91,26 @@ def test_the_default_warning_fits_a_short_limit(values, seconds):
         ({"sbatch": {"a b": 1}}, "long options"),
         ({"partition": "low\ntouch oops"}, "line break"),
         ({"kind": "local", "dry_run": False, "nodes": 2}, "launcher=slurm"),
+        ({"kind": "local", "dry_run": False, "nodes": "1-2"}, "launcher=slurm"),
+        ({"nodes": "4-1"}, "fewest first"),
+        ({"nodes": "0-2"}, "greater than 0"),
+        ({"nodes": 0}, "greater than 0"),
+        ({"nodes": "1-"}, "launcher.nodes=1- must be a whole number"),
+        ({"nodes": None}, "launcher.nodes cannot be null"),
+        ({"nodes": "1-2", "jobs": 2}, "launcher.nodes=1-2"),
+        ({"nodes": "1-2", "sbatch": {"gpus_per_task": 1}}, "Use launcher.gpus"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(values, message):
     with pytest.raises(InputError, match=message):
         check(settings(**{"kind": "slurm", "dry_run": True, **values}))
+
+
+@pytest.mark.parametrize(("written", "asked"), [("1-4", "1-4"), (" 2 - 03", "2-3"), ("2-2", 2), ("3", 3)])
+def test_a_range_of_nodes_goes_to_sbatch(written, asked):
+    chosen = settings(kind="slurm", nodes=written)
+    assert replace(chosen, ranks=2).nodes == asked
+    assert f"--nodes={asked}" in directives(script_of(chosen, 1))
 
 
 def test_only_a_dry_run_works_without_slurm(monkeypatch, tmp_path):

@@ -208,3 +208,25 @@ def test_a_change_raises_no_alarm(project, change):
     else:
         project.onward("resume", "run", *[change] * ("=" in change))
     assert curves("run")["train/loss"][6] != before and not alarms()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_under_elastic_another_rank_count_is_compared_too(project):
+    (project / "counter.py").write_text(
+        COUNTER.replace("+= 1", "+= 1 if trainer.state.step < 6 else trainer.world_size")
+    )
+    words = [
+        "+hooks.counter._target_=counter.Counter",
+        "strategy=elastic",
+        "micro_batch_size=2",
+        "log.every=1",
+    ]
+    words += ["checkpoint.every=null", "eval.every=null", "hooks.trouble.at={step2:TERM,step9:KILL}"]
+    project.train("run", *words, code=143)
+    project.onward("resume", "run", code=-9)
+    for each in project.start_ranks(2, "resume", "run"):
+        each.wait()
+    (alarm,) = record("run")["warnings"]
+    assert alarm.startswith("From step 6 on") and "seen was" in alarm and "environment" not in alarm
+    assert "hardware.ranks: 1 -> 2" in Run("run").log_file().read_text()

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onward.config.fields import defaults, setting
+from onward.config.fields import check, defaults, setting
 from onward.config.spans import parse_span
 from onward.errors import InputError
 
@@ -32,7 +32,10 @@ class LauncherSettings:
         positive=True,
     )
     check_data: bool = setting(True, "Build the data and model before queueing. False: only the nodes can.")
-    nodes: int = setting(1, "SLURM: nodes for each run.", positive=True)
+    nodes: Any = setting(
+        1,
+        "SLURM: nodes for each run. With `strategy=elastic` also a range, as 1-4: each attempt takes what is free.",
+    )
     gpus: str | None = setting(None, "SLURM: GPUs per node, as 4 or a100:4. Null: none.")
     cpus: int | None = setting(None, "SLURM: CPUs per rank. Null: the site's default.", positive=True)
     memory: str | None = setting(None, "SLURM: memory per node, as 64G. Null: the site's default.")
@@ -63,6 +66,16 @@ class LauncherSettings:
     option: dict[str, Any] = field(default_factory=dict)  # a `_target_`, with the keys that are its own
 
     def __post_init__(self) -> None:
+        ends = re.fullmatch(r"(\d+)\s*-\s*(\d+)", str(self.nodes).strip())
+        counts = [
+            check("launcher.nodes", each, int, positive=True)
+            for each in (ends.groups() if ends else [self.nodes])
+        ]
+        if counts[0] > counts[-1]:
+            raise InputError(f"launcher.nodes={self.nodes} is empty. Put the fewest first, as in 1-4.")
+        object.__setattr__(
+            self, "nodes", counts[0] if counts[0] == counts[-1] else f"{counts[0]}-{counts[1]}"
+        )
         for key in ("time", "warning"):
             if getattr(self, key) is not None:
                 _seconds(getattr(self, key), key)
@@ -87,6 +100,18 @@ class LauncherSettings:
         return self.target == _BUILT_IN["local"]
 
     @property
+    def fewest_nodes(self) -> int:
+        return int(str(self.nodes).partition("-")[0])
+
+    @property
+    def most_nodes(self) -> int:
+        return int(str(self.nodes).rpartition("-")[2])
+
+    def nodes_for(self, ranks: int) -> int:
+        """How many an attempt with that many ranks has got."""
+        return min(self.most_nodes, max(self.fewest_nodes, ranks // self.tasks_per_node))
+
+    @property
     def tasks_per_node(self) -> int:
         """The ranks on each node of a detached job."""
         return max(1, self.gpus_per_node) if self.ranks == "auto" else self.ranks
@@ -98,7 +123,7 @@ class LauncherSettings:
         gres = options.get("gres", f"gpu:{self.gpus or 0}")
         counts = [sum(int(each) for each in re.findall(r"gpu(?::[^,:]+)?:(\d+)\b", str(gres)))]
         tasks = 0 if self.ranks == "auto" else self.ranks
-        for key, share in (("gpus-per-node", 1), ("gpus-per-task", tasks), ("gpus", 1 / self.nodes)):
+        for key, share in (("gpus-per-node", 1), ("gpus-per-task", tasks), ("gpus", 1 / self.most_nodes)):
             if count := re.search(r"(?:^|:)(\d+)$", str(options.get(key))):
                 counts.append(math.floor(int(count[1]) * share + 1e-9))
         return max(counts)

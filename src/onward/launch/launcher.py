@@ -38,7 +38,7 @@ class Launcher(Protocol):
 
     - `detached = False`, if its jobs end with the launching process. That waits for them, and keeps the handles.
       Otherwise a handle is text, and any process may ask about it.
-    - `spans_nodes = True`, if it starts ranks on several nodes.
+    - `spans_nodes = True`, if it starts ranks on several nodes, from `fewest_nodes` to `most_nodes`.
     - `script(jobs)`, the text that a dry run prints.
     - `try_out(settings)`, a costlier `check`, for a pipeline's stage that may be submitted with nobody there.
     - `explain(handle, directory)`, a sentence on a job that has ended without recording why.
@@ -70,9 +70,9 @@ def is_detached(settings: Settings) -> bool:
 
 
 def world_size(settings: Settings) -> int:
-    """The ranks of a run that is launched from here, over all its nodes."""
+    """The ranks of a run that is launched from here, over the most nodes that it may get."""
     if is_detached(settings):
-        return settings.launcher.nodes * settings.launcher.tasks_per_node
+        return settings.launcher.most_nodes * settings.launcher.tasks_per_node
     return devices.ranks(settings.launcher, settings.device)
 
 
@@ -98,7 +98,7 @@ def check(runs: Sequence[Settings], *, sweep: bool) -> None:
         return
     for settings in {(repr(each.launcher), each.device): each for each in runs}.values():
         launcher = choose(settings, sweep=sweep)
-        if settings.launcher.nodes > 1 and not getattr(launcher, "spans_nodes", False):
+        if settings.launcher.most_nodes > 1 and not getattr(launcher, "spans_nodes", False):
             raise InputError(
                 f"launcher.nodes={settings.launcher.nodes} needs a cluster. Add launcher=slurm, "
                 "or use launcher.ranks for several processes here."
@@ -106,6 +106,20 @@ def check(runs: Sequence[Settings], *, sweep: bool) -> None:
         if settings.launcher.dry_run and not (sweep or hasattr(launcher, "script")):
             raise InputError("launcher.dry_run shows a sweep or a batch script. Add -m, or launcher=slurm.")
         launcher.check(settings)
+
+
+def check_nodes(settings: Settings) -> None:
+    """Of a job that trains."""
+    asked = settings.launcher
+    if asked.fewest_nodes == asked.most_nodes:
+        return
+    if not getattr(
+        options.Choice(options.of_strategy(settings.strategy), "strategy").target, "elastic", False
+    ):
+        raise InputError(
+            f"launcher.nodes={asked.nodes} lets the rank count change between attempts, and the bits with it. "
+            f"Add strategy=elastic, or name one count, as in launcher.nodes={asked.most_nodes}."
+        )
 
 
 def scripts(runs: Sequence[Settings]) -> dict[int, str]:

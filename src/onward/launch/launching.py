@@ -109,6 +109,7 @@ def check(planned: Plan, is_awaited: Callable[[object], bool] | None = None) -> 
     checker = checks.Checker(is_awaited)
     for run, each in zip(runs, settings, strict=True):
         elsewhere = not launcher.in_foreground(each, sweep=queued)  # else the job finds it as soon
+        launcher.check_nodes(each)
         strategy.build(each, launcher.world_size(each) if elsewhere else placement.own().size)
         build = elsewhere and each.launcher.check_data
         run.data = checker.check(run.composed.config, each, run.source, build=build)

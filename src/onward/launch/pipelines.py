@@ -162,6 +162,7 @@ def _with_resources(
             changed[run] = {**stage.config, "launcher": config["launcher"] | lone}
         else:
             changed[run] = {**run.config(), "launcher": config["launcher"]}
+            launcher.check_nodes(checks.settings_of(changed[run]))
         changes.check_secrets(changed[run], run.path)
     settings = [checks.settings_of(trees.with_defaults(config)) for config in changed.values()]
     if any(each.launcher.dry_run for each in settings):

@@ -22,7 +22,7 @@ from onward.errors import InputError
 from onward.metrics import console
 from onward.metrics.progress import State
 from onward.metrics.timing import Stopwatch
-from onward.parallel import allocation
+from onward.parallel import allocation, strategy
 from onward.parallel.ranks import Ranks
 from onward.run import disk, environment, files, redone, upgrade, writer
 from onward.run import record as records
@@ -73,12 +73,14 @@ class Attempt:
         self.checkpoint, self.config_text = verifying.together(ranks, self._take_over, model, settings.init)
         self._start_step = self.checkpoint.step if self.checkpoint else None
         self.trial = ranks.on_first(lambda: run.read().trial)
+        self._is_elastic = strategy.make(settings.strategy).elastic
         # What a resume changes, against the config that the checkpoint was made with.
         self.changes: trees.Diff = {}
         if self.checkpoint:
             now = upgrade.translate(yaml_files.parse(self.config_text, run.path), run.path)
             self.changes = trees.diff(self.checkpoint.config(), now)
-            if settings.launcher.ranks == "auto" and self.checkpoint.ranks != ranks.size and not ranks.rank:
+            rounds_otherwise = self.checkpoint.ranks != ranks.size and not self._is_elastic
+            if settings.launcher.ranks == "auto" and rounds_otherwise and not ranks.rank:
                 log.warning(
                     f"The run has trained on {self.checkpoint.ranks} rank(s), and launcher.ranks=auto now gives "
                     f"{ranks.size}, which changes the rounding. For the same bits, give it as many as before.",
@@ -165,9 +167,8 @@ class Attempt:
     def _basis(self, record: records.Record) -> str | None:
         if self.device.is_async and not self.settings.deterministic:
             return None
-        return redone.basis(
-            self.run.config(), record, self.ranks.size, self.device.kind, self.device.precision
-        )
+        ranks = None if self._is_elastic else self.ranks.size
+        return redone.basis(self.run.config(), record, ranks, self.device.kind, self.device.precision)
 
     def _begin_writing(self, rounds_weights: bool, hardware: dict[str, Any]) -> str:
         assert self._writer is not None
@@ -196,7 +197,7 @@ class Attempt:
         loaded = {"torch": str(torch.__version__)}
         if changed := environment.add(self.run, len(record.attempts) - 1, hardware, loaded):
             log.info("\n  ".join(["The environment has changed since the last attempt:", *changed]))
-        self._redone.begin(environment_changed=bool(changed))
+        self._redone.begin(environment_changed=any("hardware.ranks" not in each for each in changed))
         self.watchdog.heartbeat = self._keep_alive
         if len(record.attempts) > 1:
             self.start_mirror()

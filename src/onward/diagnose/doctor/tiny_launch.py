@@ -41,7 +41,7 @@ class Trial:
         self, scratch: Path, config: dict[str, Any], settings: Settings, most_minutes: float
     ) -> None:
         self._run = Run(scratch / "run")
-        self._ranks = settings.launcher.nodes * settings.launcher.tasks_per_node
+        self._ranks = settings.launcher.most_nodes * settings.launcher.tasks_per_node
         self._wants_gpus = settings.device != "cpu" and settings.launcher.gpus not in (None, "0")
         minutes = int(min(_MINUTES, most_minutes))  # a short job starts sooner
         own = {"time": str(minutes), "warning": "10s", "retries": 1, "mail": None, "check_data": False}
@@ -60,6 +60,7 @@ class Trial:
                 "scheduler": {"_target_": "torch.optim.lr_scheduler.ConstantLR"},
                 "duration": _UPDATES,
                 "batch_size": 2 * self._ranks,
+                "micro_batch_size": 2,
                 "watchdog": "5min",
                 "mlflow": {"live": False, "uri": "sqlite:///unused.db"},
                 "mirrors": [],

@@ -135,7 +135,7 @@ class StandIn(_Narrow):
     current_epoch = property(lambda self: self._onward.state.epoch if self._onward else 0)
     global_step = property(lambda self: self._onward.state.step if self._onward else 0)
     local_rank = property(lambda self: int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))))
-    num_nodes = property(lambda self: self.onward.settings.launcher.nodes)
+    num_nodes = property(lambda self: self.onward.settings.launcher.nodes_for(self.world_size))
     num_devices = property(lambda self: self.world_size // self.num_nodes)
     log_dir = default_root_dir = property(lambda self: str(self.onward.run_dir))
     logged_metrics = property(lambda self: self.callback_metrics)
