@@ -39,10 +39,11 @@ HEALING = [
 ]
 # Each part is one run: its ranks, its share of the signals, and its own settings.
 PARTS = {
-    "one": (1, 0.62, []),
+    "one": (1, 0.54, []),
     "healing": (1, 0.10, HEALING),
     "ddp": (2, 0.14, []),
     "fsdp": (3, 0.07, ["strategy=fsdp", "memory.blocks=blocks.*"]),
+    "elastic": (4, 0.08, ["strategy=elastic"]),  # the most ranks: each start draws another count
     "supervised": (1, 0.03, ["launcher.ranks=2"]),  # one command, which starts a supervisor and two ranks
     "packed": (1, 0.04, []),  # a sweep, on a SLURM of its own
 }
@@ -100,6 +101,9 @@ class Soak:
         self.tally = Counter()
 
     def start(self, *more, env=None):
+        if self.part == "elastic":
+            self.ranks = self.chance.choice([n for n in range(1, PARTS[self.part][0] + 1) if n != self.ranks])
+            self.tally[f"starts on {self.ranks} rank(s), the unbroken run's included"] += 1
         if self.ranks == 1:
             return [self.project.start(*self.words, *more, env=env)]
         return self.project.start_ranks(self.ranks, *self.words, *more, env=env)
@@ -205,6 +209,7 @@ class Soak:
 
     def assert_same(self, run, unbroken):
         support.assert_same(run, unbroken)
+        assert not [each for each in support.record(run)["warnings"] if "before it was interrupted" in each]
         assert events.read(run / "events.jsonl") == events.read(unbroken / "events.jsonl")
         self.tally.update({f"{kind} events": count for kind, count in support.record(run)["events"].items()})
         ours = self.history(run)
