@@ -290,3 +290,19 @@ def test_a_program_that_is_killed_at_every_start_fails(gated, slurm):
     for number in (1, 2):
         os.kill(start(gated, "first", number)["pid"], signal.SIGKILL)
     assert final_states(gated, slurm) == {"first": "failed"} and len(starts(gated, "first")) == 2
+
+
+@pytest.mark.exhaustive
+def test_with_room_for_one_job_a_range_of_nodes_gives_and_takes_a_place(gated, slurm):
+    limit(gated, 1)
+    job = "train experiment=gated strategy=elastic micro_batch_size=2 launcher.nodes=1-2"
+    launch(
+        gated,
+        wide=job,
+        middle=probe("middle", after="wide"),
+        again=job + " +vars.after=${stage:middle} launcher.ranks=2",
+    )
+    assert set(final_states(gated, slurm).values()) == {"finished"}
+    assert len(starts(gated, "middle")) == 1 and starts(gated, "middle")[0]["SLURM_JOB_NUM_NODES"] == "1"
+    assert [gated.run(f"study/{name}").read().attempts[0].ranks for name in ("wide", "again")] == [2, 2]
+    assert gated.result("study/wide") == gated.result("study/again")
