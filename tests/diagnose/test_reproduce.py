@@ -89,3 +89,9 @@ def test_weights_that_no_curve_shows_count_and_so_does_other_data(project):
     assert "in the saved weights (spare.bias)" in said and "environment is the same" in said
     (project / "seed.txt").write_text("1")
     assert "data differs: content of train.x" in project.onward("reproduce", "run", "third", code=1).out
+
+
+def test_a_run_that_stored_nothing_cannot_have_the_same_bits(project):
+    project.train("run", "+hooks.trouble.at.step1=raise", code=1)
+    assert "nothing to compare" in project.onward("reproduce", "run", "again", code=2).err
+    assert not (project / "again").exists()

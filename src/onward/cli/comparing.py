@@ -59,6 +59,8 @@ def reproduce(arguments: Namespace) -> int:
     from onward.diagnose import comparing, retraining
 
     run = run_of(arguments.run)
+    if not (run.checkpoints.all() or comparing.logged(run)):
+        raise InputError(f"{run} has no checkpoint and no curve, so there is nothing to compare. Resume it.")
     last = run.read().checkpoint_step or retraining.last_step(run)  # what follows it, a resume would do again
     copy = retraining.retrain(
         run, Run(arguments.dir).path, last=last, launcher=_launcher(run, arguments.overrides)
