@@ -16,7 +16,7 @@ from support.project import mine, mishaps
 
 FAULTS = """
 import mine, mishaps, torch
-from onward import Loss
+from onward import Hook, Loss
 
 def data(bad=(), factor=100.0):
     made = mishaps.data()
@@ -30,6 +30,25 @@ def ragged():
 
 def by_size(model, batch):
     return Loss(model(batch["x"]).sum() * 0 + batch["x"].sum(), batch["n"])
+
+def worded():
+    from onward import Data
+    return Data([{"text": "a" * index, "y": torch.tensor(3.0 * index)} for index in range(12)])
+
+def by_words(model, batch):
+    lengths = torch.tensor([len(each) for each in batch["text"]])
+    return model(torch.zeros(2, 6)).sum() * 0 + (batch["y"] - lengths).mean()
+
+class Diary(Hook):
+    def __init__(self, path):
+        self.path = path
+
+    def before_fit(self, trainer):
+        trainer.model.stem.weight.data *= 2  # a hook that counts as new would do this to the checkpoint
+
+    def after_step(self, trainer):
+        with open(self.path, "a") as file:
+            print(trainer.state.step, file=file)
 
 def raising(model, batch):
     if 14 in batch["index"]:
@@ -48,6 +67,7 @@ def faults(project):
         "faulty": "faults.data",
         "poisoned": "mishaps.data",
         "ragged": "faults.ragged",
+        "worded": "faults.worded",
     }.items():
         (project / f"conf/data/{name}.yaml").write_text(f"_target_: {target}\n")
     return project
@@ -164,6 +184,30 @@ def test_a_replay_that_is_not_what_the_run_did_says_so(project, tmp_path_factory
         "where the run did not: ZeroDivisionError"
         in project.onward("replay", "other", "--step", "3", code=1).err
     )
+
+
+@pytest.mark.slow
+def test_a_sample_has_its_own_text(faults):
+    faults.train("run", "data=worded", "task._target_=faults.by_words", "duration=1")
+    report = replay(faults, 1)
+    assert report["losses"] == [2 * each for each in report["samples"]]
+
+
+@pytest.mark.slow
+def test_a_hook_whose_path_leads_into_the_run_writes_to_the_copy(faults):
+    hook = ["+hooks.diary._target_=faults.Diary", "+hooks.diary.path=${run.dir}/diary"]
+    faults.train("run", *hook, "duration=4", "checkpoint.keep_every=2")
+    assert replay(faults, 3)["matches_log"]
+    assert (faults / "run/diary").read_text().split() == ["1", "2", "3", "4"]
+
+
+@pytest.mark.slow
+def test_means_over_other_updates_are_not_compared(project):
+    """As when `log.every` is a time."""
+    project.train("run", "duration=6", "log.every=3", "checkpoint.keep_last=1", "checkpoint.keep_best=0")
+    history = project / "run/history.json"
+    history.write_text(history.read_text().replace("every: 3", "every: 2"))
+    assert replay(project, 5)["matches_log"] is None
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from onward.config import fields
@@ -111,6 +112,22 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if nested else value
     return merged
+
+
+def relocated(config: Mapping[str, Any], folder: str | None) -> dict[str, Any]:
+    """With `folder` as `run.dir`, also where the task or a hook has a path into the run, as by `${run.dir}`."""
+    old = config["run"]["dir"]
+
+    def move(key: str, node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {name: move(str(name), value) for name, value in node.items()}
+        is_path = isinstance(node, str) and ("/" in node or key.endswith(("dir", "path", "folder", "root")))
+        if old and folder and is_path and Path(node).is_relative_to(old):
+            return str(folder / Path(node).relative_to(old))
+        return node
+
+    moved = {key: move(key, config[key]) for key in ("task", "hooks") if key in config}
+    return {**config, **moved, "run": {**config["run"], "dir": folder}}
 
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

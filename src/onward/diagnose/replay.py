@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from onward.run.directory import Run
 log = logging.getLogger(__name__)
 
 _MOST_AHEAD = 100  # updates that are made only to reach a logged loss
+_Losses = dict[tuple[int, int], tuple[float | None, ...]]  # by the steps between which they were logged
 _BATCH = ("loss", "grad_norm", "samples", "losses", "errors", "layers", "non_finite", "non_finite_in")
 
 
@@ -30,7 +32,7 @@ def replay(run: Run, step: int, terminal: tuple[int, int] | None = None) -> dict
         raise InputError(f"{run} has no update {step}. Give --step a number from 1 to {most}.")
     logged = _losses(run)
     # A logged loss is the mean of an interval. What is done in a debugger may change the rest of that.
-    last = min((each for each in logged if step <= each <= step + _MOST_AHEAD and not terminal), default=step)
+    last = min((end for _, end in logged if step <= end <= step + _MOST_AHEAD and not terminal), default=step)
     with tempfile.TemporaryDirectory(prefix="onward-replay-") as scratch:
         address = f"{scratch}/terminal"
         probe = {"_target_": "onward.diagnose.replay_hook.Inspector", "step": step}
@@ -46,8 +48,7 @@ def replay(run: Run, step: int, terminal: tuple[int, int] | None = None) -> dict
                 f"The replay ended at step {record.step}, before update {step} had a batch. {record.cause()}"
             )
         batches = json.loads(notes.read_text())
-        began = record.attempts[0].start_step
-        matches = _compare(logged, {at: loss for at, loss in _losses(copy).items() if at > began}, step)
+        matches = _compare(logged, _losses(copy), step)
         error = error and error.replace(str(copy), str(run))
     shown = batches[-1] if batches[-1].get("trained") or "dropped_for" not in batches[-1] else batches[0]
     faulty = next((each for each in batches if each.get("non_finite")), {})
@@ -67,26 +68,27 @@ def _entry(batch: dict[str, Any]) -> dict[str, Any]:
     return {key: batch.get(key) for key in _BATCH}
 
 
-def _losses(run: Run) -> dict[int, tuple[float | None, ...]]:
-    """By step, with the gradient's norm, which a task that names its own curves has too."""
+def _losses(run: Run) -> _Losses:
+    """With the gradient's norm, which a task that names its own curves has too."""
     lines = [line for line, _ in journal.read(run.journal) if "train/grad_norm" in line["metrics"]]
     return {
-        each["step"]: tuple(map(each["metrics"].get, ("train/loss", "train/grad_norm"))) for each in lines
+        (before["step"], line["step"]): tuple(map(line["metrics"].get, ("train/loss", "train/grad_norm")))
+        for before, line in pairwise([{"step": 0}, *lines])
     }
 
 
-def _compare(logged: dict[int, Any], replayed: dict[int, Any], step: int) -> bool | None:
-    """None if the run has logged nothing that covers the update."""
+def _compare(logged: _Losses, replayed: _Losses, step: int) -> bool | None:
+    """None if no interval that both have logged covers the update. Intervals by the clock seldom do."""
     shared = sorted(logged.keys() & replayed.keys())
     for at in shared:
         if repr(logged[at]) != repr(replayed[at]):
             log.warning(
-                f"The replay is not what the run did: at step {at} its loss and gradient norm are {replayed[at]}, "
+                f"The replay is not what the run did: at step {at[1]} its loss and gradient norm are {replayed[at]}, "
                 f"and the run logged {logged[at]}. Other data, hardware or libraries would explain that. "
                 "So would state that the job does not save, which `onward drill` finds."
             )
             return False
-    return True if shared and shared[-1] >= step else None
+    return any(began < step <= end for began, end in shared) or None
 
 
 @contextmanager

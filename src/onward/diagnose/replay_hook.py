@@ -13,7 +13,9 @@ from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from onward.backend.stateful import is_stateful
 from onward.backend.tensors import map_tensors
@@ -186,12 +188,20 @@ def _each_alone(engine: Engine, batch: Batch, before: _State) -> dict[str, Any]:
 
 
 def _sample(engine: Engine, batch: Batch, micro: MicroBatch, row: int) -> Any:
-    """A micro-batch of one: its row of each tensor, or else, as for a graph, the sample loaded again."""
+    """A micro-batch of one: its row of each tensor and list, or else, as for a graph, the sample loaded again."""
+
+    def is_column(value: Any) -> bool:
+        has_rows = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        return has_rows and len(value) == micro.size and not _tensors_in(value)
+
     lengths = {len(each) for each in _tensors_in(micro.data) if each.ndim}
     if micro.size == 1:
         return micro.data
     if lengths == {micro.size}:
-        return map_tensors(micro.data, lambda each: each[row : row + 1] if each.ndim else each)
+        data = tree_map(
+            lambda each: each[row : row + 1] if is_column(each) else each, micro.data, is_leaf=is_column
+        )
+        return map_tensors(data, lambda each: each[row : row + 1] if each.ndim else each)
     if isinstance(batch.origin, str):
         return None
     assert engine.runner.place

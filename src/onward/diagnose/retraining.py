@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from contextlib import AbstractContextManager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 from onward import signals
 from onward.config import fields, options, trees
 from onward.config.launcher import LauncherSettings
-from onward.config.spans import parse_span
 from onward.errors import InputError, RunError
 from onward.launch import checks, devices
 from onward.launch import launcher as launchers
@@ -55,11 +54,7 @@ def _timed_key(config: dict[str, Any]) -> str | None:
     steering = {key: config[key] for key in ("duration", "scheduler", "components")}
     if "plateau" in str(steering).lower():
         steering["eval.every"] = config["eval"]["every"]
-    for key, value in trees.flatten(steering, lists=True).items():
-        with suppress(InputError):  # it is no span
-            if parse_span(value).unit == "seconds":
-                return f"{key}={value}"
-    return None
+    return next((f"{key}={trees.flatten(steering, lists=True)[key]}" for key in trees.timed(steering)), None)
 
 
 def last_step(run: Run) -> int:
@@ -170,14 +165,14 @@ class _Retraining(AbstractContextManager["_Retraining"]):
 
     def _config(self, stretch: Stretch) -> dict[str, Any]:
         """The stretch's, on as many ranks, and with no tracker."""
-        config = stretch.config
+        config = trees.relocated(stretch.config, str(self.copy.path))
         is_local = self.launcher["kind"] == "local"
         nodes = config["launcher"]["nodes"]
         nodes = nodes if isinstance(nodes, int) and not is_local and stretch.ranks % nodes == 0 else 1
         ranks = stretch.ranks // nodes
         if is_local and "elastic" in str(config["strategy"]):  # whose bits any count gives
             ranks = min(ranks, len(devices.gpus()) or 1)
-        changes = {"run": {"dir": str(self.copy.path)}, "mlflow": {"live": False}, "mirrors": []}
+        changes: dict[str, Any] = {"mlflow": {"live": False}, "mirrors": []}
         if (origin := stretch.started_from) and config["init"]["path"]:
             source = read_if_sound(Path(origin["dir"], "run.json"))
             result = source and (source.best or {"step": source.step})["step"]
@@ -193,9 +188,8 @@ class _Retraining(AbstractContextManager["_Retraining"]):
         code = creation.copy_code(original.code, self.run, self.copy)
         code = {**code, **(original.code_of(step + 1) or {})}
         for folder in (self.copy.path / code["path"] / each for each in code["python_path"]):
-            if not (
-                folder / "onward/run/history.py"
-            ).exists():  # it cannot pause at a step, so today's stands in
+            # An earlier Onward cannot pause at a step, so today's stands in.
+            if not (folder / "onward/run/history.py").exists():
                 for package in filter(Path.is_dir, (folder / "onward", folder / "onward_launchers")):
                     shutil.rmtree(package)
         return {**code, "earlier": [each for each in code.get("earlier", []) if each["until"] <= step]}

@@ -78,7 +78,9 @@ class Attempt:
         self.changes: trees.Diff = {}
         if self.checkpoint:
             now = upgrade.translate(yaml_files.parse(self.config_text, run.path), run.path)
-            self.changes = trees.diff(self.checkpoint.config(), now)
+            before = self.checkpoint.config()
+            unexplained = trees.diff(trees.relocated(before, settings.run.dir), now)  # by a new run.dir
+            self.changes = {key: pair for key, pair in trees.diff(before, now).items() if key in unexplained}
             rounds_otherwise = self.checkpoint.ranks != ranks.size and not self._is_elastic
             if settings.launcher.ranks == "auto" and rounds_otherwise and not ranks.rank:
                 log.warning(
