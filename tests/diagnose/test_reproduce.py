@@ -95,3 +95,29 @@ def test_a_run_that_stored_nothing_cannot_have_the_same_bits(project):
     project.train("run", "+hooks.trouble.at.step1=raise", code=1)
     assert "nothing to compare" in project.onward("reproduce", "run", "again", code=2).err
     assert not (project / "again").exists()
+
+
+@exhaustive
+def test_a_stage_of_a_moved_pipeline_finds_the_stage_before_it(project):
+    (project / "two.yaml").write_text("a: train duration=2\nb: train duration=2 init.path=${stage:a}\n")
+    project.onward("pipeline", "two.yaml", "run.dir=here")
+    shutil.move("here", "there")
+    assert "same bits" in project.onward("reproduce", "there/b", "again").out
+
+
+@exhaustive
+def test_a_source_that_is_another_run_by_now_is_named_as_the_cause(project):
+    project.train("source", "duration=2")
+    project.train("run", "duration=2", "init.path=source")
+    shutil.rmtree("source")
+    project.train("source", "duration=2", "seed=1")
+    said = project.onward("reproduce", "run", "again", code=1).out
+    assert "is another run by now" in said and "randomness" not in said
+
+
+@exhaustive
+def test_a_copy_that_fails_after_its_last_update_has_not_reproduced_the_run(project):
+    hook = "import onward\nclass Late(onward.Hook):\n    def after_fit(self, trainer):\n"
+    (project / "late.py").write_text(f"{hook}        assert trainer.run_dir.name == 'run', 'too late'\n")
+    project.train("run", "duration=2", "+hooks.late._target_=late.Late")
+    assert "too late" in project.onward("reproduce", "run", "again", code=1).err

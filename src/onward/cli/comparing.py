@@ -69,7 +69,7 @@ def reproduce(arguments: Namespace) -> int:
     if difference := comparing.in_results(run, copy, last, whole=True):
         log.info(comparing.explain(run, copy, *difference))
         return 1
-    if reached < last:
+    if reached < last or (run.read().status, copy.read().status) == ("finished", "failed"):
         raise RunError(f"{copy} has ended at step {reached:,} of {last:,}. {copy.read().cause()}")
     saved = comparing.in_checkpoints(run, copy, last, whole=False)
     weights = (

@@ -150,13 +150,16 @@ def in_results(run: Run, copy: Run, last: int, *, whole: bool) -> tuple[int, str
 def explain(run: Run, copy: Run, step: int, what: str) -> str:
     lines = [f"Trained again, {run} first differs at step {step:,}, in {what}."]
     lines += [f"The data differs: {abridge(data)}."] if (data := in_data(run, copy)) else []
+    then, now = (each.read().started_from for each in (run, copy))
+    if then and now and then["id"] != now["id"]:
+        lines.append(f"It began from {then['dir']}, which is another run by now.")
     if changes := in_environment(run, copy):
         lines += ["The environment differs:", *(f"  {each}" for each in changes)]
     elif not environment.read(run):
         lines.append(
             "It has no record of its environment. If an earlier Onward trained it, today's stood in."
         )
-    elif not data:
+    elif len(lines) == 1:
         lines.append(
             "The environment is the same. `onward drill` looks for randomness that the seed does not reach."
         )

@@ -7,11 +7,12 @@ import sys
 import time
 from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onward import signals
-from onward.config import fields, options, trees
+from onward.config import fields, options, pipeline_file, trees
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, RunError
 from onward.launch import checks, devices
@@ -20,6 +21,7 @@ from onward.run import creation, events, files, history, journal, lifecycle, sta
 from onward.run.checkpoints import Checkpoint, DamagedError
 from onward.run.directory import Run
 from onward.run.history import Stretch
+from onward.run.pipeline import Pipeline
 from onward.run.record import read_if_sound
 
 log = logging.getLogger(__name__)
@@ -79,8 +81,11 @@ def retrain(
     """
     check(run)
     last = last_step(run) if last is None else last
-    stretches = history.read(run)
-    stretches = [stretches[0], *(each for each in stretches[1:] if each.start[0] < last)]
+    stored = history.read(run)
+    stored = [stored[0], *(each for each in stored[1:] if each.start[0] < last)]
+    stretches = [each._replace(config=_in_moved_pipeline(run, each.config)) for each in stored]
+    if any(old.config["data"] != new.config["data"] for old, new in zip(stored, stretches, strict=True)):
+        first = None  # to a checkpoint, another path is other data
     copy = Run(folder)
     retraining = _Retraining(run, copy, last, probe, launcher or fields.defaults(LauncherSettings))
     with signals.caught(), redirect_stdout(sys.stderr):
@@ -98,6 +103,15 @@ def retrain(
             if copy.read().step < until[0]:
                 break
     return copy
+
+
+def _in_moved_pipeline(run: Run, config: dict[str, Any]) -> dict[str, Any]:
+    """A stage names those before it by absolute paths."""
+    staged = Pipeline.around(run.path)
+    if not staged or not (gone := [each for each in staged[0].read().places if not os.path.exists(each)]):
+        return config
+    fill = partial(pipeline_file.with_folders, pipeline=Path(trees.escape(str(staged[0].path))))
+    return dict(pipeline_file.with_references(config, gone, fill))
 
 
 def _from(stretches: list[Stretch], position: list[int]) -> list[Stretch]:
