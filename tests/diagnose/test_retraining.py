@@ -32,8 +32,9 @@ def again(run, folder="again", **options):
 def test_the_history_has_each_change_from_where_it_held_and_a_fork_inherits_it(project):
     project.train("run", at(3, "TERM"), at(7, "KILL"), "checkpoint.keep_last=null", code=143)
     project.onward("resume", "run", "lr=0.02", code=-9)
+    saved = Run("run").checkpoints.all()[-1].step  # 4, or 5 if that save has won its race with the kill
     project.onward("resume", "run", "lr=0.03")
-    assert ways("run") == [(0, 0.01, 1), (3, 0.02, 1), (4, 0.03, 1)]
+    assert ways("run") == [(0, 0.01, 1), (3, 0.02, 1), (saved, 0.03, 1)]
     project.onward("resume", "run", "--fork", "fork", "--checkpoint", "4", "lr=0.04", "hooks.trouble.at=null")
     assert ways("fork") == [(0, 0.01, 1), (3, 0.02, 1), (4, 0.04, 1)]
 
