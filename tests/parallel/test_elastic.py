@@ -80,7 +80,7 @@ def test_a_drawn_job_has_the_same_bits_through_any_change_of_ranks(project, seed
 
 
 def test_three_ranks_give_the_bits_of_one(project):
-    job = [*JOB, "batch_size=13", "micro_batch_size=2", "data.size=28", "model.batch_norm=true"]
+    job = [*JOB, "batch_size=13", "micro_batch_size=2", "data.size=41", "model.batch_norm=true"]
     job += ["task.spoilt=1", "duration=4"]
     on_ranks(project, 1, "one", *job)
     on_ranks(project, 3, "three", *job)
@@ -234,6 +234,13 @@ def with_forward(change, **options):
     return {"model": model}
 
 
+def with_teacher():
+    """It follows as in MoCo, which changes nothing in the first update."""
+    job = with_forward(lambda self: self.teacher.data.lerp_(self.head.bias.data, 0.25))
+    job["model"].teacher = nn.Parameter(job["model"].head.bias.detach().clone(), requires_grad=False)
+    return job
+
+
 REFUSED = {
     "since null would follow": lambda: {"micro_batch_size": None},
     "since auto would follow": lambda: {"micro_batch_size": "auto"},
@@ -253,6 +260,8 @@ REFUSED = {
     "resizes the buffer seen": lambda: with_forward(lambda self: setattr(self, "seen", torch.ones(2))),
     "resizes the buffer late": lambda: with_forward(lambda self: self.register_buffer("late", torch.ones(1))),
     "changes the weight head.bias": lambda: with_forward(lambda self: self.head.bias.detach().add_(1)),
+    "changes the weight stem.bias": lambda: with_forward(lambda self: self.stem.bias.data.add_(1)),
+    "changes the weight teacher": lambda: with_teacher(),
 }
 
 
@@ -261,6 +270,11 @@ def test_what_would_follow_the_rank_count_is_refused_by_name_on_one_rank_too(mes
     with pytest.raises(InputError, match=message):
         fit("run", **{**ELASTIC, **REFUSED[message]()})
     assert not Path("run/checkpoints").exists() or not saved_steps("run")
+
+
+def test_a_forward_pass_may_mask_a_weight_since_doing_so_again_changes_nothing():
+    job = with_forward(lambda self: self.head.bias.data.mul_(torch.tensor([1, 0, 1])))
+    assert fit("run", duration=2, **job, **ELASTIC).state.step == 2
 
 
 def test_a_task_may_say_that_its_state_is_the_same_on_all_ranks():
@@ -275,10 +289,12 @@ def test_a_task_may_say_that_its_state_is_the_same_on_all_ranks():
     [
         ("+hooks.witness.own=state", "the state of hooks.witness differs between the ranks"),
         ("+hooks.witness.own=weight", "the weight turned differs between the ranks"),
-        ("task.exchanges=true", "The task exchanges tensors between the ranks"),
+        ("+hooks.witness.own=later", "the weight turned differs between the ranks"),
+        ("task.exchanges=all_reduce", "The task exchanges tensors between the ranks"),
+        ("task.exchanges=broadcast", "The task exchanges tensors between the ranks"),
     ],
 )
-def test_what_shows_only_on_several_ranks_is_refused_in_the_first_update(project, word, message):
+def test_what_shows_only_on_several_ranks_is_refused_before_a_save(project, word, message):
     assert message in on_ranks(project, 2, "run", *JOB, "micro_batch_size=2", word, code=2)
     assert not saved_steps("run")
 

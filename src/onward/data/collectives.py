@@ -3,6 +3,7 @@
 Given tensors of different sizes, gloo aborts the process and NCCL hangs or mixes them up. Neither can be caught.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,6 +17,9 @@ from onward.parallel.ranks import Ranks
 
 # The methods of a process group that need one size on all ranks, and the place of that tensor in their arguments.
 _METHODS = {"allgather": 1, "all_gather_single": 1, "allreduce": 0, "reduce_scatter_single": 1}
+# The others that move tensors. Which of them exist depends on the release of torch.
+_MOVING = re.compile(r"_?(all|broadcast|reduce|gather|scatter|send|recv)")
+_ALL_METHODS = [name for name in vars(dist.ProcessGroup) if _MOVING.match(name)]
 _UNCHECKED = nullcontext()
 
 
@@ -57,10 +61,11 @@ def _checked(advice: str | None, ranks: Ranks) -> Iterator[None]:
         return call
 
     # A torch function mode would see these calls too, but it changes which kernels the model runs.
-    originals = {name: vars(dist.ProcessGroup)[name] for name in _METHODS if name in vars(dist.ProcessGroup)}
+    names = [name for name in _ALL_METHODS if advice is None or name in _METHODS]
+    originals = {name: vars(dist.ProcessGroup)[name] for name in names}
     try:
         for name in originals:
-            setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name), _METHODS[name]))
+            setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name), _METHODS.get(name, 0)))
         yield
     finally:
         for name, method in originals.items():

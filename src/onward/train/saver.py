@@ -30,7 +30,7 @@ class Saver:
     hooks: HookRunner
     logger: MetricLogger
     anchors: Callable[[], list[int]]  # the steps that a rollback may need
-    check_replicas: Callable[..., None]  # that another rank count could resume from rank 0's state
+    check_replicas: Callable[[], None]  # that another rank count could resume from rank 0's state
 
     def __post_init__(self) -> None:
         self.advised: list[int] = []  # the step that a failure's message names, which its save must not prune
@@ -43,13 +43,13 @@ class Saver:
     def after_first_update(self) -> None:
         """It has made the optimizers' state, and its forward pass may have made parameters."""
         self.checkpointer.prepare()
-        self.check_replicas(weights=True)
+        self.check_replicas()
         if self.components.lacks_a_trainable_parameter():
             raise InputError(self.components.describe_unregistered_parameters())
 
     def save(self, *, wait: bool = False, announce: bool = True) -> None:
         self.checkpointer.collect()
-        self.check_replicas(weights=False)
+        self.check_replicas()
         self.hooks.recorder.flush()
         if unregistered := self.components.describe_unregistered_parameters():
             log.warning(unregistered, extra={"kept": True})

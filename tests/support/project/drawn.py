@@ -42,7 +42,7 @@ class Trace:
 class Task:
     """Sample `spoilt` has no finite gradient, and for sample `skipped` there is no loss."""
 
-    def __init__(self, spoilt=-1, skipped=-1, plain=False, exchanges=False):
+    def __init__(self, spoilt=-1, skipped=-1, plain=False, exchanges=None):
         self.spoilt, self.skipped, self.plain, self.exchanges = spoilt, skipped, plain, exchanges
         self.trace = Trace()
 
@@ -51,7 +51,7 @@ class Task:
         errors = (model(batch["x"], 3 in indices) - batch["y"]) * batch["mask"]
         total = errors.float().square().sum()
         if self.exchanges:
-            dist.all_reduce(torch.ones(1))
+            getattr(dist, self.exchanges)(torch.ones(1), *([0] if self.exchanges == "broadcast" else []))
         if model.training and self.skipped in indices:
             return None
         if model.training and self.spoilt in indices:
@@ -68,7 +68,10 @@ def data(size=22):
 
 
 class Witness(Hook):
-    """Logs what a hook can see of the ranks. With `own`, its state or a weight follows its rank."""
+    """Logs what a hook can see of the ranks. With `own`, its state or a weight follows its rank.
+
+    It also moves a buffer by its rank's batch, as a call of the model would.
+    """
 
     def __init__(self, own=None):
         self.own, self.total = own, 0
@@ -76,7 +79,8 @@ class Witness(Hook):
     def after_step(self, trainer):
         trainer.log({"threads": torch.get_num_threads(), "seen": trainer.batch["index"].sum()})
         self.total += trainer.rank if self.own == "state" else 1
-        if self.own == "weight":
+        trainer.model.calls += int(trainer.batch["index"][0]) % 3
+        if self.own == "weight" or (self.own == "later" and trainer.state.step > 1):
             trainer.model.turned.data += trainer.rank
 
     def state_dict(self):

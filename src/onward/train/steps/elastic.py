@@ -57,7 +57,7 @@ def check_job(runner: TaskRunner, data: Data, settings: Settings) -> None:
         _refuse(f"{name} has a sparse gradient", "Make it dense")
 
 
-def check_replicas(runner: TaskRunner, holders: Mapping[str, Any], *, weights: bool) -> None:
+def check_replicas(runner: TaskRunner, holders: Mapping[str, Any]) -> None:
     """What hooks do with their rank shows only once they have run. `holders` are the hooks and task with state."""
     if not runner.mesh.elastic or runner.ranks.size == 1:
         return
@@ -66,15 +66,22 @@ def check_replicas(runner: TaskRunner, holders: Mapping[str, Any], *, weights: b
         for name, each in holders.items()
         if layout.scope(name, None, each) is layout.Scope.PER_RANK and not getattr(each, "replicated", False)
     }
-    states |= {f"the weight {name}": each for name, each in runner.model.named_parameters() if weights}
+    first, *others = runner.ranks.gather(_digests(states | _weights(runner)))
+    for name in first:
+        if any(each.get(name) != first[name] for each in others):
+            _refuse(f"{name} differs between the ranks", "Let every hook act alike on all ranks")
+
+
+def _weights(runner: TaskRunner) -> dict[str, nn.Parameter]:
+    return {f"the weight {name}": each for root in runner.roots() for name, each in root.named_parameters()}
+
+
+def _digests(states: Mapping[str, Any]) -> dict[str, Any]:
     digests = {}
     for name, state in states.items():
         encoder = Encoder(share=False, sort_keys=True)
         digests[name] = encoder.encode(state, name), checksums(encoder.tensors.values())
-    first, *others = runner.ranks.gather(digests)
-    for name in first:
-        if any(each.get(name) != first[name] for each in others):
-            _refuse(f"{name} differs between the ranks", "Let every hook act alike on all ranks")
+    return digests
 
 
 class FreshBuffers:
@@ -86,19 +93,17 @@ class FreshBuffers:
     def __init__(self, runner: TaskRunner) -> None:
         self._runner = runner
         self._buffers = runner.model_buffers, runner.task_buffers
-        self._first_update = True
+        self._updates = 0  # of this attempt
 
     def begin(self) -> None:
-        if self._first_update:  # a checkpoint from another strategy has each rank's own
-            self._take_first_ranks()
+        self._updates += 1
+        self._take_first_ranks()  # a hook may have called the model, or another strategy saved each rank's own
         self._start = self._runner.snapshot()
         self._first: list[Snapshot] | None = None
         self._shapes = [each.shapes() for each in self._buffers]
-        self._weights = [
-            (name, each, compat.version(each))
-            for root in self._runner.roots()
-            for name, each in root.named_parameters()
-        ]
+        self._weights = _weights(self._runner)
+        self._versions = {name: compat.version(each) for name, each in self._weights.items()}
+        self._after_first: dict[str, Any] = {}
         self._caches = [
             (place, tensor, copy, compat.version(tensor))
             for snapshot in self._start
@@ -108,7 +113,7 @@ class FreshBuffers:
 
     def after_micro_batch(self) -> None:
         for buffers, before in zip(self._buffers, self._shapes, strict=True):
-            if self._first_update:
+            if self._updates == 1:
                 buffers.find()
             for name, _ in buffers.shapes().items() ^ before.items():
                 _refuse(f"a forward pass makes or resizes the buffer {name}", "Build it at its full size")
@@ -118,23 +123,27 @@ class FreshBuffers:
             changed = compat.version(tensor) != version
             if now is None or now.shape != (tensor if copy is None else copy).shape:
                 continue
-            if copy is not None and (changed or now is not tensor or self._first_update):
+            if copy is not None and (changed or now is not tensor or self._updates == 1):
                 changed = not now.to(copy.dtype).isclose(copy, 0, 0, equal_nan=True).all()
             if changed:
                 name = f"{type(place.module).__name__}.{place.name}"
                 _refuse(f"a forward pass changes {name}, which is not persistent", "Make it persistent")
+        # Only the values show a change through `.data`, so they are read ever more rarely. What the first
+        # micro-batch does is harmless if no other adds to it, as with a mask.
+        if not self._first and self._updates.bit_count() == 1:
+            self._after_first = _digests(self._weights)
         self._first = self._first or self._runner.snapshot()
         roll_back(*self._start)
 
     def end(self) -> None:
-        for name, each, version in self._weights:
-            if compat.version(each) != version:
-                _refuse(f"a forward pass changes the weight {name}", "Change it in a hook's after_step")
+        now = _digests(self._weights) if self._after_first else {}
+        for name, each in self._weights.items():
+            if compat.version(each) != self._versions[name] or now.get(name) != self._after_first.get(name):
+                _refuse(f"a forward pass changes {name}", "Change it in a hook's after_step")
         roll_back(*self._first or ())
         self._start = []
         self._first = None
         self._caches = []
-        self._first_update = False
         self._take_first_ranks()
 
     def _take_first_ranks(self) -> None:
