@@ -32,6 +32,12 @@ def map_tensors(
     return _map(value, function, movable, ())
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found = list[torch.Tensor]()
+    map_tensors(value, found.append)
+    return found
+
+
 def _map(value: Any, function: Any, movable: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onward.backend.tensors import map_tensors
+from onward.backend.tensors import tensors_in
 from onward.checkpoint.codec import Encoder
 from onward.model import structure
 from onward.run.directory import Run
@@ -41,9 +41,7 @@ class Probe(Hook):
 
         def noting(*position: Any) -> Any:
             batch = fetch(*position)
-            tensors = list[torch.Tensor]()
-            map_tensors([micro.data for micro in batch.micros], tensors.append)
-            self._batch = hash_of(tensors)
+            self._batch = hash_of(tensors_in([micro.data for micro in batch.micros]))
             return batch
 
         source.next = noting  # type: ignore[assignment, method-assign]

@@ -18,7 +18,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from onward.backend.stateful import is_stateful
-from onward.backend.tensors import map_tensors
+from onward.backend.tensors import map_tensors, plain_key, tensors_in
 from onward.data.batch import NON_FINITE, Batch, MicroBatch, StepResult, collated
 from onward.hooks.grad_norms import layer_norms, values
 from onward.loss import sum_terms, terms_of
@@ -118,12 +118,6 @@ def _debug(debugger: pdb.Pdb, trainer: Trainer, whole: Batch, found: dict[str, A
     return model, task, batch, micro_batches, found, trainer  # are yours to look at
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    found = list[torch.Tensor]()
-    map_tensors(value, found.append)
-    return found
-
-
 def _totals(result: StepResult) -> dict[str, float]:
     total, items = result.sums.get("loss", (0.0, 0.0))
     return {"loss": total / items if items else math.nan, "grad_norm": result.grad_norm}
@@ -192,9 +186,9 @@ def _sample(engine: Engine, batch: Batch, micro: MicroBatch, row: int) -> Any:
 
     def is_column(value: Any) -> bool:
         has_rows = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-        return has_rows and len(value) == micro.size and not _tensors_in(value)
+        return has_rows and len(value) == micro.size and not tensors_in(value)
 
-    lengths = {len(each) for each in _tensors_in(micro.data) if each.ndim}
+    lengths = {len(each) for each in tensors_in(micro.data) if each.ndim}
     if micro.size == 1:
         return micro.data
     if lengths == {micro.size}:
@@ -221,14 +215,12 @@ def _first_non_finite(
     def watch(name: str, module: Any, inputs: Any, output: Any) -> None:
         called[name] = None
         number = next(calls)
-        if not found and not all(values(each).isfinite().all() for each in _tensors_in(output)):
+        if not found and not all(values(each).isfinite().all() for each in tensors_in(output)):
             found.append((number, name or "model"))
 
     with _back_at(engine, before), ExitStack() as watching:
         for name, module in runner.model.named_modules():
-            watching.enter_context(
-                module.register_forward_hook(partial(watch, name.replace("_orig_mod.", "")))
-            )
+            watching.enter_context(module.register_forward_hook(partial(watch, plain_key(name))))
         for micro in runner.micros("train", engine.progress.batches_before(batch), batch):
             _loss(engine, micro)
     if outputs := [each for part in runner.ranks.gather(found) for each in part]:

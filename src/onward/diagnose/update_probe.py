@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onward.backend.tensors import is_wrapper, map_tensors
+from onward.backend.tensors import is_wrapper, map_tensors, tensors_in
 from onward.diagnose.drill_hooks import hash_of
 from onward.model import structure
 from onward.parallel.mesh import is_shard
@@ -63,11 +63,7 @@ class UpdateProbe(Hook):
         engine.logger.add = adding  # type: ignore[method-assign]
 
     def _begin(self, trainer: Trainer, batch: Any) -> None:
-        micros = []
-        for micro in filter(lambda each: each.real, batch.micros):
-            tensors = list[torch.Tensor]()
-            map_tensors(micro.data, tensors.append)
-            micros.append((micro.size, *digests({"": tensors}).values()))
+        micros = [(each.size, digests({"": tensors_in(each.data)})[""]) for each in batch.micros if each.real]
         micros = sorted(each for own in engine_of(trainer).mesh.ranks.gather(micros) for each in own)
         self._note = {
             "before": self._digests(structure.weights(trainer.model)),
