@@ -277,6 +277,16 @@ def test_a_forward_pass_may_mask_a_weight_since_doing_so_again_changes_nothing()
     assert fit("run", duration=2, **job, **ELASTIC).state.step == 2
 
 
+def test_no_prediction_sees_what_another_micro_batch_did_to_a_buffer():
+    def task(model, batch):
+        return mine.task(model, batch)
+
+    task.predict = lambda model, batch: {"seen": model(batch["x"])[:, 0] * 0 + model.seen}
+    job = with_forward(lambda self: self.seen.add_(1))
+    rows = fit("run", task=task, duration=2, **job, **ELASTIC).predict()
+    assert [row["seen"] for row in rows] == [3] * 5
+
+
 def test_a_task_may_say_that_its_state_is_the_same_on_all_ranks():
     task = Counting()
     task.replicated = True

@@ -19,6 +19,7 @@ from onward.data.batch import MicroBatch, add_note, collated
 from onward.data.dataset import Split, is_stream
 from onward.errors import InputError
 from onward.loss import Sums, add_term
+from onward.model.buffers import roll_back
 from onward.run.predictions import Columns
 from onward.train.steps.evaluate import EvalStep, OnBatch, batches_of, batching_of, count_batches
 
@@ -119,7 +120,9 @@ class PredictStep:
             micros, pending = zip(*ranks.gather((own, signals.pending())), strict=True)
             parts = [(each.size, self._call(each)) for each in micros if each.real]
         else:
+            before = self._runner.snapshot() if self._runner.mesh.elastic else []
             columns = self._call(own)
+            roll_back(*before)
             found = ranks.gather(((own.size, columns) if own.real else None, signals.pending()))
             parts = [part for part, _ in found if part]
             pending = tuple(number for _, number in found)
