@@ -295,7 +295,8 @@ def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_was_made_with(
     (job,) = handover.jobs_of(pipeline.runs(pipeline.read().stages["a"])[1:])
     with job.run.editing() as record:
         record.threads = 4
-    job = replace(job, command=["sh", "-c", "echo $OMP_NUM_THREADS"], detached=False)
+    tell = "import os; print(os.environ['OMP_NUM_THREADS'])"
+    job = replace(job, command=[*job.command[:3], tell], detached=False)  # Python, as a warm start needs
     queue = local.LocalQueue()
     (handle,) = queue.submit([job])
     wait_for(lambda: queue.state(handle, job.directory) == 0)

@@ -51,7 +51,7 @@ def replay(run: Run, step: int, terminal: tuple[int, int] | None = None) -> dict
         matches = _compare(logged, _losses(copy), step)
         error = error and error.replace(str(copy), str(run))
     shown = batches[-1] if batches[-1].get("trained") or "dropped_for" not in batches[-1] else batches[0]
-    faulty = next((each for each in batches if each.get("non_finite")), {})
+    faulty: dict[str, Any] = next((each for each in batches if each.get("non_finite")), {})
     return {
         "step": step,
         **_entry({**shown, **{key: faulty.get(key) for key in ("non_finite", "non_finite_in")}}),
@@ -99,6 +99,6 @@ def _lending(terminal: tuple[int, int], address: str) -> Iterator[None]:
         with suppress(OSError), server.accept()[0] as connection:  # no rank came before the socket was closed
             socket.send_fds(connection, [b"."], terminal)
 
-    with socket.create_server(address, family=socket.AF_UNIX) as server:  # type: ignore[arg-type]
+    with socket.create_server(address, family=socket.AF_UNIX) as server:
         threading.Thread(target=lend, daemon=True).start()
         yield
