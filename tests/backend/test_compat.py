@@ -33,6 +33,13 @@ def uneven(model, batch):
 """
 
 
+def test_the_leaves_of_a_nested_batch_are_found_and_replaced():
+    batch = {"a": ["x", "y"], "b": (1, {"c": 2})}
+    assert compat.leaves(batch) == ["x", "y", 1, 2]
+    doubled = compat.map_leaves(lambda each: each * 2, batch, is_leaf=lambda each: isinstance(each, list))
+    assert doubled == {"a": ["x", "y", "x", "y"], "b": (2, {"c": 4})}
+
+
 def test_muon_trains_or_names_the_torch_that_has_it():
     if torch.__version__ >= "2.9":
         assert fit("run", optimizer="muon", duration=1).state.step == 1

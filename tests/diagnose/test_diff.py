@@ -202,3 +202,25 @@ def test_git_bisect_finds_the_commit_that_changed_the_bits_past_a_broken_one(pro
     )
     assert git("log", "-1", "--format=%s", "bisect/bad") == "guilty\n"
     assert "skip" in git("bisect", "log")
+
+
+WORDED = """
+import torch
+from onward import Data
+
+def data(word):
+    return Data([{"text": word if index == 5 else "a", "y": torch.ones(4)} for index in range(8)])
+
+def task(model, batch):
+    return (model(torch.ones(1, 6)) - len("".join(batch["text"]))).square().mean()
+"""
+
+
+@exhaustive
+def test_other_text_in_a_batch_is_another_batch(project):
+    (project / "worded.py").write_text(WORDED)
+    (project / "conf/data/worded.yaml").write_text("_target_: worded.data\n")
+    for run, word in {"a": "a", "b": "bb"}.items():
+        words = ["data=worded", f"+data.word={word}", "task._target_=worded.task"]
+        project.train(run, *words, "batch_size=8", "duration=2")
+    assert verdict(project) == (1, "batch", True)

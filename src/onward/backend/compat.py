@@ -18,11 +18,14 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
 from onward.errors import InputError
 
 Convolution = _ConvNd  # of any dimension, transposed or not
 RunningNorm = _NormBase  # batch and instance norms
+map_leaves = _pytree.tree_map  # of nested lists, tuples and dicts
+leaves = _pytree.tree_leaves
 
 
 def is_muon(target: object) -> bool:

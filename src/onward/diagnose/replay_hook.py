@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
+from onward.backend import compat
 from onward.backend.stateful import is_stateful
 from onward.backend.tensors import map_tensors, plain_key, tensors_in
 from onward.data.batch import NON_FINITE, Batch, MicroBatch, StepResult, collated
@@ -192,7 +192,7 @@ def _sample(engine: Engine, batch: Batch, micro: MicroBatch, row: int) -> Any:
     if micro.size == 1:
         return micro.data
     if lengths == {micro.size}:
-        data = tree_map(
+        data = compat.map_leaves(
             lambda each: each[row : row + 1] if is_column(each) else each, micro.data, is_leaf=is_column
         )
         return map_tensors(data, lambda each: each[row : row + 1] if each.ndim else each)

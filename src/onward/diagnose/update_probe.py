@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onward.backend import compat
 from onward.backend.tensors import is_wrapper, map_tensors, tensors_in
 from onward.diagnose.drill_hooks import hash_of
 from onward.model import structure
@@ -17,6 +18,11 @@ FILE = "updates.jsonl"
 
 def digests(values: Mapping[str, Any]) -> dict[str, str]:
     return {key: hash_of(map_tensors(value, _whole))[:16] for key, value in values.items()}
+
+
+def _batch_digest(data: Any) -> str:
+    plain = [each for each in compat.leaves(data) if type(each) in (str, int, float)]
+    return digests({"": [tensors_in(data), plain]})[""]
 
 
 def _whole(tensor: Any) -> torch.Tensor:
@@ -63,7 +69,7 @@ class UpdateProbe(Hook):
         engine.logger.add = adding  # type: ignore[method-assign]
 
     def _begin(self, trainer: Trainer, batch: Any) -> None:
-        micros = [(each.size, digests({"": tensors_in(each.data)})[""]) for each in batch.micros if each.real]
+        micros = [(each.size, _batch_digest(each.data)) for each in batch.micros if each.real]
         micros = sorted(each for own in engine_of(trainer).mesh.ranks.gather(micros) for each in own)
         self._note = {
             "before": self._digests(structure.weights(trainer.model)),
