@@ -119,7 +119,8 @@ def test_each_form_of_record_gives_the_same_samples(tiny):
     whole = [{side: each["prompt"] + each[side] for side in ("chosen", "rejected")} for each in listed]
     beside = [{**each, "prompt": "shown twice", "messages": each["chosen"]} for each in whole]
     twice = [{**each, "prompt": each["chosen"][:1]} for each in whole]
-    found = {read(tiny, each).train.fingerprint for each in (RECORDS, listed, whole, beside, twice)}
+    asked = [{**each, "prompt": None, "question": each["prompt"], "system": ""} for each in RECORDS]
+    found = {read(tiny, each).train.fingerprint for each in (RECORDS, listed, whole, beside, twice, asked)}
     for records in (RECORDS, [{name: json.dumps(value) for name, value in each.items()} for each in listed]):
         with Path("pairs.csv").open("w", encoding="utf-8-sig", newline="") as file:
             csv.writer(file).writerows([map(str.title, records[0]), *map(dict.values, records)])

@@ -18,6 +18,7 @@ from onward.recipes.files import open_sets
 from onward.recipes.lm.chat import CONTEXT, chat_tokenizer, pad, report, validation
 from onward.recipes.lm.chat_tokens import Chat, Chats, Reader, Tokenized, key_of
 from onward.recipes.prompts import of_chats
+from onward.recipes.rewards import any_case
 from onward.recipes.text_files import RECORDS, Record, TextFiles
 
 SIDES = ("chosen", "rejected")
@@ -27,12 +28,13 @@ FORMS = 'Give "prompt", "chosen" and "rejected", each a text or a list of {"role
 def sides(record: dict[str, Any], place: str) -> list[dict[str, Any]]:
     """The record as two of `data=chat`. Sides that are whole conversations have their prompt in common."""
     given = record
-    record = {name.lower(): each for name, each in given.items()} | given
+    record = any_case(given)
     if missing := [name for name in SIDES if record.get(name) is None]:
         found = abridge(repr(name) for name, each in given.items() if each is not None) or "no fields"
         raise InputError(f'{place} has no "{missing[0]}", only {found}. {FORMS}')
     chosen, rejected = (turns_of(record[name], "assistant", name, place) for name in SIDES)
-    prompt = turns_of(record["prompt"], "user", "prompt", place) if record.get("prompt") else []
+    asked = "prompt" if record.get("prompt") else "question"
+    prompt = turns_of(record[asked], "user", asked, place) if record.get(asked) else []
     if not chosen[0]["role"] == rejected[0]["role"] == "assistant":
         shared = chosen[: shared_length(chosen[:-1], rejected[:-1])]
         chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
