@@ -126,8 +126,8 @@ def test_a_mirror_killed_while_it_makes_the_tables_and_a_restart_lose_no_point(
     try:
         with psycopg.connect(uri.replace("+psycopg", ""), autocommit=True) as database:
             eventually(lambda: database.execute("SELECT to_regclass('metrics')").fetchone()[0])
-            (side,) = live._sides.values()
-            side.process.kill()
+            (feed,) = live._feeds.values()
+            feed.side.process.kill()
         eventually(lambda: live.revive() or job.run.read().mlflow_run_id)
         postgres.stop()
         try:
