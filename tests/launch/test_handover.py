@@ -14,7 +14,7 @@ import pytest
 from onward.config import fields
 from onward.config.launcher import LauncherSettings
 from onward.errors import InputError, NoRoomError
-from onward.launch import handover, outcomes, pipelines, supervisor
+from onward.launch import handover, outcomes, pipelines, ranks, supervisor
 from onward.launch.supervisor import Job
 from onward.run import creation, files, lifecycle, writer
 from onward.run.pipeline import Pipeline, Stage
@@ -283,6 +283,21 @@ def test_only_four_attached_stages_run_at_once(monkeypatch):
     busy.remove("b")
     handover.launch_ready(pipeline, lambda stage, jobs: busy.append(stage.name), busy)
     assert busy == list("acde")
+
+
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("holder", ["9", None])
+def test_a_rank_s_silent_end_fails_a_run_unless_a_rung_has_queued_it_anew(code, holder):
+    """Between a rank's last word and its exit, the packed job's queue may decide the rung."""
+    pipeline = make({"a": ""}, sweeps="a")
+    (job,) = handover.jobs_of(pipeline.runs(pipeline.read().stages["a"])[1:])
+    job = replace(job, detached=True, pack=replace(job.owner, slurm_job="9"))
+    job.run.logs.mkdir(exist_ok=True)
+    with job.run.editing() as record:
+        lifecycle.apply(record, "queue")
+        record.ticket = replace(job.owner, slurm_job=holder)
+    ranks.ThisMachine(job).run_ranks([sys.executable, "-c", f"exit({code})"], None)
+    assert job.run.read().status == ("failed" if holder else "queued")
 
 
 def test_the_last_run_of_a_resumed_stage_gets_the_threads_that_it_was_made_with(

@@ -141,7 +141,7 @@ class ThisMachine:
                 return self._fail(broken, supervisor if for_memory else None)
             if None not in codes:
                 code = self._processes[0].wait()
-                unrecorded = run.read().status in ("queued", "running") and not run.writer_lock.is_held()
+                unrecorded = run.read().status in ("queued", "running") and self._is_left_to_us()
                 return self._fail({0: code}) if unrecorded else code
             if self._job.program and run.stop_request.exists():  # a run's ranks look for it themselves
                 signals.request(signal.SIGTERM)
@@ -151,6 +151,12 @@ class ThisMachine:
                     process.send_signal(signals.pending())
             time.sleep(_POLL_SECONDS)
         return 128 + signal.SIGKILL
+
+    def _is_left_to_us(self) -> bool:
+        """Else the run is another writer's, which is why ours gave up, or a rung has already queued it anew."""
+        run = self._job.run
+        holds = outcomes.holds_ticket(run.read(), self.slurm_job, self._job.owner)
+        return holds and not run.writer_lock.is_held()
 
     def _end_all(self, number: int, deadline: float) -> None:
         """Send the signal, or none if it is 0, and kill what is left at the deadline."""
@@ -176,7 +182,7 @@ class ThisMachine:
         deadline = time.monotonic() + FAILURE_SECONDS
         self._end_all(signal.SIGKILL if code < 0 else 0, deadline)  # the others cannot save without it
         run = self._job.run
-        if not run.writer_lock.is_held():  # else the run is another writer's, which is why ours gave up
+        if self._is_left_to_us():
             if out_of_memory and oom.explains(code, run.read()):
                 out_of_memory.fail_for_memory(oom.describe())
             outcomes.record_crash(
