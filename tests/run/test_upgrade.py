@@ -6,7 +6,10 @@ from dataclasses import replace
 from datetime import datetime
 
 import pytest
+import yaml
 
+from onward.config import options, yaml_files
+from onward.run import upgrade
 from onward.run.checkpoints import Checkpoints, file_entry
 from onward.run.directory import Run
 from support import curves
@@ -106,6 +109,27 @@ def test_the_first_seed_goes_on_building_the_data(project):
     assert run.change_config({**run.config(), "seed": 5}) == {"seed": (3, 5)}
     assert run.config()["data_seed"] == run.checkpoints.latest().config()["data_seed"] == 3
     assert "already finished" in project.train("run", "duration=4", "seed=5").out
+
+
+@pytest.mark.parametrize(
+    ("group", "option", "released"),
+    [
+        ("model", "causal_lm", "name"),
+        ("task", "next_token", ""),
+        ("data", "text", ""),
+        ("data", "chat", "path tokenizer"),
+        ("data", "corpus", "sources tokenizer"),
+        ("data", "documents", "path tokenizer bucket"),
+    ],
+)
+def test_a_key_that_an_option_has_gained_is_no_change_to_a_run_that_lacks_it(
+    tmp_path, group, option, released
+):
+    today = yaml_files.load(options.files(group)[option])
+    stored = {"data_seed": 0, group: {key: today[key] for key in ["_target_", *released.split()]}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+    (tmp_path / "metrics.jsonl").touch()
+    assert upgrade.repeated({"data_seed": 0, group: today}, tmp_path) == stored
 
 
 @pytest.mark.parametrize("family", ["bert", "bart"])

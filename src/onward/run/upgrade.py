@@ -178,9 +178,8 @@ def _as_of(stored: Config, config: Config) -> Config:
             continue
         if str(target := node.get("_target_")).startswith("onward.") and target == old.get("_target_"):
             takes = targets.parameters(targets.locate(target, group))
-            idle = {
-                key for key in node.keys() - old.keys() if key in takes and node[key] == takes[key].default
-            }
+            gained = (node.keys() - old.keys()) & takes.keys()
+            idle = {key for key in gained if node[key] == trees.plain(takes[key].default)}
             kept[group] = {key: value for key, value in node.items() if key not in idle}
     return kept
 
