@@ -147,6 +147,12 @@ def nodes_of(partitions: str) -> set[str]:
     )
 
 
+def lacks_nodes() -> bool:
+    """Whether any are out of service, or have not been heard from, as after the controller's restart."""
+    states = "--states=down,drain,fail,unknown,no_respond"
+    return bool(ask("sinfo", "--noheader", "--Node", states, "--format=%N").stdout)
+
+
 def requeue(job: str, *, even_if_ended: bool = False) -> bool:
     """Without `Incomplete`, a requeue would bring back a job that a person has just cancelled."""
     words = [job] if even_if_ended else ["Incomplete", job]

@@ -45,11 +45,13 @@ class Slurm:
         sbatch.check(settings.launcher)
 
     def try_out(self, settings: Settings) -> None:
-        if not shutil.which("sbatch") or not (reason := sbatch.objection(settings.launcher, os.environ)):
+        if not shutil.which("sbatch"):
             return
-        # sbatch says the same of nodes that are only down for now, for which a job may wait.
-        may_pass = "not available" in reason and scontrol.ask("sinfo", "--noheader", "--list-reasons").stdout
-        if may_pass or scontrol.is_away(reason):
+        lacks_nodes = scontrol.lacks_nodes()  # asked first, since they may be back once sbatch has answered
+        if not (reason := sbatch.objection(settings.launcher, os.environ)):
+            return
+        # sbatch says the same of nodes that are only away for now, for which a job may wait.
+        if (lacks_nodes and "not available" in reason) or scontrol.is_away(reason):
             log.warning(f"SLURM could not run one of the jobs just now: {reason}.")
         else:
             raise InputError(f"sbatch would refuse the job: {reason}. Correct the launcher's settings.")

@@ -306,3 +306,23 @@ def test_with_room_for_one_job_a_range_of_nodes_gives_and_takes_a_place(gated, s
     assert len(starts(gated, "middle")) == 1 and starts(gated, "middle")[0]["SLURM_JOB_NUM_NODES"] == "1"
     assert [gated.run(f"study/{name}").read().attempts[0].ranks for name in ("wide", "again")] == [2, 2]
     assert gated.result("study/wide") == gated.result("study/again")
+
+
+@pytest.mark.exhaustive
+def test_nodes_that_a_restarted_controller_has_yet_to_hear_from_are_waited_for(gated, slurm):
+    slurm.controller("away")
+    slurm.controller("back")
+    said = launch(gated, "launcher.gpus=1", first=probe("first"))
+    assert "Correct the launcher" not in said and final_states(gated, slurm) == {"first": "finished"}
+
+
+@pytest.mark.exhaustive
+def test_nodes_that_are_drained_are_waited_for_and_those_that_do_not_exist_are_not(gated, slurm):
+    gated.until(lambda: slurm.call("sinfo", "--noheader", "--partition=low", "--format=%t") == "idle\n")
+    assert "Correct the launcher" in launch(gated, "launcher.gpus=9", code=2, first=probe("first"))
+    slurm.call("scontrol", "update", "NodeName=ALL", "State=DRAIN", "Reason=test")
+    try:
+        assert "could not run one of the jobs just now" in launch(gated, first=probe("first"))
+    finally:
+        slurm.call("scontrol", "update", "NodeName=ALL", "State=RESUME")
+    assert final_states(gated, slurm) == {"first": "finished"}
